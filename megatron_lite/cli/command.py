@@ -1,0 +1,26 @@
+"""What every tool shares: bad input ends it with one message and a non-zero status."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+
+from megatron_lite.messages import explain, log_to_console
+
+
+def command(run: Callable[[Sequence[str]], None]) -> Callable[..., int]:
+    """Turn `run(argv)` into a console script's `main(argv=None)`, which returns the status."""
+
+    @functools.wraps(run)
+    def main(argv: Sequence[str] | None = None) -> int:
+        log_to_console()
+        try:
+            run(sys.argv[1:] if argv is None else argv)
+        except (Exception, KeyboardInterrupt) as error:
+            message = explain(error)
+            if message is None:
+                raise
+            print(f"error: {message}", file=sys.stderr)
+            return 130 if isinstance(error, KeyboardInterrupt) else 1
+        return 0
+
+    return main

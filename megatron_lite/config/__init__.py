@@ -1,0 +1,1 @@
+"""Frozen settings. Each field of these dataclasses is the one declaration of a flag."""

@@ -1,0 +1,67 @@
+"""Declaring a flag: a dataclass field whose name, type, default and help make the command line.
+
+`num_layers: int = flag(REQUIRED, "...")` is `--num-layers N`. A `bool` is a switch that flips its
+default, a `tuple[X, ...]` takes one value or more, and the class's docstring heads its `--help`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any, TypeVar
+
+from megatron_lite.messages import UserError
+
+Section = TypeVar("Section")
+REQUIRED: Any = MISSING
+
+
+@dataclass(frozen=True)
+class Flag:
+    help: str
+    names: Sequence[str] = ()  # in place of the field's own name
+    choices: Sequence[Any] | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+    above: float | None = None
+    below: float | None = None
+
+
+def flag(default: Any, help: str, **details: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(help, **details)})
+
+
+def flags_of(section: Any) -> list[Field[Any]]:
+    return [item for item in fields(section) if "flag" in item.metadata]
+
+
+def names_of(item: Field[Any]) -> list[str]:
+    return list(item.metadata["flag"].names) or ["--" + item.name.replace("_", "-")]
+
+
+def spell(section: Any, name: str, value: Any) -> str:
+    """A field's value as a user would type it: `--num-layers 4`, `--swiglu` or `no --swiglu`."""
+    item = next(item for item in flags_of(section) if item.name == name)
+    option = names_of(item)[0]
+    if value is None or (isinstance(value, bool) and value == item.default):
+        return f"no {option}"
+    if isinstance(value, bool):
+        return option
+    return " ".join([option, *map(str, value if isinstance(value, tuple | list) else [value])])
+
+
+def build(section: type[Section], values: Mapping[str, Any]) -> Section:
+    """The section, from those of `values` that are its fields."""
+    items = fields(section)  # type: ignore[arg-type]
+    missing = [
+        names_of(item)[0]
+        for item in flags_of(section)
+        if item.default is REQUIRED and item.name not in values
+    ]
+    if missing:
+        raise UserError(f"{', '.join(missing)} must be given; --help describes each flag")
+    return section(**{item.name: values[item.name] for item in items if item.name in values})
+
+
+def derive(section: Any, name: str, value: Any) -> None:
+    """In `__post_init__`, fill in a field whose default follows from the others."""
+    if not getattr(section, name):
+        object.__setattr__(section, name, value)

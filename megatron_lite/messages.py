@@ -1,0 +1,35 @@
+"""How the library speaks: `log` for progress and notices, `UserError` for what must stop a run."""
+
+import logging
+import sys
+
+log = logging.getLogger("megatron_lite")
+
+
+class UserError(Exception):
+    """Bad input. The message says what was given, why it cannot work, and what would."""
+
+
+def explain(error: BaseException) -> str | None:
+    """One line for a fault that the user can mend; None for a bug, which keeps its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return None
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "notice: " if record.levelno >= logging.WARNING else ""
+        sys.stdout.write(f"{prefix}{record.getMessage()}\n")
+        sys.stdout.flush()
+
+
+def log_to_console(speaks: bool = True) -> None:
+    """Send `log` to standard output. In a job of several ranks, only one of them speaks."""
+    log.handlers = [_Console() if speaks else logging.NullHandler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False

@@ -1,0 +1,13 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of results recorded from Megatron-Core. Tests write nothing into it."""
+    return Path(__file__).parent / "reference"
