@@ -1,0 +1,150 @@
+"""Megatron's indexed dataset: PREFIX.bin holds the tokens, PREFIX.idx says where each sequence is.
+
+Opening one checks that both files are whole and belong together, and leaves no file open.
+"""
+
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from megatron_lite.data.mapping import MappingRefused, map_file, map_or_read
+from megatron_lite.messages import UserError
+
+_MAGIC = b"MMIDIDX\0\0"
+_VERSION = 1
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
+_DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
+_CHUNK = 1 << 20
+REMAKE = "copy it again, or make it again with tools/preprocess_data.py"
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size < 65_500 else "<i4")
+
+
+def write_index(
+    file: BinaryIO, lengths: ArrayLike, dtype: DTypeLike, documents: ArrayLike | None = None
+) -> None:
+    """Write the .idx of sequences that lie back to back.
+
+    `documents` holds the boundaries as sequence numbers, from 0; by default each sequence is one.
+    """
+    lengths, dtype = np.asarray(lengths), np.dtype(dtype)
+    if lengths.max(initial=0) >= 2**31:
+        raise UserError(f"a document of {lengths.max():,} tokens is too long for an .idx; split it")
+    code = next(code for code, known in _DTYPES.items() if known == dtype)
+    boundaries = len(lengths) + 1 if documents is None else np.size(documents)
+    file.write(_HEADER.pack(_MAGIC, _VERSION, code, len(lengths), boundaries))
+    file.write(np.ascontiguousarray(lengths, "<i4").data)
+    offset = 0
+    for start in range(0, len(lengths), _CHUNK):
+        sizes = lengths[start : start + _CHUNK].astype("<i8") * dtype.itemsize
+        file.write((offset + np.cumsum(sizes) - sizes).data)
+        offset += int(sizes.sum())
+    if documents is not None:
+        file.write(np.ascontiguousarray(documents, "<i8").data)
+        return
+    for start in range(0, boundaries, _CHUNK):
+        file.write(np.arange(start, min(start + _CHUNK, boundaries), dtype="<i8").data)
+
+
+def prefix_of(path: str | Path) -> str:
+    """A dataset may be named by its prefix or by either of its files."""
+    path = str(path)
+    names_a_file = path.endswith((".bin", ".idx")) and not Path(f"{path}.idx").exists()
+    return path[: -len(".bin")] if names_a_file else path
+
+
+class IndexedDataset:
+    """One pair of files. `lengths` counts tokens, `offsets` bytes and `documents` sequences."""
+
+    def __init__(self, prefix: str | Path, mmap: bool = True) -> None:
+        self.prefix = prefix_of(prefix)
+        self.idx_path, self.bin_path = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
+        for path in (self.idx_path, self.bin_path):
+            if not path.is_file():
+                raise UserError(f"{path} does not exist; {_how_to_name(self.prefix)}")
+        self.dtype, self.lengths, self.offsets, self.documents = _read_index(self.idx_path)
+        self.size = 0  # of the .bin, in bytes
+        if len(self.lengths):
+            self.size = int(self.offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize
+        self._check_size(self.bin_path.stat().st_size)
+        try:
+            self._bytes = map_file(self.bin_path) if mmap else None
+        except MappingRefused as error:
+            raise UserError(
+                f"{self.bin_path} cannot be mapped into memory ({error.strerror}); "
+                "add --no-mmap-bin-files"
+            ) from None
+
+    def read(self, sequence: int, start: int = 0, count: int | None = None) -> np.ndarray:
+        """`count` tokens of a sequence from its token `start`; by default, all the rest."""
+        if count is None:
+            count = int(self.lengths[sequence]) - start
+        return self.read_at(int(self.offsets[sequence]) + start * self.dtype.itemsize, count)
+
+    def read_at(self, offset: int, count: int) -> np.ndarray:
+        """`count` tokens from a byte offset of the .bin."""
+        size = count * self.dtype.itemsize
+        if not 0 <= offset <= offset + size <= self.size:
+            raise UserError(f"{self.idx_path} is damaged: it points outside the .bin; {REMAKE}")
+        if self._bytes is not None:
+            return self._bytes[offset : offset + size].view(self.dtype)
+        with self.bin_path.open("rb") as file:
+            self._check_size(file.seek(0, 2))
+            file.seek(offset)
+            return np.frombuffer(file.read(size), self.dtype)
+
+    def _check_size(self, size: int) -> None:
+        if size != self.size:
+            fault = "is truncated" if size < self.size else "does not belong to its index"
+            raise UserError(
+                f"{self.bin_path} {fault}: it has {size:,} bytes, and {self.idx_path.name} "
+                f"describes {self.size:,}; {REMAKE}"
+            )
+
+
+def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+    data = map_or_read(path)
+    header = data[: _HEADER.size].tobytes()
+    if header.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the index itself; run `git lfs pull`")
+    if header.startswith(b"TNTIDX"):
+        raise UserError(
+            f"{path} is in Megatron's old lazy or cached format, not the mmap one; "
+            "make it again with tools/preprocess_data.py"
+        )
+    if not _MAGIC.startswith(header[: len(_MAGIC)]):
+        raise UserError(f"{path} is not a Megatron index: it starts with {header[:9]!r}; {REMAKE}")
+    if len(header) < _HEADER.size:
+        raise UserError(f"{path} is truncated: it has {len(header)} bytes; {REMAKE}")
+    _, version, code, sequences, boundaries = _HEADER.unpack(header)
+    if version != _VERSION or code not in _DTYPES:
+        raise UserError(
+            f"{path} has version {version} and token type {code}, and only version {_VERSION} "
+            f"with types 1 to {len(_DTYPES)} is known; {REMAKE}"
+        )
+    offsets_at = _HEADER.size + 4 * sequences
+    documents_at = offsets_at + 8 * sequences
+    size = documents_at + 8 * boundaries
+    if len(data) != size:
+        fault = "is truncated" if len(data) < size else "is damaged, or indexes more than text"
+        raise UserError(f"{path} {fault}: it has {len(data):,} bytes, not {size:,}; {REMAKE}")
+    return (
+        _DTYPES[code],
+        data[_HEADER.size : offsets_at].view("<i4"),
+        data[offsets_at:documents_at].view("<i8"),
+        data[documents_at:].view("<i8"),
+    )
+
+
+def _how_to_name(prefix: str) -> str:
+    path = Path(prefix)
+    nearby = sorted(path.glob("*.idx") if path.is_dir() else path.parent.glob("*.idx"))
+    alike = [index for index in nearby if index.name.startswith(path.stem)] or nearby
+    whole = [index.with_suffix("") for index in alike if index.with_suffix(".bin").is_file()]
+    example = f", such as {whole[0]}" if whole else ", which tools/preprocess_data.py writes"
+    return f"give the prefix of a .bin and .idx pair{example}"
