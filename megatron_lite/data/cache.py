@@ -1,0 +1,139 @@
+"""Keeping built indexes in files, so that one process builds each and all the others map it.
+
+A file is named by a digest of all that decides its content, and appears only when it is whole.
+The lock merely saves work: without it, each process builds the same bytes.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import math
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_lite.data.mapping import map_or_read
+from megatron_lite.data.sources import probes
+from megatron_lite.messages import log
+
+# A file is this line, the arrays (each padded to 8 bytes), JSON that lists their types and shapes,
+# the JSON's length in 8 bytes, and a SHA-256 over probes of all that.
+_MAGIC = b"megatron_lite index 1\n".ljust(24)
+_SECONDS_BETWEEN_REPORTS = 5.0
+
+Build = Callable[[Callable[[float], None]], Iterable[np.ndarray]]
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=vars).encode()).hexdigest()[:32]
+
+
+def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> list[np.ndarray]:
+    """The arrays of `build(progress)`: from the first folder that has or takes them, if any."""
+    paths = [folder / f"{digest_of(key)}.index" for folder in folders]
+    for path in paths:
+        if arrays := _load(path):
+            return arrays
+    report = _reporter()
+
+    def progress(done: float) -> None:
+        report(f"building {what}: {done:.0%}")
+
+    for path in paths:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _lock(path, lambda: report(f"waiting for another process to build {what}")):
+                if not _load(path):
+                    log.info("building %s in %s", what, path.parent)
+                    _store(path, build(progress))
+            if arrays := _load(path):
+                return arrays
+        except OSError as error:
+            log.warning(
+                "%s cannot be kept in %s (%s), so it goes to %s; --data-cache-path sets the folder",
+                *(what, path.parent, error.strerror),
+                "memory" if path is paths[-1] else paths[paths.index(path) + 1].parent,
+            )
+    return list(build(progress))
+
+
+def _reporter() -> Callable[[str], None]:
+    started = last = time.monotonic()
+
+    def report(text: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_REPORTS:
+            last = time.monotonic()
+            log.info("%s (%.0f s)", text, last - started)
+
+    return report
+
+
+@contextlib.contextmanager
+def _lock(path: Path, while_waiting: Callable[[], None]) -> Iterator[None]:
+    """The system drops the lock of a process that dies, so none is ever stale."""
+    with path.with_suffix(".lock").open("ab") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                while_waiting()
+                time.sleep(0.05)
+                continue
+            except OSError:  # a filesystem without locks
+                break
+            # Only this host's leftovers: on some filesystems a lock does not reach other nodes.
+            for leftover in path.parent.glob(f"{path.stem}.{socket.gethostname()}.*.partial"):
+                leftover.unlink(missing_ok=True)
+            break
+        yield
+
+
+def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:
+    partial = path.with_suffix(f".{socket.gethostname()}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(_MAGIC)
+            table = []
+            for array in arrays:
+                table.append((array.dtype.str, array.shape))
+                file.write(array.data)
+                file.write(bytes(-array.nbytes % 8))
+            listing = json.dumps(table).encode()
+            file.write(listing + len(listing).to_bytes(8, "little"))
+            file.flush()
+            file.write(_checksum(map_or_read(partial)))
+            file.flush()
+            os.fsync(file.fileno())
+        if not _load(path):  # another node's copy may be in use by now
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _load(path: Path) -> list[np.ndarray]:
+    """The file's arrays; none if it is missing or damaged."""
+    try:
+        data = map_or_read(path)
+    except OSError:
+        return []
+    data, checksum = data[:-32], data[-32:].tobytes()
+    if data[: len(_MAGIC)].tobytes() != _MAGIC or checksum != _checksum(data):
+        return []
+    listing = data[-8 - int.from_bytes(data[-8:].tobytes(), "little") : -8]
+    arrays, offset = [], len(_MAGIC)
+    for dtype, shape in json.loads(listing.tobytes()):
+        arrays.append(np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape))
+        offset += arrays[-1].nbytes + -arrays[-1].nbytes % 8
+    return arrays
+
+
+def _checksum(data: np.ndarray) -> bytes:
+    return hashlib.sha256(b"".join(data[at : at + n].data for at, n in probes(len(data)))).digest()

@@ -1,0 +1,93 @@
+"""From the data flags, and the files that they name, to each split's prefixes and weights."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_lite.config.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
+from megatron_lite.messages import UserError, log
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What one split reads. Without `bounds` it takes the whole of each dataset."""
+
+    flag: str
+    prefixes: list[str]
+    weights: list[float] | None = None
+    bounds: list[float] | None = None
+
+
+def select(config: DataConfig) -> dict[str, Selection]:
+    if config.data_path or config.data_args_path:
+        file = config.data_args_path
+        flag = f"--data-args-path {file}" if file else "--data-path"
+        words = _text_of(file).split() if file else list(config.data_path)
+        bounds = split_bounds(config.split or DEFAULT_SPLIT)
+        return dict.fromkeys(SPLITS, Selection(flag, *parse_blend(words, flag), bounds))
+    if config.split:
+        log.warning("--split has no effect here: it cuts only --data-path and --data-args-path")
+    if config.mock_data:
+        return dict.fromkeys(SPLITS, Selection("--mock-data", [""], None, split_bounds("1,1,1")))
+    if file := config.per_split_data_args_path:
+        given = {f'"{name}" in {file}': words for name, words in _read_per_split(file).items()}
+    else:
+        given = {f"--{name}-data-path": getattr(config, f"{name}_data_path") for name in SPLITS}
+    return {
+        name: Selection(flag, *parse_blend(list(words), flag))
+        for name, (flag, words) in zip(SPLITS, given.items(), strict=True)
+    }
+
+
+def parse_blend(words: list[str], flag: str) -> tuple[list[str], list[float] | None]:
+    """The prefixes, and their weights if there are any."""
+    numbers = [_number(word) for word in words]
+    weights = [number for number in numbers[::2] if number is not None]
+    if weights and 2 * len(weights) == len(words):
+        for weight, prefix in zip(weights, words[1::2], strict=True):
+            if not 0 < weight < math.inf:
+                raise UserError(
+                    f"{flag} gives {prefix} the weight {weight:g}; "
+                    "give a weight above 0, or leave the dataset out"
+                )
+        return words[1::2], weights
+    for word, number in zip(words, numbers, strict=True):
+        if number is not None and not Path(f"{word}.idx").exists():
+            raise UserError(
+                f"{flag} has the weight {word}, but not one weight before each prefix; "
+                "write it as 0.7 PREFIX 0.3 PREFIX, or give no weights"
+            )
+    return words, None
+
+
+def _number(word: str) -> float | None:
+    try:
+        return float(word)
+    except ValueError:
+        return None
+
+
+def _text_of(file: Path) -> str:
+    data = file.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{file}, line {line}: not UTF-8 text; save it as UTF-8") from None
+
+
+def _read_per_split(file: Path) -> dict[str, list[str]]:
+    shape = 'write {"train": "0.7 PREFIX 0.3 PREFIX", "valid": ["PREFIX"], "test": null}'
+    try:
+        blends = json.loads(_text_of(file))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}, line {error.lineno}: {error.msg}; {shape}") from None
+    if not isinstance(blends, dict):
+        raise UserError(f"{file} does not hold a JSON object; {shape}")
+    words: dict[str, list[str]] = {name: [] for name in SPLITS}
+    for name, blend in blends.items():
+        if name not in SPLITS or not isinstance(blend, str | list | None):
+            raise UserError(f'{file}: "{name}" is not a split with its datasets; {shape}')
+        words[name] = blend.split() if isinstance(blend, str) else list(map(str, blend or []))
+    return words

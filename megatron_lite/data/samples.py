@@ -1,0 +1,103 @@
+"""One split's samples: the indexes that its plan calls for, and reading by position."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.data.blend import Blend, OneSource, build_blend
+from megatron_lite.data.cache import cached
+from megatron_lite.data.order import Order, build_order, count_epochs, order_bytes
+from megatron_lite.data.plan import Plan
+from megatron_lite.data.sources import Source, check_tokens
+from megatron_lite.messages import UserError
+
+# Below these an index builds in a fraction of a second, and is kept only on request.
+_SMALL_ORDER_BYTES, _SMALL_BLEND = 1 << 25, 100_000
+
+
+class Samples:
+    """Positions 0 to `len(self)` of a split. Nothing changes once built, so threads may read."""
+
+    def __init__(
+        self,
+        name: str,
+        plan: Plan,
+        size: int,
+        sources: Mapping[str, Source],
+        vocab_size: int,
+        folders: Sequence[Path],
+        keep_small: bool,
+    ) -> None:
+        self.name, self.plan, self._size, self._vocab_size = name, plan, size, vocab_size
+        self._sources = [sources[share.name] for share in plan.sources]
+        self._folders, self._keep_small = folders, keep_small
+        self._check_memory(4 * size)
+        self.blend = self._open_blend() if len(plan.sources) > 1 else OneSource()
+        self._orders = self._open_orders()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, positions: Iterable[int]) -> np.ndarray:
+        """The samples at some positions, as int64 [len(positions), seq_length + 1]."""
+        positions = list(positions)
+        rows = np.empty((len(positions), self.plan.seq_length + 1), np.int64)
+        for row, position in zip(rows, positions, strict=True):
+            source, pieces = self.locate(position)
+            np.concatenate([source.read(*piece) for piece in pieces], out=row, casting="unsafe")
+            check_tokens(row, source.name, self._vocab_size)
+        return rows
+
+    def locate(self, position: int) -> tuple[Source, list[tuple[int, int, int]]]:
+        """A sample's source, and (sequence, first token, count) for each of its parts."""
+        if not 0 <= position < self._size:
+            raise IndexError(f"{self.name} sample {position} of {self._size}")
+        number, taken = self.blend.locate(position)
+        first = self.plan.sources[number].first
+        pieces = self._orders[number].pieces(taken, self.plan.seq_length)
+        return self._sources[number], [(first + n, start, count) for n, start, count in pieces]
+
+    def _open_blend(self) -> Blend:
+        weights = [share.weight for share in self.plan.sources]
+        arrays = cached(
+            self._folders if self._keep_small or self._size > _SMALL_BLEND else [],
+            f"the {self.name} blend",
+            ["blend", weights, self._size],
+            lambda progress: build_blend(np.array(weights), self._size, progress),
+        )
+        return Blend(*arrays)
+
+    def _open_orders(self) -> list[Order]:
+        plan, shares = self.plan, self.plan.sources
+        epochs = [
+            count_epochs(share.tokens, plan.seq_length, share.planned, needed)
+            for share, needed in zip(shares, self.blend.taken(self._size), strict=True)
+        ]
+        sizes = [order_bytes(s.last - s.first, e) for s, e in zip(shares, epochs, strict=True)]
+        self._check_memory(max(sizes))
+
+        def build(progress: Callable[[float], None]) -> Iterator[np.ndarray]:
+            for n, (share, source) in enumerate(zip(shares, self._sources, strict=True)):
+                progress(sum(sizes[:n]) / sum(sizes))
+                yield from build_order(
+                    source.lengths[share.first : share.last], epochs[n], plan.seed
+                )
+
+        arrays = cached(
+            self._folders if self._keep_small or sum(sizes) > _SMALL_ORDER_BYTES else [],
+            f"the {self.name} order",
+            ["order", plan.seed, [(s.fingerprint, s.first, s.last) for s in shares], epochs],
+            build,
+        )
+        return [Order(*arrays[at : at + 3]) for at in range(0, len(arrays), 3)]
+
+    def _check_memory(self, size: int) -> None:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if size > memory:
+            flags = "--train-iters or --train-samples" if self.name == "train" else "--eval-iters"
+            raise UserError(
+                f"the order of {self._size:,} {self.name} samples needs {size / 1e9:,.0f} GB, and "
+                f"this machine has {memory / 1e9:,.0f} GB of memory; lower {flags}"
+            )
