@@ -1,0 +1,213 @@
+"""Byte-pair tokenizers that run on tiktoken: GPT-2's two files, and Megatron's ranked list."""
+
+import base64
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+import regex
+import tiktoken
+
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.messages import UserError, log
+from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
+from megatron_lite.tokenizer.sources import read_file, read_from_hub
+
+GPT2_ON_HUB = "openai-community/gpt2"
+END_OF_TEXT = "<|endoftext|>"
+RESERVED_NAMES = ("<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>")
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _SYMBOL, _SPACES = r"[^\r\n\p{L}\p{N}]", r"[^\s\p{L}\p{N}]", r"\s+(?!\S)|\s+"
+WORD_PATTERNS = {
+    "gpt2": rf"'(?:[sdmt]|ll|ve|re)| ?\p{{L}}++| ?\p{{N}}++| ?{_SYMBOL}++|{_SPACES}",
+    "v1": rf"{_LEAD}?+\p{{L}}+|\p{{N}}| ?{_SYMBOL}++[\r\n]*|\s*[\r\n]|{_SPACES}",
+    "v2": rf"{_LEAD}?{_UPPER}*{_LOWER}+|{_LEAD}?{_UPPER}+{_LOWER}*|\p{{N}}"
+    rf"| ?{_SYMBOL}+[\r\n/]*|\s*[\r\n]+|{_SPACES}",
+}
+
+# GPT-2's files spell each byte as one visible character: its own, or the next one past 255.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
+
+
+class _OnTiktoken(Tokenizer):
+    pattern: str
+    tokens: list[str]
+
+    @abstractmethod
+    def _ranks(self) -> dict[bytes, int]:
+        """Each token's place in the order of merging."""
+
+    def _tokens(self) -> Iterable[str]:
+        return self.tokens
+
+    def _engine(self, pattern: str) -> tiktoken.Encoding:
+        # With no special token at all, tiktoken looks for one at every character.
+        never_used = {END_OF_TEXT: 2**31}
+        return tiktoken.Encoding(
+            self.name, pat_str=pattern, mergeable_ranks=self._ranks(), special_tokens=never_used
+        )
+
+    @cached_property
+    def _text_engine(self) -> tiktoken.Encoding:
+        return self._engine(self.pattern)
+
+    @cached_property
+    def _word_engine(self) -> tiktoken.Encoding:
+        return self._engine("(?s).+")
+
+    def _encode(self, text: str) -> np.ndarray:
+        try:
+            return self._text_engine.encode_to_numpy(text, disallowed_special=())
+        except ValueError:  # a run of a million like characters overflows its regex's stack
+            words = (match[0] for match in regex.finditer(self.pattern, text))
+            ranks = (rank for word in words for rank in self._word_engine.encode_ordinary(word))
+            return np.fromiter(ranks, np.uint32)
+
+
+class GPT2BPETokenizer(_OnTiktoken):
+    reads = ("vocab_file", "merge_file")
+    exported_paths: ClassVar = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
+    pattern = WORD_PATTERNS["gpt2"]
+
+    def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        super().__init__(config, files)
+        try:
+            self._ids: dict[str, int] = json.loads(files["vocab.json"])
+            self.tokens = sorted(self._ids, key=self._ids.__getitem__)
+            self.eod = self._ids[END_OF_TEXT]
+            if sorted(self._ids.values()) != list(range(len(self._ids))):
+                raise ValueError
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            raise UserError(
+                f"--vocab-file {config.vocab_file} is not a JSON object of tokens, numbered from 0,"
+                f" with {END_OF_TEXT} among them; give GPT-2's vocab.json, or another "
+                "--tokenizer-type (HuggingFaceTokenizer reads tokenizer.json)"
+            ) from None
+        self.vocab_size = len(self.tokens)
+
+    @classmethod
+    def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
+        if not config.vocab_file:
+            remedy = "give --vocab-file and --merge-file"
+            names = cls.exported_paths.values()
+            return {name: read_from_hub(GPT2_ON_HUB, name, remedy) for name in names}
+        vocabulary = read_file(config.vocab_file, "--vocab-file")
+        merges = read_file(config.merge_file, "--merge-file")
+        if len(_lines_of(merges)) < 0.95 * (vocabulary.count(b'":') - 256) - 32:
+            log.warning("%s has too few merges for its vocabulary; is it whole?", config.merge_file)
+        return {"vocab.json": vocabulary, "merges.txt": merges}
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(_bytes_of(self.tokens[token]) for token in ids).decode(errors="replace")
+
+    @cached_property
+    def _merged(self) -> list[str]:
+        """The bytes, then what each merge makes. Ids need not follow this order."""
+        merged = list(_BYTE_OF)
+        for number, line in enumerate(_lines_of(self.files["merges.txt"]), 1):
+            pair = line.split()
+            if not pair or (number == 1 and line.startswith("#version")):
+                continue
+            if len(pair) != 2 or "".join(pair) not in self._ids:
+                raise UserError(
+                    f"--merge-file {self.config.merge_file}, line {number}: {line[:40]!r} does not "
+                    f"make a token of {self.config.vocab_file}; give two files of one tokenizer"
+                )
+            merged.append("".join(pair))
+        return list(dict.fromkeys(merged))
+
+    @cached_property
+    def _id_of_rank(self) -> np.ndarray:
+        return np.array([self._ids.get(token, -1) for token in self._merged], np.int32)
+
+    def _ranks(self) -> dict[bytes, int]:
+        return {_bytes_of(token): rank for rank, token in enumerate(self._merged)}
+
+    def _encode(self, text: str) -> np.ndarray:
+        ranks = super()._encode(text)
+        ids = self._id_of_rank.take(ranks)
+        if ids.min(initial=0) < 0:
+            byte = _BYTE_OF[self._merged[ranks[ids.argmin()]]]
+            raise UnencodableText(f"{self.config.vocab_file} has no token for the byte {byte:#04x}")
+        return ids
+
+
+class TikTokenizer(_OnTiktoken):
+    """Reserved ids come first, and then the file's tokens in the order of their ranks."""
+
+    reads = (
+        "tokenizer_model",
+        "vocab_size",
+        "tiktoken_pattern",
+        "tiktoken_num_special_tokens",
+        "tiktoken_special_tokens",
+    )
+    exported_paths: ClassVar = {"tokenizer_model": "tiktoken.json"}
+
+    def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        super().__init__(config, files)
+        reserved = config.tiktoken_num_special_tokens
+        names = list(config.tiktoken_special_tokens or RESERVED_NAMES[:reserved])
+        if "</s>" not in names or not len(set(names)) == len(names) <= reserved:
+            raise UserError(
+                f"--tiktoken-special-tokens {' '.join(names)} must be distinct, include </s> and "
+                f"number at most --tiktoken-num-special-tokens {reserved}"
+            )
+        self.pattern = WORD_PATTERNS[config.tiktoken_pattern]
+        self.eod = names.index("</s>")
+        self.pad = names.index("<pad>") if "<pad>" in names else None
+        names += [f"<SPECIAL_{number}>" for number in range(len(names), reserved)]
+        self._bytes = [name.encode() for name in names] + self._ranked_tokens()
+        self.vocab_size = config.vocab_size or min(len(self._bytes), 2**17)
+        if not reserved + 256 <= self.vocab_size <= len(self._bytes):
+            raise UserError(
+                f"--vocab-size {self.vocab_size} must be from {reserved + 256} to "
+                f"{len(self._bytes)} for {config.tokenizer_model} with {reserved} reserved ids"
+            )
+        self.tokens = [token.hex() for token in self._bytes[: self.vocab_size]]
+
+    @classmethod
+    def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
+        return {"tiktoken.json": read_file(config.tokenizer_model, "--tokenizer-model")}
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self._bytes[token] for token in ids).decode(errors="replace")
+
+    def _ranked_tokens(self) -> list[bytes]:
+        try:
+            content = json.loads(self.files["tiktoken.json"])
+            entries = content["vocab"] if isinstance(content, dict) else content
+            by_rank = {entry["rank"]: base64.b64decode(entry["token_bytes"]) for entry in entries}
+            tokens = [by_rank[rank] for rank in range(len(entries))]
+            if sorted(tokens[:256]) != [bytes([b]) for b in range(256)]:
+                raise ValueError
+            if len(set(tokens)) != len(tokens):
+                raise ValueError
+        except (ValueError, TypeError, LookupError, RecursionError):
+            raise UserError(
+                f"--tokenizer-model {self.config.tokenizer_model} is not a JSON list of distinct "
+                '{"rank", "token_bytes"} that starts with the 256 bytes; give such a file, '
+                "or another --tokenizer-type"
+            ) from None
+        return tokens
+
+    def _ranks(self) -> dict[bytes, int]:
+        ids = range(self.config.tiktoken_num_special_tokens, self.vocab_size)
+        return {self._bytes[token]: token for token in ids}
+
+
+def _bytes_of(token: str) -> bytes:
+    try:
+        return bytes(map(_BYTE_OF.__getitem__, token))
+    except KeyError:  # a token that was added by hand is spelled plainly
+        return token.encode(errors="replace")
+
+
+def _lines_of(content: bytes) -> list[str]:
+    return content.decode(json.detect_encoding(content), "replace").splitlines()

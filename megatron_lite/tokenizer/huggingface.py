@@ -1,0 +1,100 @@
+"""A Hugging Face tokenizer, from its tokenizer.json: no code runs, and torch is not imported."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.messages import UserError
+from megatron_lite.tokenizer.base import Tokenizer
+from megatron_lite.tokenizer.sources import first_line, import_extra, read_file, read_from_hub
+
+_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_STRETCH, _OVERLAP = 2**20, 64
+_BETWEEN_WORDS = re.compile(r"(?<=\w) \w")
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    reads = ("tokenizer_model", "tokenizer_hf_include_special_tokens", "legacy_tokenizer")
+    exported_paths: ClassVar = {"tokenizer_model": "."}
+
+    def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        super().__init__(config, files)
+        library = import_extra("tokenizers", config.tokenizer_type)
+        self._adds_special = config.tokenizer_hf_include_special_tokens or config.legacy_tokenizer
+        try:
+            content = files["tokenizer.json"]
+            self._model = library.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
+            eod, pad, bos = (self._special(role) for role in ("eos", "pad", "bos"))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(
+                f"--tokenizer-model {config.tokenizer_model} cannot be read ({first_line(error)}); "
+                "give a folder that save_pretrained wrote, or another --tokenizer-type"
+            ) from None
+        self._model.no_padding()
+        self._model.no_truncation()
+        self._model.encode_special_tokens = True
+        self.vocab_size = max(self._model.get_vocab().values(), default=0) + 1
+        if eod is None:  # GPT-2's files, for one, leave it to the default of a Python class
+            added = self._model.get_added_tokens_decoder()
+            usual = [number for number, token in added.items() if token.content in _USUAL_ENDS]
+            if len(usual) != 1:
+                raise UserError(
+                    f"--tokenizer-model {config.tokenizer_model} does not say which token ends a "
+                    'document; set "eos_token" in a tokenizer_config.json beside tokenizer.json'
+                )
+            eod = usual[0]
+        self.eod, self.pad = eod, None if pad in (eod, bos) else pad
+
+    @classmethod
+    def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
+        given = config.tokenizer_model or ""
+        path = Path(given).expanduser()
+        if not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
+            remedy = "it is no folder here either; check --tokenizer-model"
+            names = ("tokenizer.json", "tokenizer_config.json")
+            return {name: read_from_hub(given, name, remedy) for name in names}
+        path = path / "tokenizer.json" if path.is_dir() else path
+        paths = {name: path.with_name(name) for name in _SETTINGS_FILES}
+        paths = {"tokenizer.json": path} | {name: p for name, p in paths.items() if p.exists()}
+        return {name: read_file(p, "--tokenizer-model") for name, p in paths.items()}
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._model.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def _special(self, role: str) -> int | None:
+        token: Any = None
+        for name in _SETTINGS_FILES:
+            token = token or json.loads(self.files.get(name, b"{}")).get(f"{role}_token")
+        if not token:
+            return None
+        return self._model.token_to_id(token["content"] if isinstance(token, dict) else token)
+
+    def _encode(self, text: str) -> np.ndarray:
+        """The library needs over 100 bytes a character, so long texts go in stretches.
+
+        Each starts between words, after some of the text before it, whose ids are then dropped.
+        """
+        stretches: list[np.ndarray] = []
+        start = 0
+        while start < len(text) or not stretches:
+            seam = _BETWEEN_WORDS.search(text, start + _STRETCH)
+            end = seam.start() if seam else len(text)
+            before = text[max(0, start - _OVERLAP) : start]
+            ids, known = self._ids(before + text[start:end]), self._ids(before) if start else []
+            if ids[: len(known)] != known:  # tokens span words, or one is added at the end
+                return np.array(self._ids(text), np.int32)
+            stretches.append(np.array(ids[len(known) :], np.int32))
+            start = end
+        return np.concatenate(stretches)
+
+    def _ids(self, text: str) -> list[int]:
+        return self._model.encode(text, add_special_tokens=self._adds_special).ids
+
+    def _tokens(self) -> Iterable[str]:
+        return map(self._model.id_to_token, range(self.vocab_size))

@@ -1,0 +1,36 @@
+"""Text that is already token ids, separated by spaces."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
+
+
+class NullTokenizer(Tokenizer):
+    reads = ("vocab_size",)
+
+    def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        super().__init__(config, files)
+        self.eod = config.vocab_size or 0
+        self.vocab_size = self.eod + 1
+
+    @classmethod
+    def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
+        return {}
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(str(int(token)) for token in ids)
+
+    def _encode(self, text: str) -> np.ndarray:
+        words = text.split()
+        for word in words:
+            if not word.isdecimal() or len(word) > 20 or int(word) > self.eod:
+                raise UnencodableText(
+                    f"NullTokenizer reads ids from 0 to --vocab-size {self.eod}, not {word[:30]!r}"
+                )
+        return np.fromiter(map(int, words), np.int32, len(words))
+
+    def _tokens(self) -> Iterable[str]:
+        return [f"the numbers up to {self.eod}"]

@@ -1,0 +1,92 @@
+"""PREFIX.tokenizer: the small JSON file that says which tokenizer wrote a dataset.
+
+It also holds a signature of the dataset, and counts for nothing once another tool has replaced it.
+"""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.messages import UserError, log
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer, config_from
+from megatron_lite.tokenizer.base import PATH_FIELDS
+
+SUFFIX = ".tokenizer"
+VERSION = 1
+_SIGNED_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class TokenizerRecord:
+    name: str
+    fingerprint: str
+    vocab_size: int
+    eod: int
+    settings: dict[str, Any]
+
+    def rebuild(self) -> Tokenizer | None:
+        """The tokenizer, if its files are still where they were and as they were."""
+        try:
+            tokenizer = build_tokenizer(config_from(self.settings))
+        except UserError:
+            return None
+        return tokenizer if tokenizer.fingerprint == self.fingerprint else None
+
+
+def record_of(tokenizer: Tokenizer) -> TokenizerRecord:
+    settings = tokenizer.settings
+    for name in settings.keys() & PATH_FIELDS:
+        if (path := Path(settings[name]).expanduser()).exists():  # else it is a name on the hub
+            settings[name] = str(path.absolute())
+    return TokenizerRecord(
+        tokenizer.name, tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eod, settings
+    )
+
+
+def write_record(prefix: str | Path, record: TokenizerRecord) -> None:
+    content = {"version": VERSION, "dataset": _signature(prefix)} | asdict(record)
+    Path(f"{prefix}{SUFFIX}").write_text(json.dumps(content, indent=2) + "\n")
+
+
+def read_record(prefix: str | Path) -> TokenizerRecord | None:
+    """The record of this very dataset. None if there is no file, or it describes an earlier one."""
+    path = Path(f"{prefix}{SUFFIX}")
+    if not path.is_file():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] != VERSION:
+            raise UserError(f"{path} has version {content['version']}; upgrade megatron_lite")
+        if content["dataset"] != _signature(prefix):
+            return None
+        return TokenizerRecord(*(item.type(content[item.name]) for item in fields(TokenizerRecord)))  # type: ignore[operator]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise UserError(f"{path} is damaged; delete it to use the dataset unchecked") from None
+
+
+def check_dataset_tokenizer(prefix: str | Path, tokenizer: Tokenizer) -> None:
+    record = read_record(prefix)
+    if record and record.fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"{prefix} was written with {record.name}, whose ids mean other tokens than those of "
+            f"{tokenizer.name}; give that tokenizer, preprocess again with this one, or delete "
+            f"{prefix}{SUFFIX} to go on unchecked"
+        )
+    if record and record.eod != tokenizer.eod:
+        message = "%s was written with %d as the end of document, but %s has %d"
+        log.warning(message, prefix, record.eod, tokenizer.name, tokenizer.eod)
+
+
+def _signature(prefix: str | Path) -> str:
+    """Sizes and both ends of each file: quick at any size, and the same after a copy."""
+    digest = hashlib.sha256()
+    for suffix in (".idx", ".bin"):
+        with open(f"{prefix}{suffix}", "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(b"%d" % size + file.read(_SIGNED_BYTES))
+            file.seek(max(0, size - _SIGNED_BYTES))
+            digest.update(file.read())
+    return digest.hexdigest()[:16]
