@@ -1,0 +1,27 @@
+"""Tokenize a corpus into Megatron's .bin and .idx files.
+
+Reads JSON Lines, JSON, plain text and Parquet, compressed or not, and Hugging Face datasets.
+A job that is run again after being stopped keeps the input files that it had finished.
+"""
+
+from collections.abc import Sequence
+
+from megatron_lite.arguments.parser import foreign_flags, parse
+from megatron_lite.cli.command import command
+from megatron_lite.config import preprocess, tokenizer
+from megatron_lite.config.flag import build
+from megatron_lite.config.preprocess import CorpusConfig, JobConfig
+from megatron_lite.config.tokenizer import TokenizerConfig
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    foreign = foreign_flags(
+        preprocess.NO_EFFECT | tokenizer.NO_EFFECT, preprocess.REFUSED | tokenizer.REFUSED
+    )
+    given = parse(argv, __doc__, [CorpusConfig, JobConfig, TokenizerConfig], foreign)
+    configs = build(CorpusConfig, given), build(JobConfig, given), build(TokenizerConfig, given)
+
+    from megatron_lite.preprocess.job import run_job  # only now, so that --help answers at once
+
+    run_job(*configs)

@@ -1,0 +1,128 @@
+"""One preprocessing job, from its sources through the workers to its datasets and a summary."""
+
+import hashlib
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from tqdm import tqdm
+
+from megatron_lite.config.preprocess import CorpusConfig, JobConfig
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.data.indexed import token_dtype
+from megatron_lite.messages import UserError, explain, log
+from megatron_lite.preprocess.output import refuse_overwriting, staging
+from megatron_lite.preprocess.records import texts_of, too_long
+from megatron_lite.preprocess.sources import Source, find_sources, share_of
+from megatron_lite.preprocess.workers import Run, encode_batches
+from megatron_lite.preprocess.writer import Writer
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer.record import record_of
+
+BATCH_CHARACTERS = 2**20
+_RECORD_COST = 64  # in characters, so that a batch of empty records is bounded too
+_FAULTS_SHOWN = 5
+
+
+def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerConfig) -> None:
+    started = time.monotonic()
+    datasets = [f"{job.prefix}_{key}_document" for key in corpus.json_keys]
+    sources = find_sources(corpus)
+    refuse_overwriting((source.name for source in sources), job.prefix, datasets)
+    sources = share_of(sources, job)
+    tokenizer = build_tokenizer(tokenizer_config)
+    dtype, settings = token_dtype(tokenizer.vocab_size), _settings(corpus, job, tokenizer)
+
+    with staging(job.prefix) as folder, Writer(folder, len(datasets), dtype, settings) as writer:
+        done = writer.resume([source.identity for source in sources], corpus.skip_bad_lines)
+        if done:
+            log.info("resuming: %d of %d files were finished before", done, len(sources))
+        batches = _batches(sources[done:], corpus)
+        with closing(encode_batches(batches, tokenizer, job.append_eod, job.workers)) as encoded:
+            _write(encoded, sources[done:], writer, corpus)
+        for dataset, (documents, _, empty, bad) in zip(datasets, writer.totals, strict=True):
+            if not documents:
+                writer.discard()
+                raise UserError(
+                    f"no document for {dataset} in {corpus.hf_dataset or corpus.input[0]}: "
+                    f"{empty:,} were empty and {bad:,} bad; check the input and --json-keys"
+                )
+        writer.publish(datasets, record_of(tokenizer))
+
+    log.info("tokenized with %s in %.1f s", tokenizer.name, time.monotonic() - started)
+    for dataset, totals in zip(datasets, writer.totals, strict=True):
+        summary = "{:,} documents, {:,} tokens; skipped {:,} empty documents, {:,} bad records"
+        log.info("%s: %s", dataset, summary.format(*totals))
+    if writer.totals[0, 0] == 1:
+        log.warning("--split cannot divide one document; --text-document cuts up plain text")
+    if not job.task_count:
+        log.info("train with --data-path %s", datasets[0])
+
+
+def _settings(corpus: CorpusConfig, job: JobConfig, tokenizer: Tokenizer) -> str:
+    """Stands for all that decides the bytes, but the sources themselves."""
+    reading = corpus.json_keys, corpus.input_format, corpus.text_document, corpus.encoding
+    return hashlib.sha256(repr((reading, job.append_eod, tokenizer.export())).encode()).hexdigest()
+
+
+def _batches(sources: Sequence[Source], corpus: CorpusConfig) -> Iterator[list[Run]]:
+    batch: list[Run] = []
+    size, limit = 0, corpus.max_record_mb * 10**6
+    for number, source in enumerate(sources):
+        batch.append(run := Run(number))
+        size += _RECORD_COST
+        try:
+            for place, record in source.records():
+                texts = texts_of(record, corpus.json_keys)
+                if max(map(len, texts)) > limit:
+                    raise too_long(source.name, place, limit, source.unit)
+                if size >= BATCH_CHARACTERS:
+                    run.position = source.position
+                    yield batch
+                    batch, size = [run := Run(number)], 0
+                run.rows.append((place, texts))
+                size += sum(map(len, texts), _RECORD_COST)
+        except (UserError, OSError) as error:
+            run.error = UserError(explain(error) or f"{source.name}: {error}")
+            break
+        run.position, run.is_last = source.size or source.position, True
+    yield batch
+
+
+def _write(
+    batches: Iterator[list[Run]], sources: Sequence[Source], writer: Writer, corpus: CorpusConfig
+) -> None:
+    finished = shown = 0
+    with _progress_bar(sources, "file" if corpus.hf_dataset else "B") as bar:
+        for batch in batches:
+            for run in batch:
+                source = sources[run.source]
+                faults = [f"{source.name}, {source.unit} {n}: {why}" for n, why in run.faults]
+                if faults and not corpus.skip_bad_lines:
+                    run.error = UserError(f"{faults[0]}; mend it, or give --skip-bad-lines")
+                if run.error:
+                    writer.record_finished_sources()
+                    raise run.error
+                for fault in faults[: max(0, _FAULTS_SHOWN - shown)]:
+                    log.warning("skipped %s", fault)
+                shown += len(faults)
+                writer.append(run, source.identity)
+                bar.set_postfix_str(f"{writer.totals[:, 1].sum():,} tokens", refresh=False)
+                bar.update(finished + run.position - bar.n)
+                finished += run.position if run.is_last else 0
+            writer.record_finished_sources()
+
+
+def _progress_bar(sources: Sequence[Source], unit: str) -> tqdm:
+    sizes = [source.size for source in sources]
+    pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every update
+    return tqdm(
+        total=None if None in sizes else sum(filter(None, sizes)),
+        unit=unit,
+        unit_scale=unit == "B",
+        smoothing=0,
+        miniters=0,
+        mininterval=pause,
+        delay=0 if sys.stderr.isatty() else pause,
+    )

@@ -1,0 +1,82 @@
+"""Joining datasets: the result is what one job over all of their inputs would have written."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.config.preprocess import MergeConfig
+from megatron_lite.data.indexed import IndexedDataset, prefix_of, write_index
+from megatron_lite.messages import UserError, log
+from megatron_lite.preprocess.output import SUFFIXES, publish, refuse_overwriting, staging, sync
+from megatron_lite.tokenizer.record import TokenizerRecord, read_record, write_record
+
+_TASK = re.compile(r"-(\d{5})-of-(\d{5})(_[^/]*_document)$")
+
+
+def merge(config: MergeConfig) -> None:
+    prefixes = list(dict.fromkeys(prefix for given in config.input for prefix in _expand(given)))
+    output = config.output_prefix
+    refuse_overwriting((p + suffix for p in prefixes for suffix in SUFFIXES), output, [output])
+    _check_tasks(prefixes)
+    parts = [IndexedDataset(prefix, mmap=False) for prefix in prefixes]
+    record = _common_record(parts)
+    lengths = np.concatenate([part.lengths for part in parts])
+    starts = np.cumsum([0] + [len(part.lengths) for part in parts])
+    ends = [part.documents[1:] + start for part, start in zip(parts, starts, strict=False)]
+    documents = np.concatenate([np.zeros(1, np.int64), *ends])
+
+    with staging(output) as folder:
+        staged = folder / "merged"
+        with open(f"{staged}.bin", "wb") as tokens, open(f"{staged}.idx", "wb") as index:
+            for part in parts:
+                with part.bin_path.open("rb") as file:
+                    shutil.copyfileobj(file, tokens, 2**22)
+            write_index(index, lengths, parts[0].dtype, documents)
+            sync(tokens)
+            sync(index)
+        if record:
+            write_record(staged, record)
+        publish(staged, output)
+    counts = f"{len(documents) - 1:,} documents, {lengths.sum(dtype=np.int64):,} tokens"
+    log.info("%s: %s from %d parts\ntrain with --data-path %s", output, counts, len(parts), output)
+
+
+def _expand(given: str) -> list[str]:
+    if not Path(given).is_dir():
+        return [prefix_of(given)]
+    files = [*Path(given).glob("[!.]*.idx"), *Path(given).glob("[!.]*.bin")]
+    if not files:
+        raise UserError(f"--input {given} holds no .bin and .idx files; give the parts' folder")
+    return sorted({str(file.with_suffix("")) for file in files})
+
+
+def _check_tasks(prefixes: Sequence[str]) -> None:
+    """The parts of an array must all be there, and hold the same key."""
+    tasks = [match for prefix in prefixes if (match := _TASK.search(prefix))]
+    if len(kinds := {task[3] for task in tasks}) > 1:
+        raise UserError(f"the parts hold several keys; merge one, as with *{min(kinds)}.idx")
+    arrays: dict[tuple[str, int], set[int]] = {}
+    for task in tasks:
+        arrays.setdefault((task.string[: task.start()], int(task[2])), set()).add(int(task[1]))
+    if len(dict(arrays.keys())) < len(arrays):
+        raise UserError("the parts come from arrays of different sizes; delete the older ones")
+    for (stem, count), present in arrays.items():
+        if missing := sorted(set(range(count)) - present):
+            listed = ",".join(map(str, missing))
+            raise UserError(f"{stem} lacks the parts {listed} of {count}; run those tasks again")
+
+
+def _common_record(parts: Sequence[IndexedDataset]) -> TokenizerRecord | None:
+    records = {part.prefix: record for part in parts if (record := read_record(part.prefix))}
+    kinds = {(r.fingerprint, r.eod): f"{prefix} has {r.name}" for prefix, r in records.items()}
+    types = {part.dtype: f"{part.prefix} has {part.dtype} tokens" for part in parts}
+    for differences in (list(kinds.values()), list(types.values())):
+        if len(differences) > 1:
+            raise UserError(f"{' but '.join(differences[:2])}; make all parts with one tokenizer")
+    for part in parts:
+        if not np.array_equal(np.diff(part.offsets) // part.dtype.itemsize, part.lengths[:-1]):
+            raise UserError(f"{part.idx_path} is damaged: its sequences are not back to back")
+    return records[parts[0].prefix] if len(records) == len(parts) else None

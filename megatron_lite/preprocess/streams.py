@@ -1,0 +1,77 @@
+"""From a file's bytes to its content, whatever compressed it. The bytes decide, not the name."""
+
+import codecs
+import importlib
+import io
+import json
+import re
+import sys
+from typing import Any, BinaryIO
+
+from megatron_lite.messages import UserError
+from megatron_lite.tokenizer.sources import first_line, import_extra, refuse_lfs_pointer
+
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "lzma": rb"\xfd7zXZ",
+    "bz2": rb"BZh\d(1AY&SY|\x17rE8P)",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+}
+_ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar(\0|  \0)", re.DOTALL)
+
+# Stands in the text for bytes that are not in its encoding, so that the fault has a line.
+UNDECODED = "\udcff"
+codecs.register_error("mark", lambda error: (UNDECODED, error.end))
+
+
+class Stream(io.RawIOBase):
+    """Bytes whose `head` can be seen before they are read, even from a pipe."""
+
+    def __init__(self, file: BinaryIO, name: str, packed: "Stream | None" = None) -> None:
+        self._file, self._name, self._packed = file, name, packed
+        self.position = 0
+        self.head = self._unread = self._take(512)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread[: len(buffer)] or self._take(len(buffer))
+        self._unread = self._unread[len(data) :]
+        buffer[: len(data)] = data
+        return len(data)
+
+    def text(self, encoding: str) -> io.TextIOWrapper:
+        marked = json.detect_encoding(self.head)
+        return io.TextIOWrapper(
+            io.BufferedReader(self, 2**16), encoding if marked == "utf-8" else marked, "mark"
+        )
+
+    def _take(self, size: int) -> bytes:
+        try:
+            data = self._file.read(size)
+            # The xz and bzip2 readers end quietly at a stream whose start is damaged.
+            if not data and self._packed and self._packed.read(2**16).strip(b"\0"):
+                raise ValueError("unreadable bytes follow the compressed data")
+        except UserError:
+            raise
+        except Exception as error:  # each decompressor has a class of its own
+            fault = "is truncated" if isinstance(error, EOFError) else "is damaged"
+            raise UserError(f"{self._name} {fault} ({first_line(error)}); fetch it again") from None
+        self.position += len(data)
+        return data
+
+
+def unpacked(stream: Stream, name: str) -> Stream:
+    kind = next((k for k, magic in _COMPRESSIONS.items() if re.match(magic, stream.head)), None)
+    if kind == "zstd":
+        package = "compression" if sys.version_info >= (3, 14) else "backports"
+        zstd = import_extra(f"{package}.zstd", name)
+        long_windows = {zstd.DecompressionParameter.window_log_max: 31}
+        stream = Stream(zstd.ZstdFile(stream, options=long_windows), name, stream)
+    elif kind:
+        stream = Stream(importlib.import_module(kind).open(io.BufferedReader(stream)), name, stream)
+    refuse_lfs_pointer(stream.head, name)
+    if _ARCHIVE.match(stream.head):
+        raise UserError(f"{name} is an archive of files; unpack it, and give the folder")
+    return stream
