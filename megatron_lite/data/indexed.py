@@ -72,6 +72,7 @@ class IndexedDataset:
         if len(self.lengths):
             self.size = int(self.offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize
         self._check_size(self.bin_path.stat().st_size)
+        self.tokens = self.size // self.dtype.itemsize
         try:
             self._bytes = map_file(self.bin_path) if mmap else None
         except MappingRefused as error:
@@ -97,6 +98,16 @@ class IndexedDataset:
             self._check_size(file.seek(0, 2))
             file.seek(offset)
             return np.frombuffer(file.read(size), self.dtype)
+
+    def check_index(self) -> None:
+        """Read all of the .idx: sequences must lie back to back, and documents cover them."""
+        sizes = self.lengths.astype(np.int64) * self.dtype.itemsize
+        wrong = np.flatnonzero((sizes < 0) | (np.cumsum(sizes) - sizes != self.offsets))
+        if len(wrong):
+            raise UserError(f"{self.idx_path} is damaged at sequence {wrong[0]:,}; {REMAKE}")
+        ends = [*self.documents[:1], *self.documents[-1:]]
+        if ends != [0, len(sizes)] or (np.diff(self.documents) < 0).any():
+            raise UserError(f"{self.idx_path} is damaged in its document boundaries; {REMAKE}")
 
     def _check_size(self, size: int) -> None:
         if size != self.size:

@@ -4,7 +4,7 @@ Documents are shuffled and joined into one stream, and sample j is its tokens jÂ
 More epochs only add to the end of the stream, so a longer run keeps every earlier sample.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -60,8 +60,14 @@ def order_bytes(documents: int, epochs: Epochs) -> int:
     return 12 * documents * epochs.total + 4 * epochs.samples_in(epochs.total)
 
 
-def build_order(lengths: np.ndarray, epochs: Epochs, seed: int) -> Order:
+def build_order(
+    lengths: np.ndarray,
+    epochs: Epochs,
+    seed: int,
+    progress: Callable[[float], None] = lambda _: None,
+) -> Order:
     count = len(lengths)
+    lengths = np.require(lengths, requirements="A")  # an .idx is not aligned, which slows look-ups
     documents = np.tile(_numbers(count), epochs.total)
     samples = _numbers(epochs.samples_in(epochs.total))
     generator = np.random.RandomState(seed)  # numpy promises that this one never changes
@@ -69,6 +75,7 @@ def build_order(lengths: np.ndarray, epochs: Epochs, seed: int) -> Order:
     def shuffle(*cuts: int) -> None:
         for first, last in pairwise(cuts):
             generator.shuffle(documents[first * count : last * count])
+        progress(0.4 * (cuts[0] + cuts[-1]) / epochs.total)
         for first, last in pairwise(cuts):
             generator.shuffle(samples[epochs.samples_in(first) : epochs.samples_in(last)])
 
@@ -78,6 +85,7 @@ def build_order(lengths: np.ndarray, epochs: Epochs, seed: int) -> Order:
 
     starts = np.zeros(len(documents) + 1, np.int64)
     for at in range(0, len(documents), _CHUNK):
+        progress(0.8 + 0.2 * at / len(documents))
         sizes = lengths[documents[at : at + _CHUNK]]
         starts[at + 1 : at + 1 + _CHUNK] = starts[at] + np.cumsum(sizes, dtype=np.int64)
     return Order(documents, starts, samples)

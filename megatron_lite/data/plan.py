@@ -49,10 +49,13 @@ class Plan:
         return cls(state["seed"], state["seq_length"], state["bounds"], sources)
 
 
+def sequences_of(count: int, bounds: Sequence[float] | None, part: int) -> tuple[int, int]:
+    """Where part 0, 1 or 2 of a split starts and ends, among `count` sequences."""
+    return (round(bounds[part] * count), round(bounds[part + 1] * count)) if bounds else (0, count)
+
+
 def cut(source: Source, bounds: Sequence[float] | None, part: int) -> Share:
-    """The source's share of part 0, 1 or 2 of a split."""
-    count = len(source.lengths)
-    first, last = (round(x * count) for x in bounds[part : part + 2]) if bounds else (0, count)
+    first, last = sequences_of(len(source.lengths), bounds, part)
     tokens = int(source.lengths[first:last].sum(dtype=np.int64))
     return Share(source.name, source.fingerprint, first, last, tokens)
 

@@ -79,11 +79,14 @@ class Samples:
         self._check_memory(max(sizes))
 
         def build(progress: Callable[[float], None]) -> Iterator[np.ndarray]:
-            for n, (share, source) in enumerate(zip(shares, self._sources, strict=True)):
-                progress(sum(sizes[:n]) / sum(sizes))
-                yield from build_order(
-                    source.lengths[share.first : share.last], epochs[n], plan.seed
-                )
+            def report(part: float) -> None:
+                progress((done + part * size) / total)
+
+            done, total = 0, sum(sizes)
+            for source, share, each, size in zip(self._sources, shares, epochs, sizes, strict=True):
+                lengths = source.lengths[share.first : share.last]
+                yield from build_order(lengths, each, plan.seed, report)
+                done += size
 
         arrays = cached(
             self._folders if self._keep_small or sum(sizes) > _SMALL_ORDER_BYTES else [],

@@ -29,11 +29,10 @@ class IndexedSource(IndexedDataset):
         super().__init__(prefix, mmap)
         check_dataset_tokenizer(self.prefix, tokenizer)
         self.name = self.prefix
-        tokens = self.size // self.dtype.itemsize
-        if self.lengths.min(initial=0) < 0 or self.lengths.sum(dtype=np.int64) != tokens:
+        if self.lengths.min(initial=0) < 0 or self.lengths.sum(dtype=np.int64) != self.tokens:
             raise UserError(f"{self.idx_path} is damaged: its lengths do not add up; {REMAKE}")
         digest = hashlib.sha256(self.lengths.data)
-        for start, count in probes(tokens):
+        for start, count in probes(self.tokens):
             probed = self.read_at(start * self.dtype.itemsize, count)
             check_tokens(probed, self.name, tokenizer.vocab_size)
             digest.update(probed.data)

@@ -1,0 +1,117 @@
+"""Describe datasets: their counts, lengths and splits, one document, and whether they are whole."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from megatron_lite.arguments.parser import foreign_flags, parse
+from megatron_lite.cli.command import command
+from megatron_lite.config.data import DEFAULT_SPLIT, SPLITS, split_bounds
+from megatron_lite.config.flag import REQUIRED, build, flag, flags_of
+from megatron_lite.config.tokenizer import NO_EFFECT, REFUSED, TokenizerConfig
+from megatron_lite.data.indexed import IndexedDataset
+from megatron_lite.data.paths import parse_blend
+from megatron_lite.data.plan import sequences_of
+from megatron_lite.data.sources import check_tokens
+from megatron_lite.messages import UserError, log
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
+
+_CHUNK = 1 << 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig:
+    """Inspection."""
+
+    data_path: tuple[str, ...] = flag(REQUIRED, "the prefix of each dataset, or a blend")
+    split: str = flag(DEFAULT_SPLIT, "the split whose sizes to show")
+    seq_length: int = flag(1024, "the length at which to count samples", at_least=1)
+    document: int = flag(0, "the number of the document to show", at_least=0)
+    max_tokens: int = flag(100, "how much of that document to show", at_least=1)
+    quick: bool = flag(False, "check the index, but do not read every token")
+    mmap_bin_files: bool = flag(True, "use plain reads", names=["--no-mmap-bin-files"])
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    foreign = foreign_flags(NO_EFFECT, REFUSED)
+    given = parse(argv, __doc__, [InspectConfig, TokenizerConfig], foreign)
+    config = build(InspectConfig, given)
+    bounds = split_bounds(config.split)
+    names_a_tokenizer = any(item.name in given for item in flags_of(TokenizerConfig))
+    named = build_tokenizer(build(TokenizerConfig, given)) if names_a_tokenizer else None
+    for prefix in parse_blend(list(config.data_path), "--data-path")[0]:
+        dataset = IndexedDataset(prefix, config.mmap_bin_files)
+        dataset.check_index()
+        record = read_record(dataset.prefix)
+        if named:
+            check_dataset_tokenizer(dataset.prefix, named)
+        known = named or record
+        log.info("%s\n  tokenizer: %s", dataset.prefix, known.name if known else "not recorded")
+        for line in (*_counts(dataset), *_splits(dataset, bounds, config)):
+            log.info("  %s", line)
+        if dataset.size:
+            tokenizer = named or (record.rebuild() if record else None)
+            log.info("  %s", _document(dataset, config, tokenizer))
+        if config.quick:
+            log.info("  check: the index is whole; the tokens were not read")
+        else:
+            log.info("  check: %s", _scan(dataset, known.vocab_size if known else None))
+
+
+def _counts(dataset: IndexedDataset) -> Iterator[str]:
+    lengths = dataset.lengths
+    yield (
+        f"{len(dataset.documents) - 1:,} documents, {len(lengths):,} sequences, "
+        f"{dataset.tokens:,} tokens of {dataset.dtype}, {dataset.size:,} bytes"
+    )
+    if not len(lengths):
+        return
+    yield (
+        f"tokens in a sequence: least {lengths.min():,}, median {np.median(lengths):,.0f}, "
+        f"mean {lengths.mean():,.1f}, most {lengths.max():,}"
+    )
+    counts, edges = np.histogram(lengths, [0, *(2**bits for bits in range(32))])
+    filled = np.flatnonzero(counts)
+    for n in range(filled[0], filled[-1] + 1):
+        bar = "#" * int(np.ceil(40 * counts[n] / counts.max()))
+        yield f"{f'{edges[n]:,} to {edges[n + 1] - 1:,}':>20} {counts[n]:>13,} {bar}".rstrip()
+
+
+def _splits(dataset: IndexedDataset, bounds: list[float], config: InspectConfig) -> Iterator[str]:
+    yield f"with --split {config.split} and --seq-length {config.seq_length}, one epoch has:"
+    for part, name in enumerate(SPLITS):
+        first, last = sequences_of(len(dataset.lengths), bounds, part)
+        tokens = int(dataset.lengths[first:last].sum(dtype=np.int64))
+        samples = max(tokens - 1, 0) // config.seq_length
+        yield f"  {name}: {last - first:,} sequences, {tokens:,} tokens, {samples:,} samples"
+
+
+def _document(dataset: IndexedDataset, config: InspectConfig, tokenizer: Tokenizer | None) -> str:
+    number, count = config.document, len(dataset.documents) - 1
+    if number >= count:
+        raise UserError(f"--document {number} is not in {dataset.prefix}; give 0 to {count - 1}")
+    first, last = dataset.documents[number : number + 2]
+    length = int(dataset.lengths[first:last].sum(dtype=np.int64))
+    offset = int(dataset.offsets[first]) if length else 0
+    ids = dataset.read_at(offset, min(length, config.max_tokens)).astype(np.int64)
+    head = f"document {number}, {len(ids):,} of its {length:,} tokens"
+    if tokenizer is None:
+        return f"{head} (give the tokenizer's flags to see text): {ids.tolist()}"
+    check_tokens(ids, dataset.prefix, tokenizer.vocab_size)
+    return f"{head}: {tokenizer.decode(ids.tolist())!r}"
+
+
+def _scan(dataset: IndexedDataset, vocab_size: int | None) -> str:
+    largest = 0
+    with tqdm(total=dataset.tokens, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:
+        for at in range(0, dataset.tokens, _CHUNK):
+            tokens = dataset.read_at(at * dataset.dtype.itemsize, min(_CHUNK, dataset.tokens - at))
+            check_tokens(tokens, dataset.prefix, vocab_size or 2**31)
+            largest = max(largest, int(tokens.max()))
+            bar.update(len(tokens))
+    within = f", within the vocabulary of {vocab_size:,}" if vocab_size else ""
+    return f"the index and the tokens agree; the largest id is {largest:,}{within}"
