@@ -11,7 +11,8 @@ from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer
 
-_WHOLE, _PROBES, _PROBE = 1 << 21, 16, 1 << 15
+# Checkpoints hold fingerprints, so a change here needs a new version of the stored state.
+_WHOLE, _PROBES, _PROBE = 1 << 21, 16, 1 << 13
 
 
 class Source(Protocol):
@@ -32,10 +33,12 @@ class IndexedSource(IndexedDataset):
         if self.lengths.min(initial=0) < 0 or self.lengths.sum(dtype=np.int64) != self.tokens:
             raise UserError(f"{self.idx_path} is damaged: its lengths do not add up; {REMAKE}")
         digest = hashlib.sha256(self.lengths.data)
-        for start, count in probes(self.tokens):
-            probed = self.read_at(start * self.dtype.itemsize, count)
-            check_tokens(probed, self.name, tokenizer.vocab_size)
-            digest.update(probed.data)
+        with self.bin_path.open("rb") as file:  # a map would read far around each probe
+            for start, count in probes(self.tokens):
+                file.seek(start * self.dtype.itemsize)
+                probed = file.read(count * self.dtype.itemsize)
+                check_tokens(np.frombuffer(probed, self.dtype), self.name, tokenizer.vocab_size)
+                digest.update(probed)
         self.fingerprint = digest.hexdigest()[:32]
 
 

@@ -74,6 +74,7 @@ def test_one_changed_token_is_other_data(a, tmp_path):
 def test_a_large_file_with_the_same_lengths_and_other_ids_is_other_data(tmp_path):
     tokens = np.arange(3_000_000) % 1000
     state = stored(load(write_dataset(tmp_path / "big", [tokens]), seq_length=1000))
+    assert state["train"]["sources"][0]["fingerprint"] == "9da8162f56c78b9fdb102c41a3a42d99"
     tokens[1_400_000:1_700_000] += 1
     with pytest.raises(UserError, match="holds other data"):
         load(write_dataset(tmp_path / "big", [tokens]), seq_length=1000, saved=state)
