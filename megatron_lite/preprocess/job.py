@@ -20,7 +20,7 @@ from megatron_lite.preprocess.writer import Writer
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.record import record_of
 
-BATCH_CHARACTERS = 2**20
+BATCH_CHARACTERS = 2**19
 _RECORD_COST = 64  # in characters, so that a batch of empty records is bounded too
 _FAULTS_SHOWN = 5
 

@@ -27,8 +27,8 @@ codecs.register_error("mark", lambda error: (UNDECODED, error.end))
 class Stream(io.RawIOBase):
     """Bytes whose `head` can be seen before they are read, even from a pipe."""
 
-    def __init__(self, file: BinaryIO, name: str, packed: "Stream | None" = None) -> None:
-        self._file, self._name, self._packed = file, name, packed
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name = file, name
         self.position = 0
         self.head = self._unread = self._take(512)
 
@@ -50,9 +50,6 @@ class Stream(io.RawIOBase):
     def _take(self, size: int) -> bytes:
         try:
             data = self._file.read(size)
-            # The xz and bzip2 readers end quietly at a stream whose start is damaged.
-            if not data and self._packed and self._packed.read(2**16).strip(b"\0"):
-                raise ValueError("unreadable bytes follow the compressed data")
         except UserError:
             raise
         except Exception as error:  # each decompressor has a class of its own
@@ -68,9 +65,12 @@ def unpacked(stream: Stream, name: str) -> Stream:
         package = "compression" if sys.version_info >= (3, 14) else "backports"
         zstd = import_extra(f"{package}.zstd", name)
         long_windows = {zstd.DecompressionParameter.window_log_max: 31}
-        stream = Stream(zstd.ZstdFile(stream, options=long_windows), name, stream)
+        stream = Stream(zstd.ZstdFile(stream, options=long_windows), name)
     elif kind:
-        stream = Stream(importlib.import_module(kind).open(io.BufferedReader(stream)), name, stream)
+        file = importlib.import_module(kind).open(io.BufferedReader(stream))
+        # The xz and bzip2 readers would take a later stream with a damaged start for the end.
+        file._buffer.raw._trailing_error = ()
+        stream = Stream(file, name)
     refuse_lfs_pointer(stream.head, name)
     if _ARCHIVE.match(stream.head):
         raise UserError(f"{name} is an archive of files; unpack it, and give the folder")
