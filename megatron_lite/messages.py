@@ -10,6 +10,10 @@ class UserError(Exception):
     """Bad input. The message says what was given, why it cannot work, and what would."""
 
 
+class LostRank(UserError):
+    """Another rank died or hangs. If that rank could say why, its word comes first."""
+
+
 def explain(error: BaseException) -> str | None:
     """One line for a fault that the user can mend; None for a bug, which keeps its traceback."""
     if isinstance(error, UserError):

@@ -65,3 +65,11 @@ def derive(section: Any, name: str, value: Any) -> None:
     """In `__post_init__`, fill in a field whose default follows from the others."""
     if not getattr(section, name):
         object.__setattr__(section, name, value)
+
+
+def at_most_one(section: Any, *names: str) -> None:
+    given = [
+        spell(section, name, getattr(section, name)) for name in names if getattr(section, name)
+    ]
+    if len(given) > 1:
+        raise UserError(f"{' and '.join(given)} exclude each other; keep one")

@@ -1,0 +1,1 @@
+"""Checkpoints that any layout can load, and that no kill can leave half written."""

@@ -1,0 +1,181 @@
+"""A `--save` or `--load` folder: which checkpoints it holds, and the only ways that changes.
+
+A checkpoint appears by one rename and disappears by one, so a kill leaves only whole ones.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_lite.checkpoint.files import sync_folder, write_durably
+from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged
+from megatron_lite.messages import UserError, log
+
+TRACKER = "latest_checkpointed_iteration.txt"
+NEXT_TRACKER = ".next_checkpointed_iteration"
+UNFINISHED = ".unfinished-"
+LOCK_WAIT_SECONDS = 5  # the ranks of the job that this one replaces may still be dying
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def of(self, iteration: int) -> Path:
+        return self.path / f"iter_{iteration:07d}"
+
+    def iterations(self) -> list[int]:
+        """Newest first."""
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+        found = [int(name[5:]) for name in names if re.fullmatch(r"iter_[0-9]{7,}", name)]
+        if MANIFEST in names and re.match("iter_", self.path.name):
+            raise UserError(
+                f"{self.path} is one checkpoint; give its parent folder, with --ckpt-step "
+                f"{self.path.name[5:].lstrip('0')}"
+            )
+        for folder in [self.path, self.path / "release", *map(self.of, found)]:
+            is_megatrons = (folder / "common.pt").exists() or any(folder.glob("mp_rank_*"))
+            if is_megatrons and not (folder / MANIFEST).exists():
+                raise UserError(
+                    f"{folder} was written by Megatron-LM, whose checkpoints are pickles of its "
+                    "own classes and are never loaded here; convert it to Hugging Face's format "
+                    "for --init-from-hf, and give --save and --load a new folder"
+                )
+        return sorted(found, reverse=True)
+
+    def candidates(self, step: int | None = None) -> list[int]:
+        """What to resume from, best first: `step` alone, or the tracker's and all before it."""
+        iterations, tracked = self.iterations(), self._tracked()
+        wanted = tracked if step is None else step
+        if wanted is None:
+            return iterations
+        if wanted in iterations:
+            return [n for n in iterations if n == wanted or (n < wanted and step is None)]
+        if step is None and iterations and wanted > iterations[0]:
+            log.warning("%s names %s, which is missing", self.path / TRACKER, self.of(wanted))
+            return iterations
+        asker = self.path / TRACKER if step is None else "--ckpt-step"
+        held = ", ".join(map(str, reversed(iterations)))
+        remedy = f"use one of {held}" if held else "it holds none at all, so give another folder"
+        raise UserError(
+            f"{asker} asks for iteration {wanted}, but {self.path} has no such checkpoint; {remedy}"
+        )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other jobs out. The system frees the lock when its holder dies, on any node."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = open(self.path / ".lock", "a")  # noqa: SIM115
+            os.rmdir(self.new_unfinished())
+        except OSError as error:
+            raise UserError(
+                f"--save {self.path}: {error.strerror}; give a writable folder"
+            ) from None
+        with lock:
+            deadline = time.monotonic() + LOCK_WAIT_SECONDS
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise UserError(
+                            f"another job is saving to {self.path}; stop it, or give another --save"
+                        ) from None
+                    time.sleep(0.1)
+                except OSError:
+                    log.warning("%s has no file locks, so start only one job on it", self.path)
+                    break
+            for leftover in self.path.glob(f"{UNFINISHED}*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield
+
+    def new_unfinished(self) -> Path:
+        path = self.path / f"{UNFINISHED}{os.urandom(8).hex()}"
+        path.mkdir()
+        return path
+
+    def publish(self, unfinished: Path, iteration: int) -> None:
+        sync_folder(unfinished)
+        if self.of(iteration).exists():
+            raise UserError(
+                f"{self.of(iteration)} appeared while this run was saving, and was left as it is; "
+                "stop the other job, or give another --save"
+            )
+        with self._tracking(iteration):
+            unfinished.rename(self.of(iteration))
+
+    def rewind(self, iteration: int) -> None:
+        """Make `iteration` the newest checkpoint. Later ones are moved aside, never deleted."""
+        later = [n for n in self.iterations() if n > iteration]
+        if later:
+            stamp = time.strftime("set_aside_%Y%m%d_%H%M%S_")
+            aside = Path(tempfile.mkdtemp(prefix=stamp, dir=self.path))
+            shutil.copymode(self.path, aside)
+            log.warning("the checkpoints after iteration %d are moved to %s", iteration, aside)
+        with self._tracking(iteration):
+            for n in later:
+                self.of(n).rename(aside / self.of(n).name)
+
+    def prune(self, keep: int, milestone: int | None) -> None:
+        """Delete all but the newest `keep`, sparing milestones and whatever is not purely ours."""
+        kept = 0
+        for iteration in self.iterations():
+            folder = self.of(iteration)
+            if kept >= keep and milestone and iteration % milestone == 0:
+                continue
+            try:
+                ours = {MANIFEST, *Checkpoint.read(folder).manifest.files}
+            except UserError:
+                continue
+            kept += 1
+            if kept > keep and not folder.is_symlink() and set(os.listdir(folder)) <= ours:
+                doomed = self.new_unfinished()
+                folder.rename(doomed / folder.name)
+                shutil.rmtree(doomed)
+
+    @contextlib.contextmanager
+    def _tracking(self, iteration: int) -> Iterator[None]:
+        """The intent is written first, so a tracker that lags is not taken for a user's edit."""
+        write_durably(self.path / NEXT_TRACKER, [b"%d" % iteration])
+        yield
+        sync_folder(self.path)
+        (self.path / NEXT_TRACKER).replace(self.path / TRACKER)
+        sync_folder(self.path)
+
+    def _tracked(self) -> int | None:
+        with contextlib.suppress(FileNotFoundError, Damaged):
+            intended = _read_number(self.path / NEXT_TRACKER)
+            if self.of(intended).exists():
+                return intended
+        try:
+            return _read_number(self.path / TRACKER)
+        except FileNotFoundError:
+            return None
+        except Damaged as damage:
+            if not self.iterations():
+                raise UserError(
+                    f"{damage}, and there is no checkpoint; give another folder"
+                ) from None
+            log.warning("%s; going by the checkpoints themselves", damage)
+            return None
+
+
+def _read_number(path: Path) -> int:
+    content = path.read_bytes()
+    try:
+        return int(content.decode(json.detect_encoding(content)))
+    except ValueError:
+        raise Damaged(f"{path} is damaged: it holds no iteration") from None

@@ -1,0 +1,102 @@
+"""One checkpoint's `manifest.json`: the run's state, each tensor's boxes, each file's checksum.
+
+`docs/checkpoints.md` describes the format. Nothing here imports torch, or runs code from a file.
+"""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.messages import UserError
+
+FORMAT, VERSION = "megatron_lite checkpoint", 1
+MANIFEST = "manifest.json"
+BLANK_CHECKSUM = b"00000000"
+
+
+class Damaged(UserError):
+    """A file's bytes are not those that were saved. An error in reading them is no such thing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    progress: dict[str, Any]
+    architecture: dict[str, Any]
+    schedule: dict[str, Any]
+    data: dict[str, Any]
+    tokenizer: dict[str, Any]
+    flags: dict[str, Any]  # those that were given, by name
+    origin: dict[str, Any]  # what the run that wrote this was asked to start from
+    states: list[str]  # which of weight, exp_avg and exp_avg_sq each tensor has
+    # name -> {"shape": [...], "boxes": [[file, start, shape], ...]}
+    tensors: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Any] = field(default_factory=dict)  # name -> {"bytes": n, "crc32": hex}
+
+    def to_bytes(self) -> bytes:
+        head = {"crc32": BLANK_CHECKSUM.decode(), "format": FORMAT, "version": VERSION}
+        lines = [
+            f"{json.dumps(k)}: {json.dumps(v, default=str)}"
+            for k, v in (head | asdict(self)).items()
+        ]
+        blank = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+        return blank.replace(BLANK_CHECKSUM, b"%08x" % zlib.crc32(blank), 1)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def read(cls, folder: Path) -> "Checkpoint":
+        path = folder / MANIFEST
+        try:
+            content = path.read_bytes()
+            fields = json.loads(content)
+            checksum, kind, version = (fields.pop(key) for key in ("crc32", "format", "version"))
+            if kind == FORMAT and version > VERSION:
+                raise UserError(
+                    f"{path} has format version {version}, and this megatron_lite reads up to "
+                    f"{VERSION}; upgrade it"
+                )
+            blank = content.replace(checksum.encode(), BLANK_CHECKSUM, 1)
+            if checksum != f"{zlib.crc32(blank):08x}":
+                raise Damaged(f"{path} is damaged: its checksum differs")
+            manifest = Manifest(**fields)
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise Damaged(f"{path} is damaged: it is not a checkpoint's manifest") from None
+        if any(Path(name).name != name for name in manifest.files):
+            raise Damaged(f"{path} is damaged: it names a file outside its folder")
+        return cls(folder, manifest)
+
+    @property
+    def iteration(self) -> int:
+        return self.manifest.progress["iteration"]
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Check one share of the files against their checksums."""
+        buffer = memoryview(bytearray(2**22))
+        for name, saved in list(self.manifest.files.items())[share::shares]:
+            path, checksum, size = self.folder / name, 0, 0
+            try:
+                with open(path, "rb", buffering=0) as file:
+                    while count := file.readinto(buffer):
+                        checksum, size = zlib.crc32(buffer[:count], checksum), size + count
+            except FileNotFoundError:
+                raise Damaged(f"{path} is missing") from None
+            except OSError as error:
+                raise UserError(
+                    f"cannot read {path}: {error.strerror}; that is no sign of damage, so start "
+                    "again when the file can be read"
+                ) from None
+            if saved != {"bytes": size, "crc32": f"{checksum:08x}"}:
+                raise Damaged(f"{path} is damaged: its checksum differs")
+
+
+def key_of(state: str, name: str, start: tuple[int, ...] | list[int]) -> str:
+    """What a box is called inside its safetensors file."""
+    return f"{state}/{name}/{','.join(map(str, start))}"

@@ -1,0 +1,130 @@
+"""Saving: each rank writes its own pieces, and the first publishes once all are on the disk.
+
+A background thread only ever writes. The main thread agrees with the other ranks and publishes.
+"""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.checkpoint.files import safetensors_header, write_durably
+from megatron_lite.checkpoint.folder import RunFolder
+from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, key_of
+from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.messages import UserError, log
+from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel.parameters import Piece
+
+
+@dataclass(frozen=True)
+class _Pending:
+    unfinished: Path
+    manifest: Manifest
+    extra_files: Mapping[str, bytes]
+    boxes: list[tuple[str, tuple[int, ...], tuple[int, ...], tuple[int, ...]]]
+    writing: Future[dict[str, Any]]
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, config: CheckpointConfig, host: Group) -> None:
+        self._folder, self._config, self._host = folder, config, host
+        self._file_name = f"rank_{host.index:05d}.safetensors"
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: _Pending | None = None
+        self._snapshot: Tensor | None = None
+        probe = self._new_unfinished()
+        if blind := [n for n, sees in enumerate(host.share(probe.is_dir())) if not sees]:
+            raise UserError(
+                f"rank {blind[0]} does not see what rank 0 wrote in --save {folder.path}; give a "
+                "folder that all nodes share"
+            )
+        if host.index == 0:
+            probe.rmdir()
+
+    def save(
+        self,
+        manifest: Manifest,
+        pieces: Mapping[str, Sequence[Piece]],
+        extra_files: Mapping[str, bytes],
+    ) -> None:
+        """`pieces` holds this rank's own part of each of the manifest's states."""
+        self.finish()
+        unfinished = self._new_unfinished()
+        tensors = {
+            key_of(state, piece.name, piece.box.start): piece.tensor
+            for state in manifest.states
+            for piece in pieces[state]
+        }
+        header = safetensors_header({key: tensor.shape for key, tensor in tensors.items()})
+        parts = list(tensors.values())
+        if self._config.async_save and parts:
+            parts = self._copy_to_host(parts)
+        buffers = chain([header], (part.cpu().numpy() for part in parts))
+        writing = self._writer.submit(write_durably, unfinished / self._file_name, buffers)
+        boxes = [(p.name, p.global_shape, p.box.start, p.box.shape) for p in pieces["weight"]]
+        self._pending = _Pending(unfinished, manifest, extra_files, boxes, writing)
+        if not self._config.async_save:
+            self.finish()
+
+    def poll(self) -> None:
+        """Publish a background save if every rank has written its part. All ranks call this."""
+        if self._pending and not self._host.count(not self._pending.writing.done())[0]:
+            self.finish()
+
+    def finish(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        error = pending.writing.exception()
+        failures = list(filter(None, self._host.share(error and str(error))))
+        try:
+            if failures:
+                raise UserError(failures[0])
+            parts = self._host.collect((self._file_name, pending.writing.result(), pending.boxes))
+            if self._host.index == 0:
+                self._publish(pending, parts)
+        finally:
+            if self._host.index == 0 or failures:  # a full disk gets its room back
+                shutil.rmtree(pending.unfinished, ignore_errors=True)
+        self._host.share(None)  # no rank exits, and has the others killed, before this point
+
+    def _publish(self, pending: _Pending, parts: list[Any]) -> None:
+        tensors: dict[str, Any] = {}
+        files = {file_name: entry for file_name, entry, _ in parts}
+        for file_name, _, boxes in parts:
+            for name, global_shape, start, shape in boxes:
+                entry = tensors.setdefault(name, {"shape": global_shape, "boxes": []})
+                entry["boxes"].append((file_name, start, shape))
+        for name, content in pending.extra_files.items():
+            files[name] = write_durably(pending.unfinished / name, [content])
+        manifest = replace(pending.manifest, tensors=tensors, files=files)
+        write_durably(pending.unfinished / MANIFEST, [manifest.to_bytes()])
+        iteration, config = manifest.progress["iteration"], self._config
+        self._folder.publish(pending.unfinished, iteration)
+        log.info("  successfully saved checkpoint from iteration %7d to %s", iteration, config.save)
+        if config.keep_last_checkpoints or config.save_retain_interval:
+            self._folder.prune(config.keep_last_checkpoints or 1, config.save_retain_interval)
+
+    def _new_unfinished(self) -> Path:
+        name = self._folder.new_unfinished().name if self._host.index == 0 else None
+        name = self._host.share(name)[0]
+        list(self._folder.path.iterdir())  # a network filesystem may remember it as missing
+        return self._folder.path / name
+
+    def _copy_to_host(self, parts: list[Tensor]) -> list[Tensor]:
+        sizes, on_gpu = [part.numel() for part in parts], parts[0].is_cuda
+        if self._snapshot is None:
+            self._snapshot = torch.empty(sum(sizes), pin_memory=on_gpu)
+        copies = list(self._snapshot.split(sizes))
+        for copy, part in zip(copies, parts, strict=True):
+            copy.copy_(part.view(-1), non_blocking=True)
+        if on_gpu:
+            torch.cuda.current_stream().synchronize()
+        return copies

@@ -1,0 +1,110 @@
+"""Between a Hugging Face `config.json` and our architecture flags."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from megatron_lite.config.flag import spell
+from megatron_lite.config.model import Architecture
+from megatron_lite.hf.families import FAMILIES, GPT2, LLAMA, QWEN2, QWEN3, Family
+from megatron_lite.messages import UserError
+
+TANH_GELU = {"gelu_new": True, "gelu_pytorch_tanh": True, "gelu_fast": True, "gelu": False}
+LLAMA3_ROPE = {
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
+    """Raises ValueError with what we cannot follow."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None:
+        raise ValueError(
+            f"its model_type is {config.get('model_type')!r}; use one of {', '.join(FAMILIES)}"
+        )
+    config = {**family.defaults, **config}
+    _require(config, family.required)
+    values = {
+        **family.implied,
+        "untie_embeddings_and_output_weights": not config["tie_word_embeddings"],
+    }
+    for ours, theirs in family.sizes.items():
+        value = config.get(theirs)
+        if value is None and theirs in family.defaults:
+            continue
+        if not isinstance(value, float if ours == "norm_epsilon" else int) or value <= 0:
+            raise ValueError(f"its {theirs} is {value!r}, where a positive number belongs")
+        values[ours] = value
+    if family is GPT2:
+        activation = config.get("activation_function", "gelu_new")
+        if activation not in TANH_GELU:
+            raise ValueError(f"its activation_function is {activation!r}, and only GELU is known")
+        return family, Architecture(**values, tanh_gelu=TANH_GELU[activation])
+
+    biased = bool(config.get("attention_bias")) and family is not QWEN2
+    _require({"mlp_bias": family is LLAMA and config.get("mlp_bias", False)}, {"mlp_bias": biased})
+    rope = {**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind not in ("default", "llama3"):
+        raise ValueError(f"its rope_type is {kind!r}, and only default and llama3 are known")
+    _require(rope, {"partial_rotary_factor": 1.0})
+    if kind == "llama3":
+        _require(rope, LLAMA3_ROPE)
+        values |= {"use_rope_scaling": True, "rope_scaling_factor": float(rope["factor"])}
+    return family, Architecture(
+        **values,
+        group_query_attention="num_query_groups" in values,
+        add_bias_linear=biased,
+        add_qkv_bias=family is QWEN2,
+        rotary_base=float(rope.get("rope_theta", 10_000)),
+    )
+
+
+def to_config(model: Architecture) -> tuple[Family, dict[str, Any]]:
+    """The family that computes the same function, or a refusal that names the flag in the way."""
+    family = QWEN3 if model.qk_layernorm else LLAMA
+    if model.position_embedding_type != "rope":
+        family = GPT2
+    elif model.add_qkv_bias and not model.add_bias_linear and not model.qk_layernorm:
+        family = QWEN2
+    config = {
+        "model_type": family.model_type,
+        "architectures": [family.class_name],
+        "tie_word_embeddings": not model.untie_embeddings_and_output_weights,
+        **{theirs: getattr(model, ours) for ours, theirs in family.sizes.items()},
+    }
+    # What differs only in how it is stored: export adds zero biases, adds 1 to gains, and reorders
+    # interleaved rotary dimensions.
+    stored = replace(model, apply_layernorm_1p=False, rotary_interleaved=False)
+    if family is GPT2:
+        config["activation_function"] = "gelu_new" if model.tanh_gelu else "gelu"
+        stored = replace(stored, add_bias_linear=True)
+    else:
+        rope = {"rope_type": "default"}
+        if model.use_rope_scaling:
+            rope = {"rope_type": "llama3", "factor": model.rope_scaling_factor, **LLAMA3_ROPE}  # type: ignore[dict-item]
+        biased = model.add_bias_linear and family is LLAMA
+        # The spelling that transformers 4 and 5, and vLLM, all read.
+        config |= {"rope_theta": model.rotary_base, "hidden_act": "silu"}
+        config |= {"rope_scaling": rope if model.use_rope_scaling else None}
+        config |= {"attention_bias": biased, "mlp_bias": biased}
+    if family is GPT2 and model.kv_channels * model.num_attention_heads != model.hidden_size:
+        obstacle: str | None = "kv_channels"
+    else:
+        obstacle = next(iter(stored.differences(from_config(config)[1])), None)
+    if obstacle:
+        flag = spell(Architecture, obstacle, getattr(model, obstacle))
+        raise UserError(
+            f"{family.class_name}, the nearest class, cannot express a model with {flag}"
+        )
+    return family, config
+
+
+def _require(config: Mapping[str, Any], required: Mapping[str, Any]) -> None:
+    for key, value in required.items():
+        if config.get(key, value) != value:
+            raise ValueError(
+                f"its {key} is {config[key]!r}, and only {value!r} is supported with it"
+            )

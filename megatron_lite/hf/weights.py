@@ -1,0 +1,63 @@
+"""Reading our global tensors, one at a time, out of a Hugging Face model's files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron_lite.config.model import Architecture
+from megatron_lite.hf.source import HubModel
+from megatron_lite.messages import UserError
+
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def sections_of(rows: int, parts: int, model: Architecture) -> tuple[int, ...]:
+    """The rows of each of the `parts` tensors that ours stacks."""
+    return model.qkv_sizes if parts == 3 else (rows // parts,) * parts
+
+
+class HubWeights:
+    def __init__(self, source: HubModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Checks that the files hold each of `shapes`, before any is read."""
+        self._family = source.family
+        self._places: dict[str, tuple[Any, str]] = {}
+        for path in source.weight_files():
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise UserError(
+                    f"{path} is not a whole safetensors file ({error}); fetch it again"
+                ) from None
+            for key in file.keys():  # noqa: SIM118
+                self._places[key] = self._places[self._family.prefix + key] = file, key
+        for name, shape in shapes.items():
+            theirs = self._family.names(name)
+            sections = sections_of(shape[0], len(theirs), source.architecture)
+            for key, rows in zip(theirs, sections, strict=True):
+                wanted = [rows, *shape[1:]][
+                    :: -1 if self._family.is_transposed(name, len(shape)) else 1
+                ]
+                self._check(source.name, key, wanted)
+
+    def read(self, name: str) -> Tensor:
+        places = [self._places[key] for key in self._family.names(name)]
+        parts = [file.get_tensor(key) for file, key in places]
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return whole.T if self._family.is_transposed(name, whole.dim()) else whole
+
+    def _check(self, source: str, key: str, wanted: list[int]) -> None:
+        if key not in self._places:
+            raise UserError(
+                f"--init-from-hf {source} lacks the tensor {key}; fetch the model again"
+            )
+        file, stored = self._places[key]
+        found = file.get_slice(stored)
+        if found.get_shape() != wanted or found.get_dtype() not in FLOATS:
+            raise UserError(
+                f"--init-from-hf {source}: {key} is {found.get_dtype()} {found.get_shape()}, but "
+                f"config.json calls for floats of shape {wanted}; give an unquantised model whose "
+                "files belong together"
+            )

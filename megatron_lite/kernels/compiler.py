@@ -1,0 +1,42 @@
+"""When and how functions are compiled. Without a working compiler, the same code runs eagerly."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.fx.experimental._config
+
+from megatron_lite.messages import log
+
+_enabled = False  # a setting of the process, like its number of threads
+
+
+def set_compilation(enabled: bool) -> None:
+    global _enabled
+    _enabled = enabled
+
+
+def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
+    """`function` as one graph, built on first use. A dynamic one serves every size."""
+
+    @functools.cache
+    def fast() -> Callable[..., Any]:
+        # Otherwise the first size seen decides, in the cache too, whether a kernel uses threads.
+        options = {"cpp.dynamic_threads": True} if dynamic else {}
+        # Sizes that happen to be equal in the first call are not assumed to stay so.
+        torch.fx.experimental._config.use_duck_shape = False
+        return torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)  # type: ignore[arg-type]
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if _enabled:
+            try:
+                return fast()(*arguments)
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                set_compilation(False)
+                cause = str(error.inner_exception).strip().splitlines()[0]
+                log.warning("running without compilation, which is slower: %s", cause)
+        return function(*arguments)
+
+    return call

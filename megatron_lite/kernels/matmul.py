@@ -1,0 +1,39 @@
+"""Matrix products in the type that the device is quick at, whatever type stores the operands."""
+
+import torch
+from torch import Tensor
+
+_QUICK_ON_THIS_CPU = {
+    torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
+    torch.float16: False,  # where it exists, its results could overflow before they are widened
+}
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in fp32 on a CPU that lacks instructions for its type. Never saved for backward."""
+    return x.float() if x.is_cpu and not _QUICK_ON_THIS_CPU.get(x.dtype, True) else x
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, as fp32."""
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return torch.mm(a, b).float()
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, where `total` is fp32."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif a.is_cuda:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        total.add_(a @ b)
+
+
+def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """total[rows] += values, by whichever operator repeats exactly on the device."""
+    if total.is_cuda:
+        total.index_put_((rows,), values, accumulate=True)
+    else:
+        total.index_add_(0, rows, values)

@@ -1,0 +1,35 @@
+"""What each kernel computes, in plain PyTorch. Training never calls these; the tests do."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_lite.kernels.dropout import dropout as hashed_dropout
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    return x @ weight.T
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    document_starts: Tensor | None = None,
+    row_keys: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    s, _, heads, d = query.shape
+    key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
+    scores = torch.einsum("ibhd,jbhd->bhij", query, key) / d**0.5
+    positions = torch.arange(s, device=query.device)
+    seen = positions <= positions[:, None]
+    if document_starts is not None:
+        seen = seen & (positions >= document_starts[:, None, :, None])
+    weights = hashed_dropout(scores.where(seen, -torch.inf).softmax(-1), row_keys, dropout)
+    return torch.einsum("bhij,jbhd->ibhd", weights, value)
+
+
+def output_loss(hidden: Tensor, weight: Tensor, labels: Tensor, token_weights: Tensor) -> Tensor:
+    losses = F.cross_entropy((hidden @ weight.T).flatten(0, 1), labels.flatten(), reduction="none")
+    return (losses * token_weights.flatten()).sum()

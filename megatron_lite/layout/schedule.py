@@ -1,0 +1,94 @@
+"""Pipeline schedules, as a list of actions for each stage.
+
+Only the order of each stage's passes is chosen. The traffic follows from it: lay all passes on one
+timeline, and let sender and receiver both post a message at the moment its pass ends. Every rank
+then posts in the order of that one clock, so nothing needs a tag and nothing can deadlock.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from functools import lru_cache
+
+FORWARD_TIME, BACKWARD_TIME = 1, 2
+
+
+@dataclass(frozen=True)
+class Pass:
+    chunk: int  # among the stage's own
+    microbatch: int
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Messages posted together: (peer stage, the pass here that made or will use the tensor)."""
+
+    sends: tuple[tuple[int, Pass], ...]
+    receives: tuple[tuple[int, Pass], ...]
+
+
+Action = Pass | Exchange
+
+
+@lru_cache(maxsize=4)
+def schedule(stages: int, chunks: int, microbatches: int, training: bool) -> list[list[Action]]:
+    """Each stage's actions for one global batch: 1F1B, or forward passes alone."""
+    orders = [_order(stage, stages, chunks, microbatches, training) for stage in range(stages)]
+    ends = timeline(orders, chunks)
+    traffic: list[dict[int, tuple[list, list]]] = [defaultdict(lambda: ([], [])) for _ in orders]
+    for (stage, work), end in ends.items():
+        peer, consumer = _neighbour(stage, work, stages, -1 if work.backward else 1)
+        if 0 <= consumer.chunk < chunks:
+            traffic[stage][end][0].append((peer, work))
+            traffic[peer][end][1].append((stage, consumer))
+    actions = []
+    for stage, order in enumerate(orders):
+        timed: list[tuple[float, Action]] = [(ends[stage, work], work) for work in order]
+        for time, (sends, receives) in traffic[stage].items():
+            timed.append((time + 0.5, Exchange(tuple(sends), tuple(receives))))
+        actions.append([action for _, action in sorted(timed, key=lambda pair: pair[0])])
+    return actions
+
+
+def timeline(orders: list[list[Pass]], chunks: int) -> dict[tuple[int, Pass], int]:
+    """When each stage's passes end, if each starts as soon as its input exists."""
+    ends: dict[tuple[int, Pass], int] = {}
+    queues, clocks = [deque(order) for order in orders], [0] * len(orders)
+    while any(queues):
+        placed = len(ends)
+        for stage, queue in enumerate(queues):
+            while queue:
+                work = queue[0]
+                source = _neighbour(stage, work, len(orders), 1 if work.backward else -1)
+                ready = ends.get(source) if 0 <= source[1].chunk < chunks else 0
+                if ready is None:
+                    break
+                duration = BACKWARD_TIME if work.backward else FORWARD_TIME
+                clocks[stage] = ends[stage, queue.popleft()] = max(clocks[stage], ready) + duration
+        assert len(ends) > placed, "the stages' orders wait for each other"
+    return ends
+
+
+def warmup_passes(stage: int, stages: int, chunks: int, microbatches: int) -> int:
+    """Forward passes before a stage starts to alternate. It holds one more than this at most."""
+    later = stages - stage - 1
+    return min(later if chunks == 1 else 2 * later + (chunks - 1) * stages, chunks * microbatches)
+
+
+def _order(stage: int, stages: int, chunks: int, microbatches: int, training: bool) -> list[Pass]:
+    # Microbatches go through the chunks in rounds of one for each stage. A short last round is
+    # planned as a full one, and the passes that do not exist are left out.
+    rounds = [range(first, first + stages) for first in range(0, microbatches, stages)]
+    order = [Pass(chunk, m) for group in rounds for chunk in range(chunks) for m in group]
+    if training:
+        backwards = [Pass(chunks - 1 - work.chunk, work.microbatch, True) for work in order]
+        warmup = warmup_passes(stage, stages, chunks, len(rounds) * stages)
+        steady = [work for pair in zip(order[warmup:], backwards, strict=False) for work in pair]
+        order = order[:warmup] + steady + backwards[len(order) - warmup :]
+    return [work for work in order if work.microbatch < microbatches]
+
+
+def _neighbour(stage: int, work: Pass, stages: int, step: int) -> tuple[int, Pass]:
+    """The same pass, `step` chunks deeper in the model."""
+    chunk, peer = divmod(work.chunk * stages + stage + step, stages)
+    return peer, Pass(chunk, work.microbatch, work.backward)

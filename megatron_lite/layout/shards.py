@@ -1,0 +1,98 @@
+"""Shard specs: which boxes of a global tensor a rank holds, and who else holds or adds to them.
+
+Initialisation, the gradient norm, the extra reductions, checkpoints and imports all follow from
+these, so none of them knows the layout.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Box:
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def overlap(self, other: "Box") -> "Box | None":
+        start = tuple(map(max, self.start, other.start))
+        stop = map(min, self._stop, other._stop)
+        shape = tuple(high - low for low, high in zip(start, stop, strict=True))
+        return Box(start, shape) if min(shape) > 0 else None
+
+    def index(self, within: "Box | None" = None) -> tuple[slice, ...]:
+        """Picks this box out of the tensor that holds `within`, or out of the global one."""
+        origin = within.start if within else (0,) * len(self.start)
+        bounds = zip(self.start, self._stop, origin, strict=True)
+        return tuple(slice(low - zero, high - zero) for low, high, zero in bounds)
+
+    def cut(self, first: int, stop: int) -> Iterator["Box"]:
+        """Elements `first` to `stop` in row order, as boxes: a matrix gives at most three."""
+        if len(self.shape) == 1:
+            yield Box((self.start[0] + first,), (stop - first,))
+            return
+        (top, left), width = self.start, self.shape[1]
+        while first < stop:
+            row, column = divmod(first, width)
+            rows = 0 if column else (stop - first) // width
+            shape = (rows, width) if rows else (1, min(width - column, stop - first))
+            yield Box((top + row, left + column), shape)
+            first += math.prod(shape)
+
+    @property
+    def _stop(self) -> tuple[int, ...]:
+        return tuple(map(sum, zip(self.start, self.shape, strict=True)))
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    global_shape: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    boxes: tuple[Box, ...]  # back to back in the local tensor; any rows after them are padding
+    replicated_over: tuple[str, ...] = ()  # axes whose ranks hold the same boxes
+    summed_over: tuple[str, ...] = ()  # those of them whose ranks each compute part of the gradient
+
+    def pieces(self, first: int, stop: int) -> Iterator[tuple[int, Box]]:
+        """The boxes that make up local elements `first` to `stop`, each with its flat offset."""
+        offset = 0
+        for box in self.boxes:
+            low, high = max(first, offset), min(stop, offset + box.size)
+            if low < high:
+                for piece in box.cut(low - offset, high - offset):
+                    yield low, piece
+                    low += piece.size
+            offset += box.size
+
+
+def replicated(shape: tuple[int, ...], *, summed: bool) -> ShardSpec:
+    """The whole tensor on each tensor rank."""
+    return ShardSpec(shape, shape, (Box.whole(shape),), ("tensor",), ("tensor",) * summed)
+
+
+def split_rows(sections: Sequence[int], rest: tuple[int, ...], rank: int, ranks: int) -> ShardSpec:
+    """A slice of each section of rows; a fused QKV matrix has three sections."""
+    boxes, top = [], 0
+    for rows in sections:
+        boxes.append(Box((top + rank * rows // ranks, *(0,) * len(rest)), (rows // ranks, *rest)))
+        top += rows
+    return ShardSpec((top, *rest), (top // ranks, *rest), tuple(boxes))
+
+
+def split_columns(rows: int, columns: int, rank: int, ranks: int) -> ShardSpec:
+    box = Box((0, rank * columns // ranks), (rows, columns // ranks))
+    return ShardSpec((rows, columns), box.shape, (box,))
+
+
+def split_vocabulary(tokens: int, width: int, multiple: int, rank: int, ranks: int) -> ShardSpec:
+    """Rows padded to `multiple` on each rank. The last ranks may hold only padding."""
+    rows = math.ceil(tokens / (multiple * ranks)) * multiple
+    real = min(rows, max(0, tokens - rank * rows))
+    return ShardSpec((tokens, width), (rows, width), (Box((rank * rows, 0), (real, width)),))

@@ -1,0 +1,1 @@
+"""Megatron's GPT, and the Llama family by its flags."""

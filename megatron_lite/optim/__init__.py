@@ -1,0 +1,1 @@
+"""Adam over gradient buckets, the loss scaler and the learning-rate schedule."""

@@ -1,0 +1,104 @@
+"""AdamW on the part of each bucket that this rank owns, with fp32 masters and global-norm clipping.
+
+A step never makes the host wait: unscaling, clipping and skipping an overflow all happen inside the
+fused kernel, from tensors on the device.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from megatron_lite.config.optimizer import AdamConfig
+from megatron_lite.optim.fused import adam_kernel
+from megatron_lite.parallel.data import Bucket, DataParallel, Span
+from megatron_lite.parallel.parameters import Piece, pieces_of
+
+STATES = ("weight", "exp_avg", "exp_avg_sq")
+NORM_PIECE = 65_536  # one fp32 sum over millions of squares comes out too low on CPUs
+
+
+class DistributedAdam:
+    def __init__(self, data: DataParallel, config: AdamConfig) -> None:
+        self.data, self.config = data, config
+        self._kernel = adam_kernel(config, data.groups.device)
+        self.steps = torch.zeros((), device=data.groups.device)  # those that were not skipped
+        self._states: dict[str, dict[Bucket, Tensor]] = {state: {} for state in STATES}
+        for bucket in data.buckets:
+            master = bucket.weights[bucket.owned].float()  # in fp32, the weights themselves
+            self._states["weight"][bucket] = master
+            self._states["exp_avg"][bucket] = torch.zeros_like(master)
+            self._states["exp_avg_sq"][bucket] = torch.zeros_like(master)
+        # (has its own rate, decays) -> masters, gradients, first and second moments
+        self._sets: dict[tuple[bool, bool], list[list[Tensor]]] = defaultdict(
+            lambda: [[], [], [], []]
+        )
+        for bucket, span in self._spans(own_part_only=False):
+            master, *moments = (self._view(state, bucket, span) for state in STATES)
+            kind = span.name.startswith(("word_embeddings.", "output_layer."))
+            lists = self._sets[kind, len(span.spec.global_shape) > 1]
+            for tensors, view in zip(
+                lists, [master, bucket.gradients[span.place], *moments], strict=True
+            ):
+                tensors.append(view)
+        self._counted_gradients = self._in_pieces(lambda b, span: b.gradients[span.place])
+
+    def step(
+        self,
+        lr: float,
+        weight_decay: float,
+        embedding_lr: float | None = None,
+        *,
+        loss_scale: float = 1.0,
+    ) -> Tensor:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        norm = self._global_norm(self._counted_gradients) / loss_scale
+        overflow = (~norm.isfinite()).float()
+        excess = (norm + 1e-6) / (self.config.clip_grad or torch.inf)
+        divisor = excess.clamp(min=1) * loss_scale
+        self.steps += 1 - overflow
+        for (is_embedding, decays), tensors in self._sets.items():
+            rate = embedding_lr if is_embedding and embedding_lr is not None else lr
+            self._kernel(tensors, self.steps, rate, weight_decay * decays, divisor, overflow)
+        self.publish_weights()
+        return norm
+
+    def publish_weights(self) -> None:
+        """Make the model's weights those of the masters, after a step or a load."""
+        for bucket, master in self._states["weight"].items():
+            if bucket.weights.dtype != master.dtype:
+                bucket.weights[bucket.owned] = master
+        self.data.gather_weights()
+
+    def weight_norm(self) -> Tensor:
+        self.data.finish_weights()
+        return self._global_norm(self._in_pieces(lambda b, span: self._view("weight", b, span)))
+
+    def pieces(self, state: str, *, own_part_only: bool = False) -> Iterator[Piece]:
+        """All that this rank holds of a state; or its own part, which no other rank's overlaps."""
+        for bucket, span in self._spans(own_part_only):
+            yield from pieces_of(span.name, span.spec, self._view(state, bucket, span), span.first)
+
+    def _spans(self, own_part_only: bool) -> Iterator[tuple[Bucket, Span]]:
+        groups = self.data.groups
+        for bucket in self.data.buckets:
+            for span in bucket.spans(bucket.share if own_part_only else bucket.owned):
+                is_copy = any(getattr(groups, axis).index for axis in span.spec.replicated_over)
+                if not (own_part_only and is_copy):
+                    yield bucket, span
+
+    def _view(self, state: str, bucket: Bucket, span: Span) -> Tensor:
+        offset = bucket.owned.start
+        return self._states[state][bucket][span.place.start - offset : span.place.stop - offset]
+
+    def _in_pieces(self, view: Callable[[Bucket, Span], Tensor]) -> list[Tensor]:
+        views = [view(bucket, span) for bucket, span in self._spans(own_part_only=True)]
+        return [piece for v in views for piece in (v.split(NORM_PIECE) if v.is_cpu else [v])]
+
+    def _global_norm(self, tensors: list[Tensor]) -> Tensor:
+        squares = torch.zeros((), device=self.steps.device)
+        if tensors:
+            squares += torch.stack(torch._foreach_norm(tensors)).square().sum()
+        self.data.groups.world.all_reduce(squares).wait()
+        return squares.sqrt()

@@ -1,0 +1,97 @@
+"""Megatron's learning-rate schedules. They count samples, and so outlive a new batch size."""
+
+import math
+from dataclasses import dataclass, replace
+
+from megatron_lite.config.optimizer import ScheduleConfig
+from megatron_lite.messages import UserError
+
+# The share of the way from the floor to the peak, at a share `x` of the decay.
+SHAPES = {
+    "linear": lambda x: 1 - x,
+    "cosine": lambda x: (math.cos(math.pi * x) + 1) / 2,
+    "exponential": lambda x: 2 * 0.5**x - 1,
+    "minus_sqrt": lambda x: 1 - math.sqrt(x),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Each field is named after the flag that would set it. Those that play no part are 0."""
+
+    lr: float
+    min_lr: float
+    lr_decay_style: str
+    lr_decay_samples: int
+    lr_warmup_samples: float
+    lr_warmup_init: float
+    lr_wsd_decay_style: str
+    lr_wsd_decay_samples: int
+    decoupled_lr: float
+    decoupled_min_lr: float
+    weight_decay: float
+    end_weight_decay: float
+    weight_decay_incr_style: str
+    train_samples: int  # over which the weight decay moves
+
+    @classmethod
+    def of(cls, config: ScheduleConfig, batch_size: int, run_samples: int) -> "Schedule":
+        def samples(iterations: int | None, given: int | None) -> int:
+            return given or (iterations or 0) * batch_size
+
+        style = config.lr_decay_style
+        decay = samples(config.lr_decay_iters, config.lr_decay_samples) or run_samples
+        warmup = samples(config.lr_warmup_iters, config.lr_warmup_samples)
+        last_part = samples(config.lr_wsd_decay_iters, config.lr_wsd_decay_samples)
+        if style != "constant" and warmup > decay > 0:
+            raise UserError(
+                f"the warm-up lasts {warmup} samples, but the decay ends after {decay}; "
+                "lower --lr-warmup-iters or raise --lr-decay-iters (or their -samples forms)"
+            )
+        moves = config.weight_decay_incr_style != "constant"
+        return cls(
+            lr=config.lr,
+            min_lr=min(config.min_lr, config.lr),
+            lr_decay_style=style,
+            lr_decay_samples=decay if style != "constant" else 0,
+            lr_warmup_samples=warmup or config.lr_warmup_fraction * decay,
+            lr_warmup_init=min(config.lr_warmup_init, config.lr),
+            lr_wsd_decay_style=config.lr_wsd_decay_style,
+            lr_wsd_decay_samples=last_part if style == "WSD" else 0,
+            decoupled_lr=_or(config.decoupled_lr, config.lr),
+            decoupled_min_lr=_or(config.decoupled_min_lr, min(config.min_lr, config.lr)),
+            weight_decay=_or(config.start_weight_decay, config.weight_decay),
+            end_weight_decay=_or(config.end_weight_decay, config.weight_decay),
+            weight_decay_incr_style=config.weight_decay_incr_style,
+            train_samples=run_samples if moves else 0,
+        )
+
+    def rate(self, samples: int) -> float:
+        """The learning rate after the schedule has seen `samples`."""
+        warmup, end, style = self.lr_warmup_samples, self.lr_decay_samples, self.lr_decay_style
+        if warmup and samples <= warmup:
+            return self.lr_warmup_init + (self.lr - self.lr_warmup_init) * samples / warmup
+        if style == "constant":
+            return self.lr
+        if samples > end or not end:
+            return self.min_lr
+        if style == "inverse-square-root":
+            return max(self.min_lr, self.lr * math.sqrt(max(warmup, 1) / max(samples, 1)))
+        start = warmup
+        if style == "WSD":
+            start, style = end - self.lr_wsd_decay_samples, self.lr_wsd_decay_style
+        done = max(0, samples - start) / (end - start)
+        return self.min_lr + (self.lr - self.min_lr) * SHAPES[style](done)
+
+    def embedding_rate(self, samples: int) -> float:
+        return replace(self, lr=self.decoupled_lr, min_lr=self.decoupled_min_lr).rate(samples)
+
+    def decay(self, samples: int) -> float:
+        if samples >= self.train_samples:
+            return self.end_weight_decay
+        left = SHAPES[self.weight_decay_incr_style](samples / self.train_samples)
+        return self.end_weight_decay + (self.weight_decay - self.end_weight_decay) * left
+
+
+def _or(given: float | None, default: float) -> float:
+    return default if given is None else given

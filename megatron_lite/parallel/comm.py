@@ -1,0 +1,154 @@
+"""Every collective that the library issues, with each difference between backends and versions.
+
+A group of one rank is the single-process case: its collectives return at once.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_lite.messages import LostRank
+
+_ALL_GATHER = (
+    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+)
+_REDUCE_SCATTER = (
+    "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+)
+
+
+class Work:
+    """Communication in flight. Its tensors are not to be touched until `wait`, which may repeat."""
+
+    def __init__(self, *handles: Any, then: Callable[[], object] | None = None) -> None:
+        self._handles, self._then = handles, then
+
+    def wait(self) -> None:
+        handles, then = self._handles, self._then
+        self._handles, self._then = (), None  # a second wait on a gloo handle can hang
+        with naming_lost_ranks():
+            for handle in handles:
+                handle.wait()
+        if then:
+            then()
+
+
+@dataclass(frozen=True)
+class Group:
+    ranks: tuple[int, ...] = (0,)
+    index: int = 0  # of this rank among them
+    handle: Any = None  # None where there is no one to talk to
+    is_gloo: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def all_reduce(self, tensor: Tensor) -> Work:
+        """Sum in place."""
+        if self.handle is None:
+            return Work()
+        return Work(dist.all_reduce(tensor, group=self.handle, async_op=True))
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> Work:
+        """Join parts along the first dimension. `part` may be this rank's slice of `whole`."""
+        if self.handle is None:
+            return _copy(whole, part)
+        if not self.is_gloo:
+            return Work(getattr(dist, _ALL_GATHER)(whole, part, self.handle, async_op=True))
+        # gloo's own gathers into a temporary and copies; broadcasts write in place.
+        parts = whole.chunk(self.size)
+        _copy(parts[self.index], part)
+        pairs = zip(parts, self.ranks, strict=True)
+        return Work(*(dist.broadcast(p, rank, self.handle, async_op=True) for p, rank in pairs))
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Work:
+        """Sum, and keep this rank's slice. `part` may be that slice of `whole`."""
+        if self.handle is None:
+            return _copy(part, whole)
+        if not self.is_gloo:
+            collective = getattr(dist, _REDUCE_SCATTER)
+            return Work(collective(part, whole, group=self.handle, async_op=True))
+        # gloo's own costs a whole all-reduce.
+        terms = torch.empty_like(whole)
+        work = self.all_to_all(terms, whole)
+        return Work(work, then=lambda: torch.sum(terms.view(-1, *part.shape), 0, out=part))
+
+    def all_to_all(self, output: Tensor, source: Tensor) -> Work:
+        """Slice i of `source` goes to rank i; slice i of `output` comes from it."""
+        if self.handle is None:
+            return _copy(output, source)
+        if self.is_gloo and source.is_cuda:
+            landing = torch.empty_like(output, device="cpu")
+            return Work(self.all_to_all(landing, source.cpu()), then=lambda: output.copy_(landing))
+        return Work(dist.all_to_all_single(output, source, group=self.handle, async_op=True))
+
+    def exchange(
+        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
+    ) -> Work:
+        """One batch of untagged messages, each (peer's index, tensor), matched in their order."""
+        if self.is_gloo and any(tensor.is_cuda for _, tensor in [*sends, *receives]):
+            landings = [(peer, torch.empty_like(t, device="cpu")) for peer, t in receives]
+            work = self.exchange([(peer, tensor.cpu()) for peer, tensor in sends], landings)
+            pairs = zip(receives, landings, strict=True)
+            return Work(work, then=lambda: [t.copy_(landed) for (_, t), (_, landed) in pairs])
+        operations = [
+            dist.P2POp(operation, tensor, self.ranks[peer], self.handle)
+            for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
+            for peer, tensor in messages
+        ]
+        with naming_lost_ranks():
+            return Work(*dist.batch_isend_irecv(operations), then=operations.clear)
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's Python value, on every rank. For the host group."""
+        values = [value] * self.size
+        if self.handle is not None:
+            with naming_lost_ranks():
+                dist.all_gather_object(values, value, self.handle)
+        return values
+
+    def collect(self, value: Any) -> list[Any]:
+        """Every rank's Python value on the first rank, and nothing on the others."""
+        values = [value] * self.size if self.index == 0 else []
+        if self.handle is not None:
+            with naming_lost_ranks():
+                dist.gather_object(value, values or None, self.ranks[0], self.handle)
+        return values
+
+    def count(self, *conditions: bool) -> list[int]:
+        """On how many ranks each condition holds. For the host group."""
+        counts = torch.tensor(conditions, dtype=torch.int32)
+        self.all_reduce(counts).wait()
+        return counts.tolist()
+
+
+def _copy(target: Tensor, source: Tensor) -> Work:
+    if target.data_ptr() != source.data_ptr():
+        target.copy_(source)
+    return Work()
+
+
+@contextlib.contextmanager
+def naming_lost_ranks() -> Iterator[None]:
+    """The backends report a dead or silent peer as a RuntimeError from deep in their transport."""
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search(r"timed out|timeout", str(error), re.IGNORECASE):
+            raise LostRank(
+                "another rank did not answer within --distributed-timeout-minutes: it hangs, or "
+                "needs a longer timeout"
+            ) from error
+        if re.search(r"closed|reset by peer|broken pipe|refused|failed to recv", str(error), re.I):
+            raise LostRank(
+                "lost the connection to another rank: it was killed, perhaps for lack of memory, "
+                "or its node failed"
+            ) from error
+        raise

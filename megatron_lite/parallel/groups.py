@@ -1,0 +1,59 @@
+"""The groups that one rank belongs to, one for each axis of the layout."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.layout.ranks import Layout
+from megatron_lite.parallel.comm import Group, naming_lost_ranks
+
+AXES = ("tensor", "context", "replicas", "pipeline", "ends", "world")
+
+
+@dataclass(frozen=True)
+class Groups:
+    """With no arguments, a single process on the CPU."""
+
+    tensor: Group = field(default_factory=Group)
+    context: Group = field(default_factory=Group)
+    replicas: Group = field(default_factory=Group)  # context and data ranks: the same weights
+    pipeline: Group = field(default_factory=Group)
+    ends: Group = field(default_factory=Group)  # the first and last stage, for tied embeddings
+    world: Group = field(default_factory=Group)
+    host: Group = field(default_factory=Group)  # the world again, on gloo, for values on the CPU
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    @property
+    def data_rank(self) -> int:
+        return self.replicas.index // self.context.size
+
+
+def make_groups(
+    layout: Layout,
+    device: torch.device,
+    backend: str,
+    timeout: timedelta = timedelta(minutes=10),
+    *,
+    skip_lone_groups: bool = True,
+) -> Groups:
+    """Called by every rank, once `torch.distributed` is up; a single process needs none of that."""
+    if not dist.is_initialized():
+        return Groups(device=device)
+
+    def join(axis: str, backend: str) -> Group:
+        mine = Group((dist.get_rank(),))
+        for ranks in layout.groups(axis):  # every rank creates every group, in one order
+            if len(ranks) > 1 or not skip_lone_groups:
+                handle = dist.new_group(list(ranks), timeout=timeout, backend=backend)
+                if dist.get_rank() in ranks:
+                    mine = Group(ranks, ranks.index(dist.get_rank()), handle, backend == "gloo")
+        return mine
+
+    with naming_lost_ranks():
+        groups = {axis: join(axis, backend) for axis in AXES}
+        host = join("world", "gloo")
+    # NCCL needs all of a group's ranks in its first call, which an exchange does not have.
+    groups["pipeline"].all_reduce(torch.zeros(1, device=device)).wait()
+    return Groups(**groups, host=host, device=device)

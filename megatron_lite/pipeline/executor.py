@@ -1,0 +1,78 @@
+"""Runs this stage's actions for one global batch. One stage alone is gradient accumulation."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_lite.layout.schedule import Exchange, Pass, schedule
+from megatron_lite.model.gpt import GPTModel, Microbatch
+from megatron_lite.parallel.comm import Work
+from megatron_lite.parallel.data import DataParallel
+
+
+def forward_backward(model: GPTModel, data: DataParallel, batch: Sequence[Microbatch]) -> Tensor:
+    """Leave the global batch's gradient in the buckets, and return this rank's term of its loss."""
+    data.zero_gradients()
+    loss = _execute(model, batch, data)
+    data.finish_gradients()
+    return loss
+
+
+@torch.no_grad()
+def forward_only(model: GPTModel, batch: Sequence[Microbatch]) -> Tensor:
+    return _execute(model, batch, None)
+
+
+def _execute(model: GPTModel, batch: Sequence[Microbatch], data: DataParallel | None) -> Tensor:
+    pipeline, like = model.groups.pipeline, next(model.parameters())
+    actions = schedule(pipeline.size, len(model.chunks), len(batch), data is not None)
+    inbox: dict[Pass, tuple[Tensor, Work]] = {}
+    outbox: dict[Pass, Tensor] = {}
+    awaiting_backward: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
+    in_flight: deque[list[Work]] = deque([[]])  # by the pass after which they were posted
+    loss = torch.zeros((), device=like.device)
+
+    def forward(work: Pass, x: Tensor | None) -> None:
+        if x is not None:
+            x.requires_grad_(data is not None)
+        y = model(batch[work.microbatch], x, work.chunk)
+        if data:
+            awaiting_backward[work.chunk, work.microbatch] = x, y
+        if not model.chunks[work.chunk].is_last:
+            outbox[work] = y.detach().contiguous()
+        elif model.groups.tensor.index == 0:  # every tensor rank has the same loss
+            loss.add_(y.detach())
+
+    def backward(work: Pass, grad: Tensor | None) -> None:
+        assert data
+        x, y = awaiting_backward.pop((work.chunk, work.microbatch))
+        data.in_last_backward = work.microbatch == len(batch) - 1
+        y.backward(grad)
+        if x is not None and x.grad is not None:
+            outbox[work] = x.grad.contiguous()
+
+    def exchange(action: Exchange) -> None:
+        shape = model.activation_shape(batch[0])
+        landings = [(peer, like.new_empty(shape)) for peer, _ in action.receives]
+        posted = pipeline.exchange([(peer, outbox.pop(w)) for peer, w in action.sends], landings)
+        for (_, work), (_, tensor) in zip(action.receives, landings, strict=True):
+            inbox[work] = tensor, posted
+        in_flight[-1].append(posted)
+
+    for action in actions[pipeline.index]:
+        if isinstance(action, Exchange):
+            exchange(action)
+            continue
+        # What was posted before the previous pass is due by now; waiting frees what it sent.
+        for due in in_flight.popleft() if len(in_flight) > 1 else ():
+            due.wait()
+        received, arrival = inbox.pop(action, (None, Work()))
+        arrival.wait()
+        (backward if action.backward else forward)(action, received)
+        in_flight.append([])
+    for posted in in_flight:
+        for due in posted:
+            due.wait()
+    return loss

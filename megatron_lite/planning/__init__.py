@@ -1,0 +1,1 @@
+"""What a run will cost: parameters, arithmetic, memory and traffic."""

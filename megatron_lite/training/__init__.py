@@ -1,0 +1,1 @@
+"""Setting up a run, and the parts of its loop: batches, evaluation, reports, stopping."""

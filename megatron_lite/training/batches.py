@@ -1,0 +1,97 @@
+"""From positions in a split to this rank's microbatches. The next batch is read during this one."""
+
+import hashlib
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_lite.config.run import TrainingConfig
+from megatron_lite.data.samples import Samples
+from megatron_lite.model.gpt import Microbatch
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.tokenizer import Tokenizer
+
+
+class Batches:
+    def __init__(
+        self, samples: Samples, config: TrainingConfig, tokenizer: Tokenizer, groups: Groups
+    ) -> None:
+        self._samples, self._config, self._groups = samples, config, groups
+        self._eod, self._pad = tokenizer.eod, tokenizer.pad
+        self._reader = ThreadPoolExecutor(1, "batches")
+        self._ahead: dict[tuple[int, int], Future[dict[str, Tensor]]] = {}
+
+    def for_training(self, first: int, size: int, loss_scale: float) -> list[Microbatch]:
+        """Weighted so that the losses of all ranks' microbatches add up to the scaled mean."""
+        batch = self._take(first, size)
+        count = self._count(batch["token_weights"])
+        batch["token_weights"] = batch["token_weights"] * (loss_scale / count.clamp(min=1))
+        seeds = [_hash(self._config.seed, first, m) for m in range(len(batch["tokens"]))]
+        return _microbatches(batch, seeds)
+
+    def for_evaluation(self, first: int, size: int) -> tuple[list[Microbatch], Tensor]:
+        """With no dropout, and a weight of 1 for each token that counts; and how many do."""
+        batch = self._take(first, size)
+        del batch["sample_keys"]
+        return _microbatches(batch, [0] * len(batch["tokens"])), self._count(batch["token_weights"])
+
+    def _count(self, token_weights: Tensor) -> Tensor:
+        # Context ranks hold the same whole sequences here.
+        count = token_weights.count_nonzero()
+        self._groups.replicas.all_reduce(count).wait()
+        return count / self._groups.context.size
+
+    def _take(self, first: int, size: int) -> dict[str, Tensor]:
+        reading = self._ahead.pop((first, size), None)
+        batch = reading.result() if reading else self._read(first, size)
+        self._ahead = {}
+        if first + 2 * size <= len(self._samples):
+            self._ahead[first + size, size] = self._reader.submit(self._read, first + size, size)
+        return {name: x.to(self._groups.device, non_blocking=True) for name, x in batch.items()}
+
+    def _read(self, first: int, size: int) -> dict[str, Tensor]:
+        config = self._config
+        numbers = np.arange(first, first + size).reshape(
+            -1, config.data_ranks, config.micro_batch_size
+        )
+        numbers = numbers[:, self._groups.data_rank]  # [microbatches, b]
+        # Only the last batch of a full pass goes past the end; that part has no weight.
+        exists = numbers < len(self._samples)
+        rows = self._samples.read((numbers * exists).flat).reshape(*numbers.shape, -1)
+        tokens, labels = rows[..., :-1], rows[..., 1:]  # [microbatches, b, s]
+        counted = exists[..., None] & (labels != (-1 if self._pad is None else self._pad))
+        if config.eod_mask_loss:
+            counted &= tokens != self._eod
+        positions = np.broadcast_to(np.arange(config.seq_length), tokens.shape)
+        begins_document = np.roll(tokens == self._eod, 1, -1)
+        starts = np.maximum.accumulate(positions * begins_document, -1)
+        keys = [_hash(config.seed, number) - 2**31 for number in numbers.flat]
+        batch = {
+            "tokens": tokens.swapaxes(1, 2),
+            "positions": (positions - starts * config.reset_position_ids).swapaxes(1, 2),
+            "labels": labels.swapaxes(1, 2),
+            "token_weights": counted.swapaxes(1, 2).astype(np.float32),
+            "sample_keys": np.array(keys, np.int32).reshape(numbers.shape),
+        }
+        if config.reset_attention_mask:
+            batch["document_starts"] = starts.astype(np.int32)
+        tensors = {name: torch.from_numpy(np.ascontiguousarray(x)) for name, x in batch.items()}
+        if self._groups.device.type != "cuda":
+            return tensors
+        # New pinned memory each time: torch hands a block out again only after its copy is done.
+        with torch.cuda.device(self._groups.device):
+            return {name: x.pin_memory() for name, x in tensors.items()}
+
+
+def _microbatches(batch: dict[str, Tensor], seeds: list[int]) -> list[Microbatch]:
+    return [
+        Microbatch(**{name: x[m] for name, x in batch.items()}, seed=seed)
+        for m, seed in enumerate(seeds)
+    ]
+
+
+def _hash(*numbers: int) -> int:
+    text = " ".join(map(str, numbers)).encode()
+    return int.from_bytes(hashlib.blake2s(text, digest_size=4).digest(), "little")

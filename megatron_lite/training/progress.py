@@ -1,0 +1,101 @@
+"""Everything about a run that changes from step to step, apart from its tensors."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from megatron_lite.checkpoint.manifest import Manifest
+from megatron_lite.config.optimizer import PrecisionConfig
+from megatron_lite.messages import UserError, log
+from megatron_lite.optim.loss_scaler import LossScale
+from megatron_lite.optim.schedule import Schedule
+from megatron_lite.training.settings import Settings
+
+
+@dataclass
+class Progress:
+    schedule: Schedule
+    schedule_batch_size: int  # at which the schedule's flags were turned into samples
+    loss_scale: LossScale
+    iteration: int = 0
+    consumed_samples: int = 0
+    consumed_valid_samples: int = 0
+    schedule_samples: int = 0  # an overflow does not advance the schedule
+
+    @classmethod
+    def new(cls, settings: Settings) -> "Progress":
+        size = settings.training.global_batch_size
+        return cls(_schedule(settings, size), size, LossScale.initial(settings.precision))
+
+    @classmethod
+    def resumed(cls, settings: Settings, manifest: Manifest) -> "Progress":
+        progress, saved = cls.new(settings), manifest.progress
+        progress.iteration, progress.consumed_samples = (
+            saved["iteration"],
+            saved["consumed_samples"],
+        )
+        if settings.training.skip_train:
+            return progress
+        progress.consumed_valid_samples = saved["consumed_valid_samples"]
+        if settings.checkpoint.no_load_optim:
+            return progress
+        progress.schedule_samples = saved["schedule_samples"]
+        if settings.precision.dynamic and saved["loss_scale"]:
+            progress.loss_scale = LossScale(**saved["loss_scale"])
+        schedule = Schedule(**manifest.schedule)
+        if not settings.schedule.override_scheduler and schedule != progress.schedule:
+            size = saved["schedule_batch_size"]
+            if not settings.schedule.use_checkpoint_scheduler:
+                _require_same(schedule, _schedule(settings, size), settings, size)
+            progress.schedule, progress.schedule_batch_size = schedule, size
+        return progress
+
+    @property
+    def rates(self) -> tuple[float, float, float]:
+        """The learning rate, the weight decay, and the embeddings' learning rate."""
+        schedule, samples = self.schedule, self.schedule_samples
+        return schedule.rate(samples), schedule.decay(samples), schedule.embedding_rate(samples)
+
+    def advance(self, samples: int, overflowed: bool, precision: PrecisionConfig) -> None:
+        self.iteration += 1
+        self.consumed_samples += samples
+        self.schedule_samples += 0 if overflowed else samples
+        self.loss_scale = self.loss_scale.after_step(overflowed, precision)
+
+    def skip(self, samples: int) -> None:
+        log.info("  passed over the batch of iteration %d", self.iteration + 1)
+        self.iteration += 1
+        self.consumed_samples += samples
+
+    def state(self, precision: PrecisionConfig) -> dict[str, Any]:
+        state = asdict(self)
+        del state["schedule"]  # it has its own place in the manifest
+        return state if precision.dynamic else state | {"loss_scale": None}
+
+
+def _schedule(settings: Settings, batch_size: int) -> Schedule:
+    training = settings.training
+    run_samples = training.train_samples or (training.train_iters or 0) * batch_size
+    return Schedule.of(settings.schedule, batch_size, run_samples)
+
+
+def _require_same(saved: Schedule, asked: Schedule, settings: Settings, batch_size: int) -> None:
+    for name in (item.name for item in fields(Schedule)):
+        old, new = getattr(saved, name), getattr(asked, name)
+        if old == new:
+            continue
+        if name.endswith("_samples") and not settings.training.train_samples:
+            name, old, new = (
+                name.replace("samples", "iters"),
+                f"{old / batch_size:g}",
+                f"{new / batch_size:g}",
+            )
+        option = "--" + name.replace("_", "-")
+        if name.startswith("lr_decay_") and "style" not in name and name not in settings.given:
+            option += ", which by default follows --train-iters or --train-samples,"
+        if name.startswith("lr_warmup_") and settings.schedule.lr_warmup_fraction:
+            option = f"the warm-up from --lr-warmup-fraction, as {option},"
+        raise UserError(
+            f"{option} is {new}, but the checkpoint's is {old}; give "
+            "--override-opt_param-scheduler to take the new schedule, or "
+            "--use-checkpoint-opt_param-scheduler to keep the saved one"
+        )

@@ -1,0 +1,212 @@
+"""Megatron's log lines and TensorBoard tags, and the check that the loss is finite.
+
+A step's loss and norm stay on the device until something needs them, so that the host does not wait
+for the GPU at each step.
+"""
+
+import math
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import torch
+from torch import Tensor
+
+from megatron_lite.messages import UserError, log
+from megatron_lite.optim.adam import DistributedAdam
+from megatron_lite.planning.compute import flops_per_token, peak_flops
+from megatron_lite.training.progress import Progress
+from megatron_lite.training.result import Result
+from megatron_lite.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class _Step:
+    iteration: int
+    consumed_samples: int
+    batch_size: int
+    rate: float
+    loss_scale: float
+    figures: Tensor  # this rank's term of the loss, the gradient's norm, the weights' norm
+
+
+@dataclass
+class _Interval:
+    """The steps since the last log line."""
+
+    losses: list[float] = field(default_factory=list)
+    steps: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    skipped: int = 0
+    nans: int = 0
+
+
+class Reporter:
+    def __init__(
+        self, settings: Settings, optimizer: DistributedAdam, progress: Progress, cleanup: ExitStack
+    ) -> None:
+        self._settings, self._optimizer, self._groups = settings, optimizer, optimizer.data.groups
+        self.result = Result(progress.iteration)
+        self._first = progress.iteration + 1
+        self._last = settings.training.end(progress.iteration, progress.consumed_samples)[0]
+        self._pending: list[_Step] = []
+        self._interval, self._events = _Interval(), None
+        if settings.log.tensorboard_dir and self._groups.host.index == 0:
+            from megatron_lite.training.events import EventWriter  # slow to import
+
+            is_training = not settings.training.skip_train
+            self._events = EventWriter(
+                settings.log.tensorboard_dir, progress.iteration, is_training
+            )
+            cleanup.callback(self._events.close)
+        self._clock = time.perf_counter()
+
+    def step(self, progress: Progress, batch_size: int, loss: Tensor, grad_norm: Tensor) -> None:
+        config, iteration = self._settings.log, progress.iteration
+        is_logged = iteration % config.log_interval == 0 or iteration == self._first
+        weighs = config.log_params_norm and (is_logged or config.tensorboard_dir)
+        weight_norm = self._optimizer.weight_norm() if weighs else torch.zeros_like(loss)
+        figures, scale = torch.stack([loss, grad_norm, weight_norm]), progress.loss_scale.value
+        self._pending.append(
+            _Step(
+                iteration, progress.consumed_samples, batch_size, progress.rates[0], scale, figures
+            )
+        )
+        if is_logged or loss.is_cpu:
+            self.flush()
+
+    def flush(self) -> None:
+        """Bring the pending steps to the host. Raises if one of them must end the run."""
+        steps, self._pending = self._pending, []
+        if not steps:
+            return
+        figures = torch.stack([step.figures for step in steps], 1)
+        self._groups.world.all_reduce(figures[0]).wait()
+        rows, now = figures.T.tolist(), time.perf_counter()
+        seconds, self._clock = (now - self._clock) / len(steps), now
+        for step, row in zip(steps, rows, strict=True):
+            self._record(step, seconds, *row)
+
+    def evaluation(self, progress: Progress, loss: float, split: str | None = None) -> None:
+        """`split` names the set of a final evaluation."""
+        perplexity = math.exp(min(20, loss))
+        log.info(
+            " validation loss at iteration %d%s | lm loss value: %.6E | lm loss PPL: %.6E |",
+            progress.iteration, f" on {split} set" if split else "", loss, perplexity,
+        )  # fmt: skip
+        setattr(self.result, "test_loss" if split == "test" else "validation_loss", loss)
+        is_repeat = (
+            split == "validation"
+            and progress.iteration % self._settings.training.eval_interval == 0
+        )
+        if self._events and not is_repeat:
+            tag = "lm loss test" if split == "test" else "lm loss validation"
+            scalars = {tag: loss}
+            if self._settings.log.log_validation_ppl_to_tensorboard:
+                scalars[f"{tag} ppl"] = perplexity
+            self._events.add(scalars, progress.iteration, progress.consumed_samples)
+        self._clock = time.perf_counter()
+
+    @contextmanager
+    def saving(self, iteration: int) -> Iterator[None]:
+        """Nothing is saved before its steps are checked, and saving is no part of their time."""
+        self.flush()
+        yield
+        if self._events:
+            self._events.begin_file(iteration)
+        self._clock = time.perf_counter()
+
+    def _record(
+        self, step: _Step, seconds: float, loss: float, grad_norm: float, weight_norm: float
+    ) -> None:
+        precision, config, interval = self._settings.precision, self._settings.log, self._interval
+        skipped = not math.isfinite(grad_norm)
+        is_fault = not math.isfinite(loss) or (skipped and not precision.fp16)
+        if is_fault and precision.check_for_nan and not precision.dynamic:
+            raise UserError(
+                f"at iteration {step.iteration} the loss is {loss:g} and the gradient's norm "
+                f"{grad_norm:g}; no checkpoint holds that step. Go on from the last with a lower "
+                "--lr, or skip such steps with --no-check-for-nan-in-loss-and-grad"
+            )
+        interval.steps += 1
+        interval.samples += step.batch_size
+        interval.seconds += seconds
+        interval.skipped += skipped
+        interval.nans += not math.isfinite(loss)
+        interval.losses += [] if skipped else [loss]
+        self.result.iteration, self.result.loss = step.iteration, loss
+        if self._events and step.iteration % config.tensorboard_log_interval == 0:
+            scalars = self._scalars(step, seconds, weight_norm)
+            scalars |= {} if skipped else {"lm loss": loss, "grad-norm": grad_norm}
+            self._events.add(scalars, step.iteration, step.consumed_samples)
+        if step.iteration % config.log_interval == 0 or step.iteration == self._first:
+            log.info("%s", self._line(step, grad_norm, weight_norm))
+        if step.iteration % config.log_interval == 0:
+            self._interval = _Interval()
+
+    def _line(self, step: _Step, grad_norm: float, weight_norm: float) -> str:
+        interval, config = self._interval, self._settings.log
+        now = f"{datetime.now():%Y-%m-%d %H:%M:%S.%f}"
+        parts = [
+            f" [{now}] iteration {step.iteration:8d}/{self._last:8d}",
+            f"consumed samples: {step.consumed_samples:12d}",
+            f"elapsed time per iteration (ms): {1000 * interval.seconds / interval.steps:.1f}",
+        ]
+        tokens_per_second, flops = self._speed(interval.samples, interval.seconds)
+        if config.log_throughput:
+            parts.append(
+                f"throughput per GPU (TFLOP/s/GPU): {flops / 1e12:.{1 if flops > 1e13 else 3}f}"
+            )
+        parts += [f"learning rate: {step.rate:.6E}", f"global batch size: {step.batch_size:5d}"]
+        if interval.losses:
+            parts.append(f"lm loss: {sum(interval.losses) / len(interval.losses):.6E}")
+        parts.append(f"loss scale: {step.loss_scale:.1f}")
+        if math.isfinite(grad_norm):
+            parts.append(f"grad norm: {grad_norm:.3f}")
+        if config.log_params_norm:
+            parts.append(f"params norm: {weight_norm:.3f}")
+        parts.append(f"number of skipped iterations: {interval.skipped:3d}")
+        parts.append(f"number of nan iterations: {interval.nans:3d}")
+        if config.log_throughput:  # ours come last, where they disturb no one's parser
+            peak = peak_flops(self._groups.device, self._settings.precision.name)
+            parts += [
+                f"tokens per second: {tokens_per_second:.0f}",
+                f"utilisation: {flops / peak:.1%}",
+            ]
+        return " | ".join(parts) + " |"
+
+    def _scalars(self, step: _Step, seconds: float, weight_norm: float) -> dict[str, float]:
+        config = self._settings.log
+        optional = {
+            "loss-scale": (config.log_loss_scale_to_tensorboard, step.loss_scale),
+            "iteration-time": (config.log_timers_to_tensorboard, seconds),
+            "throughput": (config.log_throughput, self._speed(step.batch_size, seconds)[1] / 1e12),
+            "params-norm": (config.log_params_norm, weight_norm),
+            "world-size": (config.log_world_size_to_tensorboard, self._groups.world.size),
+        }
+        scalars = {"learning-rate": step.rate, "batch-size": step.batch_size}
+        scalars |= {tag: value for tag, (wanted, value) in optional.items() if wanted}
+        return scalars | (_memory(self._groups.device) if config.log_memory_to_tensorboard else {})
+
+    def _speed(self, samples: int, seconds: float) -> tuple[float, float]:
+        """The job's tokens per second, and a rank's FLOP/s."""
+        settings = self._settings
+        rate = samples * settings.training.seq_length / seconds
+        per_token = flops_per_token(settings.architecture, settings.training.seq_length)
+        return rate, rate * per_token / settings.layout.world_size
+
+
+def _memory(device: torch.device) -> dict[str, float]:
+    if device.type == "cuda":
+        return {
+            "mem-reserved-bytes": torch.cuda.memory_reserved(),
+            "mem-allocated-bytes": torch.cuda.memory_allocated(),
+            "mem-max-allocated-bytes": torch.cuda.max_memory_allocated(),
+        }
+    unit = 1 if sys.platform == "darwin" else 1024
+    return {"mem-max-allocated-bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}

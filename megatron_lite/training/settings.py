@@ -1,0 +1,141 @@
+"""A command line, joined with the tokenizer and any loaded configuration, checked and frozen.
+
+Nothing here imports torch, and every rank gets the same answer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.arguments.parser import parse
+from megatron_lite.arguments.sections import TRAINING_SECTIONS, translate_aliases
+from megatron_lite.config.checkpoint import CheckpointConfig, ExitConfig
+from megatron_lite.config.data import DataConfig
+from megatron_lite.config.flag import build
+from megatron_lite.config.logging import LogConfig
+from megatron_lite.config.model import Architecture, ModelOptions, require_divisible
+from megatron_lite.config.optimizer import AdamConfig, PrecisionConfig, ScheduleConfig
+from megatron_lite.config.parallel import ParallelConfig
+from megatron_lite.config.run import PreviewConfig, TrainingConfig
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.hf.source import HubModel
+from megatron_lite.layout.ranks import Layout
+from megatron_lite.layout.stages import Chunk, split_layers
+from megatron_lite.messages import UserError, log
+from megatron_lite.optim.schedule import Schedule
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+
+DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun for several ranks.
+
+Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
+ASSUMED_VOCABULARY = 50_257
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    argv: list[str]
+    given: dict[str, Any]
+    architecture: Architecture
+    model: ModelOptions
+    parallel: ParallelConfig
+    training: TrainingConfig
+    adam: AdamConfig
+    precision: PrecisionConfig
+    schedule: ScheduleConfig
+    data: DataConfig
+    checkpoint: CheckpointConfig
+    exit: ExitConfig
+    log: LogConfig
+    preview: PreviewConfig
+    layout: Layout
+    stages: list[list[Chunk]]
+    tokenizer: Tokenizer
+    hub_model: HubModel | None
+
+
+def read_settings(argv: Sequence[str], world_size: int) -> Settings:
+    given = translate_aliases(parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS))
+    preview, parallel = build(PreviewConfig, given), build(ParallelConfig, given)
+    if preview.dry_run or preview.build_indexes_only:
+        world_size = preview.world_size or Layout.fewest_ranks(parallel)
+    elif preview.world_size not in (None, world_size):
+        raise UserError(
+            f"--world-size {preview.world_size} starts no ranks, and the launcher started "
+            f"{world_size}; remove it, or add --dry-run"
+        )
+    layout, options = Layout.of(parallel, world_size), build(ModelOptions, given)
+    hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
+    values = hub_model.join(given) if hub_model else dict(given)
+    values.setdefault("max_position_embeddings", values.get("seq_length", 1))
+    if values.get("skip_train"):
+        values.setdefault("lr", 0.0)
+
+    # The flags first, so that a mistake in them does not wait for the tokenizer's files.
+    build(Architecture, values | {"vocabulary": 1})
+    training = build(TrainingConfig, values | {"data_ranks": layout.data})
+    schedule, data = build(ScheduleConfig, values), build(DataConfig, values)
+    Schedule.of(schedule, training.global_batch_size, training.planned_samples)
+    tokenizer = _tokenizer(values, preview.dry_run)
+    architecture = build(Architecture, {"vocabulary": tokenizer.vocab_size} | values)
+    if architecture.vocabulary < tokenizer.vocab_size:
+        raise UserError(
+            f"--init-from-hf {options.init_from_hf} has {architecture.vocabulary:,} tokens, too "
+            f"few for {tokenizer.name}; give the model's own tokenizer"
+        )
+    settings = Settings(
+        argv=list(argv),
+        given=given,
+        architecture=architecture,
+        model=options,
+        parallel=parallel,
+        training=training,
+        adam=build(AdamConfig, values),
+        precision=build(PrecisionConfig, values),
+        schedule=schedule,
+        data=data,
+        checkpoint=build(CheckpointConfig, values),
+        exit=build(ExitConfig, values),
+        log=build(LogConfig, values),
+        preview=preview,
+        layout=layout,
+        stages=split_layers(architecture.num_layers, parallel),
+        tokenizer=tokenizer,
+        hub_model=hub_model,
+    )
+    check_fit(settings)
+    return settings
+
+
+def check_fit(settings: Settings) -> None:
+    """Refuse sizes that the layout cannot split."""
+    model, layout, length = settings.architecture, settings.layout, settings.training.seq_length
+    if length > model.max_position_embeddings:
+        raise UserError(
+            f"--seq-length {length} is above --max-position-embeddings "
+            f"{model.max_position_embeddings}; lower the one or raise the other"
+        )
+    tensor = "--tensor-model-parallel-size", layout.tensor
+    context = "--context-parallel-size", layout.context
+    require_divisible("--num-attention-heads", model.num_attention_heads, *tensor)
+    require_divisible("--num-query-groups", model.num_query_groups, *tensor)
+    require_divisible("--ffn-hidden-size", model.ffn_hidden_size, *tensor)
+    heads = model.num_attention_heads // layout.tensor
+    require_divisible("a tensor rank's share of --num-attention-heads,", heads, *context)
+    require_divisible("--seq-length", length, *context)
+    if settings.parallel.sequence_parallel:
+        name = "each context rank's --seq-length" if layout.context > 1 else "--seq-length"
+        require_divisible(f"with --sequence-parallel, {name}", length // layout.context, *tensor)
+
+
+def _tokenizer(values: dict[str, Any], may_assume: bool) -> Tokenizer:
+    config = build(TokenizerConfig, values)
+    try:
+        return build_tokenizer(config)
+    except UserError:
+        if not may_assume:
+            raise
+    usual = 32_000 if "Llama2" in config.tokenizer_type else ASSUMED_VOCABULARY
+    size = config.vocab_size or values.get("vocabulary") or usual
+    log.warning("with no tokenizer at hand, %d tokens are assumed; --vocab-size sets that", size)
+    return build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=size - 1))

@@ -1,0 +1,143 @@
+"""What a run checks and says before its first step."""
+
+import shutil
+
+import torch
+
+from megatron_lite.data.datasets import Datasets
+from megatron_lite.hf.configuration import to_config
+from megatron_lite.kernels.attention import kernel_name
+from megatron_lite.launch.job import Job
+from megatron_lite.messages import UserError, log
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.planning.memory import Workload, available_bytes, parameter_count
+from megatron_lite.training.progress import Progress
+from megatron_lite.training.settings import Settings
+
+
+def workload_of(settings: Settings, device: torch.device) -> Workload:
+    s = settings
+    return Workload(s.architecture, s.model, s.parallel, s.training, s.precision, s.layout, device)
+
+
+def require_room(settings: Settings, groups: Groups, job: Job) -> None:
+    """Refuse, before anything is allocated, a run that cannot fit."""
+    memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
+    available = available_bytes(groups.device, job.local_size)
+    groups.host.share(None)  # no rank allocates while another still measures
+    # The compiler saves fewer activations than the estimate, which is of eager code.
+    if memory.total - memory.activations // 2 > available:
+        raise UserError(
+            f"only {size(available)} of memory is there for a rank. "
+            + advice_on_memory(settings, groups.device, groups.pipeline.index)
+        )
+
+
+def advice_on_memory(settings: Settings, device: torch.device, stage: int) -> str:
+    memory, layout = workload_of(settings, device).memory(stage), settings.layout
+    remedies = {
+        "--use-distributed-optimizer": layout.data * layout.context > 1
+        and not settings.parallel.use_distributed_optimizer,
+        "--sequence-parallel": layout.tensor > 1 and not settings.parallel.sequence_parallel,
+        "--recompute-granularity full": settings.model.recompute_granularity != "full",
+        "a smaller --micro-batch-size": settings.training.micro_batch_size > 1,
+        "more devices with --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
+    }
+    return (
+        f"This run needs about {size(memory.total)}: "
+        f"{size(memory.weights + memory.gradients + memory.optimizer)} for weights, gradients and "
+        f"Adam, and {size(memory.activations + memory.workspace)} for activations. Try "
+        f"{', '.join(filter(remedies.get, remedies))}, or a smaller model: `make demo` trains one "
+        "that fits any laptop"
+    )
+
+
+def require_same_data(datasets: Datasets, groups: Groups) -> None:
+    identities = groups.host.share(datasets.identity())
+    for rank, identity in enumerate(identities):
+        if identity != identities[0]:
+            raise UserError(
+                f"rank {rank} reads other data than rank 0; give every node the same dataset "
+                "files, weights and --split"
+            )
+
+
+def describe_run(settings: Settings) -> list[str]:
+    model, layout, training = settings.architecture, settings.layout, settings.training
+    try:
+        export = f"exports to {to_config(model)[0].class_name}"
+    except UserError as obstacle:
+        export = f"no export to Hugging Face: {obstacle}"
+    extras = {
+        "sequence parallel": settings.parallel.sequence_parallel and layout.tensor > 1,
+        "distributed optimizer": settings.parallel.use_distributed_optimizer,
+        f"{len(settings.stages[0])} virtual stages": len(settings.stages[0]) > 1,
+    }
+    layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
+    if len(set(layers)) > 1:
+        extras[f"uneven stages of {', '.join(map(str, layers))} layers"] = True
+    last, samples = training.end()
+    return [
+        f"model: {parameter_count(model):,} parameters; {model.num_layers} layers, hidden "
+        f"{model.hidden_size}, {model.num_attention_heads} heads, {model.vocabulary:,} tokens; "
+        f"{export}",
+        f"layout: {layout.world_size} rank{'s' * (layout.world_size > 1)} = tensor {layout.tensor}"
+        f" x context {layout.context} x pipeline {layout.pipeline} x data {layout.data}"
+        + "".join(f"; {extra}" for extra in filter(extras.get, extras)),
+        f"batch: {training.global_batch_size} samples of {training.seq_length} tokens, as "
+        f"{training.microbatches} x {training.micro_batch_size} on each data rank; {last:,} steps, "
+        f"{samples * training.seq_length:,} tokens",
+    ]
+
+
+def announce(
+    settings: Settings, groups: Groups, datasets: Datasets, progress: Progress, start: str
+) -> None:
+    if groups.host.index:
+        return
+    device, dtype = groups.device, settings.precision.name
+    threads = torch.get_num_threads()
+    name = f"cpu, {threads} thread{'s' * (threads > 1)} a rank"
+    kernel = kernel_name(device, getattr(torch, dtype), settings.training.reset_attention_mask)
+    lines = [
+        *describe_run(settings),
+        f"device: {torch.cuda.get_device_name() if device.type == 'cuda' else name}; {dtype}; "
+        f"{kernel} attention; {'compiling at first use' if settings.model.compile else 'eager'}",
+        *datasets.summary(),
+    ]
+    log.info("%s", "\n".join(lines))
+    if settings.checkpoint.save and not settings.training.skip_train:
+        _announce_checkpoints(settings, progress)
+    log.info("start: %s", start)
+
+
+def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
+    config, first = settings.checkpoint, progress.iteration
+    assert config.save
+    each = parameter_count(settings.architecture) * (4 if config.no_save_optim else 12)
+    last = settings.training.end(first, progress.consumed_samples)[0]
+    steps = range(last, first, -1)[:1] or []
+    if interval := config.save_interval:
+        steps = [*range(first + interval - first % interval, last, interval), *steps]
+    count, milestone = len(steps), config.save_retain_interval
+    if config.keep_last_checkpoints or milestone:
+        milestones = sum(step % milestone == 0 for step in steps) if milestone else 0
+        # One more than is kept, since the oldest goes only once the newest is whole.
+        count = min(count, (config.keep_last_checkpoints or 1) + 1 + milestones)
+    free = shutil.disk_usage(config.save).free
+    log.info("checkpoints: %s each, in %s", size(each), config.save)
+    if count * each > free:
+        log.warning(
+            "this run's %d checkpoints need %s, but the disk has %s free; make room, or give "
+            "--keep-last-checkpoints or a longer --save-interval",
+            count, size(count * each), size(free),
+        )  # fmt: skip
+
+
+def size(count: float) -> str:
+    unit, scale = next(
+        (u, s)
+        for u, s in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+        if count >= s or u == "kB"
+    )
+    return f"{count / scale:.1f} {unit}"

@@ -1,0 +1,93 @@
+"""Pretrain a GPT model from Megatron-LM's flags: the whole run, from top to bottom."""
+
+import sys
+from collections.abc import Sequence
+
+from megatron_lite.launch.supervisor import Supervisor
+from megatron_lite.messages import log, log_to_console
+from megatron_lite.training.preview import preview
+from megatron_lite.training.result import Result
+from megatron_lite.training.settings import Settings, read_settings
+from megatron_lite.training.stopping import Stopper
+
+
+def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> Result:
+    """Run with these flags, and return the result or raise. Every rank of a job calls this."""
+    with Supervisor(owns_process) as supervisor:
+        log_to_console(speaks=supervisor.job.rank == 0)
+        settings = read_settings(sys.argv[1:] if argv is None else argv, supervisor.job.world_size)
+        if settings.preview.dry_run or settings.preview.build_indexes_only:
+            preview(settings)
+            return Result()
+        return pretrain(settings, supervisor, Stopper(settings, supervisor))
+
+
+def pretrain(settings: Settings, supervisor: Supervisor, stopper: Stopper) -> Result:
+    # These import torch, which `--help` and a wrong flag should not have to wait for.
+    from megatron_lite.pipeline.executor import forward_backward
+    from megatron_lite.training import process, summary
+    from megatron_lite.training.batches import Batches
+    from megatron_lite.training.build import build_model
+    from megatron_lite.training.checkpoints import Checkpoints
+    from megatron_lite.training.data import open_data
+    from megatron_lite.training.evaluation import Evaluator
+    from megatron_lite.training.profiling import Profiler
+    from megatron_lite.training.report import Reporter
+
+    config = settings.training
+    groups = process.connect(settings, supervisor)
+    checkpoints = Checkpoints(settings, groups.host, supervisor.cleanup)
+    progress = checkpoints.progress()
+    datasets = open_data(settings, progress, checkpoints.resumed)
+    summary.require_same_data(datasets, groups)
+    summary.announce(settings, groups, datasets, progress, checkpoints.describe_start())
+    summary.require_room(settings, groups, supervisor.job)
+
+    model, optimizer = build_model(settings, groups)
+    checkpoints.load(model, optimizer)
+    batches = datasets.train and Batches(datasets.train, config, settings.tokenizer, groups)
+    reporter = Reporter(settings, optimizer, progress, supervisor.cleanup)
+    evaluator = Evaluator(settings, model, datasets, reporter)
+    profiler = Profiler(settings.log, groups.host.index)
+    last_iteration, _ = config.end(progress.iteration, progress.consumed_samples)
+    stop_reason = None
+
+    while batches and progress.iteration < last_iteration and not stop_reason:
+        profiler.before_step(progress.iteration)
+        size, scale = config.batch_size_at(progress.consumed_samples), progress.loss_scale.value
+        if progress.iteration in config.iterations_to_skip:
+            progress.skip(size)
+        else:
+            microbatches = batches.for_training(progress.consumed_samples, size, scale)
+            loss = forward_backward(model, optimizer.data, microbatches) / scale
+            grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
+            overflowed = settings.precision.fp16 and not grad_norm.isfinite()
+            progress.advance(size, overflowed, settings.precision)
+            reporter.step(progress, size, loss, grad_norm)
+
+        if evaluator.is_due(progress.iteration):
+            evaluator.validate(progress)
+        stop_reason = stopper.reason(progress.iteration, groups.host)
+        checkpoints.poll()
+        if (
+            stop_reason
+            or progress.iteration == last_iteration
+            or checkpoints.is_due(progress.iteration)
+        ):
+            with reporter.saving(progress.iteration):
+                checkpoints.save(optimizer, progress, datasets)
+
+    profiler.stop()
+    checkpoints.finish()
+    if stop_reason:
+        log.info("exiting program %s", stop_reason)
+    else:
+        evaluator.conclude(progress)
+        reporter.result.finished = True
+    optimizer.data.finish_weights()
+    process.disconnect(groups, supervisor)
+    return reporter.result
+
+
+if __name__ == "__main__":
+    main(owns_process=True)
