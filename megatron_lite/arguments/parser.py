@@ -7,16 +7,24 @@ reason. None is passed over in silence.
 import argparse
 import difflib
 import inspect
+import json
 import math
 import operator
 import re
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass
+from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
 from megatron_lite.config.flag import REQUIRED, Flag, flags_of, names_of
 from megatron_lite.messages import UserError, log
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -63,7 +71,14 @@ def parse(
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    known = list(foreign)
+    parser.add_argument(
+        "--config",
+        action="append",
+        type=Path,
+        metavar="FILE",
+        help="a TOML file whose keys are flags; later files and the command line override it",
+    )
+    known = ["--config", *foreign]
     for section in sections:
         group = parser.add_argument_group(title_of(section))
         for item in flags_of(section):
@@ -74,11 +89,13 @@ def parse(
         parser.add_argument(name, dest=name, help=argparse.SUPPRESS, **arity)
 
     # A script saved on Windows leaves a carriage return at the end of a word.
-    words = [word.rstrip("\r") for word in argv]
-    namespace, unknown = parser.parse_known_args(words)
-    if unknown:
-        raise UserError(_explain_unknown(unknown[0], words, known))
-    given = vars(namespace)
+    typed, given = parser.read([word.rstrip("\r") for word in argv], known), {}
+    for path in typed.pop("config", []):
+        try:
+            given |= parser.read_file(path, known[1:])
+        except (UserError, ValueError) as error:
+            raise UserError(f"--config {path}: {error}") from None
+    given |= typed
     _screen({name: given.pop(name) for name in list(given) if name in foreign}, foreign)
     return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
 
@@ -98,6 +115,28 @@ def help_of(item: Field[Any]) -> str:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(message.removeprefix("argument "))
+
+    def read(self, words: list[str], known: list[str]) -> dict[str, Any]:
+        namespace, unknown = self.parse_known_args(words)
+        if unknown:
+            raise UserError(_explain_unknown(unknown[0], words, known))
+        return vars(namespace)
+
+    def read_file(self, path: Path, known: list[str]) -> dict[str, Any]:
+        content, given = path.read_bytes(), {}
+        flags = {name[2:].replace("_", "-"): name for name in known}
+        for key, value in tomllib.loads(content.decode(json.detect_encoding(content))).items():
+            name = flags.get(key.replace("_", "-"))
+            if isinstance(value, dict):
+                raise UserError(f"[{key}] is a table; remove that line, and keep its keys")
+            if name is None:
+                nearest = difflib.get_close_matches(key.replace("_", "-"), flags, n=1, cutoff=0)
+                raise UserError(f"unknown key {key}; the nearest known key is {nearest[0]}")
+            words = [name] if isinstance(value, bool) else [f"{name}={value}"]
+            found = self.read([name, *map(str, value)] if isinstance(value, list) else words, known)
+            if value is not False:  # read all the same, since only a switch may be false
+                given |= found
+        return given
 
 
 def _options(item: Field[Any]) -> dict[str, Any]:

@@ -1,0 +1,73 @@
+import pytest
+
+from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.arguments.parser import parse
+from megatron_lite.arguments.sections import TRAINING_SECTIONS
+from megatron_lite.messages import UserError
+
+FILE = """
+num-layers = 4
+hidden_size = 128  # underscores will do
+lr = 1e-3
+swiglu = true
+bf16 = false
+disable-bias-linear = true
+override-opt-param-scheduler = true
+data-path = [0.3, "my corpus", 0.7, "b"]
+"""
+WORDS = [
+    *["--num-layers", "4", "--hidden-size", "128", "--lr", "1e-3", "--swiglu"],
+    *["--disable-bias-linear", "--override-opt_param-scheduler"],
+    *["--data-path", "0.3", "my corpus", "0.7", "b"],
+]
+
+
+def given(*words):
+    return parse([str(word) for word in words], "", TRAINING_SECTIONS, FOREIGN_FLAGS)
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "run.toml").write_text(FILE)
+    return tmp_path / "run.toml"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_gives_what_its_flags_give_however_it_was_saved(file, encoding, newline):
+    file.write_text(FILE, encoding=encoding, newline=newline)
+    assert given("--config", file) == given(*WORDS)
+
+
+def test_the_command_line_overrides_a_later_file_which_overrides_an_earlier(file, tmp_path):
+    (tmp_path / "wide.toml").write_text("num-layers = 6\nhidden-size = 256")
+    values = given("--num-layers", 2, "--config", file, "--config", tmp_path / "wide.toml")
+    assert (values["num_layers"], values["hidden_size"], values["lr"]) == (2, 256, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("n_layers = 4", "unknown key n_layers; the nearest known key is num-layers"),
+        ("num-layer = false", "unknown key num-layer"),
+        ("config = 'other.toml'", "unknown key config"),
+        ("[model]\nnum-layers = 4", r"\[model\] is a table"),
+        ("num-layers = 'four'", "--num-layers: 'four' is not a whole number"),
+        ("num-layers = 0", "--num-layers: 0 must be at least 1"),
+        ("num-layers = true", "--num-layers: expected one argument"),
+        ("hidden-dropout = false", "--hidden-dropout: expected one argument"),
+        ("num-layers = [1, 2]", "unexpected '2' after --num-layers"),
+        ("swiglu = 'no'", "--swiglu"),
+        ("lr = 1e-3\nsave = out", r"line 2"),
+    ],
+)
+def test_a_mistake_is_refused_with_the_file_and_the_key(file, text, message):
+    file.write_text(text)
+    with pytest.raises(UserError, match=f"run.toml: .*{message}"):
+        given("--config", file)
+
+
+def test_a_flag_that_is_refused_is_refused_in_a_file_too(file):
+    file.write_text("num-experts = 8")
+    with pytest.raises(UserError, match="--num-experts 8 is refused"):
+        given("--config", file)
