@@ -13,7 +13,7 @@ from megatron_lite.preprocess.records import Bad, bad_bytes, too_long
 from megatron_lite.preprocess.streams import UNDECODED
 
 MAX_DEPTH = 100
-_CHUNK = 2**20
+_CHUNK = 2**16
 _MARGIN = 256  # longer than any indent, and than any token but a string
 _GAP = re.compile(r"[\s,\ufeff]*")  # `cat` leaves byte-order marks between files
 _TOO_DEEP = Bad(f"the record is nested more than {MAX_DEPTH} deep")
@@ -51,8 +51,7 @@ class JsonRecords:
         value, end = self._parse()
         if end and end - self._at > self._limit:
             raise too_long(self._name, self._line, self._limit)
-        fault = value
-        end = end or self._end_of_broken_record(fault)
+        end = end or self._end_of_broken_record(value)
         if self._text.find(UNDECODED, self._at, end) >= 0:
             value = bad_bytes(self._file.encoding)
         yield self._line, value

@@ -1,8 +1,10 @@
 """Tokenizing in several processes. Results come in the order of the input, with few in flight."""
 
+import ctypes
 import itertools
 import multiprocessing
 import os
+import platform
 import signal
 import threading
 from collections import deque
@@ -39,6 +41,7 @@ class Run:
 def encode_batches(
     batches: Iterator[list[Run]], tokenizer: Tokenizer, append_eod: bool, workers: int | None
 ) -> Generator[list[Run], None, None]:
+    _return_freed_memory()
     first = list(itertools.islice(batches, 2))
     batches = itertools.chain(first, batches)
     workers = workers or _cores()
@@ -61,25 +64,26 @@ def encode_batches(
 
 
 def _encode(batch: list[Run], tokenizer: Tokenizer, append_eod: bool) -> list[Run]:
-    dtype, nothing = token_dtype(tokenizer.vocab_size), np.empty(0, np.int32)
+    dtype = token_dtype(tokenizer.vocab_size)
+    end = np.array([tokenizer.eod] * append_eod, dtype)
+
+    def ids_of(text: str) -> np.ndarray:
+        return tokenizer.encode_array(text).astype(dtype) if text else end[:0]
+
     for run in batch:
         documents = []
         for place, texts in run.rows:
             try:
                 if isinstance(texts, Bad):
                     raise UnencodableText(texts.reason)
-                documents.append([tokenizer.encode_array(t) if t else nothing for t in texts])
+                documents.append([ids_of(text) for text in texts])
             except UnencodableText as error:
                 run.faults.append((place, str(error)))
         run.rows = []
         for column in zip(*documents, strict=True):
-            tokens = np.concatenate(column, dtype=dtype, casting="unsafe")
-            lengths = np.array([len(ids) for ids in column])
-            if append_eod:
-                tokens = np.insert(tokens, lengths.cumsum()[lengths > 0], tokenizer.eod)
-                lengths += lengths > 0
-            run.tokens.append(tokens.tobytes())
-            run.lengths.append(lengths)
+            parts = [part for ids in column if len(ids) for part in (ids, end)]
+            run.tokens.append(b"".join(parts))  # type: ignore[arg-type]
+            run.lengths.append(np.array([len(ids) and len(ids) + len(end) for ids in column]))
     return batch
 
 
@@ -97,7 +101,15 @@ def _start_worker() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     log_to_console(speaks=False)
+    _return_freed_memory()
     threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _return_freed_memory() -> None:
+    """Left alone, glibc moves large blocks onto its heap, which then creeps up over a long job."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**17)
 
 
 def _cores() -> int:

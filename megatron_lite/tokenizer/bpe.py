@@ -131,7 +131,7 @@ class GPT2BPETokenizer(_OnTiktoken):
 
     def _encode(self, text: str) -> np.ndarray:
         ranks = super()._encode(text)
-        ids = self._id_of_rank.take(ranks)
+        ids = self._id_of_rank[ranks]
         if ids.min(initial=0) < 0:
             byte = _BYTE_OF[self._merged[ranks[ids.argmin()]]]
             raise UnencodableText(f"{self.config.vocab_file} has no token for the byte {byte:#04x}")
