@@ -92,12 +92,14 @@ class Reporter:
         for step, row in zip(steps, rows, strict=True):
             self._record(step, seconds, *row)
 
-    def evaluation(self, progress: Progress, loss: float, split: str | None = None) -> None:
-        """`split` names the set of a final evaluation."""
-        perplexity = math.exp(min(20, loss))
+    def evaluation(
+        self, progress: Progress, loss: float, split: str | None = None, name: int | None = None
+    ) -> None:
+        """`split` names the set of a final evaluation; `name` numbers one of several."""
+        perplexity, suffix = math.exp(min(20, loss)), "" if name is None else f"-{name}"
         log.info(
-            " validation loss at iteration %d%s | lm loss value: %.6E | lm loss PPL: %.6E |",
-            progress.iteration, f" on {split} set" if split else "", loss, perplexity,
+            " validation%s loss at iteration %d%s | lm loss value: %.6E | lm loss PPL: %.6E |",
+            suffix, progress.iteration, f" on {split} set" if split else "", loss, perplexity,
         )  # fmt: skip
         setattr(self.result, "test_loss" if split == "test" else "validation_loss", loss)
         is_repeat = (
@@ -105,7 +107,7 @@ class Reporter:
             and progress.iteration % self._settings.training.eval_interval == 0
         )
         if self._events and not is_repeat:
-            tag = "lm loss test" if split == "test" else "lm loss validation"
+            tag = "lm loss test" if split == "test" else f"lm loss validation{suffix}"
             scalars = {tag: loss}
             if self._settings.log.log_validation_ppl_to_tensorboard:
                 scalars[f"{tag} ppl"] = perplexity

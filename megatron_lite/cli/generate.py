@@ -1,0 +1,33 @@
+"""Continue a prompt with a trained model, and print the text as it comes."""
+
+from collections.abc import Sequence
+
+from megatron_lite.arguments.parser import parse
+from megatron_lite.cli.command import command
+from megatron_lite.config.flag import build
+from megatron_lite.config.inference import GenerationConfig, SourceConfig
+from megatron_lite.messages import UserError
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    given = parse(argv, __doc__, [SourceConfig, GenerationConfig])
+    source, config = build(SourceConfig, given), build(GenerationConfig, given)
+
+    # Only now, so that --help answers at once.
+    from megatron_lite.inference.generation import generate, stream
+    from megatron_lite.inference.trained import Trained
+
+    trained = Trained.open(source)
+    tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
+    prompt = tokenizer.encode(config.prompt) or [tokenizer.eod]
+    if len(prompt) > context - (config.max_new_tokens is None):
+        raise UserError(
+            f"--prompt has {len(prompt):,} tokens, which leave no room in the model's context of "
+            f"{context:,}; shorten it"
+        )
+    new = generate(trained.model(), tokenizer, prompt, config)
+    print(config.prompt, end="", flush=True)
+    for text in stream(tokenizer, prompt, new):
+        print(text, end="", flush=True)
+    print()

@@ -1,0 +1,76 @@
+"""Draw loss, learning rate, gradient norm and speed from training logs, ours or Megatron-LM's."""
+
+import argparse
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_lite.cli.command import command
+from megatron_lite.messages import UserError, log
+
+PANELS = ("lm loss", "learning rate", "grad norm", "samples per second")
+STEP = re.compile(r"iteration +(\d+)/ *\d+ \|")
+VALIDATION = re.compile(r"(validation\S*) loss at iteration (\d+) \| lm loss value")
+# The closing bar keeps out a number that a killed job left half written.
+FIGURE = re.compile(r"\| ([\w ()]+): +(-?\d+\.?\d*(?:E[+-]\d+)?) (?=\|)")
+
+
+def read_curves(path: Path) -> dict[str, dict[int, float]]:
+    """Each figure by iteration. Steps that a restart repeated replace the earlier ones."""
+    content = path.read_bytes()
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for line in content.decode(json.detect_encoding(content), "replace").splitlines():
+        figures = {name: float(value) for name, value in FIGURE.findall(line)}
+        if (match := VALIDATION.search(line)) and "lm loss value" in figures:
+            curves[match[1]][int(match[2])] = figures["lm loss value"]
+        elif match := STEP.search(line):
+            iteration = int(match[1])
+            for curve in curves.values():
+                while curve and next(reversed(curve)) >= iteration:
+                    curve.popitem()
+            if milliseconds := figures.get("elapsed time per iteration (ms)"):
+                figures[PANELS[3]] = 1000 * figures.get("global batch size", 0) / milliseconds
+            for name in figures.keys() & PANELS:
+                curves[name][iteration] = figures[name]
+    if not curves.keys() & PANELS:
+        raise UserError(
+            f"{path} has no line like 'iteration 10/ 500 | ... | lm loss: 4.2E+00 |'; give a "
+            "run's standard output, which with Megatron-LM is that of its last rank"
+        )
+    return curves
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="a run's output")
+    parser.add_argument("--output", type=Path, default="run.png", help="the PNG (default run.png)")
+    given = parser.parse_intermixed_args(argv)
+    if given.output.suffix.lower() != ".png":
+        raise UserError(f"--output {given.output} must end in .png")
+    runs = [read_curves(path) for path in given.logs]
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise UserError("plots need matplotlib; run: pip install 'megatron_lite[plot]'") from None
+
+    figure = Figure((11, 7), layout="constrained")
+    for name, panel in zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True):
+        panel.set(title=name, xlabel="iteration")
+        panel.grid(alpha=0.3)
+        for number, curves in enumerate(runs):
+            # Later runs are dashed, so that one which matches the first does not hide it.
+            points, style = curves[name], f"C{number % 10}{'--' if number else '-'}"
+            panel.plot(points.keys(), points.values(), style, marker="." * (len(points) < 50))
+    losses, labels = figure.axes[0], [str(path).replace("$", r"\$") for path in given.logs]
+    for number, curves in enumerate(runs):
+        for name in (name for name in curves if name.startswith("validation")):
+            losses.plot(curves[name].keys(), curves[name].values(), f"C{number % 10}o", mfc="none")
+            losses.set_title("lm loss (circles: validation)")
+    figure.legend(losses.lines[: len(runs)], labels, loc="outside lower center", ncols=2)
+    figure.axes[3].set_ylim(bottom=0)
+    given.output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(given.output, dpi=110)
+    log.info("wrote %s", given.output)
