@@ -1,11 +1,12 @@
-"""Writing files so that they are on the disk, with a checksum, when the call returns."""
+"""Files that are on the disk, with a checksum, once written."""
 
+import contextlib
 import json
 import math
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,21 +16,26 @@ from megatron_lite.messages import UserError
 ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
-def write_durably(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
-    """Write buffers back to back, and return the file's entry for a manifest."""
-    checksum = size = 0
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
     try:
-        with open(path, "wb") as file, ThreadPoolExecutor(1) as beside:
-            for part in parts:
-                summing = beside.submit(zlib.crc32, part, checksum)
-                size += file.write(part)
-                checksum = summing.result()
-            file.flush()
-            os.fsync(file.fileno())
+        yield
     except OSError as error:
         raise UserError(
             f"cannot write {path}: {error.strerror}; make room or mend the disk, and start again"
         ) from None
+
+
+def write_durably(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
+    """Write buffers back to back, and return the file's entry for a manifest."""
+    checksum = size = 0
+    with writing(path), open(path, "wb") as file, ThreadPoolExecutor(1) as beside:
+        for part in parts:
+            summing = beside.submit(zlib.crc32, part, checksum)
+            size += file.write(part)
+            checksum = summing.result()
+        file.flush()
+        os.fsync(file.fileno())
     return {"bytes": size, "crc32": f"{checksum:08x}"}
 
 

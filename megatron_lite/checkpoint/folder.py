@@ -9,14 +9,13 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.checkpoint.files import sync_folder, write_durably
-from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged
+from megatron_lite.checkpoint.files import sync_folder, write_durably, writing
+from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, reading
 from megatron_lite.messages import UserError, log
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -34,10 +33,8 @@ class RunFolder:
 
     def iterations(self) -> list[int]:
         """Newest first."""
-        try:
-            names = os.listdir(self.path)
-        except FileNotFoundError:
-            return []
+        with reading(self.path):
+            names = os.listdir(self.path) if self.path.exists() else []
         found = [int(name[5:]) for name in names if re.fullmatch(r"iter_[0-9]{7,}", name)]
         if MANIFEST in names and re.match("iter_", self.path.name):
             raise UserError(
@@ -56,18 +53,19 @@ class RunFolder:
 
     def candidates(self, step: int | None = None) -> list[int]:
         """What to resume from, best first: `step` alone, or the tracker's and all before it."""
-        iterations, tracked = self.iterations(), self._tracked()
-        wanted = tracked if step is None else step
+        iterations = self.iterations()
+        is_asked = step is not None and bool(iterations)
+        wanted = step if is_asked else self._tracked()
         if wanted is None:
             return iterations
         if wanted in iterations:
-            return [n for n in iterations if n == wanted or (n < wanted and step is None)]
-        if step is None and iterations and wanted > iterations[0]:
+            return [wanted] if is_asked else [n for n in iterations if n <= wanted]
+        if not is_asked and iterations and wanted > iterations[0]:
             log.warning("%s names %s, which is missing", self.path / TRACKER, self.of(wanted))
             return iterations
-        asker = self.path / TRACKER if step is None else "--ckpt-step"
+        asker = "--ckpt-step" if is_asked else self.path / TRACKER
         held = ", ".join(map(str, reversed(iterations)))
-        remedy = f"use one of {held}" if held else "it holds none at all, so give another folder"
+        remedy = f"make it one of {held}" if held else "it holds none, so give another folder"
         raise UserError(
             f"{asker} asks for iteration {wanted}, but {self.path} has no such checkpoint; {remedy}"
         )
@@ -77,34 +75,20 @@ class RunFolder:
         """Keep other jobs out. The system frees the lock when its holder dies, on any node."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            self.iterations()  # refuses Megatron's own folder before anything is put there
             lock = open(self.path / ".lock", "a")  # noqa: SIM115
-            os.rmdir(self.new_unfinished())
         except OSError as error:
-            raise UserError(
-                f"--save {self.path}: {error.strerror}; give a writable folder"
-            ) from None
+            raise UserError(f"--save {self.path}: {error.strerror}; it must be writable") from None
         with lock:
-            deadline = time.monotonic() + LOCK_WAIT_SECONDS
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise UserError(
-                            f"another job is saving to {self.path}; stop it, or give another --save"
-                        ) from None
-                    time.sleep(0.1)
-                except OSError:
-                    log.warning("%s has no file locks, so start only one job on it", self.path)
-                    break
-            for leftover in self.path.glob(f"{UNFINISHED}*"):
-                shutil.rmtree(leftover, ignore_errors=True)
+            self._acquire(lock.fileno())
+            for leftover in list(self.path.glob(f"{UNFINISHED}*")):
+                self._discard(leftover)
             yield
 
     def new_unfinished(self) -> Path:
-        path = self.path / f"{UNFINISHED}{os.urandom(8).hex()}"
-        path.mkdir()
+        path = self._unused(UNFINISHED)
+        with writing(self.path):
+            path.mkdir()
         return path
 
     def publish(self, unfinished: Path, iteration: int) -> None:
@@ -119,15 +103,13 @@ class RunFolder:
 
     def rewind(self, iteration: int) -> None:
         """Make `iteration` the newest checkpoint. Later ones are moved aside, never deleted."""
-        later = [n for n in self.iterations() if n > iteration]
-        if later:
-            stamp = time.strftime("set_aside_%Y%m%d_%H%M%S_")
-            aside = Path(tempfile.mkdtemp(prefix=stamp, dir=self.path))
-            shutil.copymode(self.path, aside)
-            log.warning("the checkpoints after iteration %d are moved to %s", iteration, aside)
+        aside = self._unused(time.strftime("set_aside_%Y%m%d_%H%M%S_"))
         with self._tracking(iteration):
-            for n in later:
-                self.of(n).rename(aside / self.of(n).name)
+            if later := [self.of(n) for n in self.iterations() if n > iteration]:
+                log.warning("the checkpoints after iteration %d are moved to %s", iteration, aside)
+                aside.mkdir()
+                for folder in later:
+                    folder.rename(aside / folder.name)
 
     def prune(self, keep: int, milestone: int | None) -> None:
         """Delete all but the newest `keep`, sparing milestones and whatever is not purely ours."""
@@ -142,9 +124,27 @@ class RunFolder:
                 continue
             kept += 1
             if kept > keep and not folder.is_symlink() and set(os.listdir(folder)) <= ours:
-                doomed = self.new_unfinished()
-                folder.rename(doomed / folder.name)
-                shutil.rmtree(doomed)
+                self._discard(folder)
+
+    def _acquire(self, lock: int) -> None:
+        for _ in range(10 * LOCK_WAIT_SECONDS):
+            try:
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.1)
+            except OSError:
+                return log.warning("%s has no file locks, so start only one job on it", self.path)
+        raise UserError(f"another job is saving to {self.path}; stop it, or give another --save")
+
+    def _discard(self, folder: Path) -> None:
+        """Renamed first, so that what is half deleted never has a checkpoint's name."""
+        try:
+            shutil.rmtree(folder.rename(self._unused(UNFINISHED)))
+        except OSError as error:
+            log.warning("%s could not be deleted: %s", folder, error.strerror)
+
+    def _unused(self, prefix: str) -> Path:
+        return self.path / f"{prefix}{os.urandom(4).hex()}"
 
     @contextlib.contextmanager
     def _tracking(self, iteration: int) -> Iterator[None]:
@@ -156,25 +156,22 @@ class RunFolder:
         sync_folder(self.path)
 
     def _tracked(self) -> int | None:
-        with contextlib.suppress(FileNotFoundError, Damaged):
+        with contextlib.suppress(Damaged):
             intended = _read_number(self.path / NEXT_TRACKER)
             if self.of(intended).exists():
                 return intended
         try:
-            return _read_number(self.path / TRACKER)
-        except FileNotFoundError:
-            return None
+            return _read_number(self.path / TRACKER) if (self.path / TRACKER).exists() else None
         except Damaged as damage:
             if not self.iterations():
-                raise UserError(
-                    f"{damage}, and there is no checkpoint; give another folder"
-                ) from None
+                raise UserError(f"{damage}, with no checkpoint; give another folder") from None
             log.warning("%s; going by the checkpoints themselves", damage)
             return None
 
 
 def _read_number(path: Path) -> int:
-    content = path.read_bytes()
+    with reading(path):
+        content = path.read_bytes()
     try:
         return int(content.decode(json.detect_encoding(content)))
     except ValueError:

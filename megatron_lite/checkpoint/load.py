@@ -17,7 +17,7 @@ from megatron_lite.parallel.parameters import Piece
 
 def newest_whole(folder: RunFolder, candidates: Sequence[int], host: Group) -> Checkpoint:
     """The first of `candidates` whose files all check. The ranks share the reading."""
-    faults = []
+    faults: list[str] = []
     for iteration in candidates:
         fault = None
         try:
@@ -45,9 +45,7 @@ def restore(checkpoint: Checkpoint, state: str, pieces: Iterable[Piece]) -> None
     for piece in pieces:
         saved, filled = checkpoint.manifest.tensors.get(piece.name), 0
         if not saved or tuple(saved["shape"]) != piece.global_shape:
-            raise UserError(
-                f"{checkpoint.folder} has no {piece.name} of shape {piece.global_shape}"
-            )
+            raise UserError(f"{checkpoint.folder} has no {piece.name} of size {piece.global_shape}")
         for name, start, shape in saved["boxes"]:
             box = Box(tuple(start), tuple(shape))
             if overlap := box.overlap(piece.box):

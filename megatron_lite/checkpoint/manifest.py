@@ -3,9 +3,11 @@
 `docs/checkpoints.md` describes the format. Nothing here imports torch, or runs code from a file.
 """
 
+import contextlib
 import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,19 @@ BLANK_CHECKSUM = b"00000000"
 
 class Damaged(UserError):
     """A file's bytes are not those that were saved. An error in reading them is no such thing."""
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    except OSError as error:
+        raise UserError(
+            f"cannot read {path}: {error.strerror}; that is no sign of damage, so start again "
+            "when it can be read"
+        ) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +49,14 @@ class Manifest:
     tensors: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Any] = field(default_factory=dict)  # name -> {"bytes": n, "crc32": hex}
 
+    def trained_on(self, skips: Sequence[int]) -> list[int]:
+        """Those of `--iterations-to-skip` that come too late for this checkpoint."""
+        skipped = self.flags.get("iterations_to_skip", ())
+        return [n for n in skips if n < self.progress["iteration"] and n not in skipped]
+
     def to_bytes(self) -> bytes:
         head = {"crc32": BLANK_CHECKSUM.decode(), "format": FORMAT, "version": VERSION}
-        lines = [
-            f"{json.dumps(k)}: {json.dumps(v, default=str)}"
-            for k, v in (head | asdict(self)).items()
-        ]
+        lines = [f'"{k}": {json.dumps(v, default=str)}' for k, v in (head | vars(self)).items()]
         blank = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
         return blank.replace(BLANK_CHECKSUM, b"%08x" % zlib.crc32(blank), 1)
 
@@ -52,8 +69,9 @@ class Checkpoint:
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
         path = folder / MANIFEST
-        try:
+        with reading(path):
             content = path.read_bytes()
+        try:
             fields = json.loads(content)
             checksum, kind, version = (fields.pop(key) for key in ("crc32", "format", "version"))
             if kind == FORMAT and version > VERSION:
@@ -65,8 +83,6 @@ class Checkpoint:
             if checksum != f"{zlib.crc32(blank):08x}":
                 raise Damaged(f"{path} is damaged: its checksum differs")
             manifest = Manifest(**fields)
-        except FileNotFoundError:
-            raise Damaged(f"{path} is missing") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise Damaged(f"{path} is damaged: it is not a checkpoint's manifest") from None
         if any(Path(name).name != name for name in manifest.files):
@@ -82,17 +98,9 @@ class Checkpoint:
         buffer = memoryview(bytearray(2**22))
         for name, saved in list(self.manifest.files.items())[share::shares]:
             path, checksum, size = self.folder / name, 0, 0
-            try:
-                with open(path, "rb", buffering=0) as file:
-                    while count := file.readinto(buffer):
-                        checksum, size = zlib.crc32(buffer[:count], checksum), size + count
-            except FileNotFoundError:
-                raise Damaged(f"{path} is missing") from None
-            except OSError as error:
-                raise UserError(
-                    f"cannot read {path}: {error.strerror}; that is no sign of damage, so start "
-                    "again when the file can be read"
-                ) from None
+            with reading(path), open(path, "rb", buffering=0) as file:
+                while count := file.readinto(buffer):
+                    checksum, size = zlib.crc32(buffer[:count], checksum), size + count
             if saved != {"bytes": size, "crc32": f"{checksum:08x}"}:
                 raise Damaged(f"{path} is damaged: its checksum differs")
 

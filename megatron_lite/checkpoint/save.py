@@ -1,6 +1,6 @@
 """Saving: each rank writes its own pieces, and the first publishes once all are on the disk.
 
-A background thread only ever writes. The main thread agrees with the other ranks and publishes.
+A background thread writes and deletes. The main thread agrees with the other ranks and publishes.
 """
 
 import shutil
@@ -27,7 +27,6 @@ from megatron_lite.parallel.parameters import Piece
 class _Pending:
     unfinished: Path
     manifest: Manifest
-    extra_files: Mapping[str, bytes]
     boxes: list[tuple[str, tuple[int, ...], tuple[int, ...], tuple[int, ...]]]
     writing: Future[dict[str, Any]]
 
@@ -66,10 +65,14 @@ class Saver:
         parts = list(tensors.values())
         if self._config.async_save and parts:
             parts = self._copy_to_host(parts)
-        buffers = chain([header], (part.cpu().numpy() for part in parts))
-        writing = self._writer.submit(write_durably, unfinished / self._file_name, buffers)
+        files: dict[str, Any] = {self._file_name: chain([header], (p.cpu().numpy() for p in parts))}
+        if self._host.index == 0:
+            files |= {name: [content] for name, content in extra_files.items()}
+        writing = self._writer.submit(
+            lambda: {name: write_durably(unfinished / name, files[name]) for name in files}
+        )
         boxes = [(p.name, p.global_shape, p.box.start, p.box.shape) for p in pieces["weight"]]
-        self._pending = _Pending(unfinished, manifest, extra_files, boxes, writing)
+        self._pending = _Pending(unfinished, manifest, boxes, writing)
         if not self._config.async_save:
             self.finish()
 
@@ -95,22 +98,25 @@ class Saver:
                 shutil.rmtree(pending.unfinished, ignore_errors=True)
         self._host.share(None)  # no rank exits, and has the others killed, before this point
 
+    def close(self) -> None:
+        self.finish()
+        self._writer.shutdown()
+
     def _publish(self, pending: _Pending, parts: list[Any]) -> None:
         tensors: dict[str, Any] = {}
-        files = {file_name: entry for file_name, entry, _ in parts}
+        files = {name: entry for _, written, _ in parts for name, entry in written.items()}
         for file_name, _, boxes in parts:
             for name, global_shape, start, shape in boxes:
                 entry = tensors.setdefault(name, {"shape": global_shape, "boxes": []})
                 entry["boxes"].append((file_name, start, shape))
-        for name, content in pending.extra_files.items():
-            files[name] = write_durably(pending.unfinished / name, [content])
         manifest = replace(pending.manifest, tensors=tensors, files=files)
         write_durably(pending.unfinished / MANIFEST, [manifest.to_bytes()])
         iteration, config = manifest.progress["iteration"], self._config
         self._folder.publish(pending.unfinished, iteration)
         log.info("  successfully saved checkpoint from iteration %7d to %s", iteration, config.save)
         if config.keep_last_checkpoints or config.save_retain_interval:
-            self._folder.prune(config.keep_last_checkpoints or 1, config.save_retain_interval)
+            keep = config.keep_last_checkpoints or 1
+            self._writer.submit(self._folder.prune, keep, config.save_retain_interval)
 
     def _new_unfinished(self) -> Path:
         name = self._folder.new_unfinished().name if self._host.index == 0 else None

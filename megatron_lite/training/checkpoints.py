@@ -1,17 +1,13 @@
-"""A run's checkpoints: what it starts from, and what it saves.
-
-The rule: a run never starts afresh over one that exists, and never overwrites a checkpoint.
-"""
+"""A run's checkpoints: whether the one it starts from fits, what it loads, and what it saves."""
 
 from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.load import newest_whole, restore
-from megatron_lite.checkpoint.manifest import Checkpoint, Damaged, Manifest
+from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
 from megatron_lite.checkpoint.save import Saver
+from megatron_lite.checkpoint.start import Start, origin_of, start_at_home, start_elsewhere
 from megatron_lite.config.flag import spell
 from megatron_lite.config.model import Architecture
 from megatron_lite.data.datasets import Datasets
@@ -32,30 +28,33 @@ class Checkpoints:
         self._settings, self._host = settings, host
         config = self._config = settings.checkpoint
         saves = config.save and not settings.training.skip_train
-        self._folder = RunFolder(config.save) if config.save and saves else None
-        choice = None
-        if host.index == 0:  # one rank decides, so that all agree whatever their caches hold
-            if self._folder:
-                self._folder.iterations()  # refuses Megatron's own folder before it is touched
-                cleanup.enter_context(self._folder.locked())
-            choice = self._choose()
-        path, candidates, self._weights_only = host.share(choice)[0]
-        self.source = newest_whole(RunFolder(path), candidates, host) if candidates else None
-        self.resumed = None if self._weights_only else self.source
-        if self.source:
-            self._check(self.source)
-        self._is_home = bool(self._folder and self.resumed and _same(path, self._folder.path))
-        self._last_saved = self.resumed.iteration if self.resumed and self._is_home else None
-        self._saver = Saver(self._folder, config, host) if self._folder else None
+        self._home = RunFolder(config.save) if config.save and saves else None
+        if self._home and host.index == 0:
+            cleanup.enter_context(self._home.locked())
+        # One rank decides, so that all agree whatever their caches hold.
+        start = host.share(self._choose() if host.index == 0 else None)[0]
+        self.source: Checkpoint | None = None
+        self.resumed: Checkpoint | None = None  # the source, unless only its weights are taken
+        self._last_saved: int | None = None  # in `--save`
+        self._afresh = config.no_load_optim  # of Adam and the schedule
+        if start:
+            self.source = source = newest_whole(start.folder, start.candidates, host)
+            self.resumed = None if start.weights_only else source
+            self._last_saved = source.iteration if start.folder == self._home else None
+            if start.is_repeat and source.manifest.flags.get("no_load_optim"):
+                self._afresh &= len(source.manifest.states) == 1
+            self._check(source)
+        self._saver = Saver(self._home, config, host) if self._home else None
 
     def progress(self) -> Progress:
         if self.resumed:
-            return Progress.resumed(self._settings, self.resumed.manifest)
+            return Progress.resumed(self._settings, self.resumed.manifest, self._afresh)
         return Progress.new(self._settings)
 
     def describe_start(self) -> str:
         if self.resumed:
-            return f"resumed at iteration {self.resumed.iteration} from {self.resumed.folder}"
+            how = ", with Adam and the schedule afresh" * self._afresh
+            return f"resumed at iteration {self.resumed.iteration} from {self.resumed.folder}{how}"
         source = self.source.folder if self.source else self._settings.model.init_from_hf
         return f"new run, from the weights of {source}" if source else "new run"
 
@@ -75,8 +74,8 @@ class Checkpoints:
             optimizer.steps.fill_(self.resumed.manifest.progress["adam_steps"])
         optimizer.publish_weights()
         self._host.share(None)  # every check has passed on every rank, so the folder may change
-        if self._folder and self._last_saved is not None and self._host.index == 0:
-            self._folder.rewind(self._last_saved)
+        if self._home and self._last_saved is not None and self._host.index == 0:
+            self._home.rewind(self._last_saved)
 
     def is_due(self, iteration: int) -> bool:
         interval = self._config.save_interval
@@ -96,7 +95,7 @@ class Checkpoints:
             data=datasets.state(consumed),
             tokenizer=tokenizer,
             flags=settings.given,
-            origin=self._origin,
+            origin=origin_of(self._config),
             states=list(states),
         )
         pieces = {state: list(optimizer.pieces(state, own_part_only=True)) for state in states}
@@ -109,65 +108,29 @@ class Checkpoints:
 
     def finish(self) -> None:
         if self._saver:
-            self._saver.finish()
+            self._saver.close()
 
     @property
     def _loads_moments(self) -> bool:
-        return not self._config.no_load_optim and not self._settings.training.skip_train
+        return not self._afresh and not self._settings.training.skip_train
 
-    @property
-    def _origin(self) -> dict[str, Any]:
-        config = self._config
-        at_home = config.load and config.save and _same(config.load, config.save)
-        load = "." if at_home else config.load and str(config.load.resolve())
-        return {"load": load, "ckpt_step": config.ckpt_step, "finetune": config.finetune}
-
-    def _choose(self) -> tuple[Path | None, list[int], bool]:
-        """The folder and iterations to try, and whether to take only their weights."""
-        config, home = self._config, self._folder
-        if home and config.load and self._was_started_alike(home):
-            # The flags that began this run have done their work; a restart must not rewind it.
-            if self._origin != {"load": ".", "ckpt_step": None, "finetune": False}:
-                log.warning("going on with the run that this command began in %s", home.path)
-            return home.path, home.candidates(), False
-        at_home = self._origin["load"] == "." and not config.finetune
-        if home and not at_home and home.candidates():
-            remedy = "--pretrained-checkpoint in place of --finetune, and " * config.finetune
-            raise UserError(
-                f"--save {home.path} holds another run's checkpoints, which are never overwritten; "
-                f"give another --save, or {remedy}--load {home.path} to go on with that run"
-            )
-        pretrained = config.pretrained_checkpoint
-        load = RunFolder(config.load) if config.load else None
-        uses_load = load and (not pretrained or load.iterations())
-        if load and uses_load and (candidates := load.candidates(config.ckpt_step)):
-            return load.path, candidates, config.finetune
-        if pretrained:
-            if candidates := RunFolder(pretrained).candidates(config.ckpt_step):
-                return pretrained, candidates, True
-            raise UserError(
-                f"--pretrained-checkpoint {pretrained} holds no checkpoint; check the path"
-            )
+    def _choose(self) -> Start | None:
+        config, training = self._config, self._settings.training
+        own = self._home and start_at_home(self._home, config, training.iterations_to_skip)
+        if start := own or start_elsewhere(config):
+            return start
         demands = {
             "--exit-on-missing-checkpoint": config.exit_on_missing_checkpoint,
             "--ckpt-step": config.ckpt_step is not None,
             "--finetune": config.finetune and not self._settings.hub_model,
-            "--skip-train": self._settings.training.skip_train and config.load,
+            "--skip-train": training.skip_train and config.load and not self._settings.hub_model,
         }
+        lack = f"--load {config.load} holds no checkpoint" if config.load else "there is no --load"
         for flag in filter(demands.get, demands):
-            where = (
-                f"--load {config.load} holds no checkpoint" if config.load else "there is no --load"
-            )
-            raise UserError(f"{flag} was given, but {where}; give --load the folder of a run")
-        return None, [], False
-
-    def _was_started_alike(self, home: RunFolder) -> bool:
-        for iteration in home.iterations():
-            try:
-                return Checkpoint.read(home.of(iteration)).manifest.origin == self._origin
-            except Damaged:
-                continue
-        return False
+            raise UserError(f"{flag} was given, but {lack}; give --load the folder of a run")
+        if config.load and origin_of(config)["load"] != ".":
+            log.warning("%s, so this is a new run", lack)
+        return None
 
     def _check(self, checkpoint: Checkpoint) -> None:
         manifest, ours = checkpoint.manifest, self._settings.tokenizer
@@ -175,19 +138,16 @@ class Checkpoints:
         by_ids_alone = "NullTokenizer" in (ours.config.tokenizer_type, theirs.config.tokenizer_type)
         saved, asked = Architecture(**manifest.architecture), self._settings.architecture
         differences = saved.differences(asked)
-        if "vocabulary" in differences or not (
-            by_ids_alone or ours.fingerprint == theirs.fingerprint
-        ):
+        same_tokens = by_ids_alone or ours.fingerprint == theirs.fingerprint
+        if "vocabulary" in differences or not same_tokens:
             raise UserError(
                 f"{checkpoint.folder} has a vocabulary of {saved.vocabulary:,} tokens from "
                 f"{theirs.name}, which is not that of {ours.name}; give the flags that it was "
                 "trained with"
             )
         if differences:
-            now, then = (
-                spell(Architecture, differences[0], getattr(a, differences[0]))
-                for a in (asked, saved)
-            )
+            name = differences[0]
+            now, then = (spell(Architecture, name, getattr(a, name)) for a in (asked, saved))
             raise UserError(
                 f"this run has {now}, but {checkpoint.folder} has {then}; restore the flag, or "
                 "give --load and --save a new folder"
@@ -197,7 +157,3 @@ class Checkpoints:
                 f"{checkpoint.folder} was saved with --no-save-optim; give --no-load-optim to go "
                 "on with Adam and the schedule afresh"
             )
-
-
-def _same(a: Path, b: Path) -> bool:
-    return a.resolve() == b.resolve()

@@ -27,16 +27,17 @@ class Progress:
         return cls(_schedule(settings, size), size, LossScale.initial(settings.precision))
 
     @classmethod
-    def resumed(cls, settings: Settings, manifest: Manifest) -> "Progress":
+    def resumed(cls, settings: Settings, manifest: Manifest, afresh: bool = False) -> "Progress":
+        """With `afresh`, only the position in the data is kept."""
         progress, saved = cls.new(settings), manifest.progress
-        progress.iteration, progress.consumed_samples = (
-            saved["iteration"],
-            saved["consumed_samples"],
-        )
+        progress.iteration = saved["iteration"]
+        progress.consumed_samples = saved["consumed_samples"]
         if settings.training.skip_train:
             return progress
         progress.consumed_valid_samples = saved["consumed_valid_samples"]
-        if settings.checkpoint.no_load_optim:
+        if late := manifest.trained_on(settings.training.iterations_to_skip):
+            log.warning("--iterations-to-skip %d has no effect unless you roll back to it", late[0])
+        if afresh:
             return progress
         progress.schedule_samples = saved["schedule_samples"]
         if settings.precision.dynamic and saved["loss_scale"]:
@@ -84,11 +85,8 @@ def _require_same(saved: Schedule, asked: Schedule, settings: Settings, batch_si
         if old == new:
             continue
         if name.endswith("_samples") and not settings.training.train_samples:
-            name, old, new = (
-                name.replace("samples", "iters"),
-                f"{old / batch_size:g}",
-                f"{new / batch_size:g}",
-            )
+            name = name.replace("samples", "iters")
+            old, new = f"{old / batch_size:.12g}", f"{new / batch_size:.12g}"
         option = "--" + name.replace("_", "-")
         if name.startswith("lr_decay_") and "style" not in name and name not in settings.given:
             option += ", which by default follows --train-iters or --train-samples,"

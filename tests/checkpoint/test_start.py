@@ -1,0 +1,123 @@
+"""Rolling back, branching and fine-tuning; and that each acts once."""
+
+import pytest
+
+from megatron_lite.checkpoint.folder import TRACKER
+from tests.checkpoint.helpers import (
+    SMALL,
+    assert_same_state,
+    at,
+    contents,
+    read,
+    saved,
+    set_aside,
+    tracked,
+)
+from tests.ranks import train
+
+
+def test_a_rollback_sets_later_checkpoints_aside_and_a_requeue_goes_on(finished, trunk, after):
+    flags = f"{SMALL} {at(finished)} --ckpt-step 2 --exit-interval 5"
+    assert list(train(flags).succeeded().losses) == [3, 4, 5]
+    assert (saved(finished), set_aside(finished), tracked(finished)) == ([2, 5], [4, 6, 8], 5)
+    [aside] = finished.glob("set_aside_*")
+    assert contents(aside / "iter_0000008") == contents(trunk[0] / "iter_0000008")
+    assert train(f"{flags} --micro-batch-size 2").succeeded().losses == after(5)
+    assert (saved(finished), set_aside(finished)) == ([2, 5, 8], [4, 6, 8])
+
+
+def test_an_edited_tracker_rolls_back_once(finished, after):
+    (finished / TRACKER).write_bytes(b"\xef\xbb\xbf4\r\n")
+    assert list(train(f"{SMALL} {at(finished)} --exit-interval 5").succeeded().losses) == [5]
+    assert train(f"{SMALL} {at(finished)}").succeeded().losses == after(5)
+    assert set_aside(finished) == [6, 8]
+
+
+def test_skipped_batches_are_used_up_and_a_longer_list_rolls_back_again(finished, trunk):
+    flags = f"{SMALL} {at(finished)} --ckpt-step 4 --iterations-to-skip"
+    run = train(f"{flags} 5").succeeded()
+    assert run.figures("consumed samples") == {5: 20, 7: 28, 8: 32}
+    assert run.figures("learning rate")[7] == trunk[1].figures("learning rate")[6]
+    assert not train(f"{flags} 5").succeeded().losses
+    assert list(train(f"{flags} 5 6").succeeded().losses) == [5, 8]
+    assert read(finished, 8).manifest.progress["adam_steps"] == 6
+    assert set_aside(finished) == [6, 8, 8]
+
+
+def test_a_skip_that_comes_too_late_is_reported(halfway, after):
+    run = train(f"{SMALL} {at(halfway)} --iterations-to-skip 3").succeeded()
+    assert "--iterations-to-skip 3 has no effect" in run.stdout
+    assert run.losses == after(4)
+
+
+def test_a_rollback_to_a_step_with_no_checkpoint_is_refused_with_those_that_exist(finished):
+    train(f"{SMALL} {at(finished)} --ckpt-step 5", 2).refused("--ckpt-step", "2, 4, 6, 8")
+    (finished / TRACKER).write_text("5")
+    train(f"{SMALL} {at(finished)}").refused(TRACKER, "2, 4, 6, 8")
+    assert saved(finished) == [2, 4, 6, 8]
+
+
+def test_a_wsd_cooldown_on_a_new_mix_branches_restarts_and_leaves_the_trunk_as_it_was(tmp_path):
+    stable = f"{SMALL} --lr-decay-style WSD --lr-decay-iters 1000 --lr-wsd-decay-iters 4"
+    stable += " --lr-wsd-decay-style linear --lr-warmup-fraction 0"
+    trunk, branch = tmp_path / "trunk", tmp_path / "branch"
+    train(f"{stable} {at(trunk)} --save-interval 4").succeeded()
+    before = contents(trunk)
+    cooldown = (
+        f"{stable} --load {trunk} --ckpt-step 4 --save {branch} --exit-interval 6 "
+        "--lr-decay-iters 8 --override-opt_param-scheduler --phase-transition-iterations 4 "
+        "--data-path 0.5 a_text_document 0.5 b_text_document"
+    )
+    first, second = train(cooldown).succeeded(), train(cooldown).succeeded()
+    assert first.figures("learning rate") == pytest.approx({5: 0.002325, 6: 0.00165})
+    assert second.figures("learning rate") == pytest.approx({7: 0.000975, 8: 0.0003})
+    assert read(branch, 8).manifest.progress["adam_steps"] == 8
+    assert "b_text_document" in second.stdout
+    assert saved(branch) == [6, 8] and contents(trunk) == before
+
+
+def test_fine_tuning_takes_only_the_weights_and_only_once(trunk, tmp_path):
+    other = f"{SMALL} --data-path b_text_document --lr 0.001 --train-iters 4"
+    commands = {
+        "finetune": f"{other} --finetune --no-load-optim --load {trunk[0]}",
+        "pretrained": f"{other} --pretrained-checkpoint {trunk[0]} --load {tmp_path}/pretrained",
+    }
+    for name, command in commands.items():
+        flags = f"{command} --save {tmp_path / name} --exit-interval 3"
+        first, second = train(flags).succeeded(), train(flags).succeeded()
+        assert first.figures("consumed samples") == {1: 4, 2: 8, 3: 12}
+        assert first.losses[1] < trunk[1].losses[1] - 0.1
+        assert list(second.losses) == [4]
+    assert_same_state(*(read(tmp_path / name, 4) for name in commands))
+
+
+@pytest.mark.parametrize(
+    "load", ["", "--load {empty}", "--load {trunk}", "--load {run} --finetune"]
+)
+def test_a_save_folder_that_holds_another_run_is_left_alone(finished, trunk, tmp_path, load):
+    before, load = contents(finished), load.format(empty=tmp_path, trunk=trunk[0], run=finished)
+    train(f"{SMALL} --save {finished} {load}").refused("another run's", f"--load {finished}")
+    assert contents(finished) == before
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--exit-on-missing-checkpoint", "--finetune", "--ckpt-step 3", "--pretrained-checkpoint no"],
+)
+def test_a_flag_that_needs_a_checkpoint_is_refused_without_one(tmp_path, flag):
+    train(f"{SMALL} {at(tmp_path)} {flag}").refused(flag.split()[0], "holds no checkpoint")
+
+
+def test_a_mistyped_load_and_flags_that_need_a_save_are_reported(tmp_path):
+    run = train(f"{SMALL} --load {tmp_path}/typo --async-save --train-iters 1").succeeded()
+    assert "typo holds no checkpoint, so this is a new run" in run.stdout
+    assert "--async-save has no effect without --save" in run.stdout
+
+
+def test_a_folder_that_megatron_wrote_is_refused_and_left_untouched(tmp_path):
+    (tmp_path / "iter_0000010/mp_rank_00").mkdir(parents=True)
+    (tmp_path / "iter_0000010/mp_rank_00/model_optim_rng.pt").write_bytes(b"a pickle")
+    (tmp_path / TRACKER).write_text("10")
+    before = contents(tmp_path)
+    train(f"{SMALL} {at(tmp_path)}").refused("Megatron-LM", "--init-from-hf")
+    assert contents(tmp_path) == before
