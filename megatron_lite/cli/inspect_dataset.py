@@ -1,22 +1,30 @@
-"""Describe datasets: their counts, lengths and splits, one document, and whether they are whole."""
+"""Describe datasets: their counts, lengths and splits, one document, and whether they are whole.
 
+With --load and --iteration, show the samples that a step of that run trained on.
+"""
+
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from megatron_lite.arguments.parser import foreign_flags, parse
+from megatron_lite.checkpoint.folder import RunFolder
+from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.cli.command import command
 from megatron_lite.config.data import DEFAULT_SPLIT, SPLITS, split_bounds
-from megatron_lite.config.flag import REQUIRED, build, flag, flags_of
+from megatron_lite.config.flag import build, flag, flags_of
 from megatron_lite.config.tokenizer import NO_EFFECT, REFUSED, TokenizerConfig
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.paths import parse_blend
 from megatron_lite.data.plan import sequences_of
-from megatron_lite.data.sources import check_tokens
+from megatron_lite.data.replay import positions_of, reopen
+from megatron_lite.data.sources import FlatSource, Source, check_tokens
 from megatron_lite.messages import UserError, log
-from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer, restore_tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
 
 _CHUNK = 1 << 24
@@ -26,13 +34,18 @@ _CHUNK = 1 << 24
 class InspectConfig:
     """Inspection."""
 
-    data_path: tuple[str, ...] = flag(REQUIRED, "the prefix of each dataset, or a blend")
+    data_path: tuple[str, ...] = flag(
+        (), "the prefix of each dataset, or a blend; with --load, those that have moved"
+    )
     split: str = flag(DEFAULT_SPLIT, "the split whose sizes to show")
     seq_length: int = flag(1024, "the length at which to count samples", at_least=1)
     document: int = flag(0, "the number of the document to show", at_least=0)
-    max_tokens: int = flag(100, "how much of that document to show", at_least=1)
+    max_tokens: int = flag(0, "of a document to show (default 100; all with --load)", at_least=1)
     quick: bool = flag(False, "check the index, but do not read every token")
     mmap_bin_files: bool = flag(True, "use plain reads", names=["--no-mmap-bin-files"])
+    load: Path | None = flag(None, "the folder of a run's checkpoints")
+    iteration: int | None = flag(None, "the step to show, numbered as in the log", at_least=1)
+    data_cache_path: Path | None = flag(None, "that run's own flag, to use its indexes")
 
 
 @command
@@ -40,8 +53,14 @@ def main(argv: Sequence[str]) -> None:
     foreign = foreign_flags(NO_EFFECT, REFUSED)
     given = parse(argv, __doc__, [InspectConfig, TokenizerConfig], foreign)
     config = build(InspectConfig, given)
-    bounds = split_bounds(config.split)
     names_a_tokenizer = any(item.name in given for item in flags_of(TokenizerConfig))
+    if config.load and config.iteration:
+        if names_a_tokenizer or given.keys() & {"split", "seq_length", "document", "quick"}:
+            log.warning("flags that describe a dataset or tokenizer have no effect with --load")
+        return _show_step(config.load, config.iteration, config)
+    if config.load or config.iteration or not config.data_path:
+        raise UserError("give --data-path for a dataset, or --load and --iteration for a step")
+    bounds = split_bounds(config.split)
     named = build_tokenizer(build(TokenizerConfig, given)) if names_a_tokenizer else None
     for prefix in parse_blend(list(config.data_path), "--data-path")[0]:
         dataset = IndexedDataset(prefix, config.mmap_bin_files)
@@ -60,6 +79,43 @@ def main(argv: Sequence[str]) -> None:
             log.info("  check: the index is whole; the tokens were not read")
         else:
             log.info("  check: %s", _scan(dataset, known.vocab_size if known else None))
+
+
+def _show_step(load: Path, iteration: int, config: InspectConfig) -> None:
+    run = RunFolder(load)
+    if not (candidates := run.candidates()):
+        raise UserError(f"--load {load} holds no checkpoint; give the --save folder of a run")
+    checkpoint = Checkpoint.read(run.of(candidates[0]))
+    manifest = checkpoint.manifest
+    tokenizer = restore_tokenizer(manifest.tokenizer, checkpoint.folder)
+    positions = positions_of(manifest.data, iteration)
+    moved = parse_blend(list(config.data_path), "--data-path")[0]
+    mmap, cache = config.mmap_bin_files, config.data_cache_path
+    samples = reopen(manifest.data, positions[0], tokenizer, moved, mmap, cache)
+    if iteration > checkpoint.iteration:
+        message = "%s is the newest checkpoint, so this is what its run was going to read"
+        log.warning(message, checkpoint.folder)
+    log.info(
+        "iteration %d: samples %d to %d, which --iterations-to-skip %d passes over",
+        *(iteration, positions[0], positions[-1], iteration - 1),
+    )
+    for position in positions:
+        source, pieces = samples.locate(position)
+        log.info("sample %d, from %s", position, source.name)
+        for sequence, start, count in (piece for piece in pieces if piece[2]):
+            ids = source.read(sequence, start, min(count, config.max_tokens or count))
+            check_tokens(ids, source.name, tokenizer.vocab_size)
+            text = tokenizer.decode(ids.astype(np.int64).tolist())
+            log.info("  %s: %r", _place(source, sequence, start, count), text)
+
+
+def _place(source: Source, sequence: int, start: int, count: int) -> str:
+    number = sequence
+    if isinstance(source, IndexedDataset):  # where a document may be several sequences
+        number = bisect_right(source.documents, sequence) - 1
+        start += int(source.lengths[source.documents[number] : sequence].sum(dtype=np.int64))
+    tokens = f"tokens {start} to {start + count - 1}"
+    return tokens if isinstance(source, FlatSource) else f"document {number}, {tokens}"
 
 
 def _counts(dataset: IndexedDataset) -> Iterator[str]:
@@ -97,7 +153,7 @@ def _document(dataset: IndexedDataset, config: InspectConfig, tokenizer: Tokeniz
     first, last = dataset.documents[number : number + 2]
     length = int(dataset.lengths[first:last].sum(dtype=np.int64))
     offset = int(dataset.offsets[first]) if length else 0
-    ids = dataset.read_at(offset, min(length, config.max_tokens)).astype(np.int64)
+    ids = dataset.read_at(offset, min(length, config.max_tokens or 100)).astype(np.int64)
     head = f"document {number}, {len(ids):,} of its {length:,} tokens"
     if tokenizer is None:
         return f"{head} (give the tokenizer's flags to see text): {ids.tolist()}"

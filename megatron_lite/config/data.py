@@ -29,7 +29,16 @@ class DataConfig:
     per_split_data_args_path: Path | None = flag(
         None, 'a JSON file that gives a dataset or blend for "train", "valid" and "test"'
     )
+    data_dir: Path | None = flag(
+        None, "a folder with nanoGPT's train.bin and val.bin; it needs no tokenizer flags"
+    )
     mock_data: bool = flag(False, "train on made-up documents that count upwards")
+    multiple_validation_sets: bool = flag(
+        False, "give each dataset of the validation blend a loss of its own"
+    )
+    full_validation: bool = flag(
+        False, "validate on every validation sample once, in place of --eval-iters batches"
+    )
     data_cache_path: Path | None = flag(
         None, "the folder for the sample order (default: index-cache beside the first dataset)"
     )
@@ -43,18 +52,19 @@ class DataConfig:
     )
 
     def __post_init__(self) -> None:
-        per_split = [f"--{name}-data-path" for name in SPLITS if getattr(self, f"{name}_data_path")]
-        others = ("data_path", "data_args_path", "per_split_data_args_path", "mock_data")
-        given = [f"--{name.replace('_', '-')}" for name in others if getattr(self, name)]
-        given += per_split[:1]
-        if not given:
+        if len(self.given) > 1:
             raise UserError(
-                "no data was given; add --data-path with the prefix of a .bin and .idx pair "
-                "from tools/preprocess_data.py, or --mock-data for a trial"
+                f"{' and '.join(self.given)} each say which data to read; give only one"
             )
-        if len(given) > 1:
-            raise UserError(f"{' and '.join(given)} each say which data to read; give only one")
         split_bounds(self.split or DEFAULT_SPLIT)
+
+    @property
+    def given(self) -> list[str]:
+        """The flags that say which data to read."""
+        per_split = [f"{name}_data_path" for name in SPLITS if getattr(self, f"{name}_data_path")]
+        whole = ["data_path", "data_args_path", "per_split_data_args_path", "data_dir", "mock_data"]
+        names = [name for name in whole if getattr(self, name)] + per_split[:1]
+        return [f"--{name.replace('_', '-')}" for name in names]
 
 
 def split_bounds(text: str) -> list[float]:

@@ -1,5 +1,6 @@
 """A run's batches and length."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megatron_lite.config.flag import REQUIRED, at_most_one, derive, flag
@@ -26,8 +27,8 @@ class TrainingConfig:
     eval_interval: int = flag(1000, "steps between validations", at_least=1)
     eval_iters: int = flag(100, "global batches in an evaluation; 0 for none", at_least=0)
     skip_train: bool = flag(False, "only evaluate")
-    phase_transition_iterations: str = flag(
-        "", "steps, as in 100,250, at which to save and exit; the next start may name a new blend"
+    phase_transition_iterations: tuple[str, ...] = flag(
+        (), "steps, as in 100,250, at which to save and exit; the next start may name a new blend"
     )
     iterations_to_skip: tuple[int, ...] = flag(
         (), "use up, without training on it, the batch that follows each of these steps", at_least=0
@@ -43,6 +44,7 @@ class TrainingConfig:
         at_most_one(self, "train_iters", "train_samples")
         if self.train_iters is None and self.train_samples is None and not self.skip_train:
             raise UserError("give the length of the run, with --train-iters or --train-samples")
+        parse_transitions(self.phase_transition_iterations)
         derive(self, "global_batch_size", self._at_once)
         self._require_whole_microbatches("--global-batch-size", self.global_batch_size)
         first, increment, _ = self._ramp
@@ -60,21 +62,32 @@ class TrainingConfig:
             return full
         return first + increment * int(consumed / (length / ((full - first) / increment)))
 
-    def end(self, iteration: int = 0, consumed: int = 0) -> tuple[int, int]:
-        """The last step and the samples used by then, from a point reached with any batch size."""
+    def stretches(
+        self, iteration: int = 0, consumed: int = 0, until: int | None = None
+    ) -> list[tuple[int, int, int]]:
+        """(steps done, samples used, batch size) at each change of size; size 0 marks the end."""
+        changes: list[tuple[int, int, int]] = []
         while True:
             size = self.batch_size_at(consumed)
+            steps = (self.train_iters or 0) - iteration
             if self.train_samples:
-                steps = max(0, self.train_samples - consumed) // size
-            else:
-                steps = max(0, (self.train_iters or 0) - iteration)
-            if size == self.global_batch_size or not steps:
-                return iteration + steps, consumed + steps * size
-            iteration, consumed = iteration + 1, consumed + size
+                steps = (self.train_samples - consumed) // size
+            if until is not None:
+                steps = min(steps, until - iteration)
+            if steps <= 0:
+                return [*changes, (iteration, consumed, 0)]
+            if not changes or changes[-1][2] != size:
+                changes.append((iteration, consumed, size))
+            steps = steps if size == self.global_batch_size else 1
+            iteration, consumed = iteration + steps, consumed + steps * size
+
+    def end(self, iteration: int = 0, consumed: int = 0) -> tuple[int, int]:
+        """The last step and the samples used by then, from a point reached with any batch size."""
+        return self.stretches(iteration, consumed)[-1][:2]
 
     @property
     def transitions(self) -> list[int]:
-        return sorted(int(step) for step in self.phase_transition_iterations.split(",") if step)
+        return parse_transitions(self.phase_transition_iterations)
 
     @property
     def planned_samples(self) -> int:
@@ -102,6 +115,19 @@ class TrainingConfig:
                 f"{self.data_ranks} data ranks; use {f'{lower} or ' if lower else ''}"
                 f"{lower + self._at_once}"
             )
+
+
+def parse_transitions(words: Sequence[str]) -> list[int]:
+    try:
+        steps = sorted({int(step) for step in " ".join(words).replace(",", " ").split()})
+    except ValueError:
+        steps = []
+    if words and min(steps, default=0) < 1:
+        raise UserError(
+            f"--phase-transition-iterations {' '.join(words)} is not a list of steps; give whole "
+            "numbers from 1 up, as in 100,250"
+        )
+    return steps
 
 
 @dataclass(frozen=True, kw_only=True)

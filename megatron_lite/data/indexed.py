@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from megatron_lite.data.mapping import MappingRefused, map_file, map_or_read
+from megatron_lite.data.mapping import map_or_read, map_tokens
 from megatron_lite.messages import UserError
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -73,13 +73,7 @@ class IndexedDataset:
             self.size = int(self.offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize
         self._check_size(self.bin_path.stat().st_size)
         self.tokens = self.size // self.dtype.itemsize
-        try:
-            self._bytes = map_file(self.bin_path) if mmap else None
-        except MappingRefused as error:
-            raise UserError(
-                f"{self.bin_path} cannot be mapped into memory ({error.strerror}); "
-                "add --no-mmap-bin-files"
-            ) from None
+        self._bytes = map_tokens(self.bin_path) if mmap else None
 
     def read(self, sequence: int, start: int = 0, count: int | None = None) -> np.ndarray:
         """`count` tokens of a sequence from its token `start`; by default, all the rest."""

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_lite.messages import UserError
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -36,6 +38,15 @@ def map_file(path: Path) -> np.ndarray:
     # Not at exit: a thread that reads ahead may still be using the pages.
     weakref.finalize(pages, _libc.munmap, address, size).atexit = False
     return np.frombuffer(memoryview(pages).toreadonly(), np.uint8)
+
+
+def map_tokens(path: Path) -> np.ndarray:
+    try:
+        return map_file(path)
+    except MappingRefused as error:
+        raise UserError(
+            f"{path} cannot be mapped into memory ({error.strerror}); add --no-mmap-bin-files"
+        ) from None
 
 
 def map_or_read(path: Path) -> np.ndarray:

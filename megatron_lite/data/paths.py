@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_lite.config.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
@@ -17,9 +17,30 @@ class Selection:
     prefixes: list[str]
     weights: list[float] | None = None
     bounds: list[float] | None = None
+    kind: str = "indexed"  # or flat, or mock
+    once: bool = False  # each sample exactly once, whatever number is asked
 
 
 def select(config: DataConfig) -> dict[str, Selection]:
+    """By split. Several validation sets are named valid-0, valid-1 and so on."""
+    selections = _select_splits(config)
+    if config.multiple_validation_sets or config.full_validation:
+        valid = selections["valid"]
+        if valid.weights and not valid.bounds:
+            log.warning("the weights of %s have no effect, as nothing is blended", valid.flag)
+        selections["valid"] = valid = replace(valid, weights=None, once=config.full_validation)
+        if config.multiple_validation_sets and valid.prefixes:
+            del selections["valid"]
+            for number, prefix in enumerate(valid.prefixes):
+                selections[f"valid-{number}"] = replace(valid, prefixes=[prefix])
+    return selections
+
+
+def split_of(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def _select_splits(config: DataConfig) -> dict[str, Selection]:
     if config.data_path or config.data_args_path:
         file = config.data_args_path
         flag = f"--data-args-path {file}" if file else "--data-path"
@@ -29,7 +50,13 @@ def select(config: DataConfig) -> dict[str, Selection]:
     if config.split:
         log.warning("--split has no effect here: it cuts only --data-path and --data-args-path")
     if config.mock_data:
-        return dict.fromkeys(SPLITS, Selection("--mock-data", [""], None, split_bounds("1,1,1")))
+        mock = Selection("--mock-data", [""], None, split_bounds("1,1,1"), "mock")
+        return dict.fromkeys(SPLITS, mock)
+    if config.data_dir:
+        return {
+            name: Selection("--data-dir", [str(config.data_dir / file)], kind="flat")
+            for name, file in {"train": "train.bin", "valid": "val.bin"}.items()
+        }
     if file := config.per_split_data_args_path:
         given = {f'"{name}" in {file}': words for name, words in _read_per_split(file).items()}
     else:

@@ -1,18 +1,21 @@
 """Deciding what a split reads: each source's sequences, weight and planned number of samples.
 
 A plan fixes the sample at every position, however many are read. A checkpoint stores it, and a
-resumed run follows the stored one.
+resumed run follows the stored one. Each phase of training has a plan of its own, in which a source
+that was read before keeps its order and its place in it.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from megatron_lite.data.paths import Selection
 from megatron_lite.data.sources import Source
+from megatron_lite.messages import UserError
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Share:
     tokens: int
     weight: float = 1.0
     planned: int = 0  # the number of samples that its order is shuffled for
+    used: int = 0  # the samples of that order that earlier phases took
+    taken: int = 0  # and that this phase had taken when it was saved
 
 
 @dataclass(frozen=True)
@@ -34,19 +39,25 @@ class Plan:
     seq_length: int
     bounds: list[float] | None  # of --split
     sources: list[Share]
+    kind: str
+    once: bool
+    iteration: int = 0  # the steps before its phase
+    begins: int = 0  # and the samples
+    ends: int = 0  # the position up to which this start may read
+
+    @property
+    def position(self) -> int:
+        return self.begins + sum(share.taken for share in self.sources)
 
     def state(self, taken: Sequence[int]) -> dict[str, Any]:
+        path_of: Callable[[str], str] = str if self.kind == "mock" else os.path.abspath
         pairs = zip(self.sources, taken, strict=True)
-        sources = [vars(share) | {"position": position} for share, position in pairs]
-        return vars(self) | {"sources": sources, "position": sum(taken)}
+        shares = [replace(share, name=path_of(share.name), taken=n) for share, n in pairs]
+        return asdict(replace(self, sources=shares))
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Plan":
-        sources = [
-            Share(**{key: value for key, value in source.items() if key != "position"})
-            for source in state["sources"]
-        ]
-        return cls(state["seed"], state["seq_length"], state["bounds"], sources)
+    def from_state(cls, state: dict[str, Any]) -> "Plan":
+        return replace(cls(**state), sources=[Share(**share) for share in state["sources"]])
 
 
 def sequences_of(count: int, bounds: Sequence[float] | None, part: int) -> tuple[int, int]:
@@ -64,7 +75,7 @@ def weigh(
     shares: Sequence[Share], selection: Selection, samples: int, seq_length: int, surplus: float
 ) -> tuple[list[Share], list[Share]]:
     """The shares with their weights and planned samples, and those too small to give a sample."""
-    by_size = selection.weights is None and len(shares) > 1
+    by_size = selection.once or (selection.weights is None and len(shares) > 1)
     sizes = [(share.tokens - 1) // seq_length for share in shares]
     given = selection.weights or (sizes if by_size else [1.0])
     usable = [n for n, share in enumerate(shares) if share.tokens and given[n] > 0]
@@ -108,10 +119,29 @@ def difference(saved: Plan, new: Plan) -> str | None:
     return None
 
 
-def follow(saved: Plan, new: Plan) -> Plan:
+def follow(saved: Plan, names: Sequence[str]) -> Plan:
     """The saved plan, under the names that its files have now."""
-    pairs = zip(saved.sources, new.sources, strict=True)
-    return replace(saved, sources=[replace(old, name=now.name) for old, now in pairs])
+    pairs = zip(saved.sources, names, strict=True)
+    return replace(saved, sources=[replace(old, name=name, taken=0) for old, name in pairs])
+
+
+def carry_on(history: Sequence[Plan], new: Plan) -> Plan:
+    """The plan of a new phase, with each source where the earlier phases left it."""
+    latest = {old.fingerprint: (phase, old) for phase in history for old in phase.sources}
+
+    def go_on(share: Share) -> Share:
+        if share.fingerprint not in latest:
+            return share
+        phase, old = latest[share.fingerprint]
+        then = replace(phase, sources=[replace(old, weight=share.weight)])
+        if change := difference(then, replace(new, sources=[share])):
+            raise UserError(
+                f"{share.name} was read in an earlier phase, and cannot go on where it stopped: "
+                f"{change}; restore that, or leave the dataset out"
+            )
+        return replace(share, planned=old.planned, used=old.used + old.taken)
+
+    return replace(new, begins=history[-1].position, sources=list(map(go_on, new.sources)))
 
 
 def _percentages(bounds: Sequence[float] | None) -> str:

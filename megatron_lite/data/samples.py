@@ -1,7 +1,7 @@
 """One split's samples: the indexes that its plan calls for, and reading by position."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -18,22 +18,20 @@ _SMALL_ORDER_BYTES, _SMALL_BLEND = 1 << 25, 100_000
 
 
 class Samples:
-    """Positions 0 to `len(self)` of a split. Nothing changes once built, so threads may read."""
+    """Positions `plan.begins` to `plan.ends` of a split. Nothing changes, so threads may read."""
 
     def __init__(
         self,
         name: str,
         plan: Plan,
-        size: int,
         sources: Mapping[str, Source],
         vocab_size: int,
-        folders: Sequence[Path],
-        keep_small: bool,
+        cache_path: Path | None,
     ) -> None:
-        self.name, self.plan, self._size, self._vocab_size = name, plan, size, vocab_size
+        self.name, self.plan, self._size, self._vocab_size = name, plan, plan.ends, vocab_size
         self._sources = [sources[share.name] for share in plan.sources]
-        self._folders, self._keep_small = folders, keep_small
-        self._check_memory(4 * size)
+        self._folders, self._keep_small = _cache_folders(plan, cache_path), cache_path is not None
+        self._check_memory(4 * plan.ends)
         self.blend = self._open_blend() if len(plan.sources) > 1 else OneSource()
         self._orders = self._open_orders()
 
@@ -52,28 +50,33 @@ class Samples:
 
     def locate(self, position: int) -> tuple[Source, list[tuple[int, int, int]]]:
         """A sample's source, and (sequence, first token, count) for each of its parts."""
-        if not 0 <= position < self._size:
+        if not self.plan.begins <= position < self._size:
             raise IndexError(f"{self.name} sample {position} of {self._size}")
-        number, taken = self.blend.locate(position)
-        first = self.plan.sources[number].first
-        pieces = self._orders[number].pieces(taken, self.plan.seq_length)
-        return self._sources[number], [(first + n, start, count) for n, start, count in pieces]
+        number, taken = self.blend.locate(position - self.plan.begins)
+        share = self.plan.sources[number]
+        pieces = self._orders[number].pieces(share.used + taken, self.plan.seq_length)
+        return self._sources[number], [(share.first + n, at, count) for n, at, count in pieces]
+
+    def taken(self, position: int) -> list[int]:
+        """The samples that each source has given in this phase, before a position."""
+        return self.blend.taken(position - self.plan.begins)
 
     def _open_blend(self) -> Blend:
         weights = [share.weight for share in self.plan.sources]
+        size = self._size - self.plan.begins
         arrays = cached(
-            self._folders if self._keep_small or self._size > _SMALL_BLEND else [],
+            self._folders if self._keep_small or size > _SMALL_BLEND else [],
             f"the {self.name} blend",
-            ["blend", weights, self._size],
-            lambda progress: build_blend(np.array(weights), self._size, progress),
+            ["blend", weights, size],
+            lambda progress: build_blend(np.array(weights), size, progress),
         )
         return Blend(*arrays)
 
     def _open_orders(self) -> list[Order]:
         plan, shares = self.plan, self.plan.sources
         epochs = [
-            count_epochs(share.tokens, plan.seq_length, share.planned, needed)
-            for share, needed in zip(shares, self.blend.taken(self._size), strict=True)
+            count_epochs(share.tokens, plan.seq_length, share.planned, share.used + needed)
+            for share, needed in zip(shares, self.taken(self._size), strict=True)
         ]
         sizes = [order_bytes(s.last - s.first, e) for s, e in zip(shares, epochs, strict=True)]
         self._check_memory(max(sizes))
@@ -104,3 +107,10 @@ class Samples:
                 f"the order of {self._size:,} {self.name} samples needs {size / 1e9:,.0f} GB, and "
                 f"this machine has {memory / 1e9:,.0f} GB of memory; lower {flags}"
             )
+
+
+def _cache_folders(plan: Plan, given: Path | None) -> list[Path]:
+    """Where to keep indexes, best first."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    beside = None if plan.kind == "mock" else Path(plan.sources[0].name).parent / "index-cache"
+    return [*filter(None, [given or beside]), home / "megatron_lite" / "index-cache"]

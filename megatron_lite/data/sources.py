@@ -1,17 +1,22 @@
 """What training reads from: sequences of tokens with a name and a fingerprint, of any kind."""
 
 import hashlib
+import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from megatron_lite.data.indexed import REMAKE, IndexedDataset
+from megatron_lite.data.mapping import map_tokens
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer
+from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
-# Checkpoints hold fingerprints, so a change here needs a new version of the stored state.
+FLAT_DTYPE = np.dtype("<u2")
+# Checkpoints hold fingerprints, so a change here needs a new version of their format.
 _WHOLE, _PROBES, _PROBE = 1 << 21, 16, 1 << 13
 
 
@@ -23,8 +28,16 @@ class Source(Protocol):
     def read(self, sequence: int, start: int, count: int) -> np.ndarray: ...
 
 
+def open_source(kind: str, name: str, tokenizer: Tokenizer, seq_length: int, mmap: bool) -> Source:
+    if kind == "mock":
+        return MockSource(tokenizer.vocab_size, tokenizer.eod)
+    if kind == "flat":
+        return FlatSource(Path(name), tokenizer, seq_length, mmap)
+    return IndexedSource(name, tokenizer, mmap)
+
+
 class IndexedSource(IndexedDataset):
-    """A .bin and .idx pair. Its fingerprint covers every length, and the tokens that are probed."""
+    """A .bin and .idx pair."""
 
     def __init__(self, prefix: str, tokenizer: Tokenizer, mmap: bool = True) -> None:
         super().__init__(prefix, mmap)
@@ -32,14 +45,39 @@ class IndexedSource(IndexedDataset):
         self.name = self.prefix
         if self.lengths.min(initial=0) < 0 or self.lengths.sum(dtype=np.int64) != self.tokens:
             raise UserError(f"{self.idx_path} is damaged: its lengths do not add up; {REMAKE}")
-        digest = hashlib.sha256(self.lengths.data)
-        with self.bin_path.open("rb") as file:  # a map would read far around each probe
-            for start, count in probes(self.tokens):
-                file.seek(start * self.dtype.itemsize)
-                probed = file.read(count * self.dtype.itemsize)
-                check_tokens(np.frombuffer(probed, self.dtype), self.name, tokenizer.vocab_size)
-                digest.update(probed)
-        self.fingerprint = digest.hexdigest()[:32]
+        self.fingerprint = _fingerprint(
+            self.bin_path, self.dtype, self.lengths, self.name, tokenizer.vocab_size
+        )
+
+
+class FlatSource:
+    """nanoGPT's train.bin or val.bin: one sequence of uint16, with no index.
+
+    An epoch begins where the last ended. Leaving off a few last tokens, so that the length shares
+    no factor with `seq_length`, makes each epoch cut its windows at another offset.
+    """
+
+    def __init__(self, path: Path, tokenizer: Tokenizer, seq_length: int, mmap: bool) -> None:
+        remake = "copy it again, or make the folder with tools/prepare_text.py"
+        if not path.is_file():
+            raise UserError(f"{path} does not exist; check --data-dir, {remake}")
+        with path.open("rb") as file:
+            refuse_lfs_pointer(file.read(64), path)
+        count, odd = divmod(path.stat().st_size, FLAT_DTYPE.itemsize)
+        if odd:
+            raise UserError(f"{path} ends in the middle of a 16-bit token; {remake}")
+        self.name, self.lengths = str(path), np.array([count], "<i8")
+        self.fingerprint = _fingerprint(
+            path, FLAT_DTYPE, self.lengths, self.name, tokenizer.vocab_size
+        )
+        while self.lengths[0] and math.gcd(self.lengths[0], seq_length) > 1:
+            self.lengths -= 1
+        self._tokens = map_tokens(path).view(FLAT_DTYPE) if mmap else None
+
+    def read(self, sequence: int, start: int, count: int) -> np.ndarray:
+        if self._tokens is None:
+            return np.fromfile(self.name, FLAT_DTYPE, count, offset=start * FLAT_DTYPE.itemsize)
+        return self._tokens[start : start + count]
 
 
 class MockSource:
@@ -56,6 +94,18 @@ class MockSource:
         if start + count == self.lengths[sequence]:
             tokens[-1:] = self._eod
         return tokens
+
+
+def _fingerprint(path: Path, dtype: np.dtype, lengths: np.ndarray, name: str, limit: int) -> str:
+    """Of every length, and of the tokens that are probed, whose ids are checked on the way."""
+    digest = hashlib.sha256(lengths.data)
+    with path.open("rb") as file:  # a map would read far around each probe
+        for start, count in probes(path.stat().st_size // dtype.itemsize):
+            file.seek(start * dtype.itemsize)
+            probed = file.read(count * dtype.itemsize)
+            check_tokens(np.frombuffer(probed, dtype), name, limit)
+            digest.update(probed)
+    return digest.hexdigest()[:32]
 
 
 def probes(size: int) -> Iterator[tuple[int, int]]:

@@ -9,6 +9,7 @@ from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.base import PATH_FIELDS, Tokenizer
 from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer
+from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
@@ -23,6 +24,7 @@ _KINDS: dict[str, type[Tokenizer]] = {
     "Llama2Tokenizer": SentencePieceTokenizer,
     "TikTokenizer": TikTokenizer,
     "NullTokenizer": NullTokenizer,
+    "CharacterTokenizer": CharacterTokenizer,  # not a --tokenizer-type: --data-dir brings it
 }
 
 

@@ -88,7 +88,7 @@ def read_meta(path: Path) -> tuple[int, list[str] | None]:
         size = meta["vocab_size"] if "vocab_size" in meta else len(meta["itos"])
         if not isinstance(size, int) or not 1 < size <= MOST_TOKENS:
             raise ValueError(f"vocab_size is not from 2 to {MOST_TOKENS:,}")
-        tokens = [meta["itos"][n] for n in range(size)] if "itos" in meta else [None]
+        tokens = [meta["itos"][n] for n in range(size)] if "itos" in meta else [""]
     except Exception as error:  # a damaged pickle can raise anything
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:120]
         raise UserError(

@@ -59,7 +59,7 @@ class Batches:
         numbers = numbers[:, self._groups.data_rank]  # [microbatches, b]
         # Only the last batch of a full pass goes past the end; that part has no weight.
         exists = numbers < len(self._samples)
-        rows = self._samples.read((numbers * exists).flat).reshape(*numbers.shape, -1)
+        rows = self._samples.read((numbers * exists).ravel()).reshape(*numbers.shape, -1)
         tokens, labels = rows[..., :-1], rows[..., 1:]  # [microbatches, b, s]
         counted = exists[..., None] & (labels != (-1 if self._pad is None else self._pad))
         if config.eod_mask_loss:
@@ -67,7 +67,7 @@ class Batches:
         positions = np.broadcast_to(np.arange(config.seq_length), tokens.shape)
         begins_document = np.roll(tokens == self._eod, 1, -1)
         starts = np.maximum.accumulate(positions * begins_document, -1)
-        keys = [_hash(config.seed, number) - 2**31 for number in numbers.flat]
+        keys = [_hash(config.seed, number) - 2**31 for number in numbers.ravel().tolist()]
         batch = {
             "tokens": tokens.swapaxes(1, 2),
             "positions": (positions - starts * config.reset_position_ids).swapaxes(1, 2),

@@ -1,28 +1,68 @@
-"""Opening the data for the samples that this run will ask of it. No torch here."""
+"""Opening the data for the samples that this start will ask of it. No torch here."""
 
+from dataclasses import replace
+
+from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.config.run import parse_transitions
 from megatron_lite.data.datasets import Datasets, open_datasets
+from megatron_lite.messages import UserError
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 
 
 def open_data(settings: Settings, progress: Progress, resumed: Checkpoint | None) -> Datasets:
-    config = settings.training
-    last, consumed = config.end(progress.iteration, progress.consumed_samples)
+    config, now = settings.training, progress.iteration
+    resumed = None if config.skip_train else resumed
+    last, consumed = config.end(now, progress.consumed_samples)
+    transition = next((step for step in config.transitions if now < step < last), None)
+    stretches = config.stretches(now, progress.consumed_samples, transition)
     evaluation, interval = config.eval_iters * config.global_batch_size, config.eval_interval
-    evaluations_left = last // interval - progress.iteration // interval + 1
+    evaluations_left = last // interval - now // interval + 1
     samples = {
-        "train": max(config.planned_samples, consumed),
+        "train": stretches[-1][1] if transition else max(config.planned_samples, consumed),
         "valid": evaluation and progress.consumed_valid_samples + evaluations_left * evaluation,
         "test": evaluation,
     }
     if config.skip_train:
         samples = {"train": 0, "valid": evaluation, "test": evaluation}
-    return open_datasets(
+    elif transition and not settings.checkpoint.save and not settings.preview.build_indexes_only:
+        raise UserError(
+            f"--phase-transition-iterations ends this start at iteration {transition}, and the "
+            "next phase needs a checkpoint to begin from; add --save"
+        )
+    if resumed:
+        _check_past_transitions(config.transitions, resumed)
+    datasets = open_datasets(
         settings.data,
         settings.tokenizer,
         seq_length=config.seq_length,
         seed=config.seed,
         samples=samples,
-        saved=resumed.manifest.data if resumed and not config.skip_train else None,
+        saved=resumed.manifest.data if resumed else None,
+        iteration=now,
+        at_transition=bool(resumed) and now in config.transitions,
     )
+    # Which samples each step took, and will take, for tools/inspect_dataset.py.
+    past = [each for each in datasets.saved.get("stretches", []) if each[0] < now]
+    return replace(datasets, saved={**datasets.saved, "stretches": past + stretches})
+
+
+def _check_past_transitions(transitions: list[int], resumed: Checkpoint) -> None:
+    """A transition behind the checkpoint must be one that the run has made."""
+    manifest = resumed.manifest
+    made = parse_transitions(manifest.flags.get("phase_transition_iterations", ()))
+    made += [phase["iteration"] for phase in manifest.data["train"]]
+    for step in transitions:
+        if step < resumed.iteration and step not in made:
+            held = sorted(RunFolder(resumed.folder.parent).iterations())
+            remedy = (
+                f"add --ckpt-step {step} to go back there"
+                if step in held
+                else f"it has no checkpoint there, only at {', '.join(map(str, held))}; give one "
+                "of those, with --ckpt-step if it is not the newest"
+            )
+            raise UserError(
+                f"--phase-transition-iterations has {step}, but {resumed.folder.parent} reached "
+                f"iteration {resumed.iteration} without that transition; {remedy}"
+            )

@@ -1,4 +1,4 @@
-"""Validation and test loss: the mean over the tokens of `--eval-iters` global batches."""
+"""Validation and test loss: the mean over the tokens of `--eval-iters` batches, or of all."""
 
 import torch
 
@@ -16,35 +16,40 @@ class Evaluator:
         self, settings: Settings, model: GPTModel, datasets: Datasets, reporter: Reporter
     ) -> None:
         self._config, self._model, self._reporter = settings.training, model, reporter
-        self._valid, self._test = (
-            samples and Batches(samples, settings.training, settings.tokenizer, model.groups)
-            for samples in (datasets.valid, datasets.test)
-        )
+        self._count = self._config.eval_iters * self._config.global_batch_size
+        self._whole = {name: len(each) for name, each in datasets.splits.items() if each.plan.once}
+        self._batches = {
+            name: Batches(samples, settings.training, settings.tokenizer, model.groups)
+            for name, samples in datasets.splits.items()
+            if name != "train"
+        }
 
     def is_due(self, iteration: int) -> bool:
-        return bool(self._valid) and iteration % self._config.eval_interval == 0
+        return iteration % self._config.eval_interval == 0
 
     def validate(self, progress: Progress, *, is_final: bool = False) -> None:
-        """Each validation takes the next samples of its split."""
-        if self._valid:
-            loss = self._mean_loss(self._valid, progress.consumed_valid_samples)
-            progress.consumed_valid_samples += (
-                self._config.eval_iters * self._config.global_batch_size
-            )
-            self._reporter.evaluation(progress, loss, "validation" if is_final else None)
+        """Each validation takes the next samples of each of its sets, unless it takes them all."""
+        names = [name for name in self._batches if name != "test"]
+        for name in names:
+            loss = self._mean_loss(name, progress.consumed_valid_samples)
+            number = None if name == "valid" else int(name.removeprefix("valid-"))
+            self._reporter.evaluation(progress, loss, "validation" if is_final else None, number)
+        if names and not self._whole:
+            progress.consumed_valid_samples += self._count
 
     def conclude(self, progress: Progress) -> None:
         self.validate(progress, is_final=True)
-        if self._test:
-            self._reporter.evaluation(progress, self._mean_loss(self._test, 0), "test")
+        if "test" in self._batches:
+            self._reporter.evaluation(progress, self._mean_loss("test", 0), "test")
 
-    def _mean_loss(self, batches: Batches, first: int) -> float:
+    def _mean_loss(self, name: str, first: int) -> float:
         self._reporter.flush()
         groups, size = self._model.groups, self._config.global_batch_size
+        first, end = (0, self._whole[name]) if name in self._whole else (first, first + self._count)
         totals = torch.zeros(2, dtype=torch.float64, device=groups.device)
-        for start in range(first, first + self._config.eval_iters * size, size):
-            microbatches, count = batches.for_evaluation(start, size)
+        for start in range(first, end, size):
+            microbatches, count = self._batches[name].for_evaluation(start, size)
             totals += torch.stack([forward_only(self._model, microbatches), count])
         groups.world.all_reduce(totals[:1]).wait()
-        loss, count = totals.tolist()
-        return loss / max(count, 1)
+        loss, tokens = totals.tolist()
+        return loss / max(tokens, 1)

@@ -5,6 +5,7 @@ Nothing here imports torch, and every rank gets the same answer.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
@@ -25,11 +26,13 @@ from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.messages import UserError, log
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer.characters import flags_of_folder
 
 DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun for several ranks.
 
 Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
 ASSUMED_VOCABULARY = 50_257
+NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +79,16 @@ def read_settings(argv: Sequence[str], world_size: int) -> Settings:
     training = build(TrainingConfig, values | {"data_ranks": layout.data})
     schedule, data = build(ScheduleConfig, values), build(DataConfig, values)
     Schedule.of(schedule, training.global_batch_size, training.planned_samples)
-    tokenizer = _tokenizer(values, preview.dry_run)
+    if not data.given and not preview.dry_run:
+        raise UserError(
+            "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
+            "tools/preprocess_data.py, --data-dir with a nanoGPT folder, or --mock-data for a trial"
+        )
+    if data.data_dir:
+        values = _join_folder(data.data_dir, given, values, preview.dry_run)
+    # A folder that says nothing holds GPT-2's ids, and training needs no more than their number.
+    is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
+    tokenizer = _tokenizer(values, preview.dry_run or is_gpt2_folder)
     architecture = build(Architecture, {"vocabulary": tokenizer.vocab_size} | values)
     if architecture.vocabulary < tokenizer.vocab_size:
         raise UserError(
@@ -126,6 +138,23 @@ def check_fit(settings: Settings) -> None:
     if settings.parallel.sequence_parallel:
         name = "each context rank's --seq-length" if layout.context > 1 else "--seq-length"
         require_divisible(f"with --sequence-parallel, {name}", length // layout.context, *tensor)
+
+
+def _join_folder(
+    folder: Path, given: dict[str, Any], values: dict[str, Any], dry_run: bool
+) -> dict[str, Any]:
+    """The flags, with the tokenizer of `--data-dir` unless the user named one."""
+    if not dry_run and not folder.is_dir():
+        raise UserError(f"--data-dir {folder} is not a folder; tools/prepare_text.py makes one")
+    implied, named = flags_of_folder(folder), given.keys() & NAMES_A_TOKENIZER
+    if implied.get("tokenizer_type") == "CharacterTokenizer":
+        ends = given.keys() & {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
+        for name in sorted(named | ends):
+            raise UserError(
+                f"--data-dir {folder} holds characters, with a vocabulary of its own and no end "
+                f"of document; remove --{name.replace('_', '-')}"
+            )
+    return values if named or not implied else values | {"tokenizer_model": None} | implied
 
 
 def _tokenizer(values: dict[str, Any], may_assume: bool) -> Tokenizer:

@@ -1,5 +1,7 @@
 """Small datasets, and Megatron's order written as plain loops."""
 
+import json
+
 import numpy as np
 
 from megatron_lite.config.data import DataConfig
@@ -25,20 +27,35 @@ def counting(lengths, first=0):
 
 
 def load(
-    *words, train=20, valid=0, test=0, seq_length=8, seed=1, saved=None, vocab=60_000, **flags
+    *words,
+    train=20,
+    valid=0,
+    test=0,
+    seq_length=8,
+    seed=1,
+    saved=None,
+    phase=0,
+    vocab=60_000,
+    **flags,
 ):
+    """`phase` is the iteration of a transition, at which `saved` was saved."""
     config = DataConfig(data_path=tuple(map(str, words)), **flags)
     tokenizer = build_tokenizer(
         TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=vocab - 1)
     )
     samples = {"train": train, "valid": valid, "test": test}
+    start = {"saved": saved, "iteration": phase, "at_transition": bool(phase)}
     return open_datasets(
-        config, tokenizer, seq_length=seq_length, seed=seed, samples=samples, saved=saved
+        config, tokenizer, seq_length=seq_length, seed=seed, samples=samples, **start
     )
 
 
+def stored(datasets, **consumed):
+    return json.loads(json.dumps(datasets.state(consumed)))
+
+
 def rows(split):
-    return split.read(range(len(split))).tolist()
+    return split.read(range(split.plan.begins, len(split))).tolist()
 
 
 def plain_order(documents, asked, seq_length, seed):

@@ -30,7 +30,7 @@ def test_a_split_that_cannot_be_meant_is_refused(text):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({}, "no data was given"),
+        ({"data_dir": "d", "mock_data": True}, "--data-dir and --mock-data"),
         ({"data_path": ("a",), "valid_data_path": ("b",)}, "--data-path and --valid-data-path"),
         ({"data_path": ("a",), "mock_data": True}, "--data-path and --mock-data"),
         ({"data_path": ("a",), "data_args_path": "f"}, "--data-path and --data-args-path"),
@@ -51,13 +51,13 @@ def test_a_misshapen_blend_is_refused(a, b, words):
 
 def test_an_empty_test_split_warns_once_and_training_goes_on(a, notices):
     datasets = load(a, split="949,50,1", valid=4, test=4)
-    assert datasets.test is None and len(rows(datasets.valid)) == 4
+    assert "test" not in datasets.splits and len(rows(datasets.splits["valid"])) == 4
     assert len(notices) == 1 and "the test split is empty" in notices[0]
 
 
 def test_a_split_that_is_not_needed_is_not_opened(a, notices):
     datasets = load(train_data_path=(a,), test_data_path=("nowhere",))
-    assert (datasets.valid, datasets.test, notices) == (None, None, [])
+    assert (list(datasets.splits), notices) == (["train"], [])
 
 
 def test_an_empty_train_split_is_an_error(a, tmp_path):
@@ -71,15 +71,15 @@ def test_an_empty_train_split_is_an_error(a, tmp_path):
 
 def test_a_source_with_nothing_to_validate_on_is_left_out_with_a_notice(a, b, notices):
     datasets = load(1, a, 1, b, split="99,1", valid=6)
-    assert np.max(rows(datasets.valid)) < 1000
+    assert np.max(rows(datasets.splits["valid"])) < 1000
     assert len(notices) == 1 and f"valid split leaves a source out: {b}" in notices[0]
 
 
 def test_per_split_paths_use_all_of_each_dataset(a, b, notices):
     datasets = load(train_data_path=("1", a), valid_data_path=(b,), train=248, valid=9, test=2)
     assert rows(datasets.train) == rows(load(a, split="1", train=248).train)
-    assert rows(datasets.valid) == rows(load(b, split="1", train=9).train)
-    assert datasets.test is None and "--test-data-path names no dataset" in notices[0]
+    assert rows(datasets.splits["valid"]) == rows(load(b, split="1", train=9).train)
+    assert "test" not in datasets.splits and "--test-data-path names no dataset" in notices[0]
 
 
 def test_a_split_that_cuts_nothing_is_said_to_have_no_effect(a, notices):
@@ -96,7 +96,7 @@ def test_blend_files_are_read_however_they_were_saved(a, b, tmp_path, encoding):
     expected = rows(load(0.7, a, 0.3, b, split="1").train)
     assert rows(load(data_args_path=text, split="1").train) == expected
     datasets = load(per_split_data_args_path=table, valid=20)
-    assert rows(datasets.train) == rows(datasets.valid) == expected
+    assert rows(datasets.train) == rows(datasets.splits["valid"]) == expected
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_mock_documents_count_upwards_and_then_end():
     before, after = samples[:, :-1], samples[:, 1:]
     assert (samples == 4999).any()
     assert ((after == np.where(before == 4999, 1, before + 1)) | (after == 4999)).all()
-    assert rows(datasets.valid) != rows(datasets.test)
+    assert rows(datasets.splits["valid"]) != rows(datasets.splits["test"])
 
 
 def test_threads_read_the_same_samples(a, b):

@@ -100,7 +100,6 @@ def test_plain_reads_serve_a_filesystem_that_refuses_mmap(a, tmp_path, monkeypat
         raise mapping.MappingRefused(errno.ENODEV, os.strerror(errno.ENODEV), str(path))
 
     monkeypatch.setattr(mapping, "map_file", refuse)
-    monkeypatch.setattr(indexed, "map_file", refuse)
     with pytest.raises(UserError, match="add --no-mmap-bin-files"):
         load(a)
     assert rows(load(a, mmap_bin_files=False, data_cache_path=tmp_path).train) == expected

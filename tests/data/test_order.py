@@ -33,7 +33,7 @@ def test_every_sample_is_the_one_that_megatron_gave(reference, tmp_path, setting
     flags = {name: case[name] for name in ("split", "seq_length", "seed")}
     datasets = load(*words, **asked, **flags, mmap_bin_files=mmap, data_cache_path=tmp_path)
     for name, count in asked.items():
-        samples = getattr(datasets, name).read(range(count))
+        samples = datasets.splits[name].read(range(count))
         assert samples.dtype == np.int64
         assert samples[0].tolist() == case[name]["first"]
         assert hashlib.sha256(samples.tobytes()).hexdigest() == case[name]["sha256"]

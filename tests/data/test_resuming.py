@@ -1,27 +1,21 @@
-import json
 import shutil
 
 import numpy as np
 import pytest
 
 from megatron_lite.messages import UserError
-from tests.data.helpers import counting, load, plain_blend, rows, write_dataset
+from tests.data.helpers import counting, load, plain_blend, rows, stored, write_dataset
 
 
-def stored(datasets, **consumed):
-    return json.loads(json.dumps(datasets.state(consumed)))
-
-
-def test_the_stored_state_is_version_1(a, b):
+def test_the_stored_state_keeps_its_shape(a, b):
     state = stored(load(3, a, 1, b, split="1,1", train=40), train=10)
     first = {"name": a, "fingerprint": "c4e7528c8f45d580a993b2918e44387a", "first": 0, "last": 50}
     second = {"name": b, "fingerprint": "acf4ed1c4ab97bcb067a14ce31748ab0", "first": 0, "last": 20}
-    first |= {"tokens": 500, "weight": 0.75, "planned": 31, "position": 7}
-    second |= {"tokens": 200, "weight": 0.25, "planned": 11, "position": 3}
-    train = {"seed": 1, "seq_length": 8, "bounds": [0, 0.5, 1, 1], "position": 10}
-    assert state == {"version": 1, "train": train | {"sources": [first, second]}}
-    with pytest.raises(UserError, match="version 2"):
-        load(a, saved=state | {"version": 2})
+    first |= {"tokens": 500, "weight": 0.75, "planned": 31, "used": 0, "taken": 7}
+    second |= {"tokens": 200, "weight": 0.25, "planned": 11, "used": 0, "taken": 3}
+    train = {"seed": 1, "seq_length": 8, "bounds": [0, 0.5, 1, 1], "once": False}
+    train |= {"kind": "indexed", "iteration": 0, "begins": 0, "ends": 40}
+    assert state == {"train": [train | {"sources": [first, second]}]}
 
 
 def test_moved_files_go_on(a, b, tmp_path, notices):
@@ -30,7 +24,10 @@ def test_moved_files_go_on(a, b, tmp_path, notices):
     shutil.rmtree(tmp_path / "data")
     words = [0.7, moved / "a", 0.3, moved / "b"]
     after = load(*words, split="90,10,0", valid=5, saved=stored(before, train=8))
-    assert (rows(after.train), rows(after.valid)) == (rows(before.train), rows(before.valid))
+    assert (rows(after.train), rows(after.splits["valid"])) == (
+        rows(before.train),
+        rows(before.splits["valid"]),
+    )
     assert after.identity() == before.identity()
     assert str(moved / "a") in after.summary()[1] and not notices
 
@@ -74,7 +71,7 @@ def test_one_changed_token_is_other_data(a, tmp_path):
 def test_a_large_file_with_the_same_lengths_and_other_ids_is_other_data(tmp_path):
     tokens = np.arange(3_000_000) % 1000
     state = stored(load(write_dataset(tmp_path / "big", [tokens]), seq_length=1000))
-    assert state["train"]["sources"][0]["fingerprint"] == "9da8162f56c78b9fdb102c41a3a42d99"
+    assert state["train"][0]["sources"][0]["fingerprint"] == "9da8162f56c78b9fdb102c41a3a42d99"
     tokens[1_400_000:1_700_000] += 1
     with pytest.raises(UserError, match="holds other data"):
         load(write_dataset(tmp_path / "big", [tokens]), seq_length=1000, saved=state)
@@ -88,7 +85,7 @@ def test_each_position_keeps_its_sample_as_the_run_is_resized(a, b, words, lengt
     for length in lengths:
         datasets = load(*words, split="8,2", train=length, valid=length // 3, saved=state)
         for name, earlier in known.items():
-            samples = rows(getattr(datasets, name))
+            samples = rows(datasets.splits[name])
             assert samples[: len(earlier)] == earlier[: len(samples)]
             known[name] = max(samples, earlier, key=len)
         state = stored(datasets, train=20, valid=5)
@@ -107,7 +104,8 @@ def test_a_longer_run_uses_up_each_source_before_it_repeats_any(a, b):
 
 def test_a_run_shortened_below_its_position_can_still_be_saved(a, b):
     state = stored(load(3, a, 1, b, train=900), train=800)
-    assert stored(load(3, a, 1, b, train=10, saved=state), train=800) == state
+    [phase] = stored(load(3, a, 1, b, train=10, saved=state), train=800)["train"]
+    assert phase == state["train"][0] | {"ends": 800}
 
 
 def test_a_split_that_one_start_does_not_read_keeps_its_place(a):
@@ -118,5 +116,5 @@ def test_a_split_that_one_start_does_not_read_keeps_its_place(a):
 def test_other_validation_data_goes_on_with_a_notice(a, b, notices):
     state = stored(load(train_data_path=(a,), valid_data_path=(a,), valid=9), valid=3)
     datasets = load(train_data_path=(a,), valid_data_path=(b,), valid=9, saved=state)
-    assert np.min(rows(datasets.valid)) >= 10_000
+    assert np.min(rows(datasets.splits["valid"])) >= 10_000
     assert len(notices) == 1 and "valid data differs" in notices[0]

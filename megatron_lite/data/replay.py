@@ -1,0 +1,50 @@
+"""Finding a past step's samples from a checkpoint's data state, with none of the run's flags."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.data.plan import Plan, follow
+from megatron_lite.data.samples import Samples
+from megatron_lite.data.sources import Source, open_source
+from megatron_lite.messages import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+
+def positions_of(state: Mapping[str, Any], iteration: int) -> range:
+    """The training samples of the step that the log calls `iteration`."""
+    done, consumed, size = next(each for each in state["stretches"][::-1] if each[0] < iteration)
+    if not size:
+        raise UserError(f"the checkpoint's data ends at iteration {done}; give 1 to {done}")
+    first = consumed + (iteration - 1 - done) * size
+    return range(first, first + size)
+
+
+def reopen(
+    state: Mapping[str, Any],
+    position: int,
+    tokenizer: Tokenizer,
+    moved: Sequence[str],
+    mmap: bool,
+    cache_path: Path | None,
+) -> Samples:
+    """The phase that holds a position. Its files are among `moved`, or else where they were."""
+    plan = Plan.from_state(next(old for old in state["train"][::-1] if old["begins"] <= position))
+
+    def opened(name: str) -> Source:
+        return open_source(plan.kind, name, tokenizer, plan.seq_length, mmap)
+
+    found = {source.fingerprint: source for source in map(opened, moved)}
+    for share in plan.sources:
+        try:
+            source = found.get(share.fingerprint) or opened(share.name)
+        except UserError as error:
+            raise UserError(f"{error}. If it has moved, --data-path gives its place") from None
+        if source.fingerprint != share.fingerprint:
+            raise UserError(
+                f"{share.name} holds other data than the run read; give --data-path a copy of that"
+            )
+        found[share.fingerprint] = source
+    plan = follow(plan, [found[share.fingerprint].name for share in plan.sources])
+    sources = {source.name: source for source in found.values()}
+    return Samples("train", plan, sources, tokenizer.vocab_size, cache_path)

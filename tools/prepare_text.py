@@ -1,0 +1,11 @@
+"""`megatron-lite-prepare-text`, for a checkout that is not installed."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from megatron_lite.cli.prepare_text import main
+
+if __name__ == "__main__":
+    sys.exit(main())
