@@ -1,5 +1,6 @@
 """Continue a prompt with a trained model, and print the text as it comes."""
 
+import sys
 from collections.abc import Sequence
 
 from megatron_lite.arguments.parser import parse
@@ -20,13 +21,14 @@ def main(argv: Sequence[str]) -> None:
 
     trained = Trained.open(source)
     tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
-    prompt = tokenizer.encode(config.prompt) or [tokenizer.eod]
+    prompt = tokenizer.encode(config.prompt) or [max(tokenizer.eod, 0)]  # characters have no eod
     if len(prompt) > context - (config.max_new_tokens is None):
         raise UserError(
             f"--prompt has {len(prompt):,} tokens, which leave no room in the model's context of "
             f"{context:,}; shorten it"
         )
     new = generate(trained.model(), tokenizer, prompt, config)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     print(config.prompt, end="", flush=True)
     for text in stream(tokenizer, prompt, new):
         print(text, end="", flush=True)

@@ -45,7 +45,7 @@ class ScoringConfig:
     """What to score."""
 
     input: Path | None = flag(None, "a text file, read as one document")
-    data_path: str | None = flag(None, "the prefix of a dataset, in place of --input")
+    data_path: str | None = flag(None, "a dataset's prefix, or nanoGPT's val.bin")
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
     seq_length: int | None = flag(
         None, "tokens in a window; by default the run's, or for a hub model up to 2048", at_least=1

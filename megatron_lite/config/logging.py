@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.config.flag import flag
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, log
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +25,22 @@ class LogConfig:
         "leave out the loss scale",
         names=("--no-log-loss-scale-to-tensorboard", "--disable-log-loss-scale-to-tensorboard"),
     )
+    wandb_project: str | None = flag(None, "send the same figures to this Weights & Biases project")
+    wandb_exp_name: str | None = flag(None, "the run's name there")
+    wandb_entity: str | None = flag(None, "the user or team that owns the project")
+    wandb_save_dir: Path | None = flag(
+        None, "where the client makes its wandb folder; by default --save, or the working folder"
+    )
     profile: bool = flag(False, "write a trace to --tensorboard-dir, or else the working folder")
     profile_step_start: int = flag(10, "steps before the trace starts", at_least=0)
     profile_step_end: int = flag(12, "the last step that is traced", at_least=1)
     profile_ranks: tuple[int, ...] = flag((0,), "the ranks that are traced", at_least=0)
 
     def __post_init__(self) -> None:
+        if not self.wandb_project and (
+            self.wandb_exp_name or self.wandb_entity or self.wandb_save_dir
+        ):
+            log.warning("the other --wandb flags have no effect without --wandb-project")
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise UserError(
                 f"--profile-step-end {self.profile_step_end} must be above "

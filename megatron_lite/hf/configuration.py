@@ -44,7 +44,10 @@ def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
         return family, Architecture(**values, tanh_gelu=TANH_GELU[activation])
 
     biased = bool(config.get("attention_bias")) and family is not QWEN2
-    _require({"mlp_bias": family is LLAMA and config.get("mlp_bias", False)}, {"mlp_bias": biased})
+    if biased != (family is LLAMA and bool(config.get("mlp_bias"))):
+        raise ValueError(
+            "its attention_bias and mlp_bias differ, and only both or neither is known"
+        )
     rope = {**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ("default", "llama3"):
@@ -90,7 +93,8 @@ def to_config(model: Architecture) -> tuple[Family, dict[str, Any]]:
         config |= {"rope_theta": model.rotary_base, "hidden_act": "silu"}
         config |= {"rope_scaling": rope if model.use_rope_scaling else None}
         config |= {"attention_bias": biased, "mlp_bias": biased}
-    if family is GPT2 and model.kv_channels * model.num_attention_heads != model.hidden_size:
+    share, rest = divmod(model.hidden_size, model.num_attention_heads)
+    if (rest and family in (GPT2, LLAMA)) or (family is GPT2 and model.kv_channels != share):
         obstacle: str | None = "kv_channels"
     else:
         obstacle = next(iter(stored.differences(from_config(config)[1])), None)
@@ -105,6 +109,4 @@ def to_config(model: Architecture) -> tuple[Family, dict[str, Any]]:
 def _require(config: Mapping[str, Any], required: Mapping[str, Any]) -> None:
     for key, value in required.items():
         if config.get(key, value) != value:
-            raise ValueError(
-                f"its {key} is {config[key]!r}, and only {value!r} is supported with it"
-            )
+            raise ValueError(f"its {key} is {config[key]!r}, and only {value!r} is supported")

@@ -1,9 +1,11 @@
 """One table for each family of Hugging Face models. Import and export both read it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from megatron_lite.config.model import Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,12 @@ class Family:
         layer = re.search(r"\d+|$", module)[0]  # type: ignore[index]
         theirs = self.modules[re.sub(r"\d+", "{}", module)]
         return [f"{self.prefix}{name.format(layer)}.{kind}" for name in theirs]
+
+    def shapes(self, ours: str, shape: Sequence[int], model: Architecture) -> dict[str, list[int]]:
+        """Their tensors that make up one of ours."""
+        names, order = self.names(ours), -1 if self.is_transposed(ours, len(shape)) else 1
+        rows = model.qkv_sizes if len(names) == 3 else [shape[0] // len(names)] * len(names)
+        return {name: [n, *shape[1:]][::order] for name, n in zip(names, rows, strict=True)}
 
     def is_transposed(self, ours: str, dimensions: int) -> bool:
         return self.transposed and ours.startswith("blocks.") and dimensions == 2

@@ -1,6 +1,11 @@
-"""The model that `--init-from-hf` names. Only its JSON and safetensors files are ever read."""
+"""The model that `--init-from-hf` names. Only its JSON and safetensors files are ever read.
 
+The hub is asked only for files that its cache lacks, and by one of the ranks that share the cache.
+"""
+
+import contextlib
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,28 +14,39 @@ from megatron_lite.config.flag import build, flags_of, spell
 from megatron_lite.config.model import Architecture
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.hf.configuration import from_config
-from megatron_lite.hf.families import Family
+from megatron_lite.hf.families import GPT2, Family
 from megatron_lite.messages import UserError
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.sources import first_line, import_extra
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+PROBE = "the king and the people"
 
 
 @dataclass(frozen=True)
 class HubModel:
     name: str
+    folder: Path  # the user's, or one revision's in the hub's cache
     family: Family
     architecture: Architecture
 
     @classmethod
     def open(cls, name: str) -> "HubModel":
-        path = _folder(name, "config.json") / "config.json"
+        path = Path(name).expanduser() / "config.json"
+        if not path.parent.is_dir():
+            if path.parent.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+                raise UserError(
+                    f"--init-from-hf {name} is not a folder; give the one that holds config.json"
+                )
+            path = _download(name, "config.json") or path
         try:
-            config = json.loads(path.read_bytes())
-            return cls(name, *from_config(config))
+            return cls(name, path.parent, *from_config(json.loads(path.read_bytes())))
         except FileNotFoundError:
+            remedy = "--load reads a run's checkpoints" if any(path.parent.glob("iter_*")) else ""
             raise UserError(
-                f"--init-from-hf {name} has no config.json; give a model's folder"
+                f"--init-from-hf {name} has no config.json; {remedy or 'give a model folder'}"
             ) from None
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, UserError) as error:
             raise UserError(f"--init-from-hf cannot follow {path}: {error}") from None
 
     def join(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -38,8 +54,7 @@ class HubModel:
         values = asdict(self.architecture) | given
         if given.get("num_query_groups"):
             values["group_query_attention"] = True
-        names = {item.name for item in flags_of(Architecture)}
-        for name in names & given.keys():
+        for name in (item.name for item in flags_of(Architecture) if item.name in given):
             alone = {"group_query_attention": True} if name == "num_query_groups" else {}
             try:
                 asked = build(Architecture, asdict(self.architecture) | alone | {name: given[name]})
@@ -56,43 +71,81 @@ class HubModel:
                     f"{spell(Architecture, name, given[name])} contradicts --init-from-hf "
                     f"{self.name}, which has {theirs}; remove the flag"
                 )
-        if not any(item.name in given for item in flags_of(TokenizerConfig)):
-            values |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": self.name}
-        return values
+        if given.keys() & {"vocab_file", "merge_file"}:
+            return values
+        if "tokenizer_model" in given:
+            return {"tokenizer_type": "HuggingFaceTokenizer"} | values
+        if "tokenizer_type" not in given:
+            return self._own_tokenizer() | values
+        is_own = given["tokenizer_type"] == "HuggingFaceTokenizer"
+        return values | self._own_tokenizer() if is_own else values
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Refuse one whose ids the model lacks, or reads as other text."""
+        config, vocabulary = tokenizer.config, self.architecture.vocabulary
+        fault = f"has only {vocabulary:,} tokens" if vocabulary < tokenizer.vocab_size else ""
+        if config.tokenizer_type != "NullTokenizer" and config.tokenizer_model != self.name:
+            with contextlib.suppress(UserError, IndexError):  # a model may come with no tokenizer
+                own = build_tokenizer(TokenizerConfig(**self._own_tokenizer()))
+                if PROBE not in own.decode(tokenizer.encode(PROBE)):
+                    fault = "gives the same ids to other text"
+        if fault:
+            raise UserError(
+                f"{tokenizer.name} contradicts --init-from-hf {self.name}, which {fault}; use the "
+                "model's own tokenizer, for the data too"
+            )
 
     def weight_files(self) -> list[Path]:
-        folder = _folder(self.name, "model*.safetensors", "model.safetensors.index.json")
-        index = folder / "model.safetensors.index.json"
-        if (folder / "model.safetensors").exists():
-            return [folder / "model.safetensors"]
-        if not index.exists():
+        found = self._first_of(WEIGHTS, INDEX)
+        if found is None:
             raise UserError(
-                f"--init-from-hf {self.name} has no model.safetensors, and pickled weights are "
-                "never loaded; save the model again with transformers' save_pretrained"
+                f"--init-from-hf {self.name} has no {WEIGHTS}, and pickled weights are never "
+                "loaded; save the model again with transformers' save_pretrained"
             )
+        if found.name == WEIGHTS:
+            return [found]
         try:
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-            return [folder / Path(name).name for name in sorted(names)]
+            places = json.loads(found.read_bytes())["weight_map"].values()
+            names = sorted({Path(place).name for place in places})
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(
-                f"{index} is not an index of weights ({error}); fetch it again"
+                f"{found} is not an index of weights ({error}); fetch it again"
             ) from None
+        return [self._first_of(name) or self.folder / name for name in names]
+
+    def _own_tokenizer(self) -> dict[str, Any]:
+        if self._first_of("tokenizer.json"):
+            self._first_of("tokenizer_config.json")
+        elif found := self._first_of("tokenizer.model"):
+            return {"tokenizer_type": "Llama2Tokenizer", "tokenizer_model": str(found)}
+        elif self.family is GPT2 and (found := self._first_of("vocab.json")):
+            return {"vocab_file": found, "merge_file": self._first_of("merges.txt")}
+        return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": self.name}
+
+    def _first_of(self, *names: str) -> Path | None:
+        """The first of these files that is at hand, or else the first that the hub has."""
+        found = next((path for name in names if (path := self.folder / name).exists()), None)
+        if found or Path(self.name).expanduser().is_dir():
+            return found
+        return next(filter(None, (_download(self.name, n, self.folder.name) for n in names)), None)
 
 
-def _folder(name: str, *patterns: str) -> Path:
-    """A local folder as it is; for a hub name, the cache's folder once it holds those files."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise UserError(
-            f"--init-from-hf {name} is not a folder; give the one that holds config.json"
-        )
-    hub = import_extra("huggingface_hub", f"--init-from-hf {name} is no folder, and the hub")
+def _download(model: str, name: str, revision: str | None = None) -> Path | None:
+    """None if the model has no such file, which the cache remembers too."""
+    hub = import_extra("huggingface_hub", f"--init-from-hf {model} is no folder, and the hub")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
+        found = hub.try_to_load_from_cache(model, name, revision=revision)
+        if found is None:
+            lock = Path(hub.constants.HF_HUB_CACHE, ".locks", "megatron_lite", f"{model}.lock")
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            with hub.utils.WeakFileLock(lock):
+                found = hub.try_to_load_from_cache(model, name, revision=revision)
+                found = found or hub.hf_hub_download(model, name, revision=revision)
     except Exception as error:  # the client passes on those of its HTTP library
+        if getattr(getattr(error, "response", None), "status_code", None) == 404 and revision:
+            return None
         raise UserError(
-            f"--init-from-hf {name} is not a folder, and the hub did not give it "
-            f"({first_line(error)}); check the name"
+            f"--init-from-hf {model} is not a folder, and the hub did not give its {name} "
+            f"({first_line(error)}); check the name and the network, or log in with `hf auth login`"
         ) from None
+    return Path(found) if isinstance(found, str) else None

@@ -7,16 +7,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_lite.config.model import Architecture
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError
 
 FLOATS = ("F64", "F32", "F16", "BF16")
-
-
-def sections_of(rows: int, parts: int, model: Architecture) -> tuple[int, ...]:
-    """The rows of each of the `parts` tensors that ours stacks."""
-    return model.qkv_sizes if parts == 3 else (rows // parts,) * parts
 
 
 class HubWeights:
@@ -33,14 +27,18 @@ class HubWeights:
                 ) from None
             for key in file.keys():  # noqa: SIM118
                 self._places[key] = self._places[self._family.prefix + key] = file, key
+        model = source.architecture
         for name, shape in shapes.items():
-            theirs = self._family.names(name)
-            sections = sections_of(shape[0], len(theirs), source.architecture)
-            for key, rows in zip(theirs, sections, strict=True):
-                wanted = [rows, *shape[1:]][
-                    :: -1 if self._family.is_transposed(name, len(shape)) else 1
-                ]
+            for key, wanted in self._family.shapes(name, shape, model).items():
                 self._check(source.name, key, wanted)
+        unexpected = [f"blocks.{model.num_layers}.mlp_norm.weight"]
+        unexpected += ["blocks.0.attention.qkv.bias"] * (not model.add_qkv_bias)
+        for name in unexpected:
+            if (key := self._family.names(name)[0]) in self._places:
+                raise UserError(
+                    f"--init-from-hf {source.name} has the tensor {key}, for which config.json "
+                    "has no place; give a model whose files belong together"
+                )
 
     def read(self, name: str) -> Tensor:
         places = [self._places[key] for key in self._family.names(name)]

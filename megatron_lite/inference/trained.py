@@ -53,6 +53,7 @@ class Trained:
             return cls(config, saved, architecture, tokenizer, manifest.flags)
         hub = HubModel.open(str(config.init_from_hf))
         tokenizer = build_tokenizer(build(TokenizerConfig, hub.join({})))
+        hub.check_tokenizer(tokenizer)
         return cls(config, hub, hub.architecture, tokenizer, {})
 
     def model(self) -> GPTModel:
@@ -68,4 +69,5 @@ class Trained:
         else:
             shapes = {name: spec_of(p).global_shape for name, p in model.named_parameters()}
             fill(weights_of(model), HubWeights(self.source, shapes).read)
+        model.groups = Groups(device=torch.device(device))
         return model.to(device).requires_grad_(False)

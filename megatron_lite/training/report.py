@@ -1,4 +1,4 @@
-"""Megatron's log lines and TensorBoard tags, and the check that the loss is finite.
+"""Megatron's log lines and charts, the progress bar, and the check that the loss is finite.
 
 A step's loss and norm stay on the device until something needs them, so that the host does not wait
 for the GPU at each step.
@@ -19,9 +19,11 @@ from torch import Tensor
 from megatron_lite.messages import UserError, log
 from megatron_lite.optim.adam import DistributedAdam
 from megatron_lite.planning.compute import flops_per_token, peak_flops
+from megatron_lite.training.bar import ProgressBar
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.result import Result
 from megatron_lite.training.settings import Settings
+from megatron_lite.training.weights_and_biases import WandbWriter
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,35 @@ class Reporter:
         self._first = progress.iteration + 1
         self._last = settings.training.end(progress.iteration, progress.consumed_samples)[0]
         self._pending: list[_Step] = []
-        self._interval, self._events = _Interval(), None
-        if settings.log.tensorboard_dir and self._groups.host.index == 0:
+        self._interval, self._events, self._wandb, self._bar = _Interval(), None, None, None
+        speaks = self._groups.host.index == 0
+        if speaks and settings.log.wandb_project:
+            self._wandb = WandbWriter(settings)
+            cleanup.callback(self._wandb.close)
+        if speaks and sys.stdout.isatty():
+            self._bar = ProgressBar(self._last)
+            cleanup.callback(self._bar.close)
+        if speaks and settings.log.tensorboard_dir:
             from megatron_lite.training.events import EventWriter  # slow to import
 
             is_training = not settings.training.skip_train
             self._events = EventWriter(
-                settings.log.tensorboard_dir, progress.iteration, is_training
+                settings.log.tensorboard_dir,
+                progress.iteration,
+                is_training,
+                settings.checkpoint.save,
             )
             cleanup.callback(self._events.close)
+        if settings.log.log_throughput:  # which may time the device, so not during a step
+            self._peak = peak_flops(self._groups.device, settings.precision.name)
         self._clock = time.perf_counter()
 
     def step(self, progress: Progress, batch_size: int, loss: Tensor, grad_norm: Tensor) -> None:
         config, iteration = self._settings.log, progress.iteration
         is_logged = iteration % config.log_interval == 0 or iteration == self._first
-        weighs = config.log_params_norm and (is_logged or config.tensorboard_dir)
+        weighs = config.log_params_norm and (
+            is_logged or config.tensorboard_dir or config.wandb_project
+        )
         weight_norm = self._optimizer.weight_norm() if weighs else torch.zeros_like(loss)
         figures, scale = torch.stack([loss, grad_norm, weight_norm]), progress.loss_scale.value
         self._pending.append(
@@ -79,6 +95,9 @@ class Reporter:
         )
         if is_logged or loss.is_cpu:
             self.flush()
+        if self._bar:
+            tokens = progress.consumed_samples * self._settings.training.seq_length
+            self._bar.update(iteration, tokens, self.result.loss)
 
     def flush(self) -> None:
         """Bring the pending steps to the host. Raises if one of them must end the run."""
@@ -93,7 +112,11 @@ class Reporter:
             self._record(step, seconds, *row)
 
     def evaluation(
-        self, progress: Progress, loss: float, split: str | None = None, name: int | None = None
+        self,
+        progress: Progress,
+        loss: float,
+        split: str | None = None,
+        name: int | str | None = None,
     ) -> None:
         """`split` names the set of a final evaluation; `name` numbers one of several."""
         perplexity, suffix = math.exp(min(20, loss)), "" if name is None else f"-{name}"
@@ -102,16 +125,14 @@ class Reporter:
             suffix, progress.iteration, f" on {split} set" if split else "", loss, perplexity,
         )  # fmt: skip
         setattr(self.result, "test_loss" if split == "test" else "validation_loss", loss)
-        is_repeat = (
-            split == "validation"
-            and progress.iteration % self._settings.training.eval_interval == 0
-        )
-        if self._events and not is_repeat:
+        training = self._settings.training
+        was_due = progress.iteration % training.eval_interval == 0 and not training.skip_train
+        if not (split == "validation" and was_due):  # one point for each iteration
             tag = "lm loss test" if split == "test" else f"lm loss validation{suffix}"
             scalars = {tag: loss}
             if self._settings.log.log_validation_ppl_to_tensorboard:
                 scalars[f"{tag} ppl"] = perplexity
-            self._events.add(scalars, progress.iteration, progress.consumed_samples)
+            self._chart(scalars, progress.iteration, progress.consumed_samples)
         self._clock = time.perf_counter()
 
     @contextmanager
@@ -142,14 +163,18 @@ class Reporter:
         interval.nans += not math.isfinite(loss)
         interval.losses += [] if skipped else [loss]
         self.result.iteration, self.result.loss = step.iteration, loss
-        if self._events and step.iteration % config.tensorboard_log_interval == 0:
+        if step.iteration % config.tensorboard_log_interval == 0:
             scalars = self._scalars(step, seconds, weight_norm)
             scalars |= {} if skipped else {"lm loss": loss, "grad-norm": grad_norm}
-            self._events.add(scalars, step.iteration, step.consumed_samples)
+            self._chart(scalars, step.iteration, step.consumed_samples)
         if step.iteration % config.log_interval == 0 or step.iteration == self._first:
             log.info("%s", self._line(step, grad_norm, weight_norm))
         if step.iteration % config.log_interval == 0:
             self._interval = _Interval()
+
+    def _chart(self, scalars: dict[str, float], iteration: int, samples: int) -> None:
+        for writer in filter(None, (self._events, self._wandb)):
+            writer.add(scalars, iteration, samples)
 
     def _line(self, step: _Step, grad_norm: float, weight_norm: float) -> str:
         interval, config = self._interval, self._settings.log
@@ -175,11 +200,8 @@ class Reporter:
         parts.append(f"number of skipped iterations: {interval.skipped:3d}")
         parts.append(f"number of nan iterations: {interval.nans:3d}")
         if config.log_throughput:  # ours come last, where they disturb no one's parser
-            peak = peak_flops(self._groups.device, self._settings.precision.name)
-            parts += [
-                f"tokens per second: {tokens_per_second:.0f}",
-                f"utilisation: {flops / peak:.1%}",
-            ]
+            parts.append(f"tokens per second: {tokens_per_second:.0f}")
+            parts.append(f"utilisation: {flops / self._peak:.1%}")
         return " | ".join(parts) + " |"
 
     def _scalars(self, step: _Step, seconds: float, weight_norm: float) -> dict[str, float]:

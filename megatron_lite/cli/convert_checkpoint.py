@@ -1,0 +1,19 @@
+"""Export a checkpoint of any layout as a Hugging Face model, for transformers or vLLM."""
+
+from collections.abc import Sequence
+
+from megatron_lite.arguments.parser import parse
+from megatron_lite.cli.command import command
+from megatron_lite.config.flag import build
+from megatron_lite.config.inference import ExportConfig
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    config = build(ExportConfig, parse(argv, __doc__, [ExportConfig]))
+
+    # Only now, so that --help answers at once.
+    from megatron_lite.hf.export import export
+    from megatron_lite.inference.trained import open_checkpoint
+
+    export(open_checkpoint(config.load, config.ckpt_step), config.to_hf, config.dtype)

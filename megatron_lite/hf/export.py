@@ -1,0 +1,124 @@
+"""Writing a checkpoint as a Hugging Face folder, with one tensor in memory at a time.
+
+The rule: only files that an export wrote, and that nobody has changed since, are ever replaced.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_lite.checkpoint.files import safetensors_header, write_durably
+from megatron_lite.checkpoint.load import whole_tensor
+from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.config.inference import DTYPES
+from megatron_lite.config.model import Architecture
+from megatron_lite.hf.configuration import to_config
+from megatron_lite.hf.families import GPT2, QWEN2, Family
+from megatron_lite.hf.tokenizer_files import tokenizer_files
+from megatron_lite.messages import UserError, log
+from megatron_lite.tokenizer import restore_tokenizer
+
+RECORD, VERSION, UNFINISHED = "megatron_lite_export.json", 1, ".unfinished-export"
+STORED_AS = {"fp32": "F32", "bf16": "BF16", "fp16": "F16"}
+
+
+def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> None:
+    manifest = checkpoint.manifest
+    model = Architecture(**manifest.architecture)
+    family, config = to_config(model)
+    dtype = dtype or next((name for name in DTYPES if manifest.flags.get(name)), "fp32")
+    files, special_ids = tokenizer_files(restore_tokenizer(manifest.tokenizer, checkpoint.folder))
+    config |= special_ids | {"torch_dtype": DTYPES[dtype]}
+    if not files:
+        log.warning("the run saw only token ids, so add your tokenizer's files to the export")
+    elif family is QWEN2 and b"Qwen2Tokenizer" not in files["tokenizer_config.json"]:
+        log.warning(
+            "AutoTokenizer may split text by Qwen's rule for any %s; load this tokenizer with "
+            "PreTrainedTokenizerFast", family.class_name,
+        )  # fmt: skip
+
+    ours = {name: saved["shape"] for name, saved in manifest.tensors.items()}
+    if family is GPT2:  # which cannot go without biases
+        linear = [name for name in ours if name.startswith("blocks.") and len(ours[name]) == 2]
+        ours |= {name.replace(".weight", ".bias"): ours[name][:1] for name in linear}
+    theirs = dict(item for name in ours for item in family.shapes(name, ours[name], model).items())
+    weights = chain(
+        [safetensors_header(theirs, STORED_AS[dtype])],
+        _buffers(checkpoint, family, ours, getattr(torch, DTYPES[dtype])),
+    )
+    with _replacing(folder, checkpoint.iteration) as unfinished:
+        write_durably(unfinished / "model.safetensors", weights)
+        for name, content in (files | {"config.json": _json(config)}).items():
+            write_durably(unfinished / name, [content])
+    log.info("wrote %s to %s: %s in %s", checkpoint.folder, folder, family.class_name, dtype)
+
+
+def _buffers(
+    checkpoint: Checkpoint, family: Family, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype
+) -> Iterator[Any]:
+    """Where they split one of our tensors by rows, its bytes are theirs back to back."""
+    model = Architecture(**checkpoint.manifest.architecture)
+    for name, shape in shapes.items():
+        is_saved = name in checkpoint.manifest.tensors
+        tensor = whole_tensor(checkpoint, name) if is_saved else torch.zeros(shape)
+        if model.apply_layernorm_1p and name.endswith("norm.weight"):
+            tensor += 1
+        if model.rotary_interleaved and re.search("qkv|query_norm|key_norm", name):
+            # In each head of queries and keys, the even dimensions and then the odd.
+            turned = tensor[: sum(model.qkv_sizes[:2])].unflatten(0, (-1, model.kv_channels))
+            turned.copy_(torch.cat([turned[:, ::2], turned[:, 1::2]], 1))
+        tensor = (tensor.T if family.is_transposed(name, tensor.dim()) else tensor).to(dtype)
+        if not all(bound.isfinite() for bound in tensor.aminmax()):
+            raise UserError(f"{name} is not finite in {dtype}; give another --dtype or --ckpt-step")
+        yield tensor.contiguous().view(torch.uint8).numpy().data
+
+
+@contextmanager
+def _replacing(folder: Path, iteration: int) -> Iterator[Path]:
+    """An earlier export stays whole until this one is; config.json leaves first and comes last."""
+    _earlier_export(folder)
+    unfinished = folder / UNFINISHED
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    try:
+        yield unfinished
+        stamps = _stamps(unfinished)
+        record = {"version": VERSION, "iteration": iteration, "files": stamps}
+        write_durably(unfinished / RECORD, [_json(record)])
+        for name in sorted(_earlier_export(folder), key=lambda name: name != "config.json"):
+            (folder / name).unlink()
+        for name in (RECORD, *sorted(stamps, key=lambda name: name == "config.json")):
+            (unfinished / name).replace(folder / name)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _earlier_export(folder: Path) -> list[str]:
+    try:
+        written = dict(json.loads((folder / RECORD).read_bytes())["files"])
+    except (OSError, ValueError, TypeError, KeyError):
+        written = {}
+    present = _stamps(folder) if folder.exists() else {}
+    for name in present:
+        if present[name] != written.get(name):
+            raise UserError(
+                f"--to-hf {folder} holds {name}, which is not as an export wrote it and is never "
+                "overwritten; give a new or empty folder"
+            )
+    return list(present)
+
+
+def _stamps(folder: Path) -> dict[str, list[int]]:
+    stats = {p.name: p.lstat() for p in folder.iterdir() if p.name not in (RECORD, UNFINISHED)}
+    return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in sorted(stats.items())}
+
+
+def _json(content: Mapping[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"

@@ -1,0 +1,133 @@
+"""Each of our tokenizers as a `tokenizer.json` that gives the same ids, with its special tokens."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.bpe import _BYTE_OF, GPT2BPETokenizer, TikTokenizer, _lines_of
+from megatron_lite.tokenizer.characters import CharacterTokenizer
+from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
+
+Parts = tuple[dict[str, Any], dict[int, str]]  # of a tokenizer.json; its special tokens by id
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+USUAL_NAMES = {"bos_token": "<s>", "unk_token": "<unk>"}
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> tuple[dict[str, bytes], dict[str, int | None]]:
+    """The files by name, none for bare ids; and the special ids for config.json."""
+    files, special = dict(tokenizer.files), {}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        added = json.loads(files["tokenizer.json"]).get("added_tokens", [])
+        special = {tokenizer.eod: tokenizer.decode([tokenizer.eod])}
+        special |= {token["id"]: token["content"] for token in added}
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            settings |= json.loads(files.get(name, "{}"))
+        if settings.pop("auto_map", None):  # which names code that is not exported
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    elif convert := CONVERTERS.get(type(tokenizer)):
+        parts, special = convert(tokenizer)
+        added = [{"id": n, "content": s, "special": True, **PLAIN} for n, s in special.items()]
+        content = {"version": "1.0", "added_tokens": added, **parts}
+        files = {"tokenizer.json": json.dumps(content).encode()}
+        settings |= {role: name for role, name in USUAL_NAMES.items() if name in special.values()}
+    ids = {"eos": tokenizer.eod if tokenizer.eod >= 0 else None, "pad": tokenizer.pad}
+    settings |= {f"{role}_token": special[n] for role, n in ids.items() if n in special}
+    start: Any = settings.get("bos_token")
+    start = start["content"] if isinstance(start, dict) else start
+    ids["bos"] = next((n for n in special if special[n] == start), ids["eos"])
+    if files:
+        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
+    return files, {f"{role}_token_id": number for role, number in ids.items()}
+
+
+def _gpt2(tokenizer: GPT2BPETokenizer) -> Parts:
+    lines = _lines_of(tokenizer.files["merges.txt"])
+    merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+    model = {"type": "BPE", "vocab": json.loads(tokenizer.files["vocab.json"]), "merges": merges}
+    special = {tokenizer.eod: tokenizer.tokens[tokenizer.eod]}
+    return {"model": model, "pre_tokenizer": BYTES, "decoder": BYTES}, special
+
+
+def _tiktoken(tokenizer: TikTokenizer) -> Parts:
+    reserved = tokenizer.config.tiktoken_num_special_tokens
+    special = {n: tokenizer.decode([n]) for n in range(reserved)}
+    visible = {byte: character for character, byte in _BYTE_OF.items()}
+    ranks = {
+        bytes.fromhex(token).decode("latin-1").translate(visible): n
+        for n, token in enumerate(tokenizer.tokens[reserved:], reserved)
+    }
+    vocab = {name: n for n, name in special.items()} | ranks
+    model = {"type": "BPE", "vocab": vocab, "merges": _merges(ranks), "ignore_merges": True}
+    steps = [_split(tokenizer.pattern), BYTES | {"use_regex": False}]
+    words = {"type": "Sequence", "pretokenizers": steps}
+    return {"model": model, "pre_tokenizer": words, "decoder": BYTES}, special
+
+
+def _sentencepiece(tokenizer: SentencePieceTokenizer) -> Parts:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    proto = ModelProto.FromString(tokenizer.files["tokenizer.model"])
+    trainer, rules, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces
+    special = {n: p.piece for n, p in enumerate(pieces) if p.type in (p.UNKNOWN, p.CONTROL)}
+    scored = [(p.piece, p.score) for p in pieces]
+    model = {"type": "Unigram", "vocab": scored, "unk_id": trainer.unk_id}
+    if trainer.model_type != trainer.UNIGRAM:
+        merges = _merges({p.piece: -p.score for p in pieces if p.type == p.NORMAL})
+        model = {"type": "BPE", "vocab": {p.piece: n for n, p in enumerate(pieces)}}
+        model |= {"merges": merges, "unk_token": special[trainer.unk_id], "fuse_unk": True}
+    table = base64.b64encode(rules.precompiled_charsmap).decode()
+    normalizers = [
+        *[{"type": "Precompiled", "precompiled_charsmap": table}] * bool(table),
+        *[_replace(r"\A +| +\z|(?<= ) +", "")] * rules.remove_extra_whitespaces,
+        *[{"type": "Prepend", "prepend": SPACE}] * rules.add_dummy_prefix,
+        _replace(" ", SPACE),
+    ]
+    unprefixed = {"type": "Strip", "content": " ", "start": int(rules.add_dummy_prefix), "stop": 0}
+    decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, unprefixed]
+    parts = {
+        "model": model | {"byte_fallback": trainer.byte_fallback},
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+    for n in tokenizer.encode(""):  # the start token, if documents were given one
+        a, b = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        start = {"SpecialToken": {"id": special[n], "type_id": 0}}
+        parts["post_processor"] = {
+            "type": "TemplateProcessing", "single": [start, a], "pair": [start, a, start, b],
+            "special_tokens": {special[n]: {"id": special[n], "ids": [n], "tokens": [special[n]]}},
+        }  # fmt: skip
+    return parts, special
+
+
+def _characters(tokenizer: CharacterTokenizer) -> Parts:
+    vocab = {character: n for n, character in enumerate(tokenizer.characters)}
+    model = {"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"}
+    return {"model": model, "pre_tokenizer": _split(r"[\s\S]"), "decoder": {"type": "Fuse"}}, {}
+
+
+def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Every way to make a token out of two, the best token first."""
+    cuts = ((t[:n], t[n:]) for t in sorted(ranks, key=ranks.__getitem__) for n in range(1, len(t)))
+    return [(left, right) for left, right in cuts if left in ranks and right in ranks]
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _replace(pattern: str, content: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
+CONVERTERS: dict[type, Any] = {
+    GPT2BPETokenizer: _gpt2,
+    TikTokenizer: _tiktoken,
+    SentencePieceTokenizer: _sentencepiece,
+    CharacterTokenizer: _characters,
+}

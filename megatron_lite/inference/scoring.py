@@ -1,0 +1,116 @@
+"""A model's loss on one stream of tokens. Each but the first is predicted once, in its window."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import trange
+
+from megatron_lite.config.inference import ScoringConfig
+from megatron_lite.config.run import TrainingConfig
+from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
+from megatron_lite.inference.trained import Trained
+from megatron_lite.messages import UserError
+from megatron_lite.pipeline.executor import forward_only
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.base import UnencodableText
+from megatron_lite.training.batches import Batches
+
+HUB_WINDOW, DECODED_AT_ONCE = 2048, 2**20
+NANOGPT = ("train.bin", "val.bin")
+
+
+@dataclass(frozen=True)
+class Score:
+    nats: float
+    tokens: int
+    bytes: int  # 0 where the tokens stand for no text
+
+    def __str__(self) -> str:
+        loss = self.nats / self.tokens
+        line = f"tokens: {self.tokens} | loss: {loss:.6f} | perplexity: {np.exp(loss):.3f}"
+        bits = self.bytes and self.nats / math.log(2) / self.bytes
+        return f"{line} | bytes: {self.bytes} | bits per byte: {bits:.4f}" if self.bytes else line
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """The stream as samples. The last is filled up with the label that has no loss."""
+
+    tokens: np.ndarray
+    length: int
+    filler: int
+
+    def __len__(self) -> int:
+        return math.ceil((len(self.tokens) - 1) / self.length)
+
+    def read(self, numbers: Iterable[int]) -> np.ndarray:
+        at = np.add.outer(np.fromiter(numbers, int) * self.length, range(self.length + 1))
+        rows = self.tokens.take(at, mode="clip").astype(np.int64)
+        return np.where(at < len(self.tokens), rows, self.filler)
+
+
+def score(trained: Trained, config: ScoringConfig) -> Score:
+    tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
+    length = config.seq_length or trained.flags.get("seq_length") or min(context, HUB_WINDOW)
+    if length > context:
+        raise UserError(f"--seq-length {length} is past the model's context; give up to {context}")
+    tokens, size = _read(config, tokenizer)
+    if len(tokens) < 2:
+        raise UserError(f"{config.input or config.data_path} has under two tokens; give more text")
+    length = min(length, len(tokens) - 1)
+    windows = _Windows(tokens, length, -1 if tokenizer.pad is None else tokenizer.pad)
+    at_once, model = min(config.micro_batch_size, len(windows)), trained.model()
+    packing = {key: value for key, value in trained.flags.items() if key.startswith("reset_")}
+    run = TrainingConfig(seq_length=length, micro_batch_size=at_once, skip_train=True, **packing)
+    batches = Batches(windows, run, tokenizer, model.groups)  # type: ignore[arg-type]
+    nats = count = 0.0
+    for first in trange(0, len(windows), at_once, unit="batch", leave=False, disable=None):
+        microbatches, counted = batches.for_evaluation(first, at_once)
+        nats, count = nats + float(forward_only(model, microbatches)), count + float(counted)
+    has_text = tokenizer.config.tokenizer_type != "NullTokenizer"
+    return Score(nats, int(count), has_text * (size - _bytes_in(tokens[:1], tokenizer)))
+
+
+def _read(config: ScoringConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
+    """The tokens, and the size of their text in UTF-8."""
+    end = config.max_tokens and config.max_tokens + 1
+    if config.input:
+        text = _text_of(config.input)
+        try:
+            tokens = tokenizer.encode_array(text)
+        except UnencodableText as error:
+            raise UserError(f"--input {config.input}: {error}") from None
+        if not end or end >= len(tokens):
+            return tokens, len(text.encode())
+    elif (path := Path(str(config.data_path))).name in NANOGPT and not path.with_suffix(
+        ".idx"
+    ).exists():
+        flat = FlatSource(path, tokenizer, 1, mmap=True)
+        tokens = flat.read(0, 0, flat.lengths[0])
+    else:
+        dataset = IndexedSource(str(path), tokenizer)
+        tokens = dataset.read_at(0, dataset.tokens)
+    check_tokens(tokens[:end], str(config.data_path), tokenizer.vocab_size)
+    return tokens[:end], _bytes_in(tokens[:end], tokenizer)
+
+
+def _text_of(path: Path) -> str:
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    try:
+        return path.read_text(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"--input {path}, line {line}: not UTF-8; save it so, or give a dataset as --data-path"
+        ) from None
+
+
+def _bytes_in(tokens: np.ndarray, tokenizer: Tokenizer) -> int:
+    parts = np.split(tokens, range(DECODED_AT_ONCE, len(tokens), DECODED_AT_ONCE))
+    texts = (tokenizer.decode(part[part != tokenizer.eod].astype(int).tolist()) for part in parts)
+    return sum(len(text.encode()) for text in texts)

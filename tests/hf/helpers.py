@@ -1,0 +1,68 @@
+import re
+
+import pytest
+import torch
+
+from megatron_lite.config.inference import SourceConfig
+from megatron_lite.inference.generation import next_logits
+from megatron_lite.inference.trained import Trained
+from tests.ranks import REFERENCE
+
+transformers = pytest.importorskip("transformers")
+
+TOKENS = [5, 301, 17, 256, 99, 340, 12, 12, 200, 77, 1, 350]
+DATA = (
+    f"--data-path {REFERENCE}/a_text_document --split 90,7,3 --seq-length 32 --micro-batch-size 2"
+)
+FILES = f"--vocab-file {REFERENCE}/vocab.json --merge-file {REFERENCE}/merges.txt"
+# Wide weights and one long step, so that no gain is 1, no bias is 0 and attention is sharp.
+SHORT_RUN = (
+    f"{DATA} --num-layers 2 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 48 "
+    "--init-method-std 0.2 --lr 0.05 --lr-decay-style constant --train-iters 2 --eval-iters 0"
+)
+LLAMA = (
+    "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
+    "--group-query-attention --num-query-groups 2"
+)
+
+
+def opened(**source):
+    return Trained.open(SourceConfig(device="cpu", **source))
+
+
+def their_model(source):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        source, output_loading_info=True, dtype=torch.float32
+    )
+    assert not any(report.values()), report
+    return model.requires_grad_(False)
+
+
+def logit_gap(ours, theirs, tokens=TOKENS):
+    """Ours take four tokens at once, and then one at a time through the cache."""
+    rows = [next_logits(ours, tokens[:4])]
+    rows += [next_logits(ours, [tokens[n]], n) for n in range(4, len(tokens))]
+    return float((torch.stack(rows) - theirs(torch.tensor([tokens])).logits[0, 3:]).abs().max())
+
+
+def their_loss(model, rows):
+    rows = torch.as_tensor(rows).long()
+    logits = model(rows[:, :-1]).logits
+    return float(torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()))
+
+
+def call(tool, capsys, *words):
+    """A tool's standard output."""
+    capsys.readouterr()
+    status = tool.main(list(map(str, words)))
+    output = capsys.readouterr()
+    assert status == 0, output.err
+    return output.out
+
+
+def refusal(tool, capsys, *words):
+    capsys.readouterr()
+    assert tool.main(list(map(str, words))) == 1
+    message = capsys.readouterr().err
+    assert re.fullmatch(r"error: .*\n", message), message
+    return message

@@ -1,0 +1,245 @@
+import hashlib
+import json
+import re
+import shutil
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from megatron_lite.cli import generate
+from megatron_lite.hf.source import HubModel
+from megatron_lite.hf.tokenizer_files import tokenizer_files
+from megatron_lite.messages import UserError
+from megatron_lite.tokenizer.characters import CharacterTokenizer
+from megatron_lite.training.settings import read_settings
+from tests.hf.helpers import DATA, logit_gap, opened, refusal, transformers
+from tests.ranks import train
+from tests.tokenizer.conftest import piece_model, tiny  # noqa: F401
+from tests.tokenizer.helpers import make
+
+SIZES = {
+    "vocab_size": 400,  # more than the tokenizer has, as in Qwen's models
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+ONLY_EVALUATE = f"{DATA} --skip-train --eval-iters 1 --global-batch-size 4"
+
+
+@pytest.fixture
+def save(tmp_path, request):
+    """Has transformers write a random model in several files, with a tokenizer beside it."""
+
+    def write(model_type, **options):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(model_type, **SIZES | options)
+        model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False).eval()
+        for parameter in model.parameters():
+            parameter.normal_(0, 0.3)
+        model.save_pretrained(tmp_path / "model", max_shard_size="60KB")
+        for name, content in tokenizer_files(request.getfixturevalue("tiny"))[0].items():
+            (tmp_path / "model" / name).write_bytes(content)
+        return tmp_path / "model", model
+
+    return write
+
+
+@pytest.fixture
+def gpt2(reference, tmp_path):
+    folder = shutil.copytree(reference / "tiny_gpt2", tmp_path / "gpt2")
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(reference / name, folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "model_type, options",
+    [
+        ("llama", {"rope_parameters": LLAMA3, "max_position_embeddings": 2**17}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"head_dim": 16}),
+    ],
+)
+def test_sharded_models_of_each_family_give_transformers_logits(model_type, options, save):
+    folder, theirs = save(model_type, **options)
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    assert logit_gap(opened(init_from_hf=str(folder)).model(), theirs) < 1e-4
+
+
+@pytest.fixture
+def hub(save):
+    """A local server that stands for the hub, with one model, and the requests that it got."""
+    folder, requests = save("qwen2")[0], Counter()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requests[self.command, self.path] += 1
+            path = folder / self.path.rpartition("/")[2]
+            is_ours = self.path.startswith("/team/model/resolve/")
+            content = path.read_bytes() if is_ours and path.is_file() else b""
+            self.send_response(200 if content else 404)
+            self.send_header("X-Repo-Commit", "c" * 40)
+            self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
+            self.send_header("Content-Length", len(content))
+            if not content:
+                self.send_header("X-Error-Code", "EntryNotFound" if is_ours else "RepoNotFound")
+            self.end_headers()
+            return content
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": folder.parent / "home",
+            "HF_HUB_CACHE": folder.parent / "cache",
+            "HF_HUB_DISABLE_TELEMETRY": 1,
+            "HF_HUB_OFFLINE": 0,
+            "no_proxy": "127.0.0.1",
+        }
+        yield environment, requests
+        server.shutdown()
+
+
+def test_many_ranks_ask_the_hub_once_for_each_file_and_then_never_again(hub):
+    environment, requests = hub
+    flags = f"--init-from-hf team/model {ONLY_EVALUATE}"
+    layout = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
+    first = train(f"{flags} {layout}", 4, environment=environment).succeeded()
+    assert set(requests.values()) == {1}, requests
+    assert any("00002-of" in path for _, path in requests)
+    requests.clear()
+    again = train(flags, environment=environment).succeeded()
+    assert not requests
+    assert len(first.evaluations) == 2
+    assert again.evaluations == pytest.approx(first.evaluations, abs=1e-5)
+    wrong = train(flags.replace("team/model", "team/typo"), environment=environment)
+    wrong.refused("team/typo", "check the name")
+
+
+def settings_of(folder, flags=""):
+    return read_settings(f"--init-from-hf {folder} {ONLY_EVALUATE} {flags}".split(), 1)
+
+
+@pytest.mark.parametrize(
+    "flags, theirs",
+    [
+        ("--hidden-size 64", "--hidden-size 32"),
+        ("--num-attention-heads 3", "--num-attention-heads 4"),
+        ("--num-query-groups 4", "--num-query-groups 2"),
+        ("--normalization LayerNorm", "--normalization RMSNorm"),
+        ("--rotary-base 5.0", "--rotary-base 10000.0"),
+        ("--rotary-interleaved", "no --rotary-interleaved"),
+        ("--apply-layernorm-1p", "no --apply-layernorm-1p"),
+        ("--add-qkv-bias", "no --add-qkv-bias"),
+    ],
+)
+def test_a_flag_that_contradicts_the_model_is_refused(flags, theirs, reference):
+    with pytest.raises(UserError, match=f"{flags} contradicts .* which has {theirs};"):
+        settings_of(reference / "tiny_llama", flags)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--swiglu --group-query-attention --hidden-size 32 --max-position-embeddings 4096",
+        "--tokenizer-type HuggingFaceTokenizer",
+        "--tokenizer-hf-include-special-tokens",
+    ],
+)
+def test_the_model_supplies_what_agreeing_flags_leave_out(flags, save):
+    folder = save("qwen2")[0]
+    settings = settings_of(folder, flags)
+    assert settings.tokenizer.config.tokenizer_model == str(folder)
+    assert (settings.architecture.vocabulary, settings.architecture.num_query_groups) == (400, 2)
+
+
+def test_older_folders_supply_their_tokenizers_too(gpt2, request):
+    assert settings_of(gpt2).tokenizer.config.vocab_file == gpt2 / "vocab.json"
+    shutil.copy(request.getfixturevalue("piece_model"), gpt2 / "tokenizer.model")
+    assert settings_of(gpt2).tokenizer.config.tokenizer_type == "Llama2Tokenizer"
+
+
+def test_only_a_tokenizer_with_the_models_ids_is_accepted(save, request):
+    model = HubModel.open(str(save("llama")[0]))
+    model.check_tokenizer(request.getfixturevalue("tiny"))
+    with pytest.raises(UserError, match="same ids to other text"):
+        model.check_tokenizer(CharacterTokenizer.of(list(" abcdefghijklmnopqrstuvwxyz")))
+    with pytest.raises(UserError, match="only 400 tokens"):
+        model.check_tokenizer(make("NullTokenizer", vocab_size=400))
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        ({"model_type": "mamba"}, "'mamba'; use one of gpt2, llama"),
+        ({"n_embd": "wide"}, "n_embd is 'wide'"),
+        ({"n_layer": 5}, "lacks the tensor transformer.h.4.ln_1.weight"),
+        ({"n_layer": 3}, "has the tensor transformer.h.3.ln_2.weight"),
+        ({"n_inner": 64}, r"c_fc.weight is F32 \[32, 128\], .* \[32, 64\]"),
+        ({"activation_function": "relu"}, "'relu'"),
+        ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_a_configuration_that_cannot_be_followed_is_named(change, words, gpt2, capsys):
+    config = json.loads((gpt2 / "config.json").read_text())
+    (gpt2 / "config.json").write_text(json.dumps(config | change))
+    assert re.search(words, refusal(generate, capsys, "--init-from-hf", gpt2))
+
+
+@pytest.mark.parametrize(
+    "change", [{"rope_scaling": {"type": "yarn"}}, {"use_sliding_window": True}, {"mlp_bias": True}]
+)
+def test_variants_of_llama_that_are_not_built_are_refused(change, reference, tmp_path):
+    config = json.loads((reference / "tiny_llama/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": None} | change))
+    with pytest.raises(UserError, match=r"yarn|use_sliding_window|mlp_bias"):
+        HubModel.open(str(tmp_path))
+
+
+def test_a_tensor_that_only_the_last_stage_misses_stops_every_rank(gpt2):
+    tensors = load_file(gpt2 / "model.safetensors")
+    del tensors["transformer.ln_f.bias"]
+    save_file({name: x.clone() for name, x in tensors.items()}, gpt2 / "model.safetensors")
+    flags = f"--init-from-hf {gpt2} {ONLY_EVALUATE} --pipeline-model-parallel-size 2"
+    train(flags, 2).refused("lacks the tensor transformer.ln_f.bias")
+
+
+def test_damaged_and_missing_shards_are_named(save, capsys):
+    shard = min(save("llama")[0].glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert shard.name in refusal(generate, capsys, "--init-from-hf", shard.parent)
+    shard.unlink()
+    assert shard.name in refusal(generate, capsys, "--init-from-hf", shard.parent)
+
+
+def test_pickled_weights_and_a_models_own_code_are_never_run(gpt2, capsys):
+    config = json.loads((gpt2 / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"}
+    (gpt2 / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    (gpt2 / "own.py").write_text("raise SystemExit('it ran')")
+    assert len(opened(init_from_hf=str(gpt2)).model().blocks) == 4
+    torch.save(load_file(gpt2 / "model.safetensors"), gpt2 / "pytorch_model.bin")
+    (gpt2 / "model.safetensors").unlink()
+    assert "pickled weights are never loaded" in refusal(generate, capsys, "--init-from-hf", gpt2)

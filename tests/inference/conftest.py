@@ -1,0 +1,1 @@
+from tests.hf.conftest import run  # noqa: F401

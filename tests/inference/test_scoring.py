@@ -1,0 +1,95 @@
+import math
+import re
+
+import pytest
+
+from megatron_lite.cli import evaluate
+from megatron_lite.data.indexed import IndexedDataset
+from megatron_lite.hf.export import export
+from tests.hf.helpers import call, opened, refusal, their_loss, their_model
+from tests.ranks import GPT2, recorded, train
+
+TEXT = "And the king said: café, 日本.\nSo it was.\n" * 5
+
+
+@pytest.fixture(scope="module")
+def theirs(run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    export(opened(load=run).source, folder)
+    return their_model(folder)
+
+
+def figures(capsys, *words):
+    line = call(evaluate, capsys, *words)
+    return {name: float(value) for name, value in re.findall(r"(\w[\w ]*): (\S+)", line)}
+
+
+def nats(model, tokens, length):
+    windows = [tokens[start : start + length + 1] for start in range(0, len(tokens) - 1, length)]
+    return sum(their_loss(model, [window]) * (len(window) - 1) for window in windows)
+
+
+@pytest.mark.parametrize(
+    "encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_text_gets_transformers_loss_and_its_bits_per_byte(
+    encoding, newline, run, theirs, tmp_path, capsys
+):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
+    tokenizer = opened(load=run).tokenizer
+    tokens = tokenizer.encode(TEXT)
+    total, count = nats(theirs, tokens, 32), len(tokens) - 1
+    size = len(tokenizer.decode(tokens[1:]).encode())
+    assert count % 32 and count > 4 * 32
+    assert figures(capsys, "--load", run, "--input", tmp_path / "text") == pytest.approx(
+        {
+            "tokens": count,
+            "loss": total / count,
+            "perplexity": math.exp(total / count),
+            "bytes": size,
+            "bits per byte": total / math.log(2) / size,
+        },
+        rel=2e-5,
+    )
+
+
+def test_a_dataset_is_scored_in_order_and_its_ends_of_document_have_no_bytes(
+    run, theirs, reference, capsys
+):
+    prefix, tokenizer = reference / "a_text_document", opened(load=run).tokenizer
+    tokens = IndexedDataset(prefix).read_at(0, 301).tolist()
+    words = "--data-path", prefix, "--max-tokens", 300, "--seq-length", 16
+    found = figures(capsys, "--load", run, *words)
+    assert tokenizer.eod in tokens
+    assert found["loss"] == pytest.approx(nats(theirs, tokens, 16) / 300, abs=1e-5)
+    assert found["bytes"] == len(tokenizer.decode(tokens[1:]).replace("<|endoftext|>", "").encode())
+
+
+def test_bad_input_is_named(run, tmp_path, capsys):
+    (tmp_path / "empty").touch()
+    (tmp_path / "latin").write_bytes(b"well\ncaf\xe9 au lait")
+    for words, expected in [
+        (["--input", tmp_path / "empty"], "under two tokens"),
+        (["--input", tmp_path / "latin"], "latin, line 2: not UTF-8"),
+        (["--input", tmp_path / "none"], "none: No such file"),
+        (["--data-path", tmp_path / "none"], "none.idx does not exist"),
+        (["--input", tmp_path / "empty", "--seq-length", 33], "give up to 32"),
+        ([], "--input"),
+    ]:
+        assert expected in refusal(evaluate, capsys, "--load", run, *words)
+
+
+def test_skip_train_gives_the_runs_test_loss_on_any_layout_and_writes_nothing(tmp_path):
+    flags = f"{GPT2} --save {tmp_path} --load {tmp_path}"
+    train(flags).succeeded()
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    layouts = (
+        "--tensor-model-parallel-size 2 --sequence-parallel",
+        "--pipeline-model-parallel-size 2",
+    )
+    runs = [train(f"{flags} --skip-train {layouts[n]}", 2 + 2 * n).succeeded() for n in range(2)]
+    for run in runs:
+        assert not run.losses
+        assert run.results[0].test_loss == pytest.approx(recorded("gpt2")["test_loss"], abs=1e-4)
+    assert runs[0].evaluations == pytest.approx(runs[1].evaluations, abs=1e-5)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
