@@ -45,6 +45,7 @@ class InspectConfig:
     mmap_bin_files: bool = flag(True, "use plain reads", names=["--no-mmap-bin-files"])
     load: Path | None = flag(None, "the folder of a run's checkpoints")
     iteration: int | None = flag(None, "the step to show, numbered as in the log", at_least=1)
+    ckpt_step: int | None = flag(None, "go by this checkpoint and not the newest", at_least=0)
     data_cache_path: Path | None = flag(None, "that run's own flag, to use its indexes")
 
 
@@ -83,7 +84,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _show_step(load: Path, iteration: int, config: InspectConfig) -> None:
     run = RunFolder(load)
-    if not (candidates := run.candidates()):
+    if not (candidates := run.candidates(config.ckpt_step)):
         raise UserError(f"--load {load} holds no checkpoint; give the --save folder of a run")
     checkpoint = Checkpoint.read(run.of(candidates[0]))
     manifest = checkpoint.manifest
@@ -93,7 +94,7 @@ def _show_step(load: Path, iteration: int, config: InspectConfig) -> None:
     mmap, cache = config.mmap_bin_files, config.data_cache_path
     samples = reopen(manifest.data, positions[0], tokenizer, moved, mmap, cache)
     if iteration > checkpoint.iteration:
-        message = "%s is the newest checkpoint, so this is what its run was going to read"
+        message = "%s is from before that step, so this is what its run was going to read"
         log.warning(message, checkpoint.folder)
     log.info(
         "iteration %d: samples %d to %d, which --iterations-to-skip %d passes over",

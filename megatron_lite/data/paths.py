@@ -33,7 +33,7 @@ def select(config: DataConfig) -> dict[str, Selection]:
             del selections["valid"]
             for number, prefix in enumerate(valid.prefixes):
                 selections[f"valid-{number}"] = replace(valid, prefixes=[prefix])
-    return selections
+    return dict(sorted(selections.items(), key=lambda item: item[0] == "test"))
 
 
 def split_of(name: str) -> str:

@@ -11,6 +11,7 @@ import pytest
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.cli.inspect_dataset import main as inspect_main
 from megatron_lite.config.run import TrainingConfig
+from megatron_lite.data.indexed import write_index
 from megatron_lite.messages import UserError, log
 from tests.data.helpers import counting, write_dataset
 from tests.ranks import start, train
@@ -121,6 +122,16 @@ def test_a_step_is_found_through_a_ramp_and_a_changed_global_batch(folder, inspe
     assert shown_samples(inspect(folder / "run", 9, "--data-path", folder / "moved")) == steps[8]
     write_dataset(folder / "b", [[1, 2, 3]])
     assert "b holds other data than the run read" in inspect(folder / "run", 9)
+
+
+def test_a_document_of_several_sequences_is_shown_by_its_own_number(folder, inspect):
+    write_dataset(folder / "sentences", counting([5] * 12))
+    with open(folder / "sentences.idx", "wb") as file:
+        write_index(file, [5] * 12, "<u2", documents=[0, 4, 8, 12])
+    train(f"{STEADY} --train-iters 1 --data-path sentences", cwd=folder).succeeded()
+    places = re.findall(r"document (\d+), tokens (\d+) to \d+: '(\d+)", inspect(folder / "run", 1))
+    assert len(places) >= 8
+    assert all((int(n), int(at)) == divmod(int(token), 20) for n, at, token in places)
 
 
 def test_a_transition_needs_a_checkpoint_and_a_branch_leaves_the_first_run(folder):
