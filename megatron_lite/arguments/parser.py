@@ -89,10 +89,11 @@ def parse(
         parser.add_argument(name, dest=name, help=argparse.SUPPRESS, **arity)
 
     # A script saved on Windows leaves a carriage return at the end of a word.
-    typed, given = parser.read([word.rstrip("\r") for word in argv], known), {}
+    typed = parser.read([word.rstrip("\r") for word in argv], known)
+    given: dict[str, Any] = {}
     for path in typed.pop("config", []):
         try:
-            given |= parser.read_file(path, known[1:])
+            given = parser.read_file(path, known[1:], given)
         except (UserError, ValueError) as error:
             raise UserError(f"--config {path}: {error}") from None
     given |= typed
@@ -122,8 +123,8 @@ class _Parser(argparse.ArgumentParser):
             raise UserError(_explain_unknown(unknown[0], words, known))
         return vars(namespace)
 
-    def read_file(self, path: Path, known: list[str]) -> dict[str, Any]:
-        content, given = path.read_bytes(), {}
+    def read_file(self, path: Path, known: list[str], given: dict[str, Any]) -> dict[str, Any]:
+        content = path.read_bytes()
         flags = {name[2:].replace("_", "-"): name for name in known}
         for key, value in tomllib.loads(content.decode(json.detect_encoding(content))).items():
             name = flags.get(key.replace("_", "-"))
@@ -134,8 +135,8 @@ class _Parser(argparse.ArgumentParser):
                 raise UserError(f"unknown key {key}; the nearest known key is {nearest[0]}")
             words = [name] if isinstance(value, bool) else [f"{name}={value}"]
             found = self.read([name, *map(str, value)] if isinstance(value, list) else words, known)
-            if value is not False:  # read all the same, since only a switch may be false
-                given |= found
+            without = {field: old for field, old in given.items() if field not in found}
+            given = without if value is False else given | found
         return given
 
 

@@ -1,63 +1,130 @@
-"""The key-value store through which a job's ranks first meet."""
+"""The key-value store through which a job's ranks first meet. No wait here is without an end."""
 
+import contextlib
+import functools
 import os
+import re
+import socket
+import threading
 import time
 import uuid
-from datetime import timedelta
+from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 from megatron_lite.launch.job import Job
+from megatron_lite.launch.mpi import BROADCASTS
 from megatron_lite.messages import UserError
 
 POLL_SECONDS = 0.02
+ANSWER_SECONDS = 60.0  # for a store whose port is open
+STORE_IS_GONE = RuntimeError, futures.TimeoutError
+ADVICE = "check the launcher, MASTER_ADDR and MASTER_PORT, or raise --distributed-timeout-minutes"
 
 
-def meet(job: Job, timeout: timedelta) -> Any:
-    """Wait for every rank, and return a store that holds nothing of any earlier attempt."""
-    import torch.distributed as dist  # late, so that a wrong flag is answered at once
+def within(seconds: float, call: Callable[[], Any]) -> Any:
+    """`call()`, or a TimeoutError: torch waits for ever on a store whose server is frozen."""
+    outcome: futures.Future[Any] = futures.Future()
 
-    store = _connect(job, timeout)
-    # torchrun keeps its store across restarts, and its nodes count those differently. So each rank
-    # signs in under a new name, and takes the session in which rank 0 has seen that name.
-    name, session = f"{job.rank}:{uuid.uuid4().hex}", uuid.uuid4().hex
-    store.append("megatron_lite/names", f"{name} ")
-    deadline = time.monotonic() + timeout.total_seconds()
-    while time.monotonic() < deadline:
-        if job.rank == 0:
-            store.set(
-                "megatron_lite/welcome", f"{session} ".encode() + store.get("megatron_lite/names")
-            )
-        if store.check(["megatron_lite/welcome"]):
-            session, *names = store.get("megatron_lite/welcome").decode().split()
-            if name in names:
-                ours = dist.PrefixStore(f"megatron_lite/{session}", store)
-                if ours.compare_set(f"rank {job.rank}", "", name).decode() != name:
-                    raise UserError(
-                        f"two processes were started as rank {job.rank}; check the launcher"
-                    )
-                if ours.check([f"rank {rank}" for rank in range(job.world_size)]):
-                    return ours
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result(seconds)
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
         time.sleep(POLL_SECONDS)
-    raise UserError(
-        f"not all {job.world_size} ranks started within {timeout.total_seconds():g} seconds; "
-        "check the launcher, or raise --distributed-timeout-minutes"
-    )
+    return True
 
 
-def _connect(job: Job, timeout: timedelta) -> Any:
+class Meeting:
+    """One attempt of a job. Its `store` holds nothing of any earlier attempt."""
+
+    def __init__(self, job: Job, seconds: float) -> None:
+        self.job, self.seconds, self._name = job, seconds, uuid.uuid4().hex
+        self.store: Any = None
+
+    def hold(self) -> None:
+        """Wait for every rank."""
+        import torch.distributed as dist  # late, so that a wrong flag is answered at once
+
+        job, keys = self.job, [f"rank {rank}" for rank in range(self.job.world_size)]
+
+        def all_have_come() -> bool:
+            # torchrun keeps its store across restarts, and its nodes count those differently. So a
+            # rank signs in under a new name, and takes the session in which rank 0 has seen that.
+            if job.rank == 0:
+                root.set("welcome", f"{self._name} {job.world_size} {root.get('names').decode()}")
+            session, size, *names = root.compare_set("welcome", "", "none 0").decode().split()
+            if not self.store and self._name in names:
+                self.store = dist.PrefixStore(session, root)
+                holder = self.store.compare_set(keys[job.rank], "", self._name).decode()
+                if holder != self._name or int(size) != job.world_size:
+                    raise UserError(
+                        f"rank {job.rank} of {job.world_size} was started twice, or does not fit "
+                        f"rank 0's world size of {size}; check the launcher"
+                    )
+            return bool(self.store and (self.store.check(keys) or self.store.check(["cause"])))
+
+        world: Any = dist.group.WORLD
+        store = world.get_group_store() if world else _connect(job, self.seconds)
+        root: Any = dist.PrefixStore("megatron_lite", store)
+        missing = []
+        with contextlib.suppress(*STORE_IS_GONE):
+            root.append("names", f"{self._name} ")
+            within(self.seconds + ANSWER_SECONDS, lambda: wait_until(all_have_come, self.seconds))
+            if self.store and self.store.check(keys):
+                return
+            missing = [key for key in keys if self.store and not self.store.check([key])]
+        raise UserError(f"{', '.join(missing[:8]) or 'rank 0'} did not join in time; {ADVICE}")
+
+
+def _connect(job: Job, seconds: float) -> Any:
     import torch.distributed as dist
 
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
-    if not host or not port.isdecimal():
-        raise UserError(f"a job of {job.world_size} ranks needs MASTER_ADDR and MASTER_PORT")
+    host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+    if job.launcher == "srun":
+        nodes = re.sub(r"\[(\d+).*?\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
+        step = int(os.environ.get("SLURM_JOB_ID", 0)) * 97 + int(os.environ["SLURM_STEP_ID"])
+        host, port = host or nodes.split(",")[0], port or str(20_000 + step % 9_000)
+    elif job.launcher in BROADCASTS and not (host and port):
+        mine = "" if job.rank else f"{host or socket.gethostname()},{_serve(int(port or 0)).port}"
+        try:
+            host, port = within(seconds, lambda: BROADCASTS[job.launcher](mine)).split(",")
+        except (OSError, KeyError, futures.TimeoutError) as error:
+            raise UserError(f"MPI failed, {error!r}; set MASTER_ADDR and MASTER_PORT") from None
+        os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)  # mpirun can be asked only once
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise UserError("several ranks need rank 0's host in MASTER_ADDR, and a MASTER_PORT")
     serves = job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if serves:
+        _serve(int(port))
+    address = "127.0.0.1" if serves or host == socket.gethostname() else host, int(port)
+
+    def is_open() -> bool:  # torch would retry too, but with a page of C++ frames each time
+        with contextlib.suppress(OSError), socket.create_connection(address, min(seconds, 5)):
+            return True
+        return False
+
+    with contextlib.suppress(*STORE_IS_GONE):
+        if wait_until(is_open, seconds):
+            return within(min(seconds, ANSWER_SECONDS), lambda: dist.TCPStore(*address))
+    raise UserError(f"rank 0 does not answer at {host}:{port}; {ADVICE}")
+
+
+@functools.cache  # for the life of the process, so that the ranks of its next run find it too
+def _serve(port: int) -> Any:
+    from torch.distributed import DistError, TCPStore
+
     try:
-        return dist.TCPStore(
-            host, int(port), is_master=serves, timeout=timeout, wait_for_workers=False
-        )
-    except dist.DistError as error:
-        action = "listen at" if serves else "reach rank 0 at"
-        cause = str(error).splitlines()[0]
-        raise UserError(
-            f"cannot {action} {host}:{port}: {cause}; check MASTER_ADDR and MASTER_PORT"
-        ) from None
+        return TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, multi_tenant=True)
+    except DistError:
+        raise UserError(f"port {port} is taken on rank 0's host; set another MASTER_PORT") from None

@@ -1,9 +1,12 @@
 """Failing together: when one rank fails, all leave promptly, and the cause is printed once.
 
-A failing rank uses the store and never a collective, since a dead peer would hang that.
+A failing rank uses the store and never a collective, since a dead peer would hang that. On each
+rank a thread watches the store, and answers for its rank even when that is blocked.
 """
 
 import contextlib
+import json
+import math
 import os
 import signal
 import socket
@@ -11,106 +14,173 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from datetime import timedelta
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any
 
 from megatron_lite.launch.job import Job
-from megatron_lite.launch.rendezvous import meet
-from megatron_lite.messages import LostRank, explain
+from megatron_lite.launch.rendezvous import STORE_IS_GONE, Meeting, wait_until, within
+from megatron_lite.launch.roll_call import WAITS, describe, place_of
+from megatron_lite.messages import LostRank, UserError, explain
 
 WATCH_SECONDS = 0.5
 GRACE_SECONDS = 3.0
-MEETING_TO_FAIL = timedelta(seconds=40)  # the others may still be importing torch
+MEETING_TO_FAIL = 40.0  # seconds; the others may still be importing torch
+TIMED_OUT = "a rank did not answer within --distributed-timeout-minutes"
 
 
 class Supervisor:
     """A context for one run. One that owns the process ends it on a failure; another raises."""
 
     def __init__(self, owns_process: bool) -> None:
-        self.owns_process = owns_process
-        self.job = Job()
+        self._thread = threading.current_thread()
+        self.owns_process = owns_process and self._thread is threading.main_thread()
+        self.job, self.hosts = Job(), [socket.gethostname()]
         self.started = time.monotonic()
         self.cleanup = contextlib.ExitStack()
-        self._store: Any = None
-        self._tried_to_meet = False
-        self._done = threading.Event()
+        self.longest_stall = math.inf  # seconds that the run may stand at one instruction
+        self._meeting: Meeting | None = None
+        self._done, self._failing = threading.Event(), threading.Lock()
         self._watcher: threading.Thread | None = None
 
     def __enter__(self) -> "Supervisor":
         if self.owns_process:
             # Ctrl-C ends a rank at once, even inside a collective. Saves survive any kill.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            # torch's C++ warns of each host name that it cannot look up and each closed socket.
+            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         try:
-            self.job = Job.from_environment(os.environ)
+            self.job = Job.find(os.environ)
         except Exception as error:
             self.__exit__(type(error), error, None)
             raise
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self.owns_process and isinstance(error, Exception):
-            self._fail(error)
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        cause = self._fail(error) if isinstance(error, Exception) else None
         self.stop_watching()
-        self.cleanup.close()
+        self.cleanup.__exit__(kind, error, trace)
+        if isinstance(error, LostRank):
+            raise LostRank(cause) from None
 
-    def meet(self, timeout: timedelta) -> Any:
-        """The store that all ranks share, once all have come."""
-        self._tried_to_meet = True
-        self._store = meet(self.job, timeout)
-        if self.owns_process:
-            # With a connection of its own, since a blocked call holds the first.
-            self._watcher = threading.Thread(
-                target=self._watch, args=[self._store.clone()], daemon=True
-            )
-            self._watcher.start()
-        return self._store
+    @property
+    def store(self) -> Any:
+        return self._meeting and self._meeting.store
+
+    def meet(self, seconds: float) -> None:
+        """Wait for all ranks, and start to watch them."""
+        self._meeting = Meeting(self.job, seconds)
+        self.hosts = ["its host"] * self.job.world_size
+        self._meeting.hold()
+        self.hosts = self.share("host", socket.gethostname())
+        self.job = replace(self.job, local_size=self.hosts.count(socket.gethostname()))
+        # With a connection of its own, since a blocked call holds the first.
+        arguments = self.store.clone(), seconds
+        self._watcher = threading.Thread(target=self._watch, args=arguments, daemon=True)
+        self._watcher.start()
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's JSON value, before there are groups to carry it."""
+        if not self._meeting:
+            return [value]
+        store, keys = self.store, [f"{topic} {rank}" for rank in range(self.job.world_size)]
+        store.set(keys[self.job.rank], json.dumps(value))
+        wait_until(lambda: store.check(keys) or store.check(["cause"]), self._meeting.seconds)
+        if not store.check(keys):
+            raise LostRank(TIMED_OUT)
+        return [json.loads(text) for text in store.multi_get(keys)]
 
     def stop_watching(self) -> None:
         self._done.set()
         if self._watcher:
-            self._watcher.join()
+            self._watcher.join(GRACE_SECONDS)
 
-    def _watch(self, store: Any) -> None:
-        # If the store has gone with rank 0, the next collective says so.
-        with contextlib.suppress(RuntimeError):
-            while not self._done.wait(WATCH_SECONDS):
-                if store.check(["reported"]):
-                    self._leave(store)
+    def _watch(self, store: Any, timeout: float) -> None:
+        def look() -> tuple[int, bool]:
+            rank = self.job.rank
+            store.add(f"pulse {rank}", 1)
+            if store.check(["roll call"]):
+                store.compare_set(f"place {rank}", "", self._place())
+            return store.add(f"pulse {(rank + 1) % self.job.world_size}", 0), store.check(["cause"])
 
-    def _fail(self, error: Exception) -> NoReturn:
-        message = explain(error)
-        if message is None or isinstance(error, OSError | LostRank):
-            where = f"rank {self.job.rank} on {socket.gethostname()}: " * (self.job.world_size > 1)
+        # Counted in rounds and not by the clock, so that a suspended job can be continued.
+        pulse, spot, silence, stall = 0, None, 0.0, 0.0
+        with contextlib.suppress(*STORE_IS_GONE):
+            while silence <= timeout and stall <= self.longest_stall:
+                if self._done.wait(WATCH_SECONDS):
+                    return
+                last_pulse, last_spot, frame = pulse, spot, self._frame()
+                spot = id(frame), frame.f_lasti
+                stall = stall + WATCH_SECONDS if spot == last_spot else 0
+                # Held, a frame keeps its id from the next step's, but its tensors alive too.
+                frame = frame if stall > self.longest_stall / 2 else None
+                pulse, has_failed = within(timeout, look)
+                silence = silence + WATCH_SECONDS if pulse == last_pulse else 0
+                if has_failed:
+                    break
+        if self.owns_process and not self._done.is_set():
+            self._fail(LostRank(TIMED_OUT))
+
+    def _frame(self) -> Any:
+        return sys._current_frames()[self._thread.ident or 0]
+
+    def _place(self) -> str:
+        # Where collectives do not block, the stack cannot tell who waits from who hangs.
+        verb = "stands" if self.longest_stall < math.inf else None
+        return place_of(traceback.extract_stack(self._frame()), verb)
+
+    def _fail(self, error: Exception) -> str:
+        """Settle with the other ranks on the first cause, and end the process if it is ours."""
+        self._failing.acquire()  # for good: the watcher and the run may both come here
+        job, message = self.job, explain(error)
+        if message is None or isinstance(error, OSError):
+            where = f"rank {job.rank} on {socket.gethostname()}: " * (job.world_size > 1)
             message = where + (message or "".join(traceback.format_exception(error)).rstrip())
-        is_first = True
-        with contextlib.suppress(Exception):  # with no store, each rank speaks for itself
-            if self.job.world_size > 1 and not self._tried_to_meet:
-                self.meet(MEETING_TO_FAIL)
+        try:
+            if job.world_size > 1 and not self._meeting:
+                with contextlib.suppress(UserError):
+                    self.meet(MEETING_TO_FAIL)
+            if self.store:
+                message = within(4 * GRACE_SECONDS, lambda: self._agree(error, message or ""))
+            else:
+                self._say(message)
+        except STORE_IS_GONE:  # the store has gone, and so has whoever served it
             if isinstance(error, LostRank):
-                time.sleep(WATCH_SECONDS)
-            is_first = self._store.add("failures", 1) == 1
-        if is_first:
-            print(f"error: {message}", file=sys.stderr, flush=True)
-        with contextlib.suppress(Exception):
-            if is_first:
-                self._store.set("reported", "")
-            # A launcher kills the rest when one rank exits, so none may leave before the message.
-            _wait_briefly(lambda: self._store.check(["reported"]))
-        self.stop_watching()
-        self._leave(self._store)
+                message = "lost rank 0, or its launcher:" + describe([None], self.hosts[:1])
+            if isinstance(error, LostRank) and job.rank < job.world_size - 1:
+                time.sleep(GRACE_SECONDS)  # while the last rank speaks for all
+            else:
+                self._say(message)
+        if self.owns_process:
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(1)
+        return message
 
-    def _leave(self, store: Any) -> NoReturn:
-        with contextlib.suppress(Exception):
-            store.add("left", 1)
-            if self.job.rank == 0:  # it may serve the store, which the others have yet to read
-                _wait_briefly(lambda: store.add("left", 0) >= self.job.world_size)
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        os._exit(1)
+    def _agree(self, error: Exception, message: str) -> str:
+        store, job = self.store.clone(), self.job
+        stack = traceback.extract_tb(error.__traceback__)
+        place = place_of(stack, WAITS) if stack else self._place()
+        store.compare_set(f"place {job.rank}", "", place)
+        if isinstance(error, LostRank):  # a rank that knows why goes first
+            wait_until(lambda: store.check(["cause"]), WATCH_SECONDS)
+        if store.add("failures", 1) == 1:
+            if isinstance(error, LostRank):
+                keys = [f"place {rank}" for rank in range(job.world_size)]
+                store.set("roll call", "")
+                wait_until(lambda: store.check(keys), GRACE_SECONDS)
+                places = [store.get(key).decode() if store.check([key]) else None for key in keys]
+                message += describe(places, self.hosts)
+            self._say(message)
+            store.set("cause", message)
+        # A launcher kills the rest when one rank exits, so none may leave before the message.
+        if not wait_until(lambda: store.check(["cause"]), 2 * GRACE_SECONDS):
+            self._say(message)
+        message = store.compare_set("cause", "", message).decode()
+        store.add("left", 1)
+        if job.rank == 0 and self.owns_process:  # it may serve the store, which others still read
+            wait_until(lambda: store.add("left", 0) >= job.world_size, GRACE_SECONDS)
+        return message
 
-
-def _wait_briefly(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + GRACE_SECONDS
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    def _say(self, message: str) -> None:
+        if self.owns_process:
+            os.write(2, f"error: {message}\n".encode(errors="backslashreplace"))

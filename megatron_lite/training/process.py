@@ -1,12 +1,18 @@
 """Settling this process at the edge: its device, threads and allocator, and its groups."""
 
+import contextlib
 import ctypes
-import json
+import math
 import os
 import platform
+import socket
+from collections.abc import Iterator
 from dataclasses import fields
 from datetime import timedelta
+from functools import partial
+from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,26 +21,28 @@ from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.config.flag import REQUIRED, spell
 from megatron_lite.config.parallel import ParallelConfig
 from megatron_lite.kernels.compiler import set_compilation
-from megatron_lite.launch.job import Job
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.comm import naming_lost_ranks
-from megatron_lite.parallel.groups import Groups, make_groups
+from megatron_lite.parallel.groups import AXES, Groups, make_groups
 from megatron_lite.training.settings import Settings
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 # Where files lie may differ from node to node. What they hold is compared on its own.
-LOCATIONS = ("_path", "_file", "_dir", "tokenizer_model", "init_from_hf")
+LOCATIONS = ("_path", "_file", "_dir", "tokenizer_model")
+PATIENCE = 20  # timeouts, for which a rank that is alive may read data or checkpoints
+WATCHDOG_MARGIN = 60.0  # seconds
 
 
 def connect(settings: Settings, supervisor: Supervisor) -> Groups:
-    job, parallel = supervisor.job, settings.parallel
-    timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
-    if job.world_size > 1:
-        store = supervisor.meet(timeout)
-        with naming_lost_ranks():
-            _require_same_flags(settings, store, job.rank)
-    device, backend = choose_device(parallel, job)
+    parallel = settings.parallel
+    seconds = parallel.distributed_timeout_minutes * 60
+    with naming_lost_ranks():
+        if supervisor.job.world_size > 1:
+            supervisor.meet(seconds)
+            _require_reachable(supervisor.hosts)
+        _require_same_flags(settings, supervisor)
+        device, backend = choose_device(parallel, supervisor)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         if parallel.deterministic_mode:
@@ -46,15 +54,38 @@ def connect(settings: Settings, supervisor: Supervisor) -> Groups:
             )
     else:
         keep_freed_memory()
-        _share_cores(job)
     set_compilation(settings.model.compile)
+    job = supervisor.job
+    if backend == "nccl" and job.world_size > 1:
+        # NCCL's watchdog aborts the process at its timeout, so ours has to speak before that.
+        supervisor.longest_stall = seconds
+    timeout = _timeout(settings, supervisor)
     if job.world_size > 1 and not dist.is_initialized():
         with naming_lost_ranks():
             dist.init_process_group(
-                "gloo", store=store, rank=job.rank, world_size=job.world_size, timeout=timeout
+                "gloo", None, timeout, job.world_size, job.rank, supervisor.store
             )
         supervisor.cleanup.callback(dist.destroy_process_group)
-    return make_groups(settings.layout, device, backend, timeout)
+    groups = make_groups(settings.layout, device, backend, timeout)
+    for handle in _handles(groups):
+        supervisor.cleanup.push(partial(_close, handle))
+    return groups
+
+
+@contextlib.contextmanager
+def waiting_patiently(settings: Settings, groups: Groups, supervisor: Supervisor) -> Iterator[None]:
+    """For work that may take one node far longer than another. A dead rank is still noticed."""
+    timeout, stall = _timeout(settings, supervisor), supervisor.longest_stall
+
+    def stretch(factor: int) -> None:
+        supervisor.longest_stall = stall * factor
+        for handle in _handles(groups):
+            handle.set_timeout(timeout * factor)
+
+    stretch(PATIENCE)
+    yield
+    groups.host.share(None)
+    stretch(1)
 
 
 def disconnect(groups: Groups, supervisor: Supervisor) -> None:
@@ -64,7 +95,7 @@ def disconnect(groups: Groups, supervisor: Supervisor) -> None:
     groups.host.share(None)
 
 
-def choose_device(config: ParallelConfig, job: Job) -> tuple[torch.device, str]:
+def choose_device(config: ParallelConfig, supervisor: Supervisor) -> tuple[torch.device, str]:
     gpus = torch.cuda.device_count() if config.device != "cpu" and torch.cuda.is_available() else 0
     if not gpus:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -75,13 +106,22 @@ def choose_device(config: ParallelConfig, job: Job) -> tuple[torch.device, str]:
             )
         if config.distributed_backend == "nccl":
             log.warning("--distributed-backend nccl needs GPUs, so this run uses gloo on the CPU")
+        _share_cores(supervisor)
         return torch.device("cpu"), "gloo"
-    if job.local_size > gpus and config.distributed_backend != "gloo":
+    job = supervisor.job
+    is_chosen = job.launcher == "caller" and torch.cuda.is_initialized()
+    counted = supervisor.hosts[: job.rank].count(socket.gethostname())
+    local_rank = counted if job.local_rank is None else job.local_rank
+    index = torch.cuda.current_device() if is_chosen else local_rank % gpus
+    # By identity and not by count, since each task may see a different GPU as its only one.
+    sharers = _sharers(supervisor, str(torch.cuda.get_device_properties(index).uuid))
+    if len(sharers) > 1 and config.distributed_backend != "gloo":
         raise UserError(
-            f"this node has {job.local_size} ranks but {gpus} GPU(s); start fewer ranks on it, or "
-            "let them share with --distributed-backend gloo"
+            f"ranks {sharers[0]} and {sharers[1]} would share a GPU: {socket.gethostname()} has "
+            f"{job.local_size} ranks, which see {gpus} GPU(s); give each rank its own, or let them "
+            "share with --distributed-backend gloo"
         )
-    return torch.device("cuda", job.local_rank % gpus), config.distributed_backend or "nccl"
+    return torch.device("cuda", index), config.distributed_backend or "nccl"
 
 
 def keep_freed_memory() -> None:
@@ -92,20 +132,57 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def _share_cores(job: Job) -> None:
-    """Several CPU ranks split the node's cores. torchrun's own default would leave most idle."""
-    asked = os.environ.get("OMP_NUM_THREADS")
-    if job.local_size > 1 and (not asked or (asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ)):
-        cores = os.cpu_count() or 1
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-        torch.set_num_threads(max(1, allowed // job.local_size))
+def _share_cores(supervisor: Supervisor) -> None:
+    """CPU ranks split the cores that they have in common. torchrun would leave most idle."""
+    can_ask = hasattr(os, "sched_getaffinity")
+    cores = sorted(os.sched_getaffinity(0) if can_ask else range(os.cpu_count() or 1))
+    sharers, asked = _sharers(supervisor, str(cores)), os.environ.get("OMP_NUM_THREADS")
+    if len(sharers) > 1 and (not asked or (asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ)):
+        torch.set_num_threads(max(1, len(cores) // len(sharers)))
+
+
+def _sharers(supervisor: Supervisor, device: str) -> list[int]:
+    mine = [socket.gethostname(), device]
+    return [rank for rank, its in enumerate(supervisor.share("device", mine)) if its == mine]
+
+
+def _timeout(settings: Settings, supervisor: Supervisor) -> timedelta:
+    margin = WATCHDOG_MARGIN if math.isfinite(supervisor.longest_stall) else 0
+    return timedelta(minutes=settings.parallel.distributed_timeout_minutes, seconds=margin)
+
+
+def _handles(groups: Groups) -> list[Any]:
+    handles = [getattr(groups, name).handle for name in (*AXES, "host")]
+    return [handle for handle in handles if handle is not None]
+
+
+def _close(handle: Any, failure: object, *_: object) -> None:
+    if failure and dist.get_backend(handle) == "gloo":
+        # Peers must not wait for a rank that raised. gloo hangs up only when a receive times out.
+        with contextlib.suppress(RuntimeError):
+            handle.recv_anysource([torch.empty(1)], 1).wait(timedelta(milliseconds=1))
+    elif failure:
+        handle.abort()
+    dist.destroy_process_group(handle)
+
+
+def _require_reachable(hosts: list[str]) -> None:
+    """gloo listens on the address of its host's name, which many systems map to loopback."""
+    if len(set(hosts)) > 1 and not os.environ.get("GLOO_SOCKET_IFNAME"):
+        with contextlib.suppress(OSError):
+            if not ip_address(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]).is_loopback:
+                return
+        raise UserError(
+            f"the name {socket.gethostname()} gives no address that other nodes can reach; set "
+            "GLOO_SOCKET_IFNAME to the network interface between the nodes, such as eth0"
+        )
 
 
 def _has_gpus() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
-def _require_same_flags(settings: Settings, store: dist.Store, rank: int) -> None:
+def _require_same_flags(settings: Settings, supervisor: Supervisor) -> None:
     spelled = {
         item.name: spell(section, item.name, settings.given.get(item.name, item.default))
         for section in TRAINING_SECTIONS
@@ -113,9 +190,8 @@ def _require_same_flags(settings: Settings, store: dist.Store, rank: int) -> Non
         if item.metadata and not item.name.endswith(LOCATIONS)
         if item.name in settings.given or item.default is not REQUIRED
     }
-    if rank == 0:
-        store.set("flags", json.dumps(spelled))
-    first = json.loads(store.get("flags"))
+    rank = supervisor.job.rank
+    first = supervisor.share("flags", spelled if rank == 0 else None)[0]
     for name in sorted(spelled.keys() | first.keys()):
         if spelled.get(name) != first.get(name):
             absent = f"no --{name.replace('_', '-')}"

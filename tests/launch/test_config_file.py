@@ -4,6 +4,8 @@ from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError
+from megatron_lite.planning.memory import parameter_count
+from megatron_lite.training.settings import read_settings
 
 FILE = """
 num-layers = 4
@@ -40,9 +42,10 @@ def test_a_file_gives_what_its_flags_give_however_it_was_saved(file, encoding, n
 
 
 def test_the_command_line_overrides_a_later_file_which_overrides_an_earlier(file, tmp_path):
-    (tmp_path / "wide.toml").write_text("num-layers = 6\nhidden-size = 256")
+    (tmp_path / "wide.toml").write_text("num-layers = 6\nhidden-size = 256\nswiglu = false")
     values = given("--num-layers", 2, "--config", file, "--config", tmp_path / "wide.toml")
     assert (values["num_layers"], values["hidden_size"], values["lr"]) == (2, 256, 1e-3)
+    assert "swiglu" not in values
 
 
 @pytest.mark.parametrize(
@@ -71,3 +74,11 @@ def test_a_flag_that_is_refused_is_refused_in_a_file_too(file):
     file.write_text("num-experts = 8")
     with pytest.raises(UserError, match="--num-experts 8 is refused"):
         given("--config", file)
+
+
+def test_the_shipped_gpt2_recipe_is_124m_parameters_on_eight_ranks(pytestconfig):
+    file = pytestconfig.rootpath / "examples/configs/gpt2_124m.toml"
+    words = ["--config", str(file), "--tokenizer-type", "NullTokenizer", "--vocab-size", "50256"]
+    settings = read_settings(words, world_size=8)
+    assert parameter_count(settings.architecture) == 124_439_808
+    assert settings.training.global_batch_size * settings.training.seq_length == 491_520

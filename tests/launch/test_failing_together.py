@@ -1,0 +1,117 @@
+import os
+import re
+import signal
+import socket
+import time
+from functools import partial
+
+import pytest
+
+from megatron_lite.launch.supervisor import Supervisor
+from megatron_lite.messages import UserError
+from megatron_lite.training import process
+from megatron_lite.training.batches import Batches
+from megatron_lite.training.settings import read_settings
+from tests.ranks import GPT2, Job, start
+
+HOST = socket.gethostname()
+BRIEFLY = "--distributed-timeout-minutes 0.1"
+
+
+def mistake():
+    raise UserError("the disk is on fire")
+
+
+def bug():
+    return 1 // 0
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def hang():
+    time.sleep(1000)
+
+
+def plant(fault, rank):
+    """Make this rank meet `fault` as it reads its second batch."""
+    read = Batches.for_training
+
+    def for_training(self, consumed, *others):
+        if consumed and int(os.environ["RANK"]) == rank:
+            fault()
+        return read(self, consumed, *others)
+
+    Batches.for_training = for_training
+
+
+@pytest.fixture
+def flags(tmp_path):
+    return f"{GPT2} --global-batch-size 6 --data-cache-path {tmp_path}"
+
+
+def test_a_mistake_on_one_rank_ends_all_with_one_message(flags):
+    run = start(flags, 3, before=partial(plant, mistake, 1)).wait(90)
+    assert run.refused().stderr == "error: the disk is on fire\n"
+
+
+def test_a_bug_on_one_rank_ends_all_with_one_traceback(flags):
+    run = start(flags, 3, before=partial(plant, bug, 2)).wait(90)
+    assert run.codes == [1, 1, 1]
+    assert run.stderr.startswith(f"error: rank 2 on {HOST}: Traceback")
+    assert run.stderr.count("error: ") == run.stderr.count("ZeroDivisionError") == 1
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_killed_rank_ends_all_and_is_named(flags, rank):
+    run = start(flags, 3, before=partial(plant, die, rank)).wait(90)
+    run.refused(f"\n  rank {rank} on {HOST}: does not answer")
+
+
+def test_a_timeout_says_where_each_rank_stood_with_the_one_that_hangs_first(flags):
+    run = start(f"{flags} {BRIEFLY}", 3, before=partial(plant, hang, 1)).wait(90)
+    lines = run.refused("--distributed-timeout-minutes").stderr.splitlines()
+    assert re.match(rf"  rank 1 on {HOST}: hangs in \w+ \(pretrain_gpt.py:\d+\)", lines[1])
+    assert lines[2].startswith(f"  rank 0 on {HOST}, rank 2 on {HOST}: waits for another rank in")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_frozen_rank_is_named_even_if_it_serves_the_store(flags, rank):
+    job = start(f"{flags} {BRIEFLY}", 3, before=partial(plant, freeze, rank))
+    for other in job.processes[:rank] + job.processes[rank + 1 :]:
+        other.join(90)
+    job.processes[rank].kill()
+    job.wait(1).refused(f"\n  rank {rank} on {HOST}: does not answer")
+
+
+def _stand_outside_any_collective():
+    with Supervisor(owns_process=True) as supervisor:
+        supervisor.meet(60)
+        supervisor.longest_stall = 1
+        hang()
+
+
+def test_a_stall_is_reported_with_no_help_from_the_backend_as_nccl_needs():
+    run = Job(2, _stand_outside_any_collective).wait(60)
+    run.refused("--distributed-timeout-minutes", f"rank 0 on {HOST}, rank 1 on {HOST}: stands")
+
+
+def _take_turns_to_be_slow(flags):
+    with Supervisor(owns_process=True) as supervisor:
+        settings = read_settings(flags.split(), 2)
+        groups = process.connect(settings, supervisor)
+        with process.waiting_patiently(settings, groups, supervisor):
+            time.sleep(4 * supervisor.job.rank)
+            print(groups.host.share(supervisor.job.rank), flush=True)
+        hang() if supervisor.job.rank else groups.host.share(None)
+
+
+def test_a_long_start_on_one_node_is_waited_for_and_then_the_timeout_holds_again():
+    job = Job(2, _take_turns_to_be_slow, f"{GPT2} --distributed-timeout-minutes 0.04")
+    run = job.wait(40).refused(f"rank 1 on {HOST}: hangs")
+    assert run.stdout.count("[0, 1]") == 2
