@@ -69,7 +69,7 @@ def soak(scratch, kills, ranks, steps=60, seed=0):
                 counts["of one rank" if len(victims) == 1 else "of all ranks"] += 1
                 counts["asynchronous" if mode else "blocking"] += 1
                 counts["before the first step"] += "] iteration" not in run.stdout
-                counts["that left a half-done save"] += any(folder.glob(".unfinished*"))
+                counts["that left a save or deletion half done"] += any(folder.glob(".unfinished*"))
         assert_same_state(read(folder, steps), expected)
         for tag in "lm loss", "lm loss validation":
             assert curve(folder / "tb", tag) == curve(scratch / "unbroken/tb", tag)

@@ -1,0 +1,104 @@
+"""What a save of GPT-2 124M costs, against a plain copy and a plain write of as many bytes.
+
+    python -m benchmarks.checkpoint [--rounds 3] [--folder DIR]
+
+It needs 8 GB of memory and 4 GB of disk.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from megatron_lite.launch.supervisor import Supervisor
+from megatron_lite.optim.adam import STATES
+from megatron_lite.training import process
+from megatron_lite.training.build import build_model
+from megatron_lite.training.checkpoints import Checkpoints
+from megatron_lite.training.data import open_data
+from megatron_lite.training.settings import read_settings
+
+FLAGS = (
+    "--num-layers 12 --hidden-size 768 --num-attention-heads 12 --seq-length 1024 --lr 1e-4 "
+    "--micro-batch-size 1 --train-iters 10 --eval-iters 0 --device cpu --no-compile "
+    "--mock-data --tokenizer-type NullTokenizer --vocab-size 50256"
+)
+WRITE_SECONDS = 120
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def measure(folder: Path, rounds: int, supervisor: Supervisor) -> None:
+    def checkpoints(name: str, *flags: str) -> Checkpoints:
+        words = [*FLAGS.split(), "--save", str(folder / name), *flags]
+        return Checkpoints(read_settings(words, 1), groups.host, supervisor.cleanup)
+
+    settings = read_settings(FLAGS.split(), 1)
+    groups = process.connect(settings, supervisor)
+    blocking, background = checkpoints("blocking"), checkpoints("background", "--async-save")
+    progress = blocking.progress()
+    datasets, optimizer = open_data(settings, progress, None), build_model(settings, groups)[1]
+    tensors = [piece.tensor.view(-1).uniform_() for s in STATES for piece in optimizer.pieces(s)]
+    source = torch.cat(tensors)
+    target = torch.empty_like(source)
+
+    def plain_write() -> None:
+        with open(folder / "plain", "wb") as file:
+            file.write(source.numpy().data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def stall() -> float:
+        """The save, and the poll that publishes it. Training would go on between the two."""
+        copying = seconds(lambda: background.save(optimizer, progress, datasets))
+        deadline = time.monotonic() + WRITE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.2)
+            publishing = seconds(background.poll)
+            if any(folder.glob("background/iter_*")):
+                return copying + publishing
+        raise SystemExit("the background save did not finish")
+
+    def from_clean_disk(timer: Callable[[], float]) -> float:
+        (folder / "plain").unlink(missing_ok=True)
+        for saved in folder.glob("*/iter_*"):
+            shutil.rmtree(saved)
+        os.sync()
+        return timer()
+
+    timers = [
+        lambda: seconds(lambda: target.copy_(source)),
+        stall,
+        lambda: seconds(plain_write),
+        lambda: seconds(lambda: blocking.save(optimizer, progress, datasets)),
+    ]
+    rows = []
+    for progress.iteration in range(1, rounds + 2):
+        rows.append([from_clean_disk(timer) for timer in timers])
+    copy, stalled, write, blocked = map(statistics.median, zip(*rows[1:], strict=True))
+    print(f"{source.nbytes / 1e9:.2f} GB; medians of {rounds} rounds after the first")
+    for label, ours, peer, plain in (
+        ("asynchronous stall", stalled, "copy", copy),
+        ("the first, into new memory", rows[0][1], "copy", rows[0][0]),
+        ("blocking save", blocked, "write and flush", write),
+    ):
+        print(f"{label}: {ours:.3f} s = {ours / plain:.2f} x a plain {peer} ({plain:.3f} s)")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", help="on the disk to measure; by default the temporary folder")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch, Supervisor(False) as owner:
+        measure(Path(scratch), options.rounds, owner)
