@@ -52,6 +52,10 @@ class PrecisionConfig:
         return "float16" if self.fp16 else "bfloat16" if self.bf16 else "float32"
 
     @property
+    def reduces_in_bf16(self) -> bool:
+        return self.grad_reduce_in_bf16 and self.bf16
+
+    @property
     def dynamic(self) -> bool:
         return self.fp16 and not self.loss_scale
 

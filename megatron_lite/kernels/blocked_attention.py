@@ -6,13 +6,12 @@ sequence, with or without dropout.
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.compiler import compiled
+from megatron_lite.kernels.compiler import kernel
 from megatron_lite.kernels.dropout import kept, threshold_of
 from megatron_lite.kernels.matmul import widened
 
@@ -59,7 +58,7 @@ def _dropped(x: Tensor, rows: Tensor) -> Tensor:
     return torch.where(kept(rows[:, 2], x.shape[1], rows[:, 3:4]), x, 0)
 
 
-@partial(compiled, dynamic=True)
+@kernel
 def _weights(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Attention weights before their division by the total, that total, and the top score."""
     masked = _masked(scores, rows)
@@ -68,7 +67,7 @@ def _weights(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _dropped(weights, rows).to(scores.dtype), weights.sum(1), top
 
 
-@partial(compiled, dynamic=True)
+@kernel
 def _weights_and_gradient(
     scores: Tensor, grad_weights: Tensor, rows: Tensor, sums: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -79,8 +78,8 @@ def _weights_and_gradient(
 
 
 def _matrix(tile: Tensor) -> Tensor:
-    """[heads, queries, n] -> [rows, n], with no trace of the tensor that it was cut from."""
-    return tile.contiguous().flatten(0, 1).detach()
+    """[heads, queries, n] -> [rows, n]"""
+    return tile.contiguous().flatten(0, 1)
 
 
 @torch.library.custom_op("megatron_lite::attention", mutates_args=())

@@ -18,12 +18,15 @@ def set_compilation(enabled: bool) -> None:
 
 
 def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
-    """`function` as one graph, built on first use. A dynamic one serves every size."""
+    """`function` as one graph, built on first use."""
 
     @functools.cache
     def fast() -> Callable[..., Any]:
-        # Otherwise the first size seen decides, in the cache too, whether a kernel uses threads.
-        options = {"cpp.dynamic_threads": True} if dynamic else {}
+        options = {
+            # Otherwise the first size seen decides, in the cache too, whether to use threads.
+            "cpp.dynamic_threads": dynamic,
+            "cpp.use_decompose_tanh": True,  # through exp, which is much quicker on CPUs
+        }
         # Sizes that happen to be equal in the first call are not assumed to stay so.
         torch.fx.experimental._config.use_duck_shape = False
         return torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)  # type: ignore[arg-type]
@@ -38,5 +41,18 @@ def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable
                 cause = str(error.inner_exception).strip().splitlines()[0]
                 log.warning("running without compilation, which is slower: %s", cause)
         return function(*arguments)
+
+    return call
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled function of any size that needs no gradient, for use inside an operator."""
+    fast = compiled(function, dynamic=True)
+
+    @functools.wraps(function)
+    def call(*tensors: torch.Tensor) -> Any:
+        # Whoever calls it, the dispatcher's state is the same, and so one graph serves.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return fast(*(tensor.detach() for tensor in tensors))
 
     return call

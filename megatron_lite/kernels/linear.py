@@ -34,7 +34,10 @@ def _linear(
     return y if column else finished(region.leave(y))
 
 
-@torch.library.custom_op("megatron_lite::linear_backward", mutates_args=["main_grad"])
+# The change to main_grad is hidden on purpose. No graph reads it, and the operator is never
+# dropped, since its result is used. If it were declared, a compiled block would refuse the second
+# of two microbatches in flight, for a saved tensor that had changed.
+@torch.library.custom_op("megatron_lite::linear_backward", mutates_args=())
 def _linear_backward(
     grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor, region_name: str, column: bool
 ) -> Tensor:
@@ -48,7 +51,7 @@ def _linear_backward(
     grad_x = (grad @ widened(weight)).to(x.dtype)
     gathering.wait()
     grad_x, reducing = region.leave(grad_x) if column else (grad_x, gathering)
-    add_product(main_grad, grad.flatten(0, -2).T, widened(x).flatten(0, -2))
+    add_product(main_grad.data, grad.flatten(0, -2).T, widened(x).flatten(0, -2))
     reducing.wait()
     return grad_x
 
@@ -62,7 +65,7 @@ def _(x: Tensor, weight: Tensor, _: Tensor | None, region_name: str, column: boo
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.rest = inputs[2:]  # main_grad changes between forward and backward, as it should
+    ctx.rest = inputs[2:]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,17 +5,19 @@ exp(logit - its row's top). The softmax's division, the token's weight and the l
 applied to the small matrices on either side.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.compiler import compiled
+from megatron_lite.kernels.compiler import kernel
 from megatron_lite.kernels.matmul import add_product, add_rows, product, widened
 from megatron_lite.parallel.tensor import TensorRegion, finished
 
-CPU_CHUNK, GPU_CHUNK = 512, 8192  # tokens
+
+def chunk_tokens(device: torch.device, itemsize: int) -> int:
+    """Enough that the weight's gradient is not read and written too often."""
+    return (2048 if device.type == "cpu" else 16384) // itemsize
 
 
 def output_loss(
@@ -32,7 +34,7 @@ def output_loss(
     return _OutputLoss.apply(hidden, weight, labels, token_weights, region, torch.is_grad_enabled())
 
 
-@partial(compiled, dynamic=True)
+@kernel
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     """In place. Returns each row's top logit, and the sum of its exponentials."""
     top = logits.amax(1).float()
@@ -60,7 +62,7 @@ class _OutputLoss(torch.autograd.Function):
         is_here = rows == labels
         losses = torch.empty_like(token_weights)
         grad_x = torch.empty_like(x, dtype=hidden.dtype)
-        size = min(len(x), CPU_CHUNK if x.is_cpu else GPU_CHUNK)
+        size = min(len(x), chunk_tokens(x.device, x.itemsize))
         buffer = x.new_empty(size, len(table))
 
         for start in range(0, len(x), size):
@@ -70,7 +72,7 @@ class _OutputLoss(torch.autograd.Function):
             # Padding takes no probability. Minus infinity would make NaNs of a shard of padding.
             logits[:, box.shape[0] :] = torch.finfo(logits.dtype).min
             label_logit = logits.gather(1, row.unsqueeze(1)).squeeze(1).float().where(here, 0)
-            top, total = _exponentiate(logits.detach())
+            top, total = _exponentiate(logits)
 
             # One collective a chunk: [ranks, 2, tokens] of log-sum-exp and the label's logit.
             local = torch.stack([top + total.log(), label_logit]).unsqueeze(0)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels.compiler import kernel
+
 _QUICK_ON_THIS_CPU = {
     torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
     torch.float16: False,  # where it exists, its results could overflow before they are widened
@@ -28,7 +30,12 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     elif a.is_cuda:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
-        total.add_(a @ b)
+        _add(total, a @ b)
+
+
+@kernel
+def _add(total: Tensor, term: Tensor) -> None:
+    total.add_(term)  # run eagerly, this first makes an fp32 copy of the term
 
 
 def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
@@ -36,4 +43,4 @@ def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
     if total.is_cuda:
         total.index_put_((rows,), values, accumulate=True)
     else:
-        total.index_add_(0, rows, values)
+        total.index_add_(0, rows.int(), values)  # with int64 rows, it sorts the whole table

@@ -33,33 +33,38 @@ Action = Pass | Exchange
 @lru_cache(maxsize=4)
 def schedule(stages: int, chunks: int, microbatches: int, training: bool) -> list[list[Action]]:
     """Each stage's actions for one global batch: 1F1B, or forward passes alone."""
-    orders = [_order(stage, stages, chunks, microbatches, training) for stage in range(stages)]
-    ends = timeline(orders, chunks)
-    traffic: list[dict[int, tuple[list, list]]] = [defaultdict(lambda: ([], [])) for _ in orders]
+    ends = pass_times(stages, chunks, microbatches, training)
+    traffic: list[dict[int, tuple[list, list]]] = [
+        defaultdict(lambda: ([], [])) for _ in range(stages)
+    ]
     for (stage, work), end in ends.items():
         peer, consumer = _neighbour(stage, work, stages, -1 if work.backward else 1)
         if 0 <= consumer.chunk < chunks:
             traffic[stage][end][0].append((peer, work))
             traffic[peer][end][1].append((stage, consumer))
-    actions = []
-    for stage, order in enumerate(orders):
-        timed: list[tuple[float, Action]] = [(ends[stage, work], work) for work in order]
-        for time, (sends, receives) in traffic[stage].items():
-            timed.append((time + 0.5, Exchange(tuple(sends), tuple(receives))))
-        actions.append([action for _, action in sorted(timed, key=lambda pair: pair[0])])
-    return actions
+    timed: list[list[tuple[float, Action]]] = [
+        [(time + 0.5, Exchange(tuple(out), tuple(back))) for time, (out, back) in each.items()]
+        for each in traffic
+    ]
+    for (stage, work), end in ends.items():
+        timed[stage].append((end, work))
+    return [[action for _, action in sorted(each, key=lambda pair: pair[0])] for each in timed]
 
 
-def timeline(orders: list[list[Pass]], chunks: int) -> dict[tuple[int, Pass], int]:
+@lru_cache(maxsize=4)
+def pass_times(
+    stages: int, chunks: int, microbatches: int, training: bool
+) -> dict[tuple[int, Pass], int]:
     """When each stage's passes end, if each starts as soon as its input exists."""
+    orders = [_order(stage, stages, chunks, microbatches, training) for stage in range(stages)]
     ends: dict[tuple[int, Pass], int] = {}
-    queues, clocks = [deque(order) for order in orders], [0] * len(orders)
+    queues, clocks = [deque(order) for order in orders], [0] * stages
     while any(queues):
         placed = len(ends)
         for stage, queue in enumerate(queues):
             while queue:
                 work = queue[0]
-                source = _neighbour(stage, work, len(orders), 1 if work.backward else -1)
+                source = _neighbour(stage, work, stages, 1 if work.backward else -1)
                 ready = ends.get(source) if 0 <= source[1].chunk < chunks else 0
                 if ready is None:
                     break

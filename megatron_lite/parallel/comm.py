@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.messages import LostRank
+from megatron_lite.parallel.stopwatch import Stopwatch
 
 _ALL_GATHER = (
     "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -21,6 +22,8 @@ _ALL_GATHER = (
 _REDUCE_SCATTER = (
     "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 )
+
+waiting = Stopwatch()  # for other ranks; off unless stragglers are being sought
 
 
 class Work:
@@ -32,9 +35,10 @@ class Work:
     def wait(self) -> None:
         handles, then = self._handles, self._then
         self._handles, self._then = (), None  # a second wait on a gloo handle can hang
-        with naming_lost_ranks():
-            for handle in handles:
-                handle.wait()
+        if handles:
+            with naming_lost_ranks(), waiting.timing():
+                for handle in handles:
+                    handle.wait()
         if then:
             then()
 

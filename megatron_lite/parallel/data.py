@@ -21,6 +21,7 @@ from megatron_lite.parallel.parameters import spec_of
 
 ALIGNMENT = 128  # elements, so at least 256 bytes
 REDUCTIONS_IN_FLIGHT = 2  # each may hold a temporary of its bucket's size
+BACKWARD_MOMENT = 2**20  # after that of every forward pass
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,16 @@ class DataParallel:
             self.buckets.append(bucket({names[p]: p for p in block.parameters()}))
             block.register_forward_pre_hook(partial(self._before_block, self.buckets[-1]))
         self._reductions: dict[Bucket, Work] = {}
+        self.first_fault = torch.full((), torch.inf, device=groups.device)
+
+    def watch(self, values: Tensor, moment: int) -> None:
+        """Note the earliest moment of a step with a value that is not finite, before it spreads."""
+        if self.groups.world.size > 1:
+            is_fine = values.sum(dtype=torch.float32).isfinite()
+            self.first_fault = self.first_fault.where(is_fine, self.first_fault.clamp(max=moment))
 
     def zero_gradients(self) -> None:
+        self.first_fault = torch.full((), torch.inf, device=self.groups.device)
         for bucket in self.buckets:
             bucket.gradients.zero_()
 
@@ -148,6 +157,7 @@ class DataParallel:
             return
         if len(self._reductions) >= REDUCTIONS_IN_FLIGHT:
             list(self._reductions.values())[-REDUCTIONS_IN_FLIGHT].wait()
+        self.watch(bucket.gradients, BACKWARD_MOMENT - self.groups.pipeline.index)
         replicas, owned = self.groups.replicas, bucket.owned
         sent = bucket.gradients.to(self._reduce_dtype) if replicas.handle else bucket.gradients
         work = (

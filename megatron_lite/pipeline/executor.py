@@ -40,6 +40,7 @@ def _execute(model: GPTModel, batch: Sequence[Microbatch], data: DataParallel | 
         y = model(batch[work.microbatch], x, work.chunk)
         if data:
             awaiting_backward[work.chunk, work.microbatch] = x, y
+            data.watch(y.detach(), work.chunk * pipeline.size + pipeline.index)
         if not model.chunks[work.chunk].is_last:
             outbox[work] = y.detach().contiguous()
         elif model.groups.tensor.index == 0:  # every tensor rank has the same loss

@@ -4,7 +4,8 @@ import math
 import os
 import resource
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import torch
@@ -14,7 +15,8 @@ from megatron_lite.config.optimizer import PrecisionConfig
 from megatron_lite.config.parallel import ParallelConfig
 from megatron_lite.config.run import TrainingConfig
 from megatron_lite.kernels.attention import kernel_name
-from megatron_lite.kernels.loss import CPU_CHUNK, GPU_CHUNK
+from megatron_lite.kernels.loss import chunk_tokens
+from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.schedule import Pass, schedule
 from megatron_lite.layout.stages import Chunk, split_layers
@@ -50,12 +52,24 @@ class Workload:
     layout: Layout
     device: torch.device
 
+    def __post_init__(self) -> None:
+        check_fit(self.architecture, self.parallel, self.training.seq_length)
+
+    @cached_property
+    def stages(self) -> list[list[Chunk]]:
+        return split_layers(self.architecture.num_layers, self.parallel)
+
+    def fullest_stage(self) -> tuple[int, Memory]:
+        memories = ((stage, self.memory(stage)) for stage in range(len(self.stages)))
+        return max(memories, key=lambda pair: pair[1].total)
+
     def memory(self, stage: int) -> Memory:
-        layout = self.layout
-        chunks = split_layers(self.architecture.num_layers, self.parallel)[stage]
+        layout, chunks = self.layout, self.stages[stage]
         replicas = layout.context * layout.data
         # All blocks are alike, so one is built and counted many times.
-        outline = _outline(self.architecture, self.model, layout.tensor, chunks)
+        outline = _outline(
+            self.architecture, self.model, layout.tensor, chunks[0].is_first, chunks[-1].is_last
+        )
         block = bucket_size([p.numel() for p in outline.blocks.parameters()], replicas)
         elements = block * sum(len(chunk.layers) for chunk in chunks) + sum(
             bucket_size([parameter.numel()], replicas)
@@ -73,24 +87,24 @@ class Workload:
             default=0,
         )
         if chunks[-1].is_last:
-            tokens = min(self._tokens, CPU_CHUNK if self.device.type == "cpu" else GPU_CHUNK)
-            workspace = max(workspace, tokens * len(outline.output_table.weight) * self._itemsize)
-        states = 2 if self._itemsize == 4 else 3  # in fp32 the weights are their own masters
+            tokens = min(self.tokens, chunk_tokens(self.device, self.itemsize))
+            workspace = max(workspace, tokens * len(outline.output_table.weight) * self.itemsize)
+        states = 2 if self.itemsize == 4 else 3  # in fp32 the weights are their own masters
         held = self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks])
-        return Memory(elements * self._itemsize, elements * 4, owned * 4 * states, held, workspace)
+        return Memory(elements * self.itemsize, elements * 4, owned * 4 * states, held, workspace)
 
     @property
     def activation_bytes(self) -> int:
         """One microbatch's residual stream on one rank."""
         slices = self.layout.tensor if self.parallel.sequence_parallel else 1
-        return self._tokens // slices * self.architecture.hidden_size * self._itemsize
+        return self.tokens // slices * self.architecture.hidden_size * self.itemsize
 
     @property
-    def _itemsize(self) -> int:
+    def itemsize(self) -> int:
         return 2 if self.precision.fp16 or self.precision.bf16 else 4
 
     @property
-    def _tokens(self) -> int:
+    def tokens(self) -> int:
         return self.training.micro_batch_size * self.training.seq_length // self.layout.context
 
     def _most_held(self, stage: int, chunk_bytes: Sequence[int]) -> int:
@@ -117,7 +131,7 @@ class Workload:
 
     def _block_bytes(self) -> int:
         model, dtype = self.architecture, getattr(torch, self.precision.name)
-        per_feature = self._tokens * self._itemsize / self.layout.tensor
+        per_feature = self.tokens * self.itemsize / self.layout.tensor
         queries, keys, _ = (size * per_feature for size in model.qkv_sizes)
         if kernel_name(self.device, dtype, self.training.reset_attention_mask) == "flash":
             attention = 2 * queries + 2 * keys
@@ -133,31 +147,31 @@ class Workload:
 
     def _norm_bytes(self, input_bytes: float) -> int:
         model, on_cpu = self.architecture, self.device.type == "cpu"
-        widening = 4 // self._itemsize if on_cpu or model.apply_layernorm_1p else 1
+        widening = 4 // self.itemsize if on_cpu or model.apply_layernorm_1p else 1
         return round(
             input_bytes * widening * (2 if on_cpu and model.normalization == "RMSNorm" else 1)
         )
 
     def _mask_bytes(self) -> int:
-        return self.activation_bytes // self._itemsize if self.model.hidden_dropout else 0
+        return self.activation_bytes // self.itemsize if self.model.hidden_dropout else 0
 
 
 def parameter_count(architecture: Architecture) -> int:
     """With no padding, and a tied embedding counted once."""
-    outline = _outline(architecture, ModelOptions(), 1, [Chunk(range(1))])
+    outline = _outline(architecture, ModelOptions(), 1, True, True)
     return sum(
         math.prod(spec_of(p).global_shape) * (architecture.num_layers if "blocks." in name else 1)
         for name, p in outline.named_parameters()
     )
 
 
+@lru_cache(maxsize=64)
 def _outline(
-    architecture: Architecture, options: ModelOptions, tensor: int, chunks: Sequence[Chunk]
+    architecture: Architecture, options: ModelOptions, tensor: int, first: bool, last: bool
 ) -> GPTModel:
     """A stage's model with one block, and no memory behind it."""
     groups = Groups(tensor=Group(tuple(range(tensor))), device=torch.device("meta"))
-    chunk = replace(chunks[0], layers=range(1), is_last=chunks[-1].is_last)
-    return GPTModel(architecture, options, groups, [chunk])
+    return GPTModel(architecture, options, groups, [Chunk(range(1), first, last)])
 
 
 def available_bytes(device: torch.device, local_ranks: int) -> int:

@@ -22,8 +22,6 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Distribut
         getattr(torch, precision.name),
         distributed=parallel.use_distributed_optimizer,
         overlap=parallel.overlap,
-        reduce_dtype=torch.bfloat16
-        if precision.grad_reduce_in_bf16 and precision.bf16
-        else torch.float32,
+        reduce_dtype=torch.bfloat16 if precision.reduces_in_bf16 else torch.float32,
     )
     return model, DistributedAdam(data, settings.adam)

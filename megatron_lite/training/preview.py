@@ -1,5 +1,7 @@
 """What can be done ahead of a run, in one process."""
 
+from dataclasses import asdict
+
 from megatron_lite.messages import log
 from megatron_lite.training.data import open_data
 from megatron_lite.training.progress import Progress
@@ -7,5 +9,34 @@ from megatron_lite.training.settings import Settings
 
 
 def preview(settings: Settings) -> None:
-    if settings.preview.build_indexes_only:
+    if settings.preview.dry_run:
+        log.info("%s", "\n".join(_costs(settings)))
+    else:
         log.info("%s", "\n".join(open_data(settings, Progress.new(settings), None).summary()))
+
+
+def _costs(settings: Settings) -> list[str]:
+    import torch  # which building the indexes does without
+
+    from megatron_lite.planning.compute import flops_per_token
+    from megatron_lite.planning.traffic import bubble, traffic
+    from megatron_lite.training.summary import describe_run, size, workload_of
+
+    device, training = "cpu" if settings.parallel.device == "cpu" else "cuda", settings.training
+    work = workload_of(settings, torch.device(device))
+    per_sample = flops_per_token(settings.architecture, training.seq_length) * training.seq_length
+    fullest, memory = work.fullest_stage()
+    kinds = ", ".join(f"{kind} {size(count)}" for kind, count in asdict(memory).items())
+    sent = [f"{kind} {size(count)}" for kind, count in traffic(work, fullest).items() if count]
+    stage = f" of stage {fullest}, the fullest" if settings.layout.pipeline > 1 else ""
+    return [
+        *describe_run(settings),
+        f"compute: {per_sample * training.global_batch_size:.3e} FLOPs a step, "
+        f"{per_sample * training.end()[1]:.3e} in all",
+        f"memory of a rank{stage}: {size(memory.total)} = {kinds}",
+        f"pipeline bubble: {bubble(work):.1%} of the time spent computing",
+        f"traffic of that rank in a step: {', '.join(sent) or 'none'}",
+        f"assumed: {'CPUs' if device == 'cpu' else 'GPUs'}, the full batch size, and that the data "
+        "and any checkpoint fit these flags; neither was opened",
+        "the flags are valid",
+    ]

@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, recorded, train
+
+
+def _count_graphs():
+    from torch._dynamo.utils import counters
+
+    return lambda: counters["stats"]["unique_graphs"]
+
+
+def test_a_compiled_run_follows_megatron_with_one_graph_for_all_layers_steps_and_documents():
+    run = train(recorded("gpt2_packed")["flags"], compiled=True, before=_count_graphs)
+    assert_follows(run, "gpt2_packed", tolerance=2e-5)
+    assert "without compilation" not in run.stdout
+    assert run.results == [4]  # the block, attention's two passes, and the loss
+
+
+def test_torchrun_with_compiled_tensor_sequence_and_pipeline_parallelism_follows_megatron():
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 4"
+    layout = "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2"
+    flags = f"{GPT2} {layout} --device cpu".split()
+    command = [sys.executable, *launcher.split(), ROOT / "pretrain_gpt.py", *flags]
+    done = subprocess.run(command, cwd=REFERENCE, capture_output=True, text=True, timeout=600)
+    assert_follows(Run(done.stdout, done.stderr, [done.returncode], []), "gpt2")
+    assert "without compilation" not in done.stdout
+
+
+def test_compiled_dropout_and_recomputation_give_the_eager_curve():
+    flags = (
+        f"{FROM_SEED} --train-iters 4 --eval-iters 0 --hidden-dropout 0.2 --attention-dropout 0.2"
+    )
+    compiled = train(f"{flags} --recompute-granularity full", compiled=True).succeeded()
+    assert compiled.losses == pytest.approx(train(flags).losses, abs=2e-5)
+
+
+def _lose_the_compiler():
+    import torch._inductor.config
+
+    torch._inductor.config.cpp.cxx = (None, "/no/such/compiler")
+
+
+def test_with_no_compiler_it_says_so_once_and_runs_eagerly(tmp_path):
+    environment = {"TORCHINDUCTOR_CACHE_DIR": tmp_path}
+    run = train(GPT2, compiled=True, before=_lose_the_compiler, environment=environment)
+    assert_follows(run, "gpt2")
+    assert run.stdout.count("running without compilation") == 1
+    assert "Traceback" not in run.stderr

@@ -1,0 +1,65 @@
+from itertools import combinations
+
+import pytest
+import torch
+
+from megatron_lite.config.model import Architecture, ModelOptions
+from megatron_lite.kernels.dropout import dropout, kept, threshold_of
+from megatron_lite.model.gpt import GPTModel, Microbatch
+from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel.groups import Groups
+from tests.ranks import GPT2, train
+
+
+def assert_independent(masks, rate):
+    """Rates and agreements lie within five standard deviations of chance."""
+    count = masks[0].numel()
+    centred = [
+        (mask.flatten().double() - (1 - rate)) / (rate * (1 - rate)) ** 0.5 for mask in masks
+    ]
+    assert all(abs(x.mean()) < 5 / count**0.5 for x in centred)
+    assert all(abs((x * y).mean()) < 5 / count**0.5 for x, y in combinations(centred, 2))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_masks_are_independent_across_samples_layers_sites_heads_and_ranks(rate):
+    architecture = Architecture(
+        num_layers=2,
+        hidden_size=256,
+        num_attention_heads=4,
+        max_position_embeddings=256,
+        vocabulary=8,
+    )
+    masks = []
+    for rank in range(2):
+        groups = Groups(tensor=Group((0, 1), rank))
+        model = GPTModel(architecture, ModelOptions(), groups, sequence_parallel=True)
+        tokens, neighbours = torch.zeros(256, 2), torch.tensor([7_000, 90_001], dtype=torch.int32)
+        around = model._surroundings(Microbatch(*[tokens] * 4, sample_keys=neighbours))
+        keys = [around.token_keys.T]
+        for block in model.blocks.values():
+            keys += [block._keys(around.token_keys, site).T for site in (1, 2)]
+            keys += block._keys(around.head_keys, 0)[..., :128].unbind(1)
+        masks += [kept(sample, 256, threshold_of(rate)) for each in keys for sample in each]
+    assert len(masks) == 2 * 2 * (1 + 2 * 4)
+    assert_independent(masks, rate)
+
+
+@pytest.mark.parametrize("shift", [1, 2, 4, 64, 256])
+def test_nearby_elements_are_independent(shift):
+    mask = kept(torch.randint(-(2**31), 2**31, (1024,), dtype=torch.int32), 1024, threshold_of(0.1))
+    assert_independent([mask, mask.roll(shift, 1), mask.roll(shift, 0)], 0.1)
+
+
+def test_what_is_kept_is_scaled_to_keep_the_mean():
+    y = dropout(torch.ones(64, 64), torch.arange(64, dtype=torch.int32) << 20, 0.2)
+    assert y.unique().tolist() == [0, 1.25]
+
+
+@pytest.mark.parametrize("kind", ["--hidden-dropout", "--attention-dropout"])
+def test_dropout_changes_the_curve_and_repeats_from_the_seed(kind):
+    short = f"{GPT2} --train-iters 4 --eval-iters 0"
+    plain, first = train(short).losses, train(f"{short} {kind} 0.1").succeeded().losses
+    assert all(abs(first[n] - plain[n]) > 1e-5 for n in range(1, 5))
+    assert train(f"{short} {kind} 0.1").losses == first
+    assert train(f"{short} {kind} 0.1 --recompute-granularity full").losses == first

@@ -1,0 +1,36 @@
+"""A run's parts, built from flags inside the test's own process."""
+
+import torch
+
+from megatron_lite.model.gpt import Microbatch, initial_tensor
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.parameters import fill
+from megatron_lite.training.build import build_model
+from megatron_lite.training.settings import read_settings
+
+TINY = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --lr 0.01
+    --micro-batch-size 2 --train-iters 4 --hidden-dropout 0 --attention-dropout 0 --eval-iters 0
+    --mock-data --tokenizer-type NullTokenizer --vocab-size 99 --log-interval 1"""
+
+
+def settings_of(flags="", world_size=1):
+    return read_settings(f"{TINY} {flags}".split(), world_size)
+
+
+def initialised(settings, groups=None):
+    model, optimizer = build_model(settings, groups or Groups())
+    fill(optimizer.pieces("weight"), lambda name: initial_tensor(model, 0, name))
+    optimizer.publish_weights()
+    return model, optimizer
+
+
+def microbatches(tokens, size):
+    """tokens: [s + 1, samples]"""
+    length, samples = len(tokens) - 1, tokens.shape[1]
+    positions = torch.arange(length, device=tokens.device)[:, None].expand(-1, size)
+    weights = torch.full((length, size), 1 / (length * samples), device=tokens.device)
+    keys = torch.arange(size, dtype=torch.int32, device=tokens.device)
+    return [
+        Microbatch(part[:-1], positions, part[1:], weights, sample_keys=keys)
+        for part in tokens.split(size, 1)
+    ]

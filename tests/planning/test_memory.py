@@ -1,0 +1,104 @@
+"""The estimates against what real ranks hold, and that sharding really shrinks it."""
+
+import pytest
+import torch
+
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.planning.memory import parameter_count
+from megatron_lite.training import build
+from megatron_lite.training.summary import workload_of
+from tests.models import TINY, settings_of
+from tests.ranks import train
+
+MODEL = "--num-layers 4 --hidden-size 128 --seq-length 64 --global-batch-size 8 --train-iters 1"
+LLAMA = """--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
+    --group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"""
+TENSOR = "--tensor-model-parallel-size 2"
+
+
+def _measure():
+    """The bytes of each state, and the most that was ever saved for backward."""
+    built, build_model, forward = [], build.build_model, GPTModel.forward
+    build.build_model = lambda *given: built.append(build_model(*given)) or built[-1]
+    live, most = {}, [0]
+
+    class Saved:
+        def __init__(self, tensor):
+            self.tensor, storage = tensor.detach(), tensor.untyped_storage()
+            if all(storage.data_ptr() != b.weights.data_ptr() for b in built[0][1].data.buckets):
+                live[id(self)] = storage.data_ptr(), storage.nbytes()
+                most[0] = max(most[0], sum(dict(live.values()).values()))
+
+        def __del__(self):
+            live.pop(id(self), None)
+
+    def counting(*given):
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            return forward(*given)
+
+    def result():
+        optimizer = built[0][1]
+        weights = [bucket.weights for bucket in optimizer.data.buckets]
+        states = [x for state in optimizer._states.values() for x in state.values()]
+        own = {x.untyped_storage().data_ptr() for x in weights}
+        return (
+            sum(x.nbytes for x in weights),
+            sum(bucket.gradients.nbytes for bucket in optimizer.data.buckets),
+            sum(x.nbytes for x in states if x.untyped_storage().data_ptr() not in own),
+            most[0],
+        )
+
+    GPTModel.forward = counting
+    return result
+
+
+def measured(flags, ranks=1):
+    return train(f"{TINY} {MODEL} {flags}", ranks, before=_measure).succeeded().results
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (1, "--hidden-dropout 0.1 --attention-dropout 0.1"),
+        (1, f"{LLAMA} --qk-layernorm --bf16"),
+        (2, f"{TENSOR} --fp16 --loss-scale 8"),
+        (4, f"{TENSOR} --sequence-parallel --use-distributed-optimizer --bf16 {LLAMA}"),
+        (3, "--pipeline-model-parallel-size 3"),
+        (2, "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"),
+        (2, "--context-parallel-size 2 --use-distributed-optimizer"),
+        (1, "--recompute-granularity full"),
+    ],
+)
+def test_states_are_estimated_exactly_and_activations_within_15_percent(ranks, flags):
+    work = workload_of(settings_of(f"{MODEL} {flags}", ranks), torch.device("cpu"))
+    for rank, (*states, activations) in enumerate(measured(flags, ranks)):
+        estimate = work.memory(rank * work.layout.pipeline // ranks)
+        assert [estimate.weights, estimate.gradients, estimate.optimizer] == states
+        assert estimate.activations == pytest.approx(activations, rel=0.15)
+
+
+def test_sequence_parallelism_shrinks_the_saved_activations():
+    assert measured(f"{TENSOR} --sequence-parallel", 2)[0][3] < 0.85 * measured(TENSOR, 2)[0][3]
+
+
+def test_a_stage_holds_no_more_as_microbatches_are_added():
+    flags = "--pipeline-model-parallel-size 2"
+    assert measured(f"{flags} --global-batch-size 16", 2) == measured(
+        f"{flags} --global-batch-size 4", 2
+    )
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_activations_grow_linearly_with_the_sequence(dropout):
+    flags = f"--num-layers 1 --global-batch-size 2 --attention-dropout {dropout} --seq-length"
+    assert measured(f"{flags} 512")[0][3] <= 4.02 * measured(f"{flags} 128")[0][3]
+
+
+def test_parameters_are_counted_without_padding():
+    flags = "--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024"
+    assert parameter_count(settings_of(f"{flags} --vocab-size 50256").architecture) == 354_823_168
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_allocated():
+    run = train(f"{TINY} --num-layers 400 --hidden-size 65536")
+    run.refused("TB for weights", "--tensor-model-parallel-size", "make demo")
