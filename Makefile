@@ -1,0 +1,49 @@
+# Each target makes the environment that it needs in .venv, on first use.
+# To use an environment of your own, give its interpreter: make test PYTHON=python3
+VENV ?= .venv
+BASE_PYTHON ?= python3
+ifdef PYTHON
+  OURS :=
+else
+  PYTHON := python
+  OURS := $(VENV)/has
+  export PATH := $(abspath $(VENV))/bin:$(PATH)
+endif
+needs = $(if $(OURS),$(OURS)-$(1))
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /make \1|/p' Makefile | awk -F'|' '{printf "%-21s%s\n", $$1, $$2}'
+
+demo: $(call needs,plot) ## train a small model on two ranks, in about two minutes
+	PYTHON=$(PYTHON) bash examples/demo.sh
+
+test: $(call needs,dev) lint ## lint, then run the tests
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(call needs,dev) ## ruff, mypy, and the order of imports
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	lint-imports
+
+bench: $(call needs,bench) ## tokens per second beside transformers; ROWS=small picks rows
+	$(PYTHON) -m benchmarks.speed $(ROWS)
+
+soak: $(call needs,dev) ## kill a run 50 times, and compare its weights with an unbroken one's
+	$(PYTHON) -m tests.soak
+
+test-launchers: $(call needs,dev) ## MPI, Slurm, Ray and DLRover, for real; needs root on Debian
+	bash tests/launchers/run.sh
+
+gpu-check: ## qualify this node's GPUs, with no network: in .venv if there is one, else with python3
+	$(if $(OURS),python3,$(PYTHON)) -m tests.gpu_check
+
+docs: $(call needs,dev) ## write docs/flags.md again from the flags' declarations
+	$(PYTHON) -m megatron_lite.arguments.reference > docs/flags.md
+
+$(VENV)/has-%: pyproject.toml constraints.txt
+	test -x $(VENV)/bin/python || $(BASE_PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[$*]'
+	touch $@
+
+.PHONY: help demo test lint bench soak test-launchers gpu-check docs

@@ -1,0 +1,51 @@
+"""A rank's measured peak memory on each layout, above that of a tiny model, in fp32.
+
+python -m benchmarks.memory
+"""
+
+from dataclasses import replace
+
+from benchmarks import measure
+from benchmarks.rows import Row
+
+TINY = Row(2, 32, 4, sequence=32, micro_batch=1, microbatches=2, vocabulary=384)
+WIDE = replace(TINY, layers=8, hidden=1024, heads=16)
+LONG = replace(TINY, layers=8, hidden=128, sequence=4096, microbatches=1)
+# Each: its ranks, its data ranks, and its flags.
+LAYOUTS = {
+    WIDE: {
+        "tensor 2": (2, 1, "--tensor-model-parallel-size 2"),
+        "pipeline 2": (2, 1, "--pipeline-model-parallel-size 2"),
+        "data 4, distributed optimizer": (4, 4, "--use-distributed-optimizer"),
+    },
+    LONG: {
+        "context 2": (2, 1, "--context-parallel-size 2"),
+        "full recomputation": (1, 1, "--recompute-granularity full"),
+    },
+}
+
+
+def peak(row: Row, ranks: int = 1, data_ranks: int = 1, flags: str = "") -> int:
+    flags += " --no-compile --device cpu"
+    return measure.ours(row, "fp32", 2, flags, ranks=ranks, data_ranks=data_ranks).peak_bytes
+
+
+def main() -> None:
+    floor = peak(TINY)
+    print(f"a tiny model: {floor / 1e6:,.0f} MB")
+    for row, layouts in LAYOUTS.items():
+        alone = peak(row) - floor
+        parameters = row.hidden * (
+            row.layers * (12 * row.hidden + 13) + row.vocabulary + row.sequence + 2
+        )
+        print(f"\n{row}")
+        print(f"{'one process':32}{alone / 1e6:8,.0f} MB  {alone / parameters:.1f} B a parameter")
+        for label, layout in layouts.items():
+            above = peak(row, *layout) - floor
+            print(
+                f"{label:32}{above / 1e6:8,.0f} MB  {above / alone:.2f} of one process", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

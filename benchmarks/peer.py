@@ -1,0 +1,83 @@
+"""The peer: transformers' model under torch.compile, with fused AdamW, and DDP for several ranks.
+
+It takes the sizes of one of `speed.py`'s rows as JSON, and logs each step's time as we do.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import time
+
+import torch
+import transformers
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.rows import Row
+
+
+def build(row: Row) -> torch.nn.Module:
+    if row.query_groups:
+        llama = transformers.LlamaConfig(
+            vocab_size=row.vocabulary,
+            hidden_size=row.hidden,
+            intermediate_size=row.ffn,
+            num_hidden_layers=row.layers,
+            num_attention_heads=row.heads,
+            num_key_value_heads=row.query_groups,
+            max_position_embeddings=row.sequence,
+            tie_word_embeddings=True,
+            use_cache=False,
+        )
+        return transformers.LlamaForCausalLM(llama)
+    gpt2 = transformers.GPT2Config(
+        vocab_size=row.vocabulary,
+        n_positions=row.sequence,
+        n_embd=row.hidden,
+        n_layer=row.layers,
+        n_head=row.heads,
+        resid_pdrop=row.dropout,
+        embd_pdrop=row.dropout,
+        attn_pdrop=row.dropout,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+    )
+    return transformers.GPT2LMHeadModel(gpt2)
+
+
+def main() -> None:
+    row, precision, steps = Row(**json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[3])
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    model = build(row).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    is_spread = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if is_spread:
+        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    compiled = torch.compile(model)
+    for step in range(1, steps + 1):
+        start = time.perf_counter()
+        for m in range(row.microbatches):
+            tokens = torch.randint(row.vocabulary, (row.micro_batch, row.sequence), device=device)
+            holds_back = is_spread and m < row.microbatches - 1
+            with model.no_sync() if holds_back else contextlib.nullcontext():
+                with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+                    loss = compiled(input_ids=tokens, labels=tokens).loss
+                (loss / row.microbatches).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        value, elapsed = loss.item(), 1000 * (time.perf_counter() - start)
+        if os.environ.get("RANK", "0") == "0":
+            line = (
+                f"iteration {step} | elapsed time per iteration (ms): {elapsed:.1f} | {value:.3f}"
+            )
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

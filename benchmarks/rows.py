@@ -1,0 +1,50 @@
+"""The work that the benchmarks time."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Row:
+    layers: int
+    hidden: int
+    heads: int
+    sequence: int
+    micro_batch: int
+    microbatches: int
+    dropout: float = 0.0
+    vocabulary: int = 50_304
+    query_groups: int = 0  # given for a Llama, with `ffn`
+    ffn: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """In one step of one data rank."""
+        return self.sequence * self.micro_batch * self.microbatches
+
+    def flags(self, data_ranks: int = 1) -> list[str]:
+        flags = f"""
+            --num-layers {self.layers} --hidden-size {self.hidden}
+            --num-attention-heads {self.heads} --seq-length {self.sequence}
+            --micro-batch-size {self.micro_batch}
+            --global-batch-size {self.micro_batch * self.microbatches * data_ranks}
+            --hidden-dropout {self.dropout} --attention-dropout {self.dropout}
+            --mock-data --tokenizer-type NullTokenizer --vocab-size {self.vocabulary - 1}
+            --lr 1e-4 --lr-decay-style constant --eval-iters 0 --log-interval 1"""
+        if self.query_groups:
+            flags += f"""
+                --group-query-attention --num-query-groups {self.query_groups} --swiglu
+                --ffn-hidden-size {self.ffn} --normalization RMSNorm --disable-bias-linear
+                --position-embedding-type rope"""
+        return flags.split()
+
+
+GPT2 = Row(12, 768, 12, sequence=1024, micro_batch=2, microbatches=1)
+ROWS = {
+    "small": Row(4, 256, 4, sequence=256, micro_batch=8, microbatches=2),
+    "124m": GPT2,
+    "124m-dropout": replace(GPT2, dropout=0.1),
+    "llama-135m": Row(30, 576, 9, 1024, 2, 1, vocabulary=49_152, query_groups=3, ffn=1536),
+    "scaling": Row(8, 512, 8, sequence=256, micro_batch=4, microbatches=8, vocabulary=384),
+    "gpu-124m": replace(GPT2, micro_batch=32, microbatches=4),
+    "gpu-700m": Row(24, 1536, 16, sequence=2048, micro_batch=4, microbatches=8, dropout=0.1),
+}
