@@ -10,14 +10,15 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent import futures
+from datetime import timedelta
 from typing import Any
 
 from megatron_lite.launch.job import Job
 from megatron_lite.launch.mpi import BROADCASTS
 from megatron_lite.messages import UserError
 
-POLL_SECONDS = 0.02
 ANSWER_SECONDS = 60.0  # for a store whose port is open
+PATIENCE = 20  # timeouts, for which a rank that is alive may read data or checkpoints
 STORE_IS_GONE = RuntimeError, futures.TimeoutError
 ADVICE = "check the launcher, MASTER_ADDR and MASTER_PORT, or raise --distributed-timeout-minutes"
 
@@ -37,11 +38,11 @@ def within(seconds: float, call: Callable[[], Any]) -> Any:
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > seconds:
             return False
-        time.sleep(POLL_SECONDS)
+        time.sleep(min(0.01 + waited / 20, 0.5))  # a thousand ranks may be asking one server
     return True
 
 
@@ -63,8 +64,9 @@ class Meeting:
             # rank signs in under a new name, and takes the session in which rank 0 has seen that.
             if job.rank == 0:
                 root.set("welcome", f"{self._name} {job.world_size} {root.get('names').decode()}")
-            session, size, *names = root.compare_set("welcome", "", "none 0").decode().split()
-            if not self.store and self._name in names:
+            welcome = "" if self.store else root.compare_set("welcome", "", "none").decode()
+            if self._name in welcome:
+                session, size, _ = welcome.split(maxsplit=2)
                 self.store = dist.PrefixStore(session, root)
                 holder = self.store.compare_set(keys[job.rank], "", self._name).decode()
                 if holder != self._name or int(size) != job.world_size:
@@ -91,6 +93,8 @@ def _connect(job: Job, seconds: float) -> Any:
     import torch.distributed as dist
 
     host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+    if port and not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise UserError(f"MASTER_PORT is {port!r}; it must be from 1 to 65535")
     if job.launcher == "srun":
         nodes = re.sub(r"\[(\d+).*?\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
         step = int(os.environ.get("SLURM_JOB_ID", 0)) * 97 + int(os.environ["SLURM_STEP_ID"])
@@ -102,7 +106,7 @@ def _connect(job: Job, seconds: float) -> Any:
         except (OSError, KeyError, futures.TimeoutError) as error:
             raise UserError(f"MPI failed, {error!r}; set MASTER_ADDR and MASTER_PORT") from None
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)  # mpirun can be asked only once
-    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+    if not host or not port:
         raise UserError("several ranks need rank 0's host in MASTER_ADDR, and a MASTER_PORT")
     serves = job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if serves:
@@ -116,7 +120,9 @@ def _connect(job: Job, seconds: float) -> Any:
 
     with contextlib.suppress(*STORE_IS_GONE):
         if wait_until(is_open, seconds):
-            return within(min(seconds, ANSWER_SECONDS), lambda: dist.TCPStore(*address))
+            wait = timedelta(seconds=seconds * PATIENCE)  # NCCL waits here for a group's first call
+            connect = functools.partial(dist.TCPStore, *address, timeout=wait)
+            return within(min(seconds, ANSWER_SECONDS), connect)
     raise UserError(f"rank 0 does not answer at {host}:{port}; {ADVICE}")
 
 

@@ -21,6 +21,7 @@ from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.config.flag import REQUIRED, spell
 from megatron_lite.config.parallel import ParallelConfig
 from megatron_lite.kernels.compiler import set_compilation
+from megatron_lite.launch.rendezvous import PATIENCE
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.comm import naming_lost_ranks
@@ -30,7 +31,6 @@ from megatron_lite.training.settings import Settings
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 # Where files lie may differ from node to node. What they hold is compared on its own.
 LOCATIONS = ("_path", "_file", "_dir", "tokenizer_model")
-PATIENCE = 20  # timeouts, for which a rank that is alive may read data or checkpoints
 WATCHDOG_MARGIN = 60.0  # seconds
 
 

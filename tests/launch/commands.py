@@ -6,11 +6,16 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.ranks import GPT2, REFERENCE, ROOT, Run
 
 PYTHON = shlex.quote(sys.executable)
 TORCHRUN = f"{PYTHON} -m torch.distributed.run"
 OPEN_MPI = "mpirun.openmpi --allow-run-as-root --oversubscribe"
+
+IS_THOROUGH = "TEST_CLUSTER" in os.environ
+slow = pytest.mark.skipif(not IS_THOROUGH, reason="slow; make test-launchers runs it")
 
 
 def reference_flags(cache):

@@ -7,15 +7,17 @@ from functools import partial
 
 import pytest
 
+import megatron_lite.launch.supervisor
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError
 from megatron_lite.training import process
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.settings import read_settings
+from tests.launch.commands import slow
 from tests.ranks import GPT2, Job, start
 
 HOST = socket.gethostname()
-BRIEFLY = "--distributed-timeout-minutes 0.1"
+BRIEFLY = "--distributed-timeout-minutes 0.07"
 
 
 def mistake():
@@ -48,6 +50,7 @@ def plant(fault, rank):
         return read(self, consumed, *others)
 
     Batches.for_training = for_training
+    megatron_lite.launch.supervisor.GRACE_SECONDS = 1.5
 
 
 @pytest.fixture
@@ -67,7 +70,7 @@ def test_a_bug_on_one_rank_ends_all_with_one_traceback(flags):
     assert run.stderr.count("error: ") == run.stderr.count("ZeroDivisionError") == 1
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=slow), 1])
 def test_a_killed_rank_ends_all_and_is_named(flags, rank):
     run = start(flags, 3, before=partial(plant, die, rank)).wait(90)
     run.refused(f"\n  rank {rank} on {HOST}: does not answer")
@@ -80,7 +83,7 @@ def test_a_timeout_says_where_each_rank_stood_with_the_one_that_hangs_first(flag
     assert lines[2].startswith(f"  rank 0 on {HOST}, rank 2 on {HOST}: waits for another rank in")
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=slow), 1])
 def test_a_frozen_rank_is_named_even_if_it_serves_the_store(flags, rank):
     job = start(f"{flags} {BRIEFLY}", 3, before=partial(plant, freeze, rank))
     for other in job.processes[:rank] + job.processes[rank + 1 :]:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import pretrain_gpt
 from megatron_lite.messages import UserError
-from tests.launch.commands import reference_flags
+from tests.launch.commands import reference_flags, slow
 from tests.launch.test_failing_together import mistake, plant
 from tests.ranks import Job, assert_follows, recorded
 
@@ -29,7 +29,7 @@ def _stop_and_go_on(flags, makes_group):
     return results
 
 
-@pytest.mark.parametrize("makes_group", [True, False])
+@pytest.mark.parametrize("makes_group", [True, pytest.param(False, marks=slow)])
 def test_main_returns_the_result_and_can_be_called_again(tmp_path, makes_group):
     flags = f"{reference_flags(tmp_path)} --save {tmp_path}/run --load {tmp_path}/run"
     run = Job(2, _stop_and_go_on, flags, makes_group).wait()

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.launch.commands import OPEN_MPI, PYTHON, TORCHRUN, launch, script
+from tests.launch.commands import IS_THOROUGH, OPEN_MPI, PYTHON, TORCHRUN, launch, script, slow
 from tests.ranks import assert_follows, free_port
 
 
@@ -21,11 +21,15 @@ def needs(program):
     ],
 )
 def test_the_reference_run_matches_with_no_stray_warning(launcher, tmp_path):
-    run = launch(f"{launcher} {script(tmp_path)}")
-    assert_follows(run, "gpt2")
-    assert run.stderr == ""
+    last, stop = (20, "") if IS_THOROUGH else (2, "--exit-interval 2")
+    run = launch(f"{launcher} {script(tmp_path)} {stop}")
+    assert_follows(run, "gpt2", steps=range(1, last + 1))
+    # Where no name server answers, torchrun's own process warns of that.
+    own = "socket.cpp" if TORCHRUN in launcher else None
+    assert [line for line in run.stderr.splitlines() if not (own and own in line)] == []
 
 
+@slow
 @needs("mpirun.mpich")
 def test_the_reference_run_matches_under_deepspeeds_line(tmp_path):
     shared = f"MASTER_ADDR 127.0.0.1,MASTER_PORT {free_port()},WORLD_SIZE 2,LOCAL_SIZE 2".split(",")

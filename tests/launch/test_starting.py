@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import megatron_lite.launch.supervisor
 import pretrain_gpt
 from megatron_lite.config.parallel import ParallelConfig
 from megatron_lite.launch.supervisor import Supervisor
@@ -20,6 +21,7 @@ BRIEFLY = "--distributed-timeout-minutes 0.04"
 def _run(flags, differences):
     variables, more = differences.get(int(os.environ["RANK"]), ({}, ""))
     os.environ.update(variables)
+    megatron_lite.launch.supervisor.GRACE_SECONDS = 1.5
     if "HOST" in variables:
         socket.gethostname = lambda: variables["HOST"]
     pretrain_gpt.main(f"{flags} {more}".split(), owns_process=True)
@@ -63,8 +65,9 @@ def test_ranks_that_never_come_are_named(run):
     run(2, BRIEFLY, WORLD_SIZE=4).refused("rank 2, rank 3 did not join")
 
 
-def test_a_missing_address_is_named(run):
-    run(1, WORLD_SIZE=2, MASTER_ADDR="").refused("MASTER_ADDR")
+@pytest.mark.parametrize("variable", [{"MASTER_ADDR": ""}, {"MASTER_PORT": "99999"}])
+def test_a_missing_or_impossible_address_is_named(run, variable):
+    run(1, WORLD_SIZE=2, **variable).refused(*variable)
 
 
 def test_a_master_that_is_not_there_is_named(run):
