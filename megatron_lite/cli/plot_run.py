@@ -63,7 +63,7 @@ def main(argv: Sequence[str]) -> None:
         for number, curves in enumerate(runs):
             # Later runs are dashed, so that one which matches the first does not hide it.
             points, style = curves[name], f"C{number % 10}{'--' if number else '-'}"
-            panel.plot(points.keys(), points.values(), style, marker="." * (len(points) < 50))
+            panel.plot([*points], [*points.values()], style, marker="." * (len(points) < 50))
     losses, labels = figure.axes[0], [str(path).replace("$", r"\$") for path in given.logs]
     for number, curves in enumerate(runs):
         for name in (name for name in curves if name.startswith("validation")):

@@ -1,6 +1,7 @@
 """Continuing a text one token at a time, on the training model with a key-value cache in it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from megatron_lite.config.inference import GenerationConfig
 from megatron_lite.messages import UserError
 from megatron_lite.model.block import Surroundings
 from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.tokenizer import Tokenizer
 
 
@@ -38,6 +40,9 @@ def next_logits(model: GPTModel, tokens: Sequence[int], start: int = 0) -> Tenso
     if not start:
         for block in model.blocks.values():
             block.attention.attend = KeyValueCache()  # type: ignore[union-attr,assignment]
+        for layer in model.modules():  # for one token, the parallel operator's overhead shows
+            if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+                layer.forward = partial(F.linear, weight=layer.weight, bias=layer.bias)  # type: ignore
     table = model.output_table.weight
     positions = range(start, start + len(tokens))
     x = model.embed(*torch.tensor([tokens, positions], device=table.device).unsqueeze(2))

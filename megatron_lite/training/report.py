@@ -173,8 +173,9 @@ class Reporter:
             self._interval = _Interval()
 
     def _chart(self, scalars: dict[str, float], iteration: int, samples: int) -> None:
-        for writer in filter(None, (self._events, self._wandb)):
-            writer.add(scalars, iteration, samples)
+        for writer in (self._events, self._wandb):
+            if writer:
+                writer.add(scalars, iteration, samples)
 
     def _line(self, step: _Step, grad_norm: float, weight_norm: float) -> str:
         interval, config = self._interval, self._settings.log

@@ -1,6 +1,8 @@
 """Real models: 800 MB to download and a few minutes, so only with MEGATRON_LITE_HUB_TESTS=1."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -55,3 +57,21 @@ def test_two_ranks_give_transformers_loss_and_generation_its_tokens(name, tmp_pa
         tokenizer.chat_template,
     )
     print(f"{name}: loss {run.losses[1]} against {expected}; {printed!r}")
+
+
+@pytest.mark.parametrize("script, ranks", [("pretrain_llama", 1), ("continue_from_hub", 2)])
+def test_the_examples_go_from_a_corpus_to_an_export(script, ranks, reference, tmp_path):
+    small = "--seq-length 32 --micro-batch-size 1 --global-batch-size 2 --train-iters 2 "
+    small += "--eval-iters 1 --no-save-optim --no-compile --device cpu"
+    path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        [ROOT / f"examples/{script}.sh", reference / "a.jsonl", "my run", *small.split()],
+        cwd=tmp_path,
+        env=os.environ | {"RANKS": str(ranks), "PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert "lm loss" in (tmp_path / "my run/train.log").read_text()
+    assert their_model(tmp_path / "my run/hf").num_parameters() == 134_515_008
