@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import log, log_to_console
@@ -9,6 +10,9 @@ from megatron_lite.training.preview import preview
 from megatron_lite.training.result import Result
 from megatron_lite.training.settings import Settings, read_settings
 from megatron_lite.training.stopping import Stopper
+
+if TYPE_CHECKING:
+    from megatron_lite.parallel.groups import Groups
 
 
 def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> Result:
@@ -19,11 +23,20 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> Re
         if settings.preview.dry_run or settings.preview.build_indexes_only:
             preview(settings)
             return Result()
-        return pretrain(settings, supervisor, Stopper(settings, supervisor))
+        stopper = Stopper(settings, supervisor)
+        # From here on we import torch, which `--help` and a wrong flag should not wait for.
+        from megatron_lite.training import process, summary
+
+        groups = process.connect(settings, supervisor)
+        with summary.advising_on_memory(settings, groups):
+            result = pretrain(settings, groups, supervisor, stopper)
+        process.disconnect(groups, supervisor)
+        return result
 
 
-def pretrain(settings: Settings, supervisor: Supervisor, stopper: Stopper) -> Result:
-    # These import torch, which `--help` and a wrong flag should not have to wait for.
+def pretrain(
+    settings: Settings, groups: "Groups", supervisor: Supervisor, stopper: Stopper
+) -> Result:
     from megatron_lite.pipeline.executor import forward_backward
     from megatron_lite.training import process, summary
     from megatron_lite.training.batches import Batches
@@ -31,22 +44,24 @@ def pretrain(settings: Settings, supervisor: Supervisor, stopper: Stopper) -> Re
     from megatron_lite.training.checkpoints import Checkpoints
     from megatron_lite.training.data import open_data
     from megatron_lite.training.evaluation import Evaluator
+    from megatron_lite.training.guards import Guards
     from megatron_lite.training.profiling import Profiler
     from megatron_lite.training.report import Reporter
 
     config = settings.training
-    groups = process.connect(settings, supervisor)
-    checkpoints = Checkpoints(settings, groups.host, supervisor.cleanup)
-    progress = checkpoints.progress()
-    datasets = open_data(settings, progress, checkpoints.resumed)
-    summary.require_same_data(datasets, groups)
-    summary.announce(settings, groups, datasets, progress, checkpoints.describe_start())
-    summary.require_room(settings, groups, supervisor.job)
+    with process.waiting_patiently(settings, groups, supervisor):
+        checkpoints = Checkpoints(settings, groups.host, supervisor.cleanup)
+        progress = checkpoints.progress()
+        datasets = open_data(settings, progress, checkpoints.resumed)
+        summary.require_same_data(datasets, groups)
+        summary.announce(settings, groups, datasets, progress, checkpoints.describe_start())
+        summary.require_room(settings, groups, supervisor.job)
+        model, optimizer = build_model(settings, groups)
+        checkpoints.load(model, optimizer)
 
-    model, optimizer = build_model(settings, groups)
-    checkpoints.load(model, optimizer)
     batches = datasets.train and Batches(datasets.train, config, settings.tokenizer, groups)
-    reporter = Reporter(settings, optimizer, progress, supervisor.cleanup)
+    guards = Guards(settings, optimizer.data, batches)
+    reporter = Reporter(settings, optimizer, guards, progress, supervisor.cleanup)
     evaluator = Evaluator(settings, model, datasets, reporter)
     profiler = Profiler(settings.log, groups.host.index)
     last_iteration, _ = config.end(progress.iteration, progress.consumed_samples)
@@ -58,9 +73,10 @@ def pretrain(settings: Settings, supervisor: Supervisor, stopper: Stopper) -> Re
         if progress.iteration in config.iterations_to_skip:
             progress.skip(size)
         else:
-            microbatches = batches.for_training(progress.consumed_samples, size, scale)
-            loss = forward_backward(model, optimizer.data, microbatches) / scale
-            grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
+            with guards.step(progress.iteration + 1):
+                microbatches = batches.for_training(progress.consumed_samples, size, scale)
+                loss = forward_backward(model, optimizer.data, microbatches) / scale
+                grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
             overflowed = settings.precision.fp16 and not grad_norm.isfinite()
             progress.advance(size, overflowed, settings.precision)
             reporter.step(progress, size, loss, grad_norm)
@@ -69,11 +85,8 @@ def pretrain(settings: Settings, supervisor: Supervisor, stopper: Stopper) -> Re
             evaluator.validate(progress)
         stop_reason = stopper.reason(progress.iteration, groups.host)
         checkpoints.poll()
-        if (
-            stop_reason
-            or progress.iteration == last_iteration
-            or checkpoints.is_due(progress.iteration)
-        ):
+        is_last = stop_reason or progress.iteration == last_iteration
+        if is_last or checkpoints.is_due(progress.iteration):
             with reporter.saving(progress.iteration):
                 checkpoints.save(optimizer, progress, datasets)
 
@@ -85,7 +98,6 @@ def pretrain(settings: Settings, supervisor: Supervisor, stopper: Stopper) -> Re
         evaluator.conclude(progress)
         reporter.result.finished = True
     optimizer.data.finish_weights()
-    process.disconnect(groups, supervisor)
     return reporter.result
 
 

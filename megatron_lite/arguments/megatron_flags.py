@@ -113,7 +113,7 @@ NO_EFFECT = {
         --log-progress --logging-level= --memory-snapshot-path= --no-barrier-with-level-1-timing
         --no-log-learnig-rate-to-tensorboard --no-one-logger --one-logger-async
         --one-logger-project= --one-logger-run-name= --record-memory-history
-        --run-workload-inspector-server --straggler-ctrlr-port= --straggler-minmax-count=
+        --run-workload-inspector-server --straggler-ctrlr-port=
         --tensorboard-queue-size= --timing-log-level= --timing-log-option=
     """,
     "checkpoints have one format, which any layout loads": """
@@ -193,9 +193,8 @@ REFUSED = {
         --softmax-type=vanilla --spec= --squared-relu --window-size=
     """,
     "this guard of a run is not built; see docs/long-runs.md for those that are": """
-        --adlr-autoresume --check-for-large-grads --check-for-spiky-loss
-        --check-weight-hash-across-dp-replicas-interval= --distributed-timeout-seconds-after-init=
-        --enable-ft-package --error-injection-rate=0 --inprocess-restart --log-straggler
+        --adlr-autoresume --distributed-timeout-seconds-after-init=
+        --enable-ft-package --error-injection-rate=0 --inprocess-restart
         --non-persistent-ckpt-type= --non-persistent-save-interval= --replication
         --rerun-mode=disabled --test-mode
     """,

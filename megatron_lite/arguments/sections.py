@@ -6,6 +6,7 @@ from typing import Any
 from megatron_lite.config.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.flag import flag
+from megatron_lite.config.guards import GuardConfig
 from megatron_lite.config.logging import LogConfig
 from megatron_lite.config.model import Architecture, ModelOptions
 from megatron_lite.config.optimizer import AdamConfig, PrecisionConfig, ScheduleConfig
@@ -44,6 +45,7 @@ TRAINING_SECTIONS = (
     CheckpointConfig,
     ExitConfig,
     LogConfig,
+    GuardConfig,
     PreviewConfig,
     Aliases,
 )

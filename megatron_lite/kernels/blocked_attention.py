@@ -5,6 +5,7 @@ computed. Backward computes the scores again from each row's log-sum-exp, so mem
 sequence, with or without dropout.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from megatron_lite.kernels.compiler import kernel
 from megatron_lite.kernels.dropout import kept, threshold_of
 from megatron_lite.kernels.matmul import widened
 
-CPU_TILE, GPU_TILE = (128, 2**20), (1024, 2**26)  # queries, and scores in all
+CPU_TILE, GPU_TILE = (128, 2**21), (1024, 2**26)  # queries, and scores in all
 
 
 def blocked_attention(
@@ -39,10 +40,12 @@ def _tiles(q: Tensor) -> Iterator[tuple[tuple[slice, slice], tuple[slice, slice]
     """Indexes into [heads, s] of each tile's queries and of its keys."""
     heads, s, _ = q.shape
     queries, scores = CPU_TILE if q.is_cpu else GPU_TILE
-    step = max(1, scores // (min(queries, s) * s))
-    for head in range(0, heads, step):
-        for start in range(0, s, queries):
-            some, stop = slice(head, head + step), min(s, start + queries)
+    for start in range(0, s, queries):
+        stop = min(s, start + queries)
+        tiles = math.ceil(heads * (stop - start) * stop / scores)
+        step = math.ceil(heads / tiles / 2) * 2  # an even number, for the threads to share
+        for head in range(0, heads, step):
+            some = slice(head, head + step)
             yield (some, slice(start, stop)), (some, slice(0, stop))
 
 
@@ -84,15 +87,16 @@ def _matrix(tile: Tensor) -> Tensor:
 
 @torch.library.custom_op("megatron_lite::attention", mutates_args=())
 def _attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    output, log_sum = _empty_results(q)
+    dtype = q.dtype
     q, k, v = widened(q), widened(k), widened(v)
+    output = torch.empty_like(q)
+    totals, tops = (q.new_empty(q.shape[:2], dtype=torch.float32) for _ in range(2))
     for queries, keys in _tiles(q):
-        scores = q[queries] @ k[keys].mT  # [heads, queries, keys]
-        weights, total, top = _weights(_matrix(scores), _matrix(rows[queries]))
-        total, top = (x.view(*scores.shape[:2], 1) for x in (total, top))
-        output[queries] = (weights.view_as(scores) @ v[keys]) / total
-        log_sum[queries] = (top + total.log()).squeeze(-1)
-    return output, log_sum
+        scores = torch.bmm(q[queries], k[keys].mT)  # [heads, queries, keys]
+        weights, *sums = _weights(_matrix(scores), _matrix(rows[queries]))
+        totals[queries], tops[queries] = (x.view(scores.shape[:2]) for x in sums)
+        output[queries] = torch.bmm(weights.view_as(scores), v[keys])
+    return output.div_(totals.unsqueeze(-1)).to(dtype), tops + totals.log()
 
 
 @torch.library.custom_op("megatron_lite::attention_backward", mutates_args=())
@@ -104,12 +108,13 @@ def _attention_backward(
     sums = torch.stack([log_sum, (grad.float() * output).sum(-1)], -1)
     grad, q, k, v = (widened(x) for x in (grad.contiguous(), q, k, v))
     for queries, keys in _tiles(q):
-        scores, grad_weights = q[queries] @ k[keys].mT, grad[queries] @ v[keys].mT
+        scores = torch.bmm(q[queries], k[keys].mT)
+        grad_weights = torch.bmm(grad[queries], v[keys].mT)
         tiles = map(_matrix, (scores, grad_weights, rows[queries], sums[queries]))
         weights, grad_scores = (x.view_as(scores) for x in _weights_and_gradient(*tiles))
-        grad_q[queries] = grad_scores @ k[keys]
-        grad_k[keys].add_(grad_scores.mT @ q[queries])
-        grad_v[keys].add_(weights.mT @ grad[queries])
+        grad_q[queries] = torch.bmm(grad_scores, k[keys])
+        grad_k[keys].add_(torch.bmm(grad_scores.mT, q[queries]))
+        grad_v[keys].add_(torch.bmm(weights.mT, grad[queries]))
     return grad_q, grad_k.to(grad_q.dtype), grad_v.to(grad_q.dtype)
 
 

@@ -11,6 +11,7 @@ from megatron_lite.config.run import TrainingConfig
 from megatron_lite.data.samples import Samples
 from megatron_lite.model.gpt import Microbatch
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.stopwatch import Stopwatch
 from megatron_lite.tokenizer import Tokenizer
 
 
@@ -20,6 +21,7 @@ class Batches:
     ) -> None:
         self._samples, self._config, self._groups = samples, config, groups
         self._eod, self._pad = tokenizer.eod, tokenizer.pad
+        self.waiting = Stopwatch()  # for data
         self._reader = ThreadPoolExecutor(1, "batches")
         self._ahead: dict[tuple[int, int], Future[dict[str, Tensor]]] = {}
 
@@ -45,7 +47,8 @@ class Batches:
 
     def _take(self, first: int, size: int) -> dict[str, Tensor]:
         reading = self._ahead.pop((first, size), None)
-        batch = reading.result() if reading else self._read(first, size)
+        with self.waiting.timing():
+            batch = reading.result() if reading else self._read(first, size)
         self._ahead = {}
         if first + 2 * size <= len(self._samples):
             self._ahead[first + size, size] = self._reader.submit(self._read, first + size, size)

@@ -1,4 +1,4 @@
-"""Megatron's log lines and charts, the progress bar, and the check that the loss is finite.
+"""Megatron's log lines and charts, and the progress bar.
 
 A step's loss and norm stay on the device until something needs them, so that the host does not wait
 for the GPU at each step.
@@ -16,10 +16,11 @@ from datetime import datetime
 import torch
 from torch import Tensor
 
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import log
 from megatron_lite.optim.adam import DistributedAdam
 from megatron_lite.planning.compute import flops_per_token, peak_flops
 from megatron_lite.training.bar import ProgressBar
+from megatron_lite.training.guards import Guards
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.result import Result
 from megatron_lite.training.settings import Settings
@@ -50,10 +51,15 @@ class _Interval:
 
 class Reporter:
     def __init__(
-        self, settings: Settings, optimizer: DistributedAdam, progress: Progress, cleanup: ExitStack
+        self,
+        settings: Settings,
+        optimizer: DistributedAdam,
+        guards: Guards,
+        progress: Progress,
+        cleanup: ExitStack,
     ) -> None:
         self._settings, self._optimizer, self._groups = settings, optimizer, optimizer.data.groups
-        self.result = Result(progress.iteration)
+        self._guards, self.result = guards, Result(progress.iteration)
         self._first = progress.iteration + 1
         self._last = settings.training.end(progress.iteration, progress.consumed_samples)[0]
         self._pending: list[_Step] = []
@@ -147,15 +153,8 @@ class Reporter:
     def _record(
         self, step: _Step, seconds: float, loss: float, grad_norm: float, weight_norm: float
     ) -> None:
-        precision, config, interval = self._settings.precision, self._settings.log, self._interval
-        skipped = not math.isfinite(grad_norm)
-        is_fault = not math.isfinite(loss) or (skipped and not precision.fp16)
-        if is_fault and precision.check_for_nan and not precision.dynamic:
-            raise UserError(
-                f"at iteration {step.iteration} the loss is {loss:g} and the gradient's norm "
-                f"{grad_norm:g}; no checkpoint holds that step. Go on from the last with a lower "
-                "--lr, or skip such steps with --no-check-for-nan-in-loss-and-grad"
-            )
+        self._guards.check(step.iteration, loss, grad_norm)
+        config, interval, skipped = self._settings.log, self._interval, not math.isfinite(grad_norm)
         interval.steps += 1
         interval.samples += step.batch_size
         interval.seconds += seconds

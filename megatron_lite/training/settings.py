@@ -14,13 +14,15 @@ from megatron_lite.arguments.sections import TRAINING_SECTIONS, translate_aliase
 from megatron_lite.config.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.flag import build
+from megatron_lite.config.guards import GuardConfig
 from megatron_lite.config.logging import LogConfig
-from megatron_lite.config.model import Architecture, ModelOptions, require_divisible
+from megatron_lite.config.model import Architecture, ModelOptions
 from megatron_lite.config.optimizer import AdamConfig, PrecisionConfig, ScheduleConfig
 from megatron_lite.config.parallel import ParallelConfig
 from megatron_lite.config.run import PreviewConfig, TrainingConfig
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.hf.source import HubModel
+from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.messages import UserError, log
@@ -37,7 +39,6 @@ NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file"}
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    argv: list[str]
     given: dict[str, Any]
     architecture: Architecture
     model: ModelOptions
@@ -50,6 +51,7 @@ class Settings:
     checkpoint: CheckpointConfig
     exit: ExitConfig
     log: LogConfig
+    guards: GuardConfig
     preview: PreviewConfig
     layout: Layout
     stages: list[list[Chunk]]
@@ -58,7 +60,11 @@ class Settings:
 
 
 def read_settings(argv: Sequence[str], world_size: int) -> Settings:
-    given = translate_aliases(parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS))
+    return settings_from(parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS), world_size)
+
+
+def settings_from(given: dict[str, Any], world_size: int) -> Settings:
+    given = translate_aliases(given)
     preview, parallel = build(PreviewConfig, given), build(ParallelConfig, given)
     if preview.dry_run or preview.build_indexes_only:
         world_size = preview.world_size or Layout.fewest_ranks(parallel)
@@ -90,13 +96,9 @@ def read_settings(argv: Sequence[str], world_size: int) -> Settings:
     is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
     tokenizer = _tokenizer(values, preview.dry_run or is_gpt2_folder)
     architecture = build(Architecture, {"vocabulary": tokenizer.vocab_size} | values)
-    if architecture.vocabulary < tokenizer.vocab_size:
-        raise UserError(
-            f"--init-from-hf {options.init_from_hf} has {architecture.vocabulary:,} tokens, too "
-            f"few for {tokenizer.name}; give the model's own tokenizer"
-        )
+    if hub_model:
+        hub_model.check_tokenizer(tokenizer)
     settings = Settings(
-        argv=list(argv),
         given=given,
         architecture=architecture,
         model=options,
@@ -109,35 +111,20 @@ def read_settings(argv: Sequence[str], world_size: int) -> Settings:
         checkpoint=build(CheckpointConfig, values),
         exit=build(ExitConfig, values),
         log=build(LogConfig, values),
+        guards=build(GuardConfig, values),
         preview=preview,
         layout=layout,
         stages=split_layers(architecture.num_layers, parallel),
         tokenizer=tokenizer,
         hub_model=hub_model,
     )
-    check_fit(settings)
-    return settings
-
-
-def check_fit(settings: Settings) -> None:
-    """Refuse sizes that the layout cannot split."""
-    model, layout, length = settings.architecture, settings.layout, settings.training.seq_length
-    if length > model.max_position_embeddings:
+    if training.seq_length > architecture.max_position_embeddings:
         raise UserError(
-            f"--seq-length {length} is above --max-position-embeddings "
-            f"{model.max_position_embeddings}; lower the one or raise the other"
+            f"--seq-length {training.seq_length} is above --max-position-embeddings "
+            f"{architecture.max_position_embeddings}; lower the one or raise the other"
         )
-    tensor = "--tensor-model-parallel-size", layout.tensor
-    context = "--context-parallel-size", layout.context
-    require_divisible("--num-attention-heads", model.num_attention_heads, *tensor)
-    require_divisible("--num-query-groups", model.num_query_groups, *tensor)
-    require_divisible("--ffn-hidden-size", model.ffn_hidden_size, *tensor)
-    heads = model.num_attention_heads // layout.tensor
-    require_divisible("a tensor rank's share of --num-attention-heads,", heads, *context)
-    require_divisible("--seq-length", length, *context)
-    if settings.parallel.sequence_parallel:
-        name = "each context rank's --seq-length" if layout.context > 1 else "--seq-length"
-        require_divisible(f"with --sequence-parallel, {name}", length // layout.context, *tensor)
+    check_fit(architecture, parallel, training.seq_length)
+    return settings
 
 
 def _join_folder(

@@ -1,6 +1,8 @@
 """What a run checks and says before its first step."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 
 import torch
 
@@ -20,6 +22,18 @@ def workload_of(settings: Settings, device: torch.device) -> Workload:
     return Workload(s.architecture, s.model, s.parallel, s.training, s.precision, s.layout, device)
 
 
+@contextlib.contextmanager
+def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        is_lack = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not is_lack and "can't allocate memory" not in str(error):
+            raise
+        advice = _advice(settings, groups.device, groups.pipeline.index)
+        raise UserError(f"rank {groups.host.index} ran out of memory. {advice}") from error
+
+
 def require_room(settings: Settings, groups: Groups, job: Job) -> None:
     """Refuse, before anything is allocated, a run that cannot fit."""
     memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
@@ -29,11 +43,11 @@ def require_room(settings: Settings, groups: Groups, job: Job) -> None:
     if memory.total - memory.activations // 2 > available:
         raise UserError(
             f"only {size(available)} of memory is there for a rank. "
-            + advice_on_memory(settings, groups.device, groups.pipeline.index)
+            + _advice(settings, groups.device, groups.pipeline.index)
         )
 
 
-def advice_on_memory(settings: Settings, device: torch.device, stage: int) -> str:
+def _advice(settings: Settings, device: torch.device, stage: int) -> str:
     memory, layout = workload_of(settings, device).memory(stage), settings.layout
     remedies = {
         "--use-distributed-optimizer": layout.data * layout.context > 1

@@ -102,3 +102,12 @@ def test_parameters_are_counted_without_padding():
 def test_a_model_that_cannot_fit_is_refused_before_it_is_allocated():
     run = train(f"{TINY} --num-layers 400 --hidden-size 65536")
     run.refused("TB for weights", "--tensor-model-parallel-size", "make demo")
+
+
+def _ask_for_too_much():
+    GPTModel.forward = lambda *_: torch.empty(2**50)
+
+
+def test_running_out_of_memory_gives_the_estimate_and_the_flags_that_would_help():
+    run = train(TINY, 2, before=_ask_for_too_much)
+    run.refused("ran out of memory", "needs about", "--use-distributed-optimizer", "--recompute")

@@ -1,0 +1,131 @@
+"""Noticing that a run has gone wrong, and naming the rank where it did."""
+
+import contextlib
+import math
+import socket
+import statistics
+import zlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from megatron_lite.messages import UserError, log
+from megatron_lite.parallel import comm
+from megatron_lite.parallel.data import BACKWARD_MOMENT, DataParallel
+from megatron_lite.parallel.stopwatch import Stopwatch
+from megatron_lite.training.batches import Batches
+from megatron_lite.training.settings import Settings
+
+SPIKY_LOSS, LARGE_GRADIENT = 1.25, 10.0  # times the median of the recent steps
+RECENT_STEPS, FEWEST_RECENT_STEPS = 20, 5
+
+
+class Guards:
+    def __init__(self, settings: Settings, data: DataParallel, batches: Batches | None) -> None:
+        self._settings, self._config, self._data = settings, settings.guards, data
+        self._host = data.groups.host
+        self._name = f"rank {self._host.index} on {socket.gethostname()}"
+        self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_STEPS))
+        self._first_faults: dict[int, Tensor] = {}
+        timed = data.groups.device if self._config.log_straggler else None
+        self._stepping, comm.waiting = Stopwatch(timed), Stopwatch(timed)
+        self._reading = batches.waiting if batches else Stopwatch()
+        self._reading.device = timed
+        self._times: list[tuple[float, float]] = []  # computing and reading, since the last line
+
+    @contextlib.contextmanager
+    def step(self, iteration: int) -> Iterator[None]:
+        """Around the work of one step."""
+        if comm.waiting.device:
+            comm.waiting.take_seconds()  # evaluation and saving are no part of a step
+        with self._stepping.timing():
+            yield
+        self._first_faults[iteration] = self._data.first_fault
+        if self._config.log_straggler:
+            self._find_stragglers(iteration)
+        every = self._config.check_weight_hash_across_dp_replicas_interval
+        if every and iteration % every == 0:
+            self._compare_replicas(iteration)
+
+    def check(self, iteration: int, loss: float, grad_norm: float) -> None:
+        """Once a step's figures have reached the host. They are the same on every rank."""
+        precision, first_fault = self._settings.precision, self._first_faults.pop(iteration)
+        if math.isfinite(loss + grad_norm):
+            if self._config.check_for_spiky_loss:
+                self._compare_to_recent("loss", loss, SPIKY_LOSS, iteration)
+            if self._config.check_for_large_grads:
+                self._compare_to_recent("gradient's norm", grad_norm, LARGE_GRADIENT, iteration)
+            return
+        is_overflow = precision.dynamic or (precision.fp16 and math.isfinite(loss))
+        if precision.check_for_nan and not is_overflow:
+            raise UserError(
+                f"at iteration {iteration} the loss is {loss:g} and the gradient's norm "
+                f"{grad_norm:g}; it arose {self._origin(first_fault.item())}. No checkpoint holds "
+                "that step: go on from the last, without a bad node or with a lower --lr, or skip "
+                "such steps with --no-check-for-nan-in-loss-and-grad"
+            )
+
+    def _origin(self, moment: float) -> str:
+        self._data.finish_weights()
+        if not all(bucket.weights.isfinite().all() for bucket in self._data.buckets):
+            moment = -1
+        reports = self._host.share((moment, self._name))
+        first = min(moment for moment, _ in reports)
+        names = [name for moment, name in reports if moment == first]
+        if first < 0:
+            return f"in the weights of {_listed(names)}"
+        if math.isinf(first):
+            return f"on {_listed(names)}"
+        direction = "backward" if first > BACKWARD_MOMENT / 2 else "forward"
+        return f"in the {direction} pass of {_listed(names)}"
+
+    def _compare_to_recent(self, name: str, value: float, factor: float, iteration: int) -> None:
+        recent = self._recent[name]
+        if len(recent) >= FEWEST_RECENT_STEPS and value > factor * statistics.median(recent):
+            log.warning(
+                "a spike at iteration %d: the %s is %.4g, against a recent %.4g. "
+                "tools/inspect_dataset.py --load DIR --iteration %d shows its batch, and "
+                "--iterations-to-skip %d passes over it",
+                iteration, name, value, statistics.median(recent), iteration, iteration - 1,
+            )  # fmt: skip
+        recent.append(value)
+
+    def _compare_replicas(self, iteration: int) -> None:
+        self._data.finish_weights()
+        checksum = 0
+        for bucket in self._data.buckets:
+            checksum = zlib.crc32(bucket.weights.view(torch.uint8).cpu().numpy().data, checksum)
+        reports = self._host.share((checksum, self._name))
+        for ranks in self._settings.layout.groups("replicas"):
+            votes = Counter(reports[rank][0] for rank in ranks)
+            if len(votes) > 1:
+                # With no majority, any of them may be the bad one.
+                odd = [reports[r][1] for r in ranks if 2 * votes[reports[r][0]] <= len(ranks)]
+                raise UserError(
+                    f"after iteration {iteration}, data ranks hold different weights: suspect "
+                    f"{_listed(odd)}; go on from the last checkpoint, on other hardware"
+                )
+
+    def _find_stragglers(self, iteration: int) -> None:
+        reading, waiting = self._reading.take_seconds(), comm.waiting.take_seconds()
+        self._times.append((self._stepping.take_seconds() - reading - waiting, reading))
+        if iteration % self._settings.log.log_interval:
+            return
+        computing, reading = (
+            1000 * statistics.mean(each) for each in zip(*self._times, strict=True)
+        )
+        self._times = []
+        reports = self._host.share((computing, reading, self._name))
+        reports.sort(key=lambda report: -report[0] - report[1])
+        slowest = [
+            f"{name}: compute {computing:.1f} ms, wait for data {reading:.1f} ms"
+            for computing, reading, name in reports[: self._config.straggler_minmax_count]
+        ]
+        median = statistics.median_low(report[0] for report in reports)
+        log.info(" slowest | %s | median compute %.1f ms |", " | ".join(slowest), median)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

@@ -1,0 +1,129 @@
+import json
+import re
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_lite.cli import plan
+from megatron_lite.layout.schedule import pass_times
+from megatron_lite.parallel.comm import Group
+from megatron_lite.planning.traffic import bubble, traffic
+from megatron_lite.training.summary import workload_of
+from tests.models import TINY, settings_of
+from tests.ranks import REFERENCE, ROOT, train
+
+PUBLIC = sorted((ROOT.parent / "shared" / "user-scripts" / "public").glob("*.json"))
+LLAMA_8B = """--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32
+    --group-query-attention --num-query-groups 8 --seq-length 8192 --swiglu --bf16
+    --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --hidden-dropout 0
+    --untie-embeddings-and-output-weights --vocab-size 128256 --global-batch-size 128
+    --tokenizer-type HuggingFaceTokenizer --tokenizer-model ./absent"""
+
+
+@pytest.mark.parametrize("script", PUBLIC, ids=lambda path: path.stem)
+def test_a_published_script_passes_a_dry_run_unchanged(script, tmp_path):
+    script = json.loads(script.read_text())
+    flags = f"{script['flags']} --dry-run --world-size {script['world_size']}"
+    run = train(flags, cwd=tmp_path, environment={"HF_HUB_OFFLINE": 1}).succeeded()
+    assert "the flags are valid" in run.stdout
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("script", PUBLIC, ids=lambda path: path.stem)
+def test_a_published_script_trains_with_smaller_sizes_appended(script, tmp_path):
+    flags = json.loads(script.read_text())["flags"]
+    paths = {"DATA": "a_text_document", "VOCAB": "vocab.json", "MERGES": "merges.txt"}
+    flags = " ".join(str(REFERENCE / paths[w]) if w in paths else w for w in flags.split())
+    if "TOKENIZER" in flags or "NullTokenizer" in flags:
+        flags += " --tokenizer-type NullTokenizer --vocab-size 383"
+    flags += """ --num-layers 2 --hidden-size 64 --ffn-hidden-size 64 --num-attention-heads 8
+        --kv-channels 8 --seq-length 16 --micro-batch-size 1 --global-batch-size 2 --log-interval 1
+        --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --exit-interval 3
+        --initial-loss-scale 256"""
+    run = train(flags, cwd=tmp_path).succeeded()
+    assert list(run.losses) == list(run.figures("grad norm")) == [1, 2, 3]
+
+
+def test_a_dry_run_needs_no_data_or_tokenizer_and_says_what_it_assumed(tmp_path):
+    flags = """--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024
+        --lr 1e-4 --micro-batch-size 4 --global-batch-size 64 --train-iters 1000 --data-path absent
+        --vocab-file absent --merge-file absent --pipeline-model-parallel-size 2 --dry-run"""
+    output = train(f"{flags} --world-size 8", cwd=tmp_path).succeeded().stdout
+    for words in (
+        "354,823,168 parameters",
+        "65,536,000 tokens",
+        "bubble: 25.0%",
+        "50257 tokens are assumed",
+    ):
+        assert words in output
+    train(f"{flags} --world-size 6", cwd=tmp_path).refused("--global-batch-size 64", "use 60 or 72")
+
+
+@given(st.integers(2, 6), st.integers(1, 3), st.integers(1, 40))
+def test_the_estimated_bubble_is_the_schedules(stages, chunks, microbatches):
+    flags = f"""--num-layers 18 --pipeline-model-parallel-size {stages} --micro-batch-size 1
+        --num-virtual-stages-per-pipeline-rank {chunks} --global-batch-size {microbatches}"""
+    whole = max(pass_times(stages, chunks, microbatches, True).values())
+    work = workload_of(settings_of(flags, stages), torch.device("cpu"))
+    assert bubble(work) == pytest.approx(whole / (3 * chunks * microbatches) - 1)
+
+
+def _count_bytes():
+    sent, inside = Counter(), []
+
+    def counting(name, count):
+        real = getattr(Group, name)
+
+        def call(group, *given):
+            if not inside:
+                sent[name] += count((group.size - 1) / group.size, *given)
+            inside.append(name)
+            work = real(group, *given)
+            inside.pop()
+            return work
+
+        setattr(Group, name, call)
+
+    counting("all_reduce", lambda others, x: 2 * others * x.nbytes)
+    counting("all_gather", lambda others, whole, _: others * whole.nbytes)
+    counting("reduce_scatter", lambda others, _, whole: others * whole.nbytes)
+    counting("all_to_all", lambda others, _, whole: others * whole.nbytes)
+    counting("exchange", lambda _, sends, __: sum(x.nbytes for _, x in sends))
+    return lambda: sum(sent.values())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tensor-model-parallel-size 2",
+        "--tensor-model-parallel-size 2 --sequence-parallel",
+        "--context-parallel-size 2 --use-distributed-optimizer --bf16",
+        "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
+    ],
+)
+def test_the_estimated_traffic_is_what_ranks_send(flags):
+    flags += " --num-layers 4 --seq-length 64 --global-batch-size 16 --train-iters 2"
+    estimate = sum(traffic(workload_of(settings_of(flags, 2), torch.device("cpu")), 0).values())
+    measured = train(f"{TINY} {flags}", 2, before=_count_bytes).succeeded().results[0] / 2
+    assert estimate == pytest.approx(measured, rel=0.05)
+
+
+def test_the_first_planned_layout_fits_and_passes_a_dry_run(capsys):
+    assert plan.main(f"{LLAMA_8B} --world-size 16 --gpu-memory-gb 40".split()) == 0
+    output = capsys.readouterr().out
+    rows = [row.split() for row in re.findall(r"^ +\d+ +\d+ +\d+ .*%.*", output, re.MULTILINE)]
+    assert "8,030,261,248 parameters" in output and "its pipeline" in output
+    assert len(rows) > 1 and all(float(row[6]) <= 36 for row in rows)
+    flags = re.search(r"flags of the first:\n(.*)", output)[1]
+    run = train(
+        f"{LLAMA_8B} {flags} --lr 1 --train-iters 1 --device auto --dry-run --world-size 16"
+    )
+    assert f": {rows[0][6]} GB = weights" in run.succeeded().stdout
+
+
+def test_a_model_that_fits_nowhere_is_told_what_it_needs(capsys):
+    assert plan.main(f"{LLAMA_8B} --world-size 2 --gpu-memory-gb 16".split()) == 1
+    assert "the leanest needs" in capsys.readouterr().err

@@ -1,0 +1,11 @@
+"""`megatron-lite-plan`, for a checkout that is not installed."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from megatron_lite.cli.plan import main
+
+if __name__ == "__main__":
+    sys.exit(main())
