@@ -20,6 +20,11 @@ HOST = socket.gethostname()
 BRIEFLY = "--distributed-timeout-minutes 0.07"
 
 
+def said(run):
+    """Without torch's C++ warnings: forked ranks load torch before the run can turn those off."""
+    return re.sub(r"(?m)^\[W.*\n", "", run.stderr)
+
+
 def mistake():
     raise UserError("the disk is on fire")
 
@@ -60,13 +65,13 @@ def flags(tmp_path):
 
 def test_a_mistake_on_one_rank_ends_all_with_one_message(flags):
     run = start(flags, 3, before=partial(plant, mistake, 1)).wait(90)
-    assert run.refused().stderr == "error: the disk is on fire\n"
+    assert said(run.refused()) == "error: the disk is on fire\n"
 
 
 def test_a_bug_on_one_rank_ends_all_with_one_traceback(flags):
     run = start(flags, 3, before=partial(plant, bug, 2)).wait(90)
     assert run.codes == [1, 1, 1]
-    assert run.stderr.startswith(f"error: rank 2 on {HOST}: Traceback")
+    assert said(run).startswith(f"error: rank 2 on {HOST}: Traceback")
     assert run.stderr.count("error: ") == run.stderr.count("ZeroDivisionError") == 1
 
 
@@ -78,7 +83,7 @@ def test_a_killed_rank_ends_all_and_is_named(flags, rank):
 
 def test_a_timeout_says_where_each_rank_stood_with_the_one_that_hangs_first(flags):
     run = start(f"{flags} {BRIEFLY}", 3, before=partial(plant, hang, 1)).wait(90)
-    lines = run.refused("--distributed-timeout-minutes").stderr.splitlines()
+    lines = said(run.refused("--distributed-timeout-minutes")).splitlines()
     assert re.match(rf"  rank 1 on {HOST}: hangs in \w+ \(pretrain_gpt.py:\d+\)", lines[1])
     assert lines[2].startswith(f"  rank 0 on {HOST}, rank 2 on {HOST}: waits for another rank in")
 
