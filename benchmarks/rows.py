@@ -44,7 +44,7 @@ ROWS = {
     "124m": GPT2,
     "124m-dropout": replace(GPT2, dropout=0.1),
     "llama-135m": Row(30, 576, 9, 1024, 2, 1, vocabulary=49_152, query_groups=3, ffn=1536),
-    "scaling": Row(8, 512, 8, sequence=256, micro_batch=4, microbatches=8, vocabulary=384),
+    "scaling": Row(8, 512, 8, sequence=256, micro_batch=2, microbatches=8, vocabulary=384),
     "gpu-124m": replace(GPT2, micro_batch=32, microbatches=4),
     "gpu-700m": Row(24, 1536, 16, sequence=2048, micro_batch=4, microbatches=8, dropout=0.1),
 }

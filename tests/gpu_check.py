@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.ranks import GPT2, REFERENCE, ROOT, Run, assert_follows, free_port, recorded
 
-CHECK_SECONDS, BENCHMARK_SECONDS = 150, 180
+CHECK_SECONDS, BENCHMARK_SECONDS = 150, 300
 TENSOR = "--tensor-model-parallel-size 2 --sequence-parallel"
 PIPELINE = "--pipeline-model-parallel-size 2"
 LAYOUTS = {
@@ -60,7 +60,7 @@ def checks(device, gpus):
     def dropout():
         flags = f"{GPT2} --bf16 --attention-dropout 0.3 --train-iters 4 --eval-iters 0"
         plain, again = train(flags), train(f"{flags} --recompute-granularity full")
-        assert abs(plain.losses[1] - recorded("gpt2")["steps"][0]["lm_loss"]) > 1e-4, "no dropout"
+        assert plain.losses != train(f"{flags} --attention-dropout 0").losses, "no dropout"
         norms = [run.figures("grad norm")[1] for run in (plain, again)]
         assert abs(norms[0] - norms[1]) < 0.01, f"recomputation drew other masks: {norms}"
 

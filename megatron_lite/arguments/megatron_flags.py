@@ -39,7 +39,7 @@ NO_EFFECT = {
         --use-ring-exchange-p2p --use-sharp --use-te-activation-func --use-tp-pp-dp-mapping
         --wgrad-deferral-limit=
     """,
-    "gradients, Adam's states, softmax and the loss are always in fp32": """
+    "sums, gradients, Adam's states and softmax are always in fp32": """
         --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling
         --attention-softmax-in-fp32 --ddp-reduce-scatter-with-fp32-accumulation
         --disable-bf16-reduced-precision-matmul --exp-avg-dtype= --exp-avg-sq-dtype=
@@ -99,7 +99,7 @@ NO_EFFECT = {
         --use-torch-optimizer-for-cpu-offload --v-head-dim= --window-attn-skip-freq=
     """,
     "this is always how it works here": """
-        --allow-ambiguous-pad-tokens --calculate-per-token-loss --cross-entropy-loss-fusion
+        --calculate-per-token-loss --cross-entropy-loss-fusion
         --init-model-with-meta-device --log-batch-size-to-tensorboard
         --no-create-attention-mask-in-dataloader --no-load-rng --no-save-rng --overlap-grad-reduce
         --overlap-p2p-communication --overlap-p2p-communication-warmup-flush --overlap-param-gather
@@ -218,6 +218,7 @@ REFUSED = {
     "samples come in Megatron's single order": """
         --dataloader-type=single
     """,
+    "a pad id that is also another special id is never masked": "--allow-ambiguous-pad-tokens",
     "the batch size is never changed for you": """
         --decrease-batch-size-if-needed
     """,

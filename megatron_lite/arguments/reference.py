@@ -15,6 +15,7 @@ INTRODUCTION = """# Flags of `pretrain_gpt.py`
 Each flag of Megatron-LM 23.06 and Core 0.16.1 works, or is named in one notice as having
 [no effect](#no-effect), or is [refused](#refused). The families that are refused are mixtures of
 experts, FP8 and fully sharded parameters. When a flag is given twice, the last one wins.
+`--config FILE.toml` reads flags from a file; see [launching](launching.md).
 """
 
 
@@ -36,8 +37,8 @@ def reference() -> str:
                 off = f" (but for {entry.off_values[0]})" if entry.off_values[0] else ""
                 by_reason[entry.reason].append(f"`{name}`{off}")
         lines += [f"## {title}", ""]
-        for reason, names in by_reason.items():
-            text = f"**Because {reason}:** {', '.join(names)}"
+        for reason, entries in by_reason.items():
+            text = f"**Because {reason}:** {', '.join(entries)}"
             lines += [textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False), ""]
     return "\n".join(lines)
 

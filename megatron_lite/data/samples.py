@@ -1,6 +1,7 @@
 """One split's samples: the indexes that its plan calls for, and reading by position."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from megatron_lite.messages import UserError
 
 # Below these an index builds in a fraction of a second, and is kept only on request.
 _SMALL_ORDER_BYTES, _SMALL_BLEND = 1 << 25, 100_000
+_MOCK_SAMPLES = 1 << 18  # made-up data repeats after these, so that no run waits for its order
 
 
 class Samples:
@@ -31,7 +33,8 @@ class Samples:
         self.name, self.plan, self._size, self._vocab_size = name, plan, plan.ends, vocab_size
         self._sources = [sources[share.name] for share in plan.sources]
         self._folders, self._keep_small = _cache_folders(plan, cache_path), cache_path is not None
-        self._check_memory(4 * plan.ends)
+        self._period = _MOCK_SAMPLES if plan.kind == "mock" else sys.maxsize
+        self._check_memory(4 * min(plan.ends, self._period))
         self.blend = self._open_blend() if len(plan.sources) > 1 else OneSource()
         self._orders = self._open_orders()
 
@@ -54,7 +57,9 @@ class Samples:
             raise IndexError(f"{self.name} sample {position} of {self._size}")
         number, taken = self.blend.locate(position - self.plan.begins)
         share = self.plan.sources[number]
-        pieces = self._orders[number].pieces(share.used + taken, self.plan.seq_length)
+        pieces = self._orders[number].pieces(
+            (share.used + taken) % self._period, self.plan.seq_length
+        )
         return self._sources[number], [(share.first + n, at, count) for n, at, count in pieces]
 
     def taken(self, position: int) -> list[int]:
@@ -73,10 +78,10 @@ class Samples:
         return Blend(*arrays)
 
     def _open_orders(self) -> list[Order]:
-        plan, shares = self.plan, self.plan.sources
+        plan, shares, most = self.plan, self.plan.sources, self._period
         epochs = [
-            count_epochs(share.tokens, plan.seq_length, share.planned, share.used + needed)
-            for share, needed in zip(shares, self.taken(self._size), strict=True)
+            count_epochs(s.tokens, plan.seq_length, min(s.planned, most), min(s.used + n, most))
+            for s, n in zip(shares, self.taken(self._size), strict=True)
         ]
         sizes = [order_bytes(s.last - s.first, e) for s, e in zip(shares, epochs, strict=True)]
         self._check_memory(max(sizes))

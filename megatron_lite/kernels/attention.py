@@ -24,11 +24,15 @@ def attend(
     rate = dropout if row_keys is not None else 0.0
     q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))  # [b, heads, s, d]
     repeats = q.shape[1] // k.shape[1]
-    if kernel_name(q.device, q.dtype, document_starts is not None) == "flash":
+    is_flash = kernel_name(q.device, q.dtype, document_starts is not None) == "flash"
+    # Before Ampere, grouped queries would send torch to its quadratic kernel.
+    is_old = q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0)
+    if repeats > 1 and (is_old or not is_flash):
+        k, v = (x.repeat_interleave(repeats, 1) for x in (k, v))
+    if is_flash:
         output = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=rate, is_causal=True, enable_gqa=repeats > 1
+            q, k, v, dropout_p=rate, is_causal=True, enable_gqa=k.shape[1] < q.shape[1]
         )
     else:
-        k, v = (x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in (k, v))
         output = blocked_attention(q, k, v, document_starts, row_keys if rate else None, rate)
     return output.permute(2, 0, 1, 3)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.compiler import kernel
 from megatron_lite.kernels.dropout import kept, threshold_of
-from megatron_lite.kernels.matmul import widened
+from megatron_lite.kernels.matmul import product, widened
 
 CPU_TILE, GPU_TILE = (128, 2**21), (1024, 2**26)  # queries, and scores in all
 
@@ -89,13 +89,13 @@ def _matrix(tile: Tensor) -> Tensor:
 def _attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     dtype = q.dtype
     q, k, v = widened(q), widened(k), widened(v)
-    output = torch.empty_like(q)
+    output = torch.empty_like(q, dtype=torch.float32)  # before its division, fp16 could overflow
     totals, tops = (q.new_empty(q.shape[:2], dtype=torch.float32) for _ in range(2))
     for queries, keys in _tiles(q):
         scores = torch.bmm(q[queries], k[keys].mT)  # [heads, queries, keys]
         weights, *sums = _weights(_matrix(scores), _matrix(rows[queries]))
         totals[queries], tops[queries] = (x.view(scores.shape[:2]) for x in sums)
-        output[queries] = torch.bmm(weights.view_as(scores), v[keys])
+        output[queries] = product(weights.view_as(scores), v[keys])
     return output.div_(totals.unsqueeze(-1)).to(dtype), tops + totals.log()
 
 

@@ -1,10 +1,15 @@
 """When and how functions are compiled. Without a working compiler, the same code runs eagerly."""
 
 import functools
+import os
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch._functorch.config
+import torch.compiler.config
 import torch.fx.experimental._config
 
 from megatron_lite.messages import log
@@ -17,6 +22,18 @@ def set_compilation(enabled: bool) -> None:
     _enabled = enabled
 
 
+def _configure_torch() -> None:
+    # This kernel for the backward pass of norms outgrows a GPU's shared memory in wide models.
+    os.environ.setdefault("TORCHINDUCTOR_MIX_ORDER_REDUCTION_ALLOW_MULTI_STAGES", "0")
+    # Sizes that happen to be equal in the first call are not assumed to stay so.
+    torch.fx.experimental._config.use_duck_shape = False
+    # A compiler that fails does so in the forward pass, where we can go on without it.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    # The cache on disk outlives an upgrade, and does not see inside our operators.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    torch.compiler.config.cache_key_tag = f"{zlib.crc32(sources):08x}"
+
+
 def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
     """`function` as one graph, built on first use."""
 
@@ -27,8 +44,7 @@ def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable
             "cpp.dynamic_threads": dynamic,
             "cpp.use_decompose_tanh": True,  # through exp, which is much quicker on CPUs
         }
-        # Sizes that happen to be equal in the first call are not assumed to stay so.
-        torch.fx.experimental._config.use_duck_shape = False
+        _configure_torch()
         return torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)  # type: ignore[arg-type]
 
     @functools.wraps(function)
@@ -36,9 +52,10 @@ def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable
         if _enabled:
             try:
                 return fast()(*arguments)
-            except torch._dynamo.exc.BackendCompilerFailed as error:
+            except torch._dynamo.exc.ShortenTraceback as error:  # how the compiler's faults come
                 set_compilation(False)
-                cause = str(error.inner_exception).strip().splitlines()[0]
+                inner = getattr(error, "inner_exception", error)
+                cause = (str(inner).strip() or repr(inner)).splitlines()[0]
                 log.warning("running without compilation, which is slower: %s", cause)
         return function(*arguments)
 

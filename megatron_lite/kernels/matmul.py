@@ -1,5 +1,7 @@
 """Matrix products in the type that the device is quick at, whatever type stores the operands."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,10 +19,11 @@ def widened(x: Tensor) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, as fp32."""
+    """a @ b as fp32, for matrices or batches of them."""
+    multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
     if a.is_cuda and a.dtype != torch.float32:
-        return torch.mm(a, b, out_dtype=torch.float32)
-    return torch.mm(a, b).float()
+        return multiply(a, b, out_dtype=torch.float32)
+    return multiply(a, b).float()
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

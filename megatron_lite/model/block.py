@@ -64,7 +64,7 @@ class Attention(nn.Module):
             k, v = (t.repeat_interleave(copies, 2) for t in (k, v))
         q, k, v = (self.context.enter(t) for t in (q, k, v))
         y = self.attend(q, k, v, around.document_starts, row_keys, self.dropout)
-        return self.output(self.context.leave(y).flatten(2))
+        return self.output(self.context.leave(y).flatten(2).contiguous())
 
 
 class MLP(nn.Module):

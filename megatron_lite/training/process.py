@@ -45,6 +45,7 @@ def connect(settings: Settings, supervisor: Supervisor) -> Groups:
         device, backend = choose_device(parallel, supervisor)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         if parallel.deterministic_mode:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -55,6 +56,8 @@ def connect(settings: Settings, supervisor: Supervisor) -> Groups:
     else:
         keep_freed_memory()
     set_compilation(settings.model.compile)
+    if settings.model.compile and not supervisor.owns_process:
+        torch.compiler.reset()  # or the graphs of earlier runs would reach the limit for a function
     job = supervisor.job
     if backend == "nccl" and job.world_size > 1:
         # NCCL's watchdog aborts the process at its timeout, so ours has to speak before that.

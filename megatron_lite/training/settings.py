@@ -3,6 +3,7 @@
 Nothing here imports torch, and every rank gets the same answer.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,7 +125,32 @@ def settings_from(given: dict[str, Any], world_size: int) -> Settings:
             f"{architecture.max_position_embeddings}; lower the one or raise the other"
         )
     check_fit(architecture, parallel, training.seq_length)
+    _report_idle_flags(settings)
     return settings
+
+
+def _report_idle_flags(settings: Settings) -> None:
+    """Flags that tune something which this run does not use."""
+    model, precision = settings.architecture, settings.precision
+    needs = {
+        "--recompute-granularity full": (
+            settings.model.recompute_granularity == "full",
+            "recompute_(method|num_layers)",
+        ),
+        "--fp16": (precision.fp16, "(initial_|min_)?loss_scale.*|hysteresis"),
+        "--bf16": (precision.bf16, "grad_reduce_in_bf16"),
+        "a pipeline": (settings.layout.pipeline > 1, ".*virtual.*"),
+        "--group-query-attention": (
+            "group_query_attention" in settings.given or settings.hub_model,
+            "num_query_groups",
+        ),
+        "rotary positions": (model.position_embedding_type == "rope", "rotary_.*|.*rope_scaling.*"),
+        "--lr-decay-style WSD": (settings.schedule.lr_decay_style == "WSD", "lr_wsd_.*"),
+    }
+    for need, (is_met, pattern) in needs.items():
+        idle = [f"--{n.replace('_', '-')}" for n in settings.given if re.fullmatch(pattern, n)]
+        if idle and not is_met:
+            log.warning("these flags have no effect without %s: %s", need, " ".join(idle))
 
 
 def _join_folder(

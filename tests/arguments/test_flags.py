@@ -58,6 +58,14 @@ def test_flags_with_no_effect_or_at_their_off_value_share_one_notice(notices):
     ]
 
 
+def test_a_flag_that_tunes_something_unused_is_reported(notices):
+    settings_of("--fp16 --loss-scale 8 --recompute-num-layers 2 --rotary-base 5")
+    assert notices == [
+        "these flags have no effect without --recompute-granularity full: --recompute-num-layers",
+        "these flags have no effect without rotary positions: --rotary-base",
+    ]
+
+
 def test_both_generations_spell_one_value_and_the_last_wins():
     settings = settings_of("--norm-epsilon 1e-3 --layernorm-epsilon 1e-6 --train-iters 5_000_000")
     assert (settings.architecture.norm_epsilon, settings.training.train_iters) == (1e-6, 5_000_000)

@@ -43,6 +43,8 @@ def test_a_published_script_trains_with_smaller_sizes_appended(script, tmp_path)
         --kv-channels 8 --seq-length 16 --micro-batch-size 1 --global-batch-size 2 --log-interval 1
         --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --exit-interval 3
         --initial-loss-scale 256"""
+    if "--train-samples" in flags and "--mock-data" not in flags:
+        flags += " --train-samples 1000"
     run = train(flags, cwd=tmp_path).succeeded()
     assert list(run.losses) == list(run.figures("grad norm")) == [1, 2, 3]
 
