@@ -59,7 +59,8 @@ def pretrain(
         model, optimizer = build_model(settings, groups)
         checkpoints.load(model, optimizer)
 
-    batches = datasets.train and Batches(datasets.train, config, settings.tokenizer, groups)
+    samples = datasets.train  # None under --skip-train
+    batches = Batches(samples, config, settings.tokenizer, groups) if samples else None
     guards = Guards(settings, optimizer.data, batches)
     reporter = Reporter(settings, optimizer, guards, progress, supervisor.cleanup)
     evaluator = Evaluator(settings, model, datasets, reporter)

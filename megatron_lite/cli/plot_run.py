@@ -67,7 +67,7 @@ def main(argv: Sequence[str]) -> None:
     losses, labels = figure.axes[0], [str(path).replace("$", r"\$") for path in given.logs]
     for number, curves in enumerate(runs):
         for name in (name for name in curves if name.startswith("validation")):
-            losses.plot(curves[name].keys(), curves[name].values(), f"C{number % 10}o", mfc="none")
+            losses.plot([*curves[name]], [*curves[name].values()], f"C{number % 10}o", mfc="none")
             losses.set_title("lm loss (circles: validation)")
     figure.legend(losses.lines[: len(runs)], labels, loc="outside lower center", ncols=2)
     figure.axes[3].set_ylim(bottom=0)

@@ -87,7 +87,8 @@ class HubModel:
         if config.tokenizer_type != "NullTokenizer" and config.tokenizer_model != self.name:
             with contextlib.suppress(UserError, IndexError):  # a model may come with no tokenizer
                 own = build_tokenizer(TokenizerConfig(**self._own_tokenizer()))
-                if PROBE not in own.decode(tokenizer.encode(PROBE)):
+                is_other = own.fingerprint != tokenizer.fingerprint
+                if is_other and PROBE not in own.decode(tokenizer.encode(PROBE)):
                     fault = "gives the same ids to other text"
         if fault:
             raise UserError(

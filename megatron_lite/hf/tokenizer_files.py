@@ -10,6 +10,7 @@ from megatron_lite.tokenizer.bpe import _BYTE_OF, GPT2BPETokenizer, TikTokenizer
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
+from megatron_lite.tokenizer.sources import import_extra
 
 Parts = tuple[dict[str, Any], dict[int, str]]  # of a tokenizer.json; its special tokens by id
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
@@ -70,9 +71,8 @@ def _tiktoken(tokenizer: TikTokenizer) -> Parts:
 
 
 def _sentencepiece(tokenizer: SentencePieceTokenizer) -> Parts:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
-    proto = ModelProto.FromString(tokenizer.files["tokenizer.model"])
+    messages = import_extra("sentencepiece.sentencepiece_model_pb2", "exporting this tokenizer")
+    proto = messages.ModelProto.FromString(tokenizer.files["tokenizer.model"])
     trainer, rules, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces
     special = {n: p.piece for n, p in enumerate(pieces) if p.type in (p.UNKNOWN, p.CONTROL)}
     scored = [(p.piece, p.score) for p in pieces]

@@ -39,7 +39,7 @@ def next_logits(model: GPTModel, tokens: Sequence[int], start: int = 0) -> Tenso
     """After `tokens`, which stand at `start` in the sequence that the call with start 0 began."""
     if not start:
         for block in model.blocks.values():
-            block.attention.attend = KeyValueCache()  # type: ignore[union-attr,assignment]
+            block.attention.attend = KeyValueCache()  # type: ignore[union-attr]
         for layer in model.modules():  # for one token, the parallel operator's overhead shows
             if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
                 layer.forward = partial(F.linear, weight=layer.weight, bias=layer.bias)  # type: ignore

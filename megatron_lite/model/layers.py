@@ -112,7 +112,8 @@ class Norm(nn.Module):
         self.bias = sharded_parameter(spec) if architecture.normalization == "LayerNorm" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias, y = self.weight, self.bias, x
+        weight: Tensor = self.weight
+        bias, y = self.bias, x
         # In half precision, 1 + weight would lose the digits that storing it so is meant to keep,
         # and CPUs would add up the parameters' gradients in that precision.
         if self.zero_centered or x.is_cpu:

@@ -24,7 +24,7 @@ from megatron_lite.training.guards import Guards
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.result import Result
 from megatron_lite.training.settings import Settings
-from megatron_lite.training.weights_and_biases import WandbWriter
+from megatron_lite.training.weights_and_biases import start_wandb
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ class Reporter:
         self._first = progress.iteration + 1
         self._last = settings.training.end(progress.iteration, progress.consumed_samples)[0]
         self._pending: list[_Step] = []
-        self._interval, self._events, self._wandb, self._bar = _Interval(), None, None, None
+        self._interval, self._events, self._bar = _Interval(), None, None
         speaks = self._groups.host.index == 0
-        if speaks and settings.log.wandb_project:
-            self._wandb = WandbWriter(settings)
+        self._wandb = start_wandb(settings) if speaks and settings.log.wandb_project else None
+        if self._wandb:
             cleanup.callback(self._wandb.close)
         if speaks and sys.stdout.isatty():
             self._bar = ProgressBar(self._last)

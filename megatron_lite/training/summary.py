@@ -130,7 +130,7 @@ def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
     assert config.save
     each = parameter_count(settings.architecture) * (4 if config.no_save_optim else 12)
     last = settings.training.end(first, progress.consumed_samples)[0]
-    steps = range(last, first, -1)[:1] or []
+    steps = [last] if last > first else []
     if interval := config.save_interval:
         steps = [*range(first + interval - first % interval, last, interval), *steps]
     count, milestone = len(steps), config.save_retain_interval

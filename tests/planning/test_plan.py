@@ -45,7 +45,8 @@ def test_a_published_script_trains_with_smaller_sizes_appended(script, tmp_path)
         --initial-loss-scale 256"""
     if "--train-samples" in flags and "--mock-data" not in flags:
         flags += " --train-samples 1000"
-    run = train(flags, cwd=tmp_path).succeeded()
+    offline = {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
+    run = train(flags, cwd=tmp_path, environment=offline).succeeded()
     assert list(run.losses) == list(run.figures("grad norm")) == [1, 2, 3]
 
 

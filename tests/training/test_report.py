@@ -173,7 +173,7 @@ def _hide_wandb():
 
 def test_a_missing_wandb_gives_the_command_that_installs_it():
     run = train(f"{THREE_STEPS} --wandb-project tiny", 2, before=_hide_wandb)
-    run.refused("pip install 'megatron_lite[wandb]'")
+    assert run.succeeded().stdout.count("pip install 'megatron_lite[wandb]'") == 1
 
 
 def megatrons(iteration, loss):
