@@ -26,7 +26,7 @@ def _costs(settings: Settings) -> list[str]:
     work = workload_of(settings, torch.device(device))
     per_sample = flops_per_token(settings.architecture, training.seq_length) * training.seq_length
     fullest, memory = work.fullest_stage()
-    kinds = ", ".join(f"{kind} {size(count)}" for kind, count in asdict(memory).items())
+    kinds = ", ".join(f"{kind} {size(count)}" for kind, count in asdict(memory).items() if count)
     sent = [f"{kind} {size(count)}" for kind, count in traffic(work, fullest).items() if count]
     stage = f" of stage {fullest}, the fullest" if settings.layout.pipeline > 1 else ""
     return [
