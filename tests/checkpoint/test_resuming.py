@@ -130,3 +130,16 @@ def test_the_summary_gives_the_size_and_warns_of_a_disk_too_small(tmp_path):
     size = (tmp_path / "iter_0000001/rank_00000.safetensors").stat().st_size
     assert f"checkpoints: {size / 1e6:.1f} MB each" in run.stdout
     assert "100000 checkpoints need" in run.stdout
+
+
+def test_a_checkpoint_moves_through_interleaved_and_context_layouts_to_one_process(tmp_path):
+    flags = f"{GPT2} --save {tmp_path} --load {tmp_path} --use-distributed-optimizer"
+    pipeline = "--pipeline-model-parallel-size 2"
+    legs = [
+        (4, f"{pipeline} --num-layers-per-virtual-pipeline-stage 1", range(1, 4)),
+        (8, f"{pipeline} --tensor-model-parallel-size 2 --context-parallel-size 2", range(4, 6)),
+    ]
+    for ranks, layout, steps in legs:
+        run = train(f"{flags} {layout} --exit-interval {steps[-1]}", ranks)
+        assert_follows(run, "gpt2", steps=steps)
+    assert_follows(train(flags), "gpt2", steps=range(6, 21))
