@@ -4,7 +4,6 @@ A checkpoint appears by one rename and disappears by one, so a kill leaves only 
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -14,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.checkpoint.files import sync_folder, write_durably, writing
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, reading
+from megatron_lite.files import lock, publish, sync, write_durably, writing
 from megatron_lite.messages import UserError, log
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -87,11 +86,17 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.iterations()  # refuses Megatron's own folder before anything is put there
-            lock = open(self.path / ".lock", "a")  # noqa: SIM115
+            file = open(self.path / ".lock", "ab")  # noqa: SIM115
         except OSError as error:
             raise UserError(f"--save {self.path}: {error.strerror}; it must be writable") from None
-        with lock:
-            self._acquire(lock.fileno())
+        with file:
+            try:
+                if not lock(file, LOCK_WAIT_SECONDS):
+                    log.warning("%s has no file locks, so start only one job on it", self.path)
+            except BlockingIOError:
+                raise UserError(
+                    f"another job is saving to {self.path}; stop it, or give another --save"
+                ) from None
             for leftover in list(self.path.glob(f"{UNFINISHED}*")):
                 self._discard(leftover)
             yield
@@ -103,14 +108,13 @@ class RunFolder:
         return path
 
     def publish(self, unfinished: Path, iteration: int) -> None:
-        sync_folder(unfinished)
         if self.of(iteration).exists():
             raise UserError(
                 f"{self.of(iteration)} appeared while this run was saving, and was left as it is; "
                 "stop the other job, or give another --save"
             )
         with self._tracking(iteration):
-            unfinished.rename(self.of(iteration))
+            publish({unfinished: self.of(iteration)})
 
     def rewind(self, iteration: int) -> None:
         """Make `iteration` the newest checkpoint. Later ones are moved aside, never deleted."""
@@ -146,16 +150,6 @@ class RunFolder:
                 f"{remedy}"
             )
 
-    def _acquire(self, lock: int) -> None:
-        for _ in range(10 * LOCK_WAIT_SECONDS):
-            try:
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.1)
-            except OSError:
-                return log.warning("%s has no file locks, so start only one job on it", self.path)
-        raise UserError(f"another job is saving to {self.path}; stop it, or give another --save")
-
     def _discard(self, folder: Path) -> None:
         """Renamed first, so that what is half deleted never has a checkpoint's name."""
         try:
@@ -171,9 +165,8 @@ class RunFolder:
         """The intent is written first, so a tracker that lags is not taken for a user's edit."""
         write_durably(self.path / NEXT_TRACKER, [b"%d" % iteration])
         yield
-        sync_folder(self.path)
-        (self.path / NEXT_TRACKER).replace(self.path / TRACKER)
-        sync_folder(self.path)
+        sync(self.path)
+        publish({self.path / NEXT_TRACKER: self.path / TRACKER})
 
     def _tracked(self) -> int | None:
         with contextlib.suppress(Damaged):

@@ -9,12 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megatron_lite.arguments.parser import parse
-from megatron_lite.checkpoint.files import write_durably
 from megatron_lite.cli.command import command
 from megatron_lite.config.flag import REQUIRED, build, flag
 from megatron_lite.config.preprocess import check_encoding
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.data.sources import FLAT_DTYPE
+from megatron_lite.files import publish, write_durably
 from megatron_lite.messages import UserError, log
 from megatron_lite.preprocess.records import bad_bytes
 from megatron_lite.preprocess.streams import UNDECODED, Stream, unpacked
@@ -96,7 +96,5 @@ def _write(files: dict[str, bytes], folder: Path, source: Path) -> None:
     with TemporaryDirectory(prefix=".unfinished-", dir=folder) as staging:
         for name, content in files.items():
             write_durably(Path(staging, name), [content])
-        for name in ("train.bin", META):
-            (folder / name).unlink(missing_ok=True)
-        for name in files:
-            Path(staging, name).replace(folder / name)
+        stale = folder / "train.bin", folder / META
+        publish({Path(staging, name): folder / name for name in files}, stale)

@@ -4,23 +4,21 @@ A file is named by a digest of all that decides its content, and appears only wh
 The lock merely saves work: without it, each process builds the same bytes.
 """
 
-import contextlib
-import fcntl
 import hashlib
 import json
 import math
-import os
-import socket
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from socket import gethostname
 from typing import Any
 
 import numpy as np
 
 from megatron_lite.data.mapping import map_or_read
 from megatron_lite.data.sources import probes
+from megatron_lite.files import flush, lock, publish
 from megatron_lite.messages import log
 
 # A file is this line, the arrays (each padded to 8 bytes), JSON that lists their types and shapes,
@@ -46,10 +44,17 @@ def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> list[n
     def progress(done: float) -> None:
         report(f"building {what}: {done:.0%}")
 
+    def waiting() -> None:
+        report(f"waiting for another process to build {what}")
+
     for path, next_place in zip(paths, [*folders[1:], "memory"], strict=False):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with _lock(path, lambda: report(f"waiting for another process to build {what}")):
+            with path.with_suffix(".lock").open("ab") as file:
+                if lock(file, math.inf, waiting):
+                    # Only this host's: on some filesystems a lock does not reach other nodes.
+                    for leftover in path.parent.glob(f"{path.stem}.{gethostname()}.*.partial"):
+                        leftover.unlink(missing_ok=True)
                 if not _load(path):
                     log.info("building %s in %s", what, path.parent)
                     _store(path, build(progress))
@@ -75,28 +80,8 @@ def _reporter() -> Callable[[str], None]:
     return report
 
 
-@contextlib.contextmanager
-def _lock(path: Path, while_waiting: Callable[[], None]) -> Iterator[None]:
-    """The system drops the lock of a process that dies, so none is ever stale."""
-    with path.with_suffix(".lock").open("ab") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                while_waiting()
-                time.sleep(0.05)
-                continue
-            except OSError:  # a filesystem without locks
-                break
-            # Only this host's leftovers: on some filesystems a lock does not reach other nodes.
-            for leftover in path.parent.glob(f"{path.stem}.{socket.gethostname()}.*.partial"):
-                leftover.unlink(missing_ok=True)
-            break
-        yield
-
-
 def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:
-    partial = path.with_suffix(f".{socket.gethostname()}.{uuid.uuid4().hex}.partial")
+    partial = path.with_suffix(f".{gethostname()}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
             file.write(_MAGIC)
@@ -109,10 +94,9 @@ def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:
             file.write(listing + len(listing).to_bytes(8, "little"))
             file.flush()
             file.write(_checksum(map_or_read(partial)))
-            file.flush()
-            os.fsync(file.fileno())
+            flush(file)
         if not _load(path):  # another node's copy may be in use by now
-            partial.replace(path)
+            publish({partial: path})
     finally:
         partial.unlink(missing_ok=True)
 

@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from megatron_lite.checkpoint.files import safetensors_header, write_durably
+from megatron_lite.checkpoint.header import safetensors_header
 from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.config.inference import DTYPES
+from megatron_lite.files import publish, write_durably
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.hf.families import GPT2, QWEN2, Family
 from megatron_lite.hf.tokenizer_files import tokenizer_files
@@ -93,10 +94,9 @@ def _replacing(folder: Path, iteration: int) -> Iterator[Path]:
         stamps = _stamps(unfinished)
         record = {"version": VERSION, "iteration": iteration, "files": stamps}
         write_durably(unfinished / RECORD, [_json(record)])
-        for name in sorted(_earlier_export(folder), key=lambda name: name != "config.json"):
-            (folder / name).unlink()
-        for name in (RECORD, *sorted(stamps, key=lambda name: name == "config.json")):
-            (unfinished / name).replace(folder / name)
+        old = sorted(_earlier_export(folder), key=lambda name: name != "config.json")
+        new = RECORD, *sorted(stamps, key=lambda name: name == "config.json")
+        publish({unfinished / name: folder / name for name in new}, [folder / name for name in old])
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
 

@@ -11,7 +11,7 @@ import numpy as np
 from megatron_lite.config.preprocess import MergeConfig
 from megatron_lite.data.indexed import IndexedDataset, prefix_of, write_index
 from megatron_lite.messages import UserError, log
-from megatron_lite.preprocess.output import SUFFIXES, publish, refuse_overwriting, staging, sync
+from megatron_lite.preprocess.output import SUFFIXES, publish_datasets, refuse_overwriting, staging
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record, write_record
 
 _TASK = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<key>_[^/]*_document)")
@@ -37,11 +37,9 @@ def merge(config: MergeConfig) -> None:
                 with part.bin_path.open("rb") as file:
                     shutil.copyfileobj(file, tokens, 2**22)
             write_index(index, lengths, parts[0].dtype, documents)
-            sync(tokens)
-            sync(index)
         if record:
             write_record(staged, record)
-        publish(staged, output)
+        publish_datasets({staged: output})
     counts = f"{len(documents) - 1:,} documents, {lengths.sum(dtype=np.int64):,} tokens"
     log.info("%s: %s from %d parts\ntrain with --data-path %s", output, counts, len(parts), output)
 

@@ -1,13 +1,12 @@
 """Datasets are made in a folder beside their final name, and get that name only when whole."""
 
-import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
 
+from megatron_lite.files import lock, publish
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.record import SUFFIX
 
@@ -31,14 +30,13 @@ def staging(prefix: str) -> Iterator[Path]:
     folder = Path(prefix + UNFINISHED)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / "lock", "w") as lock:
-            with suppress(OSError):  # some cluster filesystems have no locks
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise UserError(
-                        f"another job is writing {prefix}; wait, or change --output-prefix"
-                    ) from None
+        with open(folder / "lock", "wb") as file:
+            try:
+                lock(file)
+            except BlockingIOError:
+                raise UserError(
+                    f"another job is writing {prefix}; wait, or change --output-prefix"
+                ) from None
             try:
                 yield folder
                 (folder / JOURNAL).unlink(missing_ok=True)
@@ -54,15 +52,8 @@ def staging(prefix: str) -> Iterator[Path]:
         ) from None
 
 
-def sync(file: IO[Any]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
-def publish(staged: Path, dataset: str) -> None:
-    # The old index goes first, so that it never describes the new tokens.
-    Path(f"{dataset}.idx").unlink(missing_ok=True)
-    Path(f"{dataset}{SUFFIX}").unlink(missing_ok=True)
-    for suffix in SUFFIXES:
-        if os.path.exists(f"{staged}{suffix}"):
-            os.replace(f"{staged}{suffix}", f"{dataset}{suffix}")
+def publish_datasets(prefixes: Mapping[Path, str]) -> None:
+    """From staged prefixes to final ones. Old indexes go first, lest they describe new tokens."""
+    names = {Path(f"{old}{s}"): Path(new + s) for old, new in prefixes.items() for s in SUFFIXES}
+    stale = [Path(prefix + suffix) for prefix in prefixes.values() for suffix in (".idx", SUFFIX)]
+    publish({staged: final for staged, final in names.items() if staged.exists()}, stale)

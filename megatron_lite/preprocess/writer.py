@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from megatron_lite.data.indexed import write_index
-from megatron_lite.preprocess.output import JOURNAL, publish, sync
+from megatron_lite.files import flush
+from megatron_lite.preprocess.output import JOURNAL, publish_datasets
 from megatron_lite.preprocess.workers import Run
 from megatron_lite.tokenizer.record import TokenizerRecord, write_record
 
@@ -72,7 +73,7 @@ class Writer(ExitStack):
         lines, self._unrecorded = self._unrecorded, []
         if lines:
             for file in self._tokens + self._lengths:
-                sync(file)
+                flush(file)
             with open(self._journal, "a") as journal:
                 journal.writelines(f"{line}\n" for line in lines)
 
@@ -83,10 +84,8 @@ class Writer(ExitStack):
         for staged in self._staged:
             with open(f"{staged}.idx", "wb") as index:
                 write_index(index, np.fromfile(f"{staged}.len", _LENGTH), self._dtype)
-                sync(index)
             write_record(staged, record)
-        for staged, dataset in zip(self._staged, datasets, strict=True):
-            publish(staged, dataset)
+        publish_datasets(dict(zip(self._staged, datasets, strict=True)))
 
     def _sizes(self, totals: np.ndarray) -> list[int]:
         return [*totals[:, TOKENS] * self._dtype.itemsize, *totals[:, DOCUMENTS] * _LENGTH.itemsize]
