@@ -5,7 +5,9 @@ The rule: a file is written under another name, and gets its own once it is whol
 
 import errno
 import fcntl
+import json
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -87,3 +89,17 @@ def lock(file: IO[bytes], seconds: float = 0, waiting: Callable[[], None] = lamb
             return False
         waiting()
         time.sleep(0.05)
+
+
+def decode(content: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, less any byte-order mark, just as `json.loads` reads bytes."""
+    return content.decode(json.detect_encoding(content), errors)
+
+
+def read_text(path: Path, remedy: str = "save it as UTF-8") -> str:
+    """A user's text file, with every line end as a newline."""
+    try:
+        return re.sub("\r\n?", "\n", decode(path.read_bytes()))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text; {remedy}") from None

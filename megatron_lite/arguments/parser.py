@@ -7,7 +7,6 @@ reason. None is passed over in silence.
 import argparse
 import difflib
 import inspect
-import json
 import math
 import operator
 import re
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
 from megatron_lite.config.flag import REQUIRED, Flag, Section, build, flags_of, names_of
+from megatron_lite.files import decode
 from megatron_lite.messages import UserError, log
 
 if sys.version_info >= (3, 11):
@@ -133,9 +133,8 @@ class _Parser(argparse.ArgumentParser):
         return vars(namespace)
 
     def read_file(self, path: Path, known: list[str], given: dict[str, Any]) -> dict[str, Any]:
-        content = path.read_bytes()
         flags = {name[2:].replace("_", "-"): name for name in known}
-        for key, value in tomllib.loads(content.decode(json.detect_encoding(content))).items():
+        for key, value in tomllib.loads(decode(path.read_bytes())).items():
             name = flags.get(key.replace("_", "-"))
             if isinstance(value, dict):
                 raise UserError(f"[{key}] is a table; remove that line, and keep its keys")

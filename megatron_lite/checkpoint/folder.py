@@ -4,7 +4,6 @@ A checkpoint appears by one rename and disappears by one, so a kill leaves only 
 """
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, reading
-from megatron_lite.files import lock, publish, sync, write_durably, writing
+from megatron_lite.files import decode, lock, publish, sync, write_durably, writing
 from megatron_lite.messages import UserError, log
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -186,6 +185,6 @@ def _read_number(path: Path) -> int:
     with reading(path):
         content = path.read_bytes()
     try:
-        return int(content.decode(json.detect_encoding(content)))
+        return int(decode(content))
     except ValueError:
         raise Damaged(f"{path} is damaged: it holds no iteration") from None

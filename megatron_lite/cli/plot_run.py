@@ -1,7 +1,6 @@
 """Draw loss, learning rate, gradient norm and speed from training logs, ours or Megatron-LM's."""
 
 import argparse
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.cli.command import command
+from megatron_lite.files import decode
 from megatron_lite.messages import UserError, log
 
 SPEED = "samples per second"
@@ -23,9 +23,8 @@ def read_curves(path: Path) -> dict[str, dict[int, float]]:
     """Each figure by iteration. Steps that a restart repeated replace the earlier ones."""
     if path.is_dir():
         raise UserError(f"{path} is a folder; give a run's output, as `| tee run.log` keeps it")
-    content = path.read_bytes()
     curves: dict[str, dict[int, float]] = defaultdict(dict)
-    for line in content.decode(json.detect_encoding(content), "replace").splitlines():
+    for line in decode(path.read_bytes(), "replace").splitlines():
         figures = {name: float(value) for name, value in FIGURE.findall(line)}
         if (match := VALIDATION.search(line)) and "lm loss value" in figures:
             curves[match[1]][int(match[2])] = figures["lm loss value"]

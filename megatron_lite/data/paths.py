@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_lite.config.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
+from megatron_lite.files import read_text
 from megatron_lite.messages import UserError, log
 
 
@@ -47,7 +48,7 @@ def _select_splits(config: DataConfig) -> dict[str, Selection]:
     if config.data_path or config.data_args_path:
         file = config.data_args_path
         flag = f"--data-args-path {file}" if file else "--data-path"
-        words = _text_of(file).split() if file else list(config.data_path)
+        words = read_text(file).split() if file else list(config.data_path)
         bounds = split_bounds(config.split or DEFAULT_SPLIT)
         return dict.fromkeys(SPLITS, Selection(flag, *parse_blend(words, flag), bounds))
     if config.split:
@@ -98,19 +99,10 @@ def _number(word: str) -> float | None:
         return None
 
 
-def _text_of(file: Path) -> str:
-    data = file.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{file}, line {line}: not UTF-8 text; save it as UTF-8") from None
-
-
 def _read_per_split(file: Path) -> dict[str, list[str]]:
     shape = 'write {"train": "0.7 PREFIX 0.3 PREFIX", "valid": ["PREFIX"], "test": null}'
     try:
-        blends = json.loads(_text_of(file))
+        blends = json.loads(read_text(file))
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: {error.msg}; {shape}") from None
     if not isinstance(blends, dict):

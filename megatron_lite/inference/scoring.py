@@ -1,6 +1,5 @@
 """A model's loss on one stream of tokens. Each but the first is predicted once, in its window."""
 
-import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from tqdm import trange
 from megatron_lite.config.inference import ScoringConfig
 from megatron_lite.config.run import TrainingConfig
 from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
+from megatron_lite.files import read_text
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError
 from megatron_lite.pipeline.executor import forward_only
@@ -81,7 +81,7 @@ def _read(config: ScoringConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]
     """The tokens, and the size of their text in UTF-8."""
     end = config.max_tokens and config.max_tokens + 1
     if config.input:
-        text = _text_of(config.input)
+        text = read_text(config.input, "save it so, or give a dataset as --data-path")
         try:
             tokens = tokenizer.encode_array(text)
         except UnencodableText as error:
@@ -100,18 +100,6 @@ def _tokens_of(path: Path, tokenizer: Tokenizer) -> np.ndarray:
         return flat.read(0, 0, flat.lengths[0])
     dataset = IndexedSource(str(path), tokenizer)
     return dataset.read_at(0, dataset.tokens)
-
-
-def _text_of(path: Path) -> str:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    try:
-        return path.read_text(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"--input {path}, line {line}: not UTF-8; save it so, or give a dataset as --data-path"
-        ) from None
 
 
 def _bytes_in(tokens: np.ndarray, tokenizer: Tokenizer) -> int:

@@ -12,6 +12,7 @@ import regex
 import tiktoken
 
 from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.files import decode
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 from megatron_lite.tokenizer.sources import read_file, read_from_hub
@@ -113,9 +114,7 @@ class GPT2BPETokenizer(_OnTiktoken):
 
     def merges(self) -> Iterator[list[str]]:
         """The pairs of tokens to join, the best first."""
-        content = self.files["merges.txt"]
-        lines = content.decode(json.detect_encoding(content), "replace").splitlines()
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(decode(self.files["merges.txt"], "replace").splitlines(), 1):
             pair = line.split()
             if not pair or (number == 1 and line.startswith("#version")):
                 continue

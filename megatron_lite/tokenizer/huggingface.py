@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.files import decode
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.sources import import_extra, read_file, read_from_hub
@@ -28,8 +29,7 @@ class HuggingFaceTokenizer(Tokenizer):
         library = import_extra("tokenizers", config.tokenizer_type)
         self._adds_special = config.tokenizer_hf_include_special_tokens or config.legacy_tokenizer
         try:
-            content = files["tokenizer.json"]
-            self._model = library.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
+            self._model = library.Tokenizer.from_str(decode(files["tokenizer.json"]))
             eod, pad, bos = (self._special(role) for role in ("eos", "pad", "bos"))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
