@@ -1,7 +1,4 @@
-"""The model that `--init-from-hf` names. Only its JSON and safetensors files are ever read.
-
-The hub is asked only for files that its cache lacks, and by one of the ranks that share the cache.
-"""
+"""The model that `--init-from-hf` names. Only its JSON and safetensors files are ever read."""
 
 import contextlib
 import json
@@ -15,12 +12,13 @@ from megatron_lite.config.model import Architecture
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.hf.configuration import from_config
 from megatron_lite.hf.families import GPT2, Family
-from megatron_lite.messages import UserError, first_line
+from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
-from megatron_lite.tokenizer.sources import import_extra
+from megatron_lite.tokenizer.sources import download
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PROBE = "the king and the people"
+REMEDY = "check the name and the network, or log in with `hf auth login`"
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class HubModel:
                 raise UserError(
                     f"--init-from-hf {name} is not a folder; give the one that holds config.json"
                 )
-            path = _download(name, "config.json") or path
+            path = download(name, "config.json", f"--init-from-hf is no folder either; {REMEDY}")
         try:
             return cls(name, path.parent, *from_config(json.loads(path.read_bytes())))
         except FileNotFoundError:
@@ -124,25 +122,7 @@ class HubModel:
         found = next((path for name in names if (path := self.folder / name).exists()), None)
         if found or Path(self.name).expanduser().is_dir():
             return found
-        return next(filter(None, (_download(self.name, n, self.folder.name) for n in names)), None)
-
-
-def _download(model: str, name: str, revision: str | None = None) -> Path | None:
-    """None if the model has no such file, which the cache remembers too."""
-    hub = import_extra("huggingface_hub", f"--init-from-hf {model} is no folder, and the hub")
-    try:
-        found = hub.try_to_load_from_cache(model, name, revision=revision)
-        if found is None:
-            lock = Path(hub.constants.HF_HUB_CACHE, ".locks", "megatron_lite", f"{model}.lock")
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            with hub.utils.WeakFileLock(lock):
-                found = hub.try_to_load_from_cache(model, name, revision=revision)
-                found = found or hub.hf_hub_download(model, name, revision=revision)
-    except Exception as error:  # the client passes on those of its HTTP library
-        if getattr(getattr(error, "response", None), "status_code", None) == 404 and revision:
-            return None
-        raise UserError(
-            f"--init-from-hf {model} is not a folder, and the hub did not give its {name} "
-            f"({first_line(error)}); check the name and the network, or log in with `hf auth login`"
-        ) from None
-    return Path(found) if isinstance(found, str) else None
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                return download(self.name, name, REMEDY, self.folder.name)
+        return None

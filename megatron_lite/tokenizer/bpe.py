@@ -15,7 +15,7 @@ from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.files import decode
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
-from megatron_lite.tokenizer.sources import read_file, read_from_hub
+from megatron_lite.tokenizer.sources import download, read_file
 
 GPT2_ON_HUB = "openai-community/gpt2"
 END_OF_TEXT = "<|endoftext|>"
@@ -103,7 +103,7 @@ class GPT2BPETokenizer(_OnTiktoken):
         if not config.vocab_file:
             remedy = "give --vocab-file and --merge-file"
             names = cls.exported_paths.values()
-            return {name: read_from_hub(GPT2_ON_HUB, name, remedy) for name in names}
+            return {name: download(GPT2_ON_HUB, name, remedy).read_bytes() for name in names}
         return {
             "vocab.json": read_file(config.vocab_file, "--vocab-file"),
             "merges.txt": read_file(config.merge_file, "--merge-file"),

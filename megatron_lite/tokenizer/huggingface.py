@@ -12,7 +12,7 @@ from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.files import decode
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.sources import import_extra, read_file, read_from_hub
+from megatron_lite.tokenizer.sources import download, import_extra, read_file
 
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
@@ -58,7 +58,7 @@ class HuggingFaceTokenizer(Tokenizer):
         if not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
             remedy = "it is no folder here either; check --tokenizer-model"
             names = ("tokenizer.json", "tokenizer_config.json")
-            return {name: read_from_hub(given, name, remedy) for name in names}
+            return {name: download(given, name, remedy).read_bytes() for name in names}
         path = path / "tokenizer.json" if path.is_dir() else path
         paths = {name: path.with_name(name) for name in _SETTINGS_FILES}
         paths = {"tokenizer.json": path} | {name: p for name, p in paths.items() if p.exists()}

@@ -1,8 +1,9 @@
-"""Where a tokenizer's files and optional libraries come from, with a message when they do not."""
+"""Where tokenizers, hub files and optional libraries come from, with a message when they do not."""
 
 import importlib
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from megatron_lite.messages import UserError, first_line
 
@@ -32,14 +33,26 @@ def read_file(path: str | Path | None, flag: str) -> bytes:
     return content
 
 
-def read_from_hub(repository: str, name: str, remedy: str) -> bytes:
-    """A file of a hub model. A copy in the cache is used with no request, as each rank asks."""
-    hub = import_extra("huggingface_hub", f"downloading {repository}")
+def download(model: str, name: str, remedy: str, revision: str | None = None) -> Path:
+    """A file of a hub model. Of the ranks that share a cache, one asks for what it lacks."""
+    hub = import_extra("huggingface_hub", f"{model} is no folder here, and the hub")
+
+    def cached() -> Any:
+        found = hub.try_to_load_from_cache(model, name, revision=revision)
+        # The cache notes absent files too, but only a fixed revision cannot gain one later.
+        return found if revision or isinstance(found, str) else None
+
     try:
-        cached = hub.try_to_load_from_cache(repository, name)
-        path = cached if isinstance(cached, str) else hub.hf_hub_download(repository, name)
+        if not (found := cached()):
+            lock = Path(hub.constants.HF_HUB_CACHE, ".locks", "megatron_lite", f"{model}.lock")
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            with hub.utils.WeakFileLock(lock):
+                found = cached() or hub.hf_hub_download(model, name, revision=revision)
+        if isinstance(found, str):
+            return Path(found)
     except Exception as error:  # the client passes on those of its HTTP library, which changes
-        raise UserError(
-            f"cannot get {name} of {repository} from the hub ({first_line(error)}); {remedy}"
-        ) from None
-    return Path(path).read_bytes()
+        if not revision or getattr(getattr(error, "response", None), "status_code", None) != 404:
+            raise UserError(
+                f"cannot get {name} of {model} from the hub ({first_line(error)}); {remedy}"
+            ) from None
+    raise FileNotFoundError(f"{model} has no {name} at revision {revision}")

@@ -138,7 +138,7 @@ def test_a_folder_with_no_meta_has_gpt2s_ids_even_with_no_hub(folder, monkeypatc
     def unreachable(*_):
         raise UserError("no hub")
 
-    monkeypatch.setattr("megatron_lite.tokenizer.bpe.read_from_hub", unreachable)
+    monkeypatch.setattr("megatron_lite.tokenizer.bpe.download", unreachable)
     (folder / "meta.pkl").unlink()
     tokenizer = tokenizer_of(folder)
     assert (tokenizer.vocab_size, tokenizer.eod) == (50_257, 50_256)
