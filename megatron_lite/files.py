@@ -72,10 +72,12 @@ def publish(names: Mapping[Path, Path], stale: Iterable[Path] = ()) -> None:
         sync(final.parent)
 
 
-def lock(file: IO[bytes], seconds: float = 0, waiting: Callable[[], None] = lambda: None) -> bool:
+def lock(
+    file: IO[bytes], busy: str, seconds: float = 0, report: Callable[[str], None] | None = None
+) -> bool:
     """Hold `file` until it is closed or this process dies. False on a filesystem without locks.
 
-    Raises BlockingIOError if another process still holds it after `seconds`.
+    While another process holds it, `busy` goes to `report`, and after `seconds` it is the error.
     """
     deadline = time.monotonic() + seconds
     while True:
@@ -84,10 +86,11 @@ def lock(file: IO[bytes], seconds: float = 0, waiting: Callable[[], None] = lamb
             return True
         except BlockingIOError:
             if time.monotonic() >= deadline:
-                raise
+                raise UserError(busy) from None
         except OSError:
             return False
-        waiting()
+        if report:
+            report(busy)
         time.sleep(0.05)
 
 

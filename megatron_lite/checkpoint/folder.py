@@ -89,13 +89,9 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"--save {self.path}: {error.strerror}; it must be writable") from None
         with file:
-            try:
-                if not lock(file, LOCK_WAIT_SECONDS):
-                    log.warning("%s has no file locks, so start only one job on it", self.path)
-            except BlockingIOError:
-                raise UserError(
-                    f"another job is saving to {self.path}; stop it, or give another --save"
-                ) from None
+            busy = f"another job is saving to {self.path}; stop it, or give another --save"
+            if not lock(file, busy, LOCK_WAIT_SECONDS):
+                log.warning("%s has no file locks, so start only one job on it", self.path)
             for leftover in list(self.path.glob(f"{UNFINISHED}*")):
                 self._discard(leftover)
             yield

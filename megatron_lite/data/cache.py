@@ -44,14 +44,11 @@ def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> list[n
     def progress(done: float) -> None:
         report(f"building {what}: {done:.0%}")
 
-    def waiting() -> None:
-        report(f"waiting for another process to build {what}")
-
     for path, next_place in zip(paths, [*folders[1:], "memory"], strict=False):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.with_suffix(".lock").open("ab") as file:
-                if lock(file, math.inf, waiting):
+                if lock(file, f"waiting for another process to build {what}", math.inf, report):
                     # Only this host's: on some filesystems a lock does not reach other nodes.
                     for leftover in path.parent.glob(f"{path.stem}.{gethostname()}.*.partial"):
                         leftover.unlink(missing_ok=True)

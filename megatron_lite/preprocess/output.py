@@ -31,12 +31,7 @@ def staging(prefix: str) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / "lock", "wb") as file:
-            try:
-                lock(file)
-            except BlockingIOError:
-                raise UserError(
-                    f"another job is writing {prefix}; wait, or change --output-prefix"
-                ) from None
+            lock(file, f"another job is writing {prefix}; wait, or change --output-prefix")
             try:
                 yield folder
                 (folder / JOURNAL).unlink(missing_ok=True)
