@@ -15,9 +15,10 @@ from megatron_lite.hf.source import HubModel
 from megatron_lite.hf.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.characters import CharacterTokenizer
+from megatron_lite.tokenizer.sources import download
 from megatron_lite.training.settings import read_settings
 from tests.hf.helpers import DATA, FILES, LLAMA, call, logit_gap, opened, refusal, transformers
-from tests.ranks import train
+from tests.ranks import Job, train
 from tests.tokenizer.conftest import piece_model, tiny  # noqa: F401
 from tests.tokenizer.helpers import make
 
@@ -136,6 +137,18 @@ def test_many_ranks_ask_the_hub_once_for_each_file_and_then_never_again(hub):
     assert again.evaluations == pytest.approx(first.evaluations, abs=1e-5)
     wrong = train(flags.replace("team/model", "team/typo"), environment=environment)
     wrong.refused("team/typo", "check the name")
+
+
+def test_ranks_share_a_download_and_ask_again_for_a_file_that_was_absent(hub, tmp_path):
+    environment, requests = hub
+    task = download, "team/model", "new.json", "upload it"
+    run = Job(1, *task, environment=environment).wait()
+    assert "cannot get new.json of team/model" in run.stderr and requests
+    (tmp_path / "model/new.json").write_text("{}")
+    requests.clear()
+    paths = Job(3, *task, environment=environment).wait().succeeded().results
+    assert [path.read_text() for path in paths] == ["{}"] * 3
+    assert requests["GET", "/team/model/resolve/main/new.json"] == 1, requests
 
 
 def settings_of(folder, flags=""):
