@@ -35,7 +35,7 @@ METHODS = {
 def surface(capsys):
     commands = {name: importlib.import_module(module).main for name, module in TOOLS}
     for name, main in {"pretrain_gpt": pretrain_gpt.main, **commands}.items():
-        with pytest.raises(SystemExit):
+        with pytest.raises(SystemExit, match=r"^0$"):
             main(["--help"])
         options = re.findall(r"^  (-.*?)(?:  |$)", capsys.readouterr().out, re.M)
         yield from (f"{name} {flag}" for flag in re.findall(r"--[\w-]+", " ".join(options)))

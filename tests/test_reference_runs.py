@@ -1,5 +1,6 @@
 """Megatron-Core's recorded runs, on real ranks."""
 
+import re
 from functools import partial
 
 import pytest
@@ -73,8 +74,12 @@ def test_half_precision_stays_near_megatron(precision, ranks, flags):
 
 def test_the_wrong_gelu_would_be_noticed():
     run = train(GPT2, before=_use_exact_gelu)
-    with pytest.raises(AssertionError):
-        assert_follows(run.succeeded(), "gpt2", tolerance=2e-5)
+    assert_follows(run, "gpt2", tolerance=1e-3)  # a whole run, whose only fault is a slight one
+    expected = {step["iteration"]: step["lm_loss"] for step in recorded("gpt2")["steps"]}
+    strays = [(n, loss) for n, loss in run.losses.items() if abs(loss - expected[n]) > 2e-5]
+    assert strays
+    with pytest.raises(AssertionError, match=re.escape("({}, {},".format(*strays[0]))):
+        assert_follows(run, "gpt2", tolerance=2e-5)
 
 
 def _use_exact_gelu():
@@ -109,7 +114,7 @@ def _use_exact_gelu():
 def test_the_seed_alone_gives_one_curve_on_every_layout(model, ranks, flags):
     short = f"{FROM_SEED} {model} --train-iters 6 --eval-iters 1"
     alone, spread = train(short).succeeded(), train(f"{short} {flags}", ranks).succeeded()
-    assert len(alone.losses) == 6
+    assert len(alone.losses) == len(alone.figures("grad norm")) == 6 and alone.evaluations
     assert spread.losses == pytest.approx(alone.losses, abs=2e-5)
     assert spread.figures("grad norm") == pytest.approx(alone.figures("grad norm"), abs=0.002)
     assert spread.evaluations == pytest.approx(alone.evaluations, abs=2e-5)

@@ -10,7 +10,9 @@ from tests.ranks import train
 def trunk(tmp_path_factory):
     """An unbroken run of 8 steps that saved every second one: its folder, and its log."""
     folder = tmp_path_factory.mktemp("trunk")
-    return folder, train(f"{SMALL} {at(folder)} --save-interval 2").succeeded()
+    run = train(f"{SMALL} {at(folder)} --save-interval 2").succeeded()
+    assert list(run.losses) == list(range(1, 9))
+    return folder, run
 
 
 @pytest.fixture

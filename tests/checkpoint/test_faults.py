@@ -44,7 +44,9 @@ def test_a_kill_before_any_rename_of_a_rollback_and_a_save_loses_nothing(trunk, 
     for number in itertools.count(1):
         folder = shutil.copytree(trunk[0], tmp_path / str(number))
         flags = f"{SMALL} {at(folder)} --ckpt-step 4 --keep-last-checkpoints 2"
-        if train(flags, before=partial(die_at_rename, number)).codes != [-signal.SIGKILL]:
+        run = train(flags, before=partial(die_at_rename, number))
+        if run.codes != [-signal.SIGKILL]:
+            run.succeeded()
             break
         train(flags).succeeded()
         assert (set_aside(folder), tracked(folder)) == ([6, 8], 8)

@@ -36,6 +36,7 @@ def test_odd_sizes_and_fused_matrices_reshard_and_each_weight_is_stored_once(tmp
     unbroken = train(model).succeeded()
     first = train(f"{model} {at(tmp_path)} {SHARDED} --exit-interval 2", 3).succeeded()
     second = train(f"{model} {at(tmp_path)} {TENSOR} 3 --micro-batch-size 3", 3).succeeded()
+    assert (list(first.losses), list(second.losses)) == ([1, 2], [3, 4])
     assert first.losses | second.losses == pytest.approx(unbroken.losses, abs=2e-5)
     for iteration in 2, 4:
         for tensor in read(tmp_path, iteration).manifest.tensors.values():
@@ -73,7 +74,8 @@ def test_with_no_global_batch_given_more_data_ranks_keep_the_saved_one(tmp_path)
     train(f"{flags} {at(tmp_path)}", 2).refused("--global-batch-size 2", "--micro-batch-size 2")
     third = train(f"{flags} {at(tmp_path)} --micro-batch-size 1").succeeded()
     losses = first.losses | second.losses | third.losses
-    assert losses == pytest.approx(train(flags).losses, abs=2e-5)
+    assert list(losses) == [1, 2, 3, 4, 5, 6]
+    assert losses == pytest.approx(train(flags).succeeded().losses, abs=2e-5)
     tuned = train(f"{flags} --load {tmp_path} --finetune", 2).succeeded()
     assert tuned.figures("global batch size")[1] == 4
 

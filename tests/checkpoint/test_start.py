@@ -99,7 +99,7 @@ def test_indexes_are_built_without_torch_and_without_rolling_back(finished, tmp_
     run = subprocess.run(
         [*command, "--build-indexes-only"], cwd=REFERENCE, capture_output=True, text=True
     )
-    assert "ready for the start at iteration 4" in run.stdout, run.stderr
+    assert run.returncode == 0 and "ready for the start at iteration 4" in run.stdout, run.stderr
     imported = run.stderr.split()
     assert "numpy" in imported and "torch" not in imported
     assert contents(finished) == before

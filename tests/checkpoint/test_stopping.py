@@ -35,7 +35,7 @@ def test_ctrl_c_ends_all_ranks_without_a_traceback(tmp_path):
     for process in job.processes:
         os.kill(process.pid, signal.SIGINT)
     run = job.wait(20)
-    assert all(run.codes) and "Traceback" not in run.stderr
+    assert run.codes == [-signal.SIGINT] * 2 and "Traceback" not in run.stderr, run
     assert read(tmp_path, saved(tmp_path)[-1])
 
 

@@ -156,7 +156,7 @@ def test_threads_read_the_same_samples(a, b):
 
 @pytest.mark.parametrize("position", [-1, 20])
 def test_no_position_outside_those_asked_is_read(a, position):
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match=f"train sample {position} of 20"):
         load(a).train.read([position])
 
 

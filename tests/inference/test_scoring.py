@@ -89,7 +89,7 @@ def test_skip_train_gives_the_runs_test_loss_on_any_layout_and_writes_nothing(tm
     )
     runs = [train(f"{flags} --skip-train {layouts[n]}", 2 + 2 * n).succeeded() for n in range(2)]
     for run in runs:
-        assert not run.losses
+        assert not run.losses and run.evaluations
         assert run.results[0].test_loss == pytest.approx(recorded("gpt2")["test_loss"], abs=1e-4)
     assert runs[0].evaluations == pytest.approx(runs[1].evaluations, abs=1e-5)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before

@@ -90,7 +90,9 @@ def test_an_fp16_overflow_on_one_rank_makes_every_rank_skip():
 
 def test_gradients_sent_in_bf16_give_nearly_but_not_quite_the_same_curve():
     flags = f"{TINY} --bf16 --use-distributed-optimizer"
-    exact, rounded = (train(f"{flags} {more}", 2).losses for more in ("", "--grad-reduce-in-bf16"))
+    exact, rounded = (
+        train(f"{flags} {more}", 2).succeeded().losses for more in ("", "--grad-reduce-in-bf16")
+    )
     assert rounded != exact and rounded == pytest.approx(exact, abs=0.01)
 
 

@@ -29,7 +29,7 @@ def stopped(tool, corpus):
     last = Path("corpus/3.jsonl")
     whole = last.read_bytes()
     last.write_bytes(whole + b"{")
-    tool.fail("--input corpus")
+    assert "3.jsonl, line 101" in tool.fail("--input corpus")
     last.write_bytes(whole)
 
 

@@ -32,4 +32,4 @@ def test_a_batch_whose_tokens_are_all_masked_gives_no_nan(tmp_path):
 def test_nccl_with_no_gpu_falls_back_to_gloo_with_one_notice():
     run = train(f"{TINY} --distributed-backend nccl", 2).succeeded()
     assert run.stdout.count("uses gloo on the CPU") == 1
-    assert all(map(math.isfinite, run.losses.values()))
+    assert len(run.losses) == 4 and all(map(math.isfinite, run.losses.values()))
