@@ -53,6 +53,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=2
 SlurmdParameters=config_overrides
 MessageTimeout=60
+TmpFS=$root/local
 StateSaveLocation=$root/state
 SlurmctldLogFile=$root/slurmctld.log
 SlurmdSpoolDir=$root/spool.%n

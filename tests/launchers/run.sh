@@ -12,7 +12,7 @@ if ((EUID != 0)); then
     exit 1
 fi
 
-packages=(mpich openmpi-bin slurm-wlm munge iproute2 procps)
+packages=(mpich openmpi-bin slurm-wlm munge libpmix-dev iproute2 procps)
 if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}"
