@@ -13,7 +13,7 @@ from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
-from megatron_lite.launch.job import Job
+from megatron_lite.launch.job import LAUNCHERS, Job
 from megatron_lite.launch.mpi import BROADCASTS
 from megatron_lite.messages import UserError
 
@@ -93,19 +93,23 @@ def _address_of_rank_0(job: Job, seconds: float) -> tuple[str, int]:
     host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
     if port and not (port.isdecimal() and 0 < int(port) < 2**16):
         raise UserError(f"MASTER_PORT is {port!r}; it must be from 1 to 65535")
+    can_ask = job.launcher == "openmpi" or "PMI_FD" in os.environ or "PMI_PORT" in os.environ
     if job.launcher == "srun":
         nodes = re.sub(r"\[(\d+).*?\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
         step = int(os.environ.get("SLURM_JOB_ID", 0)) * 97 + int(os.environ["SLURM_STEP_ID"])
         host, port = host or nodes.split(",")[0], port or str(20_000 + step % 9_000)
-    elif job.launcher in BROADCASTS and not (host and port):
+    elif job.launcher in BROADCASTS and can_ask and not (host and port):
         mine = "" if job.rank else f"{host or socket.gethostname()},{_serve(int(port or 0)).port}"
         try:
             host, port = within(seconds, lambda: BROADCASTS[job.launcher](mine)).split(",")
-        except (OSError, KeyError, futures.TimeoutError) as error:
+        except (OSError, KeyError, ValueError, futures.TimeoutError) as error:
             raise UserError(f"MPI failed, {error!r}; set MASTER_ADDR and MASTER_PORT") from None
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)  # mpirun can be asked only once
     if not host or not port:
-        raise UserError("several ranks need rank 0's host in MASTER_ADDR, and a MASTER_PORT")
+        raise UserError(
+            f"{LAUNCHERS[job.launcher][0]} makes this one of {job.world_size} ranks, which need "
+            "rank 0's host in MASTER_ADDR, and a MASTER_PORT"
+        )
     return host, int(port)
 
 

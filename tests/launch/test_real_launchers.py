@@ -31,6 +31,12 @@ def test_the_reference_run_matches_with_no_stray_warning(launcher, tmp_path):
 
 @slow
 @needs("mpirun.mpich")
+def test_the_reference_run_matches_when_mpich_gives_a_port(tmp_path):
+    assert_follows(launch(f"mpirun.mpich -pmi-port -n 2 {PYTHON} {script(tmp_path)}"), "gpt2")
+
+
+@slow
+@needs("mpirun.mpich")
 def test_the_reference_run_matches_under_deepspeeds_line(tmp_path):
     shared = f"MASTER_ADDR 127.0.0.1,MASTER_PORT {free_port()},WORLD_SIZE 2,LOCAL_SIZE 2".split(",")
     ranks = [
