@@ -1,5 +1,6 @@
 """Pretrain a GPT model from Megatron-LM's flags: the whole run, from top to bottom."""
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> Re
 def pretrain(
     settings: Settings, groups: "Groups", supervisor: Supervisor, stopper: Stopper
 ) -> Result:
-    from megatron_lite.pipeline.executor import forward_backward
+    from megatron_lite.pipeline.executor import forward_backward, warm_up
     from megatron_lite.training import allocator, process, room, summary
     from megatron_lite.training.batches import Batches
     from megatron_lite.training.build import build_model
@@ -60,9 +61,11 @@ def pretrain(
         room.require_room(settings, groups, supervisor.job)
         model, optimizer = build_model(settings, groups)
         checkpoints.load(model, optimizer)
+        samples = datasets.train  # None under --skip-train
+        batches = Batches(samples, config, settings.tokenizer, groups) if samples else None
+        if batches and settings.model.compile and groups.world.size > 1:
+            warm_up(model, batches.blank())
 
-    samples = datasets.train  # None under --skip-train
-    batches = Batches(samples, config, settings.tokenizer, groups) if samples else None
     guards = Guards(settings, optimizer.data, batches)
     reporter = Reporter(settings, optimizer, guards, progress, supervisor.cleanup)
     evaluator = Evaluator(settings, model, datasets, reporter)
@@ -80,7 +83,7 @@ def pretrain(
                 microbatches = batches.for_training(progress.consumed_samples, size, scale)
                 loss = forward_backward(model, optimizer.data, microbatches) / scale
                 grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
-            overflowed = settings.precision.fp16 and not grad_norm.isfinite()
+            overflowed = settings.precision.fp16 and not math.isfinite(grad_norm)
             progress.advance(size, overflowed, settings.precision)
             reporter.step(progress, size, loss, grad_norm)
             allocator.keep_freed_memory(groups.device)

@@ -28,6 +28,7 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import draw_now, spec_of
 from megatron_lite.parallel.tensor import TensorRegion
 from megatron_lite.tokenizer import build_tokenizer
+from megatron_lite.torch_internals import assert_on_device, is_in_backward
 from megatron_lite.training import allocator, process
 
 __all__ = [
@@ -109,7 +110,7 @@ class VocabParallelEmbedding(layers.VocabParallelEmbedding):
         """The mean over the tokens, or their weighted sum. Any scale belongs in the weights."""
         if hidden.shape[:-1] != labels.shape:
             raise UserError(f"hidden {[*hidden.shape]} and labels {[*labels.shape]} do not match")
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward():
             raise UserError("loss would add its gradient twice; call it outside any checkpoint")
         self._require_known(labels)
         scale = 1 / labels.numel() if token_weights is None else token_weights
@@ -128,7 +129,7 @@ class VocabParallelEmbedding(layers.VocabParallelEmbedding):
     def _require_known(self, ids: Tensor) -> None:
         size = spec_of(self.weight).global_shape[0]
         message = f"ids must be from 0 to {size - 1}; to mask a label, give its token a weight of 0"
-        torch._assert_async(((ids >= 0) & (ids < size)).all(), message)
+        assert_on_device(((ids >= 0) & (ids < size)).all(), message)
 
 
 class DistributedOptimizer:

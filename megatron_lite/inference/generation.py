@@ -1,5 +1,6 @@
 """Continuing a text one token at a time, on the training model with a key-value cache in it."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.config.inference import GenerationConfig
 from megatron_lite.messages import UserError
@@ -14,6 +16,9 @@ from megatron_lite.model.block import Surroundings
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.tokenizer import Tokenizer
+
+# cuDNN would make a new plan for each length of the keys.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class KeyValueCache:
@@ -33,7 +38,8 @@ class KeyValueCache:
             self._store[:, :, :, start:end] = new
         self._length = end
         q, (k, v) = query.permute(1, 2, 0, 3), self._store[:, :, :, :end]
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=not start, enable_gqa=True)
+        with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=not start, enable_gqa=True)
         return y.permute(2, 0, 1, 3)
 
 
@@ -68,11 +74,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def draw(logits: Tensor, config: GenerationConfig, generator: torch.Generator) -> int:
+    logits = logits.cpu()
     if not logits.isfinite().all():
         raise UserError("the logits are not finite; try --dtype fp32, or an earlier --ckpt-step")
     if not config.temperature:
         return int(logits.argmax())
-    logits, tokens = logits.cpu().double(), torch.arange(len(logits))
+    logits, tokens = logits.double(), torch.arange(len(logits))
     if config.top_k or config.top_p < 1:
         logits, tokens = logits.topk(min(config.top_k or len(logits), len(logits)))
     weights = ((logits - logits.max()) / config.temperature).softmax(0)

@@ -1,36 +1,84 @@
 """Causal attention. `attend` picks a kernel, and none of them holds the score matrix."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite import torch_internals
 from megatron_lite.kernels.blocked_attention import blocked_attention
 
+HEAD_MULTIPLE = 8  # torch's GPU kernels need this of a head's size
 
-def kernel_name(device: torch.device, dtype: torch.dtype, documents: bool) -> str:
-    """torch's flash and cuDNN kernels need half precision, and know nothing of documents."""
-    on_gpu = device.type != "cpu"
-    return "flash" if on_gpu and dtype != torch.float32 and not documents else "blocked"
+
+class Mask(NamedTuple):
+    """A token sees its own document alone. The host works this out, so that it never has to ask."""
+
+    starts: Tensor  # [b, s]: the first position that each token may see
+    bounds: Tensor  # [documents + 1]: where each begins, in the b * s tokens
+    longest: Tensor  # [the longest's length, 0]: a size can change without a new graph
+
+    @classmethod
+    def of(cls, starts: Tensor, device: torch.device) -> "Mask":
+        """From `starts` on the CPU."""
+        begins = (starts == torch.arange(starts.shape[1])).flatten().nonzero().flatten()
+        bounds = F.pad(begins, (0, 1), value=starts.numel()).int()
+        longest = torch.empty(max(2, int(bounds.diff().max())), 0, device=device)
+        if device.type == "cuda":
+            starts, bounds = (
+                x.pin_memory().to(device, non_blocking=True) for x in (starts, bounds)
+            )
+            torch_internals.mark_length_dynamic(bounds, longest)
+        return cls(starts, bounds, longest)
+
+
+def kernel_name(
+    device: torch.device, dtype: torch.dtype, head_size: int, documents: bool, dropout: bool
+) -> str:
+    if device.type == "cpu":
+        return "blocked"
+    # Where there is no GPU to ask, as in planning, a recent one is assumed.
+    is_at_hand = device.type == "cuda" and torch.cuda.is_available()
+    capability = torch.cuda.get_device_capability(device) if is_at_hand else (9, 0)
+    largest_head = 256 if capability in ((8, 0), (9, 0), (10, 0)) else 192
+    if dtype != torch.float32 and capability >= (8, 0) and head_size <= largest_head:
+        return "flash"
+    # torch offers the efficient kernel's dropout for sequences of one length only.
+    return "blocked" if documents and dropout else "efficient"
 
 
 def attend(
     query: Tensor,  # [s, b, heads, d]
     key: Tensor,  # [s, b, groups, d]
     value: Tensor,
-    document_starts: Tensor | None = None,  # [b, s]: the first position that each token may see
+    mask: Mask | None = None,
     row_keys: Tensor | None = None,  # [b, heads, s]: turns dropout on
     dropout: float = 0.0,
 ) -> Tensor:
-    rate = dropout if row_keys is not None else 0.0
-    q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))  # [b, heads, s, d]
-    repeats = q.shape[1] // k.shape[1]
-    is_flash = kernel_name(q.device, q.dtype, document_starts is not None) == "flash"
-    # Before Ampere, grouped queries would send torch to its quadratic kernel.
-    is_old = q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0)
-    if repeats > 1 and (is_old or not is_flash):
-        k, v = (x.repeat_interleave(repeats, 1) for x in (k, v))
-    if not is_flash:
-        return blocked_attention(q, k, v, document_starts, row_keys if rate else None, rate)
-    return F.scaled_dot_product_attention(
-        q, k, v, dropout_p=rate, is_causal=True, enable_gqa=k.shape[1] < q.shape[1]
-    ).permute(2, 0, 1, 3)
+    rate, (_, _, heads, d) = dropout if row_keys is not None else 0.0, query.shape
+    name = kernel_name(query.device, query.dtype, d, mask is not None, rate > 0)
+    if name != "flash" and heads > key.shape[2]:
+        key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
+    if name == "blocked":
+        q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+        return blocked_attention(q, k, v, mask and mask.starts, row_keys if rate else None, rate)
+    q, k, v = (x.transpose(0, 1) for x in (query, key, value))  # [b, s, heads, d]
+    if d % HEAD_MULTIPLE:
+        q, k, v = (F.pad(x, (0, -d % HEAD_MULTIPLE)) for x in (q, k, v))
+    return _on_gpu(name, q, k, v, mask, rate, d**-0.5)[..., :d].transpose(0, 1)
+
+
+def _on_gpu(
+    name: str, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, rate: float, scale: float
+) -> Tensor:
+    fused = torch_internals.ATTENTION[name]
+    if mask is not None:
+        packed = [x.flatten(0, 1) for x in (q, k, v)]
+        return fused(*packed, mask.bounds, len(mask.longest), rate, scale).view(q.shape)
+    if name == "flash" and not rate:
+        # torch may choose cuDNN, which is quicker, but rounds a dropout rate to sixteenths.
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        return y.transpose(1, 2)
+    return fused(q, k, v, None, q.shape[1], rate, scale)

@@ -1,7 +1,6 @@
 """When and how functions are compiled. Without a working compiler, the same code runs eagerly."""
 
 import functools
-import math
 import os
 import zlib
 from collections.abc import Callable
@@ -9,13 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._functorch.config
 import torch.compiler.config
-import torch.fx.experimental._config
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
+from megatron_lite import torch_internals
 from megatron_lite.messages import first_line, log
 
+LOG2_E = 1.4426950408889634  # as a call to `math`, it would put a C++ kernel in a GPU's graph
+
+_OPERATORS = torch.library.Library("megatron_lite", "FRAGMENT")
+_SAVE_ALL = functools.partial(
+    create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE
+)
 _enabled = False  # a setting of the process, like its number of threads
 
 
@@ -24,21 +32,23 @@ def set_compilation(enabled: bool) -> None:
     _enabled = enabled
 
 
+def is_enabled() -> bool:
+    return _enabled
+
+
 def _configure_torch() -> None:
     # This kernel for the backward pass of norms outgrows a GPU's shared memory in wide models.
     os.environ.setdefault("TORCHINDUCTOR_MIX_ORDER_REDUCTION_ALLOW_MULTI_STAGES", "0")
-    # Sizes that happen to be equal in the first call are not assumed to stay so.
-    torch.fx.experimental._config.use_duck_shape = False
-    # Each size of 1, as in a ragged last tile, takes a graph of its own.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
-    # A compiler that fails does so in the forward pass, where we can go on without it.
-    torch._functorch.config.force_non_lazy_backward_lowering = True
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as it always was; unset, Triton warns
+    torch_internals.configure_compiler()
     # The cache on disk outlives an upgrade, and does not see inside our operators.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     torch.compiler.config.cache_key_tag = f"{zlib.crc32(sources):08x}"
 
 
-def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], *, dynamic: bool = False, tuned: bool = True
+) -> Callable[..., Any]:
     """`function` as one graph, built on first use."""
 
     @functools.cache
@@ -47,6 +57,7 @@ def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable
             # Otherwise the first size seen decides, in the cache too, whether to use threads.
             "cpp.dynamic_threads": dynamic,
             "cpp.use_decompose_tanh": True,  # through exp, which is much quicker on CPUs
+            "triton.autotune_pointwise": tuned,  # its trials copy whatever a kernel overwrites
         }
         _configure_torch()
         return torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)  # type: ignore[arg-type]
@@ -56,7 +67,7 @@ def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable
         if _enabled:
             try:
                 return fast()(*arguments)
-            except torch._dynamo.exc.ShortenTraceback as error:  # how the compiler's faults come
+            except torch_internals.compiler_fault() as error:
                 set_compilation(False)
                 cause = first_line(getattr(error, "inner_exception", error))
                 log.warning("running without compilation, which is slower: %s", cause)
@@ -72,10 +83,40 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*tensors: torch.Tensor) -> Any:
         # Whoever calls it, the dispatcher's state is the same, and so one graph serves.
-        with torch._C._AutoDispatchBelowADInplaceOrView():
+        with torch_internals.below_autograd():
             return fast(*(tensor.detach() for tensor in tensors))
 
     return call
+
+
+def gpu_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled on GPUs, for each size, so that its loads are wide. On CPUs it would gain little."""
+    fast = compiled(function, tuned=False)
+    return lambda x, *rest: (fast if x.is_cuda else function)(x, *rest)
+
+
+def opaque(outline: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """An operator with no derivative that the compiler calls as it is. `outline` gives the shape
+    of its result. `torch.library.custom_op` would cost the host several times as much a call."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        operator = _define(function, "CompositeExplicitAutograd")
+        torch.library.register_fake(operator, outline, lib=_OPERATORS)
+        _OPERATORS.impl(function.__name__, torch.library.fallthrough_kernel, "Autograd")
+        return operator
+
+    return register
+
+
+def traced(function: Callable[..., Any]) -> Any:
+    """Lets a graph hold an `autograd.Function`, and still be cached."""
+    return _define(function, "CompositeImplicitAutograd")
+
+
+def _define(function: Callable[..., Any], kind: str) -> Any:
+    _OPERATORS.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
+    _OPERATORS.impl(function.__name__, function, kind)
+    return getattr(torch.ops.megatron_lite, function.__name__).default
 
 
 def cheap(function: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
@@ -85,6 +126,13 @@ def cheap(function: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tenso
     return function(x)
 
 
+def saved_sum(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """x + y. Compiled for a GPU, backward reads the sum and not each of its terms again."""
+    if not x.is_cpu and torch.compiler.is_compiling():
+        return checkpoint(torch.add, x, y, use_reentrant=False, context_fn=_SAVE_ALL)
+    return x + y
+
+
 def exp_(x: torch.Tensor) -> torch.Tensor:
     """In place. Compiled for a CPU, this takes half the time of `Tensor.exp_`."""
-    return x.mul_(math.log2(math.e)).exp2_()
+    return x.mul_(LOG2_E).exp2_()

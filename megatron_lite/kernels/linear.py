@@ -9,19 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.matmul import add_product, add_rows, widened
-from megatron_lite.parallel.comm import Work
-from megatron_lite.parallel.tensor import Layer, TensorRegion, finished
+from megatron_lite.kernels.compiler import is_enabled, opaque, traced
+from megatron_lite.kernels.matmul import add_product, add_rows, times, widened
+from megatron_lite.parallel.tensor import TensorRegion, finished
+
+SUMMED_AT_ONCE = 64  # tokens
 
 
-def column_linear(x: Tensor, weight: Any, region: TensorRegion) -> Tensor:
-    """enter(x) @ weight.T: [s / slices, b, in] -> [s, b, out / ranks]"""
-    return _linear(_tracked(x), weight.detach(), weight.main_grad, region.name, True)
+def column_linear(x: Tensor, weight: Any, bias: Tensor | None, region: TensorRegion) -> Tensor:
+    """enter(x) @ weight.T + bias: [s / slices, b, in] -> [s, b, out / ranks]"""
+    inside = None if x.is_cpu else bias  # cuBLAS adds a bias for nothing
+    y = _column(_tracked(x), weight.detach(), inside, weight.main_grad, region.name)
+    return y if inside is bias else y + bias
 
 
-def row_linear(x: Tensor, weight: Any, region: TensorRegion) -> Tensor:
-    """leave(x @ weight.T): [s, b, in / ranks] -> [s / slices, b, out]"""
-    return _linear(_tracked(x), weight.detach(), weight.main_grad, region.name, False)
+def row_linear(x: Tensor, weight: Any, bias: Tensor | None, region: TensorRegion) -> Tensor:
+    """leave(x @ weight.T) + bias: [s, b, in / ranks] -> [s / slices, b, out]"""
+    y = _row(_tracked(x), weight.detach(), weight.main_grad, region.name)
+    return y if bias is None else y + bias
 
 
 def _tracked(x: Tensor) -> Tensor:
@@ -29,58 +34,112 @@ def _tracked(x: Tensor) -> Tensor:
     return x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
 
 
-def _times(matrix: Tensor) -> Layer:
-    wide = widened(matrix)
-    return lambda x: (widened(x) @ wide).to(matrix.dtype)
+class _Column(torch.autograd.Function):
+    """The Megatron paper's f, and then the product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.main_grad, ctx.region = rest
+        return _column_forward(x, weight, bias, ctx.region)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad, grad_bias = _and_its_sum(grad) if ctx.needs_input_grad[2] else (grad, None)
+        grad_x = _column_backward(grad, *ctx.saved_tensors, ctx.main_grad, ctx.region)
+        return grad_x, None, grad_bias, None, None
 
 
-@torch.library.custom_op("megatron_lite::linear", mutates_args=())
-def _linear(
-    x: Tensor, weight: Tensor, main_grad: Tensor | None, region_name: str, column: bool
+class _Row(torch.autograd.Function):
+    """The product, and then the paper's g."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.main_grad, ctx.region = rest
+        return _row_forward(x, weight, ctx.region)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _row_backward(grad, *ctx.saved_tensors, ctx.main_grad, ctx.region), None, None, None
+
+
+@traced
+def _column(
+    x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None, region: str
 ) -> Tensor:
-    region, layer = TensorRegion.named(region_name), _times(weight.T)
-    return region.enter_and_apply(layer, x)[1] if column else region.apply_and_leave(layer, x)
+    return _Column.apply(x, weight, bias, main_grad, region)
+
+
+@traced
+def _row(x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str) -> Tensor:
+    return _Row.apply(x, weight, main_grad, region)
+
+
+def _and_its_sum(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """`grad`, and its sum over the tokens. Compiled, one kernel makes it and begins the sum."""
+    if not is_enabled() or grad.numel() // grad.shape[-1] % SUMMED_AT_ONCE:
+        return grad, grad.flatten(0, -2).sum(0)
+    # The two join only if `grad` is computed in the sum's shape, and a copy would be dropped.
+    runs = grad.reshape(-1, SUMMED_AT_ONCE, grad.shape[-1]).neg().neg()
+    return runs, runs.sum(1, dtype=torch.float32).sum(0).to(grad.dtype)
+
+
+def _entered(x: Tensor, weight: Tensor, _: Tensor | None, region: str) -> Tensor:
+    length = len(x) * TensorRegion.named(region).sequence_slices
+    return x.new_empty(length, *x.shape[1:-1], len(weight))
+
+
+def _left(x: Tensor, weight: Tensor, region: str) -> Tensor:
+    length = len(x) // TensorRegion.named(region).sequence_slices
+    return x.new_empty(length, *x.shape[1:-1], len(weight))
+
+
+def _like_input(_: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@opaque(_entered)
+def _column_forward(x: Tensor, weight: Tensor, bias: Tensor | None, region: str) -> Tensor:
+    return TensorRegion.named(region).enter_and_apply(times(weight, bias), x)[1]
+
+
+@opaque(_left)
+def _row_forward(x: Tensor, weight: Tensor, region: str) -> Tensor:
+    return TensorRegion.named(region).apply_and_leave(times(weight), x)
 
 
 # The change to main_grad is hidden on purpose. No graph reads it, and the operator is never
 # dropped, since its result is used. If it were declared, a compiled block would refuse the second
 # of two microbatches in flight, for a saved tensor that had changed.
-@torch.library.custom_op("megatron_lite::linear_backward", mutates_args=())
-def _linear_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor, region_name: str, column: bool
+
+
+@opaque(_like_input)
+def _column_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor, region: str
 ) -> Tensor:
-    region, layer = TensorRegion.named(region_name), _times(weight)
-    if column:
-        x, gathering = region.enter(x)
-        grad = widened(grad)
-        grad_x = layer(grad)
-        gathering.wait()
-        grad_x, reducing = region.leave(grad_x)
-    else:
-        (grad, grad_x), reducing = region.enter_and_apply(layer, grad), Work()
-    add_product(main_grad.data, widened(grad).flatten(0, -2).T, widened(x).flatten(0, -2))
+    border, grad = TensorRegion.named(region), widened(grad)
+    grad = grad.reshape(-1, *x.shape[1:-1], len(weight))
+    x, gathering = border.enter(x)
+    grad_x = times(weight.T)(grad)
+    gathering.wait()
+    grad_x, reducing = border.leave(grad_x)
+    _add_weight_gradient(main_grad, grad, x)
     reducing.wait()
     return grad_x
 
 
-@_linear.register_fake
-def _(x: Tensor, weight: Tensor, _: Tensor | None, region_name: str, column: bool) -> Tensor:
-    slices = TensorRegion.named(region_name).sequence_slices
-    length = len(x) * slices if column else len(x) // slices
-    return x.new_empty(length, *x.shape[1:-1], len(weight))
+@opaque(_like_input)
+def _row_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor, region: str
+) -> Tensor:
+    grad, grad_x = TensorRegion.named(region).enter_and_apply(times(weight.T), grad)
+    _add_weight_gradient(main_grad, grad, x)
+    return grad_x
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.rest = inputs[2:]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _linear_backward(grad, *ctx.saved_tensors, *ctx.rest), None, None, None, None
-
-
-_linear.register_autograd(_backward, setup_context=_save)
-_linear_backward.register_fake(lambda grad, x, *_: x.new_empty(x.shape))
+def _add_weight_gradient(main_grad: Tensor, grad: Tensor, x: Tensor) -> None:
+    add_product(main_grad.data, widened(grad).flatten(0, -2).T, widened(x).flatten(0, -2))
 
 
 class VocabParallelLookup(torch.autograd.Function):
@@ -88,15 +147,29 @@ class VocabParallelLookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, first: int, region: TensorRegion) -> Tensor:
-        rows = (ids - first).clamp(0, len(weight) - 1)
-        elsewhere = (rows != ids - first).unsqueeze(-1)
+        rows, elsewhere = ids, None
+        if region.group.size > 1:
+            rows, elsewhere = own_rows(ids - first, len(weight))
         ctx.save_for_backward(rows, elsewhere)
         ctx.weight, ctx.region = weight, region
-        return finished(region.leave(weight[rows].masked_fill_(elsewhere, 0)))
+        return finished(region.leave(_zero_where(weight[rows], elsewhere)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         rows, elsewhere = ctx.saved_tensors
-        grad = finished(ctx.region.enter(grad)).float().masked_fill(elsewhere, 0)
-        add_rows(ctx.weight.main_grad, rows.flatten(), grad.flatten(0, -2))
+        grad = _zero_where(finished(ctx.region.enter(grad)), elsewhere)
+        add_rows(ctx.weight.main_grad, rows.flatten(), grad.flatten(0, -2).float())
         return None, None, None, None
+
+
+def own_rows(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A row for each id, and whether the id is another rank's.
+
+    Those ids are spread over the table, since a GPU adds to one row a term at a time.
+    """
+    rows = ids % count
+    return rows, rows != ids
+
+
+def _zero_where(x: Tensor, elsewhere: Tensor | None) -> Tensor:
+    return x if elsewhere is None else x.masked_fill(elsewhere.unsqueeze(-1), 0)

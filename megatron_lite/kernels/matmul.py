@@ -1,16 +1,20 @@
 """Matrix products in the type that the device is quick at, whatever type stores the operands."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.kernels.compiler import kernel
+from megatron_lite.parallel.gradients import current, take_if_stale
+from megatron_lite.torch_internals import cpu_has_bf16
 
 CACHED_ELEMENTS = 3 * 2**20
 _QUICK_ON_THIS_CPU = {
-    torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
+    torch.bfloat16: cpu_has_bf16(),
     torch.float16: False,  # where it exists, its results could overflow before they are widened
 }
 
@@ -26,6 +30,13 @@ def cache_sized(matrix: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(matrix), step)]
 
 
+def times(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """x -> x @ weight.T + bias"""
+    if (wide := widened(weight)) is weight:
+        return lambda x: F.linear(x, weight, bias)
+    return lambda x: F.linear(widened(x), wide, bias).to(weight.dtype)
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b as fp32, for matrices or batches of them."""
     multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
@@ -35,14 +46,15 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, where `total` is fp32."""
+    """total += a @ b, where `total` is an fp32 gradient."""
+    kept = 0 if take_if_stale(total) else 1
     if a.dtype == total.dtype:
-        total.addmm_(a, b)
+        total.addmm_(a, b, beta=kept)
     elif a.is_cuda:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=kept, out=total)
     else:
         for rows in cache_sized(total):
-            _add(total[rows], a[rows] @ b)
+            (_add if kept else Tensor.copy_)(total[rows], a[rows] @ b)
 
 
 @kernel
@@ -53,6 +65,6 @@ def _add(total: Tensor, term: Tensor) -> None:
 def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
     """total[rows] += values, by whichever operator repeats exactly on the device."""
     if total.is_cuda:
-        total.index_put_((rows,), values, accumulate=True)
+        current(total).index_put_((rows,), values, accumulate=True)
     else:
-        total.index_add_(0, rows.int(), values)  # with int64 rows, it sorts the whole table
+        current(total).index_add_(0, rows.int(), values)  # int64 rows would sort the whole table

@@ -7,8 +7,8 @@ from torch import Tensor
 from megatron_lite.kernels.dropout import dropout as hashed_dropout
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    return x @ weight.T
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return x @ weight.T + (0 if bias is None else bias)
 
 
 def attend(

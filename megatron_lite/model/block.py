@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.model import Architecture, ModelOptions
-from megatron_lite.kernels.attention import attend
-from megatron_lite.kernels.compiler import cheap, compiled
+from megatron_lite.kernels.attention import Mask, attend
+from megatron_lite.kernels.compiler import cheap, compiled, saved_sum
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.model.layers import ColumnParallelLinear, Norm, RowParallelLinear
 from megatron_lite.model.rotary import rotate
@@ -22,7 +22,7 @@ class Surroundings(NamedTuple):
     """What the blocks know of a microbatch besides its activations."""
 
     rotations: Tensor | None = None
-    document_starts: Tensor | None = None  # [b, s]
+    mask: Mask | None = None
     token_keys: Tensor | None = None  # [s / slices, b], for hidden dropout
     head_keys: Tensor | None = None  # [b, heads / ranks, s], for attention dropout
 
@@ -63,7 +63,7 @@ class Attention(nn.Module):
         if copies > 1:
             k, v = (t.repeat_interleave(copies, 2) for t in (k, v))
         q, k, v = (self.context.enter(t) for t in (q, k, v))
-        y = self.attend(q, k, v, around.document_starts, row_keys, self.dropout)
+        y = self.attend(q, k, v, around.mask, row_keys, self.dropout)
         return self.output(self.context.leave(y).flatten(2).contiguous())
 
 
@@ -113,7 +113,7 @@ class Block(nn.Module):
 
     def compute(self, x: Tensor, around: Surroundings) -> Tensor:
         y = self.attention(cheap(self.attention_norm, x), around, self._keys(around.head_keys, 0))
-        x = x + dropout(y, self._keys(around.token_keys, 1), self.dropout)
+        x = saved_sum(x, dropout(y, self._keys(around.token_keys, 1), self.dropout))
         y = self.mlp(cheap(self.mlp_norm, x))
         return x + dropout(y, self._keys(around.token_keys, 2), self.dropout)
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.config.model import Architecture, ModelOptions
+from megatron_lite.kernels.attention import Mask
+from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.layout.stages import Chunk
 from megatron_lite.model import rotary
@@ -18,6 +20,8 @@ from megatron_lite.model.layers import Norm, PositionEmbedding, VocabParallelEmb
 from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.tensor import TensorRegion
+
+_fused_dropout = gpu_kernel(dropout)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Microbatch:
     positions: Tensor  # [s, b], for learned positions
     labels: Tensor  # [s, b]
     token_weights: Tensor  # [s, b]: each token's weight in the loss
-    document_starts: Tensor | None = None  # [b, s]
+    mask: Mask | None = None
     sample_keys: Tensor | None = None  # [b]; None turns dropout off
     seed: int = 0  # for kernels that draw their own masks
 
@@ -83,10 +87,11 @@ class GPTModel(nn.Module):
 
     def forward(self, batch: Microbatch, x: Tensor | None = None, chunk: int = 0) -> Tensor:
         """One chunk, from tokens or activations to activations or the weighted loss."""
-        part, around = self.chunks[chunk], self._surroundings(batch)
+        part, around = self.chunks[chunk], self.surroundings(batch)
         if x is None:
             x = self.embed(self._in_context(batch.tokens), self._in_slice(batch.positions))
-            x = dropout(x, around.token_keys, self.options.hidden_dropout)
+            if around.token_keys is not None:
+                x = _fused_dropout(x, around.token_keys, self.options.hidden_dropout)
         seed = batch.seed + self.groups.world.index * self.architecture.num_layers
         for layers, recomputed in self.options.recomputed_runs(part.layers):
             if recomputed and torch.is_grad_enabled():
@@ -123,7 +128,7 @@ class GPTModel(nn.Module):
     def activation_shape(self, batch: Microbatch) -> tuple[int, ...]:
         return (*self._in_slice(batch.tokens).shape, self.architecture.hidden_size)
 
-    def _surroundings(self, batch: Microbatch) -> Surroundings:
+    def surroundings(self, batch: Microbatch) -> Surroundings:
         tensor, context = self.groups.tensor, self.groups.context
         length = len(batch.tokens) // context.size
         keys, token_keys, head_keys = batch.sample_keys, None, None
@@ -138,7 +143,7 @@ class GPTModel(nn.Module):
             head_keys = fold(keys.unsqueeze(1), ~heads.chunk(context.size)[context.index])
             head_keys = fold(head_keys.unsqueeze(2), numbers(len(batch.tokens)))
         rotations = self.rotations(context.index * length, length)
-        return Surroundings(rotations, batch.document_starts, token_keys, head_keys)
+        return Surroundings(rotations, batch.mask, token_keys, head_keys)
 
     def _in_context(self, whole: Tensor) -> Tensor:
         """The part of a sequence that this rank holds inside a tensor-parallel region."""

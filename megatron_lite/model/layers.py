@@ -34,8 +34,7 @@ class ColumnParallelLinear(nn.Module):
         self.bias = sharded_parameter(shards.split_rows(outputs, (), *place)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = column_linear(x, self.weight, self.region)  # [s, b, outputs / ranks]
-        return y if self.bias is None else y + self.bias
+        return column_linear(x, self.weight, self.bias, self.region)  # [s, b, outputs / ranks]
 
 
 class RowParallelLinear(nn.Module):
@@ -58,8 +57,7 @@ class RowParallelLinear(nn.Module):
         self.bias = sharded_parameter(bias_spec) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = row_linear(x, self.weight, self.region)  # [s / slices, b, outputs]
-        return y if self.bias is None else y + self.bias
+        return row_linear(x, self.weight, self.bias, self.region)  # [s / slices, b, outputs]
 
 
 class VocabParallelEmbedding(nn.Module):

@@ -6,14 +6,17 @@ fused kernel, from tensors on the device.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from megatron_lite.config.optimizer import AdamConfig
-from megatron_lite.optim.fused import adam_kernel
-from megatron_lite.parallel.data import Bucket, DataParallel, Span
+from megatron_lite.optim.fused import Run, adam_kernel
+from megatron_lite.parallel.data import ALIGNMENT, Bucket, DataParallel, Span, round_up
 from megatron_lite.parallel.parameters import Piece, pieces_of
+from megatron_lite.torch_internals import foreach_norm
 
 STATES = ("weight", "exp_avg", "exp_avg_sq")
 NORM_PIECE = 65_536  # one fp32 sum over millions of squares comes out too low on CPUs
@@ -30,18 +33,15 @@ class DistributedAdam:
             self._states["weight"][bucket] = master
             self._states["exp_avg"][bucket] = torch.zeros_like(master)
             self._states["exp_avg_sq"][bucket] = torch.zeros_like(master)
-        # (has its own rate, decays) -> masters, gradients, first and second moments
-        self._sets: dict[tuple[bool, bool], list[list[Tensor]]] = defaultdict(
-            lambda: [[], [], [], []]
-        )
-        for bucket, span in self._spans(own_part_only=False):
-            master, *moments = (self._view(state, bucket, span) for state in STATES)
-            kind = span.name.startswith(("word_embeddings.", "output_layer."))
-            lists = self._sets[kind, len(span.spec.global_shape) > 1]
-            for tensors, view in zip(
-                lists, [master, bucket.gradients[span.place], *moments], strict=True
-            ):
-                tensors.append(view)
+        self._sets: dict[tuple[bool, bool], list[Run]] = defaultdict(list)
+        for bucket in data.buckets:
+            for kind, spans in groupby(bucket.spans(bucket.owned), _kind_of):
+                first, *others = spans
+                end = round_up((others or [first])[-1].place.stop, ALIGNMENT)
+                run = replace(first, place=slice(first.place.start, end))
+                views = [self._view(state, bucket, run) for state in STATES]
+                views += [bucket.gradients[run.place], bucket.weights[run.place]]
+                self._sets[kind].append(Run(*(x.view(-1, ALIGNMENT).data for x in views)))
         self._counted_gradients = self._in_pieces(lambda b, span: b.gradients[span.place])
 
     def step(
@@ -58,14 +58,14 @@ class DistributedAdam:
         excess = (norm + 1e-6) / (self.config.clip_grad or torch.inf)
         divisor = excess.clamp(min=1) * loss_scale
         self.steps += 1 - overflow
-        for (is_embedding, decays), tensors in self._sets.items():
+        for (is_embedding, decays), runs in self._sets.items():
             rate = embedding_lr if is_embedding and embedding_lr is not None else lr
-            self._kernel(tensors, self.steps, rate, weight_decay * decays, divisor, overflow)
-        self.publish_weights()
+            self._kernel(runs, self.steps, rate, weight_decay * decays, divisor, overflow)
+        self.data.gather_weights()
         return norm
 
     def publish_weights(self) -> None:
-        """Make the model's weights those of the masters, after a step or a load."""
+        """Make the model's weights those of the masters, after a load."""
         for bucket, master in self._states["weight"].items():
             if bucket.weights.dtype != master.dtype:
                 bucket.weights[bucket.owned] = master
@@ -110,6 +110,12 @@ class DistributedAdam:
     def _global_norm(self, tensors: list[Tensor]) -> Tensor:
         squares = torch.zeros((), device=self.steps.device)
         if tensors:
-            squares += torch.stack(torch._foreach_norm(tensors)).square().sum()
+            squares += torch.stack(foreach_norm(tensors)).square().sum()
         self.data.groups.world.all_reduce(squares).wait()
         return squares.sqrt()
+
+
+def _kind_of(span: Span) -> tuple[bool, bool]:
+    """Whether it has the embeddings' rate, and whether it decays."""
+    is_embedding = span.name.startswith(("word_embeddings.", "output_layer."))
+    return is_embedding, len(span.spec.global_shape) > 1

@@ -6,6 +6,7 @@ A group of one rank is the single-process case: its collectives return at once.
 import contextlib
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -148,14 +149,21 @@ class Group:
         return counts.tolist()
 
 
-def new_handle(ranks: Sequence[int], backend: str, timeout: timedelta) -> Any:
-    """gloo's threads spin on a lock if they preempt its holder, so they are made as batch tasks."""
+def new_handle(ranks: Sequence[int], backend: str, timeout: timedelta, device: torch.device) -> Any:
+    if backend == "nccl":
+        # With priority, a collective starts before the product that it is to overlap. Without the
+        # device, torch guesses one from the rank.
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*_timeout was specified")  # it is not, by us
+            return dist.new_group(list(ranks), timeout, backend, options, device_id=device)
+    # gloo's threads spin on a lock if they preempt its holder, so they are made as batch tasks.
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(AttributeError, OSError):  # only Linux has such tasks
-            if backend == "gloo" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        return dist.new_group(list(ranks), timeout=timeout, backend=backend)
+        return dist.new_group(list(ranks), timeout, backend)
 
 
 def _copy(target: Tensor, source: Tensor) -> Work:

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 
 from megatron_lite.layout.shards import ShardSpec
 from megatron_lite.parallel.comm import Work
+from megatron_lite.parallel.gradients import Accumulator, current, mark_stale
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import spec_of
+from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
 
 ALIGNMENT = 128  # elements, so at least 256 bytes
 REDUCTIONS_IN_FLIGHT = 2  # each may hold a temporary of its bucket's size
@@ -38,11 +40,13 @@ class Bucket:
     def __init__(
         self, parameters: dict[str, Any], dtype: torch.dtype, groups: Groups, distributed: bool
     ) -> None:
+        # Matrices first, so that the optimizer can step each kind in one piece.
+        parameters = dict(sorted(parameters.items(), key=lambda item: item[1].dim() < 2))
         self._spans, size = [], 0
         for name, parameter in parameters.items():
             place = slice(size, size + parameter.numel())
             self._spans.append(Span(name, spec_of(parameter), 0, place))
-            size += _round_up(parameter.numel(), ALIGNMENT)
+            size += round_up(parameter.numel(), ALIGNMENT)
         ranks, rank = groups.replicas.size, groups.replicas.index
         size = bucket_size([parameter.numel() for parameter in parameters.values()], ranks)
         # A rank measures and saves its share, and steps what it owns.
@@ -58,7 +62,9 @@ class Bucket:
             # Through `.data`, so that the views do not share one version counter.
             parameter.data = view
             parameter.main_grad = self.gradients[span.place].view(parameter.shape).data
-            parameter.register_post_accumulate_grad_hook(_move_gradient)
+        self.matrix_gradients = [p.main_grad for p in parameters.values() if p.dim() > 1]
+        matrices = sum(round_up(x.numel(), ALIGNMENT) for x in self.matrix_gradients)
+        self.vector_gradients = self.gradients[matrices:]
 
     def spans(self, within: slice) -> Iterator[Span]:
         for span in self._spans:
@@ -93,6 +99,9 @@ class DataParallel:
         for block in blocks:
             self.buckets.append(bucket({names[p]: p for p in block.parameters()}))
             block.register_forward_pre_hook(partial(self._before_block, self.buckets[-1]))
+        self._accumulator = Accumulator()
+        for parameter in names:
+            parameter.register_post_accumulate_grad_hook(self._accumulator.take)
         self._reductions: dict[Bucket, Work] = {}
         self.first_fault = torch.full((), torch.inf, device=groups.device)
 
@@ -103,9 +112,10 @@ class DataParallel:
             self.first_fault = self.first_fault.where(is_fine, self.first_fault.clamp(max=moment))
 
     def zero_gradients(self) -> None:
+        self._accumulator.flush()
         self.first_fault = torch.full((), torch.inf, device=self.groups.device)
-        for bucket in self.buckets:
-            bucket.gradients.zero_()
+        mark_stale(x for bucket in self.buckets for x in bucket.matrix_gradients)
+        foreach_zero_([bucket.vector_gradients for bucket in self.buckets])
 
     def finish_gradients(self) -> None:
         """Leave, in what this rank owns, the gradient summed over everything that adds to it."""
@@ -126,7 +136,7 @@ class DataParallel:
             elif parts:
                 joined = torch.cat(parts)
                 getattr(self.groups, axis).all_reduce(joined).wait()
-                torch._foreach_copy_(parts, joined.split([len(part) for part in parts]))
+                foreach_copy_(parts, joined.split([len(part) for part in parts]))
 
     def gather_weights(self) -> None:
         """Start to spread each rank's share of the weights. A block waits for its own."""
@@ -145,7 +155,7 @@ class DataParallel:
         bucket.gathering.wait()
         # A block is done once its input has a gradient. A leaf's hook may run before those of the
         # block's parameters, so the first block of a later stage waits for `finish_gradients`.
-        if self._overlap and inputs[0].grad_fn is not None:
+        if self._overlap and self.groups.replicas.handle and inputs[0].grad_fn is not None:
             inputs[0].register_hook(lambda _: self._after_block(bucket))
 
     def _after_block(self, bucket: Bucket) -> None:
@@ -157,6 +167,9 @@ class DataParallel:
             return
         if len(self._reductions) >= REDUCTIONS_IN_FLIGHT:
             list(self._reductions.values())[-REDUCTIONS_IN_FLIGHT].wait()
+        self._accumulator.flush()
+        for gradient in bucket.matrix_gradients:
+            current(gradient)
         self.watch(bucket.gradients, BACKWARD_MOMENT - self.groups.pipeline.index)
         replicas, owned = self.groups.replicas, bucket.owned
         sent = bucket.gradients.to(self._reduce_dtype) if replicas.handle else bucket.gradients
@@ -171,14 +184,8 @@ class DataParallel:
 
 
 def bucket_size(parameter_sizes: Sequence[int], ranks: int) -> int:
-    return _round_up(sum(_round_up(size, ALIGNMENT) for size in parameter_sizes), ALIGNMENT * ranks)
+    return round_up(sum(round_up(size, ALIGNMENT) for size in parameter_sizes), ALIGNMENT * ranks)
 
 
-def _move_gradient(parameter: Any) -> None:
-    if parameter.grad is not None:
-        parameter.main_grad.add_(parameter.grad)
-        parameter.grad = None
-
-
-def _round_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
     return math.ceil(value / multiple) * multiple

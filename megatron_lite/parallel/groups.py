@@ -68,7 +68,7 @@ def make_groups(
         mine = Group((dist.get_rank(),))
         for ranks in layout.groups(axis):  # every rank creates every group, in one order
             if len(ranks) > 1 or not skip_lone_groups:
-                handle = new_handle(ranks, backend, timeout)
+                handle = new_handle(ranks, backend, timeout, device)
                 if dist.get_rank() in ranks:
                     mine = Group(ranks, ranks.index(dist.get_rank()), handle, backend == "gloo")
         return mine

@@ -25,6 +25,15 @@ def forward_only(model: GPTModel, batch: Sequence[Microbatch]) -> Tensor:
     return _execute(model, batch, None)
 
 
+def warm_up(model: GPTModel, microbatch: Microbatch) -> None:
+    """Compile all stages at once. In a real step, each would wait for the one before."""
+    like = next(model.parameters())
+    for index, chunk in enumerate(model.chunks):
+        x = like.new_zeros(model.activation_shape(microbatch)).requires_grad_()
+        y = model(microbatch, None if chunk.is_first else x, index)
+        y.backward(None if chunk.is_last else torch.zeros_like(y))
+
+
 def _execute(model: GPTModel, batch: Sequence[Microbatch], data: DataParallel | None) -> Tensor:
     pipeline, like = model.groups.pipeline, next(model.parameters())
     actions = schedule(pipeline.size, len(model.chunks), len(batch), data is not None)

@@ -1,5 +1,6 @@
 """A rank's memory, from the same model, shard specs and schedule that training uses."""
 
+import contextlib
 import math
 import os
 import resource
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,17 +16,22 @@ from megatron_lite.config.model import Architecture, ModelOptions
 from megatron_lite.config.optimizer import PrecisionConfig
 from megatron_lite.config.parallel import ParallelConfig
 from megatron_lite.config.run import TrainingConfig
-from megatron_lite.kernels.attention import kernel_name
-from megatron_lite.kernels.loss import chunk_tokens
+from megatron_lite.kernels.attention import Mask
+from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
 from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.schedule import Pass, schedule
 from megatron_lite.layout.stages import Chunk, split_layers
-from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.block import Block
+from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.parallel.comm import Group
-from megatron_lite.parallel.data import bucket_size
+from megatron_lite.parallel.data import REDUCTIONS_IN_FLIGHT, bucket_size
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import spec_of
+from megatron_lite.planning.trace import BlockCost, block_cost
+from megatron_lite.torch_internals import tensors_without_memory
+
+GPU_LIBRARY_BYTES = 2**27  # cuBLAS's workspaces, and the compiler's trials of its kernels
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Memory:
     gradients: int
     optimizer: int
     activations: int  # saved for backward, at the schedule's fullest
-    workspace: int  # a chunk of logits, or the blocks that are being recomputed
+    workspace: int  # what a pass holds for a moment, such as a chunk of logits, and messages
 
     @property
     def total(self) -> int:
@@ -71,24 +78,16 @@ class Workload:
             self.architecture, self.model, layout.tensor, chunks[0].is_first, chunks[-1].is_last
         )
         block = bucket_size([p.numel() for p in outline.blocks.parameters()], replicas)
-        elements = block * sum(len(chunk.layers) for chunk in chunks) + sum(
+        layers = sum(len(chunk.layers) for chunk in chunks)
+        elements = block * layers + sum(
             bucket_size([parameter.numel()], replicas)
             for name, parameter in outline.named_parameters()
             if not name.startswith("blocks.")
         )
         owned = elements // replicas if self.parallel.use_distributed_optimizer else elements
-        workspace = self._block_bytes() * max(
-            (
-                len(run)
-                for c in chunks
-                for run, again in self.model.recomputed_runs(c.layers)
-                if again
-            ),
-            default=0,
-        )
-        if chunks[-1].is_last:
-            tokens = min(self.tokens, chunk_tokens(self.device, self.itemsize))
-            workspace = max(workspace, tokens * len(outline.output_table.weight) * self.itemsize)
+        workspace = self._workspace(outline, chunks)
+        if self.precision.reduces_in_bf16 and replicas > 1:
+            workspace += 2 * (REDUCTIONS_IN_FLIGHT * block + elements - block * layers)
         states = 2 if self.itemsize == 4 else 3  # in fp32 the weights are their own masters
         held = self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks])
         return Memory(elements * self.itemsize, elements * 4, owned * 4 * states, held, workspace)
@@ -118,42 +117,88 @@ class Workload:
         return most
 
     def _chunk_bytes(self, chunk: Chunk) -> int:
+        stream = self.activation_bytes
         blocks = sum(
-            self.activation_bytes if again else len(run) * self._block_bytes()
+            stream if again else len(run) * self._block.saved
             for run, again in self.model.recomputed_runs(chunk.layers)
         )
-        ends = self._mask_bytes() * chunk.is_first
-        return (
-            blocks
-            + ends
-            + (self._norm_bytes(self.activation_bytes) + self.activation_bytes) * chunk.is_last
-        )
+        mask = stream // self.itemsize * bool(chunk.is_first and self.model.hidden_dropout)
+        # The final norm's input and the loss's gradient; or the output, from which backward starts.
+        return blocks + mask + stream + self._final_norm_bytes * chunk.is_last
 
-    def _block_bytes(self) -> int:
-        model, dtype = self.architecture, getattr(torch, self.precision.name)
-        per_feature = self.tokens * self.itemsize / self.layout.tensor
-        queries, keys, _ = (size * per_feature for size in model.qkv_sizes)
-        if kernel_name(self.device, dtype, self.training.reset_attention_mask) == "flash":
-            attention = 2 * queries + 2 * keys
-        else:  # keys and values for each head
-            attention = 4 * queries
-        if model.qk_layernorm:
-            attention += self._norm_bytes(queries + keys)
-        mlp = (4 if model.swiglu else 2) * model.ffn_hidden_size * per_feature
-        outside = (
-            self._norm_bytes(self.activation_bytes) + self.activation_bytes + self._mask_bytes()
-        )
-        return round(attention + mlp + 2 * outside)
+    def _workspace(self, outline: GPTModel, chunks: list[Chunk]) -> int:
+        model, stream, training = self.architecture, self.activation_bytes, self.training
+        whole = self.tokens * model.hidden_size * self.itemsize  # inside a tensor-parallel region
+        runs = [run for c in chunks for run, again in self.model.recomputed_runs(c.layers) if again]
+        needs = [self._block.working + self._block.saved * max(map(len, runs), default=0)]
+        if whole > stream:  # a linear layer's gathered input, and its term of the sum
+            needs[0] += 2 * whole
+        if chunks[0].is_first:
+            needs.append(4 * self.tokens * model.hidden_size + 2 * whole)
+        if chunks[-1].is_last:
+            tokens = min(self.tokens, chunk_tokens(self.device, self.itemsize))
+            is_widened = self.device.type != "cpu" and not self.model.compile
+            widened = min(tokens, EAGER_ROWS) * 3 * 4 * is_widened
+            logits = (tokens * self.itemsize + widened) * len(outline.output_table.weight)
+            needs.append(logits + stream + 2 * whole * (whole > stream))
+        messages = 3 * stream * (self.layout.pipeline > 1)
+        # Ids, positions, labels and weights, of this step and the last.
+        batches = 2 * 32 * training.microbatches * training.micro_batch_size * training.seq_length
+        return max(needs) + messages + batches + GPU_LIBRARY_BYTES * (self.device.type != "cpu")
 
-    def _norm_bytes(self, input_bytes: float) -> int:
+    @property
+    def _final_norm_bytes(self) -> int:
         model, on_cpu = self.architecture, self.device.type == "cpu"
         widening = 4 // self.itemsize if on_cpu or model.apply_layernorm_1p else 1
-        return round(
-            input_bytes * widening * (2 if on_cpu and model.normalization == "RMSNorm" else 1)
+        return (
+            self.activation_bytes * widening * (1 + (on_cpu and model.normalization == "RMSNorm"))
         )
 
-    def _mask_bytes(self) -> int:
-        return self.activation_bytes // self.itemsize if self.model.hidden_dropout else 0
+    @cached_property
+    def _block(self) -> BlockCost:
+        training, options = self.training, self.model
+        return _measure_block(
+            self.architecture,
+            ModelOptions(
+                hidden_dropout=options.hidden_dropout,
+                attention_dropout=options.attention_dropout,
+                compile=options.compile,
+            ),
+            Layout(self.layout.tensor, self.layout.context),
+            self.parallel.sequence_parallel,
+            (training.seq_length, training.micro_batch_size),
+            training.reset_attention_mask,
+            getattr(torch, self.precision.name),
+            self.device.type == "cpu",
+        )
+
+
+@lru_cache(maxsize=64)
+def _measure_block(
+    architecture: Architecture,
+    options: ModelOptions,
+    layout: Layout,
+    sequence_parallel: bool,
+    shape: tuple[int, int],
+    documents: bool,
+    dtype: torch.dtype,
+    on_cpu: bool,
+) -> BlockCost:
+    device = torch.device("cpu" if on_cpu else "meta")
+    tensor, context = (Group(tuple(range(size))) for size in (layout.tensor, layout.context))
+    mask = Mask.of(torch.zeros(shape[::-1], dtype=torch.int32), device) if documents else None
+    with tensors_without_memory() if on_cpu else contextlib.nullcontext():
+        groups, chunk = Groups(tensor, context, device=device), Chunk(range(1), False, False)
+        model = GPTModel(architecture, options, groups, [chunk], sequence_parallel)
+        parameter: Any
+        for parameter in model.parameters():
+            parameter.main_grad, parameter.data = parameter.data, parameter.data.to(dtype)
+        ids = torch.empty(shape, dtype=torch.int32, device=device)
+        batch = Microbatch(ids, ids, ids, ids, mask, sample_keys=ids[0])
+        x = torch.empty(model.activation_shape(batch), dtype=dtype, device=device)
+        block: Any
+        around, block = model.surroundings(batch), model.blocks["0"]
+        return block_cost(lambda x: Block.compute(block, x, around), x, options.compile)
 
 
 def parameter_count(architecture: Architecture) -> int:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from megatron_lite.config.flag import flags_of, spell
-from megatron_lite.config.model import ModelOptions
 from megatron_lite.config.parallel import ParallelConfig
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.schedule import BACKWARD_TIME, FORWARD_TIME, pass_times
@@ -122,10 +121,11 @@ def _variants(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workloa
             layout = Layout.of(parallel, gpus)
             training = replace(work.training, data_ranks=layout.data)
             for granularity in (None, "full"):
-                model = ModelOptions(
-                    hidden_dropout=work.model.hidden_dropout,
-                    make_vocab_size_divisible_by=work.model.make_vocab_size_divisible_by,
+                model = replace(
+                    work.model,
                     recompute_granularity=granularity,
+                    recompute_method="uniform",
+                    recompute_num_layers=1,
                 )
                 yield replace(
                     work, parallel=parallel, layout=layout, training=training, model=model

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_lite.config.run import TrainingConfig
 from megatron_lite.data.samples import Samples
+from megatron_lite.kernels.attention import Mask
 from megatron_lite.model.gpt import Microbatch
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.stopwatch import Stopwatch
@@ -27,23 +28,26 @@ class Batches:
 
     def for_training(self, first: int, size: int, loss_scale: float) -> list[Microbatch]:
         """Weighted so that the losses of all ranks' microbatches add up to the scaled mean."""
-        batch = self._take(first, size)
-        count = self._count(batch["token_weights"])
-        batch["token_weights"] = batch["token_weights"] * (loss_scale / count.clamp(min=1))
+        batch, world = self._take(first, size), self._groups.world
+        # Not among the data ranks alone: there it would queue behind the gathers of the weights.
+        count = batch["token_weights"].count_nonzero()
+        world.all_reduce(count).wait()
+        count = (count // (world.size // self._groups.data_size)).clamp(min=1).float()
+        batch["token_weights"] = batch["token_weights"] * (loss_scale / count)
         seeds = [_hash(self._config.seed, first, m) for m in range(len(batch["tokens"]))]
-        return _microbatches(batch, seeds)
+        return self._microbatches(batch, seeds)
 
     def for_evaluation(self, first: int, size: int) -> tuple[list[Microbatch], Tensor]:
-        """With no dropout, and a weight of 1 for each token that counts; and how many do."""
+        """With no dropout, and a weight of 1 for each token that counts; and how many do here."""
         batch = self._take(first, size)
         del batch["sample_keys"]
-        return _microbatches(batch, [0] * len(batch["tokens"])), self._count(batch["token_weights"])
+        count = batch["token_weights"].count_nonzero()
+        return self._microbatches(batch, [0] * len(batch["tokens"])), count
 
-    def _count(self, token_weights: Tensor) -> Tensor:
-        # Context ranks hold the same whole sequences here.
-        count = token_weights.count_nonzero()
-        self._groups.replicas.all_reduce(count).wait()
-        return count / self._groups.context.size
+    def blank(self) -> Microbatch:
+        """One that looks like those of training to the compiler, and reads no data."""
+        rows = np.zeros((1, self._config.micro_batch_size, self._config.seq_length + 1), np.int64)
+        return self._microbatches(self._on_device(self._arrange(rows, rows[..., 0])), [0])[0]
 
     def _take(self, first: int, size: int) -> dict[str, Tensor]:
         reading = self._ahead.pop((first, size), None)
@@ -52,15 +56,34 @@ class Batches:
         self._ahead = {}
         if first + 2 * size <= len(self._samples):
             self._ahead[first + size, size] = self._reader.submit(self._read, first + size, size)
-        return {name: x.to(self._groups.device, non_blocking=True) for name, x in batch.items()}
+        return self._on_device(batch)
+
+    def _on_device(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: x if name == "document_starts" else x.to(self._groups.device, non_blocking=True)
+            for name, x in batch.items()
+        }
+
+    def _microbatches(self, batch: dict[str, Tensor], seeds: list[int]) -> list[Microbatch]:
+        starts, device = batch.pop("document_starts", None), self._groups.device
+        return [
+            Microbatch(
+                **{name: x[m] for name, x in batch.items()},
+                mask=None if starts is None else Mask.of(starts[m], device),
+                seed=seed,
+            )
+            for m, seed in enumerate(seeds)
+        ]
 
     def _read(self, first: int, size: int) -> dict[str, Tensor]:
-        config = self._config
-        shape = -1, config.data_ranks, config.micro_batch_size
+        shape = -1, self._config.data_ranks, self._config.micro_batch_size
         numbers = np.arange(first, first + size).reshape(shape)[:, self._groups.data_rank]
+        rows = self._samples.read((numbers * (numbers < len(self._samples))).ravel())
+        return self._arrange(rows.reshape(*numbers.shape, -1), numbers)
+
+    def _arrange(self, rows: np.ndarray, numbers: np.ndarray) -> dict[str, Tensor]:
         # Only the last batch of a full pass goes past the end; that part has no weight.
-        exists = numbers < len(self._samples)
-        rows = self._samples.read((numbers * exists).ravel()).reshape(*numbers.shape, -1)
+        config, exists = self._config, numbers < len(self._samples)
         tokens, labels = rows[..., :-1], rows[..., 1:]  # [microbatches, b, s]
         counted = exists[..., None] & (labels != (-1 if self._pad is None else self._pad))
         if config.eod_mask_loss:
@@ -84,13 +107,6 @@ class Batches:
         # New pinned memory each time: torch hands a block out again only after its copy is done.
         with torch.cuda.device(self._groups.device):
             return {name: x.pin_memory() for name, x in tensors.items()}
-
-
-def _microbatches(batch: dict[str, Tensor], seeds: list[int]) -> list[Microbatch]:
-    return [
-        Microbatch(**{name: x[m] for name, x in batch.items()}, seed=seed)
-        for m, seed in enumerate(seeds)
-    ]
 
 
 def _hash(*numbers: int) -> int:

@@ -49,6 +49,7 @@ class Evaluator:
         for start in range(first, end, size):
             microbatches, count = self._batches[name].for_evaluation(start, size)
             totals += torch.stack([forward_only(self._model, microbatches), count])
-        groups.world.all_reduce(totals[:1]).wait()
+        groups.world.all_reduce(totals).wait()
         loss, tokens = totals.tolist()
+        tokens /= groups.world.size // groups.data_size  # each of those ranks counted them
         return loss / max(tokens, 1)

@@ -34,7 +34,7 @@ def require_room(settings: Settings, groups: Groups, job: Job) -> None:
     memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
     available = available_bytes(groups.device, job.local_size)
     groups.host.share(None)  # no rank allocates while another still measures
-    # The compiler saves fewer activations than the estimate, which is of eager code.
+    # The activations are only an estimate, which must not refuse a run that would fit.
     if memory.total - memory.activations // 2 > available:
         raise UserError(
             f"only {size(available)} of memory is there for a rank. "

@@ -51,7 +51,13 @@ def announce(
     device, dtype = groups.device, settings.precision.name
     threads = torch.get_num_threads()
     name = f"cpu, {threads} thread{'s' * (threads > 1)} a rank"
-    kernel = kernel_name(device, getattr(torch, dtype), settings.training.reset_attention_mask)
+    kernel = kernel_name(
+        device,
+        getattr(torch, dtype),
+        settings.architecture.kv_channels,
+        settings.training.reset_attention_mask,
+        settings.model.attention_dropout > 0,
+    )
     lines = [
         *describe_run(settings),
         f"device: {torch.cuda.get_device_name() if device.type == 'cuda' else name}; {dtype}; "

@@ -1,59 +1,22 @@
-"""Each kernel against its plain twin, outputs and gradients alike."""
+"""The checks of `twins.py` on the CPU, and the GPU's arithmetic where a CPU can run it."""
 
 import pytest
 import torch
-from torch.testing import assert_close
+import torch.nn.functional as F
 
-from megatron_lite.kernels import attention, blocked_attention, linear, loss, matmul, plain
-from megatron_lite.layout.shards import split_vocabulary
-from megatron_lite.parallel.parameters import sharded_parameter
+from megatron_lite import torch_internals
+from megatron_lite.kernels import attention, blocked_attention, linear, loss, matmul
+from megatron_lite.optim import fused
+from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.tensor import TensorRegion
-
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+from tests.kernels import twins
+from tests.kernels.twins import check_attention, table
 
 
 @pytest.fixture(params=["fp32", "bf16 widened", "bf16 native", "fp16"])
 def dtype(request, monkeypatch):
     monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, torch.bfloat16, "native" in request.param)
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[request.param[:4]]
-
-
-def assert_near(actual, expected, dtype):
-    limit = TOLERANCES[dtype] * expected.abs().max().item()
-    assert_close(actual.float(), expected.float(), rtol=0, atol=limit)
-
-
-def pair(*shape, dtype):
-    """The same values as a leaf in `dtype`, and as one in fp32."""
-    x = torch.randn(shape).to(dtype)
-    return x.clone().requires_grad_(), x.float().clone().requires_grad_()
-
-
-def table(tokens, width, dtype, pad_to=16):
-    weight = sharded_parameter(split_vocabulary(tokens, width, pad_to, 0, 1))
-    weight.data = torch.randn(weight.shape).to(dtype)
-    weight.main_grad = torch.ones(weight.shape)  # what is there must be added to
-    return weight, weight.data[:tokens].float().clone().requires_grad_()
-
-
-def check_attention(dtype, groups, documents, rate):
-    s, b, heads, d = 37, 2, 6, 8
-    ours, theirs = zip(
-        *(pair(s, b, n, d, dtype=dtype) for n in (heads, groups, groups)), strict=True
-    )
-    begins = (torch.rand(b, s) < 0.2) * torch.arange(s)
-    starts = begins.cummax(1).values.int() if documents else None
-    keys = torch.randint(-(2**31), 2**31, (b, heads, s), dtype=torch.int32)
-    output, expected = (
-        attention.attend(*ours, starts, keys, rate),
-        plain.attend(*theirs, starts, keys, rate),
-    )
-    grad = torch.randn_like(output)
-    output.backward(grad)
-    expected.backward(grad.float())
-    assert_near(output, expected, dtype)
-    for x, twin in zip(ours, theirs, strict=True):
-        assert_near(x.grad, twin.grad, dtype)
 
 
 @pytest.fixture
@@ -72,33 +35,52 @@ def test_attention_with_documents_and_dropout(small_tiles, either_mode):
     check_attention(torch.float32, 3, True, 0.3)
 
 
-def test_the_gpus_kernel_is_asked_for_the_same_attention(monkeypatch):
-    monkeypatch.setattr(attention, "kernel_name", lambda *_: "flash")
-    check_attention(torch.float32, 2, False, 0)
+def test_the_share_that_is_dropped_is_the_rate():
+    twins.check_drawn_dropout(torch.float32, masked=True)
 
 
-def check_loss(dtype, monkeypatch):
+def one_document_at_a_time(q, k, v, bounds, longest, rate, scale):
+    """What torch's GPU kernels are documented to compute."""
+    if bounds is not None:
+        lengths = bounds.diff().tolist()
+        assert bounds.dtype == torch.int32 and max(lengths) <= longest
+        parts = zip(*(x.split(lengths) for x in (q, k, v)), strict=True)
+        return torch.cat([one_document_at_a_time(*part, None, 0, rate, scale) for part in parts])
+    assert q.shape[-1] % attention.HEAD_MULTIPLE == 0
+    q, k, v = (x.transpose(-3, -2) for x in (q, k, v))
+    y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return y.transpose(-3, -2)
+
+
+@pytest.mark.parametrize("documents", [False, True])
+@pytest.mark.parametrize("name", ["flash", "efficient"])
+def test_the_gpus_kernels_are_asked_for_the_same_attention(monkeypatch, name, documents):
+    monkeypatch.setattr(attention, "kernel_name", lambda *_: name)
+    monkeypatch.setitem(torch_internals.ATTENTION, name, one_document_at_a_time)
+    check_attention(torch.float32, 2, documents, shape=(37, 2, 6, 12))
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
     monkeypatch.setattr(loss, "chunk_tokens", lambda *_: 20)
+    monkeypatch.setattr(loss, "EAGER_ROWS", 7)
     monkeypatch.setattr(matmul, "CACHED_ELEMENTS", 1)  # the smallest parts, of 16 rows
-    (hidden, twin), (weight, twin_weight) = pair(11, 3, 8, dtype=dtype), table(41, 8, dtype)
-    labels, weights = torch.randint(41, (11, 3)), torch.rand(11, 3) * (torch.rand(11, 3) < 0.7)
-    ours = loss.output_loss(hidden, weight, labels, weights, TensorRegion())
-    theirs = plain.output_loss(twin, twin_weight, labels, weights)
-    ours.backward()
-    theirs.backward()
-    assert_near(ours, theirs, dtype)
-    assert_near(hidden.grad, twin.grad, dtype)
-    assert_near(weight.main_grad[:41] - 1, twin_weight.grad, dtype)
-    assert (weight.main_grad[41:] == 1).all()
 
 
-def test_loss(dtype, monkeypatch):
-    check_loss(dtype, monkeypatch)
+def test_loss(dtype, small_chunks):
+    twins.check_loss(dtype)
 
 
-def test_loss_in_native_bf16(either_mode, monkeypatch):
+def test_loss_in_native_bf16(either_mode, small_chunks, monkeypatch):
     monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, torch.bfloat16, True)
-    check_loss(torch.bfloat16, monkeypatch)
+    twins.check_loss(torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_gpus_loss(dtype, small_chunks, monkeypatch):
+    monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, dtype, True)
+    monkeypatch.setattr(loss, "_ChunkOnCpu", loss._ChunkOnGpu)
+    twins.check_loss(dtype)
 
 
 def test_evaluation_computes_no_gradient():
@@ -109,24 +91,39 @@ def test_evaluation_computes_no_gradient():
     assert (weight.main_grad == 1).all()
 
 
+@pytest.mark.parametrize("stale", [False, True])
 @pytest.mark.parametrize("kernel", [linear.column_linear, linear.row_linear])
-def test_linear(dtype, kernel):
-    (x, twin), (weight, twin_weight) = pair(5, 3, 8, dtype=dtype), table(16, 8, dtype)
-    output, expected = kernel(x, weight, TensorRegion()), plain.linear(twin, twin_weight)
-    grad = torch.randn_like(output)
-    output.backward(grad)
-    expected.backward(grad.float())
-    assert output.dtype == dtype and weight.grad is None
-    assert_near(output, expected, dtype)
-    assert_near(x.grad, twin.grad, dtype)
-    assert_near(weight.main_grad - 1, twin_weight.grad, dtype)
+def test_linear(dtype, kernel, stale):
+    twins.check_linear(dtype, kernel, stale)
+
+
+def test_the_gpus_linear_layer_with_its_bias_inside(either_mode):
+    def with_bias_inside(x, weight, bias, region):
+        return linear._column(x, weight.detach(), bias, weight.main_grad, region.name)
+
+    twins.check_linear(torch.float32, with_bias_inside)
 
 
 def test_embedding(dtype):
-    (weight, twin), ids = table(16, 8, dtype), torch.randint(16, (30, 2))
-    output = linear.VocabParallelLookup.apply(weight, ids, 0, TensorRegion())
-    grad = torch.randn_like(output)
-    output.backward(grad)
-    twin[ids].backward(grad.float())
-    assert torch.equal(output.float(), twin[ids])
-    assert_near(weight.main_grad - 1, twin.grad, torch.float32)
+    twins.check_embedding(dtype)
+
+
+def test_other_ranks_tokens_are_spread_over_the_table(monkeypatch):
+    (weight, _), ids, taken = table(64, 8, torch.float32), torch.arange(256).view(-1, 1), []
+    monkeypatch.setattr(linear, "add_rows", lambda _, rows, values: taken.append((rows, values)))
+    region = TensorRegion(Group((0, 1, 2, 3), 1))
+    linear.VocabParallelLookup.apply(weight, ids, 64, region).sum().backward()
+    [(rows, values)] = taken
+    assert rows.bincount().max() == 4
+    assert rows[values[:, 0] != 0].tolist() == list(range(64))
+
+
+def test_gradients_of_gains(dtype):
+    twins.check_accumulator(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_the_gpus", [False, True])
+def test_adam(dtype, is_the_gpus, monkeypatch):
+    monkeypatch.setattr(fused, "_compiles", lambda _: is_the_gpus)
+    twins.check_adam(dtype)

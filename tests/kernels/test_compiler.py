@@ -34,7 +34,7 @@ def test_compiled_dropout_and_recomputation_give_the_eager_curve():
         f"{FROM_SEED} --train-iters 4 --eval-iters 0 --hidden-dropout 0.2 --attention-dropout 0.2"
     )
     compiled = train(f"{flags} --recompute-granularity full", compiled=True).succeeded()
-    assert compiled.losses == pytest.approx(train(flags).losses, abs=2e-5)
+    assert compiled.losses == pytest.approx(train(flags).succeeded().losses, abs=2e-5)
 
 
 def _lose_the_compiler():

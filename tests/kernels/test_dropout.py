@@ -39,7 +39,7 @@ def test_masks_are_independent_across_samples_layers_sites_heads_and_ranks(rate)
         groups = Groups(tensor=Group((0, 1), rank))
         model = GPTModel(architecture, ModelOptions(), groups, sequence_parallel=True)
         tokens, neighbours = torch.zeros(256, 2), torch.tensor([7_000, 90_001], dtype=torch.int32)
-        around = model._surroundings(Microbatch(*[tokens] * 4, sample_keys=neighbours))
+        around = model.surroundings(Microbatch(*[tokens] * 4, sample_keys=neighbours))
         keys = [around.token_keys.T]
         for block in model.blocks.values():
             keys += [block._keys(around.token_keys, site).T for site in (1, 2)]
@@ -71,7 +71,7 @@ def test_what_is_kept_is_scaled_to_keep_the_mean():
 @pytest.mark.parametrize("kind", ["--hidden-dropout", "--attention-dropout"])
 def test_dropout_changes_the_curve_and_repeats_from_the_seed(kind):
     short = f"{GPT2} --train-iters 4 --eval-iters 0"
-    plain, first = train(short).losses, train(f"{short} {kind} 0.1").succeeded().losses
+    plain, first = train(short).succeeded().losses, train(f"{short} {kind} 0.1").succeeded().losses
     assert all(abs(first[n] - plain[n]) > 1e-5 for n in range(1, 5))
-    assert train(f"{short} {kind} 0.1").losses == first
-    assert train(f"{short} {kind} 0.1 --recompute-granularity full").losses == first
+    assert train(f"{short} {kind} 0.1").succeeded().losses == first
+    assert train(f"{short} {kind} 0.1 --recompute-granularity full").succeeded().losses == first

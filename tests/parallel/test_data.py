@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatron_lite.model.block import Block
-from megatron_lite.parallel import comm
+from megatron_lite.parallel import comm, groups
 from megatron_lite.parallel.groups import make_groups
 from megatron_lite.pipeline.executor import forward_backward
 from megatron_lite.training import build
@@ -54,8 +54,7 @@ def test_tied_embeddings_stay_equal_on_both_ends_of_a_pipeline_with_distributed_
 def _step_on_meta(flags, rank):
     settings, meta = settings_of(flags, 16), torch.device("meta")
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=16)
-    new_group = dist.new_group
-    dist.new_group = lambda ranks, **_: new_group(ranks)
+    groups.new_handle = lambda ranks, *_: dist.new_group(ranks)
     dist.batch_isend_irecv = lambda operations: []  # the fake backend has no messages
     model, optimizer = build.build_model(settings, make_groups(settings.layout, meta, "nccl"))
     batch = microbatches(torch.zeros(17, 8, dtype=torch.int64, device=meta), 2)

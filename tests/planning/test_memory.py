@@ -25,7 +25,10 @@ def _measure():
     class Saved:
         def __init__(self, tensor):
             self.tensor, storage = tensor.detach(), tensor.untyped_storage()
-            if all(storage.data_ptr() != b.weights.data_ptr() for b in built[0][1].data.buckets):
+            is_batch = tensor.dtype == torch.int64  # ids, which are views of the whole step's
+            if not is_batch and all(
+                storage.data_ptr() != b.weights.data_ptr() for b in built[0][1].data.buckets
+            ):
                 live[id(self)] = storage.data_ptr(), storage.nbytes()
                 most[0] = max(most[0], sum(dict(live.values()).values()))
 
@@ -70,7 +73,7 @@ def measured(flags, ranks=1):
     ],
 )
 def test_states_are_estimated_exactly_and_activations_within_15_percent(ranks, flags):
-    work = workload_of(settings_of(f"{MODEL} {flags}", ranks), torch.device("cpu"))
+    work = workload_of(settings_of(f"{MODEL} {flags} --no-compile", ranks), torch.device("cpu"))
     for rank, (*states, activations) in enumerate(measured(flags, ranks)):
         estimate = work.memory(rank * work.layout.pipeline // ranks)
         assert [estimate.weights, estimate.gradients, estimate.optimizer] == states

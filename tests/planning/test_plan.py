@@ -121,9 +121,8 @@ def test_the_first_planned_layout_fits_and_passes_a_dry_run(capsys):
     assert "8,030,261,248 parameters" in output and "its pipeline" in output
     assert len(rows) > 1 and all(float(row[6]) <= 36 for row in rows)
     flags = re.search(r"flags of the first:\n(.*)", output)[1]
-    run = train(
-        f"{LLAMA_8B} {flags} --lr 1 --train-iters 1 --device auto --dry-run --world-size 16"
-    )
+    dry_run = "--lr 1 --train-iters 1 --device auto --dry-run --world-size 16"
+    run = train(f"{LLAMA_8B} {flags} {dry_run}", compiled=True)
     assert f": {rows[0][6]} GB = weights" in run.succeeded().stdout
 
 

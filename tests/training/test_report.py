@@ -77,7 +77,9 @@ def test_flags_add_throughput_memory_and_a_trace(tmp_path):
     assert found["params-norm"] == pytest.approx(run.figures("params norm"), abs=1e-3)
     assert list(found["lm loss validation ppl"]) == [3]
     events = json.loads((tmp_path / "trace_rank0.json").read_text())["traceEvents"]
-    linears = sum(event.get("name") == "megatron_lite::linear_backward" for event in events)
+    linears = sum(
+        bool(re.match(r"megatron_lite::_(column|row)_backward", e["name"])) for e in events
+    )
     assert linears == 4 * 4 * 4  # of one step: microbatches x layers x linears
 
 

@@ -1,0 +1,124 @@
+"""What a block costs, found by running it forward and backward on tensors that have no memory."""
+
+import contextlib
+import re
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from megatron_lite import torch_internals
+
+# Operators that the compiler calls as they are. It fuses the others with their neighbours.
+OPAQUE = re.compile(r"(?!aten::).*|aten::(.*attention.*|(add|badd)?b?mm|convolution.*)")
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    saved: int  # bytes that wait for backward, the input among them
+    working: int  # the most that either pass holds beside those
+
+
+@dataclass(eq=False)
+class _Buffer:
+    size: int
+    born: int  # the number of the operator that made it
+    inputs: list["_Buffer"] = field(default_factory=list)  # of that operator, if it can be fused
+    is_mask: bool = False
+    is_stored: bool = True  # and not just passed on within a fused kernel
+    died: float = float("inf")
+
+
+def block_cost(forward: Callable[[Tensor], Tensor], x: Tensor, compiled: bool) -> BlockCost:
+    trace = _Trace()
+    with torch_internals.watching_operators(trace.note), torch.enable_grad():
+        x = torch.empty_like(x).requires_grad_()
+        with _AsOnGpu() if x.is_meta else contextlib.nullcontext():
+            y = forward(x)
+        turn, grad = len(trace.operators), torch.empty_like(y)
+        y.backward(grad)
+    ends = [trace.buffer_of(each) for each in (x, y, grad, x.grad)]
+    if compiled:
+        _fuse(trace, turn, ends)
+
+    def held(moment: int) -> int:
+        return sum(b.size for b in trace.buffers if b.is_stored and b.born <= moment <= b.died)
+
+    saved = held(turn) - y.nbytes - grad.nbytes
+    return BlockCost(saved, max(map(held, range(len(trace.operators)))) - saved)
+
+
+class _Trace:
+    def __init__(self) -> None:
+        self.operators: list[tuple[bool, list[_Buffer], list[_Buffer]]] = []  # opaque, in, out
+        self.buffers: list[_Buffer] = []
+        self._by_storage: weakref.WeakKeyDictionary[Any, _Buffer] = weakref.WeakKeyDictionary()
+
+    def buffer_of(self, tensor: Any) -> _Buffer:
+        return self._by_storage[tensor.untyped_storage()]
+
+    def note(self, name: str, arguments: list[Tensor], results: list[Tensor]) -> None:
+        given, is_opaque = [x.untyped_storage() for x in arguments], bool(OPAQUE.fullmatch(name))
+        inputs = [self._by_storage[each] for each in given if each in self._by_storage]
+        outputs = []
+        for result, storage in ((x, x.untyped_storage()) for x in results):
+            if storage not in self._by_storage and storage not in given:
+                buffer = _Buffer(storage.nbytes(), len(self.operators), [] if is_opaque else inputs)
+                buffer.is_mask, self._by_storage[storage] = result.dtype == torch.bool, buffer
+                weakref.finalize(storage, self._free, buffer)
+                outputs.append(buffer)
+        self.operators.append((is_opaque, inputs, outputs))
+        self.buffers += outputs
+
+    def _free(self, buffer: _Buffer) -> None:
+        buffer.died = len(self.operators) - 1
+
+
+def _fuse(trace: _Trace, turn: int, ends: list[_Buffer]) -> None:
+    """Keep the buffers that compiled code would store, each until its last reader."""
+    stored = {b for opaque, ins, outs in trace.operators if opaque for b in ins + outs} | {*ends}
+    for buffer in trace.buffers:
+        buffer.is_stored, buffer.died = buffer in stored, buffer.born
+    # Backward computes a value again where its sources take less room than it would itself.
+    # The compiler keeps some masks all the same, so all are counted.
+    needed = {b for _, ins, _ in trace.operators[turn:] for b in ins if b.born < turn}
+    saved = needed & stored
+    for buffer in sorted(needed - stored, key=lambda buffer: buffer.born):
+        sources = _sources([buffer])
+        if buffer.is_mask or sum(source.size for source in sources - saved) >= buffer.size:
+            buffer.is_stored, sources = True, {buffer}
+        saved |= sources
+    for moment, (is_opaque, inputs, outputs) in enumerate(trace.operators):
+        if is_opaque or any(buffer.is_stored for buffer in outputs):
+            for source in _sources(inputs):
+                source.died = moment
+    for buffer in ends:
+        buffer.died = len(trace.operators)
+
+
+def _sources(buffers: Iterable[_Buffer]) -> set[_Buffer]:
+    """The stored buffers that a kernel reads in order to have these."""
+    seen, waiting = set(), list(buffers)
+    while waiting:
+        if (buffer := waiting.pop()) not in seen:
+            seen.add(buffer)
+            waiting += [] if buffer.is_stored else buffer.inputs
+    return {buffer for buffer in seen if buffer.is_stored}
+
+
+class _AsOnGpu(TorchFunctionMode):
+    """The meta device would spell out two functions that have a kernel of their own on GPUs."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.rms_norm, F.rms_norm):
+            return F.layer_norm(*args[:3])
+        if function is F.scaled_dot_product_attention:
+            q, k, v = (x.transpose(1, 2) for x in args[:3])
+            flash = torch_internals.ATTENTION["flash"]
+            return flash(q, k, v, None, q.shape[1], 0.0, 1.0).transpose(1, 2)
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,131 @@
+"""Every private name of torch that the library uses. `tests/test_torch_internals.py` tries each."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
+fused_adamw_, assert_on_device = torch._fused_adamw_, torch._assert_async
+cpu_has_bf16 = torch.cpu._is_avx512_bf16_supported
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def tensors_without_memory() -> contextlib.AbstractContextManager[Any]:
+    """Unlike the meta device's, these can say that they are on the CPU."""
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def watching_operators(note: Callable[[str, list[Tensor], list[Tensor]], None]) -> Any:
+    """A context that tells `note` of each operator's name, arguments and results."""
+
+    def tensors(values: Any) -> list[Tensor]:
+        return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            results = call(*args, **(kwargs or {}))
+            if made := tensors(results):
+                note(call._schema.name, tensors([args, kwargs]), made)
+            return results
+
+    return Watching()
+
+
+def configure_compiler() -> None:
+    import torch._functorch.config
+    import torch.fx.experimental._config
+
+    # Sizes that happen to be equal in the first call are not assumed to stay so.
+    torch.fx.experimental._config.use_duck_shape = False
+    # Each size of 1, as in a ragged last tile, takes a graph of its own.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+    # A compiler that fails does so in the forward pass, where we can go on without it.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+
+
+def compiler_fault() -> type[Exception]:
+    return torch._dynamo.exc.ShortenTraceback
+
+
+def mark_length_dynamic(*tensors: Tensor) -> None:
+    """One graph then serves these at any length from 2 up."""
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+# Causal attention on [b, s, heads, d], or with `bounds` on [tokens, heads, d]. The public
+# `varlen_attn` has no dropout and no fp32.
+CAUSAL = 1  # among the efficient kernel's kinds of mask
+
+
+def _flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, longest: int, rate: float, scale: float
+) -> Tensor:
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, bounds, bounds, longest, longest, rate, True, False, scale=scale
+    )[0]
+
+
+def _efficient_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, longest: int, rate: float, scale: float
+) -> Tensor:
+    if bounds is not None:
+        return _EfficientOnDocuments.apply(q[None], k[None], v[None], bounds, longest, scale)[0]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    attention = torch.ops.aten._scaled_dot_product_efficient_attention
+    return attention(q, k, v, None, True, rate, True, scale=scale)[0].transpose(1, 2)
+
+
+class _EfficientOnDocuments(torch.autograd.Function):
+    """Before torch 2.16, the compiler fails on this operator's own derivative."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, scale: float
+    ) -> Tensor:
+        y, log_sums, *_ = torch.ops.aten._efficient_attention_forward(
+            q, k, v, None, bounds, bounds, longest, longest, 0.0, CAUSAL, True, scale=scale
+        )
+        ctx.save_for_backward(q, k, v, y, log_sums, bounds)
+        ctx.numbers = longest, scale
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_efficient_backward(grad, list(ctx.saved_tensors), *ctx.numbers), None, None, None
+
+
+@torch.library.custom_op("megatron_lite::efficient_attention_backward", mutates_args=())
+def _efficient_backward(
+    grad: Tensor, saved: list[Tensor], longest: int, scale: float
+) -> list[Tensor]:
+    (q, k, v, y, log_sums, bounds), no_seed = (
+        saved,
+        torch.zeros((), dtype=torch.int64, device="cpu"),
+    )
+    gradients = torch.ops.aten._efficient_attention_backward(
+        grad, q, k, v, None, y, bounds, bounds, longest, longest, log_sums, 0.0, no_seed, no_seed,
+        CAUSAL, False, scale=scale,
+    )  # fmt: skip
+    return [x.contiguous() for x in gradients[:3]]
+
+
+_efficient_backward.register_fake(lambda _, saved, *rest: [x.new_empty(x.shape) for x in saved[:3]])
+
+ATTENTION: dict[str, Callable[..., Tensor]] = {
+    "flash": _flash_attention,
+    "efficient": _efficient_attention,
+}

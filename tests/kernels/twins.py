@@ -1,0 +1,144 @@
+"""Each kernel against its plain twin in fp32, outputs and gradients alike, on any device.
+
+The tests run these on the CPU, and `make gpu-check` on a GPU.
+"""
+
+import torch
+from torch.testing import assert_close
+
+from megatron_lite.config.optimizer import AdamConfig
+from megatron_lite.kernels import attention, linear, loss, plain
+from megatron_lite.layout.shards import split_vocabulary
+from megatron_lite.optim.fused import Run, adam_kernel
+from megatron_lite.parallel.gradients import Accumulator, mark_stale
+from megatron_lite.parallel.parameters import sharded_parameter
+from megatron_lite.parallel.tensor import TensorRegion
+
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def assert_near(actual, expected, dtype):
+    limit = TOLERANCES[dtype] * expected.abs().max().item()
+    assert_close(actual.float().cpu(), expected.float().cpu(), rtol=0, atol=limit)
+
+
+def pair(*shape, dtype):
+    """The same values as a leaf in `dtype`, and as one in fp32."""
+    x = torch.randn(shape).to(dtype)
+    return x.clone().requires_grad_(), x.float().clone().requires_grad_()
+
+
+def table(tokens, width, dtype, pad_to=16):
+    weight = sharded_parameter(split_vocabulary(tokens, width, pad_to, 0, 1))
+    weight.data = torch.randn(weight.shape).to(dtype)
+    weight.main_grad = torch.ones(weight.shape)  # what is there must be added to
+    return weight, weight.data[:tokens].float().clone().requires_grad_()
+
+
+def run_both(output, expected, dtype, *pairs):
+    grad = torch.randn_like(output)
+    output.backward(grad)
+    expected.backward(grad.float())
+    assert output.dtype == dtype
+    assert_near(output, expected, dtype)
+    for x, twin in pairs:
+        assert_near(x.grad, twin.grad, dtype)
+
+
+def documents(b, s, device):
+    with torch.device("cpu"):
+        begins = (torch.rand(b, s) < 7 / s) * torch.arange(s)
+        return attention.Mask.of(begins.cummax(1).values.int(), device)
+
+
+def check_attention(dtype, groups, masked, rate=0.0, shape=(37, 2, 6, 8), attend=attention.attend):
+    s, b, heads, d = shape
+    pairs = [pair(s, b, n, d, dtype=dtype) for n in (heads, groups, groups)]
+    ours, theirs = zip(*pairs, strict=True)
+    mask = documents(b, s, ours[0].device) if masked else None
+    keys = torch.randint(-(2**31), 2**31, (b, heads, s), dtype=torch.int32)
+    expected = plain.attend(*theirs, mask and mask.starts, keys, rate)
+    run_both(attend(*ours, mask, keys, rate), expected, dtype, *pairs)
+
+
+def check_drawn_dropout(dtype, masked, rate=0.1):
+    """For kernels that draw their own masks. With one-hot values, the output shows the mask."""
+    s, b, heads, d = 64, 4, 4, 64
+    (q, twin_q), (k, twin_k) = (pair(s, b, heads, d, dtype=dtype) for _ in range(2))
+    v = torch.eye(s, dtype=dtype).view(s, 1, 1, d).expand(-1, b, heads, -1).contiguous()
+    mask, keys = documents(b, s, q.device) if masked else None, torch.zeros(b, heads, s).int()
+    keys += torch.arange(keys.numel()).view_as(keys)
+    output = attention.attend(q / 4, k, v, mask, keys, rate)
+    weights = plain.attend(twin_q / 4, twin_k, v.float(), mask and mask.starts)
+    run_both(output, weights * (output != 0) / (1 - rate), dtype, (q, twin_q), (k, twin_k))
+    seen, dropped = (weights != 0).sum().item(), ((weights != 0) & (output == 0)).sum().item()
+    assert abs(dropped - rate * seen) <= 0.004 * seen + 4 * (rate * seen) ** 0.5, (dropped, seen)
+
+
+def check_loss(dtype, shape=(11, 3, 8), tokens=41):
+    (hidden, twin), (weight, twin_weight) = (
+        pair(*shape, dtype=dtype),
+        table(tokens, shape[2], dtype),
+    )
+    labels = torch.randint(tokens, shape[:2])
+    weights = torch.rand(shape[:2]) * (torch.rand(shape[:2]) < 0.7)
+    ours = loss.output_loss(hidden, weight, labels, weights, TensorRegion())
+    theirs = plain.output_loss(twin, twin_weight, labels, weights)
+    ours.backward()
+    theirs.backward()
+    assert_near(ours, theirs, dtype)
+    assert_near(hidden.grad, twin.grad, dtype)
+    assert_near(weight.main_grad[:tokens] - 1, twin_weight.grad, dtype)
+    assert not (weight.main_grad[tokens:] != 1).any()
+
+
+def check_linear(dtype, kernel, stale=False, shape=(32, 4, 8)):
+    """A stale gradient is written over, whatever it holds."""
+    (x, twin), (weight, twin_weight) = pair(*shape, dtype=dtype), table(16, shape[2], dtype)
+    bias, twin_bias = pair(16, dtype=dtype)
+    if stale:
+        mark_stale([weight.main_grad.fill_(torch.nan)])
+    expected = plain.linear(twin, twin_weight, twin_bias)
+    run_both(kernel(x, weight, bias, TensorRegion()), expected, dtype, (x, twin), (bias, twin_bias))
+    assert weight.grad is None
+    assert_near(weight.main_grad - (0 if stale else 1), twin_weight.grad, dtype)
+
+
+def check_embedding(dtype):
+    (weight, twin), ids = table(16, 8, dtype), torch.randint(16, (30, 2))
+    output = linear.VocabParallelLookup.apply(weight, ids, 0, TensorRegion())
+    run_both(output, twin[ids], dtype)
+    assert not (output.float() != twin[ids]).any()
+    assert_near(weight.main_grad - 1, twin.grad, torch.float32)
+
+
+def check_accumulator(dtype):
+    accumulator, gains = Accumulator(), [torch.zeros(n, dtype=dtype) for n in (5, 300)]
+    terms = [[torch.randn_like(gain) for _ in range(3)] for gain in gains]
+    for gain in gains:
+        gain.main_grad = torch.zeros(gain.shape)
+    for each in zip(*terms, strict=True):
+        for gain, term in zip(gains, each, strict=True):
+            gain.grad = term
+            accumulator.take(gain)
+    accumulator.flush()
+    for gain, own in zip(gains, terms, strict=True):
+        assert_near(gain.main_grad, sum(term.float() for term in own), torch.float32)
+
+
+def check_adam(dtype):
+    """Three steps beside torch's AdamW. The second overflows, and must change nothing."""
+    master, config = torch.randn(6, 128), AdamConfig()
+    twin = master.clone().requires_grad_()
+    theirs = torch.optim.AdamW([twin], 0.1, eps=config.adam_eps, weight_decay=0.2)
+    run = Run(master, *torch.zeros(3, 6, 128), master.to(dtype))
+    run = Run(*(x.data for x in run))
+    for step, overflow in ((1, 0), (1, 1), (2, 0)):
+        twin.grad = torch.randn(6, 128)
+        run.gradient.copy_(twin.grad * (torch.inf if overflow else 8))
+        scalars = [torch.tensor(float(value)) for value in (step, 8, overflow)]
+        adam_kernel(config, master.device)([run], scalars[0], 0.1, 0.2, *scalars[1:])
+        if not overflow:
+            theirs.step()
+        assert_near(run.master, twin, torch.float32)
+        assert not (run.weight != run.master.to(dtype)).any()
