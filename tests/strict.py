@@ -2,6 +2,7 @@
 
 An asynchronous output holds NaN until it is waited for, an input must not change meanwhile, every
 handle must be waited for, and the ranks of a group must issue the same calls in the same order.
+Each rank's calls are also recorded for the model of streams in `tests/streams.py`.
 """
 
 import dataclasses
@@ -12,15 +13,16 @@ import torch
 
 from megatron_lite.parallel import groups as groups_module
 from megatron_lite.parallel.comm import Group, Work
+from tests.streams import Timeline, stuck_calls
 
 
 def _bits(tensor):
     return tensor.contiguous().view(-1).view(torch.uint8).clone()
 
 
-def install(nccl_branches=True):
-    """Returns the function that ends the check, and gives each group's calls."""
-    calls, unfinished, inside = defaultdict(list), set(), []
+def install(nccl_branches=True, timeline=None):
+    """Returns the function that ends the check, and gives each group's calls and the timeline."""
+    calls, unfinished, inside, timeline = defaultdict(list), set(), [], timeline or Timeline()
 
     def guard(name, outputs_and_inputs):
         real = getattr(Group, name)
@@ -39,11 +41,13 @@ def install(nccl_branches=True):
             inside.pop()
             for output in outputs:
                 output.data.fill_(torch.nan if output.is_floating_point() else -(2**30))
-            posted, token = [_bits(x) for x in outputs + inputs], object()
-            unfinished.add(token)
+            posted = [_bits(x) for x in outputs + inputs]
+            number = timeline.post(name, group.handle.group_name, _parties(name, group, arguments))
+            unfinished.add(number)
 
             def finish():
-                unfinished.remove(token)
+                unfinished.remove(number)
+                timeline.wait(number)
                 for x, before in zip(outputs + inputs, posted, strict=True):
                     assert torch.equal(_bits(x), before), f"a tensor of {name} changed in flight"
                 for output in outputs:
@@ -62,9 +66,17 @@ def install(nccl_branches=True):
 
     def conclude():
         assert not unfinished, f"{len(unfinished)} collectives were never waited for"
-        return dict(calls)
+        return dict(calls), timeline
 
     return conclude
+
+
+def _parties(name, group, arguments):
+    if name != "exchange":
+        return [group.ranks]
+    me, (sends, receives) = group.ranks[group.index], arguments
+    sent = [(me, group.ranks[peer], me) for peer, _ in sends]  # unlike any group's ranks
+    return sent + [(group.ranks[peer], me, group.ranks[peer]) for peer, _ in receives]
 
 
 def _swap(argument, copies):
@@ -73,8 +85,12 @@ def _swap(argument, copies):
     return [(peer, copies[id(tensor)]) for peer, tensor in argument]
 
 
-def assert_same_order(run):
-    for rank, calls in enumerate(run.results):
+def assert_keeps_order(run):
+    """Within each group the ranks agree, and across groups no order of the streams deadlocks."""
+    calls_by_rank, timelines = zip(*run.results, strict=True)
+    for rank, calls in enumerate(calls_by_rank):
         assert calls, f"rank {rank} issued no collective"
         for ranks, issued in calls.items():
-            assert issued == run.results[ranks[0]][ranks], f"rank {rank} differs in group {ranks}"
+            assert issued == calls_by_rank[ranks[0]][ranks], f"rank {rank} differs in {ranks}"
+    assert stuck_calls(timelines, one_queue=False) == []
+    assert stuck_calls(timelines, one_queue=True) == []

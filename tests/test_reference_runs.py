@@ -56,14 +56,14 @@ def test_a_layout_follows_megatron(name, ranks, flags):
 def test_a_layout_keeps_the_rules_of_nccl(name, ranks, flags):
     run = train(f"{recorded(name)['flags']} {flags}", ranks, before=strict.install)
     assert_follows(run, name)
-    strict.assert_same_order(run)
+    strict.assert_keeps_order(run)
 
 
 def test_products_that_overlap_gloos_messages_touch_nothing_in_flight():
     flags = f"{GPT2} {TENSOR} 4 --sequence-parallel"
     run = train(flags, 4, before=partial(strict.install, nccl_branches=False))
     assert_follows(run, "gpt2")
-    strict.assert_same_order(run)
+    strict.assert_keeps_order(run)
 
 
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16 --loss-scale 1024"])
