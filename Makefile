@@ -10,9 +10,12 @@ else
   export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 needs = $(if $(OURS),$(OURS)-$(1))
+TORCH_oldest := torch==2.11.0
+TORCH_newest := torch>=2.16
+CUDA_VENVS := $(VENV)-cuda/oldest/ready $(VENV)-cuda/newest/ready
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /make \1|/p' Makefile | awk -F'|' '{printf "%-21s%s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /make \1|/p' Makefile | awk -F'|' '{printf "%-23s%s\n", $$1, $$2}'
 
 demo: $(call needs,plot) ## train a small model on two ranks, in about two minutes
 	PYTHON=$(PYTHON) bash examples/demo.sh
@@ -38,6 +41,14 @@ soak: $(call needs,dev) ## kill a run 50 times, and compare its weights with an 
 test-launchers: $(call needs,dev) ## MPI, Slurm, Ray and DLRover, for real; needs root on Debian
 	bash tests/launchers/run.sh
 
+test-cuda: $(CUDA_VENVS) ## the GPU path against a driver that does nothing, on two versions of torch
+	for venv in $(^D); do \
+	    $$venv/bin/python -m tests.cuda.driver python -m pytest -q -n 2 tests/cuda $(TESTS) || exit; \
+	done
+
+bench-cuda-model: $(lastword $(CUDA_VENVS)) ## a model of an H100's step, ours and the peer's, from counts
+	$(<D)/bin/python -m tests.cuda.driver python -m benchmarks.cuda_model $(ROWS)
+
 gpu-check: ## qualify this node's GPUs, with no network: in .venv if there is one, else with python3
 	$(if $(OURS),python3,$(PYTHON)) -m tests.gpu_check
 
@@ -49,4 +60,10 @@ $(VENV)/has-%: pyproject.toml constraints.txt
 	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[$*]'
 	touch $@
 
-.PHONY: help demo test lint bench parity soak test-launchers gpu-check docs
+# CUDA builds, of about 5 GB each. Delete the newest's folder to try a later release.
+$(VENV)-cuda/%/ready: pyproject.toml
+	test -x $(@D)/bin/python || $(BASE_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
+	touch $@
+
+.PHONY: help demo test lint bench parity soak test-launchers test-cuda bench-cuda-model gpu-check docs

@@ -1,0 +1,66 @@
+"""One rank of a job of any size, with no peers: under the driver, NCCL answers at once."""
+
+import dataclasses
+
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
+
+import pretrain_gpt
+from megatron_lite.kernels.compiler import set_compilation
+from megatron_lite.launch.supervisor import Supervisor
+from megatron_lite.messages import log_to_console
+from megatron_lite.parallel import groups as groups_module
+from megatron_lite.parallel.comm import Group
+from megatron_lite.training import checkpoints
+from megatron_lite.training.device import settle_on
+from megatron_lite.training.settings import read_settings
+from megatron_lite.training.stopping import Stopper
+
+ID_BYTES = 128
+
+
+class LoneStore(dist.Store):
+    """It answers as if a peer had written each of NCCL's ids."""
+
+    def set(self, key, value): ...
+
+    def wait(self, keys, timeout=None): ...
+
+    def add(self, key, value):
+        return value
+
+    def check(self, keys):
+        return False
+
+    def clone(self):
+        return self
+
+    def get(self, key):
+        return bytes(ID_BYTES)
+
+
+STORE = LoneStore()
+
+
+def leave_the_weights_undrawn():
+    """Those of a large model take minutes, and no value reaches the device."""
+    checkpoints.fill = lambda *_: None
+
+
+def pretrain(flags, rank, world_size):
+    log_to_console()
+    settings, device = read_settings(flags.split(), world_size), torch.device("cuda", rank % 8)
+    settle_on(device, settings.parallel)
+    set_compilation(settings.model.compile)
+    dist.init_process_group("fake", store=STORE, rank=rank, world_size=world_size)
+    new_handle = groups_module.new_handle
+    groups_module.new_handle = lambda ranks, backend, *rest: (
+        None if backend == "gloo" else new_handle(ranks, backend, *rest)
+    )
+    groups = groups_module.make_groups(settings.layout, device, "nccl")
+    leave_the_weights_undrawn()
+    supervisor = Supervisor(owns_process=False)
+    groups = dataclasses.replace(groups, host=Group())
+    pretrain_gpt.pretrain(settings, groups, supervisor, Stopper(settings, supervisor))
+    return settings

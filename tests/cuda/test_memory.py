@@ -1,0 +1,82 @@
+"""The planner, and document masks, against the caching allocator's own figures."""
+
+import pytest
+import torch
+
+from megatron_lite.training.room import workload_of
+from tests.cuda import lone_rank
+from tests.cuda.helpers import (
+    CONTEXT,
+    EAGER,
+    FULL,
+    GPT_124M,
+    LLAMA_8B,
+    MASKED,
+    MOCK,
+    NO_DROPOUT,
+    PIPELINE,
+    SHARDED,
+    TENSOR,
+    at_each_step,
+    on_the_gpu,
+    train,
+)
+from tests.ranks import Job
+
+GPT_700M = f"""{MOCK} --num-layers 24 --hidden-size 1536 --num-attention-heads 16 --seq-length 2048
+    --vocab-size 50256 --micro-batch-size 4 --fp16 --loss-scale 1024"""
+LLAMA_70B = f"""{LLAMA_8B} --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672
+    --num-attention-heads 64 {TENSOR} 8 --sequence-parallel {SHARDED} --global-batch-size 16"""
+INTERLEAVED = "--num-layers-per-virtual-pipeline-stage"
+LAYOUTS = {  # flags, rank, world size
+    "124M": (f"{GPT_124M} {NO_DROPOUT}", 0, 1),
+    "124M, fp32, eager": (f"{GPT_124M.replace('--bf16', '')} {EAGER}", 0, 1),
+    "700M, data 8": (f"{GPT_700M} {SHARDED} --global-batch-size 64", 3, 8),
+    "700M, tensor 2, eager": (f"{GPT_700M} {TENSOR} 2 {EAGER} {MASKED}", 1, 2),
+    "8B, recomputed, eager": (f"{LLAMA_8B} {SHARDED} {FULL} {EAGER}", 0, 64),
+    "8B, recomputed, masked": (f"{LLAMA_8B} {SHARDED} {FULL} {MASKED}", 0, 64),
+    "8B, last stage": (f"{LLAMA_8B} {SHARDED} {PIPELINE} 4 --global-batch-size 16 {MASKED}", 7, 8),
+    "8B, context 4, eager": (
+        f"{LLAMA_8B} {SHARDED} {CONTEXT} 4 {TENSOR} 2 --sequence-parallel --seq-length 32768 "
+        f"--grad-reduce-in-bf16 {EAGER}", 5, 16,
+    ),
+    "70B, first stage": (f"{LLAMA_70B} {PIPELINE} 4", 0, 64),
+    "70B, interleaved": (f"{LLAMA_70B} {PIPELINE} 4 {INTERLEAVED} 5", 24, 64),
+    "70B, last stage, eager": (f"{LLAMA_70B} {PIPELINE} 4 {EAGER}", 63, 64),
+}  # fmt: skip
+
+
+def _plan_and_peak(flags, rank, world_size):
+    settings = lone_rank.pretrain(flags, rank, world_size)
+    stage = rank * settings.layout.pipeline // world_size
+    plan = workload_of(settings, torch.device("cuda")).memory(stage)
+    return plan, torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_plan_is_at_most_5_percent_above_the_peak_and_never_under_it(name):
+    plan, peak = on_the_gpu(Job(1, _plan_and_peak, *LAYOUTS[name]).wait(900)).results[0]
+    print(f"{name}: plan {plan.total / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB; {plan}")
+    assert peak <= plan.total <= 1.05 * peak
+
+
+def _count_allocations():
+    lone_rank.leave_the_weights_undrawn()
+    return at_each_step(lambda: torch.cuda.memory_stats()["allocated_bytes.all.allocated"])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{LLAMA_8B} --num-layers 4",
+        f"{LLAMA_8B} --num-layers 4 {EAGER}",
+        f"{GPT_124M} {EAGER}",  # with dropout, and several samples to pack
+        f"{GPT_124M.replace('--bf16', '')} {NO_DROPOUT} {EAGER}",
+    ],
+    ids=["8B", "8B, eager", "124M, dropout, eager", "124M, fp32, eager"],
+)
+def test_document_masks_allocate_at_most_a_fifth_more(flags):
+    runs = (train(f"{flags} {more}", before=_count_allocations) for more in ("", MASKED))
+    plain, masked = (run.results[0][-1] - run.results[0][-2] for run in runs)
+    print(f"with masks {masked / 1e9:.1f} GB a step, without {plain / 1e9:.1f}")
+    assert 0 < masked <= 1.2 * plain
