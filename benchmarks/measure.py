@@ -52,7 +52,8 @@ class Measurement:
 
 def ours(row: Row, precision: str, flags: str = "", data_ranks: int = 1) -> list[str]:
     words = ["pretrain_gpt", *row.flags(data_ranks), *flags.split()]
-    return [*words, *["--bf16"] * (precision == "bf16"), "--train-iters"]
+    half = {"fp32": "", "bf16": "--bf16", "fp16": "--fp16 --loss-scale 1024"}[precision]
+    return [*words, *half.split(), "--train-iters"]
 
 
 def peer(row: Row, precision: str) -> list[str]:

@@ -26,7 +26,7 @@ def build(row: Row) -> torch.nn.Module:
             num_attention_heads=row.heads,
             num_key_value_heads=row.query_groups,
             max_position_embeddings=row.sequence,
-            tie_word_embeddings=True,
+            tie_word_embeddings=row.tied,
             use_cache=False,
         )
         return transformers.LlamaForCausalLM(llama)
@@ -59,17 +59,21 @@ def main() -> None:
         torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     compiled = torch.compile(model)
+    half = torch.float16 if precision == "fp16" else torch.bfloat16
+    scaler = torch.amp.GradScaler(device.type, 1024.0, enabled=precision == "fp16")
     for step in range(1, steps + 1):
         start = time.perf_counter()
         for m in range(row.microbatches):
             tokens = torch.randint(row.vocabulary, (row.micro_batch, row.sequence), device=device)
             holds_back = is_spread and m < row.microbatches - 1
             with model.no_sync() if holds_back else contextlib.nullcontext():
-                with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+                with torch.autocast(device.type, half, enabled=precision != "fp32"):
                     loss = compiled(input_ids=tokens, labels=tokens).loss
-                (loss / row.microbatches).backward()
+                scaler.scale(loss / row.microbatches).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         value, elapsed = loss.item(), 1000 * (time.perf_counter() - start)
         if os.environ.get("RANK", "0") == "0":

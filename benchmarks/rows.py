@@ -15,6 +15,9 @@ class Row:
     vocabulary: int = 50_304
     query_groups: int = 0  # given for a Llama, with `ffn`
     ffn: int = 0
+    tied: bool = True
+    documents: bool = False  # we mask them; the peer is spared that
+    gpu_precision: str = "bf16"
 
     @property
     def tokens(self) -> int:
@@ -35,16 +38,26 @@ class Row:
                 --group-query-attention --num-query-groups {self.query_groups} --swiglu
                 --ffn-hidden-size {self.ffn} --normalization RMSNorm --disable-bias-linear
                 --position-embedding-type rope"""
-        return flags.split()
+        flags += " --untie-embeddings-and-output-weights" * (not self.tied)
+        return (flags + " --reset-attention-mask" * self.documents).split()
 
 
 GPT2 = Row(12, 768, 12, sequence=1024, micro_batch=2, microbatches=1)
+LLAMA_8B = Row(
+    4, 4096, 32, 8192, 1, 1, vocabulary=128_256, query_groups=8, ffn=14_336, tied=False,
+    documents=True,
+)  # fmt: skip
 ROWS = {
     "small": Row(4, 256, 4, sequence=256, micro_batch=8, microbatches=2),
     "124m": GPT2,
     "124m-dropout": replace(GPT2, dropout=0.1),
     "llama-135m": Row(30, 576, 9, 1024, 2, 1, vocabulary=49_152, query_groups=3, ffn=1536),
     "scaling": Row(8, 512, 8, sequence=256, micro_batch=2, microbatches=8, vocabulary=384),
-    "gpu-124m": replace(GPT2, micro_batch=32, microbatches=4),
-    "gpu-700m": Row(24, 1536, 16, sequence=2048, micro_batch=4, microbatches=8, dropout=0.1),
+    # GPT-2's batch and that of examples/pretrain_gpt_700m.sh, as one of eight ranks sees them.
+    "gpu-124m": replace(GPT2, micro_batch=16, microbatches=4),
+    "gpu-700m": Row(24, 1536, 16, 2048, 4, 16, dropout=0.1, gpu_precision="fp16"),
+    "gpu-llama-8b": replace(LLAMA_8B, microbatches=4),
+    # With one microbatch, the optimizer's passes weigh the most.
+    "gpu-124m-one-microbatch": replace(GPT2, micro_batch=16),
+    "gpu-llama-8b-one-microbatch": LLAMA_8B,
 }

@@ -1,6 +1,6 @@
 """Tokens per second of `pretrain_gpt.py` beside compiled transformers, on the same work.
 
-python -m benchmarks.speed [ROW ...] [--precision bf16|fp32] [--steps N] [--chart FILE.png]
+python -m benchmarks.speed [ROW ...] [--precision bf16|fp16|fp32] [--steps N] [--chart FILE.png]
 """
 
 import argparse
@@ -12,13 +12,14 @@ import torch
 
 from benchmarks.measure import OUR_ALLOCATOR, Command, Measurement, ours, peer, race
 from benchmarks.rows import ROWS, Row
+from megatron_lite.config.inference import DTYPES
 from megatron_lite.config.model import Architecture
 from megatron_lite.kernels.matmul import widened
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CPU_ROWS = ["small", "124m", "124m-dropout", "llama-135m", "scaling"]
-GPU_ROWS = ["gpu-124m", "gpu-700m"]
+GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b"]
 
 
 def flops_of_step(row: Row) -> int:
@@ -37,7 +38,7 @@ def flops_of_step(row: Row) -> int:
 
 def compare(name: str, precision: str, steps: int) -> dict[str, float]:
     """Prints one row's table, and returns how many times as quick we are as each contender."""
-    row, dtype = ROWS[name], torch.bfloat16 if precision == "bf16" else torch.float32
+    row, dtype = ROWS[name], getattr(torch, DTYPES[precision])
     commands = {
         "megatron_lite": Command(ours(row, precision)),
         "transformers": Command(peer(row, precision)),
@@ -122,7 +123,7 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
-    parser.add_argument("--precision", choices=["bf16", "fp32"])
+    parser.add_argument("--precision", choices=DTYPES)
     parser.add_argument("--steps", type=int, default=5, help="timed ones, after two that are not")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
@@ -135,7 +136,8 @@ def main() -> None:
     names = args.rows or (CPU_ROWS if DEVICE.type == "cpu" else GPU_ROWS)
     for name in names:
         if name != "scaling":
-            results[name] = compare(name, precision, args.steps)
+            its_own = ROWS[name].gpu_precision if DEVICE.type == "cuda" else precision
+            results[name] = compare(name, args.precision or its_own, args.steps)
     if args.chart and results:
         draw(results, args.chart)
     if "scaling" in names:
