@@ -1,0 +1,13 @@
+import re
+
+from tests.launch.commands import PYTHON, begin, finish
+from tests.ranks import ROOT
+
+
+def test_every_row_runs_and_the_report_says_that_it_is_a_rehearsal(tmp_path):
+    path = tmp_path / "report.txt"
+    run = finish(begin(f"{PYTHON} -m tests.gpu_check --report {path}", cwd=ROOT), timeout=3600)
+    report = path.read_text()
+    assert run.codes == [0], report
+    assert "no value was compared" in report and "NCCL 2." in report and "tokens/s" in report
+    assert len(re.findall(r" ran +\d+ s$", report, re.MULTILINE)) >= 25 and "passed" not in report

@@ -1,0 +1,72 @@
+"""python -m tests.gpu_check.kernels KIND DEVICE: its cases, eager and compiled, against the twin.
+
+Each kind has a process of its own, since a fault on a GPU spoils all that follows it.
+"""
+
+import sys
+import traceback
+from functools import partial
+
+import torch
+
+from megatron_lite.kernels import attention, compiler, linear
+from tests.kernels import twins
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+_attend = compiler.compiled(attention.attend)
+
+
+def _attention(dtype, groups, masked, head_size):
+    twins.check_attention(dtype, groups, masked, shape=(300, 3, 4, head_size), attend=_attend)
+
+
+def _linear(dtype, kernel, stale):
+    twins.check_linear(dtype, compiler.compiled(kernel), stale, shape=(128, 2, 64))
+
+
+KINDS = {
+    "attention": [
+        partial(_attention, BF16, 4, False, 64),
+        partial(_attention, BF16, 2, True, 128),
+        partial(_attention, FP16, 1, True, 20),
+        partial(_attention, FP32, 2, False, 64),
+        partial(_attention, FP32, 4, True, 20),
+    ],
+    "attention dropout": [
+        partial(twins.check_drawn_dropout, dtype, masked)
+        for dtype in (BF16, FP16, FP32)
+        for masked in (False, True)
+    ],
+    "loss": [partial(twins.check_loss, dtype, (1100, 8, 16), 1000) for dtype in (BF16, FP16, FP32)],
+    "linear layers": [
+        partial(_linear, BF16, linear.column_linear, True),
+        partial(_linear, FP16, linear.column_linear, False),
+        partial(_linear, BF16, linear.row_linear, False),
+        partial(_linear, FP32, linear.row_linear, True),
+    ],
+    "embedding, gains and Adam": [
+        partial(check, dtype)
+        for check in (twins.check_embedding, twins.check_accumulator, twins.check_adam)
+        for dtype in (BF16, FP32)
+    ],
+}
+
+
+def main(kind, device):
+    torch.set_default_device(device)
+    failures = []
+    for is_compiled in (False, True):
+        for case in KINDS[kind]:
+            torch.manual_seed(0)
+            compiler.set_compilation(is_compiled)
+            try:
+                case()
+                assert compiler.is_enabled() == is_compiled, "the compiler failed"
+            except Exception:
+                name = f"{case.func.__name__}{case.args}, {is_compiled=}"
+                failures.append(f"{name}\n{traceback.format_exc(-2)[-600:]}")
+    return "\n".join(failures) or None
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
