@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import log, log_to_console
+from megatron_lite.runtime.stopping import Stopper
+from megatron_lite.settings import Settings, read_settings
 from megatron_lite.training.preview import preview
 from megatron_lite.training.result import Result
-from megatron_lite.training.settings import Settings, read_settings
-from megatron_lite.training.stopping import Stopper
 
 if TYPE_CHECKING:
     from megatron_lite.parallel.groups import Groups
@@ -27,10 +27,11 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> Re
             return Result()
         stopper = Stopper(settings, supervisor)
         # From here on we import torch, which `--help` and a wrong flag should not wait for.
-        from megatron_lite.training import process, room
+        from megatron_lite.runtime import process
+        from megatron_lite.training import memory
 
         groups = process.connect(settings, supervisor)
-        with room.advising_on_memory(settings, groups):
+        with memory.advising_on_memory(settings, groups):
             result = pretrain(settings, groups, supervisor, stopper)
         process.disconnect(groups, supervisor)
         return result
@@ -39,15 +40,16 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> Re
 def pretrain(
     settings: Settings, groups: "Groups", supervisor: Supervisor, stopper: Stopper
 ) -> Result:
+    from megatron_lite.monitor.profiling import Profiler
     from megatron_lite.pipeline.executor import forward_backward, warm_up
-    from megatron_lite.training import allocator, process, room, summary
+    from megatron_lite.runtime import allocator, process
+    from megatron_lite.training import memory, summary
     from megatron_lite.training.batches import Batches
     from megatron_lite.training.build import build_model
     from megatron_lite.training.checkpoints import Checkpoints
     from megatron_lite.training.data import open_data
     from megatron_lite.training.evaluation import Evaluator
     from megatron_lite.training.guards import Guards
-    from megatron_lite.training.profiling import Profiler
     from megatron_lite.training.report import Reporter
 
     config = settings.training
@@ -58,7 +60,7 @@ def pretrain(
         datasets = open_data(settings, progress, checkpoints.resumed)
         process.require_same_data(datasets, groups)
         summary.announce(settings, groups, datasets, progress, checkpoints.describe_start())
-        room.require_room(settings, groups, supervisor.job)
+        memory.require_memory(settings, groups, supervisor.job)
         model, optimizer = build_model(settings, groups)
         checkpoints.load(model, optimizer)
         samples = datasets.train  # None under --skip-train

@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.measure import OUR_ALLOCATOR, Command, Measurement, ours, peer, race
 from benchmarks.rows import ROWS, Row
-from megatron_lite.config.inference import DTYPES
-from megatron_lite.config.model import Architecture
+from megatron_lite.flags.inference import DTYPES
+from megatron_lite.flags.model import Architecture
 from megatron_lite.kernels.matmul import widened
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
 

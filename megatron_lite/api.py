@@ -11,25 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.arguments.parser import section_from_keywords
-from megatron_lite.config.data import DEFAULT_SPLIT, SPLITS, DataConfig
-from megatron_lite.config.model import require_divisible
-from megatron_lite.config.optimizer import AdamConfig, ScheduleConfig
-from megatron_lite.config.parallel import ParallelConfig
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.data.datasets import open_datasets
+from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig
+from megatron_lite.flags.model import require_divisible
+from megatron_lite.flags.optimizer import AdamConfig, ScheduleConfig
+from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.parser import section_from_keywords
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError
 from megatron_lite.model import layers
-from megatron_lite.optim.adam import STATES, DistributedAdam
+from megatron_lite.optim.optimizer import STATES, DistributedAdam
 from megatron_lite.optim.schedule import Schedule
-from megatron_lite.parallel.data import DataParallel
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import draw_now, spec_of
 from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.runtime import allocator, process
+from megatron_lite.state.parameters import draw_now, spec_of
+from megatron_lite.state.store import DataParallel
 from megatron_lite.tokenizer import build_tokenizer
 from megatron_lite.torch_internals import assert_on_device, is_in_backward
-from megatron_lite.training import allocator, process
 
 __all__ = [
     "ColumnParallelLinear",

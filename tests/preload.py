@@ -2,9 +2,9 @@
 
 import torch._dynamo  # noqa: F401
 
+import megatron_lite.monitor.events
+import megatron_lite.runtime.process
 import megatron_lite.training.checkpoints
 import megatron_lite.training.evaluation
-import megatron_lite.training.events
-import megatron_lite.training.process
 import megatron_lite.training.summary  # noqa: F401
 import pretrain_gpt  # noqa: F401

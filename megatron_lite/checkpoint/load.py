@@ -13,7 +13,7 @@ from megatron_lite.checkpoint.manifest import Checkpoint, Damaged, key_of
 from megatron_lite.layout.shards import Box
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.comm import Group
-from megatron_lite.parallel.parameters import Piece
+from megatron_lite.state.parameters import Piece
 
 
 def newest_whole(folder: RunFolder, candidates: Sequence[int], host: Group) -> Checkpoint:

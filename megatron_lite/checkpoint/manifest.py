@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config.model import Architecture
+from megatron_lite.flags.model import Architecture
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer, restore_tokenizer
 

@@ -17,12 +17,12 @@ from torch import Tensor
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.header import safetensors_header
 from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, key_of
-from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.files import write_durably
+from megatron_lite.flags.checkpoint import CheckpointConfig
 from megatron_lite.layout.shards import Box
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.comm import Group
-from megatron_lite.parallel.parameters import Piece
+from megatron_lite.state.parameters import Piece
 
 
 @dataclass(frozen=True)

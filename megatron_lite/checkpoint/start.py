@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
-from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.config.run import TrainingConfig
+from megatron_lite.flags.checkpoint import CheckpointConfig
+from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.messages import UserError, log
 
 PLAIN_RESUME = {"load": ".", "ckpt_step": None, "finetune": False}

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from megatron_lite.arguments.parser import parse
 from megatron_lite.cli.command import command
-from megatron_lite.config.flag import build
-from megatron_lite.config.inference import ExportConfig
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.inference import ExportConfig
+from megatron_lite.flags.parser import parse
 
 
 @command

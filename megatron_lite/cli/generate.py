@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from megatron_lite.arguments.parser import parse
 from megatron_lite.cli.command import command
-from megatron_lite.config.flag import build
-from megatron_lite.config.inference import GenerationConfig, SourceConfig
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.inference import GenerationConfig, SourceConfig
+from megatron_lite.flags.parser import parse
 from megatron_lite.messages import UserError
 
 

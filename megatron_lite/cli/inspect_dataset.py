@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from megatron_lite.arguments.parser import foreign_flags, parse
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.cli.command import command
-from megatron_lite.config.data import DEFAULT_SPLIT, SPLITS, split_bounds
-from megatron_lite.config.flag import build, flag, flags_of
-from megatron_lite.config.tokenizer import NO_EFFECT, REFUSED, TokenizerConfig
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.paths import parse_blend
 from megatron_lite.data.plan import cut
 from megatron_lite.data.replay import positions_of, reopen
 from megatron_lite.data.sources import FlatSource, Source, check_tokens
+from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, split_bounds
+from megatron_lite.flags.flag import build, flag, flags_of
+from megatron_lite.flags.parser import foreign_flags, parse
+from megatron_lite.flags.tokenizer import NO_EFFECT, REFUSED, TokenizerConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer, restore_tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from megatron_lite.arguments.parser import foreign_flags, parse
 from megatron_lite.cli.command import command
-from megatron_lite.config.flag import build
-from megatron_lite.config.preprocess import REFUSED_IN_MERGE, MergeConfig
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.parser import foreign_flags, parse
+from megatron_lite.flags.preprocess import REFUSED_IN_MERGE, MergeConfig
 
 
 @command

@@ -7,14 +7,14 @@ are passed over, and it needs no data, tokenizer or GPU.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
-from megatron_lite.arguments.parser import parse
-from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.cli.command import command
-from megatron_lite.config.flag import REQUIRED, build, flag, flags_of
-from megatron_lite.config.parallel import ParallelConfig
+from megatron_lite.flags.flag import REQUIRED, build, flag, flags_of
+from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.parser import parse
+from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
-from megatron_lite.training.settings import settings_from
+from megatron_lite.settings import settings_from
 
 MOST_GPUS = 2**20
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
     import torch
 
     from megatron_lite.planning.search import search, table, timeline
-    from megatron_lite.training.room import workload_of
+    from megatron_lite.training.memory import workload_of
     from megatron_lite.training.summary import describe_run
 
     log.info("%s", describe_run(settings)[0])

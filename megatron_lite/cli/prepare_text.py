@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from megatron_lite.arguments.parser import parse
 from megatron_lite.cli.command import command
-from megatron_lite.config.flag import REQUIRED, build, flag
-from megatron_lite.config.preprocess import check_encoding
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.data.sources import FLAT_DTYPE
 from megatron_lite.files import publish, write_durably
+from megatron_lite.flags.flag import REQUIRED, build, flag
+from megatron_lite.flags.parser import parse
+from megatron_lite.flags.preprocess import check_encoding
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.preprocess.records import bad_bytes
 from megatron_lite.preprocess.streams import UNDECODED, Stream, unpacked

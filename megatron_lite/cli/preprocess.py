@@ -6,12 +6,12 @@ A job that is run again after being stopped keeps the input files that it had fi
 
 from collections.abc import Sequence
 
-from megatron_lite.arguments.parser import foreign_flags, parse
 from megatron_lite.cli.command import command
-from megatron_lite.config import preprocess, tokenizer
-from megatron_lite.config.flag import build
-from megatron_lite.config.preprocess import CorpusConfig, JobConfig
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.flags import preprocess, tokenizer
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.parser import foreign_flags, parse
+from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
+from megatron_lite.flags.tokenizer import TokenizerConfig
 
 
 @command

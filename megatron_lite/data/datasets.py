@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megatron_lite.config.data import DataConfig
 from megatron_lite.data.cache import digest_of
 from megatron_lite.data.paths import Selection, select, split_of
 from megatron_lite.data.plan import Plan, Share, carry_on, difference, follow, share_of, weigh
 from megatron_lite.data.samples import Samples
 from megatron_lite.data.sources import open_source
+from megatron_lite.flags.data import DataConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
 
@@ -155,16 +155,16 @@ def _describe(split: Samples) -> list[str]:
         (share.used + taken) * plan.seq_length / share.tokens
         for taken, share in zip(split.taken(len(split)), shares, strict=True)
     ]
-    facts = [
+    lines = [
         f"{share.name}, {share.tokens:,} tokens, {passes:,.{2 if passes >= 0.1 else 4}f} epochs"
         for share, passes in zip(shares, epochs, strict=True)
     ]
     phase = f", in the phase after iteration {plan.iteration}" if plan.iteration else ""
     head = f"{split.name}{phase}: {len(split) - plan.begins:,} samples from"
     if len(shares) == 1:
-        return [f"{head} {facts[0]}"]
+        return [f"{head} {lines[0]}"]
     head += f" {len(shares):,} sources, {sum(share.tokens for share in shares):,} tokens"
     if len(shares) > _SOURCES_SHOWN:
         head += f"; the {_SOURCES_SHOWN} with the most epochs are"
     shown = sorted(sorted(range(len(shares)), key=lambda n: -epochs[n])[:_SOURCES_SHOWN])
-    return [head, *(f"  {shares[n].weight:7.2%} {facts[n]}" for n in shown)]
+    return [head, *(f"  {shares[n].weight:7.2%} {lines[n]}" for n in shown)]

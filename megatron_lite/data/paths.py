@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatron_lite.config.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
 from megatron_lite.files import read_text
+from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
 from megatron_lite.messages import UserError, log
 
 

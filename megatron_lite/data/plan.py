@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from megatron_lite.config.data import SPLITS
 from megatron_lite.data.paths import Selection
 from megatron_lite.data.sources import Source
+from megatron_lite.flags.data import SPLITS
 from megatron_lite.messages import UserError
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from megatron_lite.config.flag import spell
-from megatron_lite.config.model import Architecture
+from megatron_lite.flags.flag import spell
+from megatron_lite.flags.model import Architecture
 from megatron_lite.hf.families import FAMILIES, GPT2, LLAMA, QWEN2, QWEN3, Family
 from megatron_lite.messages import UserError
 

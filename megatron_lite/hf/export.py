@@ -17,8 +17,8 @@ import torch
 from megatron_lite.checkpoint.header import safetensors_header
 from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.config.inference import DTYPES
 from megatron_lite.files import publish, write_durably
+from megatron_lite.flags.inference import DTYPES
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.hf.families import GPT2, QWEN2, Family
 from megatron_lite.hf.tokenizer_files import tokenizer_files

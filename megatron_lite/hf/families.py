@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_lite.config.model import Architecture
+from megatron_lite.flags.model import Architecture
 
 
 @dataclass(frozen=True, kw_only=True)

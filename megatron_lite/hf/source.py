@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config.flag import flags_of, spell
-from megatron_lite.config.model import Architecture
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.flags.flag import flags_of, spell
+from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.configuration import from_config
 from megatron_lite.hf.families import GPT2, Family
 from megatron_lite.messages import UserError

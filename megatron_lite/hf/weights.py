@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError
-from megatron_lite.parallel.parameters import spec_of
+from megatron_lite.state.parameters import spec_of
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 

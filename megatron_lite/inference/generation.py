@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron_lite.config.inference import GenerationConfig
+from megatron_lite.flags.inference import GenerationConfig
 from megatron_lite.messages import UserError
 from megatron_lite.model.block import Surroundings
 from megatron_lite.model.gpt import GPTModel

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from tqdm import trange
 
-from megatron_lite.config.inference import ScoringConfig
-from megatron_lite.config.run import TrainingConfig
 from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
 from megatron_lite.files import read_text
+from megatron_lite.flags.inference import ScoringConfig
+from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError
 from megatron_lite.pipeline.executor import forward_only

@@ -8,16 +8,16 @@ import torch
 
 from megatron_lite.checkpoint.load import open_checkpoint, whole_tensor
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.config.flag import build
-from megatron_lite.config.inference import DTYPES, SourceConfig
-from megatron_lite.config.model import Architecture, ModelOptions
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.inference import DTYPES, SourceConfig
+from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.source import HubModel
 from megatron_lite.hf.weights import HubWeights
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import fill, weights_of
+from megatron_lite.state.parameters import fill, weights_of
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 
 

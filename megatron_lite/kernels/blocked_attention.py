@@ -18,7 +18,7 @@ from megatron_lite.kernels.dropout import fold, threshold_of
 from megatron_lite.kernels.matmul import product, widened
 
 CPU_TILE, GPU_TILE = (128, 2**21), (1024, 2**26)  # positions in a block, and scores in all
-FIRST, LAST, KEY, THRESHOLD = range(4)  # a query's facts: the keys it sees, and how to drop them
+FIRST, LAST, KEY, THRESHOLD = range(4)  # a query's rules: the keys it sees, and how to drop them
 
 
 def blocked_attention(
@@ -29,9 +29,9 @@ def blocked_attention(
     last = torch.arange(s, dtype=torch.int32, device=q.device).expand(b, heads, s)
     first = torch.zeros_like(last) if starts is None else starts.unsqueeze(1).expand(b, heads, s)
     dropout = [] if row_keys is None else [row_keys, torch.full_like(last, threshold_of(rate))]
-    facts = torch.stack([first, last, *dropout]).flatten(1, 2)
+    rules = torch.stack([first, last, *dropout]).flatten(1, 2)
     q, k, v = (x.flatten(0, 1).contiguous() for x in (q * d**-0.5, k, v))
-    return _attention(q, k, v, facts, 1 - rate)[0].view(s, b, heads, d)
+    return _attention(q, k, v, rules, 1 - rate)[0].view(s, b, heads, d)
 
 
 def _tiles(q: Tensor, backward: bool) -> Iterator[tuple[slice, slice, slice]]:
@@ -47,21 +47,21 @@ def _tiles(q: Tensor, backward: bool) -> Iterator[tuple[slice, slice, slice]]:
             yield slice(head, head + step), block, met
 
 
-def _masked(scores: Tensor, keys: Tensor, facts: list[Tensor]) -> Tensor:
-    return torch.where((keys >= facts[FIRST]) & (keys <= facts[LAST]), scores.float(), -torch.inf)
+def _masked(scores: Tensor, keys: Tensor, rules: list[Tensor]) -> Tensor:
+    return torch.where((keys >= rules[FIRST]) & (keys <= rules[LAST]), scores.float(), -torch.inf)
 
 
-def _dropped(weights: Tensor, keys: Tensor, facts: list[Tensor]) -> Tensor:
-    if len(facts) <= KEY:
+def _dropped(weights: Tensor, keys: Tensor, rules: list[Tensor]) -> Tensor:
+    if len(rules) <= KEY:
         return weights
-    return torch.where(fold(facts[KEY], keys) >= facts[THRESHOLD], weights, 0)
+    return torch.where(fold(rules[KEY], keys) >= rules[THRESHOLD], weights, 0)
 
 
 @kernel
-def _weights(scores: Tensor, *facts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _weights(scores: Tensor, *rules: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """[heads, queries, keys] -> the weights before their division, their total, the top score."""
     keys = torch.arange(scores.shape[2], dtype=torch.int32, device=scores.device)
-    columns = [fact.unsqueeze(2) for fact in facts]
+    columns = [rule.unsqueeze(2) for rule in rules]
     masked = _masked(scores, keys, columns)
     top = masked.amax(2)
     weights = exp_(masked - top.unsqueeze(2))
@@ -70,10 +70,10 @@ def _weights(scores: Tensor, *facts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @kernel
 def _weights_and_gradient(
-    scores: Tensor, grad_weights: Tensor, log_sum: Tensor, grad_sum: Tensor, *facts: Tensor
+    scores: Tensor, grad_weights: Tensor, log_sum: Tensor, grad_sum: Tensor, *rules: Tensor
 ) -> tuple[Tensor, Tensor]:
     """[heads, keys, queries]. The first query has the first key's position."""
-    rows = [fact.unsqueeze(1) for fact in facts]
+    rows = [rule.unsqueeze(1) for rule in rules]
     keys = rows[LAST][..., : scores.shape[1]].mT
     weights = exp_(_masked(scores, keys, rows) - log_sum.unsqueeze(1))
     dropped = _dropped(weights, keys, rows)
@@ -94,13 +94,13 @@ def _cut(tensors: list[Tensor], heads: slice, positions: slice) -> list[Tensor]:
 
 @torch.library.custom_op("megatron_lite::attention", mutates_args=())
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, facts: Tensor, kept: float
+    q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float
 ) -> tuple[Tensor, Tensor]:
     output, log_sum = _empty_results(q)
     q, k, v = widened(q), widened(k), widened(v)
     for heads, queries, keys in _tiles(q, backward=False):
         scores = q[heads, queries] @ k[heads, keys].mT
-        weights, total, top = _weights(scores, *_cut([*facts], heads, queries))
+        weights, total, top = _weights(scores, *_cut([*rules], heads, queries))
         log_sum[heads, queries] = top + total.log()
         # In fp32, since fp16 could overflow before the division.
         mixed = product(weights, v[heads, keys]).div_(kept * total.unsqueeze(2))
@@ -114,7 +114,7 @@ def _attention_backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    facts: Tensor,
+    rules: Tensor,
     output: Tensor,
     log_sum: Tensor,
     kept: float,
@@ -124,7 +124,7 @@ def _attention_backward(
     grad_sum, grad = _gradient_by_head(grad, output, log_sum.new_full((), kept))
     grad, q, k, v = (widened(x) for x in (grad, q, k, v))
     for heads, keys, queries in _tiles(q, backward=True):
-        its_q, its_grad, *rest = _cut([q, grad, log_sum, grad_sum, *facts], heads, queries)
+        its_q, its_grad, *rest = _cut([q, grad, log_sum, grad_sum, *rules], heads, queries)
         its_k, its_v = _cut([k, v], heads, keys)
         weights, grad_scores = _weights_and_gradient(its_k @ its_q.mT, its_v @ its_grad.mT, *rest)
         grad_k[heads, keys], grad_v[heads, keys] = grad_scores @ its_q, weights @ its_grad

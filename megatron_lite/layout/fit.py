@@ -1,7 +1,7 @@
 """Refusing sizes that a layout cannot split."""
 
-from megatron_lite.config.model import Architecture, require_divisible
-from megatron_lite.config.parallel import ParallelConfig
+from megatron_lite.flags.model import Architecture, require_divisible
+from megatron_lite.flags.parallel import ParallelConfig
 
 
 def check_fit(model: Architecture, parallel: ParallelConfig, seq_length: int) -> None:

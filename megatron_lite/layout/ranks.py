@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.config.parallel import ParallelConfig
+from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.messages import UserError
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
-from megatron_lite.config.model import require_divisible
-from megatron_lite.config.parallel import ParallelConfig
+from megatron_lite.flags.model import require_divisible
+from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.messages import UserError
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.config.model import Architecture, ModelOptions
+from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.attention import Mask, attend
 from megatron_lite.kernels.compiler import cheap, compiled, saved_sum
 from megatron_lite.kernels.dropout import dropout, fold

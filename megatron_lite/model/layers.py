@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.config.model import Architecture
+from megatron_lite.flags.model import Architecture
 from megatron_lite.kernels.linear import VocabParallelLookup, column_linear, row_linear
 from megatron_lite.kernels.loss import output_loss
 from megatron_lite.layout import shards
-from megatron_lite.parallel.parameters import sharded_parameter
 from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.state.parameters import sharded_parameter
 
 
 class ColumnParallelLinear(nn.Module):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from megatron_lite.config.model import Architecture
+from megatron_lite.flags.model import Architecture
 
 LLAMA3_LOW, LLAMA3_HIGH, LLAMA3_CONTEXT = 1.0, 4.0, 8192
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from megatron_lite.config.optimizer import ScheduleConfig
+from megatron_lite.flags.optimizer import ScheduleConfig
 from megatron_lite.messages import UserError
 
 # The share of the way from the floor to the peak, at a share `x` of the decay.

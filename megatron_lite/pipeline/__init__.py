@@ -1,1 +1,1 @@
-"""Running a schedule."""
+"""Schedules, as pure lists, and the executor that runs them."""

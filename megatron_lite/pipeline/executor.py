@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_lite.layout.schedule import Exchange, Pass, schedule
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.parallel.comm import Work
-from megatron_lite.parallel.data import DataParallel
+from megatron_lite.pipeline.schedule import Exchange, Pass, schedule
+from megatron_lite.state.store import DataParallel
 
 
 def forward_backward(model: GPTModel, data: DataParallel, batch: Sequence[Microbatch]) -> Tensor:

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from megatron_lite.config.model import Architecture
+from megatron_lite.flags.model import Architecture
 from megatron_lite.kernels.matmul import widened
 
 # The makers' dense half-precision TFLOP/s, by the first of these that a GPU's name contains.

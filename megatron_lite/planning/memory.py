@@ -12,23 +12,23 @@ from typing import Any
 
 import torch
 
-from megatron_lite.config.model import Architecture, ModelOptions
-from megatron_lite.config.optimizer import PrecisionConfig
-from megatron_lite.config.parallel import ParallelConfig
-from megatron_lite.config.run import TrainingConfig
+from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.flags.optimizer import PrecisionConfig
+from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
 from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
-from megatron_lite.layout.schedule import Pass, schedule
 from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.model.block import Block
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.parallel.comm import Group
-from megatron_lite.parallel.data import REDUCTIONS_IN_FLIGHT, bucket_size
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import spec_of
+from megatron_lite.pipeline.schedule import Pass, schedule
 from megatron_lite.planning.trace import BlockCost, block_cost
+from megatron_lite.state.parameters import spec_of
+from megatron_lite.state.store import REDUCTIONS_IN_FLIGHT, bucket_size
 from megatron_lite.torch_internals import tensors_without_memory
 
 GPU_LIBRARY_BYTES = 2**27  # cuBLAS's workspaces, and the compiler's trials of its kernels

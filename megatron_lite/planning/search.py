@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from megatron_lite.config.flag import flags_of, spell
-from megatron_lite.config.parallel import ParallelConfig
+from megatron_lite.flags.flag import flags_of, spell
+from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.layout.ranks import Layout
-from megatron_lite.layout.schedule import BACKWARD_TIME, FORWARD_TIME, pass_times
 from megatron_lite.messages import UserError
+from megatron_lite.pipeline.schedule import BACKWARD_TIME, FORWARD_TIME, pass_times
 from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.planning.memory import Workload
 from megatron_lite.planning.traffic import bubble, traffic

@@ -1,6 +1,6 @@
 """What a layout costs besides the model's own arithmetic: idle time and bytes sent."""
 
-from megatron_lite.layout.schedule import BACKWARD_TIME, FORWARD_TIME, pass_times
+from megatron_lite.pipeline.schedule import BACKWARD_TIME, FORWARD_TIME, pass_times
 from megatron_lite.planning.memory import Workload
 
 

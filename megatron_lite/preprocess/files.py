@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from megatron_lite.config.preprocess import CorpusConfig
+from megatron_lite.flags.preprocess import CorpusConfig
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.preprocess.json_records import JsonRecords
 from megatron_lite.preprocess.records import bad_bytes, keys_found, too_long

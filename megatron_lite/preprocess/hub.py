@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config.preprocess import CorpusConfig
+from megatron_lite.flags.preprocess import CorpusConfig
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer.sources import import_extra
 

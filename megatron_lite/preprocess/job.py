@@ -8,9 +8,9 @@ from contextlib import closing
 
 from tqdm import tqdm
 
-from megatron_lite.config.preprocess import CorpusConfig, JobConfig
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.data.indexed import token_dtype
+from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, explain, log
 from megatron_lite.preprocess.output import refuse_overwriting, staging
 from megatron_lite.preprocess.records import Bad, texts_of, too_long

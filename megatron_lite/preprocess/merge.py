@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.config.preprocess import MergeConfig
 from megatron_lite.data.indexed import IndexedDataset, prefix_of, write_index
+from megatron_lite.flags.preprocess import MergeConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.preprocess.output import SUFFIXES, publish_datasets, refuse_overwriting, staging
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record, write_record

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from megatron_lite.config.preprocess import CorpusConfig, JobConfig
+from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.preprocess.files import CORPUS_NAME, STANDARD_INPUT, FileSource
 from megatron_lite.preprocess.hub import hub_sources

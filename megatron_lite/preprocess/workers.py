@@ -16,8 +16,8 @@ from functools import cache
 
 import numpy as np
 
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.data.indexed import token_dtype
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log_to_console
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.base import UnencodableText

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 
 PATH_FIELDS = ("vocab_file", "merge_file", "tokenizer_model")

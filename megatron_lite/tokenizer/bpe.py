@@ -11,8 +11,8 @@ import numpy as np
 import regex
 import tiktoken
 
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.files import decode
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 from megatron_lite.tokenizer.sources import download, read_file

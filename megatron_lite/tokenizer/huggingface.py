@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.files import decode
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.sources import download, import_extra, read_file

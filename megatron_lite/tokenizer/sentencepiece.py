@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.sources import import_extra, read_file

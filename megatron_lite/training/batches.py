@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_lite.config.run import TrainingConfig
 from megatron_lite.data.samples import Samples
+from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.model.gpt import Microbatch
 from megatron_lite.parallel.groups import Groups

@@ -3,10 +3,10 @@
 import torch
 
 from megatron_lite.model.gpt import GPTModel
-from megatron_lite.optim.adam import DistributedAdam
-from megatron_lite.parallel.data import DataParallel
+from megatron_lite.optim.optimizer import DistributedAdam
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.training.settings import Settings
+from megatron_lite.settings import Settings
+from megatron_lite.state.store import DataParallel
 
 
 def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, DistributedAdam]:

@@ -8,17 +8,17 @@ from megatron_lite.checkpoint.load import newest_whole, restore
 from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
 from megatron_lite.checkpoint.save import Saver
 from megatron_lite.checkpoint.start import Start, find_start, origin_of
-from megatron_lite.config.flag import spell
-from megatron_lite.config.model import Architecture
 from megatron_lite.data.datasets import Datasets
+from megatron_lite.flags.flag import spell
+from megatron_lite.flags.model import Architecture
 from megatron_lite.hf.weights import HubWeights
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel, initial_tensor
-from megatron_lite.optim.adam import STATES, DistributedAdam
+from megatron_lite.optim.optimizer import STATES, DistributedAdam
 from megatron_lite.parallel.comm import Group
-from megatron_lite.parallel.parameters import fill
+from megatron_lite.settings import Settings
+from megatron_lite.state.parameters import fill
 from megatron_lite.training.progress import Progress
-from megatron_lite.training.settings import Settings
 
 
 class Checkpoints:

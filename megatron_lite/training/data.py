@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.config.run import parse_transitions
 from megatron_lite.data.datasets import Datasets, open_datasets
+from megatron_lite.flags.run import parse_transitions
 from megatron_lite.messages import UserError
+from megatron_lite.settings import Settings
 from megatron_lite.training.progress import Progress
-from megatron_lite.training.settings import Settings
 
 
 def open_data(settings: Settings, progress: Progress, resumed: Checkpoint | None) -> Datasets:

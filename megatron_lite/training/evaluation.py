@@ -5,10 +5,10 @@ import torch
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.pipeline.executor import forward_only
+from megatron_lite.settings import Settings
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.report import Reporter
-from megatron_lite.training.settings import Settings
 
 
 class Evaluator:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel import comm
-from megatron_lite.parallel.data import BACKWARD_MOMENT, DataParallel
 from megatron_lite.parallel.stopwatch import Stopwatch
+from megatron_lite.settings import Settings
+from megatron_lite.state.store import BACKWARD_MOMENT, DataParallel
 from megatron_lite.training.batches import Batches
-from megatron_lite.training.settings import Settings
 
 SPIKY_LOSS, LARGE_GRADIENT = 1.25, 10.0  # times the median of the recent steps
 RECENT_STEPS, FEWEST_RECENT_STEPS = 20, 5

@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 from megatron_lite.checkpoint.start import find_start
 from megatron_lite.messages import log, size
+from megatron_lite.settings import Settings
 from megatron_lite.training.data import open_data
 from megatron_lite.training.progress import Progress
-from megatron_lite.training.settings import Settings
 
 
 def preview(settings: Settings) -> None:
@@ -33,7 +33,7 @@ def _costs(settings: Settings) -> list[str]:
 
     from megatron_lite.planning.compute import flops_per_token
     from megatron_lite.planning.traffic import bubble, traffic
-    from megatron_lite.training.room import workload_of
+    from megatron_lite.training.memory import workload_of
     from megatron_lite.training.summary import describe_run
 
     device, training = "cpu" if settings.parallel.device == "cpu" else "cuda", settings.training

@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from megatron_lite.messages import log
-from megatron_lite.optim.adam import DistributedAdam
+from megatron_lite.monitor.bar import ProgressBar
+from megatron_lite.monitor.weights_and_biases import start_wandb
+from megatron_lite.optim.optimizer import DistributedAdam
 from megatron_lite.planning.compute import flops_per_token, peak_flops
-from megatron_lite.training.bar import ProgressBar
+from megatron_lite.settings import Settings
 from megatron_lite.training.guards import Guards
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.result import Result
-from megatron_lite.training.settings import Settings
-from megatron_lite.training.weights_and_biases import start_wandb
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Reporter:
             self._bar = ProgressBar(self._last)
             cleanup.callback(self._bar.close)
         if speaks and settings.log.tensorboard_dir:
-            from megatron_lite.training.events import EventWriter  # slow to import
+            from megatron_lite.monitor.events import EventWriter  # slow to import
 
             is_training = not settings.training.skip_train
             self._events = EventWriter(

@@ -10,8 +10,8 @@ from megatron_lite.kernels.attention import kernel_name
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.memory import parameter_count
+from megatron_lite.settings import Settings
 from megatron_lite.training.progress import Progress
-from megatron_lite.training.settings import Settings
 
 
 def describe_run(settings: Settings) -> list[str]:

@@ -15,7 +15,7 @@ import pytest
 from megatron_lite.checkpoint import save
 from megatron_lite.checkpoint.folder import TRACKER
 from megatron_lite.checkpoint.manifest import MANIFEST
-from megatron_lite.optim.adam import DistributedAdam
+from megatron_lite.optim.optimizer import DistributedAdam
 from tests.checkpoint.helpers import (
     ENDLESS,
     SMALL,

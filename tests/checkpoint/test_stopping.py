@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from megatron_lite.training.events import EventWriter
+from megatron_lite.monitor.events import EventWriter
 from tests.checkpoint.helpers import ENDLESS, SMALL, at, curve, read, saved
 from tests.ranks import REFERENCE, ROOT, Run, free_port, start, train
 

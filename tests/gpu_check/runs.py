@@ -137,7 +137,7 @@ def be_a_lone_rank(flags):
     import torch.distributed as dist
 
     import pretrain_gpt
-    from megatron_lite.training import process
+    from megatron_lite.runtime import process
 
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
     process.make_groups = partial(process.make_groups, skip_lone_groups=False)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.load import open_checkpoint, whole_tensor
 from megatron_lite.cli import convert_checkpoint
-from megatron_lite.config.model import Architecture
+from megatron_lite.flags.model import Architecture
 from megatron_lite.hf import export
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.messages import UserError

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.cli import generate as tool
-from megatron_lite.config.inference import GenerationConfig
+from megatron_lite.flags.inference import GenerationConfig
 from megatron_lite.hf.export import export
 from megatron_lite.inference import generation
 from megatron_lite.inference.generation import draw, generate, next_logits, stream

@@ -3,7 +3,7 @@ from itertools import combinations
 import pytest
 import torch
 
-from megatron_lite.config.model import Architecture, ModelOptions
+from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.dropout import dropout, kept, threshold_of
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.parallel.comm import Group

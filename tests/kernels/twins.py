@@ -6,13 +6,13 @@ The tests run these on the CPU, and `make gpu-check` on a GPU.
 import torch
 from torch.testing import assert_close
 
-from megatron_lite.config.optimizer import AdamConfig
+from megatron_lite.flags.optimizer import AdamConfig
 from megatron_lite.kernels import attention, linear, loss, plain
 from megatron_lite.layout.shards import split_vocabulary
-from megatron_lite.optim.fused import Run, adam_kernel
-from megatron_lite.parallel.gradients import Accumulator, mark_stale
-from megatron_lite.parallel.parameters import sharded_parameter
+from megatron_lite.optim.rules import Run, adam_kernel
 from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.state.gradients import Accumulator, mark_stale
+from megatron_lite.state.parameters import sharded_parameter
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 

@@ -11,9 +11,9 @@ import megatron_lite.checkpoint.save
 import megatron_lite.launch.supervisor
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError
-from megatron_lite.training import process
+from megatron_lite.runtime import process
+from megatron_lite.settings import read_settings
 from megatron_lite.training.batches import Batches
-from megatron_lite.training.settings import read_settings
 from tests.launch.commands import slow
 from tests.ranks import GPT2, Job, start
 

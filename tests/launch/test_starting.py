@@ -10,9 +10,9 @@ import torch
 
 import megatron_lite.launch.supervisor
 import pretrain_gpt
-from megatron_lite.config.parallel import ParallelConfig
+from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.launch.supervisor import Supervisor
-from megatron_lite.training.device import choose_device
+from megatron_lite.runtime.device import choose_device
 from tests.ranks import GPT2, Job, free_port
 
 BRIEFLY = "--distributed-timeout-minutes 0.04"

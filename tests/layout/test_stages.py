@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.config.parallel import ParallelConfig
+from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import split_layers
 from megatron_lite.messages import UserError

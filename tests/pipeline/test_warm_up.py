@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from megatron_lite.model.block import Block
-from megatron_lite.training import process
+from megatron_lite.runtime import process
 from tests.models import TINY
 from tests.ranks import train
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.cli import plan
-from megatron_lite.layout.schedule import pass_times
 from megatron_lite.parallel.comm import Group
+from megatron_lite.pipeline.schedule import pass_times
 from megatron_lite.planning.traffic import bubble, traffic
-from megatron_lite.training.room import workload_of
+from megatron_lite.training.memory import workload_of
 from tests.models import TINY, settings_of
 from tests.ranks import REFERENCE, ROOT, train
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from megatron_lite.cli.preprocess import main
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.data.indexed import IndexedDataset
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import build_tokenizer
 
 ROOT = Path(__file__).parents[2]

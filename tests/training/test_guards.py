@@ -9,7 +9,7 @@ import torch
 
 from megatron_lite.data.samples import Samples
 from megatron_lite.model.block import Block
-from megatron_lite.optim.adam import DistributedAdam
+from megatron_lite.optim.optimizer import DistributedAdam
 from tests.models import TINY
 from tests.ranks import GPT2, train
 

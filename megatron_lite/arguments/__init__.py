@@ -1,1 +1,0 @@
-"""From a command line to settings. Nothing here imports torch, so mistakes answer at once."""

@@ -1,0 +1,62 @@
+"""When a run saves, what it loads, and when it stops early."""
+
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_lite.flags.flag import flag, spell
+from megatron_lite.messages import log
+
+CATCHABLE_SIGNALS = [s.name for s in signal.Signals if s.name not in ("SIGKILL", "SIGSTOP")]
+NEED_SAVE = ("save_interval", "async_save", "keep_last_checkpoints", "save_retain_interval")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    """Saving and loading."""
+
+    save: Path | None = flag(None, "folder for checkpoints")
+    save_interval: int | None = flag(
+        None,
+        "steps between saves; a run also saves when it ends",
+        names=("--save-interval", "--persistent-save-interval"),
+        at_least=1,
+    )
+    async_save: bool = flag(False, "write checkpoints in the background")
+    keep_last_checkpoints: int | None = flag(None, "delete all but this many newest", at_least=1)
+    save_retain_interval: int | None = flag(
+        None,
+        "never delete multiples of this step; alone, it keeps only those and the newest",
+        at_least=1,
+    )
+    no_save_optim: bool = flag(False, "save no Adam moments")
+    load: Path | None = flag(None, "folder to resume from; with no checkpoint there, a new run")
+    ckpt_step: int | None = flag(None, "roll back, once, to this step", at_least=0)
+    no_load_optim: bool = flag(False, "resume with Adam and the schedule afresh")
+    finetune: bool = flag(False, "start a new run from the weights in --load")
+    pretrained_checkpoint: Path | None = flag(
+        None, "start a new run from the weights in this folder while --load holds no checkpoint"
+    )
+    exit_on_missing_checkpoint: bool = flag(False, "fail if there is no checkpoint to load")
+
+    def __post_init__(self) -> None:
+        for name in () if self.save else NEED_SAVE:
+            if value := getattr(self, name):
+                log.warning("%s has no effect without --save", spell(type(self), name, value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExitConfig:
+    """Stopping early.
+
+    Each of these finishes the step, saves, and exits with status 0.
+    """
+
+    exit_interval: int | None = flag(None, "stop at each multiple of this step", at_least=1)
+    exit_duration_in_mins: float | None = flag(None, "stop this long after the start", above=0)
+    exit_signal_handler: bool = flag(False, "stop when any rank gets --exit-signal")
+    exit_signal: str = flag("SIGTERM", "that signal", choices=CATCHABLE_SIGNALS)
+
+    def __post_init__(self) -> None:
+        if self.exit_signal != "SIGTERM" and not self.exit_signal_handler:
+            log.warning("--exit-signal has no effect without --exit-signal-handler")

@@ -1,0 +1,84 @@
+"""The flags that say which data a run reads."""
+
+import re
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+from megatron_lite.flags.flag import flag
+from megatron_lite.messages import UserError
+
+SPLITS = ("train", "valid", "test")
+DEFAULT_SPLIT = "969,30,1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """Data."""
+
+    data_path: tuple[str, ...] = flag(
+        (), "the datasets that --split cuts: PREFIX, PREFIX PREFIX ..., or WEIGHT PREFIX ..."
+    )
+    data_args_path: Path | None = flag(None, "a text file that holds the words of --data-path")
+    split: str | None = flag(
+        None, f"each dataset's shares for training, validation and test (default {DEFAULT_SPLIT})"
+    )
+    train_data_path: tuple[str, ...] = flag((), "a dataset or blend to train on, all of it")
+    valid_data_path: tuple[str, ...] = flag((), "a dataset or blend to validate on, all of it")
+    test_data_path: tuple[str, ...] = flag((), "a dataset or blend to test on, all of it")
+    per_split_data_args_path: Path | None = flag(
+        None, 'a JSON file that gives a dataset or blend for "train", "valid" and "test"'
+    )
+    data_dir: Path | None = flag(
+        None, "a folder with nanoGPT's train.bin and val.bin; it needs no tokenizer flags"
+    )
+    mock_data: bool = flag(False, "train on made-up documents that count upwards")
+    multiple_validation_sets: bool = flag(
+        False, "give each dataset of the validation blend a loss of its own"
+    )
+    full_validation: bool = flag(
+        False, "validate on every validation sample once, in place of --eval-iters batches"
+    )
+    data_cache_path: Path | None = flag(
+        None, "the folder for the sample order (default: index-cache beside the first dataset)"
+    )
+    mmap_bin_files: bool = flag(
+        True,
+        "read tokens with plain reads, on a filesystem that refuses mmap",
+        names=["--no-mmap-bin-files"],
+    )
+    mid_level_dataset_surplus: float = flag(
+        0.005, "plan each source of a weighted blend for this much more than its share", at_least=0
+    )
+
+    def __post_init__(self) -> None:
+        if len(self.given) > 1:
+            raise UserError(
+                f"{' and '.join(self.given)} each say which data to read; give only one"
+            )
+        split_bounds(self.split or DEFAULT_SPLIT)
+
+    @property
+    def given(self) -> list[str]:
+        """The flags that say which data to read."""
+        per_split = [f"{name}_data_path" for name in SPLITS if getattr(self, f"{name}_data_path")]
+        whole = ["data_path", "data_args_path", "per_split_data_args_path", "data_dir", "mock_data"]
+        names = [name for name in whole if getattr(self, name)] + per_split[:1]
+        return [f"--{name.replace('_', '-')}" for name in names]
+
+
+def split_bounds(text: str) -> list[float]:
+    """The four fractions at which `--split` cuts a dataset, rounded as Megatron's are."""
+    try:
+        shares = [float(number) for number in re.findall(r"[.0-9]+", text)]
+    except ValueError:
+        shares = []
+    has_a_sign = re.search(r"(?<!\d)-[.\d]|\d[eE]\+?\d", text)
+    if has_a_sign or len(shares) > len(SPLITS) or not any(shares):
+        raise UserError(
+            f"--split {text} is not a split; give up to three plain numbers, not all 0, "
+            "for training, validation and test, as in 949,50,1"
+        )
+    shares += [0.0] * (len(SPLITS) - len(shares))
+    total = shares[0] + shares[1] + shares[2]  # `sum` rounds otherwise from Python 3.12 on
+    return [0.0, *accumulate(share / total for share in shares)]

@@ -1,0 +1,67 @@
+"""The flags of the tools that use a trained model. None of them needs the model's own flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
+from megatron_lite.messages import UserError
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig:
+    """The model."""
+
+    load: Path | None = flag(None, "the folder that a run was given as --save")
+    ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
+    init_from_hf: str | None = flag(None, "a Hugging Face folder or hub model, in place of --load")
+    dtype: str = flag("fp32", "the type to compute in", choices=tuple(DTYPES))
+    device: str = flag("auto", "where to compute", choices=("auto", "cpu", "cuda"))
+
+    def __post_init__(self) -> None:
+        at_most_one(self, "load", "init_from_hf")
+        if not self.load and (not self.init_from_hf or self.ckpt_step is not None):
+            raise UserError("give --load the folder of a run, or --init-from-hf a model alone")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig:
+    """Generation."""
+
+    prompt: str = flag("", "the text to continue; by default a new document begins")
+    max_new_tokens: int | None = flag(
+        None, "the most tokens to add; by default until the context is full", at_least=0
+    )
+    temperature: float = flag(1.0, "divides the logits; 0 takes the likeliest token", at_least=0)
+    top_k: int = flag(0, "draw from only this many of the likeliest tokens", at_least=0)
+    top_p: float = flag(1.0, "draw from the fewest that hold this probability", above=0, at_most=1)
+    seed: int = flag(1234, "seeds the draws", at_least=0, below=2**63)
+    ignore_eod: bool = flag(False, "go on past an end-of-document token")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringConfig:
+    """What to score."""
+
+    input: Path | None = flag(None, "a text file, read as one document")
+    data_path: str | None = flag(None, "a dataset's prefix, or nanoGPT's val.bin")
+    max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
+    seq_length: int | None = flag(
+        None, "tokens in a window; by default the run's, or for a hub model up to 2048", at_least=1
+    )
+    micro_batch_size: int = flag(4, "windows in one forward pass", at_least=1)
+
+    def __post_init__(self) -> None:
+        if bool(self.input) == bool(self.data_path):
+            raise UserError("give either --input with a text file, or --data-path with a dataset")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    """Export."""
+
+    load: Path = flag(REQUIRED, "the folder that a run was given as --save")
+    to_hf: Path = flag(REQUIRED, "a new or empty folder, or an earlier export to replace")
+    ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
+    dtype: str | None = flag(None, "the weights' type; by default the run's", choices=tuple(DTYPES))

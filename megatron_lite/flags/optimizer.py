@@ -1,0 +1,128 @@
+"""Adam, precision and the learning rate."""
+
+from dataclasses import dataclass
+
+from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
+from megatron_lite.messages import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamConfig:
+    """Optimizer."""
+
+    optimizer: str = flag("adam", "Adam with decoupled weight decay", choices=("adam",))
+    adam_beta1: float = flag(0.9, "decay of the first moment", at_least=0, below=1)
+    adam_beta2: float = flag(0.999, "decay of the second moment", at_least=0, below=1)
+    adam_eps: float = flag(1e-8, "added to the denominator", above=0)
+    clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping", at_least=0)
+    adam_impl: str = flag("torch", "whose fused kernel steps the shard", choices=("torch", "apex"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionConfig:
+    """Precision."""
+
+    bf16: bool = flag(False, "weights and activations in bfloat16, with fp32 masters")
+    fp16: bool = flag(False, "weights and activations in float16, with fp32 masters")
+    loss_scale: float | None = flag(None, "a constant loss scale for --fp16", at_least=0)
+    initial_loss_scale: float = flag(2.0**32, "where the dynamic scale starts", above=0)
+    min_loss_scale: float = flag(1.0, "the dynamic scale's floor", above=0)
+    loss_scale_window: float = flag(1000, "good steps after which it doubles", at_least=1)
+    hysteresis: int = flag(2, "overflows after which it halves", at_least=1)
+    grad_reduce_in_bf16: bool = flag(
+        False, "with --bf16, send gradients between data ranks in bf16; they accumulate in fp32"
+    )
+    check_for_nan: bool = flag(
+        True,
+        "skip a step whose loss or gradient is not finite, and go on",
+        names=("--no-check-for-nan-in-loss-and-grad",),
+    )
+
+    def __post_init__(self) -> None:
+        if self.fp16 and self.bf16:
+            raise UserError("--fp16 and --bf16 exclude each other; remove one")
+        if self.dynamic and self.initial_loss_scale < self.min_loss_scale:
+            raise UserError(
+                f"--initial-loss-scale {self.initial_loss_scale:g} is under --min-loss-scale "
+                f"{self.min_loss_scale:g}; raise the one or lower the other"
+            )
+
+    @property
+    def name(self) -> str:
+        return "float16" if self.fp16 else "bfloat16" if self.bf16 else "float32"
+
+    @property
+    def reduces_in_bf16(self) -> bool:
+        return self.grad_reduce_in_bf16 and self.bf16
+
+    @property
+    def dynamic(self) -> bool:
+        return self.fp16 and not self.loss_scale
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig:
+    """Learning rate and weight decay."""
+
+    lr: float = flag(REQUIRED, "peak learning rate", at_least=0)
+    min_lr: float = flag(0.0, "the rate after the decay", at_least=0)
+    lr_decay_style: str = flag(
+        "linear",
+        "shape of the decay",
+        choices=("constant", "linear", "cosine", "inverse-square-root", "WSD"),
+    )
+    lr_decay_iters: int | None = flag(
+        None, "step at which the decay ends; by default the run's last", at_least=1
+    )
+    lr_decay_samples: int | None = flag(None, "the same, in samples", at_least=1)
+    lr_warmup_iters: int = flag(0, "steps of linear warm-up", at_least=0)
+    lr_warmup_samples: int = flag(0, "the same, in samples", at_least=0)
+    lr_warmup_fraction: float = flag(0.0, "the same, as a share of the decay", at_least=0, below=1)
+    lr_warmup_init: float = flag(0.0, "the rate at which the warm-up starts", at_least=0)
+    lr_wsd_decay_style: str = flag(
+        "exponential",
+        "shape of WSD's last part",
+        choices=("exponential", "linear", "cosine", "minus_sqrt"),
+    )
+    lr_wsd_decay_iters: int | None = flag(None, "steps of WSD's last part", at_least=1)
+    lr_wsd_decay_samples: int | None = flag(None, "the same, in samples", at_least=1)
+    decoupled_lr: float | None = flag(
+        None, "peak rate of the word embedding and output weights; by default --lr", at_least=0
+    )
+    decoupled_min_lr: float | None = flag(None, "their floor; by default --min-lr", at_least=0)
+    weight_decay: float = flag(0.01, "weight decay of matrices and embeddings", at_least=0)
+    weight_decay_incr_style: str = flag(
+        "constant", "how it moves over the run", choices=("constant", "linear", "cosine")
+    )
+    start_weight_decay: float | None = flag(None, "where it starts, if it moves", at_least=0)
+    end_weight_decay: float | None = flag(None, "where it ends, if it moves", at_least=0)
+    override_scheduler: bool = flag(
+        False,
+        "on resuming, take the schedule from the flags",
+        names=("--override-opt_param-scheduler", "--override-opt-param-scheduler"),
+    )
+    use_checkpoint_scheduler: bool = flag(
+        False,
+        "on resuming, take the schedule from the checkpoint",
+        names=("--use-checkpoint-opt_param-scheduler", "--use-checkpoint-opt-param-scheduler"),
+    )
+
+    def __post_init__(self) -> None:
+        for name, value in (("--min-lr", self.min_lr), ("--lr-warmup-init", self.lr_warmup_init)):
+            if value > self.lr > 0:
+                raise UserError(f"{name} {value} is above --lr {self.lr}; lower it")
+        at_most_one(self, "lr_decay_iters", "lr_decay_samples")
+        at_most_one(self, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
+        at_most_one(self, "lr_wsd_decay_iters", "lr_wsd_decay_samples")
+        at_most_one(self, "override_scheduler", "use_checkpoint_scheduler")
+        moves = self.weight_decay_incr_style != "constant"
+        if any((end is None) == moves for end in (self.start_weight_decay, self.end_weight_decay)):
+            raise UserError(
+                "--start-weight-decay, --end-weight-decay and a --weight-decay-incr-style of "
+                "linear or cosine go together; give all three, or --weight-decay alone"
+            )
+        has_last_part = self.lr_wsd_decay_iters or self.lr_wsd_decay_samples
+        if self.lr_decay_style == "WSD" and not has_last_part:
+            raise UserError(
+                "--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples"
+            )

@@ -1,0 +1,98 @@
+"""The flags of the tools that write datasets."""
+
+import io
+from dataclasses import dataclass
+
+from megatron_lite.flags.flag import REQUIRED, flag
+from megatron_lite.messages import UserError
+
+NO_EFFECT = {
+    "--workers share any input, and documents keep their order": (
+        "--partitions= --keep-sequential-samples --chunk-size="
+    ),
+    "progress is shown by time": "--log-interval=",
+    "sentences are never split": "--keep-newlines --lang=",
+    "a dataset does not depend on padding": "--padded-vocab-size= --make-vocab-size-divisible-by=",
+}
+REFUSED = {
+    "sentence boundaries serve BERT and T5, and GPT trains on whole documents": "--split-sentences",
+    "only the mmap format is written": "--dataset-impl=mmap",
+}
+REFUSED_IN_MERGE = {"only text datasets are merged": "--multimodal"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusConfig:
+    """The corpus."""
+
+    input: tuple[str, ...] = flag((), "files, folders or globs; - is standard input")
+    json_keys: tuple[str, ...] = flag(
+        ("text",), "the keys or columns that hold text; each makes a dataset"
+    )
+    input_format: str | None = flag(
+        None, "for files whose names do not say; a folder gives all files", choices=("json", "text")
+    )
+    text_document: str = flag(
+        "file", "what makes one document of plain text", choices=("file", "paragraph", "line")
+    )
+    encoding: str = flag("utf-8", "of files that have no byte-order mark")
+    skip_bad_lines: bool = flag(False, "count bad records and go on, instead of stopping")
+    max_record_mb: int = flag(256, "longest record, in millions of characters", at_least=1)
+    hf_dataset: str | None = flag(None, "a Hugging Face dataset to stream, in place of --input")
+    hf_config: str | None = flag(None, "its configuration, if it has several")
+    hf_split: str = flag("train", "its split")
+
+    def __post_init__(self) -> None:
+        if bool(self.input) == bool(self.hf_dataset):
+            raise UserError("give either --input or --hf-dataset")
+        if self.input and (self.hf_config or self.hf_split != "train"):
+            raise UserError("--hf-config and --hf-split choose within --hf-dataset; remove them")
+        keys = self.json_keys
+        if len({key.lower() for key in keys}) < len(keys) or "/" in "".join(keys):
+            raise UserError("--json-keys become file names, so they must differ and have no /")
+        check_encoding(self.encoding)
+
+    @property
+    def max_record_characters(self) -> int:
+        return self.max_record_mb * 10**6
+
+
+def check_encoding(name: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise UserError(f"--encoding {name} is unknown; try cp1252") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobConfig:
+    """The output and the job."""
+
+    output_prefix: str = flag(REQUIRED, "writes PREFIX_KEY_document.bin and .idx")
+    append_eod: bool = flag(False, "end each document with the end-of-document token")
+    workers: int | None = flag(None, "tokenizing processes (default: one a core)", at_least=1)
+    task_count: int | None = flag(None, "share the files among this many tasks", at_least=1)
+    task_index: int | None = flag(None, "which of those tasks this is, from 0", at_least=0)
+
+    def __post_init__(self) -> None:
+        if (self.task_count is None) != (self.task_index is None):
+            raise UserError("give both --task-count and --task-index, or neither")
+        if self.task_count and (self.task_index or 0) >= self.task_count:
+            raise UserError(
+                f"--task-index {self.task_index} must be below --task-count {self.task_count}; "
+                "number the tasks from 0"
+            )
+
+    @property
+    def prefix(self) -> str:
+        if not self.task_count:
+            return self.output_prefix
+        return f"{self.output_prefix}-{self.task_index:05}-of-{self.task_count:05}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeConfig:
+    """Merging."""
+
+    input: tuple[str, ...] = flag(REQUIRED, "datasets, or folders of them, joined in this order")
+    output_prefix: str = flag(REQUIRED, "writes PREFIX.bin and PREFIX.idx")

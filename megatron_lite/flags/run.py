@@ -1,0 +1,143 @@
+"""A run's batches and length."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_lite.flags.flag import REQUIRED, at_most_one, derive, flag
+from megatron_lite.flags.model import require_divisible
+from megatron_lite.messages import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """Batches and the length of the run."""
+
+    seq_length: int = flag(REQUIRED, "tokens in a sample", at_least=1)
+    micro_batch_size: int = flag(REQUIRED, "samples in one forward pass of a rank", at_least=1)
+    global_batch_size: int = flag(
+        0,
+        "samples in a step; by default a resumed run's, or a microbatch for each data rank",
+        at_least=1,
+    )
+    rampup_batch_size: tuple[int, int, int] | None = flag(
+        None,
+        "grow the global batch: its start, its increment, and the samples it takes",
+        at_least=1,
+    )
+    train_iters: int | None = flag(None, "steps in the whole run", at_least=0)
+    train_samples: int | None = flag(None, "samples in the whole run", at_least=0)
+    eval_interval: int = flag(1000, "steps between validations", at_least=1)
+    eval_iters: int = flag(100, "global batches in an evaluation; 0 for none", at_least=0)
+    skip_train: bool = flag(False, "only evaluate")
+    phase_transition_iterations: tuple[str, ...] = flag(
+        (), "steps, as in 100,250, at which to save and exit; the next start may name a new blend"
+    )
+    iterations_to_skip: tuple[int, ...] = flag(
+        (), "use up, without training on it, the batch that follows each of these steps", at_least=0
+    )
+    seed: int = flag(1234, "seeds weights, sample order and dropout", at_least=0, below=2**32)
+    eod_mask_loss: bool = flag(False, "no loss where the input is the end-of-document token")
+    reset_position_ids: bool = flag(False, "learned positions start again with each document")
+    reset_attention_mask: bool = flag(False, "a token attends only within its document")
+
+    data_ranks: int = 1
+
+    def __post_init__(self) -> None:
+        at_most_one(self, "train_iters", "train_samples")
+        if self.train_iters is None and self.train_samples is None and not self.skip_train:
+            raise UserError("give the length of the run, with --train-iters or --train-samples")
+        parse_transitions(self.phase_transition_iterations)
+        derive(self, "global_batch_size", self._at_once)
+        self._require_whole_microbatches("--global-batch-size", self.global_batch_size)
+        first, increment, _ = self._ramp
+        self._require_whole_microbatches("--rampup-batch-size's start", first)
+        if first < self.global_batch_size:
+            self._require_whole_microbatches("--rampup-batch-size's increment", increment)
+            growth = self.global_batch_size - first
+            require_divisible(
+                "the batch's growth", growth, "--rampup-batch-size's increment", increment
+            )
+
+    def batch_size_at(self, consumed: int) -> int:
+        (first, increment, length), full = self._ramp, self.global_batch_size
+        if first == full or consumed > length:
+            return full
+        return first + increment * int(consumed / (length / ((full - first) / increment)))
+
+    def stretches(
+        self, iteration: int = 0, consumed: int = 0, until: int | None = None
+    ) -> list[tuple[int, int, int]]:
+        """(steps done, samples used, batch size) at each change of size; size 0 marks the end."""
+        changes: list[tuple[int, int, int]] = []
+        while True:
+            size = self.batch_size_at(consumed)
+            steps = (self.train_iters or 0) - iteration
+            if self.train_samples:
+                steps = (self.train_samples - consumed) // size
+            if until is not None:
+                steps = min(steps, until - iteration)
+            if steps <= 0:
+                return [*changes, (iteration, consumed, 0)]
+            if not changes or changes[-1][2] != size:
+                changes.append((iteration, consumed, size))
+            steps = steps if size == self.global_batch_size else 1
+            iteration, consumed = iteration + steps, consumed + steps * size
+
+    def end(self, iteration: int = 0, consumed: int = 0) -> tuple[int, int]:
+        """The last step and the samples used by then, from a point reached with any batch size."""
+        return self.stretches(iteration, consumed)[-1][:2]
+
+    @property
+    def transitions(self) -> list[int]:
+        return parse_transitions(self.phase_transition_iterations)
+
+    @property
+    def planned_samples(self) -> int:
+        """What Megatron sizes the data and the schedule for."""
+        return self.train_samples or (self.train_iters or 0) * self.global_batch_size
+
+    @property
+    def microbatches(self) -> int:
+        return self.global_batch_size // self._at_once
+
+    @property
+    def _at_once(self) -> int:
+        return self.micro_batch_size * self.data_ranks
+
+    @property
+    def _ramp(self) -> tuple[int, int, int]:
+        first, increment, length = self.rampup_batch_size or (self.global_batch_size, 0, 0)
+        return min(first, self.global_batch_size), increment, length
+
+    def _require_whole_microbatches(self, name: str, size: int) -> None:
+        if size % self._at_once:
+            lower = size - size % self._at_once
+            raise UserError(
+                f"{name} {size} is not divisible by --micro-batch-size {self.micro_batch_size} x "
+                f"{self.data_ranks} data ranks; use {f'{lower} or ' if lower else ''}"
+                f"{lower + self._at_once}"
+            )
+
+
+def parse_transitions(words: Sequence[str]) -> list[int]:
+    try:
+        steps = sorted({int(step) for step in " ".join(words).replace(",", " ").split()})
+    except ValueError:
+        steps = []
+    if words and min(steps, default=0) < 1:
+        raise UserError(
+            f"--phase-transition-iterations {' '.join(words)} is not a list of steps; give whole "
+            "numbers from 1 up, as in 100,250"
+        )
+    return steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreviewConfig:
+    """Ahead of a run."""
+
+    dry_run: bool = flag(False, "check the flags and print the run's costs; needs no data or GPU")
+    build_indexes_only: bool = flag(False, "build and cache the sample order, then exit")
+    world_size: int | None = flag(
+        None, "the ranks that those two assume; by default the fewest that fit", at_least=1
+    )

@@ -1,0 +1,76 @@
+"""The sections that make up the flags of `pretrain_gpt.py`, in the order of its `--help`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
+from megatron_lite.flags.data import DataConfig
+from megatron_lite.flags.flag import flag
+from megatron_lite.flags.guards import GuardConfig
+from megatron_lite.flags.logging import LogConfig
+from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.flags.optimizer import AdamConfig, PrecisionConfig, ScheduleConfig
+from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.run import PreviewConfig, TrainingConfig
+from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.messages import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aliases:
+    """Other spellings.
+
+    Each stands for a flag above, and is replaced by it before anything else reads it.
+    """
+
+    use_rotary_position_embeddings: bool = flag(False, "--position-embedding-type rope")
+    no_position_embedding: bool = flag(False, "--position-embedding-type none, unless rope is on")
+    openai_gelu: bool = flag(False, "the tanh GELU, even with --no-bias-gelu-fusion")
+    checkpoint_activations: bool = flag(False, "--recompute-granularity full")
+    recompute_activations: bool = flag(False, "--recompute-granularity selective")
+    encoder_num_layers: int | None = flag(None, "--num-layers", at_least=1)
+    encoder_seq_length: int | None = flag(None, "--seq-length", at_least=1)
+
+
+TRAINING_SECTIONS = (
+    Architecture,
+    ModelOptions,
+    TrainingConfig,
+    ScheduleConfig,
+    AdamConfig,
+    PrecisionConfig,
+    ParallelConfig,
+    DataConfig,
+    TokenizerConfig,
+    CheckpointConfig,
+    ExitConfig,
+    LogConfig,
+    GuardConfig,
+    PreviewConfig,
+    Aliases,
+)
+
+
+def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
+    values = dict(given)
+    if values.pop("use_rotary_position_embeddings", False):
+        values["position_embedding_type"] = "rope"
+    if (
+        values.pop("no_position_embedding", False)
+        and values.get("position_embedding_type") != "rope"
+    ):
+        values["position_embedding_type"] = "none"
+    if values.pop("openai_gelu", False):
+        if values.get("swiglu") or not values.get("add_bias_linear", True):
+            raise UserError("--openai-gelu goes with neither --swiglu nor --disable-bias-linear")
+        values["tanh_gelu"] = True
+    if values.pop("recompute_activations", False):
+        values.setdefault("recompute_granularity", "selective")
+    if values.pop("checkpoint_activations", False):
+        values["recompute_granularity"] = "full"
+    for name in ("num_layers", "seq_length"):
+        value = values.pop(f"encoder_{name}", None)
+        if value and values.setdefault(name, value) != value:
+            option = name.replace("_", "-")
+            raise UserError(f"--encoder-{option} and --{option} differ; give only --{option}")
+    return values

@@ -1,0 +1,1 @@
+"""Where a run's figures go: the progress bar, TensorBoard, Weights & Biases and traces."""

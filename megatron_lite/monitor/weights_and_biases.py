@@ -1,0 +1,50 @@
+"""TensorBoard's figures, sent to Weights & Biases under the same names."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.messages import first_line, log
+from megatron_lite.settings import Settings
+
+
+def start_wandb(settings: Settings) -> "WandbWriter | None":
+    """A logger that cannot start costs a notice, and not the job's place in the queue."""
+    try:
+        import wandb
+    except ImportError:
+        log.warning("--wandb-project has no effect until: pip install 'megatron_lite[wandb]'")
+        return None
+    config = settings.log
+    folder = config.wandb_save_dir or settings.checkpoint.save or Path()
+    folder.mkdir(parents=True, exist_ok=True)
+    flags = settings.given | asdict(settings.architecture) | asdict(settings.training)
+    try:
+        run = wandb.init(
+            project=config.wandb_project,
+            name=config.wandb_exp_name,
+            entity=config.wandb_entity,
+            dir=folder,
+            config=json.loads(json.dumps(flags, default=str)),
+        )
+    except (wandb.Error, ValueError) as error:
+        log.warning(
+            "--wandb-project has no effect, as wandb could not start (%s); check the name, run "
+            "`wandb login`, or set WANDB_MODE=offline",
+            first_line(error),
+        )
+        return None
+    return WandbWriter(run)
+
+
+class WandbWriter:
+    def __init__(self, run: Any) -> None:
+        self._run = run
+
+    def add(self, scalars: Mapping[str, float], iteration: int, samples: int) -> None:
+        self._run.log({**scalars, "samples vs steps": samples}, step=iteration)
+
+    def close(self) -> None:
+        self._run.finish()

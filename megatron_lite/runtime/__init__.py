@@ -1,0 +1,1 @@
+"""The process: its device and allocator, joining the other ranks, and when to stop."""

@@ -1,0 +1,220 @@
+"""A command line, joined with the tokenizer and any model that it loads, checked and frozen.
+
+Nothing here imports torch, and every rank gets the same answer.
+"""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.folder import RunFolder
+from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
+from megatron_lite.flags.data import DataConfig
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.guards import GuardConfig
+from megatron_lite.flags.logging import LogConfig
+from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.flags.optimizer import AdamConfig, PrecisionConfig, ScheduleConfig
+from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.parser import parse
+from megatron_lite.flags.run import PreviewConfig, TrainingConfig
+from megatron_lite.flags.sections import TRAINING_SECTIONS, translate_aliases
+from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.hf.source import HubModel
+from megatron_lite.layout.fit import check_fit
+from megatron_lite.layout.ranks import Layout
+from megatron_lite.layout.stages import Chunk, split_layers
+from megatron_lite.messages import UserError, log
+from megatron_lite.optim.schedule import Schedule
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer.characters import flags_of_folder
+
+DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun for several ranks.
+
+Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
+ASSUMED_VOCABULARY = 50_257
+NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    given: dict[str, Any]
+    architecture: Architecture
+    model: ModelOptions
+    parallel: ParallelConfig
+    training: TrainingConfig
+    adam: AdamConfig
+    precision: PrecisionConfig
+    schedule: ScheduleConfig
+    data: DataConfig
+    checkpoint: CheckpointConfig
+    exit: ExitConfig
+    log: LogConfig
+    guards: GuardConfig
+    preview: PreviewConfig
+    layout: Layout
+    stages: list[list[Chunk]]
+    tokenizer: Tokenizer
+    hub_model: HubModel | None
+
+
+def read_settings(argv: Sequence[str], world_size: int) -> Settings:
+    return settings_from(parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS), world_size)
+
+
+def settings_from(given: dict[str, Any], world_size: int) -> Settings:
+    given = translate_aliases(given)
+    preview, parallel = build(PreviewConfig, given), build(ParallelConfig, given)
+    if preview.dry_run or preview.build_indexes_only:
+        world_size = preview.world_size or Layout.fewest_ranks(parallel)
+    elif preview.world_size not in (None, world_size):
+        raise UserError(
+            f"--world-size {preview.world_size} starts no ranks, and the launcher started "
+            f"{world_size}; remove it, or add --dry-run"
+        )
+    layout, options = Layout.of(parallel, world_size), build(ModelOptions, given)
+    checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
+    saved = None if preview.dry_run else _saved_run(checkpoint, checkpoint.save if trains else None)
+    if saved and trains:
+        given = _batch_size_of(saved, checkpoint) | given
+    hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
+    values = hub_model.join(given) if hub_model else dict(given)
+    values.setdefault("max_position_embeddings", values.get("seq_length", 1))
+    if values.get("skip_train"):
+        values.setdefault("lr", 0.0)
+
+    # The flags first, so that a mistake in them does not wait for the tokenizer's files.
+    build(Architecture, values | {"vocabulary": 1})
+    training = build(TrainingConfig, values | {"data_ranks": layout.data})
+    schedule, data = build(ScheduleConfig, values), build(DataConfig, values)
+    Schedule.of(schedule, training.global_batch_size, training.planned_samples)
+    if not data.given and not preview.dry_run:
+        raise UserError(
+            "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
+            "tools/preprocess_data.py, --data-dir with a nanoGPT folder, or --mock-data for a trial"
+        )
+    if data.data_dir:
+        values = _join_folder(data.data_dir, given, values, preview.dry_run)
+    # A folder that says nothing holds GPT-2's ids, and training needs no more than their number.
+    is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
+    tokenizer = _tokenizer(values, preview.dry_run or is_gpt2_folder)
+    if hub_model:
+        hub_model.check_tokenizer(tokenizer)
+    else:  # a run that began from a hub model may have more rows than its tokenizer has tokens
+        values["vocabulary"] = max(
+            tokenizer.vocab_size, saved.architecture.vocabulary if saved else 0
+        )
+    architecture = build(Architecture, values)
+    settings = Settings(
+        given=given,
+        architecture=architecture,
+        model=options,
+        parallel=parallel,
+        training=training,
+        adam=build(AdamConfig, values),
+        precision=build(PrecisionConfig, values),
+        schedule=schedule,
+        data=data,
+        checkpoint=checkpoint,
+        exit=build(ExitConfig, values),
+        log=build(LogConfig, values),
+        guards=build(GuardConfig, values),
+        preview=preview,
+        layout=layout,
+        stages=split_layers(architecture.num_layers, parallel),
+        tokenizer=tokenizer,
+        hub_model=hub_model,
+    )
+    if training.seq_length > architecture.max_position_embeddings:
+        raise UserError(
+            f"--seq-length {training.seq_length} is above --max-position-embeddings "
+            f"{architecture.max_position_embeddings}; lower the one or raise the other"
+        )
+    check_fit(architecture, parallel, training.seq_length)
+    _report_idle_flags(settings)
+    return settings
+
+
+def _report_idle_flags(settings: Settings) -> None:
+    """Flags that tune something which this run does not use."""
+    model, precision = settings.architecture, settings.precision
+    needs = {
+        "--recompute-granularity full": (
+            settings.model.recompute_granularity == "full",
+            "recompute_(method|num_layers)",
+        ),
+        "--fp16": (precision.fp16, "(initial_|min_)?loss_scale.*|hysteresis"),
+        "--bf16": (precision.bf16, "grad_reduce_in_bf16"),
+        "a pipeline": (settings.layout.pipeline > 1, ".*virtual.*"),
+        "--group-query-attention": (
+            "group_query_attention" in settings.given or settings.hub_model,
+            "num_query_groups",
+        ),
+        "rotary positions": (model.position_embedding_type == "rope", "rotary_.*|.*rope_scaling.*"),
+        "--lr-decay-style WSD": (settings.schedule.lr_decay_style == "WSD", "lr_wsd_.*"),
+    }
+    for need, (is_met, pattern) in needs.items():
+        idle = [f"--{n.replace('_', '-')}" for n in settings.given if re.fullmatch(pattern, n)]
+        if idle and not is_met:
+            log.warning("these flags have no effect without %s: %s", need, " ".join(idle))
+
+
+def _join_folder(
+    folder: Path, given: dict[str, Any], values: dict[str, Any], dry_run: bool
+) -> dict[str, Any]:
+    """The flags, with the tokenizer of `--data-dir` unless the user named one."""
+    if not dry_run and not folder.is_dir():
+        raise UserError(f"--data-dir {folder} is not a folder; tools/prepare_text.py makes one")
+    implied, named = flags_of_folder(folder), given.keys() & NAMES_A_TOKENIZER
+    if implied.get("tokenizer_type") == "CharacterTokenizer":
+        ends = given.keys() & {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
+        if name := min(named | ends, default=None):
+            raise UserError(
+                f"--data-dir {folder} holds characters, with a vocabulary of its own and no end "
+                f"of document; remove --{name.replace('_', '-')}"
+            )
+    return values if named or not implied else values | {"tokenizer_model": None} | implied
+
+
+def _saved_run(config: CheckpointConfig, home: Path | None) -> Checkpoint | None:
+    """The run that these flags lead to. The start itself reports a folder's faults."""
+    for path in filter(None, (home, config.load, config.pretrained_checkpoint)):
+        folder = RunFolder(path)
+        with contextlib.suppress(UserError, OSError):
+            if saved := next(folder.readable(folder.iterations()), None):
+                return saved
+    return None
+
+
+def _batch_size_of(saved: Checkpoint, config: CheckpointConfig) -> dict[str, int]:
+    """For a run that resumes: with no flag, its batch would follow the number of data ranks."""
+    folder, manifest = saved.folder.parent, saved.manifest
+    if folder != config.save and (folder != config.load or config.finetune):
+        return {}
+    size = manifest.flags.get("global_batch_size", manifest.progress["schedule_batch_size"])
+    return {"global_batch_size": size}
+
+
+def _tokenizer(values: dict[str, Any], may_assume: bool) -> Tokenizer:
+    config = build(TokenizerConfig, values)
+    if may_assume and config.vocab_size and not values.keys() & NAMES_A_TOKENIZER:
+        return _bare_ids(config.vocab_size)
+    try:
+        return build_tokenizer(config)
+    except UserError:
+        if not may_assume:
+            raise
+    usual = 32_000 if "Llama2" in config.tokenizer_type else ASSUMED_VOCABULARY
+    size = config.vocab_size or values.get("vocabulary") or usual
+    remedy = "" if config.vocab_size else "; --vocab-size sets that"
+    log.warning("with no tokenizer at hand, %d tokens are assumed%s", size, remedy)
+    return _bare_ids(size)
+
+
+def _bare_ids(size: int) -> Tokenizer:
+    return build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=size - 1))

@@ -1,0 +1,139 @@
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from megatron_lite.flags.flag import flags_of, names_of
+from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.flags.reference import reference
+from megatron_lite.flags.sections import TRAINING_SECTIONS
+from megatron_lite.messages import UserError, log
+from megatron_lite.settings import read_settings
+from tests.models import TINY, settings_of
+from tests.ranks import ROOT, train
+
+OURS = [name for section in TRAINING_SECTIONS for f in flags_of(section) for name in names_of(f)]
+
+
+@pytest.fixture
+def notices(monkeypatch):
+    said = []
+    monkeypatch.setattr(log, "warning", lambda text, *values: said.append(text % values))
+    log.setLevel(logging.INFO)
+    return said
+
+
+def test_each_flag_is_declared_once():
+    names = [*OURS, *FOREIGN_FLAGS]
+    assert len(names) == len(set(names))
+    fields = [item.name for section in TRAINING_SECTIONS for item in flags_of(section)]
+    assert len(fields) == len(set(fields))
+
+
+def test_every_flag_of_megatron_is_known_with_its_arity():
+    table = ROOT.parent / "shared" / "megatron-flags.tsv"
+    if not table.exists():
+        pytest.skip("the table of Megatron's flags is not at hand")
+    switches = {
+        n for s in TRAINING_SECTIONS for f in flags_of(s) if f.type is bool for n in names_of(f)
+    }
+    for name, values, *_ in (line.split("\t") for line in table.read_text().splitlines()[1:]):
+        assert name in OURS or name in FOREIGN_FLAGS
+        takes_values = (
+            FOREIGN_FLAGS[name].takes_values if name in FOREIGN_FLAGS else name not in switches
+        )
+        assert takes_values == (values != "0"), name
+
+
+def test_the_flag_reference_is_current():
+    assert (ROOT / "docs" / "flags.md").read_text() == reference(), "run: make docs"
+
+
+def test_flags_with_no_effect_or_at_their_off_value_share_one_notice(notices):
+    settings_of("--data-impl mmap --use-flash-attn --expert-model-parallel-size 1 --local_rank=0")
+    assert notices == [
+        "these flags have no effect here: "
+        "--data-impl --use-flash-attn --expert-model-parallel-size --local_rank"
+    ]
+
+
+def test_a_flag_that_tunes_something_unused_is_reported(notices):
+    settings_of("--fp16 --loss-scale 8 --recompute-num-layers 2 --rotary-base 5")
+    assert notices == [
+        "these flags have no effect without --recompute-granularity full: --recompute-num-layers",
+        "these flags have no effect without rotary positions: --rotary-base",
+    ]
+
+
+def test_both_generations_spell_one_value_and_the_last_wins():
+    settings = settings_of("--norm-epsilon 1e-3 --layernorm-epsilon 1e-6 --train-iters 5_000_000")
+    assert (settings.architecture.norm_epsilon, settings.training.train_iters) == (1e-6, 5_000_000)
+    rotary = settings_of("--use-rotary-position-embeddings --no-position-embedding")
+    assert rotary.architecture == settings_of("--position-embedding-type rope").architecture
+    assert settings_of("--checkpoint-activations").model.recompute_granularity == "full"
+
+
+def test_derived_sizes_are_megatrons():
+    model = settings_of("--hidden-size 4096 --swiglu --num-query-groups 2").architecture
+    assert (model.ffn_hidden_size, model.kv_channels, model.num_query_groups) == (10_880, 1024, 4)
+    assert settings_of(world_size=3).training.global_batch_size == 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "message"),
+    [
+        ("--num-layer 2", 1, "unknown flag --num-layer; the nearest known flag is --num-layers"),
+        ("--hidden_size 8", 1, "nearest known flag is --hidden-size"),
+        ("\u2013-bf16", 1, "nearest known flag is --bf16"),
+        ("--bf16 true", 1, "unexpected 'true' after --bf16"),
+        ("--num-experts 8", 1, "--num-experts 8 is refused: mixtures of experts"),
+        ("--fp8-format hybrid", 1, "refused: FP8"),
+        ("--optimizer sgd", 1, "--optimizer"),
+        ("--lr nan", 1, "not a finite number"),
+        ("--num-layers 2.5", 1, "not a whole number"),
+        ("--hidden-dropout 1", 1, "must be below 1"),
+        ("--fp16 --bf16", 1, "exclude each other"),
+        ("--train-samples 8", 1, "--train-iters 4 and --train-samples 8 exclude"),
+        ("--lr-warmup-iters 9", 1, "--lr-warmup-iters"),
+        ("--lr-decay-style WSD", 1, "--lr-wsd-decay-iters"),
+        ("--min-lr 1", 1, "above --lr"),
+        ("--max-position-embeddings 8", 1, "--seq-length 16 is above"),
+        ("--tensor-model-parallel-size 2", 3, "needs a multiple of 2 ranks"),
+        ("--tensor-model-parallel-size 3", 3, "--num-attention-heads 4 is not .* use 1, 2 or 4"),
+        ("--global-batch-size 6", 2, "use 4 or 8"),
+        (
+            "--seq-length 15 --tensor-model-parallel-size 2 --sequence-parallel",
+            2,
+            "--seq-length 15",
+        ),
+        ("--context-parallel-size 8", 8, "--context-parallel-size 8; use 1, 2 or 4"),
+        ("--global-batch-size 8 --rampup-batch-size 2 4 100", 1, "increment 4"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_remedy(flags, ranks, message):
+    with pytest.raises(UserError, match=message):
+        settings_of(flags, ranks)
+
+
+def test_an_unset_shell_variable_and_a_windows_line_end_are_recognised():
+    with pytest.raises(UserError, match="--save: the value is empty"):
+        read_settings([*TINY.split(), "--save", ""], 1)
+    assert read_settings([*TINY.split(), "--bf16\r"], 1).precision.bf16
+
+
+def test_a_bad_layout_ends_every_rank_with_one_message():
+    train(f"{TINY} --tensor-model-parallel-size 3", 3).refused("use 1, 2 or 4")
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["pretrain_gpt.py", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("tools/*.py"))],
+)
+def test_help_does_not_wait_for_torch(script):
+    command = [sys.executable, "-X", "importtime", ROOT / script, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("usage: ")
+    assert not any(
+        line.endswith("| torch") or line.endswith(" torch") for line in done.stderr.splitlines()
+    )

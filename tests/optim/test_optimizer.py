@@ -1,0 +1,122 @@
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from megatron_lite.flags.optimizer import AdamConfig
+from megatron_lite.optim.optimizer import DistributedAdam
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.pipeline.executor import forward_backward
+from megatron_lite.state.parameters import weights_of
+from megatron_lite.state.store import DataParallel
+from tests.models import TINY, initialised, microbatches, settings_of
+from tests.ranks import train
+
+
+def gradient(flags, tokens, size):
+    model, optimizer = initialised(settings_of(flags))
+    forward_backward(model, optimizer.data, microbatches(tokens, size))
+    return {name: parameter.main_grad for name, parameter in model.named_parameters()}
+
+
+def test_in_bf16_128_microbatches_give_the_gradient_of_one_large_batch():
+    # Alike samples make each term a small part of the sum, which bf16 would round away.
+    tokens = torch.randint(100, (17, 2), generator=torch.Generator().manual_seed(0)).repeat(1, 64)
+    whole, accumulated = gradient("--bf16", tokens, 128), gradient("--bf16", tokens, 1)
+    for name, expected in whole.items():
+        assert (accumulated[name] - expected).norm() <= 0.005 * expected.norm(), name
+
+
+def test_the_norm_of_thirty_million_elements_is_exact():
+    model = nn.Linear(5000, 6000, bias=False)
+    optimizer = DistributedAdam(DataParallel(model, [], Groups()), AdamConfig())
+    model.weight.main_grad.normal_()
+    expected = model.weight.main_grad.double().norm().item()
+    assert optimizer.step(0.0, 0.0).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_updates_too_small_for_bf16_add_up_in_the_masters():
+    model = nn.Linear(1, 1, bias=False)
+    model.weight.data.fill_(1)
+    optimizer = DistributedAdam(DataParallel(model, [], Groups(), torch.bfloat16), AdamConfig())
+    for _ in range(100):
+        model.weight.main_grad.fill_(1)
+        optimizer.step(1e-3, 0.0)
+    assert model.weight.item() == pytest.approx(0.9, abs=0.004)
+
+
+def test_after_a_step_every_bf16_weight_is_its_master_rounded():
+    model, optimizer = initialised(settings_of("--bf16"))
+    forward_backward(model, optimizer.data, microbatches(torch.randint(100, (17, 2)), 2))
+    optimizer.step(0.1, 0.1)
+    masters = {(piece.name, piece.box): piece.tensor for piece in optimizer.pieces("weight")}
+    for piece in weights_of(model):
+        assert torch.equal(piece.tensor, masters[piece.name, piece.box].bfloat16()), piece.name
+
+
+def test_the_decoupled_rate_moves_only_the_embedding_and_output_weights():
+    model, optimizer = initialised(settings_of("--untie-embeddings-and-output-weights"))
+    before = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    forward_backward(model, optimizer.data, microbatches(torch.randint(100, (17, 2)), 2))
+    optimizer.step(0.0, 0.1, 0.01)
+    moved = {name for name, p in model.named_parameters() if not torch.equal(p, before[name])}
+    assert moved == {"word_embeddings.weight", "output_layer.weight"}
+
+
+def _overflow_on_rank_1_in_step_2():
+    finish, calls = DataParallel.finish_gradients, []
+
+    def spoiled(self):
+        finish(self)
+        calls.append(self)
+        if len(calls) == 2 and os.environ["RANK"] == "1":
+            bucket = self.buckets[-1]
+            bucket.gradients[bucket.share] = torch.inf
+
+    DataParallel.finish_gradients = spoiled
+
+
+def test_an_fp16_overflow_on_one_rank_makes_every_rank_skip():
+    flags = f"{TINY} --fp16 --initial-loss-scale 64 --hysteresis 1 --global-batch-size 4"
+    layout = "--pipeline-model-parallel-size 2 --use-distributed-optimizer"
+    run = train(f"{flags} {layout}", 4, before=_overflow_on_rank_1_in_step_2).succeeded()
+    assert run.figures("number of skipped iterations") == {1: 0, 2: 1, 3: 0, 4: 0}
+    assert run.figures("loss scale") == {1: 64, 2: 32, 3: 32, 4: 32}
+    assert run.figures("learning rate") == {1: 0.0075, 2: 0.0075, 3: 0.005, 4: 0.0025}
+    alone = train(f"{flags} --iterations-to-skip 1").succeeded()
+    assert run.losses == pytest.approx(alone.losses, abs=2e-3)
+
+
+def test_gradients_sent_in_bf16_give_nearly_but_not_quite_the_same_curve():
+    flags = f"{TINY} --bf16 --use-distributed-optimizer"
+    exact, rounded = (
+        train(f"{flags} {more}", 2).succeeded().losses for more in ("", "--grad-reduce-in-bf16")
+    )
+    assert rounded != exact and rounded == pytest.approx(exact, abs=0.01)
+
+
+def _keep_the_reduced_gradients():
+    finish, kept = DataParallel.finish_gradients, []
+
+    def keeping(self):
+        finish(self)
+        kept.extend(bucket.gradients[bucket.owned].clone() for bucket in self.buckets)
+
+    DataParallel.finish_gradients = keeping
+    return lambda: kept
+
+
+def test_each_gradient_sent_in_bf16_arrives_as_the_sum_over_the_ranks():
+    flags = f"{TINY} --bf16 --train-iters 1"
+    exact, rounded = (
+        train(f"{flags} {more}", 2, before=_keep_the_reduced_gradients).succeeded().results[1]
+        for more in ("", "--grad-reduce-in-bf16")
+    )
+    assert len(exact) == 2 + 4  # the blocks, two embeddings, and the final norm's two
+    for expected, actual in zip(exact, rounded, strict=True):
+        assert (actual - expected).norm() <= 2**-7 * expected.norm()
+
+
+def test_apex_that_is_not_built_is_refused_with_the_way_to_get_it():
+    train(f"{TINY} --adam-impl apex").refused("--adam-impl", "torch")
