@@ -21,7 +21,10 @@ demo: $(call needs,plot) ## train a small model on two ranks, in about two minut
 	PYTHON=$(PYTHON) bash examples/demo.sh
 
 test: $(call needs,dev) lint ## lint, then run the tests
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow'
+
+test-slow: $(call needs,dev) ## the tests that make test leaves out
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 -m slow
 
 lint: $(call needs,dev) ## ruff, mypy, and the order of imports
 	$(PYTHON) -m ruff check .
@@ -66,4 +69,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo test lint bench parity soak test-launchers test-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo test test-slow lint bench parity soak test-launchers test-cuda bench-cuda-model gpu-check docs

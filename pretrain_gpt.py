@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import log, log_to_console
+from megatron_lite.recipe import Recipe, naming_faults_of_recipes
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.settings import Settings, read_settings
 from megatron_lite.training.preview import preview
@@ -17,11 +18,14 @@ if TYPE_CHECKING:
     from megatron_lite.parallel.groups import Groups
 
 
-def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> Result:
+def main(
+    argv: Sequence[str] | None = None, *, recipe: Recipe | None = None, owns_process: bool = False
+) -> Result:
     """Run with these flags, and return the result or raise. Every rank of a job calls this."""
-    with Supervisor(owns_process) as supervisor:
+    with Supervisor(owns_process) as supervisor, naming_faults_of_recipes():
         log_to_console(speaks=supervisor.job.rank == 0)
-        settings = read_settings(sys.argv[1:] if argv is None else argv, supervisor.job.world_size)
+        words = sys.argv[1:] if argv is None else argv
+        settings = read_settings(words, supervisor.job.world_size, recipe)
         if settings.preview.dry_run or settings.preview.build_indexes_only:
             preview(settings)
             return Result()
@@ -68,7 +72,7 @@ def pretrain(
         if batches and settings.model.compile and groups.world.size > 1:
             warm_up(model, batches.blank())
 
-    guards = Guards(settings, optimizer.data, batches)
+    guards = Guards(settings, optimizer.store, batches)
     reporter = Reporter(settings, optimizer, guards, progress, supervisor.cleanup)
     evaluator = Evaluator(settings, model, datasets, reporter)
     profiler = Profiler(settings.log, groups.host.index)
@@ -83,11 +87,11 @@ def pretrain(
         else:
             with guards.step(progress.iteration + 1):
                 microbatches = batches.for_training(progress.consumed_samples, size, scale)
-                loss = forward_backward(model, optimizer.data, microbatches) / scale
+                loss, metrics = forward_backward(model, optimizer.store, microbatches)
                 grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
             overflowed = settings.precision.fp16 and not math.isfinite(grad_norm)
             progress.advance(size, overflowed, settings.precision)
-            reporter.step(progress, size, loss, grad_norm)
+            reporter.step(progress, size, loss / scale, grad_norm, metrics)
             allocator.keep_freed_memory(groups.device)
 
         if evaluator.is_due(progress.iteration):
@@ -107,7 +111,7 @@ def pretrain(
     else:
         evaluator.conclude(progress)
         reporter.result.finished = True
-    optimizer.data.finish_weights()
+    optimizer.store.finish_weights()
     return reporter.result
 
 

@@ -17,7 +17,6 @@ from pathlib import Path
 import torch
 
 from megatron_lite.launch.supervisor import Supervisor
-from megatron_lite.optim.optimizer import STATES
 from megatron_lite.runtime import process
 from megatron_lite.settings import read_settings
 from megatron_lite.training.build import build_model
@@ -48,7 +47,8 @@ def measure(folder: Path, rounds: int, supervisor: Supervisor) -> None:
     blocking, background = checkpoints("blocking"), checkpoints("background", "--async-save")
     progress = blocking.progress()
     datasets, optimizer = open_data(settings, progress, None), build_model(settings, groups)[1]
-    tensors = [piece.tensor.view(-1).uniform_() for s in STATES for piece in optimizer.pieces(s)]
+    states = "weight", *optimizer.states
+    tensors = [p.tensor.view(-1).uniform_() for s in states for p in optimizer.store.pieces(s)]
     source = torch.cat(tensors)
     target = torch.empty_like(source)
 

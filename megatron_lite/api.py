@@ -1,47 +1,48 @@
-"""The parts that are public, for those who bring their own model or loop; see docs/api.md.
+"""All that is public: for a recipe, and for your own model or loop. See docs/api.md.
 
-They cover tensor and data parallelism. A keyword that has a flag's name means what that flag means.
+A keyword that has a flag's name means what that flag means.
 """
 
 import contextlib
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig
-from megatron_lite.flags.model import require_divisible
 from megatron_lite.flags.optimizer import AdamConfig, ScheduleConfig
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.parser import section_from_keywords
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.launch.supervisor import Supervisor
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, require, require_counts
 from megatron_lite.model import layers
-from megatron_lite.optim.optimizer import STATES, DistributedAdam
+from megatron_lite.model.block import MLP, Attention, Block, LayerConfig, Norm
+from megatron_lite.model.context import ForwardContext
+from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.rules import AdamW, UpdateRule, check_groups, rule_of
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.recipe import ParameterGroup, Recipe
 from megatron_lite.runtime import allocator, process
-from megatron_lite.state.parameters import draw_now, spec_of
-from megatron_lite.state.store import DataParallel
+from megatron_lite.state.bucket import WEIGHT
+from megatron_lite.state.parameters import name_parameters, parameters_of
+from megatron_lite.state.store import ParameterStore
 from megatron_lite.tokenizer import build_tokenizer
 from megatron_lite.torch_internals import assert_on_device, is_in_backward
 
 __all__ = [
-    "ColumnParallelLinear",
-    "DistributedOptimizer",
-    "GPTDataset",
-    "Groups",
-    "RowParallelLinear",
-    "UserError",
-    "VocabParallelEmbedding",
-    "learning_rate_schedule",
-    "parallel_groups",
-]
+    "MLP", "AdamW", "Attention", "Block", "ColumnParallelLinear", "DistributedOptimizer",
+    "ForwardContext", "GPTDataset", "Groups", "LayerConfig", "Norm", "ParameterGroup", "Recipe",
+    "RowParallelLinear", "UpdateRule", "UserError", "VocabParallelEmbedding",
+    "learning_rate_schedule", "parallel_groups",
+]  # fmt: skip
 STATE_VERSION = 1
 
 
@@ -60,42 +61,11 @@ def parallel_groups(
         process.disconnect(groups, supervisor)
 
 
-class ColumnParallelLinear(layers.ColumnParallelLinear):
-    """[..., inputs] -> [..., outputs / ranks]. Several `outputs`, as for QKV, are each split."""
-
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int | Sequence[int],
-        groups: Groups,
-        *,
-        bias: bool = True,
-        std: float = 0.02,
-    ) -> None:
-        sections = [outputs] if isinstance(outputs, int) else outputs
-        for size in sections:
-            require_divisible("outputs", size, "tensor_model_parallel_size", groups.tensor.size)
-        super().__init__(inputs, sections, TensorRegion(groups.tensor), bias=bias, std=std)
-        draw_now(self)
-
-
-class RowParallelLinear(layers.RowParallelLinear):
-    """[..., inputs / ranks] -> [..., outputs]"""
-
-    def __init__(
-        self, inputs: int, outputs: int, groups: Groups, *, bias: bool = True, std: float = 0.02
-    ) -> None:
-        require_divisible("inputs", inputs, "tensor_model_parallel_size", groups.tensor.size)
-        super().__init__(inputs, outputs, TensorRegion(groups.tensor), bias=bias, std=std)
-        draw_now(self)
-
-
 class VocabParallelEmbedding(layers.VocabParallelEmbedding):
     """Ids -> [..., width]; and with `loss`, the output projection and its cross-entropy."""
 
     def __init__(self, vocab_size: int, width: int, groups: Groups, *, std: float = 0.02) -> None:
-        super().__init__(vocab_size, width, TensorRegion(groups.tensor), std=std)
-        draw_now(self)
+        super().__init__(vocab_size, width, groups, std=std)
 
     # Traced by torch.compile, these two would lose gradients in some versions of torch.
     @torch.compiler.disable
@@ -114,26 +84,29 @@ class VocabParallelEmbedding(layers.VocabParallelEmbedding):
             raise UserError("loss would add its gradient twice; call it outside any checkpoint")
         self._require_known(labels)
         scale = 1 / labels.numel() if token_weights is None else token_weights
+        sizes = zip(getattr(scale, "shape", ())[::-1], labels.shape[::-1], strict=False)
+        fits = hasattr(scale, "__float__") and all(own in (1, size) for own, size in sizes)
+        require(fits, "token_weights", scale, "a number, or a tensor of the labels' shape")
         weights = torch.ones_like(labels, dtype=torch.float32).mul_(scale)
         return super().loss(hidden, labels, weights)
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., width] -> [..., vocab_size] on every tensor rank, with no gradient."""
-        group, size = self.region.group, spec_of(self.weight).global_shape[0]
+        group, size = self.region.group, self.weight.spec.global_shape[0]
         part = (hidden @ self.weight.T).movedim(-1, 0).contiguous()
         whole = part.new_empty(group.size * len(part), *part.shape[1:])
         group.all_gather(whole, part).wait()
         return whole[:size].movedim(0, -1).float()
 
     def _require_known(self, ids: Tensor) -> None:
-        size = spec_of(self.weight).global_shape[0]
+        size = self.weight.spec.global_shape[0]
         message = f"ids must be from 0 to {size - 1}; to mask a label, give its token a weight of 0"
         assert_on_device(((ids >= 0) & (ids < size)).all(), message)
 
 
 class DistributedOptimizer:
-    """AdamW with its fp32 states sharded over the data ranks. It moves the model to the device."""
+    """AdamW, or other rules, sharded over the data ranks. It moves the model to the device."""
 
     def __init__(
         self,
@@ -146,63 +119,91 @@ class DistributedOptimizer:
         adam_beta1: float = 0.9,
         adam_beta2: float = 0.999,
         adam_eps: float = 1e-8,
+        parameter_groups: Sequence[ParameterGroup] = (),
     ) -> None:
         config = section_from_keywords(
             AdamConfig, clip_grad=clip_grad, adam_beta1=adam_beta1, adam_beta2=adam_beta2,
             adam_eps=adam_eps,
         )  # fmt: skip
         section_from_keywords(ScheduleConfig, lr=0, weight_decay=weight_decay)
-        self._parameters = dict(model.to(groups.device).named_parameters())
+        require(isinstance(model, nn.Module), "model", model, "an nn.Module; see parameter_groups")
+        require(isinstance(groups, Groups), "groups", groups, "what parallel_groups() gives")
+        name_parameters(model)
+        self._parameters = {p.spec.name: p for p in parameters_of(model)}
         for name, parameter in self._parameters.items():
             if not parameter.requires_grad:
-                raise UserError(f"{name} is frozen, but every parameter trains; make it a buffer")
+                raise UserError(
+                    f"{name} is frozen; freeze it by a ParameterGroup, or make a buffer"
+                )
+            require(not parameter.is_meta, name, parameter, "a tensor with values, and not on meta")
+        check_groups(model, parameter_groups)
+        for parameter in parameters_of(model.to(groups.device)):
             # Copies of a parameter start alike, however each rank was seeded.
-            holders = groups.world if spec_of(parameter).replicated_over else groups.replicas
+            holders = groups.world if parameter.spec.replicated_over else groups.replicas
             holders.all_reduce(parameter.data.mul_(holders.index == 0)).wait()
-        dtype = torch.bfloat16 if bf16 else torch.float32
-        self._data = DataParallel(model, [], groups, dtype, distributed=True)
-        self._adam, self._weight_decay = DistributedAdam(self._data, config), weight_decay
-        model.register_load_state_dict_post_hook(lambda *_: self._adam.take_changed_weights())
+        self._store = store = ParameterStore(
+            model, [], groups, rule_of(config, groups.device), parameter_groups,
+            dtype=torch.bfloat16 if bf16 else torch.float32, distributed=True,
+        )  # fmt: skip
+        self._optimizer, self._weight_decay = Optimizer(store, config.clip_grad), weight_decay
+        self._states = {
+            f"{name}:{state}": (name, state)
+            for state in (WEIGHT, *self._optimizer.states)
+            for name in self._parameters
+        }
+        model.register_load_state_dict_post_hook(lambda *_: store.take_changed_weights())
 
     def step(self, lr: float) -> Tensor:
         """Average the gradients over the data ranks, clip, step, and clear. Returns their norm."""
-        self._data.finish_gradients()
-        norm = self._adam.step(lr, self._weight_decay, loss_scale=self._data.groups.replicas.size)
-        self._data.zero_gradients()
-        allocator.keep_freed_memory(self._data.groups.device)
+        require(hasattr(lr, "__float__") and 0 <= lr < math.inf, "lr", lr, "a number from 0 up")
+        self._store.finish_gradients()
+        groups = self._store.groups
+        norm = self._optimizer.step(float(lr), self._weight_decay, loss_scale=groups.replicas.size)
+        self._store.zero_gradients()
+        allocator.keep_freed_memory(groups.device)
         return norm
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Each parameter's fp32 value and moments, as a copy on the CPU. Every rank calls it."""
-        saved = {"place": self._place, "steps": self._adam.steps.to("cpu", copy=True)}
-        for state in STATES:
-            mine = {span.name: (span.first, view) for span, view in self._adam.flat_views(state)}
-            for name, parameter in self._parameters.items():
-                whole = parameter.new_zeros(parameter.numel(), dtype=torch.float32)
-                first, view = mine.get(name, (0, whole[:0]))
-                whole[first : first + len(view)] = view
-                self._data.groups.replicas.all_reduce(whole).wait()
-                saved[f"{name}:{state}"] = whole.view(parameter.shape).cpu()
+        """Each parameter's fp32 value and states, as a copy on the CPU. Every rank calls it."""
+        saved = {"place": self._place, "steps": self._optimizer.steps.to("cpu", copy=True)}
+        for key, (name, state) in self._states.items():
+            whole = torch.zeros_like(self._parameters[name], dtype=torch.float32)
+            for span, view in self._store.views(state, name=name):
+                whole.view(-1)[span.first :][: len(view)] = view
+            self._store.groups.replicas.all_reduce(whole).wait()
+            saved[key] = whole.cpu()
         return saved
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Restores the model's parameters too. Every rank calls it."""
-        ours = {f"{name}:{s}": p.shape for name, p in self._parameters.items() for s in STATES}
-        theirs = {key: tensor.shape for key, tensor in state.items() if ":" in key}
-        if unlike := ours.items() ^ theirs.items():
-            raise UserError(f"this state is of another model or tensor size: see {min(unlike)[0]}")
+        is_ours = isinstance(state, Mapping) and {"place", "steps"} <= state.keys()
+        require(is_ours, "state", state, "what this class's state_dict() gave")
+        ours = {key: self._parameters[name].shape for key, (name, _) in self._states.items()}
+        theirs = {key: getattr(x, "shape", None) for key, x in state.items() if ":" in key}
+        if unlike := {key for key, _ in ours.items() ^ theirs.items()}:
+            raise UserError(f"this state is of another model or tensor size: see {min(unlike)}")
         if state["place"].tolist() != self._place.tolist():
             raise UserError("this state is another tensor_rank's; give each rank that of its own")
-        for each in STATES:
-            for span, view in self._adam.flat_views(each):
-                view.copy_(state[f"{span.name}:{each}"].flatten()[span.first :][: len(view)])
-        self._adam.steps.copy_(state["steps"])
-        self._adam.publish_weights()
+        for key, (name, each) in self._states.items():
+            for span, view in self._store.views(each, name=name):
+                view.copy_(state[key].flatten()[span.first :][: len(view)])
+        self._optimizer.steps.copy_(state["steps"])
+        self._store.publish_weights()
 
     @property
     def _place(self) -> Tensor:
-        tensor = self._data.groups.tensor
+        tensor = self._store.groups.tensor
         return torch.tensor([STATE_VERSION, tensor.size, tensor.index])
+
+
+@register_optimizer_step_pre_hook
+def _refuse_our_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for p in (p for group in optimizer.param_groups for p in group["params"]):
+        if p.grad is None and getattr(p, "main_grad", None) is not None:
+            raise UserError(
+                f"{type(optimizer).__name__} would not move a parameter that leaves no .grad; give "
+                "DistributedOptimizer a ParameterGroup with an UpdateRule for it"
+            )
 
 
 class GPTDataset(torch.utils.data.Dataset[Tensor]):
@@ -219,10 +220,13 @@ class GPTDataset(torch.utils.data.Dataset[Tensor]):
         part: str = "train",
         seed: int = 1234,
     ) -> None:
-        if part not in SPLITS or min(samples, seq_length, vocab_size - 1) < 1:
-            raise UserError(
-                f"give a part of {SPLITS}, and positive samples, seq_length, vocab_size"
-            )
+        require(part in SPLITS, "part", part, f"one of {', '.join(SPLITS)}")
+        require_counts(samples=samples, seq_length=seq_length, vocab_size=vocab_size)
+        require(vocab_size > 1, "vocab_size", vocab_size, "at least 2")
+        require(
+            hasattr(seed, "__index__") and 0 <= seed < 2**32, "seed", seed, "from 0 to 2**32 - 1"
+        )
+        require(bool(data_path), "data_path", data_path, "a dataset's prefix, or a blend")
         config = section_from_keywords(DataConfig, data_path=data_path, split=split)
         ids = build_tokenizer(
             TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1)
@@ -252,8 +256,8 @@ def learning_rate_schedule(
     lr_wsd_decay_iters: int | None = None,
 ) -> Callable[[int], float]:
     """The rate of a step, from the number of steps before it."""
-    if train_iters < 1:
-        raise UserError(f"train_iters is {train_iters}; it must be at least 1")
+    is_count = hasattr(train_iters, "__float__") and train_iters >= 1
+    require(is_count, "train_iters", train_iters, "at least 1")
     config = section_from_keywords(
         ScheduleConfig, lr=lr, min_lr=min_lr, lr_decay_style=lr_decay_style,
         lr_warmup_iters=lr_warmup_iters, lr_wsd_decay_iters=lr_wsd_decay_iters,

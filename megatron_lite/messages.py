@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 log = logging.getLogger("megatron_lite")
 
@@ -12,6 +14,19 @@ class UserError(Exception):
 
 class LostRank(UserError):
     """Another rank died or hangs. If that rank could say why, its word comes first."""
+
+
+def require(holds: bool, name: str, value: Any, wanted: str) -> None:
+    """For values that come from a user's Python."""
+    if not holds:
+        kind = f"a {type(value).__name__} of shape {[*getattr(value, 'shape', ())]}"
+        shown = kind if hasattr(value, "shape") else repr(value).partition("\n")[0][:60]
+        raise UserError(f"{name} is {shown}; it must be {wanted}")
+
+
+def require_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        require(hasattr(count, "__index__") and count > 0, name, count, "a whole number from 1 up")
 
 
 def explain(error: BaseException) -> str | None:
@@ -28,6 +43,10 @@ def explain(error: BaseException) -> str | None:
 def first_line(error: BaseException) -> str:
     """Another library's fault, short enough to stand inside a message of ours."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def size(count: float) -> str:

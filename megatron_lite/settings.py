@@ -1,17 +1,16 @@
 """A command line, joined with the tokenizer and any model that it loads, checked and frozen.
 
-Nothing here imports torch, and every rank gets the same answer.
+Nothing here imports torch, unless a recipe does, and every rank gets the same answer.
 """
 
-import contextlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.start import saved_run
 from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.flag import build
@@ -29,8 +28,9 @@ from megatron_lite.hf.source import HubModel
 from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError, log, require
 from megatron_lite.optim.schedule import Schedule
+from megatron_lite.recipe import ParameterGroup, Recipe, load_recipe
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import flags_of_folder
 
@@ -61,13 +61,15 @@ class Settings:
     stages: list[list[Chunk]]
     tokenizer: Tokenizer
     hub_model: HubModel | None
+    recipe: Recipe  # with the groups of --freeze and --lr-scale
 
 
-def read_settings(argv: Sequence[str], world_size: int) -> Settings:
-    return settings_from(parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS), world_size)
+def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = None) -> Settings:
+    given = parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS)
+    return settings_from(given, world_size, recipe)
 
 
-def settings_from(given: dict[str, Any], world_size: int) -> Settings:
+def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None = None) -> Settings:
     given = translate_aliases(given)
     preview, parallel = build(PreviewConfig, given), build(ParallelConfig, given)
     if preview.dry_run or preview.build_indexes_only:
@@ -79,7 +81,7 @@ def settings_from(given: dict[str, Any], world_size: int) -> Settings:
         )
     layout, options = Layout.of(parallel, world_size), build(ModelOptions, given)
     checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
-    saved = None if preview.dry_run else _saved_run(checkpoint, checkpoint.save if trains else None)
+    saved = None if preview.dry_run else saved_run(checkpoint, checkpoint.save if trains else None)
     if saved and trains:
         given = _batch_size_of(saved, checkpoint) | given
     hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
@@ -93,7 +95,8 @@ def settings_from(given: dict[str, Any], world_size: int) -> Settings:
     training = build(TrainingConfig, values | {"data_ranks": layout.data})
     schedule, data = build(ScheduleConfig, values), build(DataConfig, values)
     Schedule.of(schedule, training.global_batch_size, training.planned_samples)
-    if not data.given and not preview.dry_run:
+    recipe = _recipe(recipe, options.recipe, build(AdamConfig, values))
+    if not data.given and not preview.dry_run and not recipe.dataset:
         raise UserError(
             "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
             "tools/preprocess_data.py, --data-dir with a nanoGPT folder, or --mock-data for a trial"
@@ -129,6 +132,7 @@ def settings_from(given: dict[str, Any], world_size: int) -> Settings:
         stages=split_layers(architecture.num_layers, parallel),
         tokenizer=tokenizer,
         hub_model=hub_model,
+        recipe=recipe,
     )
     if training.seq_length > architecture.max_position_embeddings:
         raise UserError(
@@ -138,6 +142,23 @@ def settings_from(given: dict[str, Any], world_size: int) -> Settings:
     check_fit(architecture, parallel, training.seq_length)
     _report_idle_flags(settings)
     return settings
+
+
+def _recipe(given: Recipe | None, path: Path | None, config: AdamConfig) -> Recipe:
+    require(isinstance(given, Recipe | None), "recipe", given, "a Recipe; --recipe takes a file")
+    if given and path:
+        raise UserError(f"main was given a recipe, and --recipe {path} too; keep one")
+    recipe = given or load_recipe(path)
+    groups = [*recipe.parameter_groups, *(ParameterGroup(g, frozen=True) for g in config.freeze)]
+    for word in config.lr_scale:
+        try:
+            glob, factor = word.rsplit("=", 1)
+            groups.append(ParameterGroup(glob, lr_scale=float(factor)))
+        except (ValueError, UserError):
+            raise UserError(
+                f"--lr-scale {word} is not GLOB=FACTOR, with a factor from 0 up: 'blocks.*=0.5'"
+            ) from None
+    return replace(recipe, parameter_groups=groups)
 
 
 def _report_idle_flags(settings: Settings) -> None:
@@ -157,6 +178,10 @@ def _report_idle_flags(settings: Settings) -> None:
         ),
         "rotary positions": (model.position_embedding_type == "rope", "rotary_.*|.*rope_scaling.*"),
         "--lr-decay-style WSD": (settings.schedule.lr_decay_style == "WSD", "lr_wsd_.*"),
+        "data files, which the recipe's dataset replaces": (
+            not settings.recipe.dataset,
+            ".*data_(args_|cache_)?path|split|mock_data|multiple_validation_sets",
+        ),
     }
     for need, (is_met, pattern) in needs.items():
         idle = [f"--{n.replace('_', '-')}" for n in settings.given if re.fullmatch(pattern, n)]
@@ -179,16 +204,6 @@ def _join_folder(
                 f"of document; remove --{name.replace('_', '-')}"
             )
     return values if named or not implied else values | {"tokenizer_model": None} | implied
-
-
-def _saved_run(config: CheckpointConfig, home: Path | None) -> Checkpoint | None:
-    """The run that these flags lead to. The start itself reports a folder's faults."""
-    for path in filter(None, (home, config.load, config.pretrained_checkpoint)):
-        folder = RunFolder(path)
-        with contextlib.suppress(UserError, OSError):
-            if saved := next(folder.readable(folder.iterations()), None):
-                return saved
-    return None
 
 
 def _batch_size_of(saved: Checkpoint, config: CheckpointConfig) -> dict[str, int]:

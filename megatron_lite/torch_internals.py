@@ -1,7 +1,8 @@
 """Every private name of torch that the library uses. `tests/test_torch_internals.py` tries each."""
 
 import contextlib
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,9 +24,16 @@ def below_autograd() -> contextlib.AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
-def tensors_without_memory() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def tensors_without_memory() -> Iterator[None]:
     """Unlike the meta device's, these can say that they are on the CPU."""
-    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    logger = logging.getLogger("torch._subclasses.fake_tensor")  # prints each error that it raises
+    logger.disabled = True
+    try:
+        with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        logger.disabled = False
 
 
 def watching_operators(note: Callable[[str, list[Tensor], list[Tensor]], None]) -> Any:
@@ -58,6 +66,10 @@ def configure_compiler() -> None:
 
 def compiler_fault() -> type[Exception]:
     return torch._dynamo.exc.ShortenTraceback
+
+
+def tracing_faults() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 
 
 def mark_length_dynamic(*tensors: Tensor) -> None:

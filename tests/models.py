@@ -2,11 +2,11 @@
 
 import torch
 
-from megatron_lite.model.gpt import Microbatch, initial_tensor
+from megatron_lite.model import gpt
+from megatron_lite.model.gpt import Microbatch
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.settings import read_settings
-from megatron_lite.state.parameters import fill
-from megatron_lite.training.build import build_model
+from megatron_lite.training.build import build_model, load_weights
 
 TINY = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --lr 0.01
     --micro-batch-size 2 --train-iters 4 --hidden-dropout 0 --attention-dropout 0 --eval-iters 0
@@ -19,8 +19,8 @@ def settings_of(flags="", world_size=1):
 
 def initialised(settings, groups=None):
     model, optimizer = build_model(settings, groups or Groups())
-    fill(optimizer.pieces("weight"), lambda name: initial_tensor(model, 0, name))
-    optimizer.publish_weights()
+    load_weights(model, optimizer.store.pieces("weight"), None, 0)
+    optimizer.store.publish_weights()
     return model, optimizer
 
 
@@ -34,3 +34,16 @@ def microbatches(tokens, size):
         Microbatch(part[:-1], positions, part[1:], weights, sample_keys=keys)
         for part in tokens.split(size, 1)
     ]
+
+
+def at_each_block(before=lambda: None, after=lambda block, y: None):
+    """In training, and outside the compiled graph. `after` may give another output."""
+    real = gpt.run_compiled_block
+
+    def run(block, *given):
+        before()
+        y, metrics = real(block, *given)
+        changed = after(block, y)
+        return y if changed is None else changed, metrics
+
+    gpt.run_compiled_block = run

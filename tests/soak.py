@@ -44,7 +44,7 @@ def soak(scratch, kills, ranks, steps=60, seed=0):
     step_seconds = (time.monotonic() - began - start_seconds) / steps
     expected = read(scratch / "unbroken", steps)
     assert losses[-1] < losses[0] - 0.3, "the run must learn"
-    assert expected.manifest.progress["adam_steps"] < steps, "some steps must overflow"
+    assert expected.manifest.progress["optimizer_steps"] < steps, "some steps must overflow"
 
     for number in itertools.count():
         folder, is_finished = scratch / f"run{number}", False

@@ -29,6 +29,16 @@ METHODS = {
     api.DistributedOptimizer: ["step", "state_dict", "load_state_dict"],
     api.VocabParallelEmbedding: ["loss", "logits"],
     api.Groups: ["average"],
+    api.ForwardContext: ["attend", "dropout", "add_loss", "log_metric"],
+    api.UpdateRule: ["update"],
+    api.Block: ["forward"],
+    api.Attention: ["forward"],
+}
+ATTRIBUTES = {
+    "Groups": "rank tensor_rank tensor_size data_rank data_size device",
+    "LayerConfig": "number architecture groups init_std output_init_std",
+    "ForwardContext": "positions",
+    "UpdateRule": "states needs_whole_matrices",
 }
 
 
@@ -42,13 +52,20 @@ def surface(capsys):
     yield from (f"Result.{field.name}" for field in dataclasses.fields(pretrain_gpt.Result))
     parts = {name: getattr(api, name) for name in api.__all__}
     yield from (f"api.{name}" for name in parts)
-    del parts["UserError"], parts["Groups"]
+    for name, attributes in ATTRIBUTES.items():  # the library makes these, or they take nothing
+        kind = parts.pop(name)
+        has = {*dir(kind), *getattr(kind, "__dataclass_fields__", ())}
+        yield from (f"api.{name}.{each}" for each in attributes.split() if each in has)
+    del parts["UserError"]
+    argv, recipe, *_ = inspect.signature(pretrain_gpt.main).parameters
+    yield f"pretrain_gpt.main({argv}, {recipe})"
     parts |= {f"{c.__name__}.{m}": getattr(c, m) for c, names in METHODS.items() for m in names}
     for name, part in parts.items():
         for place, each in enumerate(inspect.signature(part).parameters.values()):
             position = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "
             default = "" if each.default is each.empty else f"={each.default!r}"
-            yield f"api.{name}({position}{each.name}{default})"
+            if not each.name.startswith("_"):
+                yield f"api.{name}({position}{each.name}{default})"
 
 
 def test_the_surface_is_the_listed_one(capsys):
@@ -250,3 +267,53 @@ def test_what_would_train_wrongly_in_silence_is_refused():
         api.DistributedOptimizer(model, groups, adam_beta2=1.5)
     with pytest.raises(api.UserError, match="multiple of 2 ranks"):
         api.parallel_groups(tensor_model_parallel_size=2).__enter__()
+
+
+BAD_CALLS = {
+    "model is": lambda g: api.DistributedOptimizer([{"params": []}], g),
+    "groups is": lambda g: api.DistributedOptimizer(nn.Linear(2, 2), None),
+    "no parameter is left": lambda g: api.DistributedOptimizer(nn.ReLU(), g),
+    "not on meta": lambda g: api.DistributedOptimizer(nn.Linear(2, 2, device="meta"), g),
+    "list of ParameterGroup": lambda g: api.DistributedOptimizer(
+        Small(g), g, parameter_groups=[{}]
+    ),
+    "lr is": lambda g: api.DistributedOptimizer(Small(g), g).step(None),
+    "state is": lambda g: api.DistributedOptimizer(Small(g), g).load_state_dict({"state": {}}),
+    "inputs is": lambda g: api.ColumnParallelLinear(2.5, 4, g),
+    "outputs is 0": lambda g: api.ColumnParallelLinear(2, [], g),
+    "outputs is -1": lambda g: api.RowParallelLinear(2, -1, g),
+    "std is": lambda g: api.RowParallelLinear(2, 2, g, std=-1),
+    "groups is 2": lambda g: api.VocabParallelEmbedding(8, 4, 2),
+    "token_weights is": lambda g: Small(g)(*batch(), torch.ones(5)),
+    "before backward": lambda g: Small(g)(*batch()),
+    "samples is": lambda g: api.GPTDataset("a", samples="9", seq_length=4, vocab_size=9),
+    "data_path is": lambda g: api.GPTDataset(None, samples=9, seq_length=4, vocab_size=9),
+    "train_iters is": lambda g: api.learning_rate_schedule(train_iters=None, lr=1),
+    "role is": lambda g: api.ParameterGroup(role="matrices"),
+    "recipe is": lambda g: pretrain_gpt.main(TINY.split(), recipe="idea.py"),
+}
+
+
+@pytest.mark.parametrize("words", BAD_CALLS)
+def test_a_bad_argument_is_a_user_error(words):
+    with api.parallel_groups(device="cpu") as groups, pytest.raises(api.UserError, match=words):
+        BAD_CALLS[words](groups)
+
+
+def test_a_torch_optimizer_beside_ours_is_refused_and_a_rule_takes_its_place():
+    class Descent(api.UpdateRule):
+        def update(self, weight, gradient, state, lr, weight_decay, step):
+            weight -= lr * gradient
+
+    chosen = [api.ParameterGroup("up.*", rule=Descent()), api.ParameterGroup("gain", frozen=True)]
+    with api.parallel_groups(device="cpu") as groups:
+        model = Small(groups)
+        optimizer = api.DistributedOptimizer(model, groups, clip_grad=0, parameter_groups=chosen)
+    model(*batch()).backward()
+    with pytest.raises(api.UserError, match="Muon would not move"):
+        torch.optim.Muon([model.up.weight]).step()
+    expected, gain = model.up.weight - 0.1 * model.up.weight.main_grad, model.gain.item()
+    optimizer.step(0.1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_close(model.up.weight, expected)
+    assert model.gain.item() == gain

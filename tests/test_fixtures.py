@@ -3,12 +3,17 @@
 `tests/fixtures/vN` was written with version N of the formats. Never write it again; add a folder.
 """
 
+import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from tests.ranks import REFERENCE, ROOT, train
+from tests.launch.commands import begin, finish
+from tests.ranks import FROM_SEED, REFERENCE, ROOT, train
 
+FIRST_RELEASE = "989b845"
 FLAGS = f"""--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 16 --lr 0.01
     --micro-batch-size 2 --global-batch-size 4 --train-iters 6 --log-interval 1 --eval-iters 0
     --data-path tiny_text_document --split 1 --load run --save run
@@ -21,3 +26,24 @@ LOSSES = {"v1": {4: 5.788303, 5: 5.771285, 6: 5.745756}}
 def test_a_stored_dataset_and_checkpoint_go_on_as_they_would_have(version, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / version, tmp_path / version)
     assert train(FLAGS, cwd=folder).succeeded().losses == pytest.approx(LOSSES[version], abs=2e-5)
+
+
+def test_a_run_that_the_first_release_saved_in_the_middle_of_a_phase_goes_on(tmp_path):
+    archive = ["git", "archive", FIRST_RELEASE, "megatron_lite", "pretrain_gpt.py"]
+    if (done := subprocess.run(archive, cwd=ROOT, capture_output=True)).returncode:
+        pytest.skip("this copy lacks the project's history")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=done.stdout, check=True)
+    flags = f"""{FROM_SEED} --train-iters 8 --eval-interval 2 --phase-transition-iterations 3
+        --fp16 --initial-loss-scale 64 --hidden-dropout 0.1 --no-compile --device cpu
+        --save {tmp_path}/run --load {tmp_path}/run"""
+    blend = "--data-path 1 a_text_document 2 b_text_document"
+    starts = [flags, f"{flags} {blend} --exit-interval 5", f"{flags} {blend} --save {tmp_path}/end"]
+    script = "import pretrain_gpt, sys\nfor flags in sys.argv[1:]: pretrain_gpt.main(flags.split())"
+    old = finish(begin(shlex.join([sys.executable, "-c", script, *starts]), PYTHONPATH=tmp_path))
+    assert (
+        old.succeeded()
+        and '"version": 1' in (tmp_path / "run/iter_0000005/manifest.json").read_text()
+    )
+    new = train(f"{flags} {blend} --pipeline-model-parallel-size 2", 2).succeeded()
+    assert new.losses == pytest.approx({n: old.losses[n] for n in (6, 7, 8)}, abs=2e-4)
+    assert new.evaluations["8"] == pytest.approx(old.evaluations["8"], abs=2e-4)

@@ -1,22 +1,25 @@
 """The header of a safetensors file, so that its tensors can be written one at a time."""
 
 import json
-import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
+from torch import Tensor
+
+TYPES = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64",
+    "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL",
+}  # fmt: skip
 
 
-def safetensors_header(shapes: Mapping[str, Sequence[int]], dtype: str = "F32") -> bytes:
+def safetensors_header(tensors: Mapping[str, Tensor]) -> bytes:
     """For tensors that follow in this order. The library's writer wants them all in memory."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for key, shape in shapes.items():
-        end = offset + math.prod(shape) * ITEM_SIZES[dtype]
-        entries[key] = {"dtype": dtype, "shape": list(shape), "data_offsets": [offset, end]}
-        offset = end
+    end = 0
+    for key, tensor in tensors.items():
+        kind, start, end = TYPES[str(tensor.dtype).removeprefix("torch.")], end, end + tensor.nbytes
+        entries[key] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text

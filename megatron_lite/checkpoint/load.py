@@ -1,9 +1,8 @@
 """Finding the newest whole checkpoint, and filling any layout's pieces from its boxes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,7 +12,7 @@ from megatron_lite.checkpoint.manifest import Checkpoint, Damaged, key_of
 from megatron_lite.layout.shards import Box
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.comm import Group
-from megatron_lite.state.parameters import Piece
+from megatron_lite.state.parameters import Piece, WeightSource
 
 
 def newest_whole(folder: RunFolder, candidates: Sequence[int], host: Group) -> Checkpoint:
@@ -47,30 +46,35 @@ def open_checkpoint(load: Path, step: int | None) -> Checkpoint:
     raise UserError(f"--load {load} holds no checkpoint; give the folder that a run saved to")
 
 
-def restore(checkpoint: Checkpoint, state: str, pieces: Iterable[Piece]) -> None:
-    @lru_cache(maxsize=16)
-    def opened(name: str) -> Any:
-        return safe_open(checkpoint.folder / name, "pt")
+class SavedState(WeightSource):
+    """A checkpoint's weights, or another of its states. It reads only the boxes that it must."""
 
-    for piece in pieces:
-        saved, filled = checkpoint.manifest.tensors.get(piece.name), 0
-        if not saved or tuple(saved["shape"]) != piece.global_shape:
-            raise UserError(f"{checkpoint.folder} has no {piece.name} of size {piece.global_shape}")
+    def __init__(self, checkpoint: Checkpoint, state: str = "weight") -> None:
+        self._folder, self._state = checkpoint.folder, state
+        self.names = checkpoint.manifest.tensors
+        self._open = lru_cache(16)(lambda name: safe_open(checkpoint.folder / name, "pt"))
+
+    def fill(self, piece: Piece) -> None:
+        folder, saved, filled = self._folder, self.names[piece.name], 0
+        if tuple(saved["shape"]) != piece.global_shape or self._state not in saved["states"]:
+            raise UserError(
+                f"{folder} has no {self._state} for {piece.name} of size {piece.global_shape}; "
+                "give the recipe as it was, or for a new run give that tensor another name"
+            )
         for name, start, shape in saved["boxes"]:
             box = Box(tuple(start), tuple(shape))
             if overlap := box.overlap(piece.box):
                 try:
-                    stored = opened(name).get_slice(key_of(state, piece.name, start))
+                    stored = self._open(name).get_slice(key_of(self._state, piece.name, start))
                 except SafetensorError as error:
-                    raise Damaged(f"{checkpoint.folder / name} is damaged: {error}") from None
-                piece.tensor[overlap.index(piece.box)] = stored[overlap.index(box)]
+                    raise Damaged(f"{folder / name} is damaged: {error}") from None
+                piece.tensor[overlap.index(piece.box)] = stored[overlap.index(box) or ...]
                 filled += overlap.size
         if filled != piece.box.size:
-            raise Damaged(f"{checkpoint.folder} is damaged: it holds only part of {piece.name}")
+            raise Damaged(f"{folder} is damaged: it holds only part of {piece.name}")
 
 
 def whole_tensor(checkpoint: Checkpoint, name: str, state: str = "weight") -> torch.Tensor:
-    shape = tuple(checkpoint.manifest.tensors[name]["shape"])
-    tensor = torch.empty(shape)
-    restore(checkpoint, state, [Piece(name, shape, Box.whole(shape), tensor)])
+    tensor = torch.empty(checkpoint.manifest.tensors[name]["shape"])
+    SavedState(checkpoint, state).fill(Piece.whole(name, tensor))
     return tensor

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.checkpoint.schema import VERSION, check, migrate
 from megatron_lite.flags.model import Architecture
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, restore_tokenizer
 
-FORMAT, VERSION = "megatron_lite checkpoint", 1
+FORMAT = "megatron_lite checkpoint"
 MANIFEST = "manifest.json"
 BLANK_CHECKSUM = b"00000000"
 
@@ -46,14 +47,11 @@ class Manifest:
     tokenizer: dict[str, Any]
     flags: dict[str, Any]  # those that were given, by name
     origin: dict[str, Any]  # what the run that wrote this was asked to start from
-    states: list[str]  # which of weight, exp_avg and exp_avg_sq each tensor has
-    # name -> {"shape": [...], "boxes": [[file, start, shape], ...]}
+    recipe: dict[str, Any] | None
+    has_optimizer_states: bool
+    # name -> its shape, rule, states, and "boxes": [[file, start, shape], ...]
     tensors: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Any] = field(default_factory=dict)  # name -> {"bytes": n, "crc32": hex}
-
-    @property
-    def has_moments(self) -> bool:
-        return len(self.states) > 1
 
     def trained_on(self, skips: Sequence[int]) -> list[int]:
         """Those of `--iterations-to-skip` that come too late for this checkpoint."""
@@ -61,6 +59,7 @@ class Manifest:
         return [n for n in skips if n < self.progress["iteration"] and n not in skipped]
 
     def to_bytes(self) -> bytes:
+        check(json.loads(json.dumps(vars(self), default=str)))
         head = {"crc32": BLANK_CHECKSUM.decode(), "format": FORMAT, "version": VERSION}
         lines = [f'"{k}": {json.dumps(v, default=str)}' for k, v in (head | vars(self)).items()]
         blank = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -88,6 +87,8 @@ class Checkpoint:
             blank = content.replace(checksum.encode(), BLANK_CHECKSUM, 1)
             if checksum != f"{zlib.crc32(blank):08x}":
                 raise Damaged(f"{path} is damaged: its checksum differs")
+            migrate(fields, version)
+            check(fields)
             manifest = Manifest(**fields)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise Damaged(f"{path} is damaged: it is not a checkpoint's manifest") from None
@@ -102,6 +103,23 @@ class Checkpoint:
     @property
     def architecture(self) -> Architecture:
         return Architecture(**self.manifest.architecture)
+
+    def require_recipe(self, ours: dict[str, Any] | None, *, resumes: bool) -> None:
+        """Its weights alone need a recipe only if that changed the model. It is never imported."""
+        theirs = self.manifest.recipe
+        if ours and theirs and ours["name"] == theirs["name"]:
+            if ours["crc32"] != theirs["crc32"]:
+                log.warning("the recipe %s has changed since %s", ours["name"], self.folder)
+        elif theirs and (resumes or theirs["changes_model"]):
+            raise UserError(
+                f"{self.folder} was trained with the recipe {theirs['name']}, which a checkpoint "
+                f"never loads by itself; give --recipe its file, {theirs['name']}.py by default"
+            )
+        elif ours and resumes:
+            raise UserError(
+                f"{self.folder} was trained with no recipe; remove the recipe {ours['name']}, or "
+                "give --finetune and a new --save to begin a run from these weights"
+            )
 
     def read_tokenizer(self) -> Tokenizer:
         return restore_tokenizer(self.manifest.tokenizer, self.folder)

@@ -29,7 +29,7 @@ from megatron_lite.state.parameters import Piece
 class _Pending:
     unfinished: Path
     manifest: Manifest
-    boxes: list[tuple[str, tuple[int, ...], Box]]  # each with its tensor's name and shape
+    boxes: list[tuple[str, dict[str, Any], Box]]  # each with its tensor's name and entry
     writing: Future[dict[str, Any]]  # gives the manifest's entry for each file
 
 
@@ -53,18 +53,16 @@ class Saver:
         self,
         manifest: Manifest,
         pieces: Mapping[str, Sequence[Piece]],
+        rules: Mapping[str, str],
         extra_files: Mapping[str, bytes],
     ) -> None:
-        """`pieces` holds this rank's own part of each of the manifest's states."""
+        """`pieces` holds this rank's own part of each state."""
         self.finish()
         unfinished = self._new_unfinished()
-        tensors = {
-            key_of(state, piece.name, piece.box.start): piece.tensor
-            for state in manifest.states
-            for piece in pieces[state]
-        }
-        header = safetensors_header({key: tensor.shape for key, tensor in tensors.items()})
-        parts = list(tensors.values())
+        tensors = {key_of(s, p.name, p.box.start): p.tensor for s in pieces for p in pieces[s]}
+        tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))  # so aligned
+        header = safetensors_header(tensors)
+        parts = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors.values()]
         if self._config.async_save and parts:
             parts = self._copy_to_host(parts)
         files: dict[str, Any] = {self._file_name: chain([header], (p.cpu().numpy() for p in parts))}
@@ -73,7 +71,11 @@ class Saver:
         writing = self._writer.submit(
             lambda: {name: write_durably(unfinished / name, files[name]) for name in files}
         )
-        boxes = [(piece.name, piece.global_shape, piece.box) for piece in pieces["weight"]]
+        names, boxes = {state: {piece.name for piece in pieces[state]} for state in pieces}, []
+        for piece in pieces["weight"]:
+            states = [state for state in pieces if piece.name in names[state]]
+            entry = {"shape": piece.global_shape, "rule": rules.get(piece.name), "states": states}
+            boxes.append((piece.name, entry, piece.box))
         self._pending = _Pending(unfinished, manifest, boxes, writing)
         if not self._config.async_save:
             self.finish()
@@ -108,8 +110,8 @@ class Saver:
         tensors: dict[str, Any] = {}
         files = {name: entry for _, written, _ in parts for name, entry in written.items()}
         for file_name, _, boxes in parts:
-            for name, global_shape, box in boxes:
-                entry = tensors.setdefault(name, {"shape": global_shape, "boxes": []})
+            for name, entry, box in boxes:
+                entry = tensors.setdefault(name, entry | {"boxes": []})
                 entry["boxes"].append((file_name, box.start, box.shape))
         manifest = replace(pending.manifest, tensors=tensors, files=files)
         write_durably(pending.unfinished / MANIFEST, [manifest.to_bytes()])
@@ -129,10 +131,10 @@ class Saver:
     def _copy_to_host(self, parts: list[Tensor]) -> list[Tensor]:
         sizes, on_gpu = [part.numel() for part in parts], parts[0].is_cuda
         if self._snapshot is None:
-            self._snapshot = torch.empty(sum(sizes), pin_memory=on_gpu)
+            self._snapshot = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=on_gpu)
         copies = list(self._snapshot.split(sizes))
         for copy, part in zip(copies, parts, strict=True):
-            copy.copy_(part.view(-1), non_blocking=True)
+            copy.copy_(part, non_blocking=True)
         if on_gpu:
             torch.cuda.current_stream().synchronize()
         return copies

@@ -4,11 +4,14 @@ Two rules. A `--save` that holds checkpoints is resumed or refused, and never be
 that roll back, branch or fine-tune act once, so that the same command then goes on with its run.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
+from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.flags.checkpoint import CheckpointConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.messages import UserError, log
@@ -30,6 +33,40 @@ def origin_of(config: CheckpointConfig) -> dict[str, Any]:
     if config.save and load == str(config.save.resolve()):
         load = "."
     return {"load": load, "ckpt_step": config.ckpt_step, "finetune": config.finetune}
+
+
+def choose_start(
+    config: CheckpointConfig, training: TrainingConfig, from_hub: bool
+) -> Start | None:
+    """A new run is refused where a flag counts on a checkpoint."""
+    if start := find_start(config, training):
+        return start
+    if pretrained := config.pretrained_checkpoint:
+        raise UserError(f"--pretrained-checkpoint {pretrained} holds no checkpoint; check the path")
+    if config.load and not from_hub:
+        RunFolder(config.load).refuse_hub_model()
+    demands = {
+        "--exit-on-missing-checkpoint": config.exit_on_missing_checkpoint,
+        "--ckpt-step": config.ckpt_step is not None,
+        "--finetune": config.finetune and not from_hub,
+        "--skip-train": training.skip_train and config.load and not from_hub,
+    }
+    lack = f"--load {config.load} holds no checkpoint" if config.load else "there is no --load"
+    if flag := next(filter(demands.get, demands), None):
+        raise UserError(f"{flag} was given, but {lack}; give --load the folder of a run")
+    if config.load and origin_of(config)["load"] != ".":
+        log.warning("%s, so this is a new run", lack)
+    return None
+
+
+def saved_run(config: CheckpointConfig, home: Path | None) -> Checkpoint | None:
+    """The run that these flags lead to. The start itself reports a folder's faults."""
+    for path in filter(None, (home, config.load, config.pretrained_checkpoint)):
+        folder = RunFolder(path)
+        with contextlib.suppress(UserError, OSError):
+            if saved := next(folder.readable(folder.iterations()), None):
+                return saved
+    return None
 
 
 def find_start(config: CheckpointConfig, training: TrainingConfig) -> Start | None:

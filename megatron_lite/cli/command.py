@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from megatron_lite.messages import explain, log_to_console
+from megatron_lite.recipe import naming_faults_of_recipes
 
 
 def command(run: Callable[[Sequence[str]], None]) -> Callable[..., int]:
@@ -15,7 +16,8 @@ def command(run: Callable[[Sequence[str]], None]) -> Callable[..., int]:
     def main(argv: Sequence[str] | None = None) -> int:
         log_to_console()
         try:
-            run(sys.argv[1:] if argv is None else argv)
+            with naming_faults_of_recipes():
+                run(sys.argv[1:] if argv is None else argv)
         except BrokenPipeError:  # as in `| head`: the reader has what it wanted
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141

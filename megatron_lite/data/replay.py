@@ -13,6 +13,8 @@ from megatron_lite.tokenizer import Tokenizer
 
 def positions_of(state: Mapping[str, Any], iteration: int) -> range:
     """The training samples of the step that the log calls `iteration`."""
+    if "custom" in state:
+        raise UserError("that run read a recipe's dataset, which no tool opens; index it yourself")
     done, consumed, size = next(each for each in state["stretches"][::-1] if each[0] < iteration)
     if not size:
         raise UserError(f"the checkpoint's data ends at iteration {done}; give 1 to {done}")

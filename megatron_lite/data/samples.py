@@ -31,6 +31,7 @@ class Samples:
         cache_path: Path | None,
     ) -> None:
         self.name, self.plan, self._vocab_size = name, plan, vocab_size
+        self.once = plan.once
         self._sources = [sources[share.name] for share in plan.sources]
         self._folders, self._keep_small = _cache_folders(plan, cache_path), cache_path is not None
         self._period = _MOCK_SAMPLES if plan.kind == "mock" else sys.maxsize

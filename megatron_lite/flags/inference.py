@@ -16,6 +16,7 @@ class SourceConfig:
     load: Path | None = flag(None, "the folder that a run was given as --save")
     ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
     init_from_hf: str | None = flag(None, "a Hugging Face folder or hub model, in place of --load")
+    recipe: Path | None = flag(None, "the run's --recipe, if that changed its model")
     dtype: str = flag("fp32", "the type to compute in", choices=tuple(DTYPES))
     device: str = flag("auto", "where to compute", choices=("auto", "cpu", "cuda"))
 

@@ -41,7 +41,7 @@ NO_EFFECT = {
     """,
     "sums, gradients, Adam's states and softmax are always in fp32": """
         --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling
-        --attention-softmax-in-fp32 --ddp-reduce-scatter-with-fp32-accumulation
+        --attention-softmax-in-fp32
         --disable-bf16-reduced-precision-matmul --exp-avg-dtype= --exp-avg-sq-dtype=
         --fp16-lm-cross-entropy --load-main-params-from-ckpt --main-grads-dtype=
         --main-params-dtype= --no-query-key-layer-scaling --use-precision-aware-optimizer
@@ -100,6 +100,7 @@ NO_EFFECT = {
     """,
     "this is always how it works here": """
         --calculate-per-token-loss --cross-entropy-loss-fusion
+        --ddp-reduce-scatter-with-fp32-accumulation
         --init-model-with-meta-device --log-batch-size-to-tensorboard
         --no-create-attention-mask-in-dataloader --no-load-rng --no-save-rng --overlap-grad-reduce
         --overlap-p2p-communication --overlap-p2p-communication-warmup-flush --overlap-param-gather
@@ -190,7 +191,7 @@ REFUSED = {
         --is-hybrid-model --linear-attention-freq= --mtp-num-layers=0 --mtp-standalone
         --multi-latent-attention --no-rope-freq=0 --onnx-safe= --qk-clip --qk-l2-norm
         --quick-geglu --rope-type=rope --rotary-seq-len-interpolation-factor=1
-        --softmax-type=vanilla --spec= --squared-relu --window-size=
+        --softmax-type=vanilla --squared-relu --window-size=
     """,
     "this guard of a run is not built; see docs/long-runs.md for those that are": """
         --adlr-autoresume --distributed-timeout-seconds-after-init=
@@ -198,7 +199,8 @@ REFUSED = {
         --non-persistent-ckpt-type= --non-persistent-save-interval= --replication
         --rerun-mode=disabled --test-mode
     """,
-    "one-dimensional parameters never decay": """
+    "parts of the model are swapped by --recipe": "--spec=",
+    "one-dimensional parameters decay only by a --recipe": """
         --apply-wd-to-qk-layernorm --no-weight-decay-cond-type=
     """,
     "it is now --micro-batch-size": "--batch-size=",

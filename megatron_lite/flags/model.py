@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.flags.flag import REQUIRED, derive, flag
@@ -110,6 +111,7 @@ class Architecture:
 class ModelOptions:
     """Initialisation, dropout and recomputation."""
 
+    recipe: Path | None = flag(None, "a Python file that swaps parts of the run; it is executed")
     init_from_hf: str | None = flag(
         None, "start from a Hugging Face folder or hub model; a checkpoint in --load wins"
     )

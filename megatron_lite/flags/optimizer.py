@@ -16,6 +16,8 @@ class AdamConfig:
     adam_eps: float = flag(1e-8, "added to the denominator", above=0)
     clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping", at_least=0)
     adam_impl: str = flag("torch", "whose fused kernel steps the shard", choices=("torch", "apex"))
+    freeze: tuple[str, ...] = flag((), "globs on the names of parameters that do not train")
+    lr_scale: tuple[str, ...] = flag((), "GLOB=FACTOR ...: multiply those parameters' rate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +32,7 @@ class PrecisionConfig:
     loss_scale_window: float = flag(1000, "good steps after which it doubles", at_least=1)
     hysteresis: int = flag(2, "overflows after which it halves", at_least=1)
     grad_reduce_in_bf16: bool = flag(
-        False, "with --bf16, send gradients between data ranks in bf16; they accumulate in fp32"
+        False, "with --bf16, send gradients between data ranks in bf16; every sum is in fp32"
     )
     check_for_nan: bool = flag(
         True,

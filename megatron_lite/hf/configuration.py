@@ -70,8 +70,15 @@ def _llama_like_flags(config: Mapping[str, Any], family: Family) -> dict[str, An
     return values
 
 
-def to_config(model: Architecture) -> tuple[Family, dict[str, Any]]:
+def to_config(
+    model: Architecture, recipe: dict[str, Any] | None = None
+) -> tuple[Family, dict[str, Any]]:
     """The family that computes the same function, or a refusal that names the flag in the way."""
+    if recipe and recipe["changes_model"]:
+        raise UserError(
+            f"transformers has no model with the parts of the recipe {recipe['name']}; "
+            "tools/generate.py and tools/evaluate.py run it, given --recipe"
+        )
     family = _nearest_family(model)
     config = {
         "model_type": family.model_type,

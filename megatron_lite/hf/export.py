@@ -25,12 +25,11 @@ from megatron_lite.hf.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError, log
 
 RECORD, VERSION, UNFINISHED = "megatron_lite_export.json", 1, ".unfinished-export"
-STORED_AS = {"fp32": "F32", "bf16": "BF16", "fp16": "F16"}
 
 
 def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> None:
     manifest, model = checkpoint.manifest, checkpoint.architecture
-    family, config = to_config(model)
+    family, config = to_config(model, manifest.recipe)
     dtype = dtype or next((name for name in DTYPES if manifest.flags.get(name)), "fp32")
     files, special_ids = tokenizer_files(checkpoint.read_tokenizer())
     config |= special_ids | {"torch_dtype": DTYPES[dtype]}
@@ -51,10 +50,9 @@ def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> No
         linear = [name for name in ours if name.startswith("blocks.") and len(ours[name]) == 2]
         ours |= {name.replace(".weight", ".bias"): ours[name][:1] for name in linear}
     theirs = dict(item for name in ours for item in family.shapes(name, ours[name], model).items())
-    weights = chain(
-        [safetensors_header(theirs, STORED_AS[dtype])],
-        _buffers(checkpoint, family, ours, getattr(torch, DTYPES[dtype])),
-    )
+    like = torch.empty(0, dtype=getattr(torch, DTYPES[dtype]), device="meta")
+    header = safetensors_header({name: like.new_empty(shape) for name, shape in theirs.items()})
+    weights = chain([header], _buffers(checkpoint, family, ours, like.dtype))
     with _replacing(folder, checkpoint.iteration) as unfinished:
         write_durably(unfinished / "model.safetensors", weights)
         for name, content in files.items():

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError
-from megatron_lite.state.parameters import spec_of
+from megatron_lite.state.parameters import Piece, WeightSource, parameters_of
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-class HubWeights:
+class HubWeights(WeightSource):
     def __init__(self, source: HubModel, model: nn.Module) -> None:
         """Checks that the files hold each of the model's parameters, before any is read."""
         self._name, self._family = source.name, source.family
@@ -28,8 +28,8 @@ class HubWeights:
             for key in file.keys():  # noqa: SIM118
                 self._places[key] = self._places[self._family.prefix + key] = file, key
         architecture = source.architecture
-        for name, parameter in model.named_parameters():
-            shape = spec_of(parameter).global_shape
+        self.names = {p.spec.name: p.spec.global_shape for p in parameters_of(model)}
+        for name, shape in self.names.items():
             for key, wanted in self._family.shapes(name, shape, architecture).items():
                 self._check(key, wanted)
         unexpected = [f"blocks.{architecture.num_layers}.mlp_norm.weight"]
@@ -42,7 +42,12 @@ class HubWeights:
                     "has no place; give a model whose files belong together"
                 )
 
-    def read(self, name: str) -> Tensor:
+    def whole(self, piece: Piece) -> Tensor:
+        if self.names[name := piece.name] != piece.global_shape:
+            raise UserError(
+                f"--init-from-hf {self._name} has {name} in another size than the recipe's "
+                f"{piece.global_shape}; give that tensor another name, to start it from the seed"
+            )
         places = [self._places[key] for key in self._family.names(name)]
         parts = [file.get_tensor(key) for file, key in places]
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -1,9 +1,7 @@
-"""Continuing a text one token at a time, on the training model with a key-value cache in it."""
+"""Continuing a text one token at a time, on the training model with a key-value cache."""
 
 import contextlib
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,66 +9,67 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.flags.inference import GenerationConfig
-from megatron_lite.messages import UserError
-from megatron_lite.model.block import Surroundings
-from megatron_lite.model.gpt import GPTModel
-from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_lite.kernels.matmul import times_one_token
+from megatron_lite.messages import UserError, log
+from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.tokenizer import Tokenizer
 
 # cuDNN would make a new plan for each length of the keys.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+TRIED_TOKENS = 256
 
 
 class KeyValueCache:
-    """One block's `attend`: it takes a whole prompt first, and then single tokens."""
+    """Attends for a whole prompt first, and then for single tokens."""
 
     def __init__(self) -> None:
-        self._store, self._length = torch.empty(0), 0  # [2, b, groups, room, d]
+        self.length, self._calls = 0, 0
+        self._stores: dict[int, Tensor] = {}  # for each call in a pass: [2, b, groups, room, d]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         new = torch.stack([key, value]).permute(0, 2, 3, 1, 4)
-        start, end = self._length, self._length + len(query)
-        if not start:
-            self._store = new
-        else:
-            if end > self._store.shape[3]:
-                self._store = torch.cat([self._store, torch.empty_like(self._store)], 3)
-            self._store[:, :, :, start:end] = new
-        self._length = end
-        q, (k, v) = query.permute(1, 2, 0, 3), self._store[:, :, :, :end]
+        start, end, store = self.length, self.length + len(query), new
+        if start:
+            store = self._stores[self._calls]
+            if end > store.shape[3]:
+                store = torch.cat([store, torch.empty_like(store)], 3)
+            store[:, :, :, start:end] = new
+        self._stores[self._calls], self._calls = store, self._calls + 1
+        q, (k, v) = query.permute(1, 2, 0, 3), store[:, :, :, :end]
         with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
             y = F.scaled_dot_product_attention(q, k, v, is_causal=not start, enable_gqa=True)
         return y.permute(2, 0, 1, 3)
 
+    def advance(self, tokens: int) -> None:
+        self.length, self._calls = self.length + tokens, 0
+
 
 @torch.inference_mode()
-def next_logits(model: GPTModel, tokens: Sequence[int], start: int = 0) -> Tensor:
-    """After `tokens`, which stand at `start` in the sequence that the call with start 0 began."""
-    if not start:
-        _begin_sequence(model)
-    table = model.output_table.weight
-    positions = range(start, start + len(tokens))
-    x = model.embed(*torch.tensor([tokens, positions], device=table.device).unsqueeze(2))
-    around = Surroundings(model.rotations(start, len(tokens)))
-    x = model.run(range(model.architecture.num_layers), x, around)
-    return _linear(model.final_norm(x[-1, 0]), table)
+def next_logits(
+    model: GPTModel, tokens: Sequence[int], cache: KeyValueCache | None = None
+) -> Tensor:
+    """After `tokens`, which follow those in the cache."""
+    cache, table = cache or KeyValueCache(), model.output_table.weight
+    positions = range(cache.length, cache.length + len(tokens))
+    ids, places = torch.tensor([tokens, positions], device=table.device).unsqueeze(2)
+    inputs = model.inputs_of(Microbatch(ids, places, ids, ids), cache.length, cache)
+    x, _ = model.run(range(model.architecture.num_layers), model.embed(ids, places), inputs)
+    cache.advance(len(tokens))
+    return times_one_token(model.final_norm(x)[-1, 0].to(x.dtype), table)
 
 
-def _begin_sequence(model: GPTModel) -> None:
-    for block in model.blocks.values():
-        block.attention.attend = KeyValueCache()  # type: ignore[union-attr]
-    for layer in model.modules():  # for one token, the parallel operator's overhead shows
-        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
-            layer.forward = partial(_linear, weight=layer.weight, bias=layer.bias)  # type: ignore
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """MKL may read the matrix on one thread for a single token, but it shares out a batch."""
-    if not x.is_cpu or x.dtype != torch.float32 or x.numel() > x.shape[-1]:
-        return F.linear(x, weight, bias)
-    parts = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
-    y = torch.bmm(x.expand(len(parts), 1, -1), parts.mT).view(*x.shape[:-1], -1)
-    return y if bias is None else y + bias
+def can_cache(model: GPTModel) -> bool:
+    """Not if a recipe's part looks at earlier tokens other than through `context.attend`."""
+    if not model.recipe.changes_model:
+        return True
+    count, cache = min(TRIED_TOKENS, model.architecture.max_position_embeddings), KeyValueCache()
+    tokens = [7 * n % model.architecture.vocabulary for n in range(max(count, 2))]
+    whole, _ = next_logits(model, tokens), next_logits(model, tokens[:-1], cache)
+    with contextlib.suppress(RuntimeError, IndexError):
+        if (next_logits(model, tokens[-1:], cache) - whole).norm() <= 1e-4 * whole.norm():
+            return True
+    log.warning("the cache changes this recipe's logits, so each token reads the whole text again")
+    return False
 
 
 def draw(logits: Tensor, config: GenerationConfig, generator: torch.Generator) -> int:
@@ -94,13 +93,13 @@ def generate(
     """The new tokens. Past the end of the context, it goes on from the later half of it."""
     context, count = model.architecture.max_position_embeddings, config.max_new_tokens
     generator = torch.Generator().manual_seed(config.seed)
-    tokens, cached = list(prompt), 0
+    tokens, cache, is_cached = list(prompt), KeyValueCache(), can_cache(model)
     for _ in range(context - len(prompt) if count is None else count):
         if len(tokens) > context:
-            tokens, cached = tokens[-(context // 2 or 1) :], 0
+            tokens, cache = tokens[-(context // 2 or 1) :], KeyValueCache()
+        cache = cache if is_cached else KeyValueCache()
         # Some models have more rows than their tokenizer has tokens.
-        logits = next_logits(model, tokens[cached:], cached)[: tokenizer.vocab_size]
-        cached = len(tokens)
+        logits = next_logits(model, tokens[cache.length :], cache)[: tokenizer.vocab_size]
         tokens.append(draw(logits, config, generator))
         if tokens[-1] == tokenizer.eod and not config.ignore_eod:
             return

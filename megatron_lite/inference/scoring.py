@@ -30,7 +30,7 @@ class Score:
     bytes: int  # 0 where the tokens stand for no text
 
     def __str__(self) -> str:
-        loss = self.nats / self.tokens
+        loss = self.nats / max(self.tokens, 1)
         line = f"tokens: {self.tokens} | loss: {loss:.6f} | perplexity: {np.exp(loss):.3f}"
         if not self.bytes:
             return line

@@ -30,7 +30,7 @@ class Mask(NamedTuple):
                 x.pin_memory().to(device, non_blocking=True) for x in (starts, bounds)
             )
             torch_internals.mark_length_dynamic(bounds, longest)
-        return cls(starts, bounds, longest)
+        return cls(starts.to(device), bounds.to(device), longest)
 
 
 def kernel_name(

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -62,15 +63,23 @@ def compiled(
         _configure_torch()
         return torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)  # type: ignore[arg-type]
 
+    # A recipe's blocks or rules that cannot be traced. The others stay compiled.
+    untraceable: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if _enabled:
-            try:
-                return fast()(*arguments)
-            except torch_internals.compiler_fault() as error:
-                set_compilation(False)
-                cause = first_line(getattr(error, "inner_exception", error))
-                log.warning("running without compilation, which is slower: %s", cause)
+        if not _enabled or id(arguments[0]) in untraceable:
+            return function(*arguments)
+        try:
+            return fast()(*arguments)
+        except torch_internals.compiler_fault() as error:
+            set_compilation(False)
+            cause = first_line(getattr(error, "inner_exception", error))
+        except torch_internals.tracing_faults() as error:
+            cause = "" if untraceable else f"{type(arguments[0]).__name__}: {first_line(error)}"
+            untraceable[id(arguments[0])] = arguments[0]
+        if cause:
+            log.warning("running without compilation, which is slower: %s", cause)
         return function(*arguments)
 
     return call
@@ -119,7 +128,7 @@ def _define(function: Callable[..., Any], kind: str) -> Any:
     return getattr(torch.ops.megatron_lite, function.__name__).default
 
 
-def cheap(function: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+def recomputed_on_cpu(function: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     """`function(x)`. Compiled for a CPU, backward computes it again instead of keeping it."""
     if x.is_cpu and torch.compiler.is_compiling():
         return checkpoint(function, x, use_reentrant=False)

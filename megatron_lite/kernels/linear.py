@@ -10,23 +10,35 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.compiler import is_enabled, opaque, traced
-from megatron_lite.kernels.matmul import add_product, add_rows, times, widened
+from megatron_lite.kernels.matmul import add_product, add_rows, times, times_one_token, widened
 from megatron_lite.parallel.tensor import TensorRegion, finished
+from megatron_lite.state.parameters import Parameter
 
 SUMMED_AT_ONCE = 64  # tokens
 
 
-def column_linear(x: Tensor, weight: Any, bias: Tensor | None, region: TensorRegion) -> Tensor:
+def column_linear(
+    x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion
+) -> Tensor:
     """enter(x) @ weight.T + bias: [s / slices, b, in] -> [s, b, out / ranks]"""
+    if _is_one_token(x, region):
+        return times_one_token(x, weight, bias)
     inside = None if x.is_cpu else bias  # cuBLAS adds a bias for nothing
     y = _column(_tracked(x), weight.detach(), inside, weight.main_grad, region.name)
     return y if inside is bias else y + bias
 
 
-def row_linear(x: Tensor, weight: Any, bias: Tensor | None, region: TensorRegion) -> Tensor:
+def row_linear(x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion) -> Tensor:
     """leave(x @ weight.T) + bias: [s, b, in / ranks] -> [s / slices, b, out]"""
+    if _is_one_token(x, region):
+        return times_one_token(x, weight, bias)
     y = _row(_tracked(x), weight.detach(), weight.main_grad, region.name)
     return y if bias is None else y + bias
+
+
+def _is_one_token(x: Tensor, region: TensorRegion) -> bool:
+    """As in generation, where the cost of calling our operators would show."""
+    return not torch.is_grad_enabled() and x.numel() == x.shape[-1] and region.group.size == 1
 
 
 def _tracked(x: Tensor) -> Tensor:
@@ -116,7 +128,7 @@ def _row_forward(x: Tensor, weight: Tensor, region: str) -> Tensor:
 
 @opaque(_like_input)
 def _column_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor, region: str
+    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str
 ) -> Tensor:
     border, grad = TensorRegion.named(region), widened(grad)
     grad = grad.reshape(-1, *x.shape[1:-1], len(weight))
@@ -131,15 +143,16 @@ def _column_backward(
 
 @opaque(_like_input)
 def _row_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor, region: str
+    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str
 ) -> Tensor:
     grad, grad_x = TensorRegion.named(region).enter_and_apply(times(weight.T), grad)
     _add_weight_gradient(main_grad, grad, x)
     return grad_x
 
 
-def _add_weight_gradient(main_grad: Tensor, grad: Tensor, x: Tensor) -> None:
-    add_product(main_grad.data, widened(grad).flatten(0, -2).T, widened(x).flatten(0, -2))
+def _add_weight_gradient(main_grad: Tensor | None, grad: Tensor, x: Tensor) -> None:
+    if main_grad is not None:
+        add_product(main_grad.data, widened(grad).flatten(0, -2).T, widened(x).flatten(0, -2))
 
 
 class VocabParallelLookup(torch.autograd.Function):

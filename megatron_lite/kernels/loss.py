@@ -15,6 +15,7 @@ from megatron_lite.kernels.linear import own_rows
 from megatron_lite.kernels.matmul import add_product, add_rows, cache_sized, widened
 from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.tensor import TensorRegion, finished
+from megatron_lite.state.parameters import Parameter
 from megatron_lite.torch_internals import assert_on_device
 
 EAGER_ROWS = 512  # of logits that a GPU widens at a time, where no kernel is compiled
@@ -27,7 +28,7 @@ def chunk_tokens(device: torch.device, itemsize: int) -> int:
 
 def output_loss(
     hidden: Tensor,  # [s / slices, b, h]
-    weight: Any,  # [vocabulary / ranks, h]
+    weight: Parameter,  # [vocabulary / ranks, h]
     labels: Tensor,  # [s, b]
     token_weights: Tensor,  # [s, b]
     region: TensorRegion,
@@ -44,7 +45,7 @@ class _OutputLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Any,
+        weight: Parameter,
         labels: Tensor,
         token_weights: Tensor,
         region: TensorRegion,
@@ -101,7 +102,7 @@ class _ChunkOnCpu:
         self.log_sum, self.losses = _over_ranks(local, group)
 
     def backward(
-        self, weights: Tensor, x: Tensor, table: Tensor, grad_x: Tensor, grad_table: Tensor
+        self, weights: Tensor, x: Tensor, table: Tensor, grad_x: Tensor, grad_table: Tensor | None
     ) -> None:
         # d loss / d logit is the probability, less 1 at the label. That difference is taken in
         # fp32 and apart, since it nearly cancels for a token that is well predicted.
@@ -109,8 +110,9 @@ class _ChunkOnCpu:
         scale = (weights * (self.top - self.log_sum).exp()).unsqueeze(1)
         at_label = (weights * ~self.elsewhere * torch.expm1(-self.losses)).unsqueeze(1)
         grad_x.copy_((self.logits @ table).float() * scale + table[self.rows] * at_label)
-        add_product(grad_table, self.logits.T, (x * scale).to(x.dtype))
-        add_rows(grad_table, self.rows, x * at_label)
+        if grad_table is not None:
+            add_product(grad_table, self.logits.T, (x * scale).to(x.dtype))
+            add_rows(grad_table, self.rows, x * at_label)
 
 
 @kernel
@@ -132,12 +134,13 @@ class _ChunkOnGpu:
         self.log_sum, self.losses = _over_ranks(torch.cat(local, 1), group)
 
     def backward(
-        self, weights: Tensor, x: Tensor, table: Tensor, grad_x: Tensor, grad_table: Tensor
+        self, weights: Tensor, x: Tensor, table: Tensor, grad_x: Tensor, grad_table: Tensor | None
     ) -> None:
         for part in self._parts(self.log_sum, weights):
             _overwrite_with_gradient(*part)
         torch.mm(self.logits, table, out=grad_x)
-        add_product(grad_table, self.logits.T, x)
+        if grad_table is not None:
+            add_product(grad_table, self.logits.T, x)
 
     def _parts(self, *more: Tensor) -> Any:
         return zip(*(x.split(self.rows) for x in (self.logits, self.labels, *more)), strict=True)

@@ -37,6 +37,15 @@ def times(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tens
     return lambda x: F.linear(widened(x), wide, bias).to(weight.dtype)
 
 
+def times_one_token(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """MKL may read the matrix on one thread for a single token, but it shares out a batch."""
+    if not x.is_cpu or x.dtype != torch.float32:
+        return F.linear(x, weight, bias)
+    parts = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
+    y = torch.bmm(x.reshape(-1).expand(len(parts), 1, -1), parts.mT).view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b as fp32, for matrices or batches of them."""
     multiply: Any = torch.mm if a.dim() == 2 else torch.bmm

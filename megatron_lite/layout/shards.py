@@ -1,4 +1,4 @@
-"""Shard specs: which boxes of a global tensor a rank holds, and who else holds or adds to them.
+"""Parameter specs: which boxes of a global tensor a rank holds, and who else holds or adds to them.
 
 Initialisation, the gradient norm, the extra reductions, checkpoints and imports all follow from
 these, so none of them knows the layout.
@@ -7,6 +7,8 @@ these, so none of them knows the layout.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Box:
         start = tuple(map(max, self.start, other.start))
         stop = map(min, self._stop, other._stop)
         shape = tuple(high - low for low, high in zip(start, stop, strict=True))
-        return Box(start, shape) if min(shape) > 0 else None
+        return Box(start, shape) if all(size > 0 for size in shape) else None
 
     def index(self, within: "Box | None" = None) -> tuple[slice, ...]:
         """Picks this box out of the tensor that holds `within`, or out of the global one."""
@@ -36,16 +38,19 @@ class Box:
 
     def cut(self, first: int, stop: int) -> Iterator["Box"]:
         """Elements `first` to `stop` in row order, as boxes: a matrix gives at most three."""
-        if len(self.shape) == 1:
-            yield Box((self.start[0] + first,), (stop - first,))
+        if stop - first == self.size:
+            yield self
             return
-        (top, left), width = self.start, self.shape[1]
+        row_size = math.prod(self.shape[1:])
         while first < stop:
-            row, column = divmod(first, width)
-            rows = 0 if column else (stop - first) // width
-            shape = (rows, width) if rows else (1, min(width - column, stop - first))
-            yield Box((top + row, left + column), shape)
-            first += math.prod(shape)
+            row, column = divmod(first, row_size)
+            rows, top = 0 if column else (stop - first) // row_size, self.start[0] + row
+            count = rows * row_size or min(row_size - column, stop - first)
+            for part in Box(self.start[1:], self.shape[1:]).cut(
+                column, column + min(count, row_size)
+            ):
+                yield Box((top, *part.start), (rows or 1, *part.shape))
+            first += count
 
     @property
     def _stop(self) -> tuple[int, ...]:
@@ -53,12 +58,22 @@ class Box:
 
 
 @dataclass(frozen=True)
-class ShardSpec:
+class ParameterSpec:
     global_shape: tuple[int, ...]
     local_shape: tuple[int, ...]
     boxes: tuple[Box, ...]  # back to back in the local tensor; any rows after them are padding
     replicated_over: tuple[str, ...] = ()  # axes whose ranks hold the same boxes
     summed_over: tuple[str, ...] = ()  # those of them whose ranks each compute part of the gradient
+    trained_over: str = "replicas"  # the axis whose ranks hold it alike, and see other samples
+    sections: tuple[int, ...] = ()  # the rows of each matrix inside it, as of Q, K and V
+    distribution: tuple[float, float] = (0.0, 0.0)  # the mean and deviation of new values
+    role: str = ""  # with the name, it is set once the model is whole
+    name: str = ""
+
+    @property
+    def matrices(self) -> list[Any]:
+        """An index into the global tensor for each."""
+        return [slice(*ends) for ends in pairwise([0, *accumulate(self.sections)])] or [...]
 
     def pieces(self, first: int, stop: int) -> Iterator[tuple[int, Box]]:
         """The boxes that make up local elements `first` to `stop`, each with its flat offset."""
@@ -72,27 +87,31 @@ class ShardSpec:
             offset += box.size
 
 
-def replicated(shape: tuple[int, ...], *, summed: bool) -> ShardSpec:
+def replicated(shape: tuple[int, ...], *, summed: bool) -> ParameterSpec:
     """The whole tensor on each tensor rank."""
-    return ShardSpec(shape, shape, (Box.whole(shape),), ("tensor",), ("tensor",) * summed)
+    return ParameterSpec(shape, shape, (Box.whole(shape),), ("tensor",), ("tensor",) * summed)
 
 
-def split_rows(sections: Sequence[int], rest: tuple[int, ...], rank: int, ranks: int) -> ShardSpec:
+def split_rows(
+    sections: Sequence[int], rest: tuple[int, ...], rank: int, ranks: int
+) -> ParameterSpec:
     """A slice of each section of rows; a fused QKV matrix has three sections."""
     boxes, top = [], 0
     for rows in sections:
         boxes.append(Box((top + rank * rows // ranks, *(0,) * len(rest)), (rows // ranks, *rest)))
         top += rows
-    return ShardSpec((top, *rest), (top // ranks, *rest), tuple(boxes))
+    return ParameterSpec((top, *rest), (top // ranks, *rest), tuple(boxes), sections=(*sections,))
 
 
-def split_columns(rows: int, columns: int, rank: int, ranks: int) -> ShardSpec:
+def split_columns(rows: int, columns: int, rank: int, ranks: int) -> ParameterSpec:
     box = Box((0, rank * columns // ranks), (rows, columns // ranks))
-    return ShardSpec((rows, columns), box.shape, (box,))
+    return ParameterSpec((rows, columns), box.shape, (box,))
 
 
-def split_vocabulary(tokens: int, width: int, multiple: int, rank: int, ranks: int) -> ShardSpec:
+def split_vocabulary(
+    tokens: int, width: int, multiple: int, rank: int, ranks: int
+) -> ParameterSpec:
     """Rows padded to `multiple` on each rank. The last ranks may hold only padding."""
     rows = math.ceil(tokens / (multiple * ranks)) * multiple
     real = min(rows, max(0, tokens - rank * rows))
-    return ShardSpec((tokens, width), (rows, width), (Box((rank * rows, 0), (real, width)),))
+    return ParameterSpec((tokens, width), (rows, width), (Box((rank * rows, 0), (real, width)),))

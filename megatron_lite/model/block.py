@@ -1,87 +1,115 @@
-"""One pre-norm transformer block. Activations are [s, b, h]: sequence, batch, hidden."""
+"""One pre-norm transformer block. Activations are [s, b, h]: sequence, batch, hidden.
+
+Each part is made from a `LayerConfig`, exactly as a recipe's own parts are.
+"""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.flags.model import Architecture, ModelOptions
-from megatron_lite.kernels.attention import Mask, attend
-from megatron_lite.kernels.compiler import cheap, compiled, saved_sum
-from megatron_lite.kernels.dropout import dropout, fold
-from megatron_lite.model.layers import ColumnParallelLinear, Norm, RowParallelLinear
-from megatron_lite.model.rotary import rotate
-from megatron_lite.parallel.context import ContextRegion
-from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.kernels.compiler import recomputed_on_cpu, saved_sum
+from megatron_lite.layout.shards import replicated
+from megatron_lite.messages import require
+from megatron_lite.model.context import ForwardContext, call
+from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.recipe import Recipe
+from megatron_lite.state.parameters import sharded_parameter
 
 
-class Surroundings(NamedTuple):
-    """What the blocks know of a microbatch besides its activations."""
+@dataclass(frozen=True)
+class LayerConfig:
+    number: int  # from 0; the final norm's is the number of layers
+    architecture: Architecture
+    groups: Groups
+    _options: ModelOptions
+    _recipe: Recipe
 
-    rotations: Tensor | None = None
-    mask: Mask | None = None
-    token_keys: Tensor | None = None  # [s / slices, b], for hidden dropout
-    head_keys: Tensor | None = None  # [b, heads / ranks, s], for attention dropout
+    @property
+    def init_std(self) -> float:
+        return self._options.init_method_std
+
+    @property
+    def output_init_std(self) -> float:
+        """For a matrix that writes to the residual stream."""
+        return self.init_std / math.sqrt(2 * self.architecture.num_layers)
+
+    def _make(self, part: str, usual: Callable[["LayerConfig"], nn.Module]) -> nn.Module:
+        made = (getattr(self._recipe, part) or usual)(self)
+        made = usual(self) if made is None else made
+        require(isinstance(made, nn.Module), f"the recipe's {part}", made, "an nn.Module, or None")
+        return made
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm, of the residual stream or of each head."""
+
+    def __init__(self, layer: LayerConfig, *, of_heads: bool = False) -> None:
+        super().__init__()
+        architecture = layer.architecture
+        width = architecture.kv_channels if of_heads else architecture.hidden_size
+        spec = replicated((width,), summed=of_heads or layer.groups.sequence_parallel)
+        self.epsilon = architecture.norm_epsilon
+        self.zero_centered = architecture.apply_layernorm_1p
+        self.weight = sharded_parameter(spec, mean=0.0 if self.zero_centered else 1.0)
+        self.bias = sharded_parameter(spec) if architecture.normalization == "LayerNorm" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return recomputed_on_cpu(self._normalise, x)
+
+    def _normalise(self, x: Tensor) -> Tensor:
+        weight: Tensor = self.weight
+        bias, y = self.bias, x
+        # In half precision, 1 + weight would lose the digits that storing it so is meant to keep,
+        # and CPUs would add up the parameters' gradients in that precision.
+        if self.zero_centered or x.is_cpu:
+            y, weight = x.float(), weight.float() + self.zero_centered
+        if bias is None:
+            return torch.rms_norm(y, weight.shape, weight, self.epsilon).to(x.dtype)
+        return F.layer_norm(y, weight.shape, weight, bias.to(y.dtype), self.epsilon).to(x.dtype)
 
 
 class Attention(nn.Module):
-    def __init__(
-        self,
-        model: Architecture,
-        options: ModelOptions,
-        tensor: TensorRegion,
-        context: ContextRegion,
-    ) -> None:
+    def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
-        self.model, self.context, self.dropout = model, context, options.attention_dropout
-        self.attend: Callable[..., Tensor] = attend  # generation wraps it with a cache
-        self.heads = [size // model.kv_channels // tensor.group.size for size in model.qkv_sizes]
-        std, hidden = options.init_method_std, model.hidden_size
+        architecture, groups, sizes = layer.architecture, layer.groups, layer.architecture.qkv_sizes
+        hidden, self.head_size = architecture.hidden_size, architecture.kv_channels
+        self.heads = [size // self.head_size // groups.tensor_size for size in sizes]
         self.qkv = ColumnParallelLinear(
-            hidden, model.qkv_sizes, tensor, bias=model.add_qkv_bias, std=std
+            hidden, sizes, groups, bias=architecture.add_qkv_bias, std=layer.init_std
         )
         self.query_norm, self.key_norm = (
-            Norm(model.kv_channels, model, summed=True) if model.qk_layernorm else nn.Identity()
+            Norm(layer, of_heads=True) if architecture.qk_layernorm else nn.Identity()
             for _ in range(2)
         )
         self.output = RowParallelLinear(
-            model.qkv_sizes[0], hidden, tensor, bias=model.add_bias_linear,
-            std=std / math.sqrt(2 * model.num_layers),
-        )  # fmt: skip
+            sizes[0], hidden, groups, bias=architecture.add_bias_linear, std=layer.output_init_std
+        )
 
-    def forward(self, x: Tensor, around: Surroundings, row_keys: Tensor | None) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (-1, self.model.kv_channels))
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        qkv = self.qkv(x).unflatten(-1, (-1, self.head_size))
         q, k, v = qkv.split(self.heads, 2)  # [s, b, heads or groups, d]
-        q, k = self.query_norm(q), self.key_norm(k)
-        if around.rotations is not None:
-            q, k = (rotate(t, around.rotations, self.model.rotary_interleaved) for t in (q, k))
-        # With too few groups for the context ranks, each gets a copy of the one that it needs.
-        copies = self.context.size // math.gcd(self.heads[1], self.context.size)
-        if copies > 1:
-            k, v = (t.repeat_interleave(copies, 2) for t in (k, v))
-        q, k, v = (self.context.enter(t) for t in (q, k, v))
-        y = self.attend(q, k, v, around.mask, row_keys, self.dropout)
-        return self.output(self.context.leave(y).flatten(2).contiguous())
+        y = context.attend(self.query_norm(q), self.key_norm(k), v)
+        return self.output(y.flatten(2).contiguous())
 
 
 class MLP(nn.Module):
-    def __init__(self, model: Architecture, options: ModelOptions, tensor: TensorRegion) -> None:
+    def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
-        self.gated, self.gelu = model.swiglu, "tanh" if model.tanh_gelu else "none"
-        hidden, inner, bias = model.hidden_size, model.ffn_hidden_size, model.add_bias_linear
-        std = options.init_method_std
-        self.up = ColumnParallelLinear(
-            hidden, [inner] * (1 + self.gated), tensor, bias=bias, std=std
-        )
-        self.down = RowParallelLinear(
-            inner, hidden, tensor, bias=bias, std=std / math.sqrt(2 * model.num_layers)
-        )
+        architecture, groups = layer.architecture, layer.groups
+        self.gated, self.gelu = architecture.swiglu, "tanh" if architecture.tanh_gelu else "none"
+        hidden, inner = architecture.hidden_size, architecture.ffn_hidden_size
+        bias, outputs = architecture.add_bias_linear, [inner] * (1 + self.gated)
+        self.up = ColumnParallelLinear(hidden, outputs, groups, bias=bias, std=layer.init_std)
+        self.down = RowParallelLinear(inner, hidden, groups, bias=bias, std=layer.output_init_std)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(cheap(self.activation, self.up(x)))
+        return self.down(recomputed_on_cpu(self.activation, self.up(x)))
 
     def activation(self, x: Tensor) -> Tensor:
         if self.gated:
@@ -91,40 +119,15 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    layer_key: Tensor
-
-    def __init__(
-        self,
-        layer: int,
-        model: Architecture,
-        options: ModelOptions,
-        tensor: TensorRegion,
-        context: ContextRegion,
-    ) -> None:
+    def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
-        self.layer, self.dropout = layer, options.hidden_dropout
-        # A tensor, since one compiled graph serves every layer.
-        key = fold(torch.tensor(layer + 1, dtype=torch.int32), 0)
-        self.register_buffer("layer_key", key, persistent=False)
-        self.attention_norm = Norm(model.hidden_size, model, summed=tensor.sequence_parallel)
-        self.attention = Attention(model, options, tensor, context)
-        self.mlp_norm = Norm(model.hidden_size, model, summed=tensor.sequence_parallel)
-        self.mlp = MLP(model, options, tensor)
+        self.attention_norm = layer._make("norm", Norm)
+        self.attention = layer._make("attention", Attention)
+        self.mlp_norm = layer._make("norm", Norm)
+        self.mlp = layer._make("mlp", MLP)
 
-    def compute(self, x: Tensor, around: Surroundings) -> Tensor:
-        y = self.attention(cheap(self.attention_norm, x), around, self._keys(around.head_keys, 0))
-        x = saved_sum(x, dropout(y, self._keys(around.token_keys, 1), self.dropout))
-        y = self.mlp(cheap(self.mlp_norm, x))
-        return x + dropout(y, self._keys(around.token_keys, 2), self.dropout)
-
-    def forward(self, x: Tensor, around: Surroundings, seed: int = 0) -> Tensor:
-        if x.is_cuda and around.head_keys is not None:
-            torch.cuda.manual_seed(seed + self.layer)  # flash attention draws its own masks
-        # Evaluation is too small a part of a run to repay a graph of its own.
-        return (_compiled_block if torch.is_grad_enabled() else Block.compute)(self, x, around)
-
-    def _keys(self, keys: Tensor | None, site: int) -> Tensor | None:
-        return None if keys is None else fold(keys, self.layer_key + site)
-
-
-_compiled_block = compiled(Block.compute)
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        y = call(self.attention, call(self.attention_norm, x, context), context)
+        x = saved_sum(x, context.dropout(y))
+        y = call(self.mlp, call(self.mlp_norm, x, context), context)
+        return x + context.dropout(y)

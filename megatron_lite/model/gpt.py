@@ -1,8 +1,12 @@
-"""This rank's part of the GPT model. Its parameters have the same names on every layout."""
+"""This rank's part of the GPT model, with no memory until a store gives it some.
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+Its parameters have the same names on every layout.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,13 +18,19 @@ from megatron_lite.kernels.attention import Mask
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.layout.stages import Chunk
+from megatron_lite.messages import UserError, require
 from megatron_lite.model import rotary
-from megatron_lite.model.block import Block, Surroundings
-from megatron_lite.model.layers import Norm, PositionEmbedding, VocabParallelEmbedding
+from megatron_lite.model.block import Block, LayerConfig, Norm
+from megatron_lite.model.context import BatchInputs, Metric, run_block, run_compiled_block
+from megatron_lite.model.layers import PositionEmbedding, VocabParallelEmbedding
+from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.recipe import NO_RECIPE, Recipe
+from megatron_lite.state.parameters import name_parameters, tensors_of
 
+NO_LAYERS = (Chunk(range(0), False, False),)
+_OF_EVERY_MODULE = set(vars(nn.Module()))
 _fused_dropout = gpu_kernel(dropout)
 
 
@@ -34,76 +44,100 @@ class Microbatch:
     token_weights: Tensor  # [s, b]: each token's weight in the loss
     mask: Mask | None = None
     sample_keys: Tensor | None = None  # [b]; None turns dropout off
-    seed: int = 0  # for kernels that draw their own masks
+    seed: int = 0  # for whatever draws from torch's generator
+    weight: float = 1.0  # of a mean over its tokens, in the loss
 
 
 class GPTModel(nn.Module):
-    frequencies: Tensor
-
     def __init__(
         self,
-        model: Architecture,
+        architecture: Architecture,
         options: ModelOptions,
         groups: Groups,
         chunks: Sequence[Chunk] = (),
-        sequence_parallel: bool = False,
+        recipe: Recipe = NO_RECIPE,
     ) -> None:
         super().__init__()
-        self.architecture, self.options, self.groups = model, options, groups
-        self.chunks = list(chunks) or [Chunk(range(model.num_layers))]
-        self.tensor = TensorRegion(groups.tensor, sequence_parallel and groups.tensor.size > 1)
-        context, summed = ContextRegion(groups.context), self.tensor.sequence_parallel
+        self.architecture, self.options, self.groups = architecture, options, groups
+        self.chunks, self.recipe = list(chunks) or [Chunk(range(architecture.num_layers))], recipe
+        self.acquire: Callable[[nn.Module, Tensor], None] = lambda *_: None  # the store's, if any
+        self.tied = not architecture.untie_embeddings_and_output_weights
         first, last = self.chunks[0].is_first, self.chunks[-1].is_last
-        self.tied = not model.untie_embeddings_and_output_weights
+        layers = [layer for chunk in self.chunks for layer in chunk.layers]
         std = options.embedding_init_method_std
         std = options.init_method_std if std is None else std
 
         def table(std: float) -> VocabParallelEmbedding:
             return VocabParallelEmbedding(
-                model.vocabulary, model.hidden_size, self.tensor, std=std,
+                architecture.vocabulary, architecture.hidden_size, groups, std=std,
                 pad_to=options.make_vocab_size_divisible_by,
                 on_both_ends=self.tied and first != last,
             )  # fmt: skip
 
-        with groups.device:
+        with torch.device("meta"):
             if first or (last and self.tied):
                 self.word_embeddings = table(std)
-            if first and model.position_embedding_type == "learned_absolute":
+            if first and architecture.position_embedding_type == "learned_absolute":
                 self.position_embeddings = PositionEmbedding(
-                    model.max_position_embeddings, model.hidden_size, summed=summed, std=std
+                    architecture.max_position_embeddings, architecture.hidden_size, groups, std=std
                 )
-            self.blocks = nn.ModuleDict(
-                {
-                    str(layer): Block(layer, model, options, self.tensor, context)
-                    for chunk in self.chunks
-                    for layer in chunk.layers
-                }
-            )
+            self.blocks = nn.ModuleDict({str(layer): self.make_layer(layer) for layer in layers})
             if last:
-                self.final_norm = Norm(model.hidden_size, model, summed=summed)
+                self.final_norm = self.make_layer(architecture.num_layers)
             if last and not self.tied:
                 self.output_layer = table(options.init_method_std)
-            self.register_buffer("frequencies", rotary.frequencies(model), persistent=False)
+        name_parameters(self, groups.sequence_parallel)
+        self._region = ContextRegion(groups.context)
+        self._frequencies = rotary.frequencies(architecture).to(groups.device)
+        # Tensors, since one compiled graph serves every layer and rank.
+        self._share = groups.tensor.index * groups.context.size + groups.context.index
+        self._head_share = torch.tensor(self._share, dtype=torch.int32, device=groups.device)
+        keys = fold(torch.tensor(layers, dtype=torch.int32) + 1, 0).to(groups.device)
+        self._layer_keys = {layer: key.clone() for layer, key in zip(layers, keys, strict=True)}
 
-    def forward(self, batch: Microbatch, x: Tensor | None = None, chunk: int = 0) -> Tensor:
+    def make_layer(self, number: int) -> nn.Module:
+        """A new block on the default device, or after the last of them the final norm."""
+        layer = LayerConfig(number, self.architecture, self.groups, self.options, self.recipe)
+        is_block = number < self.architecture.num_layers
+        made = layer._make("block", Block) if is_block else layer._make("norm", Norm)
+        for module in made.modules():
+            vars(module)["_takes_context"] = (
+                "context" in inspect.signature(module.forward).parameters
+            )
+        if self.recipe.changes_model:
+            _require_own_tensors(made, number)
+        name_parameters(made, self.groups.sequence_parallel)
+        return made
+
+    @property
+    def layers(self) -> dict[int, nn.Module]:
+        """What `make_layer` made for this rank."""
+        norm = {self.architecture.num_layers: self.final_norm} if self.chunks[-1].is_last else {}
+        return {int(number): block for number, block in self.blocks.items()} | norm
+
+    def forward(
+        self, batch: Microbatch, x: Tensor | None = None, chunk: int = 0
+    ) -> tuple[Tensor, list[Metric]]:
         """One chunk, from tokens or activations to activations or the weighted loss."""
-        part, around = self.chunks[chunk], self.surroundings(batch)
+        part, inputs, metrics = self.chunks[chunk], self.inputs_of(batch), []
         if x is None:
-            x = self.embed(self._in_context(batch.tokens), self._in_slice(batch.positions))
-            if around.token_keys is not None:
-                x = _fused_dropout(x, around.token_keys, self.options.hidden_dropout)
-        seed = batch.seed + self.groups.world.index * self.architecture.num_layers
+            x = self.embed(self._in_context(batch.tokens), inputs.positions)
+            if inputs.token_keys is not None and inputs.hidden_dropout:
+                x = _fused_dropout(x, inputs.token_keys, inputs.hidden_dropout)
+            x.requires_grad_(torch.is_grad_enabled())  # though the embeddings be frozen
         for layers, recomputed in self.options.recomputed_runs(part.layers):
             if recomputed and torch.is_grad_enabled():
-                x = checkpoint(
-                    self.run, layers, x, around, seed, use_reentrant=False, preserve_rng_state=False
-                )
+                x, more = checkpoint(
+                    self.run, layers, x, inputs, batch.seed, use_reentrant=False,
+                    preserve_rng_state=False,
+                )  # fmt: skip
             else:
-                x = self.run(layers, x, around, seed)
-        if not part.is_last:
-            return x
-        labels, weights = self._in_context(batch.labels), self._in_context(batch.token_weights)
-        return self.output_table.loss(self.final_norm(x), labels, weights)
+                x, more = self.run(layers, x, inputs, batch.seed)
+            metrics += more
+        if part.is_last:
+            labels, weights = self._in_context(batch.labels), self._in_context(batch.token_weights)
+            x = self.output_table.loss(self.final_norm(x).to(x.dtype), labels, weights)
+        return x, metrics
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.word_embeddings(tokens)
@@ -111,54 +145,101 @@ class GPTModel(nn.Module):
             x = x + self.position_embeddings(positions)
         return x
 
-    def run(self, layers: range, x: Tensor, around: Surroundings, seed: int = 0) -> Tensor:
+    def run(
+        self, layers: range, x: Tensor, inputs: BatchInputs, seed: int = 0
+    ) -> tuple[Tensor, list[Metric]]:
+        # Evaluation is too small a part of a run to repay a graph of its own.
+        run = run_compiled_block if torch.is_grad_enabled() else run_block
+        metrics: list[Metric] = []
+        after_block = self.recipe.after_block if torch.is_grad_enabled() else None
+        drops = inputs.attention_dropout and inputs.sample_keys is not None
         for layer in layers:
-            x = self.blocks[str(layer)](x, around, seed)
-        return x
+            block = self.blocks[str(layer)]
+            self.acquire(block, x)
+            # Flash attention draws its own masks, and a recipe may draw too.
+            if self.recipe.runs_in_blocks or (x.is_cuda and drops):
+                self._seed_torch(seed, layer)
+            x, more = run(block, x, inputs, self._layer_keys[layer], after_block)
+            metrics += more
+        return x, metrics
 
-    def rotations(self, start: int, length: int) -> Tensor | None:
-        if self.architecture.position_embedding_type != "rope":
-            return None
-        return rotary.rotations(self.frequencies, start, length)
+    def inputs_of(self, batch: Microbatch, start: int = 0, cache: Any = None) -> BatchInputs:
+        """In generation, the tokens stand at `start` in a sequence whose past is in `cache`."""
+        architecture, options = self.architecture, self.options
+        keys, token_keys, rotations, length = batch.sample_keys, None, None, len(batch.tokens)
+        if keys is not None and (options.hidden_dropout or self.recipe.runs_in_blocks):
+            places = torch.arange(length, dtype=torch.int32, device=keys.device)
+            token_keys = fold(keys, self.in_slice(places).unsqueeze(1))
+        if architecture.position_embedding_type == "rope":
+            length //= self.groups.context.size
+            start += self.groups.context.index * length
+            rotations = rotary.rotations(self._frequencies, start, length)
+        return BatchInputs(
+            self.in_slice(batch.positions), self._head_share, self._region, rotations,
+            architecture.rotary_interleaved, batch.mask, keys, token_keys, options.hidden_dropout,
+            options.attention_dropout, cache,
+        )  # fmt: skip
 
     @property
     def output_table(self) -> VocabParallelEmbedding:
         return self.word_embeddings if self.tied else self.output_layer
 
     def activation_shape(self, batch: Microbatch) -> tuple[int, ...]:
-        return (*self._in_slice(batch.tokens).shape, self.architecture.hidden_size)
+        return (*self.in_slice(batch.tokens).shape, self.architecture.hidden_size)
 
-    def surroundings(self, batch: Microbatch) -> Surroundings:
-        tensor, context = self.groups.tensor, self.groups.context
-        length = len(batch.tokens) // context.size
-        keys, token_keys, head_keys = batch.sample_keys, None, None
-
-        def numbers(count: int) -> Tensor:
-            return torch.arange(count, dtype=torch.int32, device=batch.tokens.device)
-
-        if keys is not None and self.options.hidden_dropout:
-            token_keys = fold(keys, self._in_slice(numbers(len(batch.tokens))).unsqueeze(1))
-        if keys is not None and self.options.attention_dropout:
-            heads = numbers(self.architecture.num_attention_heads).chunk(tensor.size)[tensor.index]
-            head_keys = fold(keys.unsqueeze(1), ~heads.chunk(context.size)[context.index])
-            head_keys = fold(head_keys.unsqueeze(2), numbers(len(batch.tokens)))
-        rotations = self.rotations(context.index * length, length)
-        return Surroundings(rotations, batch.mask, token_keys, head_keys)
+    def in_slice(self, whole: Tensor) -> Tensor:
+        """The part of a sequence that this rank holds outside a tensor-parallel region."""
+        slices = self.groups.sequence_slices // self.groups.context.size
+        return self._in_context(whole).chunk(slices)[self.groups.tensor.index % slices]
 
     def _in_context(self, whole: Tensor) -> Tensor:
-        """The part of a sequence that this rank holds inside a tensor-parallel region."""
+        """The part that it holds inside."""
         return whole.chunk(self.groups.context.size)[self.groups.context.index]
 
-    def _in_slice(self, whole: Tensor) -> Tensor:
-        """The part that it holds outside."""
-        slices = self.tensor.sequence_slices
-        return self._in_context(whole).chunk(slices)[self.tensor.group.index % slices]
+    def _seed_torch(self, seed: int, layer: int) -> None:
+        seed += self._share * self.architecture.num_layers + layer
+        on_gpu = self.groups.device.type == "cuda"
+        (torch.cuda if on_gpu else torch.default_generator).manual_seed(seed)
 
 
-def initial_tensor(model: nn.Module, seed: int, name: str) -> Tensor:
-    """A new global tensor. It follows from the seed and its name, so every layout starts alike."""
-    parameter: Any = model.get_parameter(name)
-    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-    generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
-    mean, std = parameter.distribution
-    return torch.normal(mean, std, parameter.spec.global_shape, generator=generator)
+@lru_cache(maxsize=16)
+def outline(
+    architecture: Architecture, recipe: Recipe, tensor: int = 1, pad_to: int = 1
+) -> GPTModel:
+    """All stages of one tensor rank, for their names and sizes."""
+    groups = Groups(tensor=Group(tuple(range(tensor))), device=torch.device("meta"))
+    options = replace(ModelOptions(), make_vocab_size_divisible_by=pad_to)
+    return GPTModel(architecture, options, groups, recipe=recipe)
+
+
+def first_of_each_kind(layers: dict[int, nn.Module]) -> dict[int, int]:
+    """For each layer, the first that is built just like it."""
+    firsts: dict[str, int] = {}
+    return {n: firsts.setdefault(repr(attributes_of(layer)), n) for n, layer in layers.items()}
+
+
+def attributes_of(layer: nn.Module) -> dict[str, str]:
+    """All that makes it what it is, but for its tensors' values."""
+    found = {name: f"{x.shape} {x.requires_grad}" for name, x in tensors_of(layer).items()}
+    for prefix, module in layer.named_modules():
+        own = {key: x for key, x in vars(module).items() if key not in _OF_EVERY_MODULE}
+        found |= {f"{prefix}.{key}".lstrip("."): repr(x) for key, x in own.items()}
+        found[prefix] = repr(type(module))
+    return found
+
+
+def _require_own_tensors(layer: nn.Module, number: int) -> None:
+    """A layer may lie on any rank, and is made again for its first values."""
+    on_meta = torch.empty(0).is_meta
+    for name, x in tensors_of(layer).items():
+        if x.is_meta != on_meta or (hasattr(x, "spec") and x.spec.name):
+            fault = "was made outside its constructor, on a chosen device, or for another layer too"
+            raise UserError(f"{name} of layer {number} {fault}; make it anew there, with no device")
+        is_real = x.is_floating_point() if isinstance(x, nn.Parameter) else not x.is_complex()
+        require(is_real, f"the type of {name}", x.dtype, "real, and for a parameter floating")
+    for prefix, module in layer.named_modules():
+        for name in (name for name, x in vars(module).items() if isinstance(x, Tensor)):
+            raise UserError(
+                f"{prefix}{'.' * bool(prefix)}{name} of layer {number} is a bare tensor, which "
+                "would get no values; make it an nn.Parameter, or use register_buffer"
+            )

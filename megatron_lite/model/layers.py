@@ -1,63 +1,69 @@
 """The layers of the Megatron paper, each holding this rank's shard of its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.model import require_divisible
 from megatron_lite.kernels.linear import VocabParallelLookup, column_linear, row_linear
 from megatron_lite.kernels.loss import output_loss
 from megatron_lite.layout import shards
+from megatron_lite.messages import require, require_counts
+from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.tensor import TensorRegion
 from megatron_lite.state.parameters import sharded_parameter
 
 
+def _region_of(groups: Groups, **split_sizes: int) -> TensorRegion:
+    require(isinstance(groups, Groups), "groups", groups, "layer.groups, or parallel_groups()'s")
+    require_counts(**split_sizes)
+    for name, size in split_sizes.items():
+        require_divisible(name, size, "tensor_model_parallel_size", groups.tensor_size)
+    return TensorRegion(groups.tensor, groups.sequence_parallel)
+
+
 class ColumnParallelLinear(nn.Module):
-    """Enters a tensor-parallel region. Each of `outputs` is split over the ranks on its own."""
+    """[..., inputs] -> [..., outputs / ranks]. Several `outputs`, as for QKV, are each split."""
 
     def __init__(
         self,
         inputs: int,
-        outputs: Sequence[int],
-        region: TensorRegion,
+        outputs: int | Sequence[int],
+        groups: Groups,
         *,
         bias: bool = True,
         std: float = 0.02,
     ) -> None:
         super().__init__()
-        self.region = region
-        place = region.group.index, region.group.size
-        self.weight = sharded_parameter(shards.split_rows(outputs, (inputs,), *place), std=std)
-        self.bias = sharded_parameter(shards.split_rows(outputs, (), *place)) if bias else None
+        sections = list(outputs) if isinstance(outputs, Iterable) else [outputs]
+        require_counts(inputs=inputs)
+        for size in sections or [0]:
+            self.region = _region_of(groups, outputs=size)
+        place = groups.tensor_rank, groups.tensor_size
+        self.weight = sharded_parameter(shards.split_rows(sections, (inputs,), *place), std=std)
+        self.bias = sharded_parameter(shards.split_rows(sections, (), *place)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return column_linear(x, self.weight, self.bias, self.region)  # [s, b, outputs / ranks]
+        return column_linear(x, self.weight, self.bias, self.region)
 
 
 class RowParallelLinear(nn.Module):
-    """Leaves a tensor-parallel region."""
+    """[..., inputs / ranks] -> [..., outputs]"""
 
     def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        region: TensorRegion,
-        *,
-        bias: bool = True,
-        std: float = 0.02,
+        self, inputs: int, outputs: int, groups: Groups, *, bias: bool = True, std: float = 0.02
     ) -> None:
         super().__init__()
-        self.region = region
-        place = region.group.index, region.group.size
+        require_counts(outputs=outputs)
+        self.region = _region_of(groups, inputs=inputs)
+        place = groups.tensor_rank, groups.tensor_size
         self.weight = sharded_parameter(shards.split_columns(outputs, inputs, *place), std=std)
-        bias_spec = shards.replicated((outputs,), summed=region.sequence_parallel)
+        bias_spec = shards.replicated((outputs,), summed=groups.sequence_parallel)
         self.bias = sharded_parameter(bias_spec) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return row_linear(x, self.weight, self.bias, self.region)  # [s / slices, b, outputs]
+        return row_linear(x, self.weight, self.bias, self.region)
 
 
 class VocabParallelEmbedding(nn.Module):
@@ -65,17 +71,18 @@ class VocabParallelEmbedding(nn.Module):
 
     def __init__(
         self,
-        tokens: int,
+        vocab_size: int,
         width: int,
-        region: TensorRegion,
+        groups: Groups,
         *,
-        pad_to: int = 128,
         std: float = 0.02,
+        pad_to: int = 128,
         on_both_ends: bool = False,
     ) -> None:
         super().__init__()
-        self.region = region
-        spec = shards.split_vocabulary(tokens, width, pad_to, region.group.index, region.group.size)
+        require_counts(vocab_size=vocab_size, width=width)
+        self.region, place = _region_of(groups), (groups.tensor_rank, groups.tensor_size)
+        spec = replace(shards.split_vocabulary(vocab_size, width, pad_to, *place), role="embedding")
         if on_both_ends:
             spec = replace(spec, replicated_over=("ends",), summed_over=("ends",))
         self.first_token = spec.boxes[0].start[0]
@@ -89,33 +96,10 @@ class VocabParallelEmbedding(nn.Module):
 
 
 class PositionEmbedding(nn.Module):
-    def __init__(self, positions: int, width: int, *, summed: bool, std: float) -> None:
+    def __init__(self, positions: int, width: int, groups: Groups, *, std: float) -> None:
         super().__init__()
-        spec = shards.replicated((positions, width), summed=summed)
-        self.weight = sharded_parameter(spec, std=std)
+        spec = shards.replicated((positions, width), summed=groups.sequence_parallel)
+        self.weight = sharded_parameter(replace(spec, role="positions"), std=std)
 
     def forward(self, positions: Tensor) -> Tensor:
         return VocabParallelLookup.apply(self.weight, positions, 0, TensorRegion())
-
-
-class Norm(nn.Module):
-    """LayerNorm or RMSNorm. `summed` says that each tensor rank sees only part of its input."""
-
-    def __init__(self, width: int, architecture: Architecture, *, summed: bool) -> None:
-        super().__init__()
-        spec = shards.replicated((width,), summed=summed)
-        self.epsilon = architecture.norm_epsilon
-        self.zero_centered = architecture.apply_layernorm_1p
-        self.weight = sharded_parameter(spec, mean=0.0 if self.zero_centered else 1.0)
-        self.bias = sharded_parameter(spec) if architecture.normalization == "LayerNorm" else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight: Tensor = self.weight
-        bias, y = self.bias, x
-        # In half precision, 1 + weight would lose the digits that storing it so is meant to keep,
-        # and CPUs would add up the parameters' gradients in that precision.
-        if self.zero_centered or x.is_cpu:
-            y, weight = x.float(), weight.float() + self.zero_centered
-        if bias is None:
-            return torch.rms_norm(y, weight.shape, weight, self.epsilon).to(x.dtype)
-        return F.layer_norm(y, weight.shape, weight, bias.to(y.dtype), self.epsilon).to(x.dtype)

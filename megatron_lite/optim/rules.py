@@ -1,132 +1,205 @@
-"""The kernels that do AdamW's arithmetic: a compiled one, torch's, or NVIDIA apex's."""
+"""Update rules: what a step does to some weights, once their gradient is summed and clipped."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_lite.flags.optimizer import AdamConfig
+from megatron_lite.flags.parser import section_from_keywords
 from megatron_lite.kernels import compiler
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, require
+from megatron_lite.recipe import ParameterGroup, require_groups
+from megatron_lite.state.bucket import GRADIENT, WEIGHT, Run, divide
+from megatron_lite.state.parameters import parameters_of
 from megatron_lite.torch_internals import fused_adamw_, mark_length_dynamic
 
 
-class Run(NamedTuple):
-    """Neighbouring parameters that are stepped alike, each as [rows, 128]."""
-
-    master: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    gradient: Tensor
-    weight: Tensor  # the model's; in fp32, the master itself
+class Step(NamedTuple):
+    number: Tensor  # from 1, without those that overflowed
+    lr: float
+    weight_decay: float
+    divisor: Tensor  # of the gradient, which unscales and clips it
+    overflow: Tensor  # 1 if nothing may change
 
 
-# (runs, step, rate, decay, divisor, overflow)
-AdamKernel = Callable[[list[Run], Tensor, float, float, Tensor, Tensor], None]
+class UpdateRule:
+    """`update` treats each element on its own, unless the rule needs whole matrices."""
+
+    states: tuple[str, ...] = ()
+    needs_whole_matrices = False
+
+    def update(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: dict[str, Tensor],
+        lr: Tensor,
+        weight_decay: Tensor,
+        step: Tensor,
+    ) -> None:
+        """Change `weight` and the tensors in `state`, in place. All are fp32."""
+        raise UserError(f"the rule {type(self).__name__} has no method `update`; give it one")
+
+    def _apply(self, runs: list[Run], step: Step) -> None:
+        rates = [step.number.new_full((), value) for value in (step.lr, step.weight_decay)]
+        numbers = *rates, step.number, step.divisor, step.overflow
+        for run in runs:
+            published = [run.published] * (run.published.dtype != torch.float32)
+            if step.number.is_cuda and compiler.is_enabled() and not self.needs_whole_matrices:
+                mark_length_dynamic(*run.states.values(), *published)
+                _compiled_update(self, run.states, published, *numbers)
+            else:
+                guarded_update(self, run.states, published, *numbers)
 
 
-def adam_kernel(config: AdamConfig, device: torch.device) -> AdamKernel:
-    if config.adam_impl == "torch":
-        return partial(_torch_adam, config)
-    try:
-        from apex.optimizers import FusedAdam
-    except ImportError:
-        raise UserError(
-            "--adam-impl apex needs NVIDIA's apex, built from https://github.com/NVIDIA/apex with "
-            "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation . (the `apex` on PyPI "
-            "is another project); or use --adam-impl torch"
-        ) from None
-    if device.type != "cuda":
-        raise UserError("--adam-impl apex runs only on GPUs; use --adam-impl torch")
-    return partial(_apex_adam, FusedAdam, config)
-
-
-def _torch_adam(
-    config: AdamConfig,
-    runs: list[Run],
-    step: Tensor,
-    lr: float,
-    decay: float,
-    divisor: Tensor,
-    overflow: Tensor,
+def guarded_update(
+    rule: UpdateRule, states: dict[str, Tensor], published: list[Tensor], *numbers: Tensor
 ) -> None:
-    if _compiles(step.device):
-        # torch's kernel would write the gradients back, and leave the weights for another pass.
-        rates = [step.new_full((), value) for value in (lr, decay)]
-        betas = config.adam_beta1, config.adam_beta2
-        corrections = (1 - torch.stack([beta ** step.double() for beta in betas])).float()
-        for *tensors, weight in runs:
-            tensors += [weight] * (weight.dtype != torch.float32)
-            mark_length_dynamic(*tensors)
-            _compiled_adam(config, corrections, *rates, divisor, overflow, *tensors)
-        return
-    masters, first, second, gradients, _ = zip(*runs, strict=True)
-    fused_adamw_(
-        masters, gradients, first, second, [], [step] * len(masters),
-        lr=lr, beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps,
-        weight_decay=decay, amsgrad=False, maximize=False, grad_scale=divisor, found_inf=overflow,
-    )  # fmt: skip
-    _publish(runs)
+    """With no wait for the host. Compiled, it is one kernel, and the copies are never made."""
+    lr, weight_decay, number, divisor, overflow = numbers
+    new = {name: states[name].clone() for name in (WEIGHT, *rule.states)}
+    weight = new.pop(WEIGHT)
+    gradient = (states[GRADIENT] / divisor).where(overflow == 0, 0)
+    rule.update(weight, gradient, new, lr, weight_decay, number.clamp(min=1))
+    for name, value in (new | {WEIGHT: weight}).items():
+        states[name].copy_(value.where(overflow == 0, states[name]))
+    for each in published:
+        each.copy_(states[WEIGHT])
 
 
-def _compiles(device: torch.device) -> bool:
-    return device.type == "cuda" and compiler.is_enabled()
+_compiled_update = compiler.compiled(guarded_update, tuned=False)
 
 
-@partial(compiler.compiled, tuned=False)
-def _compiled_adam(
-    config: AdamConfig,
-    corrections: Tensor,
-    lr: Tensor,
-    decay: Tensor,
-    divisor: Tensor,
-    overflow: Tensor,
-    master: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    gradient: Tensor,
-    *weights: Tensor,
-) -> None:
-    beta1, beta2, gradient = config.adam_beta1, config.adam_beta2, gradient / divisor
-    first = beta1 * exp_avg + (1 - beta1) * gradient
-    second = beta2 * exp_avg_sq + (1 - beta2) * gradient * gradient
-    size = (second / corrections[1]).sqrt() + config.adam_eps
-    stepped = master * (1 - lr * decay) - lr / corrections[0] * first / size
-    for old, new in ((master, stepped), (exp_avg, first), (exp_avg_sq, second)):
-        old.copy_(new.where(overflow == 0, old))
-    for weight in weights:
-        weight.copy_(master)
+class AdamW(UpdateRule):
+    states = ("exp_avg", "exp_avg_sq")
+
+    def __init__(self, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8) -> None:
+        config = section_from_keywords(AdamConfig, adam_beta1=beta1, adam_beta2=beta2, adam_eps=eps)
+        self.betas, self.eps = (config.adam_beta1, config.adam_beta2), config.adam_eps
+        self._log_betas = [math.log(beta or 1e-30) for beta in self.betas]
+
+    def update(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: dict[str, Tensor],
+        lr: Tensor,
+        weight_decay: Tensor,
+        step: Tensor,
+    ) -> None:
+        first = state["exp_avg"].lerp_(gradient, 1 - self.betas[0])
+        second = state["exp_avg_sq"].lerp_(gradient * gradient, 1 - self.betas[1])
+        corrections = [-(step * log_beta).expm1() for log_beta in self._log_betas]  # 1 - beta**step
+        size = (second / corrections[1]).sqrt() + self.eps
+        weight.mul_(1 - lr * weight_decay).sub_(lr / corrections[0] * first / size)
+
+    def _apply(self, runs: list[Run], step: Step) -> None:
+        # torch's kernel writes the gradients back, and leaves the weights for another pass.
+        if type(self) is not AdamW or (step.number.is_cuda and compiler.is_enabled()):
+            return super()._apply(runs, step)
+        masters, gradients, first, second = _columns(runs)
+        fused_adamw_(
+            masters, gradients, first, second, [], [step.number] * len(runs),
+            lr=step.lr, beta1=self.betas[0],
+            beta2=self.betas[1], eps=self.eps, weight_decay=step.weight_decay, amsgrad=False,
+            maximize=False, grad_scale=step.divisor, found_inf=step.overflow,
+        )  # fmt: skip
+        publish(runs)
 
 
-def _publish(runs: list[Run]) -> None:
-    for run in runs:
-        if run.weight.dtype != run.master.dtype:
-            run.weight.copy_(run.master)
-
-
-def _apex_adam(
-    fused_adam: type,
-    config: AdamConfig,
-    runs: list[Run],
-    step: Tensor,
-    lr: float,
-    decay: float,
-    divisor: Tensor,
-    overflow: Tensor,
-) -> None:
+class ApexAdamW(AdamW):
     """FusedAdam takes its step number from the host, so this waits for the device once a step."""
-    masters, first, second, gradients, _ = zip(*runs, strict=True)
-    if overflow.item():
-        return
-    betas = config.adam_beta1, config.adam_beta2
-    adam = fused_adam(masters, lr=lr, betas=betas, eps=config.adam_eps, weight_decay=decay)
-    adam.param_groups[0]["step"] = int(step) - 1
-    for master, gradient, exp_avg, exp_avg_sq in zip(
-        masters, gradients, first, second, strict=True
-    ):
-        master.grad = gradient.div_(divisor)
-        adam.state[master] = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-    adam.step()
-    _publish(runs)
+
+    def _apply(self, runs: list[Run], step: Step) -> None:
+        from apex.optimizers import FusedAdam
+
+        if step.overflow.item():
+            return
+        columns, decay = _columns(runs), step.weight_decay
+        adam = FusedAdam(columns[0], lr=step.lr, betas=self.betas, eps=self.eps, weight_decay=decay)
+        adam.param_groups[0]["step"] = int(step.number) - 1
+        for master, gradient, *moments in zip(*columns, strict=True):
+            master.grad = gradient.div_(step.divisor)
+            adam.state[master] = dict(zip(self.states, moments, strict=True))
+        adam.step()
+        publish(runs)
+
+
+def rule_of(config: AdamConfig, device: torch.device) -> AdamW:
+    if config.adam_impl == "apex":
+        try:
+            from apex.optimizers import FusedAdam  # noqa: F401
+        except ImportError:
+            raise UserError(
+                "--adam-impl apex needs NVIDIA's apex, built from https://github.com/NVIDIA/apex "
+                "with APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation . (the "
+                "`apex` on PyPI is another project); or use --adam-impl torch"
+            ) from None
+        if device.type != "cuda":
+            raise UserError("--adam-impl apex runs only on GPUs; use --adam-impl torch")
+    kind = ApexAdamW if config.adam_impl == "apex" else AdamW
+    return kind(config.adam_beta1, config.adam_beta2, config.adam_eps)
+
+
+def name_of(rule: UpdateRule) -> str:
+    return type(rule).__name__.removeprefix("Apex")
+
+
+def check_groups(model: nn.Module, groups: Sequence[ParameterGroup]) -> None:
+    """`model` has the parameters of every stage."""
+    require_groups(groups)
+    specs = [parameter.spec for parameter in parameters_of(model)]
+    for group in groups:
+        if group.rule is not None:
+            _check_rule(group.rule)
+        if not any(group.has(spec.name, spec.role) for spec in specs):
+            names = dict.fromkeys(re.sub(r"^blocks\.\d+", "blocks.N", spec.name) for spec in specs)
+            raise UserError(
+                f"the glob {group.glob!r} matches no {group.role or 'parameter'}; it must match a "
+                f"whole name, and these are, with N for a layer from 0 up: {', '.join(names)}"
+            )
+    if not any(members[0][1] for _, members in divide(model, [], groups, None)):
+        raise UserError("no parameter is left to train; freeze fewer")
+
+
+def _check_rule(rule: Any) -> None:
+    """Refuse one whose result would depend on the layout, or be lost on resuming."""
+    require(isinstance(rule, UpdateRule), "rule", rule, "an instance of a subclass of UpdateRule")
+    names = rule.states if isinstance(rule.states, tuple | list) else [WEIGHT]
+    is_valid = all(str(name).isidentifier() and name not in (WEIGHT, GRADIENT) for name in names)
+    require(is_valid, f"{name_of(rule)}.states", rule.states, 'names, as in ("momentum",)')
+
+    def stepped(*shape: int, parts: int = 1, overflow: int = 0) -> Tensor:
+        values = torch.rand(2 + len(names), *shape, generator=torch.Generator().manual_seed(0))
+        values[:2] = values[:2].logit(1e-3)  # weights and gradients have both signs
+        for part in values.chunk(parts, 1):
+            states = dict(zip((WEIGHT, GRADIENT, *names), part, strict=True))
+            guarded_update(rule, states, [], *torch.tensor([0.1, 0.1, 3, 1, overflow]))
+        return values.flatten(1).nan_to_num()
+
+    if not torch.equal(whole := stepped(16, 16), stepped(16, 16)):
+        raise UserError(
+            f"the rule {name_of(rule)} gives two results for the same tensors, so ranks and "
+            "resumed runs would differ; draw no random numbers, and keep what changes in states"
+        )
+    if torch.equal(whole[0], stepped(16, 16, overflow=1)[0]):
+        raise UserError(f"the rule {name_of(rule)} moves no weight; change `weight` in place")
+    if not rule.needs_whole_matrices and not whole.allclose(stepped(2, 128, parts=2), atol=1e-5):
+        raise UserError(
+            f"the rule {name_of(rule)} looks at more than one element at a time, but ranks share "
+            "out the elements; set needs_whole_matrices = True in its class"
+        )
+
+
+def publish(runs: list[Run]) -> None:
+    for run in runs:
+        if run.published.dtype != torch.float32:
+            run.published.copy_(run.states[WEIGHT])
+
+
+def _columns(runs: list[Run]) -> list[list[Tensor]]:
+    return [[run.states[name] for run in runs] for name in (WEIGHT, GRADIENT, *AdamW.states)]

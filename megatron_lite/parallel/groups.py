@@ -24,6 +24,12 @@ class Groups:
     world: Group = field(default_factory=Group)
     host: Group = field(default_factory=Group)  # the world again, on gloo, for values on the CPU
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    sequence_parallel: bool = False
+
+    @property
+    def sequence_slices(self) -> int:
+        """Into how many a sequence is cut, between blocks."""
+        return self.context.size * (self.tensor.size if self.sequence_parallel else 1)
 
     @property
     def rank(self) -> int:
@@ -58,6 +64,7 @@ def make_groups(
     backend: str,
     timeout: timedelta = timedelta(minutes=10),
     *,
+    sequence_parallel: bool = False,
     skip_lone_groups: bool = True,
 ) -> Groups:
     """Called by every rank, once `torch.distributed` is up; a single process needs none of that."""
@@ -76,4 +83,5 @@ def make_groups(
     groups, host = {axis: join(axis, backend) for axis in AXES}, join("world", "gloo")
     # NCCL needs all of a group's ranks in its first call, which an exchange does not have.
     groups["pipeline"].all_reduce(torch.zeros(1, device=device)).wait()
-    return Groups(**groups, host=host, device=device)
+    sequence_parallel = sequence_parallel and layout.tensor > 1
+    return Groups(**groups, host=host, device=device, sequence_parallel=sequence_parallel)

@@ -6,23 +6,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.parallel.comm import Work
 from megatron_lite.pipeline.schedule import Exchange, Pass, schedule
-from megatron_lite.state.store import DataParallel
+from megatron_lite.state.store import ParameterStore
 
 
-def forward_backward(model: GPTModel, data: DataParallel, batch: Sequence[Microbatch]) -> Tensor:
-    """Leave the global batch's gradient in the buckets, and return this rank's term of its loss."""
-    data.zero_gradients()
-    loss = _execute(model, batch, data)
-    data.finish_gradients()
-    return loss
+def forward_backward(
+    model: GPTModel, store: ParameterStore, batch: Sequence[Microbatch]
+) -> tuple[Tensor, list[Metric]]:
+    """Leave the global batch's gradient in the store, and return this rank's term of its loss."""
+    store.zero_gradients()
+    results = _execute(model, batch, store)
+    store.finish_gradients()
+    return results
 
 
 @torch.no_grad()
 def forward_only(model: GPTModel, batch: Sequence[Microbatch]) -> Tensor:
-    return _execute(model, batch, None)
+    loss, _ = _execute(model.eval(), batch, None)
+    model.train()
+    return loss
 
 
 def warm_up(model: GPTModel, microbatch: Microbatch) -> None:
@@ -30,38 +35,44 @@ def warm_up(model: GPTModel, microbatch: Microbatch) -> None:
     like = next(model.parameters())
     for index, chunk in enumerate(model.chunks):
         x = like.new_zeros(model.activation_shape(microbatch)).requires_grad_()
-        y = model(microbatch, None if chunk.is_first else x, index)
+        y, _ = model(microbatch, None if chunk.is_first else x, index)
         y.backward(None if chunk.is_last else torch.zeros_like(y))
 
 
-def _execute(model: GPTModel, batch: Sequence[Microbatch], data: DataParallel | None) -> Tensor:
+def _execute(
+    model: GPTModel, batch: Sequence[Microbatch], store: ParameterStore | None
+) -> tuple[Tensor, list[Metric]]:
     pipeline, like = model.groups.pipeline, next(model.parameters())
-    actions = schedule(pipeline.size, len(model.chunks), len(batch), data is not None)
+    actions = schedule(pipeline.size, len(model.chunks), len(batch), store is not None)
     inbox: dict[Pass, tuple[Tensor, Work]] = {}
     outbox: dict[Pass, Tensor] = {}
-    awaiting_backward: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
+    awaiting_backward: dict[tuple[int, int], tuple[Tensor | None, Tensor, list[Tensor]]] = {}
+    metrics: list[Metric] = []
     in_flight: deque[list[Work]] = deque([[]])  # by the pass after which they were posted
     loss = torch.zeros((), device=like.device)
 
     def forward(work: Pass, x: Tensor | None) -> None:
         if x is not None:
-            x.requires_grad_(data is not None)
-        y = model(batch[work.microbatch], x, work.chunk)
-        if data:
-            awaiting_backward[work.chunk, work.microbatch] = x, y
-            data.watch(y.detach(), work.chunk * pipeline.size + pipeline.index)
+            x.requires_grad_(store is not None)
+        y, emitted = model(batch[work.microbatch], x, work.chunk)
+        if store:
+            weight = batch[work.microbatch].weight
+            losses = [m.value * (weight * m.loss_weight) for m in emitted if m.loss_weight]
+            awaiting_backward[work.chunk, work.microbatch] = x, y, losses
+            metrics.extend(each._replace(value=each.value.detach()) for each in emitted)
+            store.watch(y.detach(), work.chunk * pipeline.size + pipeline.index)
         if not model.chunks[work.chunk].is_last:
             outbox[work] = y.detach().contiguous()
         elif model.groups.tensor.index == 0:  # every tensor rank has the same loss
             loss.add_(y.detach())
 
     def backward(work: Pass, grad: Tensor | None) -> None:
-        assert data
-        x, y = awaiting_backward.pop((work.chunk, work.microbatch))
-        data.in_last_backward = work.microbatch == len(batch) - 1
-        y.backward(grad)
-        if x is not None and x.grad is not None:
-            outbox[work] = x.grad.contiguous()
+        assert store
+        x, y, losses = awaiting_backward.pop((work.chunk, work.microbatch))
+        store.in_last_backward = work.microbatch == len(batch) - 1
+        torch.autograd.backward([y, *losses], [grad, *[None] * len(losses)])
+        if x is not None:
+            outbox[work] = torch.zeros_like(x) if x.grad is None else x.grad.contiguous()
 
     def exchange(action: Exchange) -> None:
         shape = model.activation_shape(batch[0])
@@ -85,4 +96,4 @@ def _execute(model: GPTModel, batch: Sequence[Microbatch], data: DataParallel | 
     for posted in in_flight:
         for due in posted:
             due.wait()
-    return loss
+    return loss, metrics

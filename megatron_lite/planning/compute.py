@@ -5,8 +5,11 @@ import time
 
 import torch
 
-from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.matmul import widened
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.planning.blocks import block_costs
+from megatron_lite.recipe import NO_RECIPE, Recipe
 
 # The makers' dense half-precision TFLOP/s, by the first of these that a GPU's name contains.
 HALF_PRECISION_PEAKS = {
@@ -15,12 +18,11 @@ HALF_PRECISION_PEAKS = {
 }  # fmt: skip
 
 
-def flops_per_token(model: Architecture, seq_length: int) -> int:
+def flops_per_token(architecture: Architecture, seq_length: int, recipe: Recipe = NO_RECIPE) -> int:
     """Forward and backward, as Megatron counts: half of causal attention, and no recomputation."""
-    queries = model.qkv_sizes[0]
-    width = sum(model.qkv_sizes) + queries + (2 + model.swiglu) * model.ffn_hidden_size
-    block = model.hidden_size * width + queries * seq_length
-    return 6 * (model.num_layers * block + model.hidden_size * model.vocabulary)
+    costs = block_costs(architecture, recipe, ModelOptions(), Groups(), (seq_length, 1))
+    output = 2 * architecture.hidden_size * architecture.vocabulary
+    return 3 * (sum(cost.flops for cost in costs) // seq_length + output)
 
 
 @functools.cache

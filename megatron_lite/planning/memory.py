@@ -1,14 +1,11 @@
 """A rank's memory, from the same model, shard specs and schedule that training uses."""
 
-import contextlib
-import math
 import os
 import resource
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from functools import cached_property, lru_cache
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,20 +13,21 @@ from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.flags.optimizer import PrecisionConfig
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.run import TrainingConfig
-from megatron_lite.kernels.attention import Mask
 from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
 from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
-from megatron_lite.model.block import Block
-from megatron_lite.model.gpt import GPTModel, Microbatch
-from megatron_lite.parallel.comm import Group
-from megatron_lite.parallel.groups import Groups
 from megatron_lite.pipeline.schedule import Pass, schedule
-from megatron_lite.planning.trace import BlockCost, block_cost
-from megatron_lite.state.parameters import spec_of
-from megatron_lite.state.store import REDUCTIONS_IN_FLIGHT, bucket_size
-from megatron_lite.torch_internals import tensors_without_memory
+from megatron_lite.planning.blocks import (
+    BucketSize,
+    block_costs,
+    bucket_sizes,
+    groups_without_ranks,
+)
+from megatron_lite.planning.trace import BlockCost
+from megatron_lite.recipe import Recipe
+from megatron_lite.state.bucket import ALIGNMENT, round_up
+from megatron_lite.state.store import REDUCTIONS_IN_FLIGHT
 
 GPU_LIBRARY_BYTES = 2**27  # cuBLAS's workspaces, and the compiler's trials of its kernels
 
@@ -58,9 +56,11 @@ class Workload:
     precision: PrecisionConfig
     layout: Layout
     device: torch.device
+    recipe: Recipe
 
     def __post_init__(self) -> None:
         check_fit(self.architecture, self.parallel, self.training.seq_length)
+        assert self._buckets  # which a recipe's layers may refuse at this tensor size
 
     @cached_property
     def stages(self) -> list[list[Chunk]]:
@@ -73,24 +73,27 @@ class Workload:
     def memory(self, stage: int) -> Memory:
         layout, chunks = self.layout, self.stages[stage]
         replicas = layout.context * layout.data
-        # All blocks are alike, so one is built and counted many times.
-        outline = _outline(
-            self.architecture, self.model, layout.tensor, chunks[0].is_first, chunks[-1].is_last
+        owners = {str(layer) for chunk in chunks for layer in chunk.layers}
+        if chunks[0].is_first:
+            owners |= {"word_embeddings", "position_embeddings"}
+        if chunks[-1].is_last:
+            is_untied = self.architecture.untie_embeddings_and_output_weights
+            owners |= {"final_norm", "output_layer" if is_untied else "word_embeddings"}
+        own = [bucket for bucket in self._buckets if bucket.owner in owners]
+        sizes = [(round_up(each.elements, ALIGNMENT * replicas), each.states) for each in own]
+        trained = sorted(size for size, states in sizes if states is not None)
+        masters = self.itemsize < 4  # in fp32 the weights are their own
+        optimizer = 4 * sum(size * ((states or 0) + masters) for size, states in sizes)
+        workspace = self._workspace(chunks)
+        if self.precision.reduces_in_bf16 and replicas > 1:  # what is sent, and what arrives
+            workspace += 4 * sum(trained[-REDUCTIONS_IN_FLIGHT:])
+        return Memory(
+            self.itemsize * sum(size for size, _ in sizes),
+            4 * sum(trained),
+            int(optimizer) // (replicas if self.parallel.use_distributed_optimizer else 1),
+            self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks]),
+            workspace,
         )
-        block = bucket_size([p.numel() for p in outline.blocks.parameters()], replicas)
-        layers = sum(len(chunk.layers) for chunk in chunks)
-        elements = block * layers + sum(
-            bucket_size([parameter.numel()], replicas)
-            for name, parameter in outline.named_parameters()
-            if not name.startswith("blocks.")
-        )
-        owned = elements // replicas if self.parallel.use_distributed_optimizer else elements
-        workspace = self._workspace(outline, chunks)
-        if self.precision.reduces_in_bf16 and replicas > 1:
-            workspace += 2 * (REDUCTIONS_IN_FLIGHT * block + elements - block * layers)
-        states = 2 if self.itemsize == 4 else 3  # in fp32 the weights are their own masters
-        held = self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks])
-        return Memory(elements * self.itemsize, elements * 4, owned * 4 * states, held, workspace)
 
     @property
     def activation_bytes(self) -> int:
@@ -119,18 +122,20 @@ class Workload:
     def _chunk_bytes(self, chunk: Chunk) -> int:
         stream = self.activation_bytes
         blocks = sum(
-            stream if again else len(run) * self._block.saved
+            stream if again else self._saved_by(run)
             for run, again in self.model.recomputed_runs(chunk.layers)
         )
         mask = stream // self.itemsize * bool(chunk.is_first and self.model.hidden_dropout)
         # The final norm's input and the loss's gradient; or the output, from which backward starts.
         return blocks + mask + stream + self._final_norm_bytes * chunk.is_last
 
-    def _workspace(self, outline: GPTModel, chunks: list[Chunk]) -> int:
+    def _workspace(self, chunks: list[Chunk]) -> int:
         model, stream, training = self.architecture, self.activation_bytes, self.training
         whole = self.tokens * model.hidden_size * self.itemsize  # inside a tensor-parallel region
         runs = [run for c in chunks for run, again in self.model.recomputed_runs(c.layers) if again]
-        needs = [self._block.working + self._block.saved * max(map(len, runs), default=0)]
+        needs = [
+            max(each.working for each in self._blocks) + max(map(self._saved_by, runs), default=0)
+        ]
         if whole > stream:  # a linear layer's gathered input, and its term of the sum
             needs[0] += 2 * whole
         if chunks[0].is_first:
@@ -139,7 +144,9 @@ class Workload:
             tokens = min(self.tokens, chunk_tokens(self.device, self.itemsize))
             is_widened = self.device.type != "cpu" and not self.model.compile
             widened = min(tokens, EAGER_ROWS) * 3 * 4 * is_widened
-            logits = (tokens * self.itemsize + widened) * len(outline.output_table.weight)
+            multiple = self.model.make_vocab_size_divisible_by * self.layout.tensor
+            rows = round_up(model.vocabulary, multiple) // self.layout.tensor
+            logits = (tokens * self.itemsize + widened) * rows
             needs.append(logits + stream + 2 * whole * (whole > stream))
         messages = 3 * stream * (self.layout.pipeline > 1)
         # Ids, positions, labels and weights, of this step and the last.
@@ -155,68 +162,27 @@ class Workload:
         )
 
     @cached_property
-    def _block(self) -> BlockCost:
-        training, options = self.training, self.model
-        return _measure_block(
+    def _buckets(self) -> list[BucketSize]:
+        pad_to = self.model.make_vocab_size_divisible_by
+        return bucket_sizes(self.architecture, self.recipe, self.layout.tensor, pad_to)
+
+    @cached_property
+    def _blocks(self) -> Sequence[BlockCost]:
+        training, layout, on_cpu = self.training, self.layout, self.device.type == "cpu"
+        return block_costs(
             self.architecture,
-            ModelOptions(
-                hidden_dropout=options.hidden_dropout,
-                attention_dropout=options.attention_dropout,
-                compile=options.compile,
+            self.recipe,
+            replace(self.model, recompute_granularity=None),
+            groups_without_ranks(
+                layout.tensor, layout.context, self.parallel.sequence_parallel, on_cpu
             ),
-            Layout(self.layout.tensor, self.layout.context),
-            self.parallel.sequence_parallel,
             (training.seq_length, training.micro_batch_size),
             training.reset_attention_mask,
             getattr(torch, self.precision.name),
-            self.device.type == "cpu",
         )
 
-
-@lru_cache(maxsize=64)
-def _measure_block(
-    architecture: Architecture,
-    options: ModelOptions,
-    layout: Layout,
-    sequence_parallel: bool,
-    shape: tuple[int, int],
-    documents: bool,
-    dtype: torch.dtype,
-    on_cpu: bool,
-) -> BlockCost:
-    device = torch.device("cpu" if on_cpu else "meta")
-    tensor, context = (Group(tuple(range(size))) for size in (layout.tensor, layout.context))
-    mask = Mask.of(torch.zeros(shape[::-1], dtype=torch.int32), device) if documents else None
-    with tensors_without_memory() if on_cpu else contextlib.nullcontext():
-        groups, chunk = Groups(tensor, context, device=device), Chunk(range(1), False, False)
-        model = GPTModel(architecture, options, groups, [chunk], sequence_parallel)
-        parameter: Any
-        for parameter in model.parameters():
-            parameter.main_grad, parameter.data = parameter.data, parameter.data.to(dtype)
-        ids = torch.empty(shape, dtype=torch.int32, device=device)
-        batch = Microbatch(ids, ids, ids, ids, mask, sample_keys=ids[0])
-        x = torch.empty(model.activation_shape(batch), dtype=dtype, device=device)
-        block: Any
-        around, block = model.surroundings(batch), model.blocks["0"]
-        return block_cost(lambda x: Block.compute(block, x, around), x, options.compile)
-
-
-def parameter_count(architecture: Architecture) -> int:
-    """With no padding, and a tied embedding counted once."""
-    outline = _outline(architecture, ModelOptions(), 1, True, True)
-    return sum(
-        math.prod(spec_of(p).global_shape) * (architecture.num_layers if "blocks." in name else 1)
-        for name, p in outline.named_parameters()
-    )
-
-
-@lru_cache(maxsize=64)
-def _outline(
-    architecture: Architecture, options: ModelOptions, tensor: int, first: bool, last: bool
-) -> GPTModel:
-    """A stage's model with one block, and no memory behind it."""
-    groups = Groups(tensor=Group(tuple(range(tensor))), device=torch.device("meta"))
-    return GPTModel(architecture, options, groups, [Chunk(range(1), first, last)])
+    def _saved_by(self, layers: range) -> int:
+        return sum(self._blocks[layer].saved for layer in layers)
 
 
 def available_bytes(device: torch.device, local_ranks: int) -> int:

@@ -135,7 +135,11 @@ def _variants(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workloa
 def _assess(work: Workload, stage: int, memory: int, gpus_per_node: int) -> Candidate:
     layout, training, sent = work.layout, work.training, traffic(work, stage)
     tokens = training.global_batch_size * training.seq_length
-    flops = flops_per_token(work.architecture, training.seq_length) * tokens / layout.world_size
+    flops = (
+        flops_per_token(work.architecture, training.seq_length, work.recipe)
+        * tokens
+        / layout.world_size
+    )
     spans = {
         "tensor": layout.tensor,
         "context": layout.tensor * layout.context,

@@ -1,6 +1,7 @@
 """What a block costs, found by running it forward and backward on tensors that have no memory."""
 
 import contextlib
+import math
 import re
 import weakref
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ OPAQUE = re.compile(r"(?!aten::).*|aten::(.*attention.*|(add|badd)?b?mm|convolut
 class BlockCost:
     saved: int  # bytes that wait for backward, the input among them
     working: int  # the most that either pass holds beside those
+    flops: int  # of the forward pass
 
 
 @dataclass(eq=False)
@@ -35,12 +37,12 @@ class _Buffer:
 
 
 def block_cost(forward: Callable[[Tensor], Tensor], x: Tensor, compiled: bool) -> BlockCost:
-    trace = _Trace()
+    trace = _Trace(len(x))
     with torch_internals.watching_operators(trace.note), torch.enable_grad():
         x = torch.empty_like(x).requires_grad_()
         with _AsOnGpu() if x.is_meta else contextlib.nullcontext():
             y = forward(x)
-        turn, grad = len(trace.operators), torch.empty_like(y)
+        turn, flops, grad = len(trace.operators), trace.flops, torch.empty_like(y)
         y.backward(grad)
     ends = [trace.buffer_of(each) for each in (x, y, grad, x.grad)]
     if compiled:
@@ -50,11 +52,12 @@ def block_cost(forward: Callable[[Tensor], Tensor], x: Tensor, compiled: bool) -
         return sum(b.size for b in trace.buffers if b.is_stored and b.born <= moment <= b.died)
 
     saved = held(turn) - y.nbytes - grad.nbytes
-    return BlockCost(saved, max(map(held, range(len(trace.operators)))) - saved)
+    return BlockCost(saved, max(map(held, range(len(trace.operators)))) - saved, flops)
 
 
 class _Trace:
-    def __init__(self) -> None:
+    def __init__(self, length: int) -> None:
+        self.length, self.flops = length, 0
         self.operators: list[tuple[bool, list[_Buffer], list[_Buffer]]] = []  # opaque, in, out
         self.buffers: list[_Buffer] = []
         self._by_storage: weakref.WeakKeyDictionary[Any, _Buffer] = weakref.WeakKeyDictionary()
@@ -74,6 +77,13 @@ class _Trace:
                 outputs.append(buffer)
         self.operators.append((is_opaque, inputs, outputs))
         self.buffers += outputs
+        if re.search(r"(mm|::_(column|row)_forward)$", name):
+            depth = arguments[-2 if name.endswith("mm") else 0].shape[-1]
+            self.flops += 2 * results[0].numel() * depth
+        elif name == "aten::convolution":
+            self.flops += 2 * results[0].numel() * math.prod(arguments[1].shape[1:])
+        elif "attention" in name:  # the causal half of two products
+            self.flops += 2 * results[0].numel() * self.length
 
     def _free(self, buffer: _Buffer) -> None:
         buffer.died = len(self.operators) - 1

@@ -29,7 +29,7 @@ from megatron_lite.runtime.device import choose_device, settle_on
 from megatron_lite.settings import Settings
 
 # Where files lie may differ from node to node. What they hold is compared on its own.
-LOCATIONS = ("_path", "_file", "_dir", "tokenizer_model")
+LOCATIONS = ("_path", "_file", "_dir", "tokenizer_model", "recipe")
 WATCHDOG_MARGIN = 60.0  # seconds
 
 
@@ -66,7 +66,9 @@ def form_groups(config: ParallelConfig, supervisor: Supervisor) -> Groups:
     if job.world_size > 1 and not dist.is_initialized():
         dist.init_process_group("gloo", None, timeout, job.world_size, job.rank, supervisor.store)
         supervisor.cleanup.callback(dist.destroy_process_group)
-    groups = make_groups(layout, device, backend, timeout)
+    groups = make_groups(
+        layout, device, backend, timeout, sequence_parallel=config.sequence_parallel
+    )
     for handle in _handles(groups):
         supervisor.cleanup.push(partial(_close, handle))
     return groups
@@ -146,6 +148,8 @@ def _require_same_flags(settings: Settings, supervisor: Supervisor) -> None:
         if item.metadata and not item.name.endswith(LOCATIONS)
         if item.name in settings.given or item.default is not REQUIRED
     }
+    if record := settings.recipe.record:
+        spelled["recipe"] = "the recipe {name}, of checksum {crc32}".format(**record)
     rank = supervisor.job.rank
     first = supervisor.share("flags", spelled if rank == 0 else None)[0]
     for name in sorted(spelled.keys() | first.keys()):

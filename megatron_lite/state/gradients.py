@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.messages import UserError
 from megatron_lite.torch_internals import foreach_add_
 
 # By address, since a compiled graph hands an operator nothing but the tensor.
@@ -22,6 +23,10 @@ def mark_stale(gradients: Iterable[Tensor]) -> None:
 
 def take_if_stale(gradient: Tensor) -> bool:
     """Whether it holds an earlier step's values. If so, the caller must write all of it."""
+    if not gradient.numel():
+        raise UserError(
+            "parallel layers leave no .grad; make a DistributedOptimizer before backward"
+        )
     address = gradient.data_ptr()
     is_stale = address in _stale
     _stale.discard(address)

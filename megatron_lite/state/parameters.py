@@ -1,14 +1,24 @@
-"""Parameters that know their place in the global model, and views of them by global name."""
+"""Parameters that know their place in the global model, and pieces of them by global name."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.layout.shards import Box, ShardSpec, replicated
+from megatron_lite.layout.shards import Box, ParameterSpec, replicated
+from megatron_lite.messages import require
+
+
+class Parameter(nn.Parameter):
+    """Only a type: the compiler would treat a real subclass as a new kind of tensor."""
+
+    spec: ParameterSpec
+    main_grad: Tensor | None  # its place in an fp32 bucket; None if frozen, and empty before that
+    drawn: int  # the checksum of its first values, to tell whether a constructor changed them
 
 
 @dataclass(frozen=True)
@@ -20,46 +30,85 @@ class Piece:
     box: Box
     tensor: Tensor
 
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor) -> "Piece":
+        return cls(name, tuple(tensor.shape), Box.whole(tensor.shape), tensor)
 
-def sharded_parameter(spec: ShardSpec, *, mean: float = 0.0, std: float = 0.0) -> nn.Parameter:
-    """A parameter with no values yet; `initial_tensor` draws them from N(mean, std)."""
-    parameter: Any = nn.Parameter(torch.empty(spec.local_shape))
-    parameter.spec, parameter.distribution = spec, (mean, std)
-    parameter.main_grad = None  # its place in an fp32 bucket, once it is being trained
+
+def sharded_parameter(spec: ParameterSpec, *, mean: float = 0.0, std: float = 0.0) -> Parameter:
+    """Off the meta device, it is drawn from N(mean, std) at once, by torch's own generator."""
+    require(hasattr(std, "__float__") and 0 <= std < math.inf, "std", std, "a number from 0 up")
+    parameter = cast(Parameter, nn.Parameter(torch.zeros(spec.local_shape)))
+    parameter.spec, parameter.main_grad = replace(spec, distribution=(mean, std)), torch.empty(0)
+    if not parameter.is_meta:
+        whole = torch.empty(spec.global_shape).normal_(mean, std)
+        for piece in pieces_of(spec, parameter.data.view(-1)):
+            piece.tensor.copy_(whole[piece.box.index()])
+        parameter.drawn = checksum(parameter)
     return parameter
 
 
-def draw_now(layer: nn.Module) -> None:
-    """Give a layer its values as torch's layers get theirs: from torch's own generator."""
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.data.reshape(-1).view(torch.uint8).cpu().numpy().data)
+
+
+def parameters_of(module: nn.Module) -> list[Parameter]:
+    return cast(list[Parameter], list(module.parameters()))
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def name_parameters(module: nn.Module, sequence_parallel: bool = False) -> None:
+    """A plain parameter gets the spec of one that is whole on every tensor rank."""
     parameter: Any
-    for parameter in layer.parameters():
-        whole = torch.empty(parameter.spec.global_shape).normal_(*parameter.distribution)
-        for piece in pieces_of("", parameter.spec, parameter.data.zero_().view(-1)):
-            piece.tensor.copy_(whole[piece.box.index()])
-        del parameter.distribution
+    for name, parameter in module.named_parameters():
+        plain = replicated(tuple(parameter.shape), summed=sequence_parallel)
+        spec = getattr(parameter, "spec", plain)
+        role = spec.role or ("matrix" if parameter.dim() > 1 else "vector")
+        parameter.spec = replace(spec, name=name, role=role)
 
 
-def spec_of(parameter: Tensor) -> ShardSpec:
-    """A plain parameter, such as one of a user's own modules, is whole on every tensor rank."""
-    return getattr(parameter, "spec", None) or replicated(tuple(parameter.shape), summed=False)
+def move_into(tensor: Tensor, memory: Tensor) -> None:
+    """The same object then lives in `memory`, with its values if it had any."""
+    if not tensor.is_meta:
+        tensor.data = memory.copy_(tensor.data)
+        return
+    # Through `.data`, so that the views of one bucket do not share a version counter.
+    new = memory.data
+    if isinstance(tensor, nn.Parameter):
+        new = nn.Parameter(new, tensor.requires_grad)
+    vars(new).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, new)
 
 
-def pieces_of(name: str, spec: ShardSpec, flat: Tensor, first: int = 0) -> Iterator[Piece]:
+def pieces_of(spec: ParameterSpec, flat: Tensor, first: int = 0) -> Iterator[Piece]:
     """`flat` holds some of a parameter's local elements, from number `first` on."""
     for offset, box in spec.pieces(first, first + len(flat)):
         view = flat[offset - first :][: box.size].view(box.shape)
-        yield Piece(name, spec.global_shape, box, view)
+        yield Piece(spec.name, spec.global_shape, box, view)
 
 
 def weights_of(model: nn.Module) -> Iterator[Piece]:
-    for name, parameter in model.named_parameters():
-        yield from pieces_of(name, spec_of(parameter), parameter.data.view(-1))
+    """For a model that has no store."""
+    for parameter in parameters_of(model):
+        yield from pieces_of(parameter.spec, parameter.data.view(-1))
+    yield from (Piece.whole(*each) for each in model.named_buffers())
 
 
-def fill(pieces: Iterable[Piece], whole_tensor: Callable[[str], Tensor]) -> None:
-    """Cut each piece out of its global tensor. Only one of those exists at a time."""
-    for name, group in groupby(pieces, key=lambda piece: piece.name):
-        whole = whole_tensor(name)
-        for piece in group:
-            piece.tensor.copy_(whole[piece.box.index()])
-        del whole
+class WeightSource:
+    """A seed, a checkpoint or another library's files: it gives any box of its global tensors."""
+
+    names: Any = ()  # of the tensors that it holds
+    _last: tuple[str, Tensor] | None = None
+
+    def fill(self, piece: Piece) -> None:
+        if not self._last or self._last[0] != piece.name:
+            self._last = None  # only one global tensor exists at a time
+            self._last = piece.name, self.whole(piece)
+        piece.tensor.copy_(self._last[1][piece.box.index()])
+
+    def whole(self, piece: Piece) -> Tensor:
+        """For a source that cannot read less than the tensor that `piece` belongs to."""
+        raise NotImplementedError

@@ -1,109 +1,79 @@
-"""Data parallelism: parameters and their fp32 gradients live in flat buckets, one for each block.
+"""The store owns the model's weights, gradients, masters, optimizer states and buffers.
 
-A block's gradients are reduced while the blocks before it run their last backward pass. With the
-distributed optimizer a rank keeps only its share of that sum, and the shares of the updated weights
-are gathered while the next forward pass runs. Which rank owns which elements is decided here alone.
+Parameters live in flat buckets, one for each block. A block's gradients are reduced while the
+blocks before it run their last backward pass. With the distributed optimizer a rank keeps only its
+share of that sum, and the shares of the updated weights are gathered while the next forward pass
+runs. Which rank owns which elements is decided here alone.
 """
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from megatron_lite.layout.shards import ShardSpec
 from megatron_lite.parallel.comm import Work
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.recipe import ParameterGroup
+from megatron_lite.state.bucket import GRADIENT, WEIGHT, Bucket, Span, divide
 from megatron_lite.state.gradients import Accumulator, current, mark_stale
-from megatron_lite.state.parameters import spec_of
+from megatron_lite.state.parameters import Piece, move_into, parameters_of, pieces_of
 from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
 
-ALIGNMENT = 128  # elements, so at least 256 bytes
 REDUCTIONS_IN_FLIGHT = 2  # each may hold a temporary of its bucket's size
 BACKWARD_MOMENT = 2**20  # after that of every forward pass
+_HOOKS = WeakTensorKeyDictionary()
 
 
-@dataclass(frozen=True)
-class Span:
-    """Consecutive elements of one parameter."""
-
-    name: str
-    spec: ShardSpec
-    first: int  # within the parameter
-    place: slice  # within the bucket
-
-
-class Bucket:
-    def __init__(
-        self, parameters: dict[str, Any], dtype: torch.dtype, groups: Groups, distributed: bool
-    ) -> None:
-        # Matrices first, so that the optimizer can step each kind in one piece.
-        parameters = dict(sorted(parameters.items(), key=lambda item: item[1].dim() < 2))
-        self._spans, size = [], 0
-        for name, parameter in parameters.items():
-            place = slice(size, size + parameter.numel())
-            self._spans.append(Span(name, spec_of(parameter), 0, place))
-            size += round_up(parameter.numel(), ALIGNMENT)
-        ranks, rank = groups.replicas.size, groups.replicas.index
-        size = bucket_size([parameter.numel() for parameter in parameters.values()], ranks)
-        # A rank measures and saves its share, and steps what it owns.
-        self.share = slice(rank * size // ranks, (rank + 1) * size // ranks)
-        self.owned = self.share if distributed else slice(0, size)
-        self.weights = torch.zeros(size, dtype=dtype, device=groups.device)
-        self.gradients = torch.zeros(size, dtype=torch.float32, device=groups.device)
-        self.gathering = Work()
-        for span, parameter in zip(self._spans, parameters.values(), strict=True):
-            view = self.weights[span.place].view(parameter.shape)
-            if not hasattr(parameter, "distribution"):  # it has its values already
-                view.copy_(parameter.data)
-            # Through `.data`, so that the views do not share one version counter.
-            parameter.data = view
-            parameter.main_grad = self.gradients[span.place].view(parameter.shape).data
-        self.matrix_gradients = [p.main_grad for p in parameters.values() if p.dim() > 1]
-        matrices = sum(round_up(x.numel(), ALIGNMENT) for x in self.matrix_gradients)
-        self.vector_gradients = self.gradients[matrices:]
-
-    def spans(self, within: slice) -> Iterator[Span]:
-        for span in self._spans:
-            start, stop = max(span.place.start, within.start), min(span.place.stop, within.stop)
-            if start < stop:
-                yield Span(span.name, span.spec, start - span.place.start, slice(start, stop))
-
-
-class DataParallel:
-    """Moves a model's parameters into buckets. `blocks` are its repeated parts, in their order."""
+class ParameterStore:
+    """Gives memory to a model with named specs. `blocks` are its repeated parts, in their order."""
 
     def __init__(
         self,
         model: nn.Module,
         blocks: Sequence[nn.Module],
         groups: Groups,
-        dtype: torch.dtype = torch.float32,
+        rule: Any,
+        parameter_groups: Sequence[ParameterGroup] = (),
         *,
+        dtype: torch.dtype = torch.float32,
         distributed: bool = False,
         overlap: bool = True,
         reduce_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.groups, self._distributed, self._overlap = groups, distributed, overlap
-        self._reduce_dtype = reduce_dtype
+        self._reduce_dtype, self._accumulator = reduce_dtype, Accumulator()
         self.in_last_backward = False  # set by whoever runs the backward passes
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
-        bucket = partial(Bucket, dtype=dtype, groups=groups, distributed=distributed)
-        # With a bucket of its own, a tied embedding is cut the same way on both of its stages.
-        self._loose = [bucket({name: p}) for p, name in names.items() if p not in in_blocks]
-        self.buckets = list(self._loose)
-        for block in blocks:
-            self.buckets.append(bucket({names[p]: p for p in block.parameters()}))
-            block.register_forward_pre_hook(partial(self._before_block, self.buckets[-1]))
-        self._accumulator = Accumulator()
-        for parameter in names:
-            parameter.register_post_accumulate_grad_hook(self._accumulator.take)
+        self.buckets = [
+            Bucket(block, members, dtype, groups, distributed)
+            for block, members in divide(model, blocks, parameter_groups, rule)
+        ]
+        self._trained = [bucket for bucket in self.buckets if bucket.is_trained]
+        self._by_block = {block: [b for b in self.buckets if b.block is block] for block in blocks}
+        self._by_name = {name: bucket for bucket in self.buckets for name in bucket.specs}
+        for p in filter(lambda each: each.requires_grad, parameters_of(model)):
+            if earlier := _HOOKS.get(p):  # another store's would keep the gradient
+                earlier.remove()
+            _HOOKS[p] = p.register_post_accumulate_grad_hook(self._accumulator.take)
+        self._model = model
+        for buffer in filter(lambda each: each.is_meta, model.buffers()):
+            move_into(buffer, torch.zeros(buffer.shape, dtype=buffer.dtype, device=groups.device))
+        self._summed = {
+            axis: [view for span, view in self.views(GRADIENT) if axis in span.spec.summed_over]
+            for axis in ("tensor", "ends")
+        }
         self._reductions: dict[Bucket, Work] = {}
         self.first_fault = torch.full((), torch.inf, device=groups.device)
+
+    def acquire(self, block: nn.Module, x: Tensor) -> None:
+        """Before a block runs on `x`: wait for its weights, and arrange for its gradients."""
+        for bucket in self._by_block[block]:
+            bucket.gathering.wait()
+        # A block is done once its input has a gradient. A leaf's hook may run before those of the
+        # block's parameters, so the first block of a later stage waits for `finish_gradients`.
+        if self._overlap and self.groups.replicas.handle and x.grad_fn is not None:
+            x.register_hook(lambda _: self._gradients_are_ready(block))
 
     def watch(self, values: Tensor, moment: int) -> None:
         """Note the earliest moment of a step with a value that is not finite, before it spreads."""
@@ -114,23 +84,18 @@ class DataParallel:
     def zero_gradients(self) -> None:
         self._accumulator.flush()
         self.first_fault = torch.full((), torch.inf, device=self.groups.device)
-        mark_stale(x for bucket in self.buckets for x in bucket.matrix_gradients)
-        foreach_zero_([bucket.vector_gradients for bucket in self.buckets])
+        mark_stale(x for bucket in self._trained for x in bucket.matrix_gradients)
+        if vectors := [bucket.vector_gradients for bucket in self._trained]:
+            foreach_zero_(vectors)
 
     def finish_gradients(self) -> None:
         """Leave, in what this rank owns, the gradient summed over everything that adds to it."""
-        for bucket in reversed(self.buckets):
+        for bucket in reversed(self._trained):
             self._start_reduction(bucket)
         while self._reductions:
             self._reductions.popitem()[1].wait()
         self.in_last_backward = False
-        for axis in ("tensor", "ends"):
-            parts = [
-                bucket.gradients[span.place]
-                for bucket in self.buckets
-                for span in bucket.spans(bucket.owned)
-                if axis in span.spec.summed_over
-            ]
+        for axis, parts in self._summed.items():
             if len(parts) == 1:
                 getattr(self.groups, axis).all_reduce(parts[0]).wait()
             elif parts:
@@ -138,29 +103,66 @@ class DataParallel:
                 getattr(self.groups, axis).all_reduce(joined).wait()
                 foreach_copy_(parts, joined.split([len(part) for part in parts]))
 
-    def gather_weights(self) -> None:
+    def publish_weights(self) -> None:
+        """Make the model's weights those of the masters, after a load."""
+        for bucket in self.buckets:
+            if bucket.weights.dtype != bucket.masters.dtype:
+                bucket.weights[bucket.owned] = bucket.masters
+        self.gather_weights(self.buckets)
+
+    def take_changed_weights(self) -> None:
+        """Where something else has written the model's weights, make them the masters."""
+        for bucket in self.buckets:
+            masters, weights = bucket.masters, bucket.weights[bucket.owned]
+            masters.copy_(masters.where(masters.to(weights.dtype) == weights, weights))
+
+    def gather_weights(self, buckets: Sequence[Bucket] = ()) -> None:
         """Start to spread each rank's share of the weights. A block waits for its own."""
-        if self._distributed:
-            for bucket in self.buckets:
-                share = bucket.weights[bucket.share]
-                bucket.gathering = self.groups.replicas.all_gather(bucket.weights, share)
-        for bucket in self._loose if self._overlap else self.buckets:
-            bucket.gathering.wait()
+        for bucket in (buckets or self._trained) if self._distributed else ():
+            bucket.gathering = bucket.group.all_gather(bucket.weights, bucket.weights[bucket.share])
+        for bucket in self.buckets:
+            if bucket.block is None or not self._overlap:
+                bucket.gathering.wait()
 
     def finish_weights(self) -> None:
         for bucket in self.buckets:
             bucket.gathering.wait()
 
-    def _before_block(self, bucket: Bucket, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        bucket.gathering.wait()
-        # A block is done once its input has a gradient. A leaf's hook may run before those of the
-        # block's parameters, so the first block of a later stage waits for `finish_gradients`.
-        if self._overlap and self.groups.replicas.handle and inputs[0].grad_fn is not None:
-            inputs[0].register_hook(lambda _: self._after_block(bucket))
+    def views(
+        self, state: str, *, once: bool = False, name: str | None = None
+    ) -> Iterator[tuple[Span, Tensor]]:
+        """All that this rank holds of a state; or with `once`, a part that no other rank gives."""
+        for bucket in [self._by_name[name]] if name else self.buckets:
+            for span, view in bucket.views(state, bucket.share if once else bucket.owned):
+                is_copy = any(getattr(self.groups, a).index for a in span.spec.replicated_over)
+                if not (once and is_copy) and name in (None, span.spec.name):
+                    yield span, view
 
-    def _after_block(self, bucket: Bucket) -> None:
-        if self.in_last_backward:
-            self._start_reduction(bucket)
+    def pieces(self, state: str, *, once: bool = False, name: str | None = None) -> Iterator[Piece]:
+        """The same as boxes, with no padding. Buffers count as weights."""
+        for span, view in self.views(state, once=once, name=name):
+            yield from pieces_of(span.spec, view, span.first)
+        if state == WEIGHT and not name:
+            is_copy = self.groups.replicas.index or self.groups.tensor.index
+            saved = {} if is_copy else self._model.state_dict()
+            for key, buffer in self._model.named_buffers():
+                if key in saved or not once:
+                    yield Piece.whole(key, buffer.data)
+
+    def whole(self, state: str, name: str) -> Tensor:
+        """A copy of a global tensor. Every rank that has the parameter calls this."""
+        bucket = self._by_name[name]
+        spec, whole = bucket.specs[name], bucket.masters.new_zeros(bucket.specs[name].global_shape)
+        for piece in self.pieces(state, once=True, name=name):
+            whole[piece.box.index()] = piece.tensor
+        for axis in dict.fromkeys([spec.trained_over, "tensor", *spec.replicated_over]):
+            getattr(self.groups, axis).all_reduce(whole).wait()
+        return whole
+
+    def _gradients_are_ready(self, block: nn.Module) -> None:
+        for bucket in self._by_block[block]:
+            if self.in_last_backward and bucket.is_trained:
+                self._start_reduction(bucket)
 
     def _start_reduction(self, bucket: Bucket) -> None:
         if bucket in self._reductions:
@@ -171,21 +173,4 @@ class DataParallel:
         for gradient in bucket.matrix_gradients:
             current(gradient)
         self.watch(bucket.gradients, BACKWARD_MOMENT - self.groups.pipeline.index)
-        replicas, owned = self.groups.replicas, bucket.owned
-        sent = bucket.gradients.to(self._reduce_dtype) if replicas.handle else bucket.gradients
-        work = (
-            replicas.reduce_scatter(sent[owned], sent)
-            if self._distributed
-            else replicas.all_reduce(sent)
-        )
-        if sent is not bucket.gradients:
-            work = Work(work, then=lambda: bucket.gradients[owned].copy_(sent[owned]))
-        self._reductions[bucket] = work
-
-
-def bucket_size(parameter_sizes: Sequence[int], ranks: int) -> int:
-    return round_up(sum(round_up(size, ALIGNMENT) for size in parameter_sizes), ALIGNMENT * ranks)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple
+        self._reductions[bucket] = bucket.reduce(self._reduce_dtype)

@@ -34,20 +34,20 @@ class Batches:
         world.all_reduce(count).wait()
         count = (count // (world.size // self._groups.data_size)).clamp(min=1).float()
         batch["token_weights"] = batch["token_weights"] * (loss_scale / count)
-        seeds = [_hash(self._config.seed, first, m) for m in range(len(batch["tokens"]))]
-        return self._microbatches(batch, seeds)
+        parts = size // self._config.micro_batch_size * self._groups.sequence_slices
+        return self._microbatches(batch, first, loss_scale / parts)
 
     def for_evaluation(self, first: int, size: int) -> tuple[list[Microbatch], Tensor]:
         """With no dropout, and a weight of 1 for each token that counts; and how many do here."""
         batch = self._take(first, size)
         del batch["sample_keys"]
         count = batch["token_weights"].count_nonzero()
-        return self._microbatches(batch, [0] * len(batch["tokens"])), count
+        return self._microbatches(batch, first), count
 
     def blank(self) -> Microbatch:
         """One that looks like those of training to the compiler, and reads no data."""
         rows = np.zeros((1, self._config.micro_batch_size, self._config.seq_length + 1), np.int64)
-        return self._microbatches(self._on_device(self._arrange(rows, rows[..., 0])), [0])[0]
+        return self._microbatches(self._on_device(self._arrange(rows, rows[..., 0])), 0)[0]
 
     def _take(self, first: int, size: int) -> dict[str, Tensor]:
         reading = self._ahead.pop((first, size), None)
@@ -64,15 +64,19 @@ class Batches:
             for name, x in batch.items()
         }
 
-    def _microbatches(self, batch: dict[str, Tensor], seeds: list[int]) -> list[Microbatch]:
+    def _microbatches(
+        self, batch: dict[str, Tensor], first: int, weight: float = 1.0
+    ) -> list[Microbatch]:
         starts, device = batch.pop("document_starts", None), self._groups.device
+        config, rank = self._config, self._groups.data_rank
         return [
             Microbatch(
                 **{name: x[m] for name, x in batch.items()},
                 mask=None if starts is None else Mask.of(starts[m], device),
-                seed=seed,
+                seed=_hash(config.seed, first, m * config.data_ranks + rank),
+                weight=weight,
             )
-            for m, seed in enumerate(seeds)
+            for m in range(len(batch["tokens"]))
         ]
 
     def _read(self, first: int, size: int) -> dict[str, Tensor]:

@@ -1,27 +1,72 @@
-"""This rank's model and optimizer, with room for their values."""
+"""This rank's model and optimizer, and the values that they start from."""
+
+from collections.abc import Iterable
 
 import torch
 
-from megatron_lite.model.gpt import GPTModel
-from megatron_lite.optim.optimizer import DistributedAdam
+from megatron_lite.checkpoint.load import SavedState
+from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.hf.source import HubModel
+from megatron_lite.hf.weights import HubWeights
+from megatron_lite.messages import UserError, listed, log
+from megatron_lite.model.gpt import GPTModel, outline
+from megatron_lite.model.seed import SeedWeights
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.rules import rule_of
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.settings import Settings
-from megatron_lite.state.store import DataParallel
+from megatron_lite.state.parameters import Piece, WeightSource, tensors_of
+from megatron_lite.state.store import ParameterStore
+from megatron_lite.training.trial import try_recipe
 
 
-def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, DistributedAdam]:
-    parallel, precision = settings.parallel, settings.precision
+def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer]:
+    parallel, precision, recipe = settings.parallel, settings.precision, settings.recipe
     chunks = settings.stages[groups.pipeline.index]
-    model = GPTModel(
-        settings.architecture, settings.model, groups, chunks, parallel.sequence_parallel
-    )
-    data = DataParallel(
+    model = GPTModel(settings.architecture, settings.model, groups, chunks, recipe)
+    if recipe.runs_in_blocks:
+        try_recipe(model, settings)
+    store = ParameterStore(
         model,
         list(model.blocks.values()),
         groups,
-        getattr(torch, precision.name),
+        rule_of(settings.adam, groups.device),
+        recipe.parameter_groups,
+        dtype=getattr(torch, precision.name),
         distributed=parallel.use_distributed_optimizer,
         overlap=parallel.overlap,
         reduce_dtype=torch.bfloat16 if precision.reduces_in_bf16 else torch.float32,
     )
-    return model, DistributedAdam(data, settings.adam)
+    model.acquire = store.acquire
+    return model, Optimizer(store, settings.adam.clip_grad)
+
+
+def load_weights(
+    model: GPTModel,
+    pieces: Iterable[Piece],
+    origin: Checkpoint | HubModel | None,
+    seed: int,
+    *,
+    is_new_run: bool = False,
+) -> None:
+    """A new run's recipe may add tensors to those of its origin, and leave some out."""
+    drawn = SeedWeights(model, seed)
+    source: WeightSource = drawn
+    if isinstance(origin, Checkpoint):
+        source = SavedState(origin)
+    elif origin:
+        source = HubWeights(origin, outline(model.architecture, NO_RECIPE))
+    whole, theirs = outline(model.architecture, model.recipe), set(source.names)
+    ours = tensors_of(whole).keys() & whole.state_dict().keys()
+    new, unused = sorted(ours - theirs), sorted(theirs - ours)
+    if isinstance(origin, Checkpoint) and (new or unused) and not is_new_run:
+        raise UserError(
+            f"{origin.folder} and this model differ in {listed(new + unused)}; give the recipe as "
+            "it was, or --finetune to begin a new run from the weights that fit"
+        )
+    for names, fate in ((new, "start from the seed"), (unused, "are left out")) if origin else ():
+        if names:
+            log.warning("with this recipe, these tensors %s: %s", fate, listed(names))
+    for piece in pieces:
+        (source if piece.name in theirs else drawn).fill(piece)

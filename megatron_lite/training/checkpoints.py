@@ -4,20 +4,21 @@ from contextlib import ExitStack
 from dataclasses import asdict
 
 from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.checkpoint.load import newest_whole, restore
+from megatron_lite.checkpoint.load import SavedState, newest_whole
 from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
 from megatron_lite.checkpoint.save import Saver
-from megatron_lite.checkpoint.start import Start, find_start, origin_of
+from megatron_lite.checkpoint.start import choose_start, origin_of
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.flags.flag import spell
 from megatron_lite.flags.model import Architecture
-from megatron_lite.hf.weights import HubWeights
+from megatron_lite.flags.optimizer import AdamConfig
 from megatron_lite.messages import UserError, log
-from megatron_lite.model.gpt import GPTModel, initial_tensor
-from megatron_lite.optim.optimizer import STATES, DistributedAdam
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.comm import Group
 from megatron_lite.settings import Settings
-from megatron_lite.state.parameters import fill
+from megatron_lite.state.bucket import WEIGHT
+from megatron_lite.training.build import load_weights
 from megatron_lite.training.progress import Progress
 
 
@@ -30,24 +31,30 @@ class Checkpoints:
         if self._home and host.index == 0:
             cleanup.enter_context(self._home.locked())
         # One rank decides, so that all agree whatever their caches hold.
-        start = host.share(_choose_start(settings) if host.index == 0 else None)[0]
+        from_hub = bool(settings.hub_model)
+        start = host.share(None if host.index else choose_start(config, training, from_hub))[0]
         self._source: Checkpoint | None = None
         self.resumed: Checkpoint | None = None  # the source, unless only its weights are taken
         self._last_saved: int | None = None  # in `--save`
-        self._afresh = config.no_load_optim  # of Adam and the schedule
+        self._afresh = config.no_load_optim  # of the optimizer and the schedule
         if start:
             self._source = source = newest_whole(start.folder, start.candidates, host)
             self.resumed = None if start.weights_only else source
             self._last_saved = source.iteration if start.folder == self._home else None
             manifest = source.manifest
-            if start.is_repeat and manifest.flags.get("no_load_optim") and manifest.has_moments:
+            if (
+                start.is_repeat
+                and manifest.flags.get("no_load_optim")
+                and manifest.has_optimizer_states
+            ):
                 self._afresh = False  # the flag acted when this command began
             _require_same_model(settings, source)
+            source.require_recipe(settings.recipe.record, resumes=bool(self.resumed))
         self._loads_moments = not self._afresh and not training.skip_train
-        if self.resumed and self._loads_moments and not self.resumed.manifest.has_moments:
+        if self.resumed and self._loads_moments and not self.resumed.manifest.has_optimizer_states:
             raise UserError(
                 f"{self.resumed.folder} was saved with --no-save-optim; give --no-load-optim to go "
-                "on with Adam and the schedule afresh"
+                "on with the optimizer and the schedule afresh"
             )
         self._saver = Saver(self._home, config, host) if self._home else None
 
@@ -63,20 +70,21 @@ class Checkpoints:
         source = self._source.folder if self._source else self._settings.model.init_from_hf
         return f"new run, from the weights of {source}" if source else "new run"
 
-    def load(self, model: GPTModel, optimizer: DistributedAdam) -> None:
+    def load(self, model: GPTModel, optimizer: Optimizer) -> None:
         """Give the model and optimizer their starting values, from wherever those come."""
-        settings, masters = self._settings, optimizer.pieces("weight")
-        if self._source:
-            restore(self._source, "weight", masters)
-        elif settings.hub_model:
-            fill(masters, HubWeights(settings.hub_model, model).read)
-        else:
-            fill(masters, lambda name: initial_tensor(model, settings.training.seed, name))
+        settings, store, origin = self._settings, optimizer.store, self._source
+        load_weights(
+            model, store.pieces(WEIGHT), origin or settings.hub_model, settings.training.seed,
+            is_new_run=not self.resumed,
+        )  # fmt: skip
         if self.resumed and self._loads_moments:
-            for state in STATES[1:]:
-                restore(self.resumed, state, optimizer.pieces(state))
-            optimizer.steps.fill_(self.resumed.manifest.progress["adam_steps"])
-        optimizer.publish_weights()
+            _require_same_training(settings, optimizer, self.resumed)
+            for state in optimizer.states:
+                saved = SavedState(self.resumed, state)
+                for piece in store.pieces(state):
+                    saved.fill(piece)
+            optimizer.steps.fill_(self.resumed.manifest.progress["optimizer_steps"])
+        store.publish_weights()
         self._host.share(None)  # every check has passed on every rank, so the folder may change
         if self._home and self._last_saved is not None and self._host.index == 0:
             self._home.rewind(self._last_saved)
@@ -85,25 +93,27 @@ class Checkpoints:
         interval = self._config.save_interval
         return bool(self._saver and interval and iteration % interval == 0)
 
-    def save(self, optimizer: DistributedAdam, progress: Progress, datasets: Datasets) -> None:
+    def save(self, optimizer: Optimizer, progress: Progress, datasets: Datasets) -> None:
         if not self._saver or progress.iteration == self._last_saved:
             return
-        optimizer.data.finish_weights()
-        settings, states = self._settings, STATES[:1] if self._config.no_save_optim else STATES
+        optimizer.store.finish_weights()
+        settings, is_whole = self._settings, not self._config.no_save_optim
         tokenizer, tokenizer_files = settings.tokenizer.export()
         consumed = {"train": progress.consumed_samples, "valid": progress.consumed_valid_samples}
         manifest = Manifest(
-            progress=progress.state(settings.precision) | {"adam_steps": int(optimizer.steps)},
+            progress=progress.state(settings.precision) | {"optimizer_steps": int(optimizer.steps)},
             architecture=asdict(settings.architecture),
             schedule=asdict(progress.schedule),
             data=datasets.state(consumed),
             tokenizer=tokenizer,
             flags=settings.given,
             origin=origin_of(self._config),
-            states=list(states),
+            recipe=settings.recipe.record,
+            has_optimizer_states=is_whole,
         )
-        pieces = {state: list(optimizer.pieces(state, own_part_only=True)) for state in states}
-        self._saver.save(manifest, pieces, tokenizer_files)
+        states = [WEIGHT, *optimizer.states * is_whole]
+        pieces = {state: list(optimizer.store.pieces(state, once=True)) for state in states}
+        self._saver.save(manifest, pieces, optimizer.rules, tokenizer_files)
         self._last_saved = progress.iteration
 
     def poll(self) -> None:
@@ -115,27 +125,19 @@ class Checkpoints:
             self._saver.close()
 
 
-def _choose_start(settings: Settings) -> Start | None:
-    """A new run is refused where a flag counts on a checkpoint."""
-    config = settings.checkpoint
-    if start := find_start(config, settings.training):
-        return start
-    if pretrained := config.pretrained_checkpoint:
-        raise UserError(f"--pretrained-checkpoint {pretrained} holds no checkpoint; check the path")
-    if config.load and not settings.hub_model:
-        RunFolder(config.load).refuse_hub_model()
-    demands = {
-        "--exit-on-missing-checkpoint": config.exit_on_missing_checkpoint,
-        "--ckpt-step": config.ckpt_step is not None,
-        "--finetune": config.finetune and not settings.hub_model,
-        "--skip-train": settings.training.skip_train and config.load and not settings.hub_model,
-    }
-    lack = f"--load {config.load} holds no checkpoint" if config.load else "there is no --load"
-    if flag := next(filter(demands.get, demands), None):
-        raise UserError(f"{flag} was given, but {lack}; give --load the folder of a run")
-    if config.load and origin_of(config)["load"] != ".":
-        log.warning("%s, so this is a new run", lack)
-    return None
+def _require_same_training(settings: Settings, optimizer: Optimizer, saved: Checkpoint) -> None:
+    for name, rule in optimizer.rules.items():
+        if (old := saved.manifest.tensors[name]["rule"]) != rule:
+            raise UserError(
+                f"{name} trains by {rule}, but in {saved.folder} it "
+                f"{f'trained by {old}' if old else 'was frozen'}; restore --freeze and the recipe, "
+                "or give --no-load-optim to go on with the optimizer and the schedule afresh"
+            )
+    for name in ("freeze", "lr_scale"):
+        now, then = getattr(settings.adam, name), saved.manifest.flags.get(name, [])
+        if set(now) != set(then):
+            now, then = (spell(AdamConfig, name, each or None) for each in (now, then))
+            log.warning("this run has %s, and its checkpoint had %s", now, then)
 
 
 def _require_same_model(settings: Settings, checkpoint: Checkpoint) -> None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.data.custom import open_custom_datasets
 from megatron_lite.data.datasets import Datasets, open_datasets
 from megatron_lite.flags.run import parse_transitions
 from megatron_lite.messages import UserError
@@ -33,16 +34,22 @@ def open_data(settings: Settings, progress: Progress, resumed: Checkpoint | None
         )
     if resumed:
         _check_past_transitions(config.transitions, resumed)
-    datasets = open_datasets(
-        settings.data,
-        settings.tokenizer,
-        seq_length=config.seq_length,
-        seed=config.seed,
-        samples=samples,
-        saved=resumed.manifest.data if resumed else None,
-        iteration=now,
-        at_transition=bool(resumed) and now in config.transitions,
-    )
+    saved, tokenizer = resumed.manifest.data if resumed else None, settings.tokenizer
+    if settings.recipe.dataset:
+        datasets = open_custom_datasets(
+            settings.recipe.dataset, samples, settings.data.full_validation, saved,
+            seq_length=config.seq_length, vocab_size=tokenizer.vocab_size, seed=config.seed,
+        )  # fmt: skip
+    elif saved and "custom" in saved:
+        raise UserError(
+            "the checkpoint's run read its recipe's dataset; restore that in the recipe"
+        )
+    else:
+        datasets = open_datasets(
+            settings.data, tokenizer, seq_length=config.seq_length, seed=config.seed,
+            samples=samples, saved=saved, iteration=now,
+            at_transition=bool(resumed) and now in config.transitions,
+        )  # fmt: skip
     # Which samples each step took, and will take, for tools/inspect_dataset.py.
     past = [each for each in datasets.saved.get("stretches", []) if each[0] < now]
     return replace(datasets, saved={**datasets.saved, "stretches": past + stretches})
@@ -52,7 +59,7 @@ def _check_past_transitions(transitions: list[int], resumed: Checkpoint) -> None
     """A transition behind the checkpoint must be one that the run has made."""
     manifest = resumed.manifest
     made = parse_transitions(manifest.flags.get("phase_transition_iterations", ()))
-    made += [phase["iteration"] for phase in manifest.data["train"]]
+    made += [phase["iteration"] for phase in manifest.data.get("train", [])]
     for step in transitions:
         if step < resumed.iteration and step not in made:
             held = sorted(RunFolder(resumed.folder.parent).iterations())

@@ -17,7 +17,7 @@ class Evaluator:
     ) -> None:
         self._config, self._model, self._reporter = settings.training, model, reporter
         self._count = self._config.eval_iters * self._config.global_batch_size
-        self._whole = {name: len(each) for name, each in datasets.splits.items() if each.plan.once}
+        self._whole = {name: len(each) for name, each in datasets.splits.items() if each.once}
         self._batches = {
             name: Batches(samples, settings.training, settings.tokenizer, model.groups)
             for name, samples in datasets.splits.items()

@@ -4,18 +4,17 @@ import contextlib
 import math
 import socket
 import statistics
-import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError, listed, log
 from megatron_lite.parallel import comm
 from megatron_lite.parallel.stopwatch import Stopwatch
 from megatron_lite.settings import Settings
-from megatron_lite.state.store import BACKWARD_MOMENT, DataParallel
+from megatron_lite.state.parameters import checksum
+from megatron_lite.state.store import BACKWARD_MOMENT, ParameterStore
 from megatron_lite.training.batches import Batches
 
 SPIKY_LOSS, LARGE_GRADIENT = 1.25, 10.0  # times the median of the recent steps
@@ -23,13 +22,13 @@ RECENT_STEPS, FEWEST_RECENT_STEPS = 20, 5
 
 
 class Guards:
-    def __init__(self, settings: Settings, data: DataParallel, batches: Batches | None) -> None:
-        self._settings, self._config, self._data = settings, settings.guards, data
-        self._host = data.groups.host
+    def __init__(self, settings: Settings, store: ParameterStore, batches: Batches | None) -> None:
+        self._settings, self._config, self._store = settings, settings.guards, store
+        self._host = store.groups.host
         self._name = f"rank {self._host.index} on {socket.gethostname()}"
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_STEPS))
         self._first_faults: dict[int, Tensor] = {}
-        timed = data.groups.device if self._config.log_straggler else None
+        timed = store.groups.device if self._config.log_straggler else None
         self._stepping, comm.waiting = Stopwatch(timed), Stopwatch(timed)
         self._reading = batches.waiting if batches else Stopwatch()
         self._reading.device = timed
@@ -42,7 +41,7 @@ class Guards:
             comm.waiting.take_seconds()  # evaluation and saving are no part of a step
         with self._stepping.timing():
             yield
-        self._first_faults[iteration] = self._data.first_fault
+        self._first_faults[iteration] = self._store.first_fault
         if self._config.log_straggler:
             self._find_stragglers(iteration)
         every = self._config.check_weight_hash_across_dp_replicas_interval
@@ -68,18 +67,18 @@ class Guards:
             )
 
     def _origin(self, moment: float) -> str:
-        self._data.finish_weights()
-        if not all(bucket.weights.isfinite().all() for bucket in self._data.buckets):
+        self._store.finish_weights()
+        if not all(bucket.weights.isfinite().all() for bucket in self._store.buckets):
             moment = -1
         reports = self._host.share((moment, self._name))
         first = min(moment for moment, _ in reports)
         names = [name for moment, name in reports if moment == first]
         if first < 0:
-            return f"in the weights of {_listed(names)}"
+            return f"in the weights of {listed(names)}"
         if math.isinf(first):
-            return f"on {_listed(names)}"
+            return f"on {listed(names)}"
         direction = "backward" if first > BACKWARD_MOMENT / 2 else "forward"
-        return f"in the {direction} pass of {_listed(names)}"
+        return f"in the {direction} pass of {listed(names)}"
 
     def _compare_to_recent(self, name: str, value: float, factor: float, iteration: int) -> None:
         recent = self._recent[name]
@@ -93,11 +92,9 @@ class Guards:
         recent.append(value)
 
     def _compare_replicas(self, iteration: int) -> None:
-        self._data.finish_weights()
-        checksum = 0
-        for bucket in self._data.buckets:
-            checksum = zlib.crc32(bucket.weights.view(torch.uint8).cpu().numpy().data, checksum)
-        reports = self._host.share((checksum, self._name))
+        self._store.finish_weights()
+        checksums = tuple(checksum(bucket.weights) for bucket in self._store.buckets)
+        reports = self._host.share((checksums, self._name))
         for ranks in self._settings.layout.groups("replicas"):
             votes = Counter(reports[rank][0] for rank in ranks)
             if len(votes) > 1:
@@ -105,7 +102,7 @@ class Guards:
                 odd = [reports[r][1] for r in ranks if 2 * votes[reports[r][0]] <= len(ranks)]
                 raise UserError(
                     f"after iteration {iteration}, data ranks hold different weights: suspect "
-                    f"{_listed(odd)}; go on from the last checkpoint, on other hardware"
+                    f"{listed(odd)}; go on from the last checkpoint, on other hardware"
                 )
 
     def _find_stragglers(self, iteration: int) -> None:
@@ -125,7 +122,3 @@ class Guards:
         ]
         median = statistics.median_low(report[0] for report in reports)
         log.info(" slowest | %s | median compute %.1f ms |", " | ".join(slowest), median)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

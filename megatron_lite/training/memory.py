@@ -14,7 +14,9 @@ from megatron_lite.settings import Settings
 
 def workload_of(settings: Settings, device: torch.device) -> Workload:
     s = settings
-    return Workload(s.architecture, s.model, s.parallel, s.training, s.precision, s.layout, device)
+    return Workload(
+        s.architecture, s.model, s.parallel, s.training, s.precision, s.layout, device, s.recipe
+    )
 
 
 @contextlib.contextmanager
@@ -55,7 +57,7 @@ def _advice(settings: Settings, device: torch.device, stage: int) -> str:
     return (
         f"This run needs about {size(memory.total)}: "
         f"{size(memory.weights + memory.gradients + memory.optimizer)} for weights, gradients and "
-        f"Adam, and {size(memory.activations + memory.workspace)} for activations. Try "
+        f"the optimizer, and {size(memory.activations + memory.workspace)} for activations. Try "
         f"{', '.join(filter(remedies.get, remedies))}, or a smaller model: `make demo` trains one "
         "that fits any laptop"
     )

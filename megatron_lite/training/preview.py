@@ -38,7 +38,9 @@ def _costs(settings: Settings) -> list[str]:
 
     device, training = "cpu" if settings.parallel.device == "cpu" else "cuda", settings.training
     work = workload_of(settings, torch.device(device))
-    per_sample = flops_per_token(settings.architecture, training.seq_length) * training.seq_length
+    per_sample = training.seq_length * flops_per_token(
+        settings.architecture, training.seq_length, settings.recipe
+    )
     fullest, memory = work.fullest_stage()
     kinds = ", ".join(f"{kind} {size(count)}" for kind, count in asdict(memory).items() if count)
     sent = [f"{kind} {size(count)}" for kind, count in traffic(work, fullest).items() if count]
@@ -52,5 +54,7 @@ def _costs(settings: Settings) -> list[str]:
         f"traffic of that rank in a step: {', '.join(sent) or 'none'}",
         f"assumed: {'CPUs' if device == 'cpu' else 'GPUs'}, the full batch size, and that the data "
         "and any checkpoint fit these flags; neither was opened",
+        *["a recipe's layers are tried on the layout only when a run starts"]
+        * settings.recipe.runs_in_blocks,
         "the flags are valid",
     ]

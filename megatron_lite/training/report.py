@@ -8,18 +8,21 @@ import math
 import resource
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from megatron_lite.messages import log
+from megatron_lite.model.context import Metric
 from megatron_lite.monitor.bar import ProgressBar
 from megatron_lite.monitor.weights_and_biases import start_wandb
-from megatron_lite.optim.optimizer import DistributedAdam
+from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.planning.compute import flops_per_token, peak_flops
 from megatron_lite.settings import Settings
 from megatron_lite.training.guards import Guards
@@ -35,6 +38,7 @@ class _Step:
     rate: float
     loss_scale: float
     figures: Tensor  # this rank's term of the loss, the gradient's norm, the weights' norm
+    metrics: list[Metric]
 
 
 @dataclass
@@ -53,12 +57,12 @@ class Reporter:
     def __init__(
         self,
         settings: Settings,
-        optimizer: DistributedAdam,
+        optimizer: Optimizer,
         guards: Guards,
         progress: Progress,
         cleanup: ExitStack,
     ) -> None:
-        self._settings, self._optimizer, self._groups = settings, optimizer, optimizer.data.groups
+        self._settings, self._optimizer, self._groups = settings, optimizer, optimizer.store.groups
         self._guards, self.result = guards, Result(progress.iteration)
         self._first = progress.iteration + 1
         self._last = settings.training.end(progress.iteration, progress.consumed_samples)[0]
@@ -82,11 +86,22 @@ class Reporter:
                 settings.checkpoint.save,
             )
             cleanup.callback(self._events.close)
+        self._flops_per_token = 0
         if settings.log.log_throughput:  # which may time the device, so not during a step
+            self._flops_per_token = flops_per_token(
+                settings.architecture, settings.training.seq_length, settings.recipe
+            )
             self._peak = peak_flops(self._groups.device, settings.precision.name)
         self._clock = time.perf_counter()
 
-    def step(self, progress: Progress, batch_size: int, loss: Tensor, grad_norm: Tensor) -> None:
+    def step(
+        self,
+        progress: Progress,
+        batch_size: int,
+        loss: Tensor,
+        grad_norm: Tensor,
+        metrics: list[Metric],
+    ) -> None:
         config, iteration = self._settings.log, progress.iteration
         is_logged = iteration % config.log_interval == 0 or iteration == self._first
         weighs = config.log_params_norm and (
@@ -96,7 +111,13 @@ class Reporter:
         figures, scale = torch.stack([loss, grad_norm, weight_norm]), progress.loss_scale.value
         self._pending.append(
             _Step(
-                iteration, progress.consumed_samples, batch_size, progress.rates[0], scale, figures
+                iteration,
+                progress.consumed_samples,
+                batch_size,
+                progress.rates[0],
+                scale,
+                figures,
+                metrics,
             )
         )
         if is_logged or loss.is_cpu:
@@ -115,7 +136,7 @@ class Reporter:
         rows, now = figures.T.tolist(), time.perf_counter()
         seconds, self._clock = (now - self._clock) / len(steps), now
         for step, row in zip(steps, rows, strict=True):
-            self._record(step, seconds, *row)
+            self._record(step, seconds, self._means(step.metrics), *row)
 
     def evaluation(self, progress: Progress, name: str, loss: float, is_final: bool) -> None:
         """`name` is the split's: "test", "valid", or one of several as "valid-0"."""
@@ -145,8 +166,24 @@ class Reporter:
             self._events.begin_file(iteration)
         self._clock = time.perf_counter()
 
+    def _means(self, metrics: list[Metric]) -> dict[str, float]:
+        """Over all layers, microbatches and ranks. Each stage may have names of its own."""
+        found = defaultdict(list)
+        if self._settings.recipe.runs_in_blocks:
+            values = torch.stack([each.value for each in metrics]).tolist() if metrics else []
+            pairs = [(each.name, value) for each, value in zip(metrics, values, strict=True)]
+            for name, value in chain(*self._groups.host.collect(pairs)):
+                found[name].append(value)
+        return {name: sum(values) / len(values) for name, values in found.items()}
+
     def _record(
-        self, step: _Step, seconds: float, loss: float, grad_norm: float, weight_norm: float
+        self,
+        step: _Step,
+        seconds: float,
+        metrics: dict[str, float],
+        loss: float,
+        grad_norm: float,
+        weight_norm: float,
     ) -> None:
         self._guards.check(step.iteration, loss, grad_norm)
         config, interval, skipped = self._settings.log, self._interval, not math.isfinite(grad_norm)
@@ -160,9 +197,13 @@ class Reporter:
         if step.iteration % config.tensorboard_log_interval == 0:
             scalars = self._scalars(step, seconds, weight_norm)
             scalars |= {} if skipped else {"lm loss": loss, "grad-norm": grad_norm}
+            scalars |= {
+                f"{name} (recipe)" if name in scalars else name: x for name, x in metrics.items()
+            }
             self._chart(scalars, step.iteration, step.consumed_samples)
         if step.iteration % config.log_interval == 0 or step.iteration == self._first:
-            log.info("%s", self._line(step, grad_norm, weight_norm))
+            ours = self._line(step, grad_norm, weight_norm)
+            log.info("%s", ours + "".join(f" {name}: {x:.6E} |" for name, x in metrics.items()))
         if step.iteration % config.log_interval == 0:
             self._interval = _Interval()
         elif step.iteration == self._first:  # its time, with compilation, would spoil the next line
@@ -218,8 +259,7 @@ class Reporter:
         """The job's tokens per second, and a rank's FLOP/s."""
         settings = self._settings
         rate = samples * settings.training.seq_length / seconds
-        per_token = flops_per_token(settings.architecture, settings.training.seq_length)
-        return rate, rate * per_token / settings.layout.world_size
+        return rate, rate * self._flops_per_token / settings.layout.world_size
 
 
 def _memory(device: torch.device) -> dict[str, float]:

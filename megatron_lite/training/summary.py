@@ -1,6 +1,8 @@
 """What a run says before its first step."""
 
+import math
 import shutil
+from collections import Counter
 
 import torch
 
@@ -8,16 +10,19 @@ from megatron_lite.data.datasets import Datasets
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.kernels.attention import kernel_name
 from megatron_lite.messages import UserError, log, size
+from megatron_lite.model.gpt import outline
+from megatron_lite.optim.rules import AdamW, name_of
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.planning.memory import parameter_count
+from megatron_lite.planning.blocks import parameter_count
 from megatron_lite.settings import Settings
+from megatron_lite.state.bucket import divide
 from megatron_lite.training.progress import Progress
 
 
 def describe_run(settings: Settings) -> list[str]:
     model, layout, training = settings.architecture, settings.layout, settings.training
     try:
-        export = f"exports to {to_config(model)[0].class_name}"
+        export = f"exports to {to_config(model, settings.recipe.record)[0].class_name}"
     except UserError as obstacle:
         export = f"no export to Hugging Face: {obstacle}"
     extras = {
@@ -28,9 +33,9 @@ def describe_run(settings: Settings) -> list[str]:
     layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
     if len(set(layers)) > 1:
         extras[f"uneven stages of {', '.join(map(str, layers))} layers"] = True
-    last, samples = training.end()
+    (last, samples), count = training.end(), parameter_count(model, settings.recipe)
     return [
-        f"model: {parameter_count(model):,} parameters; {model.num_layers} layers, hidden "
+        f"model: {count:,} parameters; {model.num_layers} layers, hidden "
         f"{model.hidden_size}, {model.num_attention_heads} heads, {model.vocabulary:,} tokens; "
         f"{export}",
         f"layout: {layout.world_size} rank{'s' * (layout.world_size > 1)} = tensor {layout.tensor}"
@@ -62,6 +67,7 @@ def announce(
         *describe_run(settings),
         f"device: {torch.cuda.get_device_name() if device.type == 'cuda' else name}; {dtype}; "
         f"{kernel} attention; {'compiled' if settings.model.compile else 'eager'}",
+        *_describe_groups(settings),
         *datasets.summary(),
     ]
     log.info("%s", "\n".join(lines))
@@ -72,10 +78,25 @@ def announce(
         log.info("the first step compiles, which can take a minute or two; --no-compile skips that")
 
 
+def _describe_groups(settings: Settings) -> list[str]:
+    counts: Counter[str] = Counter()
+    recipe = settings.recipe
+    model = outline(settings.architecture, recipe)
+    for _, [(parameter, its)] in divide(model, [], recipe.parameter_groups, AdamW()):
+        label = f"by {name_of(its.rule)} at {its.lr_scale:g} x the rate" if its else "frozen"
+        counts[label] += math.prod(parameter.spec.global_shape)
+    line = "parameters: " + "; ".join(f"{count:,} {label}" for label, count in counts.items())
+    return [f"recipe: {recipe.title}"] * bool(recipe.record) + [line] * bool(
+        recipe.parameter_groups
+    )
+
+
 def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
     config, first = settings.checkpoint, progress.iteration
     assert config.save
-    each = parameter_count(settings.architecture) * (4 if config.no_save_optim else 12)
+    each = parameter_count(settings.architecture, settings.recipe) * (
+        4 if config.no_save_optim else 12
+    )
     last = settings.training.end(first, progress.consumed_samples)[0]
     steps = [last] if last > first else []
     if interval := config.save_interval:

@@ -52,7 +52,8 @@ def assert_same_state(one, other):
     assert one.manifest.progress == other.manifest.progress
     assert one.manifest.data["train"] == other.manifest.data["train"]
     assert one.manifest.tensors.keys() == other.manifest.tensors.keys()
-    for name, state in itertools.product(one.manifest.tensors, one.manifest.states):
+    tensors = one.manifest.tensors
+    for name, state in [(n, s) for n, entry in tensors.items() for s in entry["states"]]:
         bits = (whole_tensor(each, name, state).view(torch.int32) for each in (one, other))
         assert torch.equal(*bits), (name, state)
 

@@ -15,7 +15,7 @@ import pytest
 from megatron_lite.checkpoint import save
 from megatron_lite.checkpoint.folder import TRACKER
 from megatron_lite.checkpoint.manifest import MANIFEST
-from megatron_lite.optim.optimizer import DistributedAdam
+from megatron_lite.optim.optimizer import Optimizer
 from tests.checkpoint.helpers import (
     ENDLESS,
     SMALL,
@@ -56,7 +56,7 @@ def test_a_kill_before_any_rename_of_a_rollback_and_a_save_loses_nothing(trunk, 
 
 
 def _write_only_after_the_next_step():
-    stepped, step, write = threading.Event(), DistributedAdam.step, save.write_durably
+    stepped, step, write = threading.Event(), Optimizer.step, save.write_durably
 
     def announcing(optimizer, *arguments, **keywords):
         norm = step(optimizer, *arguments, **keywords)
@@ -64,7 +64,7 @@ def _write_only_after_the_next_step():
             stepped.set()
         return norm
 
-    DistributedAdam.step = announcing
+    Optimizer.step = announcing
     save.write_durably = lambda *given: stepped.wait(60) and write(*given)
 
 

@@ -49,7 +49,7 @@ def test_plain_json_and_safetensors_read_a_checkpoint_as_the_manual_says(trunk):
 
 def test_a_later_format_is_refused_and_is_not_damage(finished):
     path = finished / "iter_0000008" / MANIFEST
-    path.write_bytes(path.read_bytes().replace(b'"version": 1', b'"version": 2', 1))
+    path.write_bytes(path.read_bytes().replace(b'"version": 2', b'"version": 3', 1))
     with pytest.raises(UserError, match="upgrade") as caught:
         Checkpoint.read(path.parent)
     assert not isinstance(caught.value, Damaged)
@@ -57,7 +57,7 @@ def test_a_later_format_is_refused_and_is_not_damage(finished):
 
 def test_a_manifest_cannot_name_a_file_outside_its_folder(finished):
     checkpoint = read(finished, 8)
-    manifest = replace(checkpoint.manifest, files={f"../{TRACKER}": {}})
+    manifest = replace(checkpoint.manifest, files={f"../{TRACKER}": {"bytes": 0, "crc32": ""}})
     (checkpoint.folder / MANIFEST).write_bytes(manifest.to_bytes())
     with pytest.raises(Damaged, match="outside"):
         Checkpoint.read(checkpoint.folder)

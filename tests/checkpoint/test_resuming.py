@@ -53,9 +53,9 @@ def test_a_run_saved_before_any_fp16_step_succeeded_goes_on_bit_for_bit(tmp_path
     flags = f"{SMALL} --fp16 --initial-loss-scale 4194304 --hidden-dropout 0.1 --train-iters 10"
     train(f"{flags} {at(tmp_path / 'unbroken')}").succeeded()
     train(f"{flags} {at(tmp_path / 'broken')} --exit-interval 2").succeeded()
-    assert read(tmp_path / "broken", 2).manifest.progress["adam_steps"] == 0
+    assert read(tmp_path / "broken", 2).manifest.progress["optimizer_steps"] == 0
     train(f"{flags} {at(tmp_path / 'broken')}").succeeded()
-    assert read(tmp_path / "broken", 10).manifest.progress["adam_steps"] > 1
+    assert read(tmp_path / "broken", 10).manifest.progress["optimizer_steps"] > 1
     assert_same_state(read(tmp_path / "broken", 10), read(tmp_path / "unbroken", 10))
 
 
@@ -117,12 +117,12 @@ def test_the_scheduler_overrides_choose_between_the_two_schedules(halfway, after
 def test_a_checkpoint_without_moments_needs_no_load_optim(tmp_path, trunk):
     flags = f"{SMALL} {at(tmp_path)} --no-save-optim --exit-interval 4"
     train(flags).succeeded()
-    assert read(tmp_path, 4).manifest.states == ["weight"]
+    assert all(x["states"] == ["weight"] for x in read(tmp_path, 4).manifest.tensors.values())
     train(flags).refused("--no-save-optim", "--no-load-optim")
     run = train(f"{flags} --no-load-optim").succeeded()
     assert run.losses[5] == trunk[1].losses[5]
     assert run.figures("learning rate")[5] == trunk[1].figures("learning rate")[1]
-    assert read(tmp_path, 8).manifest.progress["adam_steps"] == 4
+    assert read(tmp_path, 8).manifest.progress["optimizer_steps"] == 4
 
 
 def test_a_finished_run_started_again_only_evaluates(finished):

@@ -43,7 +43,7 @@ def test_skipped_batches_are_used_up_and_a_longer_list_rolls_back_again(finished
     assert run.figures("learning rate")[7] == trunk[1].figures("learning rate")[6]
     assert not train(f"{flags} 5").succeeded().losses
     assert list(train(f"{flags} 5 6").succeeded().losses) == [5, 8]
-    assert read(finished, 8).manifest.progress["adam_steps"] == 6
+    assert read(finished, 8).manifest.progress["optimizer_steps"] == 6
     assert set_aside(finished) == [6, 8, 8]
 
 
@@ -74,7 +74,7 @@ def test_a_wsd_cooldown_on_a_new_mix_branches_restarts_and_leaves_the_trunk_as_i
     first, second = train(cooldown).succeeded(), train(cooldown).succeeded()
     assert first.figures("learning rate") == pytest.approx({5: 0.002325, 6: 0.00165})
     assert second.figures("learning rate") == pytest.approx({7: 0.000975, 8: 0.0003})
-    assert read(branch, 8).manifest.progress["adam_steps"] == 8
+    assert read(branch, 8).manifest.progress["optimizer_steps"] == 8
     assert "b_text_document" in second.stdout
     assert saved(branch) == [6, 8] and contents(trunk) == before
 

@@ -144,6 +144,11 @@ int cudaStreamWaitEvent(Queue *stream, Queue *event) {
   return 0;
 }
 
+// A gather ends only when the default stream has waited for it.
+int cudaEventQuery(Queue *event) {
+  return event->gather > default_stream.gather ? cudaErrorNotReady : 0;
+}
+
 int cudaStreamIsCapturing(Queue *stream, int *status) { return *status = 0; }
 int cudaStreamGetCaptureInfo(Queue *stream, int *status) { return *status = 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *most) { *most = -5; return *least = 0; }

@@ -45,7 +45,7 @@ STORE = LoneStore()
 
 def leave_the_weights_undrawn():
     """Those of a large model take minutes, and no value reaches the device."""
-    checkpoints.fill = lambda *_: None
+    checkpoints.load_weights = lambda *_, **__: None
 
 
 def pretrain(flags, rank, world_size):
@@ -58,7 +58,9 @@ def pretrain(flags, rank, world_size):
     groups_module.new_handle = lambda ranks, backend, *rest: (
         None if backend == "gloo" else new_handle(ranks, backend, *rest)
     )
-    groups = groups_module.make_groups(settings.layout, device, "nccl")
+    groups = groups_module.make_groups(
+        settings.layout, device, "nccl", sequence_parallel=settings.parallel.sequence_parallel
+    )
     leave_the_weights_undrawn()
     supervisor = Supervisor(owns_process=False)
     groups = dataclasses.replace(groups, host=Group())

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_lite.model.block import Block
 from megatron_lite.model.layers import VocabParallelEmbedding
 from tests.cuda import driver, lone_rank
 from tests.cuda.helpers import (
@@ -23,6 +22,7 @@ from tests.cuda.helpers import (
     at_each_step,
     train,
 )
+from tests.models import at_each_block
 from tests.ranks import Job
 
 WITH_CUDNN = {"TORCH_CUDNN_SDPA_DEPRIORITIZED": 0}  # as on a real H100
@@ -55,8 +55,8 @@ def test_the_host_waits_only_for_the_log_and_the_scaler(ranks, flags, for_the_sc
 
 
 def _note_the_gathers_beside_each_block():
-    counts, forward = [], Block.forward
-    Block.forward = lambda *given: counts.append(driver.gathers_in_flight()) or forward(*given)
+    counts = []
+    at_each_block(lambda: counts.append(driver.gathers_in_flight()))
     return lambda: counts
 
 

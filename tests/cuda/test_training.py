@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import pretrain_gpt
+from tests.cuda import lone_rank
 from tests.cuda.helpers import (
     CONTEXT,
     EAGER,
@@ -65,12 +66,21 @@ def test_documents_with_dropout_in_fp32_fall_back_on_tiles():
         (2, f"{EAGER} {SEQUENCE} --distributed-backend gloo"),
         (2, f"{SHARDED} --log-straggler --log-throughput --log-memory-to-tensorboard"),
         (2, INTERLEAVED),
-        (2, f"{TENSOR} 2"),
-        (8, f"{SEQUENCE} {CONTEXT} 2 {PIPELINE} 2 {SHARDED} {MASKED} {FULL}"),
     ],
 )
 def test_each_kind_of_parallelism_trains(ranks, flags):
     assert list(train(f"{SMALL} --bf16 {flags}", ranks).losses) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "flags", [f"{TENSOR} 2", f"{SEQUENCE} {CONTEXT} 2 {PIPELINE} 2 {MASKED} {FULL}"]
+)
+def test_one_rank_of_sixteen_compiles_its_collectives(flags):
+    on_the_gpu(Job(1, _be_rank_9, f"{SMALL} --bf16 {SHARDED} {flags}").wait(900))
+
+
+def _be_rank_9(flags):
+    lone_rank.pretrain(flags, 9, 16)
 
 
 def test_a_run_is_saved_resumed_on_another_layout_and_used(tmp_path):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tests.gpu_check.kernels import KINDS
-from tests.ranks import GPT2, REFERENCE, ROOT, Run, assert_follows, free_port, recorded
+from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, free_port, recorded
 
 CHECK_SECONDS, BENCHMARK_SECONDS = 400, 600
 TENSOR = "--tensor-model-parallel-size 2 --sequence-parallel"
@@ -74,6 +74,7 @@ class Node:
             ),
             "save, resume on tensor 2, generate": self.resume,
             "guards": partial(follows, "gpt2", f"--no-compile {GUARDS}", 2),
+            "a recipe, beside the CPU": self.recipe,
             "a user's own model": self.own_model,
         }
         if self.gpus >= 8:
@@ -119,6 +120,12 @@ class Node:
             self.follows("gpt2", f"{flags} {TENSOR}", 2, first=9)
             text = python([ROOT / "tools/generate.py", "--load", folder, "--prompt", "the"]).stdout
             assert text.startswith("the"), text
+
+    def recipe(self):
+        flags = f"{FROM_SEED} --recipe {ROOT}/tests/recipes/every_example.py"
+        ours, cpus = self.train(flags), Node("cpu", 0, False).train(f"{flags} --no-compile")
+        gap = max(abs(ours.losses[n] - loss) for n, loss in cpus.losses.items())
+        assert self.is_simulated or gap < 1e-3, f"the losses differ by up to {gap}"
 
     def own_model(self):
         flags = "--data-path a_text_document --vocab-size 384 --steps 21"

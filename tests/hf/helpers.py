@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_lite.flags.inference import SourceConfig
-from megatron_lite.inference.generation import next_logits
+from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.inference.trained import Trained
 from tests.ranks import REFERENCE
 
@@ -40,8 +40,8 @@ def their_model(source):
 
 def logit_gap(ours, theirs, tokens=TOKENS):
     """Ours take four tokens at once, and then one at a time through the cache."""
-    rows = [next_logits(ours, tokens[:4])]
-    rows += [next_logits(ours, [tokens[n]], n) for n in range(4, len(tokens))]
+    cache = KeyValueCache()
+    rows = [next_logits(ours, part, cache) for part in (tokens[:4], *([t] for t in tokens[4:]))]
     return float((torch.stack(rows) - theirs(torch.tensor([tokens])).logits[0, 3:]).abs().max())
 
 

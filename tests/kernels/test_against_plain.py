@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 from megatron_lite import torch_internals
 from megatron_lite.kernels import attention, blocked_attention, linear, loss, matmul
-from megatron_lite.optim import rules
 from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.tensor import TensorRegion
 from tests.kernels import twins
@@ -124,6 +123,5 @@ def test_gradients_of_gains(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("is_the_gpus", [False, True])
-def test_adam(dtype, is_the_gpus, monkeypatch):
-    monkeypatch.setattr(rules, "_compiles", lambda _: is_the_gpus)
-    twins.check_adam(dtype)
+def test_adam(dtype, is_the_gpus):
+    twins.check_adam(dtype, is_the_gpus)

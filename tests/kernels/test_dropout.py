@@ -5,6 +5,7 @@ import torch
 
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.dropout import dropout, kept, threshold_of
+from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.groups import Groups
@@ -36,14 +37,15 @@ def test_masks_are_independent_across_samples_layers_sites_heads_and_ranks(rate)
     )
     masks = []
     for rank in range(2):
-        groups = Groups(tensor=Group((0, 1), rank))
-        model = GPTModel(architecture, ModelOptions(), groups, sequence_parallel=True)
+        groups = Groups(tensor=Group((0, 1), rank), sequence_parallel=True)
+        model = GPTModel(architecture, ModelOptions(), groups)
         tokens, neighbours = torch.zeros(256, 2), torch.tensor([7_000, 90_001], dtype=torch.int32)
-        around = model.surroundings(Microbatch(*[tokens] * 4, sample_keys=neighbours))
-        keys = [around.token_keys.T]
-        for block in model.blocks.values():
-            keys += [block._keys(around.token_keys, site).T for site in (1, 2)]
-            keys += block._keys(around.head_keys, 0)[..., :128].unbind(1)
+        inputs = model.inputs_of(Microbatch(*[tokens] * 4, sample_keys=neighbours))
+        keys = [inputs.token_keys.T]
+        for layer_key in model._layer_keys.values():
+            context = ForwardContext(inputs, layer_key)
+            keys += context._next_keys(context._head_keys(256, 2))[..., :128].unbind(1)
+            keys += [context._next_keys(inputs.token_keys).T for _ in range(2)]
         masks += [kept(sample, 256, threshold_of(rate)) for each in keys for sample in each]
     assert len(masks) == 2 * 2 * (1 + 2 * 4)
     assert_independent(masks, rate)

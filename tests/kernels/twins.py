@@ -6,11 +6,11 @@ The tests run these on the CPU, and `make gpu-check` on a GPU.
 import torch
 from torch.testing import assert_close
 
-from megatron_lite.flags.optimizer import AdamConfig
 from megatron_lite.kernels import attention, linear, loss, plain
 from megatron_lite.layout.shards import split_vocabulary
-from megatron_lite.optim.rules import Run, adam_kernel
+from megatron_lite.optim.rules import AdamW, Step, UpdateRule
 from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.state.bucket import Run
 from megatron_lite.state.gradients import Accumulator, mark_stale
 from megatron_lite.state.parameters import sharded_parameter
 
@@ -126,19 +126,19 @@ def check_accumulator(dtype):
         assert_near(gain.main_grad, sum(term.float() for term in own), torch.float32)
 
 
-def check_adam(dtype):
+def check_adam(dtype, is_the_gpus=False):
     """Three steps beside torch's AdamW. The second overflows, and must change nothing."""
-    master, config = torch.randn(6, 128), AdamConfig()
+    master, rule = torch.randn(6, 128), AdamW()
     twin = master.clone().requires_grad_()
-    theirs = torch.optim.AdamW([twin], 0.1, eps=config.adam_eps, weight_decay=0.2)
-    run = Run(master, *torch.zeros(3, 6, 128), master.to(dtype))
-    run = Run(*(x.data for x in run))
+    theirs = torch.optim.AdamW([twin], 0.1, weight_decay=0.2)
+    states = {name: torch.zeros(6, 128) for name in ("gradient", *rule.states)}
+    run = Run(None, 0, states | {"weight": master}, master.to(dtype))
     for step, overflow in ((1, 0), (1, 1), (2, 0)):
         twin.grad = torch.randn(6, 128)
-        run.gradient.copy_(twin.grad * (torch.inf if overflow else 8))
-        scalars = [torch.tensor(float(value)) for value in (step, 8, overflow)]
-        adam_kernel(config, master.device)([run], scalars[0], 0.1, 0.2, *scalars[1:])
+        states["gradient"].copy_(twin.grad * (torch.inf if overflow else 8))
+        number, *rest = (torch.tensor(float(value)) for value in (step, 8, overflow))
+        (UpdateRule if is_the_gpus else AdamW)._apply(rule, [run], Step(number, 0.1, 0.2, *rest))
         if not overflow:
             theirs.step()
-        assert_near(run.master, twin, torch.float32)
-        assert not (run.weight != run.master.to(dtype)).any()
+        assert_near(master, twin, torch.float32)
+        assert not (run.published != master.to(dtype)).any()

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +11,9 @@ sizes = st.integers(1, 5)
 
 @st.composite
 def specs_of_all_ranks(draw):
-    ranks, width, kind = draw(sizes), draw(sizes), draw(st.sampled_from("rcv"))
+    ranks, width, kind = draw(sizes), draw(sizes), draw(st.sampled_from("rcvw"))
+    if kind == "w":  # whole, in any number of dimensions
+        return [shards.replicated(tuple(draw(st.lists(sizes, max_size=4))), summed=False)]
     if kind == "r":
         sections = [ranks * n for n in draw(st.lists(sizes, min_size=1, max_size=3))]
         rest = draw(st.sampled_from([(), (width,)]))
@@ -23,14 +27,14 @@ def specs_of_all_ranks(draw):
 
 @given(specs_of_all_ranks(), st.lists(st.integers(0, 80), max_size=4))
 def test_flat_ranges_of_all_ranks_cover_each_element_once_and_in_order(specs, cuts):
-    whole = np.arange(np.prod(specs[0].global_shape)).reshape(specs[0].global_shape)
+    whole = np.arange(math.prod(specs[0].global_shape)).reshape(specs[0].global_shape)
     seen = np.zeros_like(whole)
     for spec in specs:
         local = np.concatenate([whole[box.index()].ravel() for box in spec.boxes])
         edges = sorted({0, *cuts, int(np.prod(spec.local_shape))})
         for first, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
             pieces = list(spec.pieces(first, stop))
-            assert len(pieces) <= 3 * len(spec.boxes)
+            assert len(pieces) <= max(1, 2 * whole.ndim - 1) * len(spec.boxes)
             for offset, box in pieces:
                 seen[box.index()] += 1
                 assert (whole[box.index()].ravel() == local[offset : offset + box.size]).all()

@@ -1,15 +1,18 @@
 import pytest
 import torch
 
-from megatron_lite.model.gpt import GPTModel, initial_tensor
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.seed import SeedWeights
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.state.parameters import Piece
 from tests.models import settings_of
 
 
 def drawn(flags, seed=0):
     settings = settings_of(f"--hidden-size 128 --num-layers 8 --seq-length 128 {flags}")
     model = GPTModel(settings.architecture, settings.model, Groups())
-    return {name: initial_tensor(model, seed, name) for name, _ in model.named_parameters()}
+    source = SeedWeights(model, seed)
+    return {name: source.whole(Piece.whole(name, x)) for name, x in model.named_parameters()}
 
 
 def test_each_tensor_has_megatrons_distribution():

@@ -4,19 +4,25 @@ import pytest
 import torch
 from torch import nn
 
-from megatron_lite.flags.optimizer import AdamConfig
-from megatron_lite.optim.optimizer import DistributedAdam
+from megatron_lite import api
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.rules import AdamW
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.pipeline.executor import forward_backward
-from megatron_lite.state.parameters import weights_of
-from megatron_lite.state.store import DataParallel
+from megatron_lite.state.parameters import name_parameters, weights_of
+from megatron_lite.state.store import ParameterStore
 from tests.models import TINY, initialised, microbatches, settings_of
-from tests.ranks import train
+from tests.ranks import Job, train
+
+
+def adam_for(model, dtype=torch.float32):
+    name_parameters(model)
+    return Optimizer(ParameterStore(model, [], Groups(), AdamW(), dtype=dtype), clip_grad=1.0)
 
 
 def gradient(flags, tokens, size):
     model, optimizer = initialised(settings_of(flags))
-    forward_backward(model, optimizer.data, microbatches(tokens, size))
+    forward_backward(model, optimizer.store, microbatches(tokens, size))
     return {name: parameter.main_grad for name, parameter in model.named_parameters()}
 
 
@@ -30,7 +36,7 @@ def test_in_bf16_128_microbatches_give_the_gradient_of_one_large_batch():
 
 def test_the_norm_of_thirty_million_elements_is_exact():
     model = nn.Linear(5000, 6000, bias=False)
-    optimizer = DistributedAdam(DataParallel(model, [], Groups()), AdamConfig())
+    optimizer = adam_for(model)
     model.weight.main_grad.normal_()
     expected = model.weight.main_grad.double().norm().item()
     assert optimizer.step(0.0, 0.0).item() == pytest.approx(expected, rel=1e-5)
@@ -39,7 +45,7 @@ def test_the_norm_of_thirty_million_elements_is_exact():
 def test_updates_too_small_for_bf16_add_up_in_the_masters():
     model = nn.Linear(1, 1, bias=False)
     model.weight.data.fill_(1)
-    optimizer = DistributedAdam(DataParallel(model, [], Groups(), torch.bfloat16), AdamConfig())
+    optimizer = adam_for(model, torch.bfloat16)
     for _ in range(100):
         model.weight.main_grad.fill_(1)
         optimizer.step(1e-3, 0.0)
@@ -48,9 +54,9 @@ def test_updates_too_small_for_bf16_add_up_in_the_masters():
 
 def test_after_a_step_every_bf16_weight_is_its_master_rounded():
     model, optimizer = initialised(settings_of("--bf16"))
-    forward_backward(model, optimizer.data, microbatches(torch.randint(100, (17, 2)), 2))
+    forward_backward(model, optimizer.store, microbatches(torch.randint(100, (17, 2)), 2))
     optimizer.step(0.1, 0.1)
-    masters = {(piece.name, piece.box): piece.tensor for piece in optimizer.pieces("weight")}
+    masters = {(piece.name, piece.box): piece.tensor for piece in optimizer.store.pieces("weight")}
     for piece in weights_of(model):
         assert torch.equal(piece.tensor, masters[piece.name, piece.box].bfloat16()), piece.name
 
@@ -58,14 +64,14 @@ def test_after_a_step_every_bf16_weight_is_its_master_rounded():
 def test_the_decoupled_rate_moves_only_the_embedding_and_output_weights():
     model, optimizer = initialised(settings_of("--untie-embeddings-and-output-weights"))
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
-    forward_backward(model, optimizer.data, microbatches(torch.randint(100, (17, 2)), 2))
+    forward_backward(model, optimizer.store, microbatches(torch.randint(100, (17, 2)), 2))
     optimizer.step(0.0, 0.1, 0.01)
     moved = {name for name, p in model.named_parameters() if not torch.equal(p, before[name])}
     assert moved == {"word_embeddings.weight", "output_layer.weight"}
 
 
 def _overflow_on_rank_1_in_step_2():
-    finish, calls = DataParallel.finish_gradients, []
+    finish, calls = ParameterStore.finish_gradients, []
 
     def spoiled(self):
         finish(self)
@@ -74,7 +80,7 @@ def _overflow_on_rank_1_in_step_2():
             bucket = self.buckets[-1]
             bucket.gradients[bucket.share] = torch.inf
 
-    DataParallel.finish_gradients = spoiled
+    ParameterStore.finish_gradients = spoiled
 
 
 def test_an_fp16_overflow_on_one_rank_makes_every_rank_skip():
@@ -97,13 +103,13 @@ def test_gradients_sent_in_bf16_give_nearly_but_not_quite_the_same_curve():
 
 
 def _keep_the_reduced_gradients():
-    finish, kept = DataParallel.finish_gradients, []
+    finish, kept = ParameterStore.finish_gradients, []
 
     def keeping(self):
         finish(self)
         kept.extend(bucket.gradients[bucket.owned].clone() for bucket in self.buckets)
 
-    DataParallel.finish_gradients = keeping
+    ParameterStore.finish_gradients = keeping
     return lambda: kept
 
 
@@ -116,6 +122,24 @@ def test_each_gradient_sent_in_bf16_arrives_as_the_sum_over_the_ranks():
     assert len(exact) == 2 + 4  # the blocks, two embeddings, and the final norm's two
     for expected, actual in zip(exact, rounded, strict=True):
         assert (actual - expected).norm() <= 2**-7 * expected.norm()
+
+
+def _reduce_one_large_and_many_small_terms(distributed):
+    with api.parallel_groups(device="cpu") as groups:
+        name_parameters(model := nn.Linear(128, 4, bias=False))
+        store = ParameterStore(
+            model, [], groups, AdamW(), distributed=distributed, reduce_dtype=torch.bfloat16
+        )
+        model.weight.main_grad.fill_(1 if groups.rank else 256)
+        store.finish_gradients()
+        return torch.cat([view for _, view in store.views("gradient")]).unique().tolist()
+
+
+@pytest.mark.parametrize(("distributed", "total"), [(True, 259), (False, 260)])
+def test_gradients_sent_in_bf16_are_summed_in_fp32(distributed, total):
+    # In bf16, 256 + 1 is 256. Without the distributed optimizer, the sum travels back in bf16.
+    run = Job(4, _reduce_one_large_and_many_small_terms, distributed).wait().succeeded()
+    assert run.results == [[total]] * 4
 
 
 def test_apex_that_is_not_built_is_refused_with_the_way_to_get_it():

@@ -1,13 +1,11 @@
 """Each overlap that the docs promise can happen on NCCL's streams, and no order deadlocks."""
 
 import pytest
-import torch
 import torch.nn.functional as F
 
 from megatron_lite.kernels import linear
-from megatron_lite.model.block import Block
 from tests import strict
-from tests.models import TINY
+from tests.models import TINY, at_each_block
 from tests.ranks import train
 from tests.streams import Timeline, stuck_calls
 
@@ -22,14 +20,7 @@ def _record():
     def marking(label, function):
         return lambda *given: timeline.compute(label) or function(*given)
 
-    def forward(block, *given):
-        timeline.compute("forward")
-        y = real(block, *given)
-        if torch.is_grad_enabled():
-            y.register_hook(lambda _: timeline.compute("backward"))
-        return y
-
-    real, Block.forward = Block.forward, forward
+    at_each_block(lambda: timeline.compute("forward"))
     linear.add_product = marking("weight gradient", linear.add_product)
     F.linear = marking("product", F.linear)
     return strict.install(timeline=timeline)

@@ -5,9 +5,8 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from megatron_lite.model.block import Block
 from megatron_lite.runtime import process
-from tests.models import TINY
+from tests.models import TINY, at_each_block
 from tests.ranks import train
 
 FLAGS = f"{TINY} --num-layers 3 --global-batch-size 6 --pipeline-model-parallel-size 3"
@@ -15,10 +14,12 @@ FLAGS = f"{TINY} --num-layers 3 --global-batch-size 6 --pipeline-model-parallel-
 
 def _compile_by_meeting_the_other_stages(late_seconds):
     """A stand-in for the compiler, which ends only once every stage has begun."""
-    forward, process.set_compilation = Block.forward, lambda _: None
+    calls, process.set_compilation = [], lambda _: None
 
-    def first(block, *given):
-        Block.forward = forward
+    def first():
+        calls.append(None)
+        if len(calls) > 1:
+            return
         store = dist.distributed_c10d._get_default_store()
         store.add("compiling", 1)
         deadline = time.monotonic() + 60
@@ -26,9 +27,8 @@ def _compile_by_meeting_the_other_stages(late_seconds):
             assert time.monotonic() < deadline, "the stages compile in turn"
             time.sleep(0.01)
         time.sleep(late_seconds * (os.environ["RANK"] == "1"))
-        return forward(block, *given)
 
-    Block.forward = first
+    at_each_block(first)
 
 
 def test_all_stages_compile_at_once_with_patience_and_the_curve_is_unchanged():

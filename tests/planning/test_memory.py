@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_lite.model.gpt import GPTModel
-from megatron_lite.planning.memory import parameter_count
+from megatron_lite.planning.blocks import parameter_count
 from megatron_lite.training import build
 from megatron_lite.training.memory import workload_of
 from tests.models import TINY, settings_of
@@ -27,7 +27,7 @@ def _measure():
             self.tensor, storage = tensor.detach(), tensor.untyped_storage()
             is_batch = tensor.dtype == torch.int64  # ids, which are views of the whole step's
             if not is_batch and all(
-                storage.data_ptr() != b.weights.data_ptr() for b in built[0][1].data.buckets
+                storage.data_ptr() != b.weights.data_ptr() for b in built[0][1].store.buckets
             ):
                 live[id(self)] = storage.data_ptr(), storage.nbytes()
                 most[0] = max(most[0], sum(dict(live.values()).values()))
@@ -41,12 +41,14 @@ def _measure():
 
     def result():
         optimizer = built[0][1]
-        weights = [bucket.weights for bucket in optimizer.data.buckets]
-        states = [x for state in optimizer._states.values() for x in state.values()]
+        weights = [bucket.weights for bucket in optimizer.store.buckets]
+        states = [bucket.masters for bucket in optimizer.store.buckets]
+        runs = {id(run): run for each in optimizer.store.buckets for run in each.runs.values()}
+        states += [run.states[name] for run in runs.values() for name in optimizer.states]
         own = {x.untyped_storage().data_ptr() for x in weights}
         return (
             sum(x.nbytes for x in weights),
-            sum(bucket.gradients.nbytes for bucket in optimizer.data.buckets),
+            sum(bucket.gradients.nbytes for bucket in optimizer.store.buckets),
             sum(x.nbytes for x in states if x.untyped_storage().data_ptr() not in own),
             most[0],
         )

@@ -5,24 +5,22 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron_lite.model.block import Block
 from megatron_lite.parallel import comm, groups
 from megatron_lite.parallel.groups import make_groups
 from megatron_lite.pipeline.executor import forward_backward
 from megatron_lite.training import build
-from tests.models import TINY, microbatches, settings_of
+from tests.models import TINY, at_each_block, microbatches, settings_of
 from tests.ranks import Job, train
 
 
 def _record_reductions_and_backward_passes():
-    events, compute, reduce_scatter = [], Block.compute, comm.Group.reduce_scatter
+    events, blocks, reduce_scatter = [], {}, comm.Group.reduce_scatter
 
-    def noting_backward(block, x, around, seed):
-        y = compute(block, x, around)
-        y.register_hook(lambda _: events.append(f"b{block.layer}"))
-        return y
+    def noting_backward(block, y):
+        layer = blocks.setdefault(block, len(blocks))
+        y.register_hook(lambda _: events.append(f"b{layer}"))
 
-    Block.forward = noting_backward
+    at_each_block(after=noting_backward)
     comm.Group.reduce_scatter = lambda *given: events.append("R") or reduce_scatter(*given)
     return lambda: " ".join(events)
 
@@ -56,9 +54,11 @@ def _step_on_meta(flags, rank):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=16)
     groups.new_handle = lambda ranks, *_: dist.new_group(ranks)
     dist.batch_isend_irecv = lambda operations: []  # the fake backend has no messages
-    model, optimizer = build.build_model(settings, make_groups(settings.layout, meta, "nccl"))
+    model, optimizer = build.build_model(
+        settings, make_groups(settings.layout, meta, "nccl", sequence_parallel=True)
+    )
     batch = microbatches(torch.zeros(17, 8, dtype=torch.int64, device=meta), 2)
-    loss = forward_backward(model, optimizer.data, batch)
+    loss, _ = forward_backward(model, optimizer.store, batch)
     return loss.device.type, optimizer.step(0.1, 0.1, loss_scale=8.0).device.type
 
 

@@ -8,12 +8,18 @@ import pytest
 import torch
 
 from megatron_lite.data.samples import Samples
-from megatron_lite.model.block import Block
-from megatron_lite.optim.optimizer import DistributedAdam
-from tests.models import TINY
+from megatron_lite.optim.optimizer import Optimizer
+from tests.models import TINY, at_each_block
 from tests.ranks import GPT2, train
 
 HOST = socket.gethostname()
+
+
+class Block:
+    """Its method is given each block's output in training."""
+
+    def forward(self, y):
+        return y
 
 
 def _on_rank(rank, owner, method, from_call, change):
@@ -27,6 +33,7 @@ def _on_rank(rank, owner, method, from_call, change):
 
     if os.environ["RANK"] == str(rank):
         setattr(owner, method, changed)
+        at_each_block(after=Block.forward)
 
 
 def _sleep(_, result):
@@ -53,7 +60,7 @@ def _garbage(_, result):
 
 
 def _alter_a_weight(optimizer, result):
-    optimizer.data.buckets[-1].weights[0] += 1e-3
+    optimizer.store.buckets[-1].weights[0] += 1e-3
     return result
 
 
@@ -92,7 +99,7 @@ def test_a_nan_is_skipped_and_counted_when_the_check_is_off():
 
 def test_a_rank_whose_weights_are_altered_is_named():
     flags = f"{TINY} --check-weight-hash-across-dp-replicas-interval 2"
-    run = train(flags, 3, before=partial(_on_rank, 1, DistributedAdam, "step", 3, _alter_a_weight))
+    run = train(flags, 3, before=partial(_on_rank, 1, Optimizer, "step", 3, _alter_a_weight))
     run.refused("after iteration 4", f"suspect rank 1 on {HOST};")
 
 

@@ -102,7 +102,9 @@ def test_a_transition_keeps_adam_and_the_schedule(folder):
     assert "in the phase after iteration 3" in rest.stdout
     cosine = {n: 0.005 * (1 + np.cos(np.pi * n / 6)) for n in (4, 5, 6)}
     assert rest.figures("learning rate") == pytest.approx(cosine)
-    assert Checkpoint.read(folder / "run" / "iter_0000006").manifest.progress["adam_steps"] == 6
+    assert (
+        Checkpoint.read(folder / "run" / "iter_0000006").manifest.progress["optimizer_steps"] == 6
+    )
 
 
 def test_a_step_is_found_through_a_ramp_and_a_changed_global_batch(folder, inspect):

@@ -1,0 +1,77 @@
+"""The keys of a manifest, which are the format's own and follow no class.
+
+A manifest is checked against them when it is written and when it is read. So a field that is
+renamed in the code fails at once, and old files need a step in `migrate`.
+"""
+
+from typing import Any
+
+VERSION = 2
+NUMBER = int | float
+
+
+def _keys(kind: Any, names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), kind)
+
+
+# A schema is a type, a [schema], a {key: schema} in which `str` is any other key, or (one, other).
+_SHARE = _keys(str, "name fingerprint") | _keys(
+    NUMBER, "first last tokens weight planned used taken"
+)
+_PHASE = _keys(int, "seed seq_length iteration begins ends") | {
+    "bounds": ([NUMBER], type(None)), "sources": [_SHARE], "kind": str, "once": bool,
+}  # fmt: skip
+SCHEMA = {
+    "progress": _keys(
+        int,
+        """iteration consumed_samples consumed_valid_samples schedule_samples schedule_batch_size
+        optimizer_steps""",
+    )
+    | {"loss_scale": (_keys(NUMBER, "value good_steps overflows"), type(None))},
+    "architecture": _keys(
+        NUMBER,  # a switch too
+        """num_layers hidden_size num_attention_heads max_position_embeddings ffn_hidden_size
+        kv_channels group_query_attention num_query_groups qk_layernorm rotary_base rotary_percent
+        rotary_interleaved use_rope_scaling rope_scaling_factor norm_epsilon apply_layernorm_1p
+        swiglu tanh_gelu add_bias_linear add_qkv_bias untie_embeddings_and_output_weights
+        vocabulary""",
+    )
+    | _keys(str, "position_embedding_type normalization"),
+    "schedule": _keys(
+        NUMBER,
+        """lr min_lr lr_decay_samples lr_warmup_samples lr_warmup_init lr_wsd_decay_samples
+        decoupled_lr decoupled_min_lr weight_decay end_weight_decay train_samples""",
+    )
+    | _keys(str, "lr_decay_style lr_wsd_decay_style weight_decay_incr_style"),
+    "data": ({"stretches": [[int]], "custom": str}, {"stretches": [[int]], str: [_PHASE]}),
+    "recipe": ({"name": str, "crc32": str, "changes_model": bool}, type(None)),
+    "has_optimizer_states": bool,
+    "tensors": {str: {"shape": [int], "rule": str | None, "states": [str], "boxes": [list]}},
+    "files": {str: {"bytes": int, "crc32": str}},
+} | _keys(dict, "tokenizer flags origin")
+
+
+def check(value: Any, schema: Any = SCHEMA, place: str = "manifest") -> None:
+    if isinstance(schema, tuple):
+        try:
+            check(value, schema[0], place)
+        except ValueError:
+            check(value, schema[1], place)
+    elif isinstance(schema, dict) and isinstance(value, dict):
+        for key in (schema.keys() - {str}) | value.keys():
+            check(value.get(key, ...), schema.get(key, schema.get(str)), f"{place}.{key}")
+    elif isinstance(schema, list) and isinstance(value, list):
+        for entry in value:
+            check(entry, schema[0], place)
+    elif isinstance(schema, dict | list | None) or not isinstance(value, schema):
+        raise ValueError(f"{place} is not as format {VERSION} has it")
+
+
+def migrate(fields: dict[str, Any], version: int) -> None:
+    """In place, from `version` to today's."""
+    if version < 2:  # which had one list of states for all tensors, and no recipes
+        states, progress = fields.pop("states"), fields["progress"]
+        progress["optimizer_steps"] = progress.pop("adam_steps")
+        fields |= {"recipe": None, "has_optimizer_states": len(states) > 1}
+        for tensor in fields["tensors"].values():
+            tensor |= {"rule": "AdamW", "states": states}

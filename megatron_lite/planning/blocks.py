@@ -1,0 +1,112 @@
+"""The sizes of a model's buckets and the costs of its blocks, from the model itself."""
+
+import contextlib
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.kernels.attention import Mask
+from megatron_lite.messages import first_line, log
+from megatron_lite.model.context import run_block
+from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, first_of_each_kind, outline
+from megatron_lite.optim.rules import AdamW, check_groups
+from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.planning.trace import BlockCost, block_cost
+from megatron_lite.recipe import NO_RECIPE, Recipe
+from megatron_lite.state.bucket import divide, round_up
+from megatron_lite.state.parameters import parameters_of
+from megatron_lite.torch_internals import tensors_without_memory
+
+
+@dataclass(frozen=True)
+class BucketSize:
+    owner: str  # a layer's number, or the module outside the blocks
+    elements: int
+    states: float | None  # of the update rules, for each element; None if it is frozen
+
+
+@lru_cache(maxsize=16)
+def bucket_sizes(
+    architecture: Architecture, recipe: Recipe, tensor: int, pad_to: int
+) -> list[BucketSize]:
+    """Also refuses a recipe's groups that could not train this model."""
+    model, sizes = outline(architecture, recipe, tensor, pad_to), []
+    groups, blocks = recipe.parameter_groups, list(model.blocks.values())
+    check_groups(model, groups)
+    for _, members in divide(model, blocks, groups, AdamW()):
+        elements = sum(round_up(p.numel()) for p, _ in members)
+        states = [round_up(p.numel()) * len(its.rule.states) for p, its in members if its]
+        owner = re.sub(r"^blocks\.", "", members[0][0].spec.name).partition(".")[0]
+        sizes.append(BucketSize(owner, elements, sum(states) / elements if states else None))
+    return sizes
+
+
+def parameter_count(architecture: Architecture, recipe: Recipe = NO_RECIPE) -> int:
+    """With no padding, and a tied embedding counted once."""
+    return sum(math.prod(p.spec.global_shape) for p in parameters_of(outline(architecture, recipe)))
+
+
+@lru_cache(maxsize=64)
+def block_costs(
+    architecture: Architecture,
+    recipe: Recipe,
+    options: ModelOptions,
+    groups: Groups,
+    shape: tuple[int, int],
+    documents: bool = False,
+    dtype: torch.dtype = torch.float32,
+) -> Sequence[BlockCost]:
+    """Of each layer, for a microbatch of this shape. One block of each kind is run."""
+    layers, costs = outline(architecture, recipe).layers, {}
+    firsts = list(first_of_each_kind(layers).values())[: architecture.num_layers]
+    model = GPTModel(architecture, options, groups, NO_LAYERS, recipe)
+    for number in set(firsts):
+        try:
+            costs[number] = _cost(model, number, shape, documents, dtype)
+        except Exception as error:
+            if not recipe.runs_in_blocks:
+                raise
+            _say_once(f"a usual block stands in for the recipe's in estimates: {first_line(error)}")
+            usual = block_costs(architecture, NO_RECIPE, options, groups, shape, documents, dtype)
+            costs[number] = usual[0]
+    return [costs[number] for number in firsts]
+
+
+def groups_without_ranks(
+    tensor: int, context: int, sequence_parallel: bool, on_cpu: bool
+) -> Groups:
+    groups = Groups(Group(tuple(range(tensor))), Group(tuple(range(context))))
+    device = torch.device("cpu" if on_cpu else "meta")
+    return replace(groups, device=device, sequence_parallel=sequence_parallel and tensor > 1)
+
+
+_say_once = lru_cache(log.warning)
+
+
+def _cost(
+    model: GPTModel, number: int, shape: tuple[int, int], documents: bool, dtype: torch.dtype
+) -> BlockCost:
+    device = model.groups.device
+    mask = Mask.of(torch.zeros(shape[::-1], dtype=torch.int32), device) if documents else None
+    with torch.device("meta"):
+        block = model.make_layer(number)
+    with tensors_without_memory() if device.type == "cpu" else contextlib.nullcontext():
+        for module in block.modules():
+            for name, old in list(module.named_buffers(recurse=False)):
+                setattr(module, name, torch.empty(old.shape, dtype=old.dtype, device=device))
+            for name, old in list(module.named_parameters(recurse=False)):
+                new: Any = torch.nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device))
+                new.main_grad = torch.empty(old.shape, device=device)
+                setattr(module, name, new)
+        ids = torch.empty(shape, dtype=torch.int32, device=device)
+        batch = Microbatch(ids, ids, ids, ids, mask, sample_keys=ids[0])
+        x = torch.empty(model.activation_shape(batch), dtype=dtype, device=device)
+        rest = model.inputs_of(batch), ids[0, 0], model.recipe.after_block
+        return block_cost(lambda x: run_block(block, x, *rest)[0], x, model.options.compile)

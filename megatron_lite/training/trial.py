@@ -1,0 +1,206 @@
+"""Trying a recipe's layers before a run, so that none trains wrongly in silence.
+
+Each kind of layer runs on a short sequence, whole as in one process and then split as the layout
+has it. Outputs, gradients and metrics must agree.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.data.custom import global_generators
+from megatron_lite.kernels import compiler
+from megatron_lite.kernels.attention import Mask
+from megatron_lite.messages import UserError, first_line
+from megatron_lite.model.context import run_block
+from megatron_lite.model.gpt import (
+    NO_LAYERS,
+    GPTModel,
+    Microbatch,
+    attributes_of,
+    first_of_each_kind,
+)
+from megatron_lite.model.seed import SeedWeights
+from megatron_lite.optim.rules import UpdateRule
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.settings import Settings
+from megatron_lite.state.bucket import GRADIENT, WEIGHT, round_up
+from megatron_lite.state.parameters import checksum, parameters_of, tensors_of
+from megatron_lite.state.store import ParameterStore
+
+SPLIT_TOKENS = 1024
+VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 1e-2  # rounding can carry a gradient past a kink
+RULES = (
+    "It may mix tokens only through context.attend, and the features between a column and a row "
+    "layer only head by head, with each part of a gate as an output of its own. A loss must be a "
+    "mean over tokens, and randomness come from context.dropout, outside those two layers"
+)
+
+
+def try_recipe(model: GPTModel, settings: Settings) -> None:
+    """Also marks the copies of a parameter that each compute only a part of its gradient."""
+    compiler.set_compilation(False)
+    layers, summed = model.layers, {}
+    for number, first in first_of_each_kind(layers).items():
+        if first == number:
+            summed[number] = _Trial(model, settings, number).run()
+        for name in summed[first]:
+            parameter = layers[number].get_parameter(name)
+            parameter.spec = replace(parameter.spec, summed_over=("tensor",))  # type: ignore[attr-defined]
+    compiler.set_compilation(settings.model.compile)
+
+
+class _Trial:
+    def __init__(self, model: GPTModel, settings: Settings, number: int) -> None:
+        self.model, self.settings, self.number, self.groups = model, settings, number, model.groups
+        training, self.generator = settings.training, torch.Generator().manual_seed(0)
+        self.is_split = self.groups.tensor.size * self.groups.context.size > 1
+        most = round_up(SPLIT_TOKENS, self.groups.sequence_slices) if self.is_split else math.inf
+        length = int(min(training.seq_length, most))
+        shape = length, min(2, training.micro_batch_size), model.architecture.hidden_size
+        self.x, self.grad = self._draw(2, *shape) * 2 - 1
+        ids = torch.arange(length).view(-1, 1).expand(shape[:2])
+        self.later = ids[:, 0] >= length // 3  # the second of two documents
+        starts = (self.later * (length // 3)).int().expand(shape[1], -1).contiguous()
+        mask = Mask.of(starts, self.groups.device) if training.reset_attention_mask else None
+        ids = ids.to(self.groups.device)
+        self.keys = torch.arange(1, shape[1] + 1, dtype=torch.int32, device=ids.device)
+        self.batch = Microbatch(ids, ids, ids, ids, mask, self.keys)
+
+    def run(self) -> set[str]:
+        device, groups, options = self.groups.device, self.groups, self.model.options
+        first = _checksums(SeedWeights(self.model, 0).layer(self.number))
+        whole = SeedWeights(self.model, 0).layer(self.number)
+        if unlike := first.items() ^ _checksums(whole).items():
+            cause = f"gives {min(unlike)[0]} other values each time, so ranks would differ"
+            raise self._refusal(cause, "draw them with torch's own generator")
+        whole.to(device)
+        for parameter in parameters_of(whole):  # a weight of zero would hide what lies behind it
+            noise = self._draw(*parameter.shape)
+            is_matrix = parameter.dim() > 1
+            parameter.data += (2 * noise - 1) / noise.shape[-1] ** 0.5 if is_matrix else noise / 2
+        before = self._state(whole)
+        expected = self._results(whole, Groups(device=device))
+        changed = [name for name, x in self._state(whole).items() if x != before.get(name)]
+        if changed and "torch's generator" in changed[0]:
+            raise self._split_refusal("it draws random numbers")
+        if changed and (groups.world.size > 1 or options.recompute_granularity == "full"):
+            cause = f"changes {changed[0]} as it runs, so ranks or recomputation would spoil that"
+            raise self._refusal(cause, "use one process, with no --recompute-granularity full")
+        if expected.pop("leak").any():
+            cause = "lets a token see an earlier document, which --reset-attention-mask forbids"
+            raise self._refusal(cause, "mix tokens only through context.attend, or drop the flag")
+        return self._compare(tensors_of(whole), expected) if self.is_split else set()
+
+    def _compare(self, values: dict[str, Tensor], expected: dict[str, Tensor]) -> set[str]:
+        with torch.device("meta"):
+            split = self.model.make_layer(self.number)
+        specs = [parameter.spec for parameter in parameters_of(split)]
+        shapes = {name: x.shape for name, x in tensors_of(split).items()}
+        shapes |= {spec.name: torch.Size(spec.global_shape) for spec in specs}
+        if unlike := shapes.items() ^ {name: x.shape for name, x in values.items()}.items():
+            raise self._split_refusal(f"the size of {min(unlike)[0]} depends on the layout")
+        try:
+            actual = self._results(split, self.groups, values)
+        except (RuntimeError, IndexError, AssertionError, ValueError) as error:
+            raise self._split_refusal(f"it fails with {first_line(error)!r}") from error
+        # Some gradients are zero but for rounding, such as that of the keys' bias.
+        floor = 1e-6 * max(x.norm() for x in expected.values())
+
+        def differs(key: str) -> bool:
+            tolerance = GRADIENT_TOLERANCE if "gradient" in key else VALUE_TOLERANCE
+            error = (actual.get(key, torch.inf) - expected[key]).norm()
+            count = 1 - (error <= tolerance * expected[key].norm() + floor).float()
+            for group in (self.groups.tensor, self.groups.context):
+                group.all_reduce(count).wait()
+            return bool(count)
+
+        summed = set()
+        for spec in (spec for spec in specs if spec.replicated_over and not spec.summed_over):
+            keys = [key for key in expected if key.endswith(f"gradient of {spec.name}")]
+            for key in keys if any(map(differs, keys)) else ():
+                self.groups.tensor.all_reduce(actual[key]).wait()
+                summed.add(spec.name)
+        if key := next(filter(differs, expected), ""):
+            raise self._split_refusal(f"the {key} differs from one process's")
+        return summed
+
+    def _results(
+        self, layer: nn.Module, groups: Groups, values: dict[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """Of the output, and apart from that of the losses, each at a like size."""
+        own = self.model
+        is_hashed = groups.device.type == "cpu"  # a GPU's attention draws masks of its own
+        options = own.options if is_hashed else replace(own.options, attention_dropout=0.0)
+        model = GPTModel(own.architecture, options, groups, NO_LAYERS, own.recipe)
+        store = ParameterStore(layer, [], groups, UpdateRule())
+        for piece in store.pieces(WEIGHT) if values else ():
+            piece.tensor.copy_(values[piece.name].data[piece.box.index()])  # type: ignore[index]
+        x, grad = model.in_slice(self.x).clone().requires_grad_(), model.in_slice(self.grad)
+        after_block = own.recipe.after_block if self.number < own.architecture.num_layers else None
+        y, metrics = run_block(layer, x, model.inputs_of(self.batch), self.keys[0], after_block)
+
+        def joined(part: Tensor) -> Tensor:
+            whole = torch.zeros_like(self.x)
+            model.in_slice(whole).copy_(part)
+            return _sum_over_slices(whole, groups)
+
+        results = {"output": joined(y.detach() - x.detach())}
+        losses = [each.value / groups.sequence_slices for each in metrics if each.loss_weight]
+        if losses:
+            results["auxiliary loss"] = _sum_over_slices(torch.stack(losses).detach(), groups)
+        for source, total in (
+            ("", (y * grad).sum()),
+            ("losses' ", sum(losses, 0 * x.sum()) * self.x.numel()),
+        ):
+            store.zero_gradients()
+            x.grad = torch.zeros_like(x) if source else -grad  # without the residual path
+            total.backward(retain_graph=True)
+            store.finish_gradients()
+            results[f"{source}gradient of its input"] = joined(x.grad)
+            for p in parameters_of(layer):
+                if (found := p.main_grad) is not None:
+                    found = found if p.spec.replicated_over else store.whole(GRADIENT, p.spec.name)
+                    results[f"{source}gradient of {p.spec.name}"] = found / groups.data_size
+        if not values:
+            (leak,) = torch.autograd.grad((y * grad + 0 * x)[self.later].sum(), x)
+            results["leak"] = leak[~self.later] * bool(self.batch.mask)
+        return results
+
+    def _state(self, layer: nn.Module) -> dict[str, Any]:
+        state = global_generators()
+        if self.groups.device.type == "cuda":
+            state["torch's generator"] = torch.cuda.get_rng_state().tolist()
+        if not self.is_split:  # each block seeds it
+            del state["torch's generator"]
+        return state | attributes_of(layer) | _checksums(layer)
+
+    def _draw(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator).to(self.groups.device)
+
+    def _refusal(self, cause: str, remedy: str) -> UserError:
+        return UserError(
+            f"layer {self.number} of the recipe {self.model.recipe.title} {cause}; {remedy}"
+        )
+
+    def _split_refusal(self, evidence: str) -> UserError:
+        flags = {
+            "--tensor-model-parallel-size": self.groups.tensor.size > 1,
+            "--sequence-parallel": self.groups.sequence_parallel,
+            "--context-parallel-size": self.groups.context.size > 1,
+        }
+        cause = f"cannot be split by {', '.join(filter(flags.get, flags))}: {evidence}. {RULES}"
+        return self._refusal(cause, "mend it, or use pipeline and data parallelism")
+
+
+def _checksums(layer: nn.Module) -> dict[str, int]:
+    return {name: checksum(x) for name, x in tensors_of(layer).items()}
+
+
+def _sum_over_slices(x: Tensor, groups: Groups) -> Tensor:
+    for group in [groups.context, *[groups.tensor] * groups.sequence_parallel]:
+        group.all_reduce(x).wait()
+    return x
