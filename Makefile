@@ -45,9 +45,10 @@ test-launchers: $(call needs,dev) ## MPI, Slurm, Ray and DLRover, for real; need
 	bash tests/launchers/run.sh
 
 test-cuda: $(CUDA_VENVS) ## the GPU path against a driver that does nothing, on two versions of torch
-	for venv in $(^D); do \
-	    $$venv/bin/python -m tests.cuda.driver python -m pytest -q -n 2 tests/cuda $(TESTS) || exit; \
-	done
+	status=0; for venv in $(^D); do \
+	    $$venv/bin/python -m tests.cuda.driver python -m pytest -q -n 2 --dist worksteal \
+	        tests/cuda $(TESTS) || status=1; \
+	done; exit $$status
 
 bench-cuda-model: $(lastword $(CUDA_VENVS)) ## a model of an H100's step, ours and the peer's, from counts
 	$(<D)/bin/python -m tests.cuda.driver python -m benchmarks.cuda_model $(ROWS)

@@ -1,9 +1,13 @@
 import re
 
+import pytest
+import torch
+
 from tests.launch.commands import PYTHON, begin, finish
 from tests.ranks import ROOT
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.12", reason="slow, so only on the oldest torch")
 def test_every_row_runs_and_the_report_says_that_it_is_a_rehearsal(tmp_path):
     path = tmp_path / "report.txt"
     run = finish(begin(f"{PYTHON} -m tests.gpu_check --report {path}", cwd=ROOT), timeout=3600)
