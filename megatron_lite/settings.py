@@ -163,7 +163,7 @@ def _recipe(given: Recipe | None, path: Path | None, config: AdamConfig) -> Reci
 
 def _report_idle_flags(settings: Settings) -> None:
     """Flags that tune something which this run does not use."""
-    model, precision = settings.architecture, settings.precision
+    architecture, precision = settings.architecture, settings.precision
     needs = {
         "--recompute-granularity full": (
             settings.model.recompute_granularity == "full",
@@ -176,7 +176,10 @@ def _report_idle_flags(settings: Settings) -> None:
             "group_query_attention" in settings.given or settings.hub_model,
             "num_query_groups",
         ),
-        "rotary positions": (model.position_embedding_type == "rope", "rotary_.*|.*rope_scaling.*"),
+        "rotary positions": (
+            architecture.position_embedding_type == "rope",
+            "rotary_.*|.*rope_scaling.*",
+        ),
         "--lr-decay-style WSD": (settings.schedule.lr_decay_style == "WSD", "lr_wsd_.*"),
         "data files, which the recipe's dataset replaces": (
             not settings.recipe.dataset,

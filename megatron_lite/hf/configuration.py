@@ -71,7 +71,7 @@ def _llama_like_flags(config: Mapping[str, Any], family: Family) -> dict[str, An
 
 
 def to_config(
-    model: Architecture, recipe: dict[str, Any] | None = None
+    architecture: Architecture, recipe: dict[str, Any] | None = None
 ) -> tuple[Family, dict[str, Any]]:
     """The family that computes the same function, or a refusal that names the flag in the way."""
     if recipe and recipe["changes_model"]:
@@ -79,48 +79,48 @@ def to_config(
             f"transformers has no model with the parts of the recipe {recipe['name']}; "
             "tools/generate.py and tools/evaluate.py run it, given --recipe"
         )
-    family = _nearest_family(model)
+    family = _nearest_family(architecture)
     config = {
         "model_type": family.model_type,
         "architectures": [family.class_name],
-        "tie_word_embeddings": not model.untie_embeddings_and_output_weights,
-        **{theirs: getattr(model, ours) for ours, theirs in family.sizes.items()},
+        "tie_word_embeddings": not architecture.untie_embeddings_and_output_weights,
+        **{theirs: getattr(architecture, ours) for ours, theirs in family.sizes.items()},
     }
     if family is GPT2:
-        config["activation_function"] = "gelu_new" if model.tanh_gelu else "gelu"
+        config["activation_function"] = "gelu_new" if architecture.tanh_gelu else "gelu"
     else:
-        scaling = {"rope_type": "llama3", "factor": model.rope_scaling_factor, **LLAMA3_ROPE}
-        biased = model.add_bias_linear and family is LLAMA
+        scaling = {"rope_type": "llama3", "factor": architecture.rope_scaling_factor, **LLAMA3_ROPE}
+        biased = architecture.add_bias_linear and family is LLAMA
         config |= {  # the spelling that transformers 4 and 5, and vLLM, all read
-            "rope_theta": model.rotary_base,
+            "rope_theta": architecture.rotary_base,
             "hidden_act": "silu",
-            "rope_scaling": scaling if model.use_rope_scaling else None,
+            "rope_scaling": scaling if architecture.use_rope_scaling else None,
             "attention_bias": biased,
             "mlp_bias": biased,
         }
-    if obstacle := _obstacle(model, family, config):
-        flag = spell(Architecture, obstacle, getattr(model, obstacle))
+    if obstacle := _obstacle(architecture, family, config):
+        flag = spell(Architecture, obstacle, getattr(architecture, obstacle))
         raise UserError(
             f"{family.class_name}, the nearest class, cannot express a model with {flag}"
         )
     return family, config
 
 
-def _nearest_family(model: Architecture) -> Family:
-    if model.position_embedding_type != "rope":
+def _nearest_family(architecture: Architecture) -> Family:
+    if architecture.position_embedding_type != "rope":
         return GPT2
-    if model.qk_layernorm:
+    if architecture.qk_layernorm:
         return QWEN3
-    return QWEN2 if model.add_qkv_bias and not model.add_bias_linear else LLAMA
+    return QWEN2 if architecture.add_qkv_bias and not architecture.add_bias_linear else LLAMA
 
 
-def _obstacle(model: Architecture, family: Family, config: Mapping[str, Any]) -> str | None:
+def _obstacle(architecture: Architecture, family: Family, config: Mapping[str, Any]) -> str | None:
     """The first of the model's fields that would not come back from `config`."""
-    share, rest = divmod(model.hidden_size, model.num_attention_heads)
-    if (rest and family in (GPT2, LLAMA)) or (family is GPT2 and model.kv_channels != share):
+    share, rest = divmod(architecture.hidden_size, architecture.num_attention_heads)
+    if (rest and family in (GPT2, LLAMA)) or (family is GPT2 and architecture.kv_channels != share):
         return "kv_channels"
     # Export adds 1 to gains, reorders interleaved rotary dimensions, and gives GPT-2 zero biases.
-    stored = replace(model, apply_layernorm_1p=False, rotary_interleaved=False)
+    stored = replace(architecture, apply_layernorm_1p=False, rotary_interleaved=False)
     if family is GPT2:
         stored = replace(stored, add_bias_linear=True)
     return next(iter(stored.differences(from_config(config)[1])), None)

@@ -28,8 +28,8 @@ RECORD, VERSION, UNFINISHED = "megatron_lite_export.json", 1, ".unfinished-expor
 
 
 def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> None:
-    manifest, model = checkpoint.manifest, checkpoint.architecture
-    family, config = to_config(model, manifest.recipe)
+    manifest, architecture = checkpoint.manifest, checkpoint.architecture
+    family, config = to_config(architecture, manifest.recipe)
     dtype = dtype or next((name for name in DTYPES if manifest.flags.get(name)), "fp32")
     files, special_ids = tokenizer_files(checkpoint.read_tokenizer())
     config |= special_ids | {"torch_dtype": DTYPES[dtype]}
@@ -42,14 +42,16 @@ def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> No
         )  # fmt: skip
 
     # Without a length, transformers' pipeline would generate past the last position.
-    generation = special_ids | {"max_length": model.max_position_embeddings}
+    generation = special_ids | {"max_length": architecture.max_position_embeddings}
     files |= {"config.json": _json(config), "generation_config.json": _json(generation)}
 
     ours = {name: saved["shape"] for name, saved in manifest.tensors.items()}
     if family is GPT2:  # which cannot go without biases
         linear = [name for name in ours if name.startswith("blocks.") and len(ours[name]) == 2]
         ours |= {name.replace(".weight", ".bias"): ours[name][:1] for name in linear}
-    theirs = dict(item for name in ours for item in family.shapes(name, ours[name], model).items())
+    theirs = dict(
+        item for name in ours for item in family.shapes(name, ours[name], architecture).items()
+    )
     like = torch.empty(0, dtype=getattr(torch, DTYPES[dtype]), device="meta")
     header = safetensors_header({name: like.new_empty(shape) for name, shape in theirs.items()})
     weights = chain([header], _buffers(checkpoint, family, ours, like.dtype))
@@ -64,15 +66,17 @@ def _buffers(
     checkpoint: Checkpoint, family: Family, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype
 ) -> Iterator[Any]:
     """Where they split one of our tensors by rows, its bytes are theirs back to back."""
-    model = checkpoint.architecture
+    architecture = checkpoint.architecture
     for name, shape in shapes.items():
         is_saved = name in checkpoint.manifest.tensors
         tensor = whole_tensor(checkpoint, name) if is_saved else torch.zeros(shape)
-        if model.apply_layernorm_1p and name.endswith("norm.weight"):
+        if architecture.apply_layernorm_1p and name.endswith("norm.weight"):
             tensor += 1
-        if model.rotary_interleaved and re.search("qkv|query_norm|key_norm", name):
+        if architecture.rotary_interleaved and re.search("qkv|query_norm|key_norm", name):
             # In each head of queries and keys, the even dimensions and then the odd.
-            turned = tensor[: sum(model.qkv_sizes[:2])].unflatten(0, (-1, model.kv_channels))
+            turned = tensor[: sum(architecture.qkv_sizes[:2])].unflatten(
+                0, (-1, architecture.kv_channels)
+            )
             turned.copy_(torch.cat([turned[:, ::2], turned[:, 1::2]], 1))
         tensor = (tensor.T if family.is_transposed(name, tensor.dim()) else tensor).to(dtype)
         if not all(bound.isfinite() for bound in tensor.aminmax()):

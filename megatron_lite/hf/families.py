@@ -27,11 +27,13 @@ class Family:
         layer, theirs = re.findall(r"\d+", module), self.modules[re.sub(r"\d+", "{}", module)]
         return [f"{self.prefix}{name.format(*layer)}.{kind}" for name in theirs]
 
-    def shapes(self, ours: str, shape: Sequence[int], model: Architecture) -> dict[str, list[int]]:
+    def shapes(
+        self, ours: str, shape: Sequence[int], architecture: Architecture
+    ) -> dict[str, list[int]]:
         """Their tensors that make up one of ours."""
         names = self.names(ours)
         order = -1 if self.is_transposed(ours, len(shape)) else 1
-        rows = model.qkv_sizes if len(names) == 3 else [shape[0] // len(names)] * len(names)
+        rows = architecture.qkv_sizes if len(names) == 3 else [shape[0] // len(names)] * len(names)
         return {name: [n, *shape[1:]][::order] for name, n in zip(names, rows, strict=True)}
 
     def is_transposed(self, ours: str, dimensions: int) -> bool:

@@ -98,13 +98,13 @@ class HubModel:
         return [self._first_of(name) or self.folder / name for name in names]
 
     def _allows(self, name: str, value: Any) -> bool:
-        model = self.architecture
-        if name == "max_position_embeddings" and model.position_embedding_type == "rope":
+        architecture = self.architecture
+        if name == "max_position_embeddings" and architecture.position_embedding_type == "rope":
             return True  # with no table of positions, the longest context is the user's to choose
         if name == "num_query_groups":  # which alone, without its switch, would change nothing
-            return value == model.num_query_groups
+            return value == architecture.num_query_groups
         try:
-            return replace(model, **{name: value}) == model
+            return replace(architecture, **{name: value}) == architecture
         except UserError:
             return False
 

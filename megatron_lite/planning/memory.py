@@ -130,8 +130,10 @@ class Workload:
         return blocks + mask + stream + self._final_norm_bytes * chunk.is_last
 
     def _workspace(self, chunks: list[Chunk]) -> int:
-        model, stream, training = self.architecture, self.activation_bytes, self.training
-        whole = self.tokens * model.hidden_size * self.itemsize  # inside a tensor-parallel region
+        architecture, stream, training = self.architecture, self.activation_bytes, self.training
+        whole = (
+            self.tokens * architecture.hidden_size * self.itemsize
+        )  # inside a tensor-parallel region
         runs = [run for c in chunks for run, again in self.model.recomputed_runs(c.layers) if again]
         needs = [
             max(each.working for each in self._blocks) + max(map(self._saved_by, runs), default=0)
@@ -139,13 +141,13 @@ class Workload:
         if whole > stream:  # a linear layer's gathered input, and its term of the sum
             needs[0] += 2 * whole
         if chunks[0].is_first:
-            needs.append(4 * self.tokens * model.hidden_size + 2 * whole)
+            needs.append(4 * self.tokens * architecture.hidden_size + 2 * whole)
         if chunks[-1].is_last:
             tokens = min(self.tokens, chunk_tokens(self.device, self.itemsize))
             is_widened = self.device.type != "cpu" and not self.model.compile
             widened = min(tokens, EAGER_ROWS) * 3 * 4 * is_widened
             multiple = self.model.make_vocab_size_divisible_by * self.layout.tensor
-            rows = round_up(model.vocabulary, multiple) // self.layout.tensor
+            rows = round_up(architecture.vocabulary, multiple) // self.layout.tensor
             logits = (tokens * self.itemsize + widened) * rows
             needs.append(logits + stream + 2 * whole * (whole > stream))
         messages = 3 * stream * (self.layout.pipeline > 1)
@@ -155,10 +157,12 @@ class Workload:
 
     @property
     def _final_norm_bytes(self) -> int:
-        model, on_cpu = self.architecture, self.device.type == "cpu"
-        widening = 4 // self.itemsize if on_cpu or model.apply_layernorm_1p else 1
+        architecture, on_cpu = self.architecture, self.device.type == "cpu"
+        widening = 4 // self.itemsize if on_cpu or architecture.apply_layernorm_1p else 1
         return (
-            self.activation_bytes * widening * (1 + (on_cpu and model.normalization == "RMSNorm"))
+            self.activation_bytes
+            * widening
+            * (1 + (on_cpu and architecture.normalization == "RMSNorm"))
         )
 
     @cached_property

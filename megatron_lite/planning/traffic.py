@@ -16,7 +16,7 @@ def bubble(work: Workload) -> float:
 
 def traffic(work: Workload, stage: int) -> dict[str, float]:
     """The bytes that a rank sends in a step, by kind of parallelism, with ring collectives."""
-    layout, model, chunks = work.layout, work.architecture, work.stages[stage]
+    layout, architecture, chunks = work.layout, work.architecture, work.stages[stage]
     runs = [run for chunk in chunks for run in work.model.recomputed_runs(chunk.layers)]
     layers = sum(len(run) for run, _ in runs)
     passes = 2 * layers + sum(len(run) for run, again in runs if again)  # through a block
@@ -31,17 +31,21 @@ def traffic(work: Workload, stage: int) -> dict[str, float]:
     regathered = 2 * layers if work.parallel.sequence_parallel else 0
     at_the_ends = 2 * (first + last)
     halves = 4 * passes + at_the_ends + regathered
-    attention_features = (sum(model.qkv_sizes) + model.qkv_sizes[0]) / layout.tensor
+    attention_features = (sum(architecture.qkv_sizes) + architecture.qkv_sizes[0]) / layout.tensor
     memory, replicas = work.memory(stage), layout.context * layout.data
     reduced = memory.gradients / (2 if work.precision.reduces_in_bf16 else 1)
     sharded = work.parallel.use_distributed_optimizer
-    shares_embedding = first != last and not model.untie_embeddings_and_output_weights
+    shares_embedding = first != last and not architecture.untie_embeddings_and_output_weights
     embedding = (
-        4 * model.vocabulary * model.hidden_size / layout.tensor / (replicas if sharded else 1)
+        4
+        * architecture.vocabulary
+        * architecture.hidden_size
+        / layout.tensor
+        / (replicas if sharded else 1)
     )
     messages = (2 * len(chunks) - first - last) * work.training.microbatches
     return {
-        "tensor": halves * others(layout.tensor) * per_feature * model.hidden_size,
+        "tensor": halves * others(layout.tensor) * per_feature * architecture.hidden_size,
         "context": passes * others(layout.context) * per_feature * attention_features,
         "pipeline": messages * work.activation_bytes + embedding * shares_embedding,
         "data": others(replicas) * (reduced + (memory.weights if sharded else reduced)),

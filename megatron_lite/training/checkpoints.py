@@ -154,7 +154,10 @@ def _require_same_model(settings: Settings, checkpoint: Checkpoint) -> None:
         )
     if differences := saved.differences(asked):
         name = differences[0]
-        now, then = (spell(Architecture, name, getattr(model, name)) for model in (asked, saved))
+        now, then = (
+            spell(Architecture, name, getattr(architecture, name))
+            for architecture in (asked, saved)
+        )
         raise UserError(
             f"this run has {now}, but {checkpoint.folder} has {then}; restore the flag, or "
             "give --load and --save a new folder"

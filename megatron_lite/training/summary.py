@@ -20,9 +20,9 @@ from megatron_lite.training.progress import Progress
 
 
 def describe_run(settings: Settings) -> list[str]:
-    model, layout, training = settings.architecture, settings.layout, settings.training
+    architecture, layout, training = settings.architecture, settings.layout, settings.training
     try:
-        export = f"exports to {to_config(model, settings.recipe.record)[0].class_name}"
+        export = f"exports to {to_config(architecture, settings.recipe.record)[0].class_name}"
     except UserError as obstacle:
         export = f"no export to Hugging Face: {obstacle}"
     extras = {
@@ -33,11 +33,11 @@ def describe_run(settings: Settings) -> list[str]:
     layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
     if len(set(layers)) > 1:
         extras[f"uneven stages of {', '.join(map(str, layers))} layers"] = True
-    (last, samples), count = training.end(), parameter_count(model, settings.recipe)
+    (last, samples), count = training.end(), parameter_count(architecture, settings.recipe)
     return [
-        f"model: {count:,} parameters; {model.num_layers} layers, hidden "
-        f"{model.hidden_size}, {model.num_attention_heads} heads, {model.vocabulary:,} tokens; "
-        f"{export}",
+        f"model: {count:,} parameters; {architecture.num_layers} layers, hidden "
+        f"{architecture.hidden_size}, {architecture.num_attention_heads} heads, "
+        f"{architecture.vocabulary:,} tokens; {export}",
         f"layout: {layout.world_size} rank{'s' * (layout.world_size > 1)} = tensor {layout.tensor}"
         f" x context {layout.context} x pipeline {layout.pipeline} x data {layout.data}"
         + "".join(f"; {extra}" for extra in filter(extras.get, extras)),
