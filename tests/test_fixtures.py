@@ -14,18 +14,26 @@ from tests.launch.commands import begin, finish
 from tests.ranks import FROM_SEED, REFERENCE, ROOT, train
 
 FIRST_RELEASE = "989b845"
-FLAGS = f"""--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 16 --lr 0.01
+SHARED = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 16 --lr 0.01
     --micro-batch-size 2 --global-batch-size 4 --train-iters 6 --log-interval 1 --eval-iters 0
-    --data-path tiny_text_document --split 1 --load run --save run
-    --vocab-file {REFERENCE}/vocab.json --merge-file {REFERENCE}/merges.txt"""
+    --load run --save run"""
+FLAGS = {
+    "v1": f"""--data-path tiny_text_document --split 1
+        --vocab-file {REFERENCE}/vocab.json --merge-file {REFERENCE}/merges.txt""",
+    "v2": "--mock-data --tokenizer-type NullTokenizer --vocab-size 31 --recipe adapter.py",
+}
 # Of the unbroken run, with dropout. The checkpoint is that of its step 3, on two tensor ranks.
-LOSSES = {"v1": {4: 5.788303, 5: 5.771285, 6: 5.745756}}
+LOSSES = {
+    "v1": {4: 5.788303, 5: 5.771285, 6: 5.745756},
+    "v2": {4: 3.349023, 5: 3.327975, 6: 3.309018},
+}
 
 
 @pytest.mark.parametrize("version", LOSSES)
 def test_a_stored_dataset_and_checkpoint_go_on_as_they_would_have(version, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / version, tmp_path / version)
-    assert train(FLAGS, cwd=folder).succeeded().losses == pytest.approx(LOSSES[version], abs=2e-5)
+    run = train(f"{SHARED} {FLAGS[version]}", cwd=folder).succeeded()
+    assert run.losses == pytest.approx(LOSSES[version], abs=2e-5)
 
 
 def test_a_run_that_the_first_release_saved_in_the_middle_of_a_phase_goes_on(tmp_path):

@@ -1,1 +1,1 @@
-"""Adam over gradient buckets, the loss scaler and the learning-rate schedule."""
+"""Update rules and the optimizer that runs them, the loss scaler, and the learning rate."""

@@ -1,1 +1,1 @@
-"""Setting up a run, and the parts of its loop: batches, evaluation, reports, stopping."""
+"""Setting up a run, and the parts of its loop: batches, evaluation, guards, saves and the log."""
