@@ -29,7 +29,9 @@ from megatron_lite.recipe import Recipe
 from megatron_lite.state.bucket import ALIGNMENT, round_up
 from megatron_lite.state.store import REDUCTIONS_IN_FLIGHT
 
-GPU_LIBRARY_BYTES = 2**27  # cuBLAS's workspaces, and the compiler's trials of its kernels
+GPU_LIBRARY_BYTES = (
+    2**28
+)  # cuBLAS's workspaces, the compiler's trials, and the allocator's rounding
 
 
 @dataclass(frozen=True)

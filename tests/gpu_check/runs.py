@@ -84,9 +84,10 @@ class Node:
         yield from self.benchmarks("gpu-700m", "gpu-llama-8b")
 
     def benchmarks(self, *rows):
+        if self.is_simulated:  # `make bench-cuda-model` runs the same commands at full size
+            rows = ["small"] * ("gpu-124m" in rows)
         for row in rows if self.gpus else ():
-            # `make bench-cuda-model` runs the same commands at full size under the driver.
-            yield {f"speed: {row}": partial(benchmark, "small" if self.is_simulated else row)}
+            yield {f"speed: {row}": partial(benchmark, row)}
 
     def train(self, flags, ranks=1, module="pretrain_gpt"):
         launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node"

@@ -130,7 +130,7 @@ def check_adam(dtype, is_the_gpus=False):
     """Three steps beside torch's AdamW. The second overflows, and must change nothing."""
     master, rule = torch.randn(6, 128), AdamW()
     twin = master.clone().requires_grad_()
-    theirs = torch.optim.AdamW([twin], 0.1, weight_decay=0.2)
+    theirs = torch.optim.AdamW([twin], 0.1, weight_decay=0.2, fused=True)
     states = {name: torch.zeros(6, 128) for name in ("gradient", *rule.states)}
     run = Run(None, 0, states | {"weight": master}, master.to(dtype))
     for step, overflow in ((1, 0), (1, 1), (2, 0)):
