@@ -59,6 +59,7 @@ def test_a_layout_keeps_the_rules_of_nccl(name, ranks, flags):
     strict.assert_keeps_order(run)
 
 
+@pytest.mark.slow
 def test_products_that_overlap_gloos_messages_touch_nothing_in_flight():
     flags = f"{GPT2} {TENSOR} 4 --sequence-parallel"
     run = train(flags, 4, before=partial(strict.install, nccl_branches=False))

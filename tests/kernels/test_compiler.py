@@ -19,6 +19,7 @@ def test_a_compiled_run_follows_megatron_with_one_graph_for_all_layers_steps_and
     assert run.results == [5]  # the block, attention's three kernels, and the loss
 
 
+@pytest.mark.slow
 def test_torchrun_with_compiled_tensor_sequence_and_pipeline_parallelism_follows_megatron():
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 4"
     layout = "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2"
