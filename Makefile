@@ -38,8 +38,11 @@ bench: $(call needs,bench) ## tokens per second beside transformers; ROWS=small 
 parity: $(call needs,dev) ## 1,000 steps in fp32, in bf16 on four ranks, and in transformers
 	$(PYTHON) -m benchmarks.parity
 
-soak: $(call needs,dev) ## kill a run 50 times, and compare its weights with an unbroken one's
+soak: $(call needs,dev) fuzz ## fuzz, then put runs through 1,000 faults and compare their weights
 	$(PYTHON) -m tests.soak
+
+fuzz: $(call needs,fuzz) ## ten minutes of atheris for each reader of files
+	$(PYTHON) -m tests.fuzz $(READERS)
 
 test-launchers: $(call needs,dev) ## MPI, Slurm, Ray and DLRover, for real; needs root on Debian
 	bash tests/launchers/run.sh
@@ -70,4 +73,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo test test-slow lint bench parity soak test-launchers test-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo test test-slow lint bench parity soak fuzz test-launchers test-cuda bench-cuda-model gpu-check docs

@@ -1,11 +1,14 @@
 """Pretrain a GPT model from Megatron-LM's flags: the whole run, from top to bottom."""
 
+import gc
 import math
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
+from megatron_lite.launch.job import was_restarted
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import log, log_to_console
 from megatron_lite.recipe import Recipe, naming_faults_of_recipes
@@ -16,6 +19,7 @@ from megatron_lite.training.result import Result
 
 if TYPE_CHECKING:
     from megatron_lite.parallel.groups import Groups
+    from megatron_lite.training.checkpoints import Checkpoints
 
 
 def main(
@@ -23,7 +27,7 @@ def main(
 ) -> Result:
     """Run with these flags, and return the result or raise. Every rank of a job calls this."""
     with Supervisor(owns_process) as supervisor, naming_faults_of_recipes():
-        log_to_console(speaks=supervisor.job.rank == 0)
+        log_to_console(speaks=supervisor.job.rank == 0, is_essential=False)
         words = sys.argv[1:] if argv is None else argv
         settings = read_settings(words, supervisor.job.world_size, recipe)
         if settings.preview.dry_run or settings.preview.build_indexes_only:
@@ -38,79 +42,123 @@ def main(
         with memory.advising_on_memory(settings, groups):
             result = pretrain(settings, groups, supervisor, stopper)
         process.disconnect(groups, supervisor)
+        if stopper.was_interrupted:
+            raise KeyboardInterrupt
         return result
 
 
 def pretrain(
     settings: Settings, groups: "Groups", supervisor: Supervisor, stopper: Stopper
 ) -> Result:
+    """A rollback or a new phase is a new start from a checkpoint, within this process."""
+    from megatron_lite.runtime import process
+    from megatron_lite.training.checkpoints import Checkpoints
+    from megatron_lite.training.healing import StartAgain
+
+    writers = process.join_writers(settings, groups, supervisor)
+    with Checkpoints(settings, groups.host, writers, supervisor.cleanup) as checkpoints:
+        while True:
+            cleanup = supervisor.cleanup.enter_context(ExitStack())
+            try:
+                return train(settings, groups, supervisor, stopper, checkpoints, cleanup)
+            except StartAgain as again:
+                checkpoints.start_again(again.iteration)
+            cleanup.close()
+            gc.collect()  # the old model's memory
+
+
+def train(
+    settings: Settings,
+    groups: "Groups",
+    supervisor: Supervisor,
+    stopper: Stopper,
+    checkpoints: "Checkpoints",
+    cleanup: ExitStack,
+) -> Result:
     from megatron_lite.monitor.profiling import Profiler
-    from megatron_lite.pipeline.executor import forward_backward, warm_up
+    from megatron_lite.pipeline.executor import warm_up
     from megatron_lite.runtime import allocator, process
     from megatron_lite.training import memory, summary
     from megatron_lite.training.batches import Batches
     from megatron_lite.training.build import build_model
-    from megatron_lite.training.checkpoints import Checkpoints
     from megatron_lite.training.data import open_data
-    from megatron_lite.training.evaluation import Evaluator
+    from megatron_lite.training.evaluation import Evaluator, loss_on_last_batch
     from megatron_lite.training.guards import Guards
+    from megatron_lite.training.healing import Healer, StartAgain
     from megatron_lite.training.report import Reporter
 
-    config = settings.training
+    config, host = settings.training, groups.host
     patiently = partial(process.waiting_patiently, settings, groups, supervisor)
     with patiently():
-        checkpoints = Checkpoints(settings, groups.host, supervisor.cleanup)
-        progress = checkpoints.progress()
-        datasets = open_data(settings, progress, checkpoints.resumed)
+        progress = checkpoints.begin()
+        is_unattended = checkpoints.is_first_start and was_restarted()
+        datasets = open_data(settings, progress, checkpoints.resumed, is_unattended)
         process.require_same_data(datasets, groups)
         summary.announce(settings, groups, datasets, progress, checkpoints.describe_start())
-        memory.require_memory(settings, groups, supervisor.job)
+        if checkpoints.is_first_start:
+            memory.require_memory(settings, groups, supervisor.job)
         model, optimizer = build_model(settings, groups)
         checkpoints.load(model, optimizer)
+        stopper.save_on_ctrl_c(checkpoints.describe_safe)
         samples = datasets.train  # None under --skip-train
         batches = Batches(samples, config, settings.tokenizer, groups) if samples else None
         if batches and settings.model.compile and groups.world.size > 1:
             warm_up(model, batches.blank())
 
-    guards = Guards(settings, optimizer.store, batches)
-    reporter = Reporter(settings, optimizer, guards, progress, supervisor.cleanup)
-    evaluator = Evaluator(settings, model, datasets, reporter)
-    profiler = Profiler(settings.log, groups.host.index)
+    guards = Guards(settings, optimizer.store, batches, progress.health)
+    reporter = Reporter(settings, optimizer, guards, progress, cleanup)
+    evaluator = Evaluator(settings, model, datasets, reporter, partial(stopper.signal, host))
+    loss_now = partial(loss_on_last_batch, model, batches, settings, progress)
+    healer = Healer(settings, model, optimizer, progress, loss_now, checkpoints.starting_points)
+    profiler = cleanup.enter_context(closing(Profiler(settings.log, host.index)))
     last_iteration, _ = config.end(progress.iteration, progress.consumed_samples)
-    stop_reason = None
+    end = config.next_transition(progress.iteration, last_iteration) or last_iteration
+    skipped, stop = {*config.iterations_to_skip, *progress.health.skipped}, None
 
-    while batches and progress.iteration < last_iteration and not stop_reason:
-        profiler.before_step(progress.iteration)
-        size, scale = config.batch_size_at(progress.consumed_samples), progress.loss_scale.value
-        if progress.iteration in config.iterations_to_skip:
-            progress.skip(size)
-        else:
-            with guards.step(progress.iteration + 1):
-                microbatches = batches.for_training(progress.consumed_samples, size, scale)
-                loss, metrics = forward_backward(model, optimizer.store, microbatches)
-                grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
-            overflowed = settings.precision.fp16 and not math.isfinite(grad_norm)
-            progress.advance(size, overflowed, settings.precision)
-            reporter.step(progress, size, loss / scale, grad_norm, metrics)
-            allocator.keep_freed_memory(groups.device)
+    def step(batches: Batches, size: int, scale: float) -> bool:
+        with guards.step(progress.iteration + 1):
+            microbatches = batches.for_training(progress.consumed_samples, size, scale)
+            if not (outcome := healer.forward_backward(microbatches)):
+                return False
+            grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
+        (loss, metrics), fp16 = outcome, settings.precision.fp16
+        progress.advance(size, fp16 and not math.isfinite(grad_norm), settings.precision)
+        reporter.step(progress, size, loss / scale, grad_norm, metrics)
+        allocator.keep_freed_memory(groups.device)
+        return True
 
-        if evaluator.is_due(progress.iteration):
-            evaluator.validate(progress)
-        stop_reason = stopper.reason(progress.iteration, groups.host)
-        checkpoints.poll()
-        is_last = stop_reason or progress.iteration == last_iteration
-        if is_last or checkpoints.is_due(progress.iteration):
-            with reporter.saving(progress.iteration), patiently():
+    def save() -> None:
+        with reporter.pausing():
+            healer.require_finite_weights()
+            with patiently():
                 checkpoints.save(optimizer, progress, datasets)
 
-    profiler.stop()
+    while batches and progress.iteration < end and not stop:
+        profiler.before_step(progress.iteration)
+        size, scale = config.batch_size_at(progress.consumed_samples), progress.loss_scale.value
+        if progress.iteration in skipped or not step(batches, size, scale):
+            progress.skip(size)
+            reporter.skip(progress, size)
+        now, validation = progress.iteration, evaluator.reserve(progress)
+        checkpoints.poll()
+        stop, is_in_doubt = stopper.ask(now, host, batches.next_one_fails())
+        if stop or is_in_doubt or now == end or checkpoints.is_due(now):
+            save()
+        if validation is not None and evaluator.validate(progress, validation) and not stop:
+            stop = stopper.ask(now, host)[0]
+            save()
+        if checkpoints.has_saved(now):
+            reporter.charts.mark_save(now)
+
+    profiler.close()
     with patiently():
-        checkpoints.finish()
-    if stop_reason:
-        log.info("exiting program %s", stop_reason)
-    else:
-        evaluator.conclude(progress)
-        reporter.result.finished = True
+        checkpoints.finish(loss_now)
+    if batches and end < last_iteration and not stop:
+        raise StartAgain(end)
+    if stop := stop or evaluator.conclude(progress):
+        log.info("exiting program %s", stop)
+        log.info("  %s", checkpoints.describe_safe())
+    reporter.result.finished = not stop
     optimizer.store.finish_weights()
     return reporter.result
 

@@ -28,7 +28,6 @@ FLAGS = (
     "--micro-batch-size 1 --train-iters 10 --eval-iters 0 --device cpu --no-compile "
     "--mock-data --tokenizer-type NullTokenizer --vocab-size 50256"
 )
-WRITE_SECONDS = 120
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -40,17 +39,17 @@ def seconds(action: Callable[[], object]) -> float:
 def measure(folder: Path, rounds: int, supervisor: Supervisor) -> None:
     def checkpoints(name: str, *flags: str) -> Checkpoints:
         words = [*FLAGS.split(), "--save", str(folder / name), *flags]
-        return Checkpoints(read_settings(words, 1), groups.host, supervisor.cleanup)
+        return Checkpoints(read_settings(words, 1), groups.host, groups.host, supervisor.cleanup)
 
     settings = read_settings(FLAGS.split(), 1)
     groups = process.connect(settings, supervisor)
     blocking, background = checkpoints("blocking"), checkpoints("background", "--async-save")
-    progress = blocking.progress()
+    progress, _ = blocking.begin(), background.begin()
     datasets, optimizer = open_data(settings, progress, None), build_model(settings, groups)[1]
     states = "weight", *optimizer.states
     tensors = [p.tensor.view(-1).uniform_() for s in states for p in optimizer.store.pieces(s)]
     source = torch.cat(tensors)
-    target = torch.empty_like(source)
+    target, core_seconds = torch.empty_like(source), []
 
     def plain_write() -> None:
         with open(folder / "plain", "wb") as file:
@@ -59,15 +58,13 @@ def measure(folder: Path, rounds: int, supervisor: Supervisor) -> None:
             os.fsync(file.fileno())
 
     def stall() -> float:
-        """The save, and the poll that publishes it. Training would go on between the two."""
-        copying = seconds(lambda: background.save(optimizer, progress, datasets))
-        deadline = time.monotonic() + WRITE_SECONDS
-        while time.monotonic() < deadline:
-            time.sleep(0.2)
-            publishing = seconds(background.poll)
-            if any(folder.glob("background/iter_*")):
-                return copying + publishing
-        raise SystemExit("the background save did not finish")
+        """What the loop waits for: the check of the weights, and the copy."""
+        began = time.process_time()
+        waited = seconds(lambda: float(optimizer.weight_norm()))
+        waited += seconds(lambda: background.save(optimizer, progress, datasets))
+        background.finish()
+        core_seconds.append(time.process_time() - began)
+        return waited
 
     def from_clean_disk(timer: Callable[[], float]) -> float:
         (folder / "plain").unlink(missing_ok=True)
@@ -93,6 +90,11 @@ def measure(folder: Path, rounds: int, supervisor: Supervisor) -> None:
         ("blocking save", blocked, "write and flush", write),
     ):
         print(f"{label}: {ours:.3f} s = {ours / plain:.2f} x a plain {peer} ({plain:.3f} s)")
+    cost, cores = statistics.median(core_seconds[1:]), torch.get_num_threads()
+    print(
+        f"one asynchronous save a minute: a stall of {stalled / 60:.2%}, and with its writing "
+        f"{cost:.2f} s of a core, which is {cost / 60 / cores:.2%} of {cores} cores"
+    )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from megatron_lite.limits import SETTINGS_BYTES, read_at_most
 from megatron_lite.messages import UserError
 
 
@@ -99,10 +100,10 @@ def decode(content: bytes, errors: str = "strict") -> str:
     return content.decode(json.detect_encoding(content), errors)
 
 
-def read_text(path: Path, remedy: str = "save it as UTF-8") -> str:
+def read_text(path: Path, remedy: str = "save it as UTF-8", most: int = SETTINGS_BYTES) -> str:
     """A user's text file, with every line end as a newline."""
     try:
-        return re.sub("\r\n?", "\n", decode(path.read_bytes()))
+        return re.sub("\r\n?", "\n", decode(read_at_most(path, most)))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text; {remedy}") from None

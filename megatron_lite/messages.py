@@ -1,6 +1,9 @@
 """How the library speaks: `log` for progress and notices, `UserError` for what must stop a run."""
 
+import atexit
+import contextlib
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +38,8 @@ def explain(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, MemoryError):
+        return f"out of memory ({first_line(error)}); give less input, or use a larger machine"
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
     return None
@@ -55,15 +60,58 @@ def size(count: float) -> str:
     return f"{count / 1000**power:.1f} {' kMGT'[power]}B"
 
 
+def say(text: str) -> None:
+    """On standard error, from any thread, and with no lock to wait for."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
+def discard_output() -> None:
+    """Or Python would fail again at its exit, on what is still in the buffer."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class _Console(logging.Handler):
+    """It gives each notice once."""
+
+    def __init__(self, is_essential: bool) -> None:
+        super().__init__()
+        self._is_essential, self._has_failed = is_essential, False
+        self._notices: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "notice: " if record.levelno >= logging.WARNING else ""
-        sys.stdout.write(f"{prefix}{record.getMessage()}\n")
-        sys.stdout.flush()
+        text = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            if (text := f"notice: {text}") in self._notices:
+                return
+            self._notices.add(text)
+        try:
+            sys.stdout.write(f"{text}\n")
+            sys.stdout.flush()
+        except (OSError, ValueError) as error:
+            if self._is_essential:
+                raise
+            self.fail(first_line(error))
+
+    def fail(self, cause: str) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            atexit.register(discard_output)
+            say(f"notice: standard output fails ({cause}), so log lines are lost")
 
 
-def log_to_console(speaks: bool = True) -> None:
-    """Send `log` to standard output. In a job of several ranks, only one of them speaks."""
-    log.handlers = [_Console() if speaks else logging.NullHandler()]
+def log_to_console(speaks: bool = True, *, is_essential: bool = True) -> None:
+    """Send `log` to standard output. In a job of several ranks, only one of them speaks.
+
+    A tool's output is essential. A run goes on without its own.
+    """
+    console = _Console(is_essential)
+    log.handlers = [console if speaks else logging.NullHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
+    if sys.stdout is None:
+        if is_essential:
+            raise UserError("standard output is closed; send it to a file, or to /dev/null")
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        if speaks:
+            console.fail("it is closed")

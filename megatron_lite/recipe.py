@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.flags.flag import derive
+from megatron_lite.limits import read_at_most
 from megatron_lite.messages import LostRank, UserError, first_line, require
 
 PARTS = ("block", "attention", "mlp", "norm")
@@ -111,7 +112,7 @@ def load_recipe(path: Path | None) -> Recipe:
     sys.path.append(str(path.resolve().parent))
     _FILES.add(str(path))
     try:
-        code = compile(path.read_bytes(), path, "exec")
+        code = compile(read_at_most(path), path, "exec")
     except (SyntaxError, ValueError) as error:
         raise UserError(f"--recipe {path} is not Python: {error}") from None
     exec(code, vars(module))

@@ -81,7 +81,8 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         )
     layout, options = Layout.of(parallel, world_size), build(ModelOptions, given)
     checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
-    saved = None if preview.dry_run else saved_run(checkpoint, checkpoint.save if trains else None)
+    skips = given.get("iterations_to_skip", ())
+    saved = None if preview.dry_run else saved_run(checkpoint, trains, skips)
     if saved and trains:
         given = _batch_size_of(saved, checkpoint) | given
     hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
@@ -140,8 +141,22 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
             f"{architecture.max_position_embeddings}; lower the one or raise the other"
         )
     check_fit(architecture, parallel, training.seq_length)
+    _require_means_to_go_on(settings)
     _report_idle_flags(settings)
     return settings
+
+
+def _require_means_to_go_on(settings: Settings) -> None:
+    """For a run that is to pass a transition, or to roll back, by itself."""
+    blends, transitions = settings.data.phase_data_path, settings.training.transitions
+    if blends and len(blends) != len(transitions):
+        raise UserError(
+            f"--phase-data-path has {len(blends)} blends, and --phase-transition-iterations "
+            f'{len(transitions)} steps; give one for each, in quotes, as in "0.7 web 0.3 code"'
+        )
+    if settings.checkpoint.no_save_optim and (blends or settings.guards.rollback_on_spike):
+        flag = "--phase-data-path" if blends else "--rollback-on-spike"
+        raise UserError(f"{flag} goes on from the run's own checkpoints; remove --no-save-optim")
 
 
 def _recipe(given: Recipe | None, path: Path | None, config: AdamConfig) -> Recipe:
@@ -180,6 +195,7 @@ def _report_idle_flags(settings: Settings) -> None:
             architecture.position_embedding_type == "rope",
             "rotary_.*|.*rope_scaling.*",
         ),
+        "--rollback-on-spike": (settings.guards.rollback_on_spike, "max_rollbacks"),
         "--lr-decay-style WSD": (settings.schedule.lr_decay_style == "WSD", "lr_wsd_.*"),
         "data files, which the recipe's dataset replaces": (
             not settings.recipe.dataset,

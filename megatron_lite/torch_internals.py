@@ -56,6 +56,8 @@ def configure_compiler() -> None:
     import torch._functorch.config
     import torch.fx.experimental._config
 
+    # A warning about any policy of checkpointing, which `saved_sum` has.
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     # Sizes that happen to be equal in the first call are not assumed to stay so.
     torch.fx.experimental._config.use_duck_shape = False
     # Each size of 1, as in a ragged last tile, takes a graph of its own.

@@ -49,6 +49,8 @@ def surface(capsys):
             main(["--help"])
         options = re.findall(r"^  (-.*?)(?:  |$)", capsys.readouterr().out, re.M)
         yield from (f"{name} {flag}" for flag in re.findall(r"--[\w-]+", " ".join(options)))
+    for name in ("pretrain_gpt", "megatron-lite-plan", "megatron-lite-inspect-dataset"):
+        yield f"{name} --no-mmap-bin-files"  # accepted with no effect, and so not in --help
     yield from (f"Result.{field.name}" for field in dataclasses.fields(pretrain_gpt.Result))
     parts = {name: getattr(api, name) for name in api.__all__}
     yield from (f"api.{name}" for name in parts)
@@ -71,6 +73,17 @@ def surface(capsys):
 def test_the_surface_is_the_listed_one(capsys):
     listed = set((ROOT / "tests" / "surface.txt").read_text().splitlines())
     assert set(surface(capsys)) == listed
+
+
+def test_a_flag_that_lost_its_effect_is_still_accepted(capsys):
+    data, tools = f"--data-path {REFERENCE}/a_text_document --no-mmap-bin-files", dict(TOOLS)
+    run = f"--num-layers 1 --hidden-size 8 --num-attention-heads 1 --seq-length 8 {data} --lr 1"
+    run += " --micro-batch-size 1 --train-iters 1 --tokenizer-type NullTokenizer --vocab-size 384"
+    pretrain_gpt.main(f"{run} --dry-run".split())
+    cluster = "--world-size 1 --gpu-memory-gb 8 --global-batch-size 1"
+    importlib.import_module(tools["megatron-lite-plan"]).main(f"{run} {cluster}".split())
+    importlib.import_module(tools["megatron-lite-inspect-dataset"]).main(data.split())
+    assert "".join(capsys.readouterr()).count("no effect here: --no-mmap-bin-files") == 3
 
 
 def test_the_page_names_each_part_and_command():

@@ -39,6 +39,8 @@ train_and_requeue() {
 
     if [[ $ended ]]; then
         exit "$status" # Slurm itself requeues a job that it preempts
+    elif ((status == 0)) && grep -q '^exiting program.*a new phase' "$log"; then
+        echo "the run has saved at a transition; submit it again with the next phase's data"
     elif ((status == 0)) && grep -q '^exiting program' "$log"; then
         requeue "the run has saved, and is not finished"
     elif ((status == 0)); then

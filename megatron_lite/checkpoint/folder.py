@@ -1,25 +1,19 @@
-"""A `--save` or `--load` folder: which checkpoints it holds, and the only ways that changes.
-
-A checkpoint appears by one rename and disappears by one, so a kill leaves only whole ones.
-"""
+"""Which checkpoints a `--save` or `--load` folder holds. A running job may be changing it."""
 
 import contextlib
 import os
 import re
-import shutil
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, reading
-from megatron_lite.files import decode, lock, publish, sync, write_durably, writing
+from megatron_lite.files import decode
+from megatron_lite.limits import read_at_most
 from megatron_lite.messages import UserError, log
 
 TRACKER = "latest_checkpointed_iteration.txt"
 NEXT_TRACKER = ".next_checkpointed_iteration"
-UNFINISHED = ".unfinished-"
-LOCK_WAIT_SECONDS = 5  # the ranks of the job that this one replaces may still be dying
 
 
 @dataclass(frozen=True)
@@ -58,6 +52,8 @@ class RunFolder:
             self._require(step, iterations, "--ckpt-step")
             return [step]
         tracked = self._tracked()
+        while (again := (self.iterations(), self._tracked())) != (iterations, tracked):
+            iterations, tracked = again
         if tracked is None:
             return iterations
         if iterations and tracked > iterations[0]:
@@ -79,63 +75,6 @@ class RunFolder:
             with contextlib.suppress(Damaged):
                 yield Checkpoint.read(self.of(iteration))
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other jobs out. The system frees the lock when its holder dies, on any node."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self.iterations()  # refuses Megatron's own folder before anything is put there
-            file = open(self.path / ".lock", "ab")  # noqa: SIM115
-        except OSError as error:
-            raise UserError(f"--save {self.path}: {error.strerror}; it must be writable") from None
-        with file:
-            busy = f"another job is saving to {self.path}; stop it, or give another --save"
-            if not lock(file, busy, LOCK_WAIT_SECONDS):
-                log.warning("%s has no file locks, so start only one job on it", self.path)
-            for leftover in list(self.path.glob(f"{UNFINISHED}*")):
-                self._discard(leftover)
-            yield
-
-    def new_unfinished(self) -> Path:
-        path = self._unused(UNFINISHED)
-        with writing(self.path):
-            path.mkdir()
-        return path
-
-    def publish(self, unfinished: Path, iteration: int) -> None:
-        if self.of(iteration).exists():
-            raise UserError(
-                f"{self.of(iteration)} appeared while this run was saving, and was left as it is; "
-                "stop the other job, or give another --save"
-            )
-        with self._tracking(iteration):
-            publish({unfinished: self.of(iteration)})
-
-    def rewind(self, iteration: int) -> None:
-        """Make `iteration` the newest checkpoint. Later ones are moved aside, never deleted."""
-        aside = self._unused(time.strftime("set_aside_%Y%m%d_%H%M%S_"))
-        with self._tracking(iteration):
-            if later := [self.of(n) for n in self.iterations() if n > iteration]:
-                log.warning("the checkpoints after iteration %d are moved to %s", iteration, aside)
-                aside.mkdir()
-                for folder in later:
-                    folder.rename(aside / folder.name)
-
-    def prune(self, keep: int, milestone: int | None) -> None:
-        """Delete all but the newest `keep`, sparing milestones and whatever is not purely ours."""
-        kept = 0
-        for iteration in self.iterations():
-            folder = self.of(iteration)
-            if kept >= keep and milestone and iteration % milestone == 0:
-                continue
-            try:
-                ours = {MANIFEST, *Checkpoint.read(folder).manifest.files}
-            except UserError:
-                continue
-            kept += 1
-            if kept > keep and not folder.is_symlink() and set(os.listdir(folder)) <= ours:
-                self._discard(folder)
-
     def _require(self, iteration: int, held: list[int], asker: str) -> None:
         if iteration not in held:
             steps = ", ".join(map(str, reversed(held)))
@@ -145,28 +84,10 @@ class RunFolder:
                 f"{remedy}"
             )
 
-    def _discard(self, folder: Path) -> None:
-        """Renamed first, so that what is half deleted never has a checkpoint's name."""
-        try:
-            shutil.rmtree(folder.rename(self._unused(UNFINISHED)))
-        except OSError as error:
-            log.warning("%s could not be deleted: %s", folder, error.strerror)
-
-    def _unused(self, prefix: str) -> Path:
-        return self.path / f"{prefix}{os.urandom(4).hex()}"
-
-    @contextlib.contextmanager
-    def _tracking(self, iteration: int) -> Iterator[None]:
-        """The intent is written first, so a tracker that lags is not taken for a user's edit."""
-        write_durably(self.path / NEXT_TRACKER, [b"%d" % iteration])
-        yield
-        sync(self.path)
-        publish({self.path / NEXT_TRACKER: self.path / TRACKER})
-
     def _tracked(self) -> int | None:
         with contextlib.suppress(Damaged):
             intended = _read_number(self.path / NEXT_TRACKER)
-            if self.of(intended).exists():
+            if os.path.exists(self.of(intended)):
                 return intended
         try:
             return _read_number(self.path / TRACKER) if (self.path / TRACKER).exists() else None
@@ -179,7 +100,7 @@ class RunFolder:
 
 def _read_number(path: Path) -> int:
     with reading(path):
-        content = path.read_bytes()
+        content = read_at_most(path)
     try:
         return int(decode(content))
     except ValueError:

@@ -4,30 +4,42 @@ A manifest is checked against them when it is written and when it is read. So a 
 renamed in the code fails at once, and old files need a step in `migrate`.
 """
 
+import sys
+from itertools import cycle
 from typing import Any
 
+from megatron_lite.limits import COUNT
+
 VERSION = 2
-NUMBER = int | float
+NUMBER, NONE, ABSENT = int | float, type(None), type(...)
+
+
+class Mismatch(ValueError):
+    """A value is not as the schema has it."""
 
 
 def _keys(kind: Any, names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), kind)
 
 
-# A schema is a type, a [schema], a {key: schema} in which `str` is any other key, or (one, other).
-_SHARE = _keys(str, "name fingerprint") | _keys(
-    NUMBER, "first last tokens weight planned used taken"
+# A schema is a type, a [schema] of any length, a [first, second, ...], a {key: schema} in which
+# `str` is any other key, or (one, other).
+_SHARE = (
+    _keys(str, "name fingerprint")
+    | {"weight": NUMBER}
+    | _keys(int, "first last tokens planned used taken")
 )
 _PHASE = _keys(int, "seed seq_length iteration begins ends") | {
-    "bounds": ([NUMBER], type(None)), "sources": [_SHARE], "kind": str, "once": bool,
+    "bounds": ([NUMBER], NONE), "sources": [_SHARE], "kind": str, "once": bool,
 }  # fmt: skip
+_BOX, _STRETCH = [str, [int], [int]], [int, int, int]
 SCHEMA = {
     "progress": _keys(
         int,
         """iteration consumed_samples consumed_valid_samples schedule_samples schedule_batch_size
         optimizer_steps""",
     )
-    | {"loss_scale": (_keys(NUMBER, "value good_steps overflows"), type(None))},
+    | {"loss_scale": (_keys(NUMBER, "value good_steps overflows"), NONE)},
     "architecture": _keys(
         NUMBER,  # a switch too
         """num_layers hidden_size num_attention_heads max_position_embeddings ffn_hidden_size
@@ -43,28 +55,46 @@ SCHEMA = {
         decoupled_lr decoupled_min_lr weight_decay end_weight_decay train_samples""",
     )
     | _keys(str, "lr_decay_style lr_wsd_decay_style weight_decay_incr_style"),
-    "data": ({"stretches": [[int]], "custom": str}, {"stretches": [[int]], str: [_PHASE]}),
-    "recipe": ({"name": str, "crc32": str, "changes_model": bool}, type(None)),
+    "data": ({"stretches": [_STRETCH], "custom": str}, {"stretches": [_STRETCH], str: [_PHASE]}),
+    "recipe": ({"name": str, "crc32": str, "changes_model": bool}, NONE),
     "has_optimizer_states": bool,
-    "tensors": {str: {"shape": [int], "rule": str | None, "states": [str], "boxes": [list]}},
+    "run": str,
+    "health": {
+        "losses": [NUMBER], "norms": [NUMBER], "best": NUMBER | NONE,
+        "rollbacks": [{"iteration": int, "went_to": int, "skipped": [int]}],
+    } | _keys(int | NONE, "last_batch good on_trial"),
+    # Those that are read again, among all that were given.
+    "flags": {str: object, "iterations_to_skip": ([int], ABSENT)}
+    | {"init_method_std": NUMBER | ABSENT}
+    | _keys(int | ABSENT, "global_batch_size seq_length seed save_retain_interval")
+    | _keys(([str], ABSENT), "phase_transition_iterations freeze lr_scale"),
+    "tensors": {str: {"shape": [int], "rule": str | None, "states": [str], "boxes": [_BOX]}},
     "files": {str: {"bytes": int, "crc32": str}},
-} | _keys(dict, "tokenizer flags origin")
+} | _keys(dict, "tokenizer origin")  # fmt: skip
 
 
 def check(value: Any, schema: Any = SCHEMA, place: str = "manifest") -> None:
     if isinstance(schema, tuple):
         try:
             check(value, schema[0], place)
-        except ValueError:
+        except Mismatch:
             check(value, schema[1], place)
     elif isinstance(schema, dict) and isinstance(value, dict):
         for key in (schema.keys() - {str}) | value.keys():
             check(value.get(key, ...), schema.get(key, schema.get(str)), f"{place}.{key}")
     elif isinstance(schema, list) and isinstance(value, list):
-        for entry in value:
-            check(entry, schema[0], place)
+        if len(schema) not in (1, len(value)):
+            raise Mismatch(f"{place} has {len(value)} entries, not {len(schema)}")
+        for entry, its_schema in zip(value, cycle(schema)):
+            check(entry, its_schema, place)
     elif isinstance(schema, dict | list | None) or not isinstance(value, schema):
-        raise ValueError(f"{place} is not as format {VERSION} has it")
+        raise Mismatch(f"{place:.200} is {'missing' if value is ... else 'of the wrong kind'}")
+    elif schema is not object and isinstance(value, NUMBER):
+        least, most = (
+            (-sys.float_info.max, sys.float_info.max) if isinstance(0.5, schema) else (0, COUNT)
+        )
+        if not least <= value <= most:
+            raise Mismatch(f"{place:.200} is out of range")
 
 
 def migrate(fields: dict[str, Any], version: int) -> None:
@@ -75,3 +105,6 @@ def migrate(fields: dict[str, Any], version: int) -> None:
         fields |= {"recipe": None, "has_optimizer_states": len(states) > 1}
         for tensor in fields["tensors"].values():
             tensor |= {"rule": "AdamW", "states": states}
+    if not fields.keys() & {"run", "health"}:
+        lists = {key: [] for key in ("losses", "norms", "rollbacks")}  # type: ignore[var-annotated]
+        fields |= {"run": "", "health": lists | _keys(None, "best last_batch good on_trial")}

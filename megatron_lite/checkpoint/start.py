@@ -5,16 +5,20 @@ that roll back, branch or fine-tune act once, so that the same command then goes
 """
 
 import contextlib
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.manifest import Checkpoint, Damaged
 from megatron_lite.flags.checkpoint import CheckpointConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.messages import UserError, log
+
+if TYPE_CHECKING:
+    from megatron_lite.parallel.comm import Group
 
 PLAIN_RESUME = {"load": ".", "ckpt_step": None, "finetune": False}
 
@@ -25,6 +29,7 @@ class Start:
     candidates: list[int]  # best first
     weights_only: bool = False
     is_repeat: bool = False  # of a command that rolled back, branched or began to fine-tune
+    is_pinned: bool = False  # a newer checkpoint will not do
 
 
 def origin_of(config: CheckpointConfig) -> dict[str, Any]:
@@ -39,7 +44,7 @@ def choose_start(
     config: CheckpointConfig, training: TrainingConfig, from_hub: bool
 ) -> Start | None:
     """A new run is refused where a flag counts on a checkpoint."""
-    if start := find_start(config, training):
+    if start := find_start(config, not training.skip_train, training.iterations_to_skip):
         return start
     if pretrained := config.pretrained_checkpoint:
         raise UserError(f"--pretrained-checkpoint {pretrained} holds no checkpoint; check the path")
@@ -59,25 +64,66 @@ def choose_start(
     return None
 
 
-def saved_run(config: CheckpointConfig, home: Path | None) -> Checkpoint | None:
-    """The run that these flags lead to. The start itself reports a folder's faults."""
-    for path in filter(None, (home, config.load, config.pretrained_checkpoint)):
-        folder = RunFolder(path)
-        with contextlib.suppress(UserError, OSError):
-            if saved := next(folder.readable(folder.iterations()), None):
-                return saved
+def saved_run(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> Checkpoint | None:
+    """The checkpoint that these flags lead to. The start itself reports a folder's faults."""
+    with contextlib.suppress(UserError, OSError):
+        if start := find_start(config, trains, skips):
+            return newest_whole(start, verified=False, held=False)
     return None
 
 
-def find_start(config: CheckpointConfig, training: TrainingConfig) -> Start | None:
+def open_checkpoint(load: Path, step: int | None, *, verified: bool = True) -> Checkpoint:
+    """For a tool, which is one process and cannot do without one."""
+    folder = RunFolder(load)
+    if candidates := folder.candidates(step):
+        return newest_whole(
+            Start(folder, candidates, is_pinned=step is not None), verified=verified
+        )
+    folder.refuse_hub_model()
+    raise UserError(f"--load {load} holds no checkpoint; give the folder that a run saved to")
+
+
+def newest_whole(
+    start: Start, host: "Group | None" = None, *, verified: bool = True, held: bool = True
+) -> Checkpoint:
+    """The first of the candidates whose files all check. The ranks share the reading."""
+    folder, waiting = start.folder, list(start.candidates)
+    faults: list[str] = []
+    share: Callable[[Any], list[Any]] = host.share if host else lambda value: [value]
+    while waiting:
+        path, fault = folder.of(iteration := waiting.pop(0)), None
+        try:
+            checkpoint = Checkpoint.read(path, held=held)
+            if verified:
+                checkpoint.verify(*((host.index, host.size) if host else ()))
+        except Damaged as damage:
+            fault = str(damage)
+        if not (found := list(dict.fromkeys(filter(None, share(fault))))):
+            if faults and verified:
+                log.warning("%s; going back to iteration %d", "; ".join(faults), iteration)
+            return checkpoint
+        was_pruned = not start.is_pinned and not os.path.lexists(path)  # by a job that is running
+        if newer := share(folder.candidates() if was_pruned else [])[0]:
+            waiting, faults = newer, []
+        else:
+            faults += found
+    raise UserError(
+        f"{'; '.join(faults)}. There is no whole checkpoint to go on from; restore a copy, "
+        "choose another --ckpt-step, or start a new run in another folder"
+    )
+
+
+def find_start(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> Start | None:
     """In `--save`, or else `--load`, or else `--pretrained-checkpoint`; None for a new run."""
-    if config.save and not training.skip_train:
+    if config.save and trains:
         home = RunFolder(config.save)
         if candidates := home.candidates():
-            return _go_on(home, candidates, config, training.iterations_to_skip)
+            return _go_on(home, candidates, config, skips)
     for path, weights_only in (config.load, config.finetune), (config.pretrained_checkpoint, True):
         if path and (candidates := RunFolder(path).candidates(config.ckpt_step)):
-            return Start(RunFolder(path), candidates, weights_only)
+            return Start(
+                RunFolder(path), candidates, weights_only, is_pinned=bool(config.ckpt_step)
+            )
     return None
 
 

@@ -13,7 +13,7 @@ def main(argv: Sequence[str]) -> None:
     config = build(ExportConfig, parse(argv, __doc__, [ExportConfig]))
 
     # Only now, so that --help answers at once.
-    from megatron_lite.checkpoint.load import open_checkpoint
+    from megatron_lite.checkpoint.start import open_checkpoint
     from megatron_lite.hf.export import export
 
     export(open_checkpoint(config.load, config.ckpt_step), config.to_hf, config.dtype)

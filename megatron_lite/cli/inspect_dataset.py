@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli.command import command
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.paths import parse_blend
@@ -44,7 +43,6 @@ class InspectConfig:
         None, "of a document to show (default 100; all with --load)", at_least=1
     )
     quick: bool = flag(False, "check the index, but do not read every token")
-    mmap_bin_files: bool = flag(True, "use plain reads", names=["--no-mmap-bin-files"])
     load: Path | None = flag(None, "the folder of a run's checkpoints")
     iteration: int | None = flag(None, "the step to show, numbered as in the log", at_least=1)
     ckpt_step: int | None = flag(None, "go by this checkpoint and not the newest", at_least=0)
@@ -62,7 +60,7 @@ class InspectConfig:
 
 @command
 def main(argv: Sequence[str]) -> None:
-    foreign = foreign_flags(NO_EFFECT, REFUSED)
+    foreign = foreign_flags(NO_EFFECT | {"tokens are never mapped": "--no-mmap-bin-files"}, REFUSED)
     given = parse(argv, __doc__, [InspectConfig, TokenizerConfig], foreign)
     config = build(InspectConfig, given)
     names_a_tokenizer = any(item.name in given for item in flags_of(TokenizerConfig))
@@ -73,11 +71,11 @@ def main(argv: Sequence[str]) -> None:
     else:
         named = build_tokenizer(build(TokenizerConfig, given)) if names_a_tokenizer else None
         for prefix in config.prefixes:
-            _show_dataset(IndexedDataset(prefix, config.mmap_bin_files), named, config)
+            _show_dataset(IndexedDataset(prefix), named, config)
 
 
 def _show_dataset(dataset: IndexedDataset, named: Tokenizer | None, config: InspectConfig) -> None:
-    dataset.check_index()
+    dataset.check_documents()
     record = read_record(dataset.prefix)
     if named:
         check_dataset_tokenizer(dataset.prefix, named)
@@ -95,15 +93,13 @@ def _show_dataset(dataset: IndexedDataset, named: Tokenizer | None, config: Insp
 
 
 def _show_step(load: Path, iteration: int, config: InspectConfig) -> None:
-    run = RunFolder(load)
-    if not (candidates := run.candidates(config.ckpt_step)):
-        raise UserError(f"--load {load} holds no checkpoint; give the --save folder of a run")
-    checkpoint = Checkpoint.read(run.of(candidates[0]))
+    checkpoint = open_checkpoint(load, config.ckpt_step, verified=False)
     manifest = checkpoint.manifest
     tokenizer = restore_tokenizer(manifest.tokenizer, checkpoint.folder)
     positions = positions_of(manifest.data, iteration)
-    mmap, cache = config.mmap_bin_files, config.data_cache_path
-    samples = reopen(manifest.data, positions[0], tokenizer, config.prefixes, mmap, cache)
+    samples = reopen(
+        manifest.data, positions[0], tokenizer, config.prefixes, config.data_cache_path
+    )
     if iteration > checkpoint.iteration:
         message = "%s is from before that step, so this is what its run was going to read"
         log.warning(message, checkpoint.folder)

@@ -4,41 +4,54 @@ A file is named by a digest of all that decides its content, and appears only wh
 The lock merely saves work: without it, each process builds the same bytes.
 """
 
+import contextlib
 import hashlib
 import json
 import math
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from socket import gethostname
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_lite.data.mapping import map_or_read
-from megatron_lite.data.sources import probes
+from megatron_lite.data.mapping import DataFile
 from megatron_lite.files import flush, lock, publish
+from megatron_lite.limits import BLOCK_BYTES, parse_json
 from megatron_lite.messages import log
 
 # A file is this line, the arrays (each padded to 8 bytes), JSON that lists their types and shapes,
-# the JSON's length in 8 bytes, and a SHA-256 over probes of all that.
-_MAGIC = b"megatron_lite index 1\n".ljust(24)
+# the JSON's length in 8 bytes, and the CRC-32 of all that.
+_MAGIC = b"megatron_lite index 2\n".ljust(24)
+_DTYPES = {np.dtype(code).str: np.dtype(code) for code in ("u1", "u2", "u4", "i8")}
 _SECONDS_BETWEEN_REPORTS = 5.0
 
 Build = Callable[[Callable[[float], None]], Iterable[np.ndarray]]
+
+
+class Index(NamedTuple):
+    arrays: list[np.ndarray]
+    file: DataFile | None = None  # that they map
+
+    def require_unchanged(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # a map outlives its file's name
+            if self.file:
+                self.file.require_unchanged()
 
 
 def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, default=vars).encode()).hexdigest()[:32]
 
 
-def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> list[np.ndarray]:
+def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> Index:
     """The arrays of `build(progress)`: from the first folder that has or takes them, if any."""
-    paths = [folder / f"{digest_of(key)}.index" for folder in folders]
+    paths = [folder / f"{digest_of([_MAGIC.decode(), key])}.index" for folder in folders]
     for path in paths:
-        if arrays := _load(path):
-            return arrays
+        if index := _load(path):
+            return index
     report = _reporter()
 
     def progress(done: float) -> None:
@@ -55,14 +68,14 @@ def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> list[n
                 if not _load(path):
                     log.info("building %s in %s", what, path.parent)
                     _store(path, build(progress))
-            if arrays := _load(path):
-                return arrays
+            if index := _load(path):
+                return index
         except OSError as error:
             log.warning(
                 "%s cannot be kept in %s (%s), so it goes to %s; --data-cache-path sets the folder",
                 *(what, path.parent, error.strerror, next_place),
             )
-    return list(build(progress))
+    return Index(list(build(progress)))
 
 
 def _reporter() -> Callable[[str], None]:
@@ -90,7 +103,7 @@ def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:
             listing = json.dumps(table).encode()
             file.write(listing + len(listing).to_bytes(8, "little"))
             file.flush()
-            file.write(_checksum(map_or_read(partial)))
+            file.write(_checksum(DataFile(partial), file.tell()))
             flush(file)
         if not _load(path):  # another node's copy may be in use by now
             publish({partial: path})
@@ -98,22 +111,28 @@ def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _load(path: Path) -> list[np.ndarray]:
-    """The file's arrays; none if it is missing or damaged."""
+def _load(path: Path) -> Index | None:
+    """None if it is missing or damaged."""
     try:
-        data = map_or_read(path)
-    except OSError:
-        return []
-    data, checksum = data[:-32], data[-32:].tobytes()
-    if data[: len(_MAGIC)].tobytes() != _MAGIC or checksum != _checksum(data):
-        return []
-    listing = data[-8 - int.from_bytes(data[-8:].tobytes(), "little") : -8]
-    arrays, offset = [], len(_MAGIC)
-    for dtype, shape in json.loads(listing.tobytes()):
-        arrays.append(np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape))
-        offset += arrays[-1].nbytes + -arrays[-1].nbytes % 8
-    return arrays
+        file = DataFile(path)
+        if file.size < len(_MAGIC) + 12 or file.read(0, len(_MAGIC)) != _MAGIC:
+            return None
+        if file.read(file.size - 4, 4) != _checksum(file, file.size - 4):
+            return None
+        data, offset, arrays = file.map()[:-4], len(_MAGIC), []
+        listing = data[-8 - int.from_bytes(data[-8:].tobytes(), "little") : -8]
+        for dtype, shape in parse_json(listing.tobytes()):
+            arrays.append(
+                np.frombuffer(data, _DTYPES[dtype], math.prod(shape), offset).reshape(shape)
+            )
+            offset += arrays[-1].nbytes + -arrays[-1].nbytes % 8
+    except (OSError, ValueError, TypeError, KeyError, OverflowError):
+        return None
+    return Index(arrays, file)
 
 
-def _checksum(data: np.ndarray) -> bytes:
-    return hashlib.sha256(b"".join(data[at : at + n].data for at, n in probes(len(data)))).digest()
+def _checksum(file: DataFile, size: int) -> bytes:
+    checksum = 0
+    for offset in range(0, size, BLOCK_BYTES):
+        checksum = zlib.crc32(file.read(offset, min(BLOCK_BYTES, size - offset)), checksum)
+    return checksum.to_bytes(4, "little")

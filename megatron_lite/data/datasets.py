@@ -57,6 +57,7 @@ def open_datasets(
     saved: Mapping[str, Any] | None = None,
     iteration: int = 0,
     at_transition: bool = False,
+    phase: int = 0,
 ) -> Datasets:
     """Check the data and open each split that `samples` asks of, going on from a `saved` state.
 
@@ -65,14 +66,19 @@ def open_datasets(
     saved = saved or {}
     selections = {
         name: chosen
-        for name, chosen in select(config).items()
+        for name, chosen in select(config, phase).items()
         if samples.get(split_of(name)) or chosen.once
     }
-    kinds = {prefix: each.kind for each in selections.values() for prefix in each.prefixes}
+    # A mistake in a later phase's data is found now, and not weeks into the run.
+    later = [select(config, n + 1)["train"] for n in range(phase, len(config.phase_data_path))]
+    kinds = {p: each.kind for each in [*selections.values(), *later] for p in each.prefixes}
     sources = {
-        prefix: open_source(kind, prefix, tokenizer, seq_length, config.mmap_bin_files)
-        for prefix, kind in kinds.items()
+        prefix: open_source(kind, prefix, tokenizer, seq_length) for prefix, kind in kinds.items()
     }
+
+    for selection in later:
+        shares = [share_of(sources[p], selection.bounds, "train") for p in selection.prefixes]
+        _report_empty("train", selection, *weigh(shares, selection, 1, seq_length, 0))
 
     plans = {}  # all of them first, so that a refusal does not wait for an index
     for name, selection in selections.items():
@@ -89,6 +95,7 @@ def open_datasets(
         _report_empty(name, selection, shares, too_small)
         if not shares:
             continue
+        _report_repeats(name, shares)
         plan = Plan(seed, seq_length, selection.bounds, shares, selection.kind, selection.once)
         if history:
             plan = _resume(name, history, plan, iteration, may_change)
@@ -127,6 +134,18 @@ def _report_empty(
         log.warning("the %s split leaves a source out: %s; %s", name, cause, remedy)
     else:
         log.warning("the %s split is empty, so its evaluation is skipped: %s", name, cause)
+
+
+def _report_repeats(name: str, shares: list[Share]) -> None:
+    firsts: dict[str, Share] = {}
+    for share in shares:
+        if (first := firsts.setdefault(share.fingerprint, share)) is not share:
+            log.warning(
+                "the %s blend lists %s twice%s, so the same samples will come twice, close "
+                "together; list it once, with the sum of the weights",
+                name, first.name, f" (also as {share.name})" * (share.name != first.name),
+            )  # fmt: skip
+            return
 
 
 def _resume(name: str, history: list[Plan], plan: Plan, iteration: int, may_change: bool) -> Plan:

@@ -1,6 +1,6 @@
 """Megatron's indexed dataset: PREFIX.bin holds the tokens, PREFIX.idx says where each sequence is.
 
-Opening one checks that both files are whole and belong together, and leaves no file open.
+Opening one checks that both files are whole and belong together.
 """
 
 import struct
@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from megatron_lite.data.mapping import map_or_read, map_tokens
+from megatron_lite.data.mapping import DataFile
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
@@ -18,7 +18,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
 _DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
-_CHUNK = 1 << 14  # sequences written at once
+_CHUNK = 1 << 14  # sequences written or checked at once
 REMAKE = "copy it again, or make it again with tools/preprocess_data.py"
 
 
@@ -64,52 +64,54 @@ def prefix_of(path: str | Path) -> str:
 class IndexedDataset:
     """One pair of files. `lengths` counts tokens, `offsets` bytes and `documents` sequences."""
 
-    def __init__(self, prefix: str | Path, mmap: bool = True) -> None:
+    def __init__(self, prefix: str | Path) -> None:
         self.prefix = prefix_of(prefix)
         self.idx_path, self.bin_path = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
         for path in (self.idx_path, self.bin_path):
             if not path.is_file():
                 raise UserError(f"{path} does not exist; {_how_to_name(self.prefix)}")
-        self.dtype, self.lengths, self.offsets, self.documents = _read_index(self.idx_path)
-        self.size = 0  # of the .bin, in bytes
-        if len(self.lengths):
-            self.size = int(self.offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize
-        self._check_size(self.bin_path.stat().st_size)
+        self.index_file, self.file = DataFile(self.idx_path), DataFile(self.bin_path)
+        self.dtype, self.lengths, self.offsets, self.documents = _read_index(self.index_file)
+        self.size = self._check_index()  # of the .bin, in bytes
+        self._check_size(self.file.size)
         self.tokens = self.size // self.dtype.itemsize
-        self._bytes = map_tokens(self.bin_path) if mmap else None
 
     def read(self, sequence: int, start: int = 0, count: int | None = None) -> np.ndarray:
         """`count` tokens of a sequence from its token `start`; by default, all the rest."""
         if count is None:
             count = int(self.lengths[sequence]) - start
-        return self.read_at(int(self.offsets[sequence]) + start * self.dtype.itemsize, count)
+        entry = self.index_file.read(_HEADER.size + self.lengths.nbytes + 8 * sequence, 8)
+        return self.read_at(int.from_bytes(entry, "little") + start * self.dtype.itemsize, count)
 
     def read_at(self, offset: int, count: int) -> np.ndarray:
         """`count` tokens from a byte offset of the .bin."""
-        size = count * self.dtype.itemsize
-        if not 0 <= offset <= offset + size <= self.size:
-            raise UserError(f"{self.idx_path} is damaged: it points outside the .bin; {REMAKE}")
-        if self._bytes is not None:
-            return self._bytes[offset : offset + size].view(self.dtype)
-        with self.bin_path.open("rb") as file:
-            self._check_size(file.seek(0, 2))
-            file.seek(offset)
-            return np.frombuffer(file.read(size), self.dtype)
+        return np.frombuffer(self.file.read(offset, count * self.dtype.itemsize), self.dtype)
 
-    def check_index(self) -> None:
-        """Read all of the .idx: sequences must lie back to back, and documents cover them."""
-        sizes = self.lengths.astype(np.int64) * self.dtype.itemsize
-        wrong = np.flatnonzero((sizes < 0) | (np.cumsum(sizes) - sizes != self.offsets))
-        if len(wrong):
-            raise UserError(f"{self.idx_path} is damaged at sequence {wrong[0]:,}; {REMAKE}")
-        ends = [*self.documents[:1], *self.documents[-1:]]
-        if ends != [0, len(sizes)] or (np.diff(self.documents) < 0).any():
+    def check_documents(self) -> None:
+        """They must cover the sequences. Training does without that, as some writers do."""
+        if [*self.documents[:1], *self.documents[-1:]] != [0, len(self.lengths)]:
             raise UserError(f"{self.idx_path} is damaged in its document boundaries; {REMAKE}")
+
+    def _check_index(self) -> int:
+        """Sequences must lie back to back, and documents in order. Returns where the last ends."""
+        end = 0
+        for first in range(0, len(self.lengths), _CHUNK):
+            sizes = self.lengths[first : first + _CHUNK].astype(np.int64) * self.dtype.itemsize
+            ends = np.cumsum(sizes) + end
+            wrong = (sizes < 0) | (ends - sizes != self.offsets[first : first + _CHUNK])
+            if wrong.any():
+                sequence = first + wrong.argmax()
+                raise UserError(f"{self.idx_path} is damaged at sequence {sequence:,}; {REMAKE}")
+            end = int(ends[-1])
+        for first in range(0, len(self.documents), _CHUNK):
+            bounds = self.documents[first : first + _CHUNK + 1]
+            if (bounds[1:] < bounds[:-1]).any():
+                raise UserError(f"{self.idx_path} is damaged in its document boundaries; {REMAKE}")
+        return end
 
     def _check_size(self, size: int) -> None:
         if size != self.size:
-            with self.bin_path.open("rb") as file:
-                refuse_lfs_pointer(file.read(64), self.bin_path)
+            refuse_lfs_pointer(self.file.read(0, min(size, 64)), self.bin_path)
             fault = "is truncated" if size < self.size else "does not belong to its index"
             raise UserError(
                 f"{self.bin_path} {fault}: it has {size:,} bytes, and {self.idx_path.name} "
@@ -117,9 +119,8 @@ class IndexedDataset:
             )
 
 
-def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
-    data = map_or_read(path)
-    header = data[: _HEADER.size].tobytes()
+def _read_index(file: DataFile) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+    path, header = file.path, file.read(0, min(file.size, _HEADER.size))
     refuse_lfs_pointer(header, path)
     if header.startswith(b"TNTIDX"):
         raise UserError(
@@ -139,9 +140,10 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
     offsets_at = _HEADER.size + 4 * sequences
     documents_at = offsets_at + 8 * sequences
     size = documents_at + 8 * boundaries
-    if len(data) != size:
-        fault = "is truncated" if len(data) < size else "is damaged, or indexes more than text"
-        raise UserError(f"{path} {fault}: it has {len(data):,} bytes, not {size:,}; {REMAKE}")
+    if file.size != size:
+        fault = "is truncated" if file.size < size else "is damaged, or indexes more than text"
+        raise UserError(f"{path} {fault}: it has {file.size:,} bytes, not {size:,}; {REMAKE}")
+    data = file.map()
     return (
         _DTYPES[code],
         data[_HEADER.size : offsets_at].view("<i4"),

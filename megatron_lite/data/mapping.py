@@ -1,18 +1,21 @@
-"""Read-only memory maps that hold no file descriptor.
+"""Reading data files: by position, with a check that they have not changed, or as a memory map.
 
-Before Python 3.13 each `mmap.mmap` keeps its file open, and a blend of 1,000 sources maps several
-thousand files where 1,024 may be open. The system call itself needs no descriptor afterwards.
+A blend of 1,000 sources has several thousand files, where 1,024 may be open. So few stay open here,
+and maps come from the system call itself: before Python 3.13 each `mmap.mmap` keeps a descriptor.
 """
 
 import ctypes
 import mmap
 import os
 import weakref
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from megatron_lite.messages import UserError
+
+OPEN_FILES = min(abs(os.sysconf("SC_OPEN_MAX")) // 4 + 2, 4096)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -20,38 +23,52 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-class MappingRefused(OSError):
-    """The file opens, but the system will not map it."""
+class DataFile:
+    """A file as it was when this was made. Threads may share it."""
 
+    def __init__(self, path: Path) -> None:
+        self.path, self._place = path, path.absolute()
+        self.size, self._modified = _descriptor(self).stamp()
 
-def map_file(path: Path) -> np.ndarray:
-    """The file's bytes, in pages that all processes of the machine share."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size == 0:
-            return np.empty(0, np.uint8)
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    def read(self, offset: int, size: int) -> bytes:
+        """A map would give another file's bytes in silence, or a bus error past its new end."""
+        descriptor = _descriptor(self)
+        try:
+            content = os.pread(descriptor.number, size, offset)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+        self.require_unchanged(len(content) == size)
+        return content
+
+    def require_unchanged(self, is_whole: bool = True) -> None:
+        if not is_whole or _descriptor(self).stamp() != (self.size, self._modified):
+            raise UserError(
+                f"{self.path} was changed while this job was reading it, and none of its new "
+                "content was used; restore it if it differs, and start again"
+            )
+
+    def map(self) -> np.ndarray:
+        """All its bytes, in pages that the machine's processes share if the filesystem can."""
+        descriptor = _descriptor(self)
+        address = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor.number, 0)
         if address == ctypes.c_void_p(-1).value:
-            code = ctypes.get_errno()
-            raise MappingRefused(code, os.strerror(code), str(path))
-    pages = (ctypes.c_ubyte * size).from_address(address)
-    # Not at exit: a thread that reads ahead may still be using the pages.
-    weakref.finalize(pages, _libc.munmap, address, size).atexit = False
-    return np.frombuffer(memoryview(pages).toreadonly(), np.uint8)
+            return np.fromfile(self._place, np.uint8)
+        pages = (ctypes.c_ubyte * self.size).from_address(address)
+        # Not at exit: a thread that reads ahead may still be using the pages.
+        weakref.finalize(pages, _libc.munmap, address, self.size).atexit = False
+        return np.frombuffer(memoryview(pages).toreadonly(), np.uint8)
 
 
-def map_tokens(path: Path) -> np.ndarray:
-    try:
-        return map_file(path)
-    except MappingRefused as error:
-        raise UserError(
-            f"{path} cannot be mapped into memory ({error.strerror}); add --no-mmap-bin-files"
-        ) from None
+class _Descriptor:
+    """Closed once neither the cache nor a reading thread holds it."""
+
+    def __init__(self, file: DataFile) -> None:
+        self.number = os.open(file._place, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number).atexit = False
+
+    def stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.number)
+        return status.st_size, status.st_mtime_ns
 
 
-def map_or_read(path: Path) -> np.ndarray:
-    """For an index, which unlike the tokens is small enough for each process to hold."""
-    try:
-        return map_file(path)
-    except MappingRefused:
-        return np.fromfile(path, np.uint8)
+_descriptor = lru_cache(OPEN_FILES)(_Descriptor)

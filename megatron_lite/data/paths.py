@@ -2,11 +2,13 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_lite.files import read_text
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
+from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
 
 
@@ -22,10 +24,14 @@ class Selection:
     once: bool = False  # each sample exactly once, whatever number is asked
 
 
-def select(config: DataConfig) -> dict[str, Selection]:
+def select(config: DataConfig, phase: int = 0) -> dict[str, Selection]:
     """By split. Several validation sets are named valid-0, valid-1 and so on."""
     selections: dict[str, Selection] = {}
     for name, selection in _select_splits(config).items():
+        if phase and config.phase_data_path and (name == "train" or selection.bounds):
+            flag = f"blend {phase} of --phase-data-path"
+            words = config.phase_data_path[phase - 1].split()
+            selection = Selection(flag, *parse_blend(words, flag), selection.bounds)
         selections |= _validation_sets(selection, config) if name == "valid" else {name: selection}
     return selections
 
@@ -73,6 +79,9 @@ def _select_splits(config: DataConfig) -> dict[str, Selection]:
 
 def parse_blend(words: list[str], flag: str) -> tuple[list[str], list[float] | None]:
     """The prefixes, and their weights if there are any."""
+    if "\0" in "".join(words):
+        raise UserError(f"{flag} has a NUL in a name; give a text file that lists datasets")
+    words = [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
     numbers = [_number(word) for word in words]
     weights = [number for number in numbers[::2] if number is not None]
     if weights and 2 * len(weights) == len(words):
@@ -102,9 +111,11 @@ def _number(word: str) -> float | None:
 def _read_per_split(file: Path) -> dict[str, list[str]]:
     shape = 'write {"train": "0.7 PREFIX 0.3 PREFIX", "valid": ["PREFIX"], "test": null}'
     try:
-        blends = json.loads(read_text(file))
+        blends = parse_json(read_text(file))
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: {error.msg}; {shape}") from None
+    except ValueError as error:
+        raise UserError(f"{file}: {error}; {shape}") from None
     if not isinstance(blends, dict):
         raise UserError(f"{file} does not hold a JSON object; {shape}")
     words: dict[str, list[str]] = {name: [] for name in SPLITS}

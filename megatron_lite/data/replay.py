@@ -27,14 +27,13 @@ def reopen(
     position: int,
     tokenizer: Tokenizer,
     moved: Sequence[str],
-    mmap: bool,
     cache_path: Path | None,
 ) -> Samples:
     """The phase that holds a position. Its files are among `moved`, or else where they were."""
     plan = Plan.from_state(next(old for old in state["train"][::-1] if old["begins"] <= position))
 
     def opened(name: str) -> Source:
-        return open_source(plan.kind, name, tokenizer, plan.seq_length, mmap)
+        return open_source(plan.kind, name, tokenizer, plan.seq_length)
 
     found = {source.fingerprint: source for source in map(opened, moved)}
     for share in plan.sources:

@@ -4,15 +4,16 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from megatron_lite.data.blend import Blend, OneSource, build_blend
-from megatron_lite.data.cache import cached
+from megatron_lite.data.cache import Build, Index, cached
 from megatron_lite.data.order import Order, build_order, count_epochs, order_bytes
 from megatron_lite.data.plan import Plan
 from megatron_lite.data.sources import Source, check_tokens
-from megatron_lite.messages import UserError
+from megatron_lite.limits import making_room
 
 # Below these an index builds in a fraction of a second, and is kept only on request.
 _SMALL_ORDER_BYTES, _SMALL_BLEND = 1 << 25, 100_000
@@ -35,7 +36,7 @@ class Samples:
         self._sources = [sources[share.name] for share in plan.sources]
         self._folders, self._keep_small = _cache_folders(plan, cache_path), cache_path is not None
         self._period = _MOCK_SAMPLES if plan.kind == "mock" else sys.maxsize
-        self._check_memory(4 * min(plan.ends, self._period))
+        self._indexes: list[Index] = []
         self.blend = self._open_blend() if len(plan.sources) > 1 else OneSource()
         self._orders = self._open_orders()
 
@@ -47,6 +48,8 @@ class Samples:
         positions = list(positions)
         rows = np.empty((len(positions), self.plan.seq_length + 1), np.int64)
         for row, position in zip(rows, positions, strict=True):
+            for index in self._indexes:
+                index.require_unchanged()
             source, pieces = self.locate(position)
             np.concatenate([source.read(*piece) for piece in pieces], out=row, casting="unsafe")
             check_tokens(row, source.name, self._vocab_size)
@@ -70,13 +73,11 @@ class Samples:
     def _open_blend(self) -> Blend:
         weights = [share.weight for share in self.plan.sources]
         size = self.plan.ends - self.plan.begins
-        arrays = cached(
-            self._folders if self._keep_small or size > _SMALL_BLEND else [],
-            f"the {self.name} blend",
-            ["blend", weights, size],
-            lambda progress: build_blend(np.array(weights), size, progress),
-        )
-        return Blend(*arrays)
+
+        def build(progress: Callable[[float], None]) -> Blend:
+            return build_blend(np.array(weights), size, progress)
+
+        return Blend(*self._cached("blend", size > _SMALL_BLEND, [weights, size], 4 * size, build))
 
     def _open_orders(self) -> list[Order]:
         plan, shares, most = self.plan, self.plan.sources, self._period
@@ -85,7 +86,6 @@ class Samples:
             for s, n in zip(shares, self.taken(plan.ends), strict=True)
         ]
         sizes = [order_bytes(s.last - s.first, e) for s, e in zip(shares, epochs, strict=True)]
-        self._check_memory(max(sizes))
 
         def build(progress: Callable[[float], None]) -> Iterator[np.ndarray]:
             def report(part: float) -> None:
@@ -97,22 +97,23 @@ class Samples:
                 yield from build_order(lengths, each, plan.seed, report)
                 done += size
 
-        arrays = cached(
-            self._folders if self._keep_small or sum(sizes) > _SMALL_ORDER_BYTES else [],
-            f"the {self.name} order",
-            ["order", plan.seed, [(s.fingerprint, s.first, s.last) for s in shares], epochs],
-            build,
-        )
+        key = [plan.seed, [(s.fingerprint, s.first, s.last) for s in shares], epochs]
+        arrays = self._cached("order", sum(sizes) > _SMALL_ORDER_BYTES, key, max(sizes), build)
         return [Order(*arrays[at : at + 3]) for at in range(0, len(arrays), 3)]
 
-    def _check_memory(self, size: int) -> None:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if size > memory:
-            flags = "--train-iters or --train-samples" if self.name == "train" else "--eval-iters"
-            raise UserError(
-                f"the order of {len(self):,} {self.name} samples needs {size / 1e9:,.0f} GB, and "
-                f"this machine has {memory / 1e9:,.0f} GB of memory; lower {flags}"
-            )
+    def _cached(
+        self, kind: str, is_large: bool, key: list[Any], needed: int, build: Build
+    ) -> list[np.ndarray]:
+        flags = "--train-iters or --train-samples" if self.name == "train" else "--eval-iters"
+        what = f"the sample order of {len(self):,} {self.name} samples"
+
+        def building(progress: Callable[[float], None]) -> Iterator[np.ndarray]:
+            with making_room(what, needed, f"lower {flags}, or see --build-indexes-only"):
+                yield from build(progress)
+
+        folders = self._folders if is_large or self._keep_small else []
+        self._indexes.append(cached(folders, f"the {self.name} {kind}", [kind, *key], building))
+        return self._indexes[-1].arrays
 
 
 def _cache_folders(plan: Plan, given: Path | None) -> list[Path]:

@@ -8,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from megatron_lite.data.indexed import REMAKE, IndexedDataset
-from megatron_lite.data.mapping import map_tokens
+from megatron_lite.data.indexed import IndexedDataset
+from megatron_lite.data.mapping import DataFile
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer
@@ -28,24 +28,22 @@ class Source(Protocol):
     def read(self, sequence: int, start: int, count: int) -> np.ndarray: ...
 
 
-def open_source(kind: str, name: str, tokenizer: Tokenizer, seq_length: int, mmap: bool) -> Source:
+def open_source(kind: str, name: str, tokenizer: Tokenizer, seq_length: int) -> Source:
     if kind == "mock":
         return MockSource(tokenizer.vocab_size, tokenizer.eod)
     if kind == "flat":
-        return FlatSource(Path(name), tokenizer, seq_length, mmap)
-    return IndexedSource(name, tokenizer, mmap)
+        return FlatSource(Path(name), tokenizer, seq_length)
+    return IndexedSource(name, tokenizer)
 
 
 class IndexedSource(IndexedDataset):
     """A .bin and .idx pair."""
 
-    def __init__(self, prefix: str, tokenizer: Tokenizer, mmap: bool = True) -> None:
-        super().__init__(prefix, mmap)
+    def __init__(self, prefix: str, tokenizer: Tokenizer) -> None:
+        super().__init__(prefix)
         check_dataset_tokenizer(self.prefix, tokenizer)
         self.name = self.prefix
-        if self.lengths.min(initial=0) < 0 or self.lengths.sum(dtype=np.int64) != self.tokens:
-            raise UserError(f"{self.idx_path} is damaged: its lengths do not add up; {REMAKE}")
-        self.fingerprint = _fingerprint(self, self.bin_path, self.dtype, tokenizer.vocab_size)
+        self.fingerprint = _fingerprint(self, self.file, self.dtype, tokenizer.vocab_size)
 
 
 class FlatSource:
@@ -55,25 +53,23 @@ class FlatSource:
     no factor with `seq_length`, makes each epoch cut its windows at another offset.
     """
 
-    def __init__(self, path: Path, tokenizer: Tokenizer, seq_length: int, mmap: bool) -> None:
+    def __init__(self, path: Path, tokenizer: Tokenizer, seq_length: int) -> None:
         remake = "copy it again, or make the folder with tools/prepare_text.py"
         if not path.is_file():
             raise UserError(f"{path} does not exist; check --data-dir, {remake}")
-        with path.open("rb") as file:
-            refuse_lfs_pointer(file.read(64), path)
-        count, odd = divmod(path.stat().st_size, FLAT_DTYPE.itemsize)
+        self.file = DataFile(path)
+        refuse_lfs_pointer(self.file.read(0, min(self.file.size, 64)), path)
+        count, odd = divmod(self.file.size, FLAT_DTYPE.itemsize)
         if odd:
             raise UserError(f"{path} ends in the middle of a 16-bit token; {remake}")
         self.name, self.lengths = str(path), np.array([count], "<i8")
-        self.fingerprint = _fingerprint(self, path, FLAT_DTYPE, tokenizer.vocab_size)
+        self.fingerprint = _fingerprint(self, self.file, FLAT_DTYPE, tokenizer.vocab_size)
         while self.lengths[0] and math.gcd(self.lengths[0], seq_length) > 1:
             self.lengths -= 1
-        self._tokens = map_tokens(path).view(FLAT_DTYPE) if mmap else None
 
     def read(self, sequence: int, start: int, count: int) -> np.ndarray:
-        if self._tokens is None:
-            return np.fromfile(self.name, FLAT_DTYPE, count, offset=start * FLAT_DTYPE.itemsize)
-        return self._tokens[start : start + count]
+        width = FLAT_DTYPE.itemsize
+        return np.frombuffer(self.file.read(start * width, count * width), FLAT_DTYPE)
 
 
 class MockSource:
@@ -92,19 +88,17 @@ class MockSource:
         return tokens
 
 
-def _fingerprint(source: Source, path: Path, dtype: np.dtype, vocab_size: int) -> str:
+def _fingerprint(source: Source, file: DataFile, dtype: np.dtype, vocab_size: int) -> str:
     """Of every length, and of the tokens that are probed, whose ids are checked on the way."""
     digest = hashlib.sha256(source.lengths.data)
-    with path.open("rb") as file:  # a map would read far around each probe
-        for start, count in probes(path.stat().st_size // dtype.itemsize):
-            file.seek(start * dtype.itemsize)
-            probed = file.read(count * dtype.itemsize)
-            check_tokens(np.frombuffer(probed, dtype), source.name, vocab_size)
-            digest.update(probed)
+    for start, count in _probes(file.size // dtype.itemsize):
+        probed = file.read(start * dtype.itemsize, count * dtype.itemsize)
+        check_tokens(np.frombuffer(probed, dtype), source.name, vocab_size)
+        digest.update(probed)
     return digest.hexdigest()[:32]
 
 
-def probes(size: int) -> Iterator[tuple[int, int]]:
+def _probes(size: int) -> Iterator[tuple[int, int]]:
     """(start, count) of what to read for a quick check: all of a small array, some of a large."""
     if size <= _WHOLE:
         yield 0, size

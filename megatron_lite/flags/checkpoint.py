@@ -26,7 +26,7 @@ class CheckpointConfig:
     keep_last_checkpoints: int | None = flag(None, "delete all but this many newest", at_least=1)
     save_retain_interval: int | None = flag(
         None,
-        "never delete multiples of this step; alone, it keeps only those and the newest",
+        "save and keep each multiple of this step; alone, it keeps only those and the newest",
         at_least=1,
     )
     no_save_optim: bool = flag(False, "save no Adam moments")

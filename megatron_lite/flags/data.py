@@ -29,6 +29,9 @@ class DataConfig:
     per_split_data_args_path: Path | None = flag(
         None, 'a JSON file that gives a dataset or blend for "train", "valid" and "test"'
     )
+    phase_data_path: tuple[str, ...] = flag(
+        (), 'a quoted blend for each transition, as in "0.7 web 0.3 code"; the run then goes on'
+    )
     data_dir: Path | None = flag(
         None, "a folder with nanoGPT's train.bin and val.bin; it needs no tokenizer flags"
     )
@@ -42,13 +45,11 @@ class DataConfig:
     data_cache_path: Path | None = flag(
         None, "the folder for the sample order (default: index-cache beside the first dataset)"
     )
-    mmap_bin_files: bool = flag(
-        True,
-        "read tokens with plain reads, on a filesystem that refuses mmap",
-        names=["--no-mmap-bin-files"],
-    )
     mid_level_dataset_surplus: float = flag(
-        0.005, "plan each source of a weighted blend for this much more than its share", at_least=0
+        0.005,
+        "plan each source of a weighted blend for this much more than its share",
+        at_least=0,
+        at_most=1000,
     )
 
     def __post_init__(self) -> None:
@@ -57,6 +58,8 @@ class DataConfig:
                 f"{' and '.join(self.given)} each say which data to read; give only one"
             )
         split_bounds(self.split or DEFAULT_SPLIT)
+        if self.phase_data_path and (self.data_dir or self.mock_data):
+            raise UserError(f"--phase-data-path cannot follow {self.given[0]}; give --data-path")
 
     @property
     def given(self) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_lite import limits
 from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
 from megatron_lite.messages import UserError
 
@@ -49,7 +50,10 @@ class ScoringConfig:
     data_path: str | None = flag(None, "a dataset's prefix, or nanoGPT's val.bin")
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
     seq_length: int | None = flag(
-        None, "tokens in a window; by default the run's, or for a hub model up to 2048", at_least=1
+        None,
+        "tokens in a window; by default the run's, or for a hub model up to 2048",
+        at_least=1,
+        at_most=limits.LENGTH,
     )
     micro_batch_size: int = flag(4, "windows in one forward pass", at_least=1)
 

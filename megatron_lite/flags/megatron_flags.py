@@ -102,7 +102,8 @@ NO_EFFECT = {
         --calculate-per-token-loss --cross-entropy-loss-fusion
         --ddp-reduce-scatter-with-fp32-accumulation
         --init-model-with-meta-device --log-batch-size-to-tensorboard
-        --no-create-attention-mask-in-dataloader --no-load-rng --no-save-rng --overlap-grad-reduce
+        --no-create-attention-mask-in-dataloader --no-load-rng --no-mmap-bin-files --no-save-rng
+        --overlap-grad-reduce
         --overlap-p2p-communication --overlap-p2p-communication-warmup-flush --overlap-param-gather
         --overlap-param-gather-with-optimizer-step --use-cpu-initialization --use-flash-attn
         --use-pytorch-profiler
@@ -197,7 +198,7 @@ REFUSED = {
         --adlr-autoresume --distributed-timeout-seconds-after-init=
         --enable-ft-package --error-injection-rate=0 --inprocess-restart
         --non-persistent-ckpt-type= --non-persistent-save-interval= --replication
-        --rerun-mode=disabled --test-mode
+        --test-mode
     """,
     "parts of the model are swapped by --recipe": "--spec=",
     "one-dimensional parameters decay only by a --recipe": """

@@ -1,11 +1,13 @@
 """What the model is, and how it is initialised, regularised and recomputed."""
 
+import math
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.flags.flag import REQUIRED, derive, flag
+from megatron_lite import limits
+from megatron_lite.flags.flag import REQUIRED, Flag, check_values, derive, flag
 from megatron_lite.messages import UserError
 
 
@@ -17,16 +19,27 @@ class Architecture:
     `__post_init__` gives each one a single spelling.
     """
 
-    num_layers: int = flag(REQUIRED, "transformer blocks", at_least=1)
-    hidden_size: int = flag(REQUIRED, "width of the residual stream", at_least=1)
-    num_attention_heads: int = flag(REQUIRED, "query heads", at_least=1)
-    max_position_embeddings: int = flag(0, "longest context; by default --seq-length", at_least=1)
-    ffn_hidden_size: int = flag(
-        0, "width of the MLP; by default 4 x hidden, or 8/3 x hidden with --swiglu", at_least=1
+    num_layers: int = flag(REQUIRED, "transformer blocks", at_least=1, at_most=limits.LAYERS)
+    hidden_size: int = flag(
+        REQUIRED, "width of the residual stream", at_least=1, at_most=limits.WIDTH
     )
-    kv_channels: int = flag(0, "size of a head; by default hidden / heads", at_least=1)
+    num_attention_heads: int = flag(REQUIRED, "query heads", at_least=1, at_most=limits.WIDTH)
+    max_position_embeddings: int = flag(
+        0, "longest context; by default --seq-length", at_least=1, at_most=2**31
+    )
+    ffn_hidden_size: int = flag(
+        0,
+        "width of the MLP; by default 4 x hidden, or 8/3 x hidden with --swiglu",
+        at_least=1,
+        at_most=limits.LENGTH,
+    )
+    kv_channels: int = flag(
+        0, "size of a head; by default hidden / heads", at_least=1, at_most=limits.WIDTH
+    )
     group_query_attention: bool = flag(False, "share keys and values among groups of heads")
-    num_query_groups: int = flag(1, "key-value heads, with --group-query-attention", at_least=1)
+    num_query_groups: int = flag(
+        1, "key-value heads, with --group-query-attention", at_least=1, at_most=limits.WIDTH
+    )
     qk_layernorm: bool = flag(False, "normalise each head's queries and keys")
 
     position_embedding_type: str = flag(
@@ -40,7 +53,11 @@ class Architecture:
 
     normalization: str = flag("LayerNorm", "kind of norm", choices=("LayerNorm", "RMSNorm"))
     norm_epsilon: float = flag(
-        1e-5, "added to the variance", names=("--norm-epsilon", "--layernorm-epsilon"), above=0
+        1e-5,
+        "added to the variance",
+        names=("--norm-epsilon", "--layernorm-epsilon"),
+        above=0,
+        at_most=limits.FLOAT32,
     )
     apply_layernorm_1p: bool = flag(False, "store each norm's gain minus 1")
 
@@ -57,6 +74,9 @@ class Architecture:
     vocabulary: int  # unpadded; from the tokenizer, or from the weights that are loaded
 
     def __post_init__(self) -> None:
+        check_values(self)
+        if fault := Flag("", at_least=1, at_most=2**31).fault(self.vocabulary, int):
+            raise UserError(f"the vocabulary's size {fault}")
         hidden, heads = self.hidden_size, self.num_attention_heads
         if not self.kv_channels:
             require_divisible("--hidden-size", hidden, "--num-attention-heads", heads)
@@ -115,14 +135,22 @@ class ModelOptions:
     init_from_hf: str | None = flag(
         None, "start from a Hugging Face folder or hub model; a checkpoint in --load wins"
     )
-    init_method_std: float = flag(0.02, "standard deviation of new weights", at_least=0)
+    init_method_std: float = flag(
+        0.02, "standard deviation of new weights", at_least=0, at_most=limits.FLOAT32
+    )
     embedding_init_method_std: float | None = flag(
-        None, "the same for embeddings; by default --init-method-std", at_least=0
+        None,
+        "the same for embeddings; by default --init-method-std",
+        at_least=0,
+        at_most=limits.FLOAT32,
     )
     hidden_dropout: float = flag(0.1, "dropout on the residual branches", at_least=0, below=1)
     attention_dropout: float = flag(0.1, "dropout on attention weights", at_least=0, below=1)
     make_vocab_size_divisible_by: int = flag(
-        128, "pad each rank's vocabulary to this multiple; padding takes no probability", at_least=1
+        128,
+        "pad each rank's vocabulary to this multiple; padding takes no probability",
+        at_least=1,
+        at_most=limits.WIDTH,
     )
     recompute_granularity: str | None = flag(
         None,
@@ -149,7 +177,8 @@ class ModelOptions:
 
 def require_divisible(name: str, value: int, divisor_name: str, divisor: int) -> None:
     if value % divisor:
-        divisors = [n for n in range(1, value + 1) if value % n == 0]
+        small = [n for n in range(1, math.isqrt(min(value, 2**40)) + 1) if value % n == 0]
+        divisors = sorted({*small, *(value // n for n in small)})
         *others, last = sorted(sorted(divisors, key=lambda n: abs(n - divisor))[:6])
         choices = f"{', '.join(map(str, others))} or {last}" if others else last
         raise UserError(

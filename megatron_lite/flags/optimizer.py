@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megatron_lite import limits
 from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
 from megatron_lite.messages import UserError
 
@@ -13,7 +14,7 @@ class AdamConfig:
     optimizer: str = flag("adam", "Adam with decoupled weight decay", choices=("adam",))
     adam_beta1: float = flag(0.9, "decay of the first moment", at_least=0, below=1)
     adam_beta2: float = flag(0.999, "decay of the second moment", at_least=0, below=1)
-    adam_eps: float = flag(1e-8, "added to the denominator", above=0)
+    adam_eps: float = flag(1e-8, "added to the denominator", above=0, at_most=limits.FLOAT32)
     clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping", at_least=0)
     adam_impl: str = flag("torch", "whose fused kernel steps the shard", choices=("torch", "apex"))
     freeze: tuple[str, ...] = flag((), "globs on the names of parameters that do not train")
@@ -26,8 +27,12 @@ class PrecisionConfig:
 
     bf16: bool = flag(False, "weights and activations in bfloat16, with fp32 masters")
     fp16: bool = flag(False, "weights and activations in float16, with fp32 masters")
-    loss_scale: float | None = flag(None, "a constant loss scale for --fp16", at_least=0)
-    initial_loss_scale: float = flag(2.0**32, "where the dynamic scale starts", above=0)
+    loss_scale: float | None = flag(
+        None, "a constant loss scale for --fp16", at_least=0, at_most=limits.FLOAT32
+    )
+    initial_loss_scale: float = flag(
+        2.0**32, "where the dynamic scale starts", above=0, at_most=limits.FLOAT32
+    )
     min_loss_scale: float = flag(1.0, "the dynamic scale's floor", above=0)
     loss_scale_window: float = flag(1000, "good steps after which it doubles", at_least=1)
     hysteresis: int = flag(2, "overflows after which it halves", at_least=1)
@@ -66,7 +71,7 @@ class PrecisionConfig:
 class ScheduleConfig:
     """Learning rate and weight decay."""
 
-    lr: float = flag(REQUIRED, "peak learning rate", at_least=0)
+    lr: float = flag(REQUIRED, "peak learning rate", at_least=0, at_most=limits.FLOAT32)
     min_lr: float = flag(0.0, "the rate after the decay", at_least=0)
     lr_decay_style: str = flag(
         "linear",
@@ -89,15 +94,26 @@ class ScheduleConfig:
     lr_wsd_decay_iters: int | None = flag(None, "steps of WSD's last part", at_least=1)
     lr_wsd_decay_samples: int | None = flag(None, "the same, in samples", at_least=1)
     decoupled_lr: float | None = flag(
-        None, "peak rate of the word embedding and output weights; by default --lr", at_least=0
+        None,
+        "peak rate of the word embedding and output weights; by default --lr",
+        at_least=0,
+        at_most=limits.FLOAT32,
     )
-    decoupled_min_lr: float | None = flag(None, "their floor; by default --min-lr", at_least=0)
-    weight_decay: float = flag(0.01, "weight decay of matrices and embeddings", at_least=0)
+    decoupled_min_lr: float | None = flag(
+        None, "their floor; by default --min-lr", at_least=0, at_most=limits.FLOAT32
+    )
+    weight_decay: float = flag(
+        0.01, "weight decay of matrices and embeddings", at_least=0, at_most=limits.FLOAT32
+    )
     weight_decay_incr_style: str = flag(
         "constant", "how it moves over the run", choices=("constant", "linear", "cosine")
     )
-    start_weight_decay: float | None = flag(None, "where it starts, if it moves", at_least=0)
-    end_weight_decay: float | None = flag(None, "where it ends, if it moves", at_least=0)
+    start_weight_decay: float | None = flag(
+        None, "where it starts, if it moves", at_least=0, at_most=limits.FLOAT32
+    )
+    end_weight_decay: float | None = flag(
+        None, "where it ends, if it moves", at_least=0, at_most=limits.FLOAT32
+    )
     override_scheduler: bool = flag(
         False,
         "on resuming, take the schedule from the flags",

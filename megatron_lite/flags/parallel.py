@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megatron_lite import limits
 from megatron_lite.flags.flag import at_most_one, flag
 
 
@@ -9,10 +10,14 @@ from megatron_lite.flags.flag import at_most_one, flag
 class ParallelConfig:
     """Parallelism and devices."""
 
-    tensor_model_parallel_size: int = flag(1, "ranks that share each matrix", at_least=1)
+    tensor_model_parallel_size: int = flag(
+        1, "ranks that share each matrix", at_least=1, at_most=limits.RANKS
+    )
     sequence_parallel: bool = flag(False, "also split norms and dropout along the sequence")
-    context_parallel_size: int = flag(1, "ranks that share each sequence", at_least=1)
-    pipeline_model_parallel_size: int = flag(1, "pipeline stages", at_least=1)
+    context_parallel_size: int = flag(
+        1, "ranks that share each sequence", at_least=1, at_most=limits.RANKS
+    )
+    pipeline_model_parallel_size: int = flag(1, "pipeline stages", at_least=1, at_most=limits.RANKS)
     num_layers_per_virtual_pipeline_stage: int | None = flag(
         None, "interleave the pipeline, in chunks of this many layers", at_least=1
     )
@@ -44,7 +49,9 @@ class ParallelConfig:
         choices=("nccl", "gloo"),
     )
     deterministic_mode: bool = flag(False, "on GPUs, use only kernels that repeat exactly")
-    distributed_timeout_minutes: float = flag(10.0, "how long to wait for another rank", above=0)
+    distributed_timeout_minutes: float = flag(
+        10.0, "how long to wait for another rank", above=0, at_most=10**6
+    )
 
     def __post_init__(self) -> None:
         at_most_one(

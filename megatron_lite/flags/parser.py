@@ -7,8 +7,7 @@ reason. None is passed over in silence.
 import argparse
 import difflib
 import inspect
-import math
-import operator
+import os
 import re
 import sys
 import types
@@ -18,20 +17,14 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
 from megatron_lite.files import decode
-from megatron_lite.flags.flag import REQUIRED, Flag, Section, build, flags_of, names_of
+from megatron_lite.flags.flag import REQUIRED, Flag, Section, build, flags_of, kind_of, names_of
+from megatron_lite.limits import read_at_most
 from megatron_lite.messages import UserError, log
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
-
-_BOUNDS = {
-    "at_least": operator.ge,
-    "at_most": operator.le,
-    "above": operator.gt,
-    "below": operator.lt,
-}
 
 
 @dataclass(frozen=True)
@@ -96,6 +89,8 @@ def parse(
             given = parser.read_file(path, known[1:], given)
         except (UserError, ValueError) as error:
             raise UserError(f"--config {path}: {error}") from None
+        except RecursionError:
+            raise UserError(f"--config {path} nests too deeply; a value is one flat list") from None
     given |= typed
     _screen({name: given.pop(name) for name in list(given) if name in foreign}, foreign)
     return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
@@ -134,32 +129,48 @@ class _Parser(argparse.ArgumentParser):
 
     def read_file(self, path: Path, known: list[str], given: dict[str, Any]) -> dict[str, Any]:
         flags = {name[2:].replace("_", "-"): name for name in known}
-        for key, value in tomllib.loads(decode(path.read_bytes())).items():
+        for key, value in tomllib.loads(decode(read_at_most(path))).items():
             name = flags.get(key.replace("_", "-"))
             if isinstance(value, dict):
                 raise UserError(f"[{key}] is a table; remove that line, and keep its keys")
             if name is None:
-                nearest = difflib.get_close_matches(key.replace("_", "-"), flags, n=1, cutoff=0)
+                nearest = difflib.get_close_matches(
+                    key.replace("_", "-")[:99], flags, n=1, cutoff=0
+                )
                 raise UserError(f"unknown key {key}; the nearest known key is {nearest[0]}")
-            words = [name] if isinstance(value, bool) else [f"{name}={value}"]
-            found = self.read([name, *map(str, value)] if isinstance(value, list) else words, known)
+            found = self.read(_words_of(name, value), known)
             without = {field: old for field, old in given.items() if field not in found}
             given = without if value is False else given | found
         return given
 
 
+def _words_of(name: str, value: Any) -> list[str]:
+    """A key of a TOML file, as a shell would pass it."""
+    if isinstance(value, bool):
+        return [name]
+    words = []
+    for entry in value if isinstance(value, list) else [value]:
+        word = str(entry)
+        if isinstance(entry, list | dict | bool) or "\0" in word:
+            raise UserError(f"{name[2:]} holds {word!r:.60}; give it only numbers or text")
+        words.append(os.path.expanduser(word) if word.startswith("~/") else word)
+    if not isinstance(value, list):
+        return [f"{name}={words[0]}"]
+    if not words or any(re.match(r"-\D", word) for word in words):
+        raise UserError(f"the list of {name[2:]} is empty or holds a flag; give it its own values")
+    return [name, *words]
+
+
 def _options(item: Field[Any]) -> dict[str, Any]:
-    declared, kind = item.metadata["flag"], item.type
+    declared, kind = item.metadata["flag"], kind_of(item)
     options: dict[str, Any] = {"help": help_of(item).replace("%", "%%")}
     if kind is bool:
         return options | {"action": "store_false" if item.default else "store_true"}
-    if isinstance(kind, types.UnionType):
-        kind = get_args(kind)[0]
     if get_origin(kind) is tuple:
         options["nargs"] = "+" if ... in get_args(kind) else len(get_args(kind))
         kind = get_args(kind)[0]
     if not declared.choices:
-        options["metavar"] = {int: "N", float: "X", str: "TEXT"}.get(kind, "PATH")  # type: ignore[arg-type]
+        options["metavar"] = {int: "N", float: "X", str: "TEXT"}.get(kind, "PATH")
     return options | {"type": _converter(kind, declared), "choices": declared.choices}
 
 
@@ -167,19 +178,16 @@ def _converter(kind: Any, declared: Flag) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         if not text.strip():
             raise argparse.ArgumentTypeError("the value is empty; is a shell variable unset?")
+        if kind not in (int, float):
+            return kind(os.path.expanduser(text) if kind is Path else text)
         try:
             value = kind(text)
         except ValueError:
-            value = math.nan
-        if isinstance(value, float) and not math.isfinite(value):
-            wanted = "a whole number" if kind is int else "a finite number"
-            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-        for bound, holds in _BOUNDS.items():
-            limit = getattr(declared, bound)
-            if limit is not None and not holds(value, limit):
-                raise argparse.ArgumentTypeError(
-                    f"{text} must be {bound.replace('_', ' ')} {limit}"
-                )
+            value = None
+        if fault := declared.fault(value, kind):
+            raise argparse.ArgumentTypeError(
+                f"{text if fault.startswith('must') else repr(text):.60} {fault}"
+            )
         return value
 
     return convert

@@ -10,12 +10,14 @@ from megatron_lite.flags.sections import TRAINING_SECTIONS
 
 INTRODUCTION = """# Flags of `pretrain_gpt.py`
 
-`make docs` writes this page from the declarations in `megatron_lite/config/`.
+`make docs` writes this page from the declarations in `megatron_lite/flags/`.
 
 Each flag of Megatron-LM 23.06 and Core 0.16.1 works, or is named in one notice as having
 [no effect](#no-effect), or is [refused](#refused). The families that are refused are mixtures of
 experts, FP8 and fully sharded parameters. When a flag is given twice, the last one wins.
-`--config FILE.toml` reads flags from a file; see [launching](launching.md).
+`--config FILE.toml` reads flags from a file; see [launching](launching.md). A whole number with no
+limit of its own is below 2^63. The same limits hold for what a checkpoint or a hub model gives. A
+file of settings may have 16.8 MB, a vocabulary 268 MB, and a manifest 2.1 GB.
 """
 
 
@@ -28,6 +30,8 @@ def reference() -> str:
             values = f" ({', '.join(map(str, choices))})" if 0 < len(choices) < 10 else ""
             names = ", ".join(f"`{name}`" for name in names_of(item))
             meaning = help_of(item).replace("|", "\\|").replace("<", "&lt;")
+            most = item.metadata["flag"].at_most or 0
+            meaning += f"; at most {most:,}" * (most > 1)
             lines.append(f"| {names}{values} | {meaning} |")
         lines.append("")
     for title, refused in (("Refused", True), ("No effect", False)):

@@ -1,8 +1,10 @@
 """A run's batches and length."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megatron_lite import limits
 from megatron_lite.flags.flag import REQUIRED, at_most_one, derive, flag
 from megatron_lite.flags.model import require_divisible
 from megatron_lite.messages import UserError
@@ -12,25 +14,33 @@ from megatron_lite.messages import UserError
 class TrainingConfig:
     """Batches and the length of the run."""
 
-    seq_length: int = flag(REQUIRED, "tokens in a sample", at_least=1)
-    micro_batch_size: int = flag(REQUIRED, "samples in one forward pass of a rank", at_least=1)
+    seq_length: int = flag(REQUIRED, "tokens in a sample", at_least=1, at_most=limits.LENGTH)
+    micro_batch_size: int = flag(
+        REQUIRED, "samples in one forward pass of a rank", at_least=1, at_most=limits.LENGTH
+    )
     global_batch_size: int = flag(
         0,
         "samples in a step; by default a resumed run's, or a microbatch for each data rank",
         at_least=1,
+        at_most=limits.LENGTH,
     )
     rampup_batch_size: tuple[int, int, int] | None = flag(
         None,
         "grow the global batch: its start, its increment, and the samples it takes",
         at_least=1,
+        at_most=limits.SAMPLES,
     )
-    train_iters: int | None = flag(None, "steps in the whole run", at_least=0)
-    train_samples: int | None = flag(None, "samples in the whole run", at_least=0)
+    train_iters: int | None = flag(None, "steps in the whole run", at_least=0, at_most=limits.STEPS)
+    train_samples: int | None = flag(
+        None, "samples in the whole run", at_least=0, at_most=limits.SAMPLES
+    )
     eval_interval: int = flag(1000, "steps between validations", at_least=1)
-    eval_iters: int = flag(100, "global batches in an evaluation; 0 for none", at_least=0)
+    eval_iters: int = flag(
+        100, "global batches in an evaluation; 0 for none", at_least=0, at_most=limits.STEPS
+    )
     skip_train: bool = flag(False, "only evaluate")
     phase_transition_iterations: tuple[str, ...] = flag(
-        (), "steps, as in 100,250, at which to save and exit; the next start may name a new blend"
+        (), "steps, as in 100,250, at which to save and exit for a new blend; see --phase-data-path"
     )
     iterations_to_skip: tuple[int, ...] = flag(
         (), "use up, without training on it, the batch that follows each of these steps", at_least=0
@@ -80,12 +90,17 @@ class TrainingConfig:
                 return [*changes, (iteration, consumed, 0)]
             if not changes or changes[-1][2] != size:
                 changes.append((iteration, consumed, size))
-            steps = steps if size == self.global_batch_size else 1
+            if size != self.global_batch_size:
+                starts = range(consumed, consumed + steps * size, size)
+                steps = bisect_right(starts, size, key=self.batch_size_at)
             iteration, consumed = iteration + steps, consumed + steps * size
 
     def end(self, iteration: int = 0, consumed: int = 0) -> tuple[int, int]:
         """The last step and the samples used by then, from a point reached with any batch size."""
         return self.stretches(iteration, consumed)[-1][:2]
+
+    def next_transition(self, iteration: int, last: int) -> int | None:
+        return next((step for step in self.transitions if iteration < step < last), None)
 
     @property
     def transitions(self) -> list[int]:
@@ -124,7 +139,7 @@ def parse_transitions(words: Sequence[str]) -> list[int]:
         steps = sorted({int(step) for step in " ".join(words).replace(",", " ").split()})
     except ValueError:
         steps = []
-    if words and min(steps, default=0) < 1:
+    if words and not (steps and 1 <= steps[0] <= steps[-1] <= limits.COUNT):
         raise UserError(
             f"--phase-transition-iterations {' '.join(words)} is not a list of steps; give whole "
             "numbers from 1 up, as in 100,250"
@@ -139,5 +154,8 @@ class PreviewConfig:
     dry_run: bool = flag(False, "check the flags and print the run's costs; needs no data or GPU")
     build_indexes_only: bool = flag(False, "build and cache the sample order, then exit")
     world_size: int | None = flag(
-        None, "the ranks that those two assume; by default the fewest that fit", at_least=1
+        None,
+        "the ranks that those two assume; by default the fewest that fit",
+        at_least=1,
+        at_most=limits.RANKS,
     )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_lite import limits
 from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.flag import flag
@@ -28,8 +29,8 @@ class Aliases:
     openai_gelu: bool = flag(False, "the tanh GELU, even with --no-bias-gelu-fusion")
     checkpoint_activations: bool = flag(False, "--recompute-granularity full")
     recompute_activations: bool = flag(False, "--recompute-granularity selective")
-    encoder_num_layers: int | None = flag(None, "--num-layers", at_least=1)
-    encoder_seq_length: int | None = flag(None, "--seq-length", at_least=1)
+    encoder_num_layers: int | None = flag(None, "--num-layers", at_least=1, at_most=limits.LAYERS)
+    encoder_seq_length: int | None = flag(None, "--seq-length", at_least=1, at_most=limits.LENGTH)
 
 
 TRAINING_SECTIONS = (

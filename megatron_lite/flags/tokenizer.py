@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.flags.flag import flag
+from megatron_lite.flags.flag import check_values, flag
 from megatron_lite.messages import UserError
 
 TOKENIZER_TYPES = (
@@ -63,6 +63,7 @@ class TokenizerConfig:
     )
 
     def __post_init__(self) -> None:
+        check_values(self, "CharacterTokenizer")  # which --data-dir brings
         kind = self.tokenizer_type
         if kind == "GPT2BPETokenizer":
             if bool(self.vocab_file) != bool(self.merge_file):

@@ -22,6 +22,7 @@ from megatron_lite.flags.inference import DTYPES
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.hf.families import GPT2, QWEN2, Family
 from megatron_lite.hf.tokenizer_files import tokenizer_files
+from megatron_lite.limits import parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 
 RECORD, VERSION, UNFINISHED = "megatron_lite_export.json", 1, ".unfinished-export"
@@ -105,7 +106,7 @@ def _replacing(folder: Path, iteration: int) -> Iterator[Path]:
 
 def _earlier_export(folder: Path) -> list[str]:
     try:
-        written = dict(json.loads((folder / RECORD).read_bytes())["files"])
+        written = dict(parse_json(read_at_most(folder / RECORD))["files"])
     except (OSError, ValueError, TypeError, KeyError):
         written = {}
     present = _stamps(folder) if folder.exists() else {}

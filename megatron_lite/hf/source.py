@@ -1,7 +1,6 @@
 """The model that `--init-from-hf` names. Only its JSON and safetensors files are ever read."""
 
 import contextlib
-import json
 import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from megatron_lite.flags.model import Architecture
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.configuration import from_config
 from megatron_lite.hf.families import GPT2, Family
+from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.sources import download
@@ -38,12 +38,19 @@ class HubModel:
                 )
             path = download(name, "config.json", f"--init-from-hf is no folder either; {REMEDY}")
         try:
-            return cls(name, path.parent, *from_config(json.loads(path.read_bytes())))
+            return cls(name, path.parent, *from_config(parse_json(read_at_most(path))))
         except FileNotFoundError:
             is_a_run = any(path.parent.glob("iter_*"))
             remedy = "--load reads a run's checkpoints" if is_a_run else "give a model folder"
             raise UserError(f"--init-from-hf {name} has no config.json; {remedy}") from None
-        except (ValueError, TypeError, KeyError, AttributeError, UserError) as error:
+        except (
+            ValueError,
+            TypeError,
+            KeyError,
+            AttributeError,
+            ArithmeticError,
+            UserError,
+        ) as error:
             raise UserError(f"--init-from-hf cannot follow {path}: {error}") from None
 
     def join(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +96,7 @@ class HubModel:
         if found.name == WEIGHTS:
             return [found]
         try:
-            places = json.loads(found.read_bytes())["weight_map"].values()
+            places = parse_json(read_at_most(found, TABLE_BYTES))["weight_map"].values()
             names = sorted({Path(place).name for place in places})
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import trange
 
-from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
+from megatron_lite.data.sources import FLAT_DTYPE, FlatSource, IndexedSource, check_tokens
 from megatron_lite.files import read_text
 from megatron_lite.flags.inference import ScoringConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.inference.trained import Trained
+from megatron_lite.limits import TABLE_BYTES
 from megatron_lite.messages import UserError
 from megatron_lite.pipeline.executor import forward_only
 from megatron_lite.tokenizer import Tokenizer
@@ -81,7 +82,7 @@ def _read(config: ScoringConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]
     """The tokens, and the size of their text in UTF-8."""
     end = config.max_tokens and config.max_tokens + 1
     if config.input:
-        text = read_text(config.input, "save it so, or give a dataset as --data-path")
+        text = read_text(config.input, "save it so, or give a dataset as --data-path", TABLE_BYTES)
         try:
             tokens = tokenizer.encode_array(text)
         except UnencodableText as error:
@@ -96,10 +97,9 @@ def _read(config: ScoringConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]
 
 def _tokens_of(path: Path, tokenizer: Tokenizer) -> np.ndarray:
     if path.name in NANOGPT and not path.with_suffix(".idx").exists():
-        flat = FlatSource(path, tokenizer, seq_length=1, mmap=True)
-        return flat.read(0, 0, flat.lengths[0])
+        return FlatSource(path, tokenizer, seq_length=1).file.map().view(FLAT_DTYPE)
     dataset = IndexedSource(str(path), tokenizer)
-    return dataset.read_at(0, dataset.tokens)
+    return dataset.file.map().view(dataset.dtype)
 
 
 def _bytes_in(tokens: np.ndarray, tokenizer: Tokenizer) -> int:

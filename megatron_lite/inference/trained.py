@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from megatron_lite.checkpoint.load import open_checkpoint
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.flags.flag import build
 from megatron_lite.flags.inference import DTYPES, SourceConfig
 from megatron_lite.flags.model import Architecture, ModelOptions

@@ -73,6 +73,12 @@ class Job:
         return cls(rank, size, local_rank, launcher=launcher)
 
 
+def was_restarted() -> bool:
+    """By Slurm or an elastic launcher, with no one to look at the command."""
+    names = "SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"
+    return any(os.environ.get(name, "").strip("0") for name in names)
+
+
 def _launchers(variables: Mapping[str, str]) -> list[str]:
     """Those that started this process, the innermost first."""
     found = [launcher for launcher, names in LAUNCHERS.items() if names[0] in variables]

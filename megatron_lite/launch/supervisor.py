@@ -5,6 +5,8 @@ rank a thread watches the store, and answers for its rank even when that is bloc
 """
 
 import contextlib
+import ctypes
+import faulthandler
 import json
 import math
 import os
@@ -20,10 +22,11 @@ from typing import Any
 from megatron_lite.launch.job import Job
 from megatron_lite.launch.rendezvous import STORE_IS_GONE, Meeting, wait_until, within
 from megatron_lite.launch.roll_call import WAITS, describe, place_of
-from megatron_lite.messages import LostRank, UserError, explain
+from megatron_lite.messages import LostRank, UserError, explain, say
 
 WATCH_SECONDS = 0.5
 GRACE_SECONDS = 3.0
+LAST_WORD_SECONDS = 0.2  # for rank 0 to speak, before a launcher sees another rank exit
 MEETING_TO_FAIL = 40.0  # seconds; the others may still be importing torch
 TIMED_OUT = "a rank did not answer within --distributed-timeout-minutes"
 
@@ -44,7 +47,7 @@ class Supervisor:
 
     def __enter__(self) -> "Supervisor":
         if self.owns_process:
-            # Ctrl-C ends a rank at once, even inside a collective. Saves survive any kill.
+            # Until there is something to save, Ctrl-C ends a rank at once.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             # torch's C++ warns of each host name that it cannot look up and each closed socket.
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -59,8 +62,19 @@ class Supervisor:
         cause = self._fail(error) if isinstance(error, Exception) else None
         self.stop_watching()
         self.cleanup.__exit__(kind, error, trace)
+        if isinstance(error, KeyboardInterrupt) and self.owns_process:
+            self.interrupt()
         if isinstance(error, LostRank):
             raise LostRank(cause) from None
+
+    def interrupt(self) -> None:
+        """End by Ctrl-C's signal, so that a shell's loop ends too. Any thread may call this."""
+        if not self.owns_process:
+            raise KeyboardInterrupt
+        self._failing.acquire(blocking=False)  # the other ranks are leaving too, and are not lost
+        time.sleep(LAST_WORD_SECONDS * (self.job.world_size > 1))
+        ctypes.CDLL(None).signal(signal.SIGINT, None)
+        os.kill(os.getpid(), signal.SIGINT)
 
     @property
     def store(self) -> Any:
@@ -93,6 +107,11 @@ class Supervisor:
         self._done.set()
         if self._watcher:
             self._watcher.join(GRACE_SECONDS)
+        self._cancel_dump()
+
+    def _cancel_dump(self) -> None:
+        if self.owns_process:
+            faulthandler.cancel_dump_traceback_later()
 
     def _watch(self, store: Any, timeout: float) -> None:
         def look() -> tuple[int, bool]:
@@ -108,6 +127,8 @@ class Supervisor:
             while silence <= timeout and stall <= self.longest_stall:
                 if self._done.wait(WATCH_SECONDS):
                     return
+                if self.owns_process:  # a rank that hangs with Python's lock held cannot answer
+                    faulthandler.dump_traceback_later(max(timeout, GRACE_SECONDS), file=2)
                 last_pulse, last_spot, frame = pulse, spot, self._frame()
                 spot = id(frame), frame.f_lasti
                 stall = stall + WATCH_SECONDS if spot == last_spot else 0
@@ -131,6 +152,7 @@ class Supervisor:
     def _fail(self, error: Exception) -> str:
         """Settle with the other ranks on the first cause, and end the process if it is ours."""
         self._failing.acquire()  # for good: the watcher and the run may both come here
+        self._cancel_dump()
         job, message = self.job, explain(error)
         if message is None or isinstance(error, OSError):
             where = f"rank {job.rank} on {socket.gethostname()}: " * (job.world_size > 1)
@@ -183,4 +205,4 @@ class Supervisor:
 
     def _say(self, message: str) -> None:
         if self.owns_process:
-            os.write(2, f"error: {message}\n".encode(errors="backslashreplace"))
+            say(f"error: {message}")

@@ -1,5 +1,6 @@
 """The progress bar that stays under the log lines on a terminal."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -56,4 +57,5 @@ class ProgressBar(logging.Handler):
 
     def _draw(self, text: str) -> None:
         if self._line:  # past sys.stdout, which Weights & Biases copies into its log
-            os.write(sys.stdout.fileno(), f"\r{text}".encode())
+            with contextlib.suppress(OSError):  # a terminal can hang up
+                os.write(sys.stdout.fileno(), f"\r{text}".encode())

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from megatron_lite.flags.logging import LogConfig
-from megatron_lite.messages import log
+from megatron_lite.messages import first_line, log
 
 
 class Profiler:
@@ -18,15 +18,19 @@ class Profiler:
     def before_step(self, finished_steps: int) -> None:
         config = self._config
         if not config.profile_step_start <= finished_steps < config.profile_step_end:
-            self.stop()
+            self.close()
         elif self._is_on and self._trace is None:
             self._trace = torch.profiler.profile(record_shapes=True)
             self._trace.start()
 
-    def stop(self) -> None:
-        if self._trace is not None:
-            self._trace.stop()
+    def close(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace is None:
+            return
+        trace.stop()
+        try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._trace.export_chrome_trace(str(self._path))
-            self._trace = None
+            trace.export_chrome_trace(str(self._path))
             log.info("  wrote the trace to %s", self._path)
+        except (OSError, RuntimeError) as error:
+            log.warning("--profile cannot write %s: %s", self._path, first_line(error))

@@ -19,9 +19,9 @@ def start_wandb(settings: Settings) -> "WandbWriter | None":
         return None
     config = settings.log
     folder = config.wandb_save_dir or settings.checkpoint.save or Path()
-    folder.mkdir(parents=True, exist_ok=True)
     flags = settings.given | asdict(settings.architecture) | asdict(settings.training)
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         run = wandb.init(
             project=config.wandb_project,
             name=config.wandb_exp_name,
@@ -29,10 +29,10 @@ def start_wandb(settings: Settings) -> "WandbWriter | None":
             dir=folder,
             config=json.loads(json.dumps(flags, default=str)),
         )
-    except (wandb.Error, ValueError) as error:
+    except Exception as error:  # the client raises many kinds
         log.warning(
-            "--wandb-project has no effect, as wandb could not start (%s); check the name, run "
-            "`wandb login`, or set WANDB_MODE=offline",
+            "--wandb-project has no effect, as wandb could not start (%s); check the name and "
+            "--wandb-save-dir, run `wandb login`, or set WANDB_MODE=offline",
             first_line(error),
         )
         return None
@@ -45,6 +45,9 @@ class WandbWriter:
 
     def add(self, scalars: Mapping[str, float], iteration: int, samples: int) -> None:
         self._run.log({**scalars, "samples vs steps": samples}, step=iteration)
+
+    def mark_save(self, iteration: int) -> None:
+        """Each start is a run of its own there, so nothing has to be taken back."""
 
     def close(self) -> None:
         self._run.finish()

@@ -40,7 +40,7 @@ class Optimizer:
         loss_scale: float = 1.0,
     ) -> Tensor:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
-        norm = self._global_norm(self._gradients) / loss_scale
+        norm = self.gradient_norm() / loss_scale
         overflow = (~norm.isfinite()).float()
         excess = (norm + 1e-6) / (self._clip_grad or torch.inf)
         divisor = excess.clamp(min=1) * loss_scale
@@ -56,6 +56,9 @@ class Optimizer:
                 treatment.rule._apply(runs, step)
         self.store.gather_weights()
         return norm
+
+    def gradient_norm(self) -> Tensor:
+        return self._global_norm(self._gradients)
 
     def weight_norm(self) -> Tensor:
         self.store.finish_weights()

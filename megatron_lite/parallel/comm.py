@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.messages import LostRank
+from megatron_lite.parallel import tape
 from megatron_lite.parallel.stopwatch import Stopwatch
 
 _ALL_GATHER = (
@@ -65,14 +66,16 @@ class Group:
         """Sum in place."""
         if self.handle is None:
             return Work()
-        return Work(dist.all_reduce(tensor, group=self.handle, async_op=True))
+        noted = _taped([tensor], [tensor])
+        return Work(dist.all_reduce(tensor, group=self.handle, async_op=True), then=noted)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> Work:
         """Join parts along the first dimension. `part` may be this rank's slice of `whole`."""
         if self.handle is None:
             return _copy(whole, part)
         if not self.is_gloo:
-            return Work(getattr(dist, _ALL_GATHER)(whole, part, self.handle, async_op=True))
+            collective, noted = getattr(dist, _ALL_GATHER), _taped([part], [whole])
+            return Work(collective(whole, part, self.handle, async_op=True), then=noted)
         parts = whole.chunk(self.size)
         _copy(parts[self.index], part)
         return self._swap([parts[self.index]] * self.size, parts)
@@ -82,8 +85,8 @@ class Group:
         if self.handle is None:
             return _copy(part, whole)
         if not self.is_gloo:
-            collective = getattr(dist, _REDUCE_SCATTER)
-            return Work(collective(part, whole, group=self.handle, async_op=True))
+            collective, noted = getattr(dist, _REDUCE_SCATTER), _taped([whole], [part])
+            return Work(collective(part, whole, group=self.handle, async_op=True), then=noted)
         parts = whole.chunk(self.size)
         terms = [x if n == self.index else torch.empty_like(x) for n, x in enumerate(parts)]
 
@@ -99,7 +102,8 @@ class Group:
         if self.handle is None:
             return _copy(output, source)
         if not self.is_gloo:
-            return Work(dist.all_to_all_single(output, source, group=self.handle, async_op=True))
+            collective, noted = dist.all_to_all_single, _taped([source], [output])
+            return Work(collective(output, source, group=self.handle, async_op=True), then=noted)
         outputs, sources = output.chunk(self.size), source.chunk(self.size)
         _copy(outputs[self.index], sources[self.index])
         return self._swap(sources, outputs)
@@ -123,8 +127,10 @@ class Group:
             for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
             for peer, tensor in messages
         ]
+        noted = _taped([x for _, x in sends], [x for _, x in receives])
         with naming_lost_ranks():
-            return Work(*dist.batch_isend_irecv(operations), then=operations.clear)
+            work = Work(*dist.batch_isend_irecv(operations), then=operations.clear)
+        return Work(work, then=noted) if noted else work
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's Python value, on every rank. For the host group."""
@@ -164,6 +170,14 @@ def new_handle(ranks: Sequence[int], backend: str, timeout: timedelta, device: t
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         return dist.new_group(list(ranks), timeout, backend)
+
+
+def _taped(sent: Sequence[Tensor], received: Sequence[Tensor]) -> Callable[[], None] | None:
+    """Under `--rerun-mode`, notes what is sent. Its result notes what has arrived."""
+    if (recorded := tape.current()) is None:
+        return None
+    tape.note(recorded, sent, sent=True)
+    return lambda: tape.note(recorded, received, sent=False)
 
 
 def _copy(target: Tensor, source: Tensor) -> Work:

@@ -8,12 +8,12 @@ then posts in the order of that one clock, so nothing needs a tag and nothing ca
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 FORWARD_TIME, BACKWARD_TIME = 1, 2
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     chunk: int  # among the stage's own
     microbatch: int
     backward: bool = False
@@ -78,6 +78,16 @@ def warmup_passes(stage: int, stages: int, chunks: int, microbatches: int) -> in
     """Forward passes before a stage starts to alternate. It holds one more than this at most."""
     later = stages - stage - 1
     return min(later if chunks == 1 else 2 * later + (chunks - 1) * stages, chunks * microbatches)
+
+
+@lru_cache(maxsize=1024)
+def in_flight(stage: int, stages: int, chunks: int, microbatches: int) -> set[tuple[int, ...]]:
+    """Each state that a stage passes through: how many microbatches of each chunk it holds."""
+    held, states = [0] * chunks, set()
+    for work in _order(stage, stages, chunks, microbatches, True):
+        held[work.chunk] += -1 if work.backward else 1
+        states.add(tuple(held))
+    return states
 
 
 def _order(stage: int, stages: int, chunks: int, microbatches: int, training: bool) -> list[Pass]:

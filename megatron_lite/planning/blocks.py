@@ -4,9 +4,9 @@ import contextlib
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,9 +25,7 @@ from megatron_lite.state.parameters import parameters_of
 from megatron_lite.torch_internals import tensors_without_memory
 
 
-@dataclass(frozen=True)
-class BucketSize:
-    owner: str  # a layer's number, or the module outside the blocks
+class BucketSize(NamedTuple):
     elements: int
     states: float | None  # of the update rules, for each element; None if it is frozen
 
@@ -35,16 +33,18 @@ class BucketSize:
 @lru_cache(maxsize=16)
 def bucket_sizes(
     architecture: Architecture, recipe: Recipe, tensor: int, pad_to: int
-) -> list[BucketSize]:
-    """Also refuses a recipe's groups that could not train this model."""
-    model, sizes = outline(architecture, recipe, tensor, pad_to), []
+) -> dict[str, tuple[BucketSize, ...]]:
+    """By a layer's number or another module's name. Refuses groups that could not train."""
+    model = outline(architecture, recipe, tensor, pad_to)
+    sizes: dict[str, tuple[BucketSize, ...]] = {}
     groups, blocks = recipe.parameter_groups, list(model.blocks.values())
     check_groups(model, groups)
     for _, members in divide(model, blocks, groups, AdamW()):
         elements = sum(round_up(p.numel()) for p, _ in members)
         states = [round_up(p.numel()) * len(its.rule.states) for p, its in members if its]
         owner = re.sub(r"^blocks\.", "", members[0][0].spec.name).partition(".")[0]
-        sizes.append(BucketSize(owner, elements, sum(states) / elements if states else None))
+        size = BucketSize(elements, sum(states) / elements if states else None)
+        sizes[owner] = (*sizes.get(owner, ()), size)
     return sizes
 
 
@@ -64,8 +64,7 @@ def block_costs(
     dtype: torch.dtype = torch.float32,
 ) -> Sequence[BlockCost]:
     """Of each layer, for a microbatch of this shape. One block of each kind is run."""
-    layers, costs = outline(architecture, recipe).layers, {}
-    firsts = list(first_of_each_kind(layers).values())[: architecture.num_layers]
+    firsts, costs = _firsts(architecture, recipe), {}
     model = GPTModel(architecture, options, groups, NO_LAYERS, recipe)
     for number in set(firsts):
         try:
@@ -88,6 +87,12 @@ def groups_without_ranks(
 
 
 _say_once = lru_cache(log.warning)
+
+
+@lru_cache(maxsize=4)
+def _firsts(architecture: Architecture, recipe: Recipe) -> list[int]:
+    kinds = first_of_each_kind(outline(architecture, recipe).layers)
+    return list(kinds.values())[: architecture.num_layers]
 
 
 def _cost(

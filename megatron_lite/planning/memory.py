@@ -1,11 +1,10 @@
 """A rank's memory, from the same model, shard specs and schedule that training uses."""
 
-import os
-import resource
+import operator
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,7 +16,8 @@ from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
 from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
-from megatron_lite.pipeline.schedule import Pass, schedule
+from megatron_lite.limits import host_memory
+from megatron_lite.pipeline.schedule import in_flight
 from megatron_lite.planning.blocks import (
     BucketSize,
     block_costs,
@@ -69,7 +69,14 @@ class Workload:
         return split_layers(self.architecture.num_layers, self.parallel)
 
     def fullest_stage(self) -> tuple[int, Memory]:
-        memories = ((stage, self.memory(stage)) for stage in range(len(self.stages)))
+        firsts: dict[tuple[Any, ...], int] = {}  # of stages that are alike, the first holds most
+        for stage, chunks in enumerate(self.stages):
+            sizes = [
+                [(self._blocks[n].saved, self._buckets.get(str(n))) for n in c.layers]
+                for c in chunks
+            ]
+            firsts.setdefault((chunks[0].is_first, chunks[-1].is_last, *map(tuple, sizes)), stage)
+        memories = ((stage, self.memory(stage)) for stage in firsts.values())
         return max(memories, key=lambda pair: pair[1].total)
 
     def memory(self, stage: int) -> Memory:
@@ -81,7 +88,7 @@ class Workload:
         if chunks[-1].is_last:
             is_untied = self.architecture.untie_embeddings_and_output_weights
             owners |= {"final_norm", "output_layer" if is_untied else "word_embeddings"}
-        own = [bucket for bucket in self._buckets if bucket.owner in owners]
+        own = [bucket for owner in owners for bucket in self._buckets.get(owner, ())]
         sizes = [(round_up(each.elements, ALIGNMENT * replicas), each.states) for each in own]
         trained = sorted(size for size, states in sizes if states is not None)
         masters = self.itemsize < 4  # in fp32 the weights are their own
@@ -114,12 +121,8 @@ class Workload:
     def _most_held(self, stage: int, chunk_bytes: Sequence[int]) -> int:
         stages = self.layout.pipeline
         microbatches = min(self.training.microbatches, 4 * stages)  # the steady state by then
-        held = most = 0
-        for action in schedule(stages, len(chunk_bytes), microbatches, True)[stage]:
-            if isinstance(action, Pass):
-                held += chunk_bytes[action.chunk] * (-1 if action.backward else 1)
-                most = max(most, held)
-        return most
+        states = in_flight(stage, stages, len(chunk_bytes), microbatches)
+        return max(sum(map(operator.mul, held, chunk_bytes)) for held in states)
 
     def _chunk_bytes(self, chunk: Chunk) -> int:
         stream = self.activation_bytes
@@ -168,7 +171,7 @@ class Workload:
         )
 
     @cached_property
-    def _buckets(self) -> list[BucketSize]:
+    def _buckets(self) -> dict[str, tuple[BucketSize, ...]]:
         pad_to = self.model.make_vocab_size_divisible_by
         return bucket_sizes(self.architecture, self.recipe, self.layout.tensor, pad_to)
 
@@ -195,16 +198,4 @@ def available_bytes(device: torch.device, local_ranks: int) -> int:
     """The most that one rank could have."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if Path(name).exists() and (text := Path(name).read_text().strip()).isdecimal():
-            limits.append(int(text))
-    if Path("/proc/meminfo").exists():
-        kilobytes = dict(
-            line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines()
-        )
-        limits.append(
-            1024 * sum(int(kilobytes.get(key, 0)) for key in ("MemAvailable:", "SwapFree:"))
-        )
-    own = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    return min([min(limits) // local_ranks, *(n for n in own if n != resource.RLIM_INFINITY)])
+    return host_memory(local_ranks)

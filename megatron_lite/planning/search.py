@@ -85,7 +85,9 @@ def table(candidates: Sequence[Candidate]) -> str:
 def timeline(work: Workload) -> str:
     """Each stage's passes in one step. The middle of a long step is cut out."""
     stages, chunks = work.layout.pipeline, len(work.stages[0])
-    ends = pass_times(stages, chunks, work.training.microbatches, True)
+    count = work.training.microbatches  # the rounds in the middle are all alike
+    rounds = max(2, math.ceil(TIMELINE_WIDTH / stages))
+    ends = pass_times(stages, chunks, min(count, rounds * stages + count % stages), True)
     rows = [["."] * max(ends.values()) for _ in range(stages)]
     for (stage, done), end in ends.items():
         mark = "B" * BACKWARD_TIME if done.backward else "F" * FORWARD_TIME

@@ -1,5 +1,7 @@
 """What a layout costs besides the model's own arithmetic: idle time and bytes sent."""
 
+from functools import cache
+
 from megatron_lite.pipeline.schedule import BACKWARD_TIME, FORWARD_TIME, pass_times
 from megatron_lite.planning.memory import Workload
 
@@ -7,11 +9,19 @@ from megatron_lite.planning.memory import Workload
 def bubble(work: Workload) -> float:
     """A stage's idle time over its busy time, if all chunks take equally long."""
     chunks, microbatches = len(work.stages[0]), work.training.microbatches
-    stages, per_microbatch = work.layout.pipeline, chunks * (FORWARD_TIME + BACKWARD_TIME)
+    stages = work.layout.pipeline
+    if chunks == 1 or microbatches % stages == 0:
+        return (stages - 1) / (chunks * microbatches)
     # Each whole round past the second adds busy time alone, so a long step need not be played.
     played = min(microbatches, 2 * stages + microbatches % stages)
-    idle = max(pass_times(stages, chunks, played, True).values()) - played * per_microbatch
-    return idle / (microbatches * per_microbatch)
+    return _idle(stages, chunks, played) / microbatches
+
+
+@cache
+def _idle(stages: int, chunks: int, microbatches: int) -> float:
+    """In units of one microbatch's time on a stage."""
+    end = max(pass_times(stages, chunks, microbatches, True).values())
+    return end / (chunks * (FORWARD_TIME + BACKWARD_TIME)) - microbatches
 
 
 def traffic(work: Workload, stage: int) -> dict[str, float]:

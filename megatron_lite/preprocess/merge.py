@@ -21,9 +21,9 @@ def merge(config: MergeConfig) -> None:
     prefixes, output = _prefixes(config.input), config.output_prefix
     refuse_overwriting((p + suffix for p in prefixes for suffix in SUFFIXES), output, [output])
     _check_tasks(prefixes)
-    parts = [IndexedDataset(prefix, mmap=False) for prefix in prefixes]
+    parts = [IndexedDataset(prefix) for prefix in prefixes]
     for part in parts:
-        part.check_index()
+        part.check_documents()
     record = _common_record(parts)
     lengths = np.concatenate([part.lengths for part in parts])
     starts = np.cumsum([0] + [len(part.lengths) for part in parts])

@@ -5,11 +5,10 @@ import math
 import os
 import socket
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import timedelta
 from functools import partial
 from ipaddress import ip_address
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +22,7 @@ from megatron_lite.launch.rendezvous import PATIENCE
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.messages import UserError
-from megatron_lite.parallel.comm import naming_lost_ranks
+from megatron_lite.parallel.comm import Group, naming_lost_ranks, new_handle
 from megatron_lite.parallel.groups import AXES, Groups, make_groups
 from megatron_lite.runtime.device import choose_device, settle_on
 from megatron_lite.settings import Settings
@@ -69,8 +68,8 @@ def form_groups(config: ParallelConfig, supervisor: Supervisor) -> Groups:
     groups = make_groups(
         layout, device, backend, timeout, sequence_parallel=config.sequence_parallel
     )
-    for handle in _handles(groups):
-        supervisor.cleanup.push(partial(_close, handle))
+    for group in _connected(groups):
+        supervisor.cleanup.push(partial(_close, group))
     return groups
 
 
@@ -81,13 +80,23 @@ def waiting_patiently(settings: Settings, groups: Groups, supervisor: Supervisor
 
     def stretch(factor: int) -> None:
         supervisor.longest_stall = stall * factor
-        for handle in _handles(groups):
-            handle.set_timeout(timeout * factor)
+        for group in _connected(groups):
+            group.handle.set_timeout(timeout * factor)
 
     stretch(PATIENCE)
     yield
     groups.host.share(None)
     stretch(1)
+
+
+def join_writers(settings: Settings, groups: Groups, supervisor: Supervisor) -> Group:
+    """The group of a background save, which must not share one with the training thread."""
+    host, timeout = groups.host, _timeout(settings.parallel, supervisor) * PATIENCE
+    if host.handle is None or not settings.checkpoint.async_save:
+        return host
+    writers = replace(host, handle=new_handle(host.ranks, "gloo", timeout, groups.device))
+    supervisor.cleanup.push(partial(_close, writers))
+    return writers
 
 
 def require_same_data(datasets: Datasets, groups: Groups) -> None:
@@ -112,12 +121,13 @@ def _timeout(config: ParallelConfig, supervisor: Supervisor) -> timedelta:
     return timedelta(minutes=config.distributed_timeout_minutes, seconds=margin)
 
 
-def _handles(groups: Groups) -> list[Any]:
-    handles = [getattr(groups, name).handle for name in (*AXES, "host")]
-    return [handle for handle in handles if handle is not None]
+def _connected(groups: Groups) -> list[Group]:
+    every = (getattr(groups, name) for name in (*AXES, "host"))
+    return [group for group in every if group.handle is not None]
 
 
-def _close(handle: Any, failure: object, *_: object) -> None:
+def _close(group: Group, failure: object, *_: object) -> None:
+    handle = group.handle
     if failure and dist.get_backend(handle) == "gloo":
         # Peers must not wait for a rank that raised. gloo hangs up only when a receive times out.
         with contextlib.suppress(RuntimeError):
@@ -125,6 +135,8 @@ def _close(handle: Any, failure: object, *_: object) -> None:
     elif failure:
         handle.abort()
     dist.destroy_process_group(handle)
+    # Its threads end with the last reference. One that frees a tensor as Python exits aborts it.
+    object.__setattr__(group, "handle", None)
 
 
 def _require_reachable(hosts: list[str]) -> None:

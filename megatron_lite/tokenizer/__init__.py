@@ -46,13 +46,15 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
 
 def restore_tokenizer(settings: dict[str, Any], folder: str | Path) -> Tokenizer:
     """The inverse of `Tokenizer.export`, whose files lie in `folder`."""
-    paths = {name: str(Path(folder, settings[name])) for name in PATH_FIELDS if name in settings}
+    paths = {
+        name: str(Path(folder, str(settings[name]))) for name in PATH_FIELDS if name in settings
+    }
     return build_tokenizer(config_from(settings | paths))
 
 
 def config_from(settings: dict[str, Any]) -> TokenizerConfig:
     known = {item.name for item in flags_of(TokenizerConfig)}
-    if settings.keys() - known or settings.get("tokenizer_type") not in _KINDS:
+    if settings.keys() - known or str(settings.get("tokenizer_type")) not in _KINDS:
         raise UserError(f"the saved tokenizer {settings} is not known here; upgrade megatron_lite")
     values: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()

@@ -1,7 +1,6 @@
 """Byte-pair tokenizers that run on tiktoken: GPT-2's two files, and Megatron's ranked list."""
 
 import base64
-import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -13,6 +12,7 @@ import tiktoken
 
 from megatron_lite.files import decode
 from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 from megatron_lite.tokenizer.sources import download, read_file
@@ -80,12 +80,12 @@ class GPT2BPETokenizer(_OnTiktoken):
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
         try:
-            self._ids: dict[str, int] = json.loads(files["vocab.json"])
+            self._ids: dict[str, int] = parse_json(files["vocab.json"])
             self.tokens = sorted(self._ids, key=self._ids.__getitem__)
             self.eod = self._ids[END_OF_TEXT]
             if sorted(self._ids.values()) != list(range(len(self._ids))):
                 raise ValueError
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        except (ValueError, TypeError, LookupError, AttributeError):
             raise UserError(
                 f"--vocab-file {config.vocab_file} is not a JSON object of tokens, numbered from 0,"
                 f" with {END_OF_TEXT} among them; give GPT-2's vocab.json, or another "
@@ -180,14 +180,14 @@ class TikTokenizer(_OnTiktoken):
 
     def _ranked_tokens(self) -> list[bytes]:
         try:
-            content = json.loads(self.files["tiktoken.json"])
+            content = parse_json(self.files["tiktoken.json"])
             entries = content["vocab"] if isinstance(content, dict) else content
             by_rank = {entry["rank"]: base64.b64decode(entry["token_bytes"]) for entry in entries}
             tokens = [by_rank[rank] for rank in range(len(entries))]
             every_byte = [bytes([byte]) for byte in range(256)]
             if sorted(tokens[:256]) != every_byte or len(set(tokens)) != len(tokens):
                 raise ValueError
-        except (ValueError, TypeError, LookupError, RecursionError):
+        except (ValueError, TypeError, LookupError):
             raise UserError(
                 f"--tokenizer-model {self.config.tokenizer_model} is not a JSON list of distinct "
                 '{"rank", "token_bytes"} that starts with the 256 bytes; give such a file, '

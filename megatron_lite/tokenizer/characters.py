@@ -6,6 +6,7 @@ That pickle is read as plain data, with nothing imported or called. Checkpoints 
 import io
 import json
 import pickle
+import pickletools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -13,13 +14,14 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.limits import SETTINGS_BYTES, parse_json
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 from megatron_lite.tokenizer.sources import read_file
 
 META, EXPORTED, VERSION = "meta.pkl", "characters.json", 1
 MOST_TOKENS = 2**16
-_MOST_BYTES, _CHARACTERS_NAMED = 2**24, 10
+_CHARACTERS_NAMED = 10
 
 
 class CharacterTokenizer(Tokenizer):
@@ -30,7 +32,7 @@ class CharacterTokenizer(Tokenizer):
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
         try:
-            content = json.loads(files[EXPORTED])
+            content = parse_json(files[EXPORTED])
             if content["version"] != VERSION:
                 raise ValueError
             self.characters: list[str] = content["characters"]
@@ -78,12 +80,26 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it would run {f'{module}.{name}'[:80]!r}")
 
 
+def _require_modest(content: bytes) -> None:
+    """A few bytes of pickle can ask for gigabytes of memo, or a key that takes years to hash."""
+    memo: dict[int, bool] = {}  # whether each entry is a tuple
+    tuples, is_tuple = 0, False
+    for opcode, argument, _ in pickletools.genops(content):
+        name, number = opcode.name, argument if isinstance(argument, int) else len(memo)
+        if name.endswith(("PUT", "MEMOIZE")):
+            memo[number] = is_tuple
+        is_tuple = name.startswith(("TUPLE", "FROZENSET")) or (is_tuple and name.endswith("PUT"))
+        tuples += is_tuple
+        is_shared = name == "DUP" or (name.endswith("GET") and memo.get(number))
+        if is_shared or tuples > MOST_TOKENS or (name.endswith("PUT") and number > len(content)):
+            raise ValueError("it is nested or repeated beyond reason")
+
+
 def read_meta(path: Path) -> tuple[int, list[str] | None]:
     """The size of the vocabulary, and its tokens if each is one character."""
-    if path.stat().st_size > _MOST_BYTES:
-        raise UserError(f"{path} is over {_MOST_BYTES:,} bytes, too large for a vocabulary")
-    content = read_file(path, "--data-dir")
+    content = read_file(path, "--data-dir", SETTINGS_BYTES)
     try:
+        _require_modest(content)
         meta = _PlainData(io.BytesIO(content)).load()
         size = meta["vocab_size"] if "vocab_size" in meta else len(meta["itos"])
         if not isinstance(size, int) or not 1 < size <= MOST_TOKENS:

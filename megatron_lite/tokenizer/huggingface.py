@@ -1,6 +1,5 @@
 """A Hugging Face tokenizer, from its tokenizer.json: no code runs, and torch is not imported."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from megatron_lite.files import decode
 from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.sources import download, import_extra, read_file
@@ -70,7 +70,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def _special(self, role: str) -> int | None:
         token: Any = None
         for name in _SETTINGS_FILES:
-            token = token or json.loads(self.files.get(name, b"{}")).get(f"{role}_token")
+            token = token or parse_json(self.files.get(name, b"{}")).get(f"{role}_token")
         if not token:
             return None
         return self._model.token_to_id(token["content"] if isinstance(token, dict) else token)

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.limits import parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer, config_from
 from megatron_lite.tokenizer.base import PATH_FIELDS
@@ -57,7 +58,7 @@ def read_record(prefix: str | Path) -> TokenizerRecord | None:
     if not path.is_file():
         return None
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(read_at_most(path))
         if content["version"] != VERSION:
             raise UserError(f"{path} has version {content['version']}; upgrade megatron_lite")
         if content["dataset"] != _signature(prefix):
@@ -69,7 +70,7 @@ def read_record(prefix: str | Path) -> TokenizerRecord | None:
             int(content["eod"]),
             dict(content["settings"]),
         )
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError, OverflowError):
         raise UserError(f"{path} is damaged; delete it to use the dataset unchecked") from None
 
 

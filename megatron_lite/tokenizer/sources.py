@@ -1,10 +1,12 @@
 """Where tokenizers, hub files and optional libraries come from, with a message when they do not."""
 
 import importlib
+import os
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from megatron_lite.limits import TABLE_BYTES, read_at_most
 from megatron_lite.messages import UserError, first_line
 
 LFS_POINTER = b"version https://git-lfs"
@@ -24,9 +26,9 @@ def refuse_lfs_pointer(start: bytes, name: object) -> None:
         raise UserError(f"{name} is a Git LFS pointer, and not the file; run: git lfs pull")
 
 
-def read_file(path: str | Path | None, flag: str) -> bytes:
+def read_file(path: str | Path | None, flag: str, most: int = TABLE_BYTES) -> bytes:
     try:
-        content = Path(path or "").expanduser().read_bytes()
+        content = read_at_most(Path(os.path.expanduser(path or "")), most)
     except OSError as error:
         raise UserError(f"{flag} {path}: {error.strerror}; give the tokenizer's file") from None
     refuse_lfs_pointer(content, f"{flag} {path}")

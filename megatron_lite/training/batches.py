@@ -18,12 +18,17 @@ from megatron_lite.tokenizer import Tokenizer
 
 class Batches:
     def __init__(
-        self, samples: Samples, config: TrainingConfig, tokenizer: Tokenizer, groups: Groups
+        self,
+        samples: Samples,
+        config: TrainingConfig,
+        tokenizer: Tokenizer,
+        groups: Groups,
+        reader: ThreadPoolExecutor | None = None,
     ) -> None:
         self._samples, self._config, self._groups = samples, config, groups
         self._eod, self._pad = tokenizer.eod, tokenizer.pad
         self.waiting = Stopwatch()  # for data
-        self._reader = ThreadPoolExecutor(1, "batches")
+        self._reader = reader or ThreadPoolExecutor(1, "batches")
         self._ahead: dict[tuple[int, int], Future[dict[str, Tensor]]] = {}
 
     def for_training(self, first: int, size: int, loss_scale: float) -> list[Microbatch]:
@@ -43,6 +48,10 @@ class Batches:
         del batch["sample_keys"]
         count = batch["token_weights"].count_nonzero()
         return self._microbatches(batch, first), count
+
+    def next_one_fails(self) -> bool:
+        """As far as is known yet."""
+        return any(each.done() and each.exception() for each in self._ahead.values())
 
     def blank(self) -> Microbatch:
         """One that looks like those of training to the compiler, and reads no data."""

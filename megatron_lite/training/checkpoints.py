@@ -1,17 +1,22 @@
 """A run's checkpoints: whether the one it starts from fits, what it loads, and what it saves."""
 
+import os
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import Any
 
 from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.checkpoint.load import SavedState, newest_whole
+from megatron_lite.checkpoint.home import Home
+from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
 from megatron_lite.checkpoint.save import Saver
-from megatron_lite.checkpoint.start import choose_start, origin_of
+from megatron_lite.checkpoint.start import Start, choose_start, newest_whole, origin_of
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.flags.flag import spell
 from megatron_lite.flags.model import Architecture
 from megatron_lite.flags.optimizer import AdamConfig
+from megatron_lite.flags.run import parse_transitions
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
@@ -19,49 +24,95 @@ from megatron_lite.parallel.comm import Group
 from megatron_lite.settings import Settings
 from megatron_lite.state.bucket import WEIGHT
 from megatron_lite.training.build import load_weights
+from megatron_lite.training.health import Health
 from megatron_lite.training.progress import Progress
 
 
 class Checkpoints:
-    def __init__(self, settings: Settings, host: Group, cleanup: ExitStack) -> None:
-        """Takes hold of `--save`, and finds and checks the checkpoint to start from, if any."""
+    """A context in which `--save` is this job's. A save that has begun outlasts any failure."""
+
+    def __init__(self, settings: Settings, host: Group, writers: Group, cleanup: ExitStack) -> None:
         config, training = settings.checkpoint, settings.training
         self._settings, self._config, self._host = settings, config, host
-        self._home = RunFolder(config.save) if config.save and not training.skip_train else None
-        if self._home and host.index == 0:
-            cleanup.enter_context(self._home.locked())
+        self._folder = RunFolder(config.save) if config.save and not training.skip_train else None
+        self._home = Home(self._folder, cleanup) if self._folder and host.index == 0 else None
+        self._saver: Saver | None = None
+        self._writers, self._health = writers, Health()
+        self._next: int | None = None  # the iteration at which this process is to start again
+        self._first_start: Start | None = None  # where its command began, at iteration `_began`
+        self._unpruned: int | None = None  # the newest checkpoint, until its trial is over
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if self._saver and not isinstance(error, KeyboardInterrupt):
+            self._saver.wait()
+
+    def begin(self) -> Progress:
+        """Find and check the checkpoint to start from, if any."""
+        settings, config, host = self._settings, self._config, self._host
         # One rank decides, so that all agree whatever their caches hold.
-        from_hub = bool(settings.hub_model)
-        start = host.share(None if host.index else choose_start(config, training, from_hub))[0]
-        self._source: Checkpoint | None = None
-        self.resumed: Checkpoint | None = None  # the source, unless only its weights are taken
-        self._last_saved: int | None = None  # in `--save`
+        start = host.share(None if host.index else self._choose_start())[0]
+        self._source = source = newest_whole(start, host) if start else None
+        self.resumed = None if start and start.weights_only else source
+        self._last_saved = source.iteration if source and start.folder == self._folder else None
         self._afresh = config.no_load_optim  # of the optimizer and the schedule
-        if start:
-            self._source = source = newest_whole(start.folder, start.candidates, host)
-            self.resumed = None if start.weights_only else source
-            self._last_saved = source.iteration if start.folder == self._home else None
+        self._run = host.share(os.urandom(8).hex())[0]
+        if source:
             manifest = source.manifest
-            if (
-                start.is_repeat
-                and manifest.flags.get("no_load_optim")
-                and manifest.has_optimizer_states
-            ):
-                self._afresh = False  # the flag acted when this command began
+            self._run = self._run if self._last_saved is None else manifest.run
+            if start.is_repeat and manifest.flags.get("no_load_optim"):
+                self._afresh &= not manifest.has_optimizer_states  # it acted when the command began
             _require_same_model(settings, source)
             source.require_recipe(settings.recipe.record, resumes=bool(self.resumed))
-        self._loads_moments = not self._afresh and not training.skip_train
+        self._loads_moments = not self._afresh and not settings.training.skip_train
         if self.resumed and self._loads_moments and not self.resumed.manifest.has_optimizer_states:
             raise UserError(
                 f"{self.resumed.folder} was saved with --no-save-optim; give --no-load-optim to go "
                 "on with the optimizer and the schedule afresh"
             )
-        self._saver = Saver(self._home, config, host) if self._home else None
-
-    def progress(self) -> Progress:
+        if self._folder and not self._saver:
+            self._saver = Saver(self._folder.path, self._home, self._writers, config.async_save)
+        progress = Progress.new(settings)
         if self.resumed:
-            return Progress.resumed(self._settings, self.resumed.manifest, self._afresh)
-        return Progress.new(self._settings)
+            progress = Progress.resumed(settings, self.resumed.manifest, self._afresh)
+        if self.is_first_start:
+            self._began, self._first_source = progress.iteration, source  # which keeps its hold
+            if source:
+                self._first_start = replace(start, candidates=[source.iteration], is_pinned=True)
+        else:
+            progress.health.rollbacks = self._health.rollbacks
+        self._health, self._unpruned = progress.health, None
+        return progress
+
+    @property
+    def is_first_start(self) -> bool:
+        return self._next is None
+
+    def start_again(self, iteration: int) -> None:
+        """The next `begin` goes on from there."""
+        self.finish()
+        self._next = iteration
+
+    def starting_points(self) -> list[int]:
+        """The iterations whose weights are good, and from which the run went as it would now."""
+        self.finish()
+        size, points = self._settings.training.global_batch_size, []
+        if self._folder and self._home:
+            good = (n for n in self._folder.iterations() if n <= (self._health.good or 0))
+            for saved in self._folder.readable(good):
+                is_alike = saved.manifest.flags.get("global_batch_size", size) == size
+                points += [saved.iteration] * (is_alike or saved.iteration == self._began)
+        is_elsewhere = not self._first_start or self._first_start.folder != self._folder
+        return self._host.share(points)[0] or [self._began] * is_elsewhere
+
+    def describe_safe(self) -> str:
+        if not self._saver:
+            return "nothing is saved without --save"
+        if (iteration := self._saver.published) is None:
+            return f"{self._config.save} holds no checkpoint yet"
+        return f"iteration {iteration} is safe in {self._config.save}"
 
     def describe_start(self) -> str:
         if self.resumed:
@@ -85,17 +136,26 @@ class Checkpoints:
                     saved.fill(piece)
             optimizer.steps.fill_(self.resumed.manifest.progress["optimizer_steps"])
         store.publish_weights()
+        may_return = settings.guards.rollback_on_spike and self._last_saved is None
+        if origin and origin.hold and not may_return:
+            origin.hold.release()
         self._host.share(None)  # every check has passed on every rank, so the folder may change
-        if self._home and self._last_saved is not None and self._host.index == 0:
+        if self._home and self._last_saved is not None:
             self._home.rewind(self._last_saved)
+        elif self._home and not self.is_first_start:
+            self._home.clear()
+        if self._saver:
+            self._saver.published = self._last_saved
 
     def is_due(self, iteration: int) -> bool:
         interval = self._config.save_interval
-        return bool(self._saver and interval and iteration % interval == 0)
+        is_due = bool(interval and iteration % interval == 0)
+        return bool(self._saver) and (is_due or _is_kept(iteration, self._settings.given))
 
     def save(self, optimizer: Optimizer, progress: Progress, datasets: Datasets) -> None:
         if not self._saver or progress.iteration == self._last_saved:
             return
+        self.poll()
         optimizer.store.finish_weights()
         settings, is_whole = self._settings, not self._config.no_save_optim
         tokenizer, tokenizer_files = settings.tokenizer.export()
@@ -110,19 +170,70 @@ class Checkpoints:
             origin=origin_of(self._config),
             recipe=settings.recipe.record,
             has_optimizer_states=is_whole,
+            run=self._run,
+            health=asdict(self._health),
         )
+        self._phases = [phase["iteration"] for phase in manifest.data.get("train", [])]
         states = [WEIGHT, *optimizer.states * is_whole]
         pieces = {state: list(optimizer.store.pieces(state, once=True)) for state in states}
         self._saver.save(manifest, pieces, optimizer.rules, tokenizer_files)
-        self._last_saved = progress.iteration
+        self._last_saved = self._unpruned = self._health.on_trial = progress.iteration
+
+    def has_saved(self, iteration: int) -> bool:
+        return self._last_saved == iteration
 
     def poll(self) -> None:
-        if self._saver:
-            self._saver.poll()
+        """Once the newest checkpoint's trial is over, delete those that it makes needless."""
+        if not self._saver:
+            return
+        self._saver.poll()
+        if not self._awaits_pruning or self._health.on_trial is not None:
+            return
+        (newest, self._unpruned), good = (self._unpruned or 0, None), self._health.good
+        if good != newest:
+            log.warning(
+                "the loss is far above this run's best, so no checkpoint %sis deleted",
+                f"up to iteration {good} " * (good is not None),
+            )
+        given, phases = self._settings.given, self._phases
 
-    def finish(self) -> None:
-        if self._saver:
-            self._saver.close()
+        def is_spared(iteration: int, flags: Mapping[str, Any]) -> bool:
+            is_better = good != newest and (good is None or iteration <= good)
+            is_kept = _is_kept(iteration, given) or _is_kept(iteration, flags)
+            return is_better or is_kept or iteration in phases
+
+        self._saver.prune(newest, self._run, self._config.keep_last_checkpoints or 1, is_spared)
+
+    def finish(self, loss_now: Callable[[], float] | None = None) -> None:
+        """With no step to follow, `loss_now` has to try the newest checkpoint."""
+        if not self._saver:
+            return
+        self._saver.finish()
+        is_untried = self._health.on_trial is not None and self._health.last_batch is not None
+        if loss_now and self._awaits_pruning and is_untried:
+            self._health.judge(loss_now())
+        self.poll()
+        self._saver.wait()
+
+    @property
+    def _awaits_pruning(self) -> bool:
+        prunes = self._config.keep_last_checkpoints or self._config.save_retain_interval
+        return bool(prunes) and self._unpruned is not None
+
+    def _choose_start(self) -> Start | None:
+        settings = self._settings
+        if self._next is None:
+            return choose_start(self._config, settings.training, bool(settings.hub_model))
+        if self._folder and (earlier := [n for n in self._folder.iterations() if n <= self._next]):
+            return Start(self._folder, earlier, is_repeat=True, is_pinned=True)
+        return self._first_start
+
+
+def _is_kept(iteration: int, flags: Mapping[str, Any]) -> bool:
+    """A milestone, or a transition."""
+    milestone = flags.get("save_retain_interval")
+    transitions = parse_transitions(flags.get("phase_transition_iterations", ()))
+    return bool(milestone and iteration % milestone == 0) or iteration in transitions
 
 
 def _require_same_training(settings: Settings, optimizer: Optimizer, saved: Checkpoint) -> None:

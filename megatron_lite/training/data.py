@@ -12,11 +12,13 @@ from megatron_lite.settings import Settings
 from megatron_lite.training.progress import Progress
 
 
-def open_data(settings: Settings, progress: Progress, resumed: Checkpoint | None) -> Datasets:
+def open_data(
+    settings: Settings, progress: Progress, resumed: Checkpoint | None, is_restart: bool = False
+) -> Datasets:
     config, now = settings.training, progress.iteration
     resumed = None if config.skip_train else resumed
     last, consumed = config.end(now, progress.consumed_samples)
-    transition = next((step for step in config.transitions if now < step < last), None)
+    transition = config.next_transition(now, last)
     stretches = config.stretches(now, progress.consumed_samples, transition)
     evaluation, interval = config.eval_iters * config.global_batch_size, config.eval_interval
     evaluations_left = last // interval - now // interval + 1
@@ -49,7 +51,15 @@ def open_data(settings: Settings, progress: Progress, resumed: Checkpoint | None
             settings.data, tokenizer, seq_length=config.seq_length, seed=config.seed,
             samples=samples, saved=saved, iteration=now,
             at_transition=bool(resumed) and now in config.transitions,
+            phase=sum(step <= now for step in config.transitions),
         )  # fmt: skip
+        is_unplanned = now in config.transitions and not settings.data.phase_data_path
+        if is_unplanned and is_restart and datasets.train and datasets.train.plan.iteration < now:
+            raise UserError(
+                f"the launcher restarted this job at the transition at iteration {now}, with the "
+                "old blend; start it yourself, with the next phase's data or the same, or give "
+                "--phase-data-path"
+            )
     # Which samples each step took, and will take, for tools/inspect_dataset.py.
     past = [each for each in datasets.saved.get("stretches", []) if each[0] < now]
     return replace(datasets, saved={**datasets.saved, "stretches": past + stretches})

@@ -1,5 +1,9 @@
 """Validation and test loss: the mean over the tokens of `--eval-iters` batches, or of all."""
 
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+
 import torch
 
 from megatron_lite.data.datasets import Datasets
@@ -13,43 +17,76 @@ from megatron_lite.training.report import Reporter
 
 class Evaluator:
     def __init__(
-        self, settings: Settings, model: GPTModel, datasets: Datasets, reporter: Reporter
+        self,
+        settings: Settings,
+        model: GPTModel,
+        datasets: Datasets,
+        reporter: Reporter,
+        stop_signal: Callable[[], str | None],
     ) -> None:
         self._config, self._model, self._reporter = settings.training, model, reporter
+        self._stop_signal, reader = stop_signal, ThreadPoolExecutor(1, "evaluation")
         self._count = self._config.eval_iters * self._config.global_batch_size
         self._whole = {name: len(each) for name, each in datasets.splits.items() if each.once}
         self._batches = {
-            name: Batches(samples, settings.training, settings.tokenizer, model.groups)
+            name: Batches(samples, settings.training, settings.tokenizer, model.groups, reader)
             for name, samples in datasets.splits.items()
             if name != "train"
         }
+        self._validation_sets = [name for name in self._batches if name != "test"]
 
-    def is_due(self, iteration: int) -> bool:
-        return iteration % self._config.eval_interval == 0
+    def reserve(self, progress: Progress) -> int | None:
+        """The first sample of the validation that is due, if any. The save comes before it."""
+        if progress.iteration % self._config.eval_interval or not self._validation_sets:
+            return None
+        first = progress.consumed_valid_samples
+        progress.consumed_valid_samples += 0 if self._whole else self._count
+        return first
 
-    def validate(self, progress: Progress, *, is_final: bool = False) -> None:
-        """Each validation takes the next samples of each of its sets, unless it takes them all."""
-        names = [name for name in self._batches if name != "test"]
-        for name in names:
-            loss = self._mean_loss(name, progress.consumed_valid_samples)
-            self._reporter.evaluation(progress, name, loss, is_final)
-        if names and not self._whole:
-            progress.consumed_valid_samples += self._count
+    def validate(self, progress: Progress, first: int, *, is_final: bool = False) -> str | None:
+        """Returns the reason to stop, if a signal cut it short."""
+        stops = (self._evaluate(progress, name, first, is_final) for name in self._validation_sets)
+        return next(filter(None, stops), None)
 
-    def conclude(self, progress: Progress) -> None:
-        self.validate(progress, is_final=True)
-        if "test" in self._batches:
-            self._reporter.evaluation(progress, "test", self._mean_loss("test", 0), is_final=True)
+    def conclude(self, progress: Progress) -> str | None:
+        stop = self.validate(progress, progress.consumed_valid_samples, is_final=True)
+        if stop or "test" not in self._batches:
+            return stop
+        return self._evaluate(progress, "test", 0, True)
 
-    def _mean_loss(self, name: str, first: int) -> float:
+    def _evaluate(self, progress: Progress, name: str, first: int, is_final: bool) -> str | None:
+        stop: str | None = None
+
+        def goes_on(_: int) -> bool:
+            nonlocal stop
+            return not (stop := self._stop_signal())
+
         self._reporter.flush()
-        groups, size = self._model.groups, self._config.global_batch_size
+        size = self._config.global_batch_size
         first, end = (0, self._whole[name]) if name in self._whole else (first, first + self._count)
-        totals = torch.zeros(2, dtype=torch.float64, device=groups.device)
-        for start in range(first, end, size):
-            microbatches, count = self._batches[name].for_evaluation(start, size)
-            totals += torch.stack([forward_only(self._model, microbatches), count])
-        groups.world.all_reduce(totals).wait()
-        loss, tokens = totals.tolist()
-        tokens /= groups.world.size // groups.data_size  # each of those ranks counted them
-        return loss / max(tokens, 1)
+        starts = takewhile(goes_on, range(first, end, size))
+        loss = mean_loss(self._model, self._batches[name], starts, size)
+        if not stop:
+            self._reporter.evaluation(progress, name, loss, is_final)
+        return stop
+
+
+def mean_loss(model: GPTModel, batches: Batches, starts: Iterable[int], size: int) -> float:
+    groups = model.groups
+    totals = torch.zeros(2, dtype=torch.float64, device=groups.device)
+    for start in starts:
+        microbatches, count = batches.for_evaluation(start, size)
+        totals += torch.stack([forward_only(model, microbatches), count])
+    groups.world.all_reduce(totals).wait()
+    loss, tokens = totals.tolist()
+    tokens /= groups.world.size // groups.data_size  # each of those ranks counted them
+    return loss / max(tokens, 1)
+
+
+def loss_on_last_batch(
+    model: GPTModel, batches: Batches | None, settings: Settings, at: Progress
+) -> float:
+    """How today's weights do on a batch that was ordinary."""
+    first = at.health.last_batch
+    assert batches and first is not None
+    return mean_loss(model, batches, [first], settings.training.batch_size_at(first))

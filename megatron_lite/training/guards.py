@@ -4,7 +4,7 @@ import contextlib
 import math
 import socket
 import statistics
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -16,17 +16,20 @@ from megatron_lite.settings import Settings
 from megatron_lite.state.parameters import checksum
 from megatron_lite.state.store import BACKWARD_MOMENT, ParameterStore
 from megatron_lite.training.batches import Batches
+from megatron_lite.training.health import FEWEST_RECENT_STEPS, Health, highest_ordinary
 
-SPIKY_LOSS, LARGE_GRADIENT = 1.25, 10.0  # times the median of the recent steps
-RECENT_STEPS, FEWEST_RECENT_STEPS = 20, 5
+
+def name_of_rank(host: comm.Group) -> str:
+    return f"rank {host.index} on {socket.gethostname()}"
 
 
 class Guards:
-    def __init__(self, settings: Settings, store: ParameterStore, batches: Batches | None) -> None:
+    def __init__(
+        self, settings: Settings, store: ParameterStore, batches: Batches | None, health: Health
+    ) -> None:
         self._settings, self._config, self._store = settings, settings.guards, store
-        self._host = store.groups.host
-        self._name = f"rank {self._host.index} on {socket.gethostname()}"
-        self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_STEPS))
+        self._host, self._health = store.groups.host, health
+        self._name = name_of_rank(self._host)
         self._first_faults: dict[int, Tensor] = {}
         timed = store.groups.device if self._config.log_straggler else None
         self._stepping, comm.waiting = Stopwatch(timed), Stopwatch(timed)
@@ -51,11 +54,16 @@ class Guards:
     def check(self, iteration: int, loss: float, grad_norm: float) -> None:
         """Once a step's figures have reached the host. They are the same on every rank."""
         precision, first_fault = self._settings.precision, self._first_faults.pop(iteration)
-        if math.isfinite(loss + grad_norm):
-            if self._config.check_for_spiky_loss:
-                self._compare_to_recent("loss", loss, SPIKY_LOSS, iteration)
-            if self._config.check_for_large_grads:
-                self._compare_to_recent("gradient's norm", grad_norm, LARGE_GRADIENT, iteration)
+        health, config, is_finite = self._health, self._config, math.isfinite(loss + grad_norm)
+        if is_finite and len(health.losses) >= FEWEST_RECENT_STEPS:
+            if config.check_for_spiky_loss and loss > highest_ordinary(health.recent):
+                _report_spike(iteration, "loss", loss, health.recent)
+            if config.check_for_large_grads and health.is_large(grad_norm):
+                _report_spike(
+                    iteration, "gradient's norm", grad_norm, statistics.median(health.norms)
+                )
+        health.note(loss, grad_norm)
+        if is_finite:
             return
         is_overflow = precision.dynamic or (precision.fp16 and math.isfinite(loss))
         if precision.check_for_nan and not is_overflow:
@@ -79,17 +87,6 @@ class Guards:
             return f"on {listed(names)}"
         direction = "backward" if first > BACKWARD_MOMENT / 2 else "forward"
         return f"in the {direction} pass of {listed(names)}"
-
-    def _compare_to_recent(self, name: str, value: float, factor: float, iteration: int) -> None:
-        recent = self._recent[name]
-        if len(recent) >= FEWEST_RECENT_STEPS and value > factor * statistics.median(recent):
-            log.warning(
-                "a spike at iteration %d: the %s is %.4g, against a recent %.4g. "
-                "tools/inspect_dataset.py --load DIR --iteration %d shows its batch, and "
-                "--iterations-to-skip %d passes over it",
-                iteration, name, value, statistics.median(recent), iteration, iteration - 1,
-            )  # fmt: skip
-        recent.append(value)
 
     def _compare_replicas(self, iteration: int) -> None:
         self._store.finish_weights()
@@ -122,3 +119,12 @@ class Guards:
         ]
         median = statistics.median_low(report[0] for report in reports)
         log.info(" slowest | %s | median compute %.1f ms |", " | ".join(slowest), median)
+
+
+def _report_spike(iteration: int, name: str, value: float, recent: float) -> None:
+    log.warning(
+        "a spike at iteration %d: the %s is %.4g, against a recent %.4g. "
+        "tools/inspect_dataset.py --load DIR --iteration %d shows its batch, and "
+        "--iterations-to-skip %d passes over it",
+        iteration, name, value, recent, iteration, iteration - 1,
+    )  # fmt: skip

@@ -1,15 +1,31 @@
 """Refusing a run that cannot fit in memory, and saying what would help one that ran out."""
 
 import contextlib
+import re
+import traceback
 from collections.abc import Iterator
 
 import torch
 
 from megatron_lite.launch.job import Job
+from megatron_lite.limits import lack_of_memory
 from megatron_lite.messages import UserError, size
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.memory import Workload, available_bytes
 from megatron_lite.settings import Settings
+
+# What did not fit, by the first of these functions that the failure lies below.
+WORK = {
+    "open_data": "the datasets' indexes",
+    "build_model": "the weights, gradients and optimizer's states",
+    "load": "the starting weights",
+    "save": "a checkpoint",
+    "for_training": "a batch of tokens",
+    "mean_loss": "an evaluation's activations",
+    "output_loss": "the logits",
+    "forward_backward": "a step's activations",
+    "step": "the optimizer's update",
+}
 
 
 def workload_of(settings: Settings, device: torch.device) -> Workload:
@@ -23,12 +39,16 @@ def workload_of(settings: Settings, device: torch.device) -> Workload:
 def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, MemoryError) as error:
-        is_lack = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not is_lack and "can't allocate memory" not in str(error):
+    except Exception as error:
+        if not lack_of_memory(error):
             raise
+        frames = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+        work = next((work for name, work in WORK.items() if name in frames), "the run's start")
+        asked = re.search(r"allocate ([\d.]+ \w+)", str(error))
+        more = f", asking for {asked[1]} more" if asked else ""
         advice = _advice(settings, groups.device, groups.pipeline.index)
-        raise UserError(f"rank {groups.host.index} ran out of memory. {advice}") from error
+        message = f"rank {groups.host.index} ran out of memory for {work}{more}. {advice}"
+        raise UserError(message) from error
 
 
 def require_memory(settings: Settings, groups: Groups, job: Job) -> None:

@@ -16,7 +16,8 @@ def preview(settings: Settings) -> None:
 
 def _build_indexes(settings: Settings) -> list[str]:
     """Those of the next start. Of a checkpoint, only the manifest is read."""
-    start, resumed = find_start(settings.checkpoint, settings.training), None
+    training, resumed = settings.training, None
+    start = find_start(settings.checkpoint, not training.skip_train, training.iterations_to_skip)
     if start and not start.weights_only:
         resumed = next(start.folder.readable(start.candidates), None)
     if resumed:

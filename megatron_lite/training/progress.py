@@ -1,6 +1,7 @@
 """Everything about a run that changes from step to step, apart from its tensors."""
 
-from dataclasses import asdict, dataclass, fields
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from megatron_lite.checkpoint.manifest import Manifest
@@ -9,6 +10,7 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.optim.loss_scaler import LossScale
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.settings import Settings
+from megatron_lite.training.health import Health
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Progress:
     consumed_samples: int = 0
     consumed_valid_samples: int = 0
     schedule_samples: int = 0  # an overflow does not advance the schedule
+    health: Health = field(default_factory=Health)
 
     @classmethod
     def new(cls, settings: Settings) -> "Progress":
@@ -35,6 +38,9 @@ class Progress:
         if settings.training.skip_train:
             return progress
         progress.consumed_valid_samples = saved["consumed_valid_samples"]
+        progress.health = Health(**deepcopy(manifest.health) | {"on_trial": progress.iteration})
+        if progress.iteration in settings.training.transitions or not progress.health.losses:
+            progress.health.forget(settings.architecture.vocabulary)
         if late := manifest.trained_on(settings.training.iterations_to_skip):
             log.warning("--iterations-to-skip %d has no effect unless you roll back to it", late[0])
         if afresh:
@@ -58,6 +64,7 @@ class Progress:
 
     def advance(self, samples: int, overflowed: bool, precision: PrecisionConfig) -> None:
         self.iteration += 1
+        self.health.last_batch = self.consumed_samples
         self.consumed_samples += samples
         self.schedule_samples += 0 if overflowed else samples
         self.loss_scale = self.loss_scale.after_step(overflowed, precision)
@@ -69,7 +76,7 @@ class Progress:
 
     def state(self, precision: PrecisionConfig) -> dict[str, Any]:
         state = asdict(self)
-        del state["schedule"]  # it has its own place in the manifest
+        del state["schedule"], state["health"]  # they have their own places in the manifest
         return state if precision.dynamic else state | {"loss_scale": None}
 
 

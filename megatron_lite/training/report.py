@@ -21,7 +21,7 @@ from torch import Tensor
 from megatron_lite.messages import log
 from megatron_lite.model.context import Metric
 from megatron_lite.monitor.bar import ProgressBar
-from megatron_lite.monitor.weights_and_biases import start_wandb
+from megatron_lite.monitor.charts import Charts
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.planning.compute import flops_per_token, peak_flops
 from megatron_lite.settings import Settings
@@ -37,8 +37,10 @@ class _Step:
     batch_size: int
     rate: float
     loss_scale: float
-    figures: Tensor  # this rank's term of the loss, the gradient's norm, the weights' norm
-    metrics: list[Metric]
+
+    @classmethod
+    def of(cls, at: Progress, size: int) -> "_Step":
+        return cls(at.iteration, at.consumed_samples, size, at.rates[0], at.loss_scale.value)
 
 
 @dataclass
@@ -66,26 +68,14 @@ class Reporter:
         self._guards, self.result = guards, Result(progress.iteration)
         self._first = progress.iteration + 1
         self._last = settings.training.end(progress.iteration, progress.consumed_samples)[0]
-        self._pending: list[_Step] = []
-        self._interval, self._events, self._bar = _Interval(), None, None
-        speaks = self._groups.host.index == 0
-        self._wandb = start_wandb(settings) if speaks and settings.log.wandb_project else None
-        if self._wandb:
-            cleanup.callback(self._wandb.close)
+        # Each with this rank's term of the loss, the gradient's norm and the weights' norm.
+        self._pending: list[tuple[_Step, Tensor, list[Metric]]] = []
+        self._interval, self._bar, speaks = _Interval(), None, self._groups.host.index == 0
+        self.charts = Charts(settings, progress.iteration, speaks)
+        cleanup.callback(self.charts.close)
         if speaks and sys.stdout.isatty():
             self._bar = ProgressBar(self._last)
             cleanup.callback(self._bar.close)
-        if speaks and settings.log.tensorboard_dir:
-            from megatron_lite.monitor.events import EventWriter  # slow to import
-
-            is_training = not settings.training.skip_train
-            self._events = EventWriter(
-                settings.log.tensorboard_dir,
-                progress.iteration,
-                is_training,
-                settings.checkpoint.save,
-            )
-            cleanup.callback(self._events.close)
         self._flops_per_token = 0
         if settings.log.log_throughput:  # which may time the device, so not during a step
             self._flops_per_token = flops_per_token(
@@ -95,48 +85,40 @@ class Reporter:
         self._clock = time.perf_counter()
 
     def step(
-        self,
-        progress: Progress,
-        batch_size: int,
-        loss: Tensor,
-        grad_norm: Tensor,
-        metrics: list[Metric],
+        self, progress: Progress, size: int, loss: Tensor, grad_norm: Tensor, metrics: list[Metric]
     ) -> None:
-        config, iteration = self._settings.log, progress.iteration
-        is_logged = iteration % config.log_interval == 0 or iteration == self._first
-        weighs = config.log_params_norm and (
-            is_logged or config.tensorboard_dir or config.wandb_project
-        )
+        config, is_logged = self._settings.log, self._is_logged(progress.iteration)
+        is_drawn = is_logged or config.tensorboard_dir or config.wandb_project
+        weighs = config.log_params_norm and is_drawn
         weight_norm = self._optimizer.weight_norm() if weighs else torch.zeros_like(loss)
-        figures, scale = torch.stack([loss, grad_norm, weight_norm]), progress.loss_scale.value
-        self._pending.append(
-            _Step(
-                iteration,
-                progress.consumed_samples,
-                batch_size,
-                progress.rates[0],
-                scale,
-                figures,
-                metrics,
-            )
-        )
-        if is_logged or loss.is_cpu:
+        figures = torch.stack([loss, grad_norm, weight_norm])
+        self._pending.append((_Step.of(progress, size), figures, metrics))
+        if is_logged or loss.is_cpu or self._settings.guards.look_before_update:
             self.flush()
         if self._bar:
             tokens = progress.consumed_samples * self._settings.training.seq_length
-            self._bar.update(iteration, tokens, self.result.loss)
+            self._bar.update(progress.iteration, tokens, self.result.loss)
+
+    def skip(self, progress: Progress, size: int) -> None:
+        """For a batch that was passed over."""
+        self.flush()
+        interval, now = self._interval, time.perf_counter()
+        interval.steps, interval.skipped = interval.steps + 1, interval.skipped + 1
+        interval.seconds, self._clock = interval.seconds + now - self._clock, now
+        weight_norm = self._optimizer.weight_norm() if self._settings.log.log_params_norm else 0
+        self._log(_Step.of(progress, size), math.nan, float(weight_norm), {})
 
     def flush(self) -> None:
         """Bring the pending steps to the host. Raises if one of them must end the run."""
         steps, self._pending = self._pending, []
         if not steps:
             return
-        figures = torch.stack([step.figures for step in steps], 1)
+        figures = torch.stack([figures for _, figures, _ in steps], 1)
         self._groups.world.all_reduce(figures[0]).wait()
         rows, now = figures.T.tolist(), time.perf_counter()
         seconds, self._clock = (now - self._clock) / len(steps), now
-        for step, row in zip(steps, rows, strict=True):
-            self._record(step, seconds, self._means(step.metrics), *row)
+        for (step, _, metrics), row in zip(steps, rows, strict=True):
+            self._record(step, seconds, self._means(metrics), *row)
 
     def evaluation(self, progress: Progress, name: str, loss: float, is_final: bool) -> None:
         """`name` is the split's: "test", "valid", or one of several as "valid-0"."""
@@ -154,17 +136,18 @@ class Reporter:
             scalars = {f"lm loss {kind}{suffix}": loss}
             if self._settings.log.log_validation_ppl_to_tensorboard:
                 scalars[f"lm loss {kind}{suffix} ppl"] = perplexity
-            self._chart(scalars, progress.iteration, progress.consumed_samples)
+            self.charts.add(scalars, progress.iteration, progress.consumed_samples)
         self._clock = time.perf_counter()
 
     @contextmanager
-    def saving(self, iteration: int) -> Iterator[None]:
+    def pausing(self) -> Iterator[None]:
         """Nothing is saved before its steps are checked, and saving is no part of their time."""
         self.flush()
         yield
-        if self._events:
-            self._events.begin_file(iteration)
         self._clock = time.perf_counter()
+
+    def _is_logged(self, iteration: int) -> bool:
+        return iteration % self._settings.log.log_interval == 0 or iteration == self._first
 
     def _means(self, metrics: list[Metric]) -> dict[str, float]:
         """Over all layers, microbatches and ranks. Each stage may have names of its own."""
@@ -193,26 +176,27 @@ class Reporter:
         interval.skipped += skipped
         interval.nans += not math.isfinite(loss)
         interval.losses += [] if skipped else [loss]
-        self.result.iteration, self.result.loss = step.iteration, loss
+        self.result.loss = loss
         if step.iteration % config.tensorboard_log_interval == 0:
             scalars = self._scalars(step, seconds, weight_norm)
             scalars |= {} if skipped else {"lm loss": loss, "grad-norm": grad_norm}
             scalars |= {
                 f"{name} (recipe)" if name in scalars else name: x for name, x in metrics.items()
             }
-            self._chart(scalars, step.iteration, step.consumed_samples)
-        if step.iteration % config.log_interval == 0 or step.iteration == self._first:
+            self.charts.add(scalars, step.iteration, step.consumed_samples)
+        self._log(step, grad_norm, weight_norm, metrics)
+
+    def _log(
+        self, step: _Step, grad_norm: float, weight_norm: float, metrics: dict[str, float]
+    ) -> None:
+        config, interval, self.result.iteration = self._settings.log, self._interval, step.iteration
+        if self._is_logged(step.iteration):
             ours = self._line(step, grad_norm, weight_norm)
             log.info("%s", ours + "".join(f" {name}: {x:.6E} |" for name, x in metrics.items()))
         if step.iteration % config.log_interval == 0:
             self._interval = _Interval()
         elif step.iteration == self._first:  # its time, with compilation, would spoil the next line
             interval.steps, interval.samples, interval.seconds = 0, 0, 0.0
-
-    def _chart(self, scalars: dict[str, float], iteration: int, samples: int) -> None:
-        for writer in (self._events, self._wandb):
-            if writer:
-                writer.add(scalars, iteration, samples)
 
     def _line(self, step: _Step, grad_norm: float, weight_norm: float) -> str:
         interval, config = self._interval, self._settings.log

@@ -98,14 +98,17 @@ def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
         4 if config.no_save_optim else 12
     )
     last = settings.training.end(first, progress.consumed_samples)[0]
-    steps = [last] if last > first else []
-    if interval := config.save_interval:
-        steps = [*range(first + interval - first % interval, last, interval), *steps]
-    count, milestone = len(steps), config.save_retain_interval
+    interval, milestone = config.save_interval, config.save_retain_interval
+
+    def multiples(of: int | None) -> int:
+        return last // of - first // of if of and last > first else 0
+
+    both = multiples(interval and milestone and math.lcm(interval, milestone))
+    ends_apart = last > first and all(last % n for n in (interval, milestone) if n)
+    count = multiples(interval) + multiples(milestone) - both + ends_apart
     if config.keep_last_checkpoints or milestone:
-        milestones = sum(step % milestone == 0 for step in steps) if milestone else 0
         # One more than is kept, since the oldest goes only once the newest is whole.
-        count = min(count, (config.keep_last_checkpoints or 1) + 1 + milestones)
+        count = min(count, (config.keep_last_checkpoints or 1) + 1 + multiples(milestone))
     free = shutil.disk_usage(config.save).free
     log.info("checkpoints: %s each, in %s", size(each), config.save)
     if count * each > free:

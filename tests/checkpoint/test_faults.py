@@ -36,8 +36,8 @@ from tests.ranks import start, train
 from tests.soak import soak
 
 
-def test_random_kills_change_no_bit(tmp_path):
-    assert soak(tmp_path, kills=4, ranks=2, steps=16)["kills"] == 4
+def test_random_faults_change_no_bit(tmp_path):
+    assert soak(tmp_path, faults=10, ranks=2, steps=16)["faults"] >= 10
 
 
 def test_a_kill_before_any_rename_of_a_rollback_and_a_save_loses_nothing(trunk, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -10,11 +11,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
+from megatron_lite.checkpoint.home import Home
 from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer
 from tests.checkpoint.helpers import WEIGHTS, flip, read, saved
+from tests.readers import with_checksum
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +31,7 @@ def test_any_changed_byte_is_caught_and_its_file_is_named(scratch, name, data, b
     position = data.draw(st.integers(0, (scratch / name).stat().st_size - 1))
     flip(scratch / name, position, bits)
     try:
-        with pytest.raises(UserError, match=name):
+        with pytest.raises(Damaged, match=name):
             Checkpoint.read(scratch).verify()
     finally:
         flip(scratch / name, position, bits)
@@ -49,7 +52,7 @@ def test_plain_json_and_safetensors_read_a_checkpoint_as_the_manual_says(trunk):
 
 def test_a_later_format_is_refused_and_is_not_damage(finished):
     path = finished / "iter_0000008" / MANIFEST
-    path.write_bytes(path.read_bytes().replace(b'"version": 2', b'"version": 3', 1))
+    path.write_bytes(with_checksum(path.read_bytes().replace(b'"version": 2', b'"version": 3', 1)))
     with pytest.raises(UserError, match="upgrade") as caught:
         Checkpoint.read(path.parent)
     assert not isinstance(caught.value, Damaged)
@@ -96,6 +99,9 @@ def test_pruning_spares_what_is_not_purely_ours(finished, tmp_path):
     (finished / "iter_0000003").mkdir()
     elsewhere = (finished / "iter_0000004").rename(tmp_path / "elsewhere")
     (finished / "iter_0000004").symlink_to(elsewhere)
-    RunFolder(finished).prune(1, None)
+    with ExitStack() as cleanup:
+        Home(RunFolder(finished), cleanup).prune(
+            read(finished, 8).manifest.run, 1, lambda *_: False
+        )
     assert saved(finished) == [2, 3, 4, 8]
     read(finished, 4)

@@ -39,7 +39,7 @@ def test_an_edited_tracker_rolls_back_once(finished, after):
 def test_skipped_batches_are_used_up_and_a_longer_list_rolls_back_again(finished, trunk):
     flags = f"{SMALL} {at(finished)} --ckpt-step 4 --iterations-to-skip"
     run = train(f"{flags} 5").succeeded()
-    assert run.figures("consumed samples") == {5: 20, 7: 28, 8: 32}
+    assert run.figures("consumed samples") == {5: 20, 6: 24, 7: 28, 8: 32}
     assert run.figures("learning rate")[7] == trunk[1].figures("learning rate")[6]
     assert not train(f"{flags} 5").succeeded().losses
     assert list(train(f"{flags} 5 6").succeeded().losses) == [5, 8]

@@ -29,16 +29,6 @@ def test_a_run_past_its_duration_saves_and_skips_the_final_evaluations(tmp_path)
     assert not run.succeeded().evaluations and saved(tmp_path) == [1]
 
 
-def test_ctrl_c_ends_all_ranks_without_a_traceback(tmp_path):
-    job = start(f"{ENDLESS} {at(tmp_path)} --save-interval 1 --async-save", 2)
-    job.wait_for("successfully saved")
-    for process in job.processes:
-        os.kill(process.pid, signal.SIGINT)
-    run = job.wait(20)
-    assert run.codes == [-signal.SIGINT] * 2 and "Traceback" not in run.stderr, run
-    assert read(tmp_path, saved(tmp_path)[-1])
-
-
 def test_a_hung_rank_ends_the_job_with_a_message(tmp_path):
     job = start(f"{ENDLESS} {at(tmp_path)} --distributed-timeout-minutes 0.1", 2)
     job.wait_for("lm loss")

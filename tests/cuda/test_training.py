@@ -1,5 +1,6 @@
 """The real commands on the CUDA path. No value is computed, so these show only that each runs."""
 
+import math
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import pretrain_gpt
+from megatron_lite.training import evaluation, healing
 from tests.cuda import lone_rank
 from tests.cuda.helpers import (
     CONTEXT,
@@ -23,6 +25,7 @@ from tests.cuda.helpers import (
     SHARDED,
     SMALL,
     TENSOR,
+    at_each_step,
     on_the_gpu,
     train,
 )
@@ -92,6 +95,23 @@ def test_a_run_is_saved_resumed_on_another_layout_and_used(tmp_path):
     text = launch(f"{tool('generate')} --prompt '1 2' --max-new-tokens 5").succeeded().stdout
     assert len(text.split()) == 2 + 5
     assert "tokens" in launch(f"{tool('evaluate')} --input {tmp_path}/text").succeeded().stdout
+
+
+def _diverge_once():
+    """No value is real, so the third step is declared bad, twice, and so are its weights."""
+    verdicts = iter([False, False, False, False, True, True])
+    healing.Healer._is_bad = lambda *_: next(verdicts, False)
+    evaluation.loss_on_last_batch = lambda *_: math.inf
+    return at_each_step(torch.cuda.memory_allocated)
+
+
+def test_a_step_is_repeated_and_a_rollback_frees_the_old_model(tmp_path):
+    flags = f"{SMALL} --bf16 {EAGER} {SHARDED} --save {tmp_path} --save-interval 1 --async-save"
+    run = train(
+        f"{flags} --rollback-on-spike --rerun-mode validate_results", 2, before=_diverge_once
+    )
+    assert "the same in a repeat" in run.stdout and "going on from iteration 1" in run.stdout
+    assert all(len(held) == 3 and held[2] <= 1.01 * held[1] for held in run.results)
 
 
 @pytest.mark.parametrize("tensor", [1, 2])

@@ -32,7 +32,7 @@ RANK = """if True:
         fcntl.flock = refuse
     cache._SECONDS_BETWEEN_REPORTS = 0
     log.info = lambda _, text, *rest: text.startswith("waiting") and print("waiting", flush=True)
-    print(*(array.sum() for array in cache.cached([Path(sys.argv[1])], "it", "key", build)))
+    print(*(array.sum() for array in cache.cached([Path(sys.argv[1])], "it", "key", build)[0]))
 """
 SUMS = "4999950000 10"
 

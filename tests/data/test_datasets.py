@@ -149,7 +149,7 @@ def test_mock_documents_count_upwards_and_then_end():
 
 
 def test_threads_read_the_same_samples(a, b):
-    train = load(2, a, 1, b, train=400, mmap_bin_files=False).train
+    train = load(2, a, 1, b, train=400).train
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(rows, [train] * 4)) == [rows(train)] * 4
 
@@ -183,12 +183,12 @@ def test_a_thousand_sources_are_read_with_64_open_files_and_no_torch(tmp_path, p
     script = """if True:
         import resource, sys
         from pathlib import Path
-        from tests.data.helpers import load
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        from tests.data.helpers import load
         folder = Path(sys.argv[1])
-        for mmap in (True, False):
+        for start in ("building", "cached"):
             flags = dict(data_args_path=folder / "blend.txt", data_cache_path=folder / "cache")
-            datasets = load(**flags, train=1000, mmap_bin_files=mmap)
+            datasets = load(**flags, train=1000)
             tokens = datasets.train.read(range(1000))[:, 0].tolist()
             print(tokens == list(range(1000)), len(datasets.summary()), "torch" in sys.modules)
     """

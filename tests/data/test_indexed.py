@@ -1,6 +1,4 @@
-import errno
 import io
-import os
 import tracemalloc
 from pathlib import Path
 
@@ -40,12 +38,11 @@ def test_tokens_widen_at_a_vocabulary_of_65500():
 @given(
     documents=st.lists(st.lists(st.integers(0, 127), max_size=9), max_size=9),
     dtype=st.sampled_from(["u1", "i1", "i2", "i4", "i8", "f8", "f4", "u2"]),
-    mmap=st.booleans(),
 )
-def test_what_is_written_is_read_back(tmp_path_factory, documents, dtype, mmap):
+def test_what_is_written_is_read_back(tmp_path_factory, documents, dtype):
     prefix = write_dataset(tmp_path_factory.mktemp("round") / "x", documents, dtype)
-    dataset = IndexedDataset(prefix, mmap)
-    dataset.check_index()
+    dataset = IndexedDataset(prefix)
+    dataset.check_documents()
     assert dataset.dtype == dtype
     assert dataset.documents.tolist() == list(range(len(documents) + 1))
     assert [dataset.read(n).tolist() for n in range(len(documents))] == documents
@@ -59,14 +56,13 @@ def test_a_repeated_document_boundary_changes_no_sample(a):
     assert rows(load(a).train) == expected
 
 
-@pytest.mark.parametrize("mmap", [True, False])
-def test_tokens_past_4_gib_are_found(tmp_path, mmap):
+def test_tokens_past_4_gib_are_found(tmp_path):
     with (tmp_path / "big.idx").open("wb") as file:
         write_index(file, [2**30, 2**30, 2**30, 3], np.uint16)
     with (tmp_path / "big.bin").open("wb") as file:
         file.seek(6 * 2**30)
         file.write(np.array([7, 8, 9], np.uint16).tobytes())
-    assert IndexedDataset(tmp_path / "big", mmap).read(3, 1, 2).tolist() == [8, 9]
+    assert IndexedDataset(tmp_path / "big").read(3, 1, 2).tolist() == [8, 9]
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".idx"])
@@ -89,7 +85,7 @@ def test_a_dataset_may_be_named_by_either_file(a, suffix):
         (".idx", lambda data: b"version https://git-lfs.github.com/", r"a\.idx is a Git LFS"),
         (".idx", lambda data: data[:9] + b"\2" + data[10:], r"a\.idx has version 2"),
         (".idx", lambda data: data[:17] + b"\x09" + data[18:], "token type 9"),
-        (".idx", lambda data: data[:34] + b"\x09" + data[35:], "lengths do not add up"),
+        (".idx", lambda data: data[:34] + b"\x09" + data[35:], r"a\.idx is damaged at sequence 1"),
     ],
 )
 def test_a_spoiled_file_is_refused_at_start_by_name(a, suffix, spoil, message):
@@ -109,17 +105,12 @@ def test_a_wrong_prefix_is_answered_with_a_right_one(tmp_path, given):
 def test_plain_reads_serve_a_filesystem_that_refuses_mmap(a, tmp_path, monkeypatch):
     expected = rows(load(a).train)
 
-    def refuse(path):
-        raise mapping.MappingRefused(errno.ENODEV, os.strerror(errno.ENODEV), str(path))
-
-    monkeypatch.setattr(mapping, "map_file", refuse)
-    with pytest.raises(UserError, match="add --no-mmap-bin-files"):
-        load(a)
-    assert rows(load(a, mmap_bin_files=False, data_cache_path=tmp_path).train) == expected
+    monkeypatch.setattr(mapping._libc, "mmap", lambda *_: 2**64 - 1)
+    assert rows(load(a, data_cache_path=tmp_path).train) == expected
 
 
 def test_a_map_outlives_its_dataset_and_cannot_be_written(a):
-    tokens = IndexedDataset(a).read(1)
+    tokens = IndexedDataset(a).file.map().view("<u2")[7:20]
     assert tokens.tolist() == list(range(7, 20))
     with pytest.raises(ValueError, match="read-only"):
         tokens[0] = 1

@@ -173,10 +173,9 @@ def test_characters_outside_the_vocabulary_are_named():
         CharacterTokenizer.of(["a", "b"]).encode("abé\té")
 
 
-@pytest.mark.parametrize("mmap", [True, False])
-def test_windows_are_shuffled_and_each_epoch_cuts_other_ones(tmp_path, mmap):
+def test_windows_are_shuffled_and_each_epoch_cuts_other_ones(tmp_path):
     np.arange(400, dtype="<u2").tofile(tmp_path / "train.bin")  # a multiple of the window
-    samples = np.array(rows(load(data_dir=tmp_path, train=398, mmap_bin_files=mmap).train))
+    samples = np.array(rows(load(data_dir=tmp_path, train=398).train))
     assert (np.diff(samples) % 399 == 1).all()
     assert (
         len(set(samples[:, 0])) == 398 and abs(np.corrcoef(samples[:, 0], range(398))[0, 1]) < 0.2

@@ -24,14 +24,13 @@ def our_order(documents, planned, needed, seq_length, seed):
     ]
 
 
-@pytest.mark.parametrize("mmap", [True, False])
 @pytest.mark.parametrize("setting", range(5))
-def test_every_sample_is_the_one_that_megatron_gave(reference, tmp_path, setting, mmap):
+def test_every_sample_is_the_one_that_megatron_gave(reference, tmp_path, setting):
     case = json.loads((reference / "sample_order.json").read_text())[setting]
     words = [word if word[0].isdigit() else reference / word for word in case["data_path"]]
     asked = {name: case[name]["samples"] for name in ("train", "valid", "test")}
     flags = {name: case[name] for name in ("split", "seq_length", "seed")}
-    datasets = load(*words, **asked, **flags, mmap_bin_files=mmap, data_cache_path=tmp_path)
+    datasets = load(*words, **asked, **flags, data_cache_path=tmp_path)
     for name, count in asked.items():
         samples = datasets.splits[name].read(range(count))
         assert samples.dtype == np.int64

@@ -5,7 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_lite.checkpoint.load import open_checkpoint, whole_tensor
+from megatron_lite.checkpoint.load import whole_tensor
+from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli import convert_checkpoint
 from megatron_lite.flags.model import Architecture
 from megatron_lite.hf import export

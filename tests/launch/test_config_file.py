@@ -60,14 +60,29 @@ def test_the_command_line_overrides_a_later_file_which_overrides_an_earlier(file
         ("num-layers = true", "--num-layers: expected one argument"),
         ("hidden-dropout = false", "--hidden-dropout: expected one argument"),
         ("num-layers = [1, 2]", "unexpected '2' after --num-layers"),
+        ("iterations-to-skip = [1, '--fp16']", "list of iterations-to-skip .* holds a flag"),
+        ("fp16 = []", "list of fp16 is empty"),
+        ("data-path = [['a'], 'b']", "only numbers or text"),
+        pytest.param("lr = " + "[" * 5000 + "]" * 5000, "nests too deeply", id="nested"),
+        ("train-iters = 1e20", "not a whole number"),
+        ("eval-interval = 100000000000000000000", "must be at most"),
         ("swiglu = 'no'", "--swiglu"),
         ("lr = 1e-3\nsave = out", r"line 2"),
     ],
 )
 def test_a_mistake_is_refused_with_the_file_and_the_key(file, text, message):
     file.write_text(text)
-    with pytest.raises(UserError, match=f"run.toml: .*{message}"):
+    with pytest.raises(UserError, match=f"run.toml.*{message}"):
         given("--config", file)
+
+
+def test_a_tilde_in_a_file_is_the_home_folder(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    file.write_text('save = "~/runs/a"\ndata-path = [1, "~/web"]')
+    assert given("--config", file) == {
+        "save": tmp_path / "runs/a",
+        "data_path": ("1", f"{tmp_path}/web"),
+    }
 
 
 def test_a_flag_that_is_refused_is_refused_in_a_file_too(file):

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import re
 import signal
@@ -86,7 +87,20 @@ def test_a_timeout_says_where_each_rank_stood_with_the_one_that_hangs_first(flag
     run = start(f"{flags} {BRIEFLY}", 3, before=partial(plant, hang, 1)).wait(90)
     lines = said(run.refused("--distributed-timeout-minutes")).splitlines()
     assert re.match(rf"  rank 1 on {HOST}: hangs in \w+ \(pretrain_gpt.py:\d+\)", lines[1])
-    assert lines[2].startswith(f"  rank 0 on {HOST}, rank 2 on {HOST}: waits for another rank in")
+    assert re.fullmatch(r" +\S+/test_failing_together.py:\d+ in hang", lines[2])
+    assert lines[-1].startswith(f"  rank 0 on {HOST}, rank 2 on {HOST}: waits for another rank in")
+
+
+def hang_with_pythons_lock():
+    ctypes.PyDLL(None).sleep(1000)
+
+
+@slow
+def test_a_rank_that_cannot_answer_prints_its_own_stack(flags):
+    job = start(f"{flags} {BRIEFLY}", 2, before=partial(plant, hang_with_pythons_lock, 1))
+    job.processes[0].join(90)
+    job.processes[1].kill()
+    job.wait(1).refused(f"rank 1 on {HOST}: does not answer", "in hang_with_pythons_lock")
 
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=slow), 1])

@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -56,3 +57,15 @@ def _catch_and_live_on(flags, folder, is_early):
 def test_every_rank_raises_the_cause_while_the_one_that_failed_lives_on(tmp_path, is_early, cause):
     run = Job(2, _catch_and_live_on, reference_flags(tmp_path), tmp_path, is_early).wait(60)
     assert [cause in message for message in run.succeeded().results] == [True, True]
+
+
+def _threads_after(flags):
+    pretrain_gpt.main(flags.split(), owns_process=True)
+    return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's /proc")
+def test_no_thread_of_gloo_is_left_to_abort_pythons_exit(tmp_path):
+    flags = f"{reference_flags(tmp_path)} --exit-interval 1 --tensor-model-parallel-size 2"
+    run = Job(2, _threads_after, f"{flags} --save {tmp_path}/run --async-save").wait().succeeded()
+    assert [name for names in run.results for name in names if "gloo" in name] == []

@@ -97,3 +97,8 @@ def test_a_job_that_cannot_start_fails_for_good(tmp_path):
     state, restarts, output = two_nodes(tmp_path, "--data-path missing").wait()
     assert (state, restarts) == ("FAILED", 0), output
     assert len(re.findall(r"^error: .*missing", output, re.M)) == 1, output
+
+
+def test_a_job_does_not_requeue_itself_at_a_transition(tmp_path):
+    state, restarts, output = two_nodes(tmp_path, "--phase-transition-iterations 3").wait()
+    assert (state, restarts) == ("COMPLETED", 0) and "submit it again" in output, output

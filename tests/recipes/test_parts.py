@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from megatron_lite.checkpoint.load import open_checkpoint, whole_tensor
+from megatron_lite.checkpoint.load import whole_tensor
+from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.flags.inference import GenerationConfig
 from megatron_lite.inference.generation import generate, next_logits
 from megatron_lite.planning.compute import flops_per_token

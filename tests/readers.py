@@ -1,0 +1,180 @@
+"""The readers that we wrote, for fuzzing. Each takes any bytes, and may raise only a refusal."""
+
+import json
+import pickle
+import random
+import re
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
+from megatron_lite.data import cache
+from megatron_lite.data.indexed import IndexedDataset, write_index
+from megatron_lite.data.paths import select
+from megatron_lite.data.replay import positions_of
+from megatron_lite.flags.data import DataConfig
+from megatron_lite.hf.source import HubModel
+from megatron_lite.messages import UserError
+from megatron_lite.settings import read_settings
+from megatron_lite.tokenizer import build_tokenizer, config_from
+from megatron_lite.tokenizer.characters import flags_of_folder, meta_of
+from megatron_lite.tokenizer.record import read_record, record_of, write_record
+from megatron_lite.training.data import open_data
+from megatron_lite.training.progress import Progress
+
+TESTS = Path(__file__).parent
+REFERENCE = TESTS / "reference"
+FLAGS = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 8 --lr 0.01
+    --micro-batch-size 1 --train-iters 9 --tokenizer-type NullTokenizer --vocab-size 383"""
+REFUSALS = UserError, OSError  # each becomes one message
+ODD_VALUES = [None, True, -1, 0, 1, 0.5, 2**31, 10**20, 10**400, 1e308, np.nan, np.inf, "", "\0"]
+ODD_VALUES += ["..", "\ud800", "x" * 300, [], [[]], [0], ["x"], {}, {"": 0}]
+
+
+def with_checksum(manifest):
+    blank = re.sub(rb'"crc32": "\w{8}"', b'"crc32": "00000000"', manifest, count=1)
+    return blank.replace(b"00000000", b"%08x" % zlib.crc32(blank), 1)
+
+
+def with_an_odd_value(content, chance: random.Random):
+    """JSON with one entry replaced or left out, which changing bytes seldom brings about."""
+    root = node = [json.loads(content)]
+    key = 0
+    while isinstance(node[key], dict | list) and node[key] and chance.random() < 0.9:
+        node = node[key]
+        key = chance.choice(list(node) if isinstance(node, dict) else range(len(node)))
+    if chance.random() < 0.1 and node is not root:
+        del node[key]
+    else:
+        node[key] = chance.choice(ODD_VALUES)
+    return json.dumps(root[0]).encode()
+
+
+def _dataset(prefix):
+    with open(f"{prefix}.idx", "wb") as file:
+        write_index(file, [30, 0, 50, 20], "<u2", [0, 1, 4])
+    np.arange(100, dtype="<u2").tofile(f"{prefix}.bin")
+
+
+class Manifests:
+    """With a right checksum, and then as far as a start goes before it builds the model."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        _dataset(folder / "a")
+        self.settings = read_settings(
+            f"{FLAGS} --data-path {folder}/a --split 1 --eval-iters 0".split(), 1
+        )
+        progress = Progress.new(self.settings)
+        ours = {
+            "data": open_data(self.settings, progress, None).state({"train": 2}),
+            "schedule": vars(progress.schedule),
+            "tokenizer": self.settings.tokenizer.export()[0],
+        }
+        self.seeds = []
+        for path in sorted(TESTS.glob(f"fixtures/**/{MANIFEST}")):
+            fields = json.loads(path.read_bytes())
+            fields["tensors"] = dict(list(fields["tensors"].items())[:2])
+            fields["progress"] |= {"iteration": 2, "consumed_samples": 2}
+            self.seeds.append(json.dumps(fields | ours).encode())
+        (folder / MANIFEST).write_bytes(with_checksum(self.seeds[-1]))
+        self.seeds.append(Checkpoint.read(folder).manifest.to_bytes())
+
+    def read(self, content):
+        (self.folder / MANIFEST).write_bytes(with_checksum(content))
+        checkpoint = Checkpoint.read(self.folder)
+        checkpoint.architecture.differences(self.settings.architecture)
+        if checkpoint.manifest.tokenizer.get("tokenizer_type") == "NullTokenizer":  # never the hub
+            checkpoint.read_tokenizer()
+        progress = Progress.resumed(self.settings, checkpoint.manifest)
+        assert len(progress.rates) == 3 and progress.health.is_ordinary(1.0) in (True, False)
+        if progress.consumed_samples < 1000:  # a longer order is honest work
+            datasets = open_data(self.settings, progress, checkpoint)
+            assert datasets.summary() and datasets.state({"train": progress.consumed_samples})
+        positions_of(checkpoint.manifest.data, 1)
+        checkpoint.verify()
+
+
+class Indexes:
+    """A dataset's .idx, or with a right checksum a cached sample order."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        _dataset(folder / "a")
+        cache.cached([folder], "it", "key", lambda _: [np.arange(5), np.ones((2, 3), "u1")])
+        [self.cached] = folder.glob("*.index")
+        self.seeds = [(folder / "a.idx").read_bytes(), self.cached.read_bytes()[:-4]]
+
+    def read(self, content):
+        if content.startswith(b"megatron_lite"):
+            self.cached.write_bytes(content + zlib.crc32(content).to_bytes(4, "little"))
+            cache.cached([self.folder], "it", "key", lambda _: [np.arange(5)])
+            return
+        (self.folder / "a.idx").write_bytes(content)
+        dataset = IndexedDataset(self.folder / "a")
+        dataset.check_documents()
+        assert sum(dataset.read(n).nbytes for n in range(len(dataset.lengths))) == 200
+
+
+class TokenizerRecords:
+    def __init__(self, folder):
+        self.prefix = folder / "a"
+        _dataset(self.prefix)
+        tokenizer = build_tokenizer(
+            config_from({"tokenizer_type": "NullTokenizer", "vocab_size": 99})
+        )
+        write_record(self.prefix, record_of(tokenizer))
+        self.seeds = [Path(f"{self.prefix}.tokenizer").read_bytes()]
+
+    def read(self, content):
+        Path(f"{self.prefix}.tokenizer").write_bytes(content)
+        record = read_record(self.prefix)
+        if record and "NullTokenizer" in str(
+            record.settings.get("tokenizer_type")
+        ):  # never the hub
+            record.rebuild()
+
+
+class MetaPickles:
+    def __init__(self, folder):
+        self.folder, meta = folder, {"itos": ("a", "b", "é"), "merges": {(1, 2): 3}}
+        self.seeds = [meta_of("abc \n"), *(pickle.dumps(meta, number) for number in (0, 2, 5))]
+
+    def read(self, content):
+        (self.folder / "meta.pkl").write_bytes(content)
+        build_tokenizer(config_from(flags_of_folder(self.folder)))
+
+
+class Configs:
+    """TOML, or what begins with a brace: a hub model's config.json, and blends by split."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shutil.copy(REFERENCE / "tiny_gpt2/config.json", folder)
+        paths = [*TESTS.parent.glob("examples/configs/*.toml"), *REFERENCE.glob("*/config.json")]
+        self.seeds = [path.read_bytes() for path in sorted(paths)]
+        self.seeds += [b'{"train": "1 a 2 b", "valid": ["a"], "test": null}']
+        self.seeds += [b'data-path = [1, "~/a"]\nrampup-batch-size = [1, 1, 9]\nfp16 = true']
+
+    def read(self, content):
+        path = self.folder / "config.json"
+        path.write_bytes(content)
+        if content.startswith(b'{"train"'):
+            select(DataConfig(per_split_data_args_path=path))
+        elif content.startswith(b"{"):
+            HubModel.open(str(self.folder))
+        elif not re.search(rb"recipe|init.from|data.dir|\\", content):  # which name other files
+            words = f"--config {path} {FLAGS} --dry-run".split()
+            read_settings(words, 1).training.end()
+
+
+READERS = {
+    "manifests": Manifests,
+    "indexes": Indexes,
+    "tokenizer-records": TokenizerRecords,
+    "meta-pickles": MetaPickles,
+    "configs": Configs,
+}

@@ -1,0 +1,155 @@
+"""A run mends itself: `--rollback-on-spike` and `--rerun-mode`."""
+
+import os
+import re
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_lite.data.samples import Samples
+from megatron_lite.kernels import linear
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.training.batches import Batches
+from megatron_lite.training.checkpoints import Checkpoints
+from tests.checkpoint.helpers import assert_same_state, at, curve, read, set_aside
+from tests.models import TINY
+from tests.ranks import train
+from tests.training.test_guards import HOST
+
+LEARNS = f"{TINY} --train-iters 30 --global-batch-size 4 --lr 0.02 --hidden-dropout 0.1"
+HEALS = f"{LEARNS} --rollback-on-spike"
+SPLIT = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel"
+
+
+def _poison(*batches):
+    """Their tokens are garbage."""
+    real = Samples.read
+
+    def poisoned(samples, positions):
+        rows = real(samples, positions)
+        for row, position in zip(rows, positions, strict=True):
+            if position // 4 in batches:
+                row[:] = np.random.default_rng(position).integers(0, 99, len(row))
+        return rows
+
+    Samples.read = poisoned
+
+
+def _ruin_after(batch, factor=50.0):
+    """Its own loss is ordinary, and its update wrecks the weights."""
+    take, step, firsts = Batches.for_training, Optimizer.step, []
+
+    def ruinous(optimizer, lr, *rest, **named):
+        return step(optimizer, lr * (factor if firsts[-1] // 4 == batch else 1), *rest, **named)
+
+    Batches.for_training = lambda self, first, *rest: (
+        firsts.append(first) or take(self, first, *rest)
+    )
+    Optimizer.step = ruinous
+
+
+@pytest.mark.parametrize(
+    ("fault", "skipped", "more", "ranks"),
+    [
+        (partial(_poison, 22), [22], "", 1),
+        (partial(_poison, 21, 22, 23), [21, 22, 23], "--fp16 --initial-loss-scale 256", 1),
+        (partial(_ruin_after, 22), [22], "--async-save --use-distributed-optimizer", 2),
+        (partial(_ruin_after, 19), [19], "--keep-last-checkpoints 1", 1),
+        (partial(_ruin_after, 9, 1e30), [9], "", 1),
+    ],
+)
+def test_a_run_ends_by_itself_on_the_curve_of_one_that_was_told_to_skip(
+    tmp_path, fault, skipped, more, ranks
+):
+    healed, told = (
+        f"{at(tmp_path / name)} --tensorboard-dir {tmp_path / name}/tb --save-interval 10 {more}"
+        for name in ("healed", "told")
+    )
+    train(f"{HEALS} {healed}", ranks, before=fault).succeeded()
+    train(f"{LEARNS} {told} --iterations-to-skip {' '.join(map(str, skipped))}", ranks).succeeded()
+    last = read(tmp_path / "healed", 30)
+    assert_same_state(last, read(tmp_path / "told", 30))
+    assert curve(tmp_path / "healed/tb") == curve(tmp_path / "told/tb")
+    assert [n for each in last.manifest.health["rollbacks"] for n in each["skipped"]] == skipped
+    assert set_aside(tmp_path / "healed") == [20] * (skipped == [19])
+
+
+def _ruin_and_stop_at_the_rollback():
+    _ruin_after(22)
+    real = Checkpoints.start_again
+    Checkpoints.start_again = lambda *given: signal.raise_signal(signal.SIGTERM) or real(*given)
+
+
+def test_a_recorded_skip_holds_after_a_restart_without_the_flag(tmp_path):
+    flags = f"{at(tmp_path)} --save-interval 10 --exit-signal-handler"
+    first = train(f"{HEALS} {flags}", before=_ruin_and_stop_at_the_rollback).succeeded()
+    assert "Rollback 1 of at most 10: going on from iteration 20" in first.stdout
+    told = train(f"{LEARNS} --iterations-to-skip 22").succeeded().losses
+    assert train(f"{LEARNS} {flags}").succeeded().losses == {n: told[n] for n in told if n > 21}
+
+
+def test_past_the_stated_number_of_times_the_run_stops(tmp_path):
+    run = train(f"{HEALS} {at(tmp_path)} --max-rollbacks 2", before=partial(_poison, 21, 23, 25))
+    run.refused("iteration 26", "--max-rollbacks 2 is used up")
+
+
+def _fail_once(rank, name, factor):
+    """One product of the 25th step comes out wrong."""
+    real, take, steps = getattr(linear, name), Batches.for_training, []
+
+    def failing(*given):
+        y = real(*given)
+        if len(steps) == 25 and os.environ["RANK"] == str(rank):
+            steps.append(None)
+            return (lambda x: y(x) * factor) if name == "times" else given[0].mul_(factor)
+        return y
+
+    Batches.for_training = lambda *given: steps.append(None) or take(*given)
+    setattr(linear, name, failing)
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks", "rank", "name", "factor"),
+    [
+        ("", 1, 0, "times", torch.nan),
+        ("--use-distributed-optimizer", 2, 1, "add_product", 1e6),
+        (SPLIT, 4, 1, "times", torch.inf),
+    ],
+)
+def test_a_rank_whose_arithmetic_fails_once_is_named_and_costs_nothing(
+    layout, ranks, rank, name, factor
+):
+    flags = f"{LEARNS} {layout} --train-iters 26"
+    before = partial(_fail_once, rank, name, factor)
+    run = train(f"{flags} --rerun-mode validate_results", ranks, before=before).succeeded()
+    named = re.findall(r"at iteration (\d+) .* the device of (.*) is faulty", run.stdout)
+    assert named == [("25", f"rank {rank} on {HOST}")]
+    assert run.losses == train(flags, ranks).succeeded().losses
+
+
+def test_a_step_that_repeats_blames_no_device():
+    run = train(f"{LEARNS} --rerun-mode validate_results", 2, before=partial(_poison, 22))
+    assert re.search("iteration 23 .* the same in a repeat", run.succeeded().stdout)
+    assert "faulty" not in run.stdout
+
+
+def _ruin_after_each(*batches):
+    for batch in batches:
+        _ruin_after(batch)
+
+
+def test_a_rollback_that_widens_stays_within_the_checkpoints_that_are_kept(tmp_path):
+    flags = f"{HEALS} {at(tmp_path)} --save-interval 20 --keep-last-checkpoints 1"
+    run = train(flags, before=partial(_ruin_after_each, 20, 21)).succeeded()
+    assert re.findall(r"going on from iteration (\d+)", run.stdout) == ["20", "20"]
+
+
+def test_a_branch_rolls_back_to_where_it_began(tmp_path):
+    train(f"{LEARNS} {at(tmp_path / 'trunk')} --exit-interval 20").succeeded()
+    flags = f"--load {tmp_path}/trunk --save-interval 2 --save {tmp_path}"
+    train(f"{HEALS} {flags}/healed", before=partial(_ruin_after, 21)).succeeded()
+    train(f"{LEARNS} {flags}/told --iterations-to-skip 21").succeeded()
+    assert_same_state(read(tmp_path / "healed", 30), read(tmp_path / "told", 30))
