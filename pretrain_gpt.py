@@ -79,6 +79,7 @@ def train(
     from megatron_lite.pipeline.executor import warm_up
     from megatron_lite.runtime import allocator, process
     from megatron_lite.training import memory, summary
+    from megatron_lite.training.balance import Balancer
     from megatron_lite.training.batches import Batches
     from megatron_lite.training.build import build_model
     from megatron_lite.training.data import open_data
@@ -106,7 +107,8 @@ def train(
             warm_up(model, batches.blank())
 
     guards = Guards(settings, optimizer.store, batches, progress.health)
-    reporter = Reporter(settings, optimizer, guards, progress, cleanup)
+    balancer = Balancer(model)
+    reporter = Reporter(settings, optimizer, guards, balancer, progress, cleanup)
     evaluator = Evaluator(settings, model, datasets, reporter, partial(stopper.signal, host))
     loss_now = partial(loss_on_last_batch, model, batches, settings, progress)
     healer = Healer(settings, model, optimizer, progress, loss_now, checkpoints.starting_points)
@@ -123,7 +125,7 @@ def train(
             grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
         (loss, metrics), fp16 = outcome, settings.precision.fp16
         progress.advance(size, fp16 and not math.isfinite(grad_norm), settings.precision)
-        reporter.step(progress, size, loss / scale, grad_norm, metrics)
+        reporter.step(progress, size, loss / scale, grad_norm, *balancer.step(metrics))
         allocator.keep_freed_memory(groups.device)
         return True
 

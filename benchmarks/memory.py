@@ -1,8 +1,9 @@
 """A rank's measured peak memory on each layout, above that of a tiny model, in fp32.
 
-python -m benchmarks.memory
+python -m benchmarks.memory [wide] [long] [experts]
 """
 
+import sys
 from dataclasses import replace
 
 from benchmarks import measure
@@ -11,6 +12,11 @@ from benchmarks.rows import Row
 TINY = Row(2, 32, 4, sequence=32, micro_batch=1, microbatches=2, vocabulary=384)
 WIDE = replace(TINY, layers=8, hidden=1024, heads=16)
 LONG = replace(TINY, layers=8, hidden=128, sequence=4096, microbatches=1)
+# Nine tenths of its weights are the experts'.
+EXPERTS = replace(
+    TINY, layers=8, hidden=512, heads=8, query_groups=8, ffn=400, experts=16, sequence=128
+)
+ROWS = {"wide": WIDE, "long": LONG, "experts": EXPERTS}
 # Each: its ranks, its data ranks, and its flags.
 LAYOUTS = {
     WIDE: {
@@ -22,6 +28,7 @@ LAYOUTS = {
         "context 2": (2, 1, "--context-parallel-size 2"),
         "full recomputation": (1, 1, "--recompute-granularity full"),
     },
+    EXPERTS: {"expert 4": (4, 4, "--expert-model-parallel-size 4")},
 }
 
 
@@ -33,7 +40,7 @@ def peak(row: Row, ranks: int = 1, data_ranks: int = 1, flags: str = "") -> int:
 def main() -> None:
     floor = peak(TINY)
     print(f"a tiny model: {floor / 1e6:,.0f} MB")
-    for row, layouts in LAYOUTS.items():
+    for row in map(ROWS.__getitem__, sys.argv[1:] or ROWS):
         alone = peak(row) - floor
         parameters = row.hidden * (
             row.layers * (12 * row.hidden + 13) + row.vocabulary + row.sequence + 2
@@ -41,7 +48,7 @@ def main() -> None:
         print(f"\n{row}")
         each = f"{alone / parameters:.1f} B a parameter" if row is WIDE else ""
         print(f"{'one process':32}{alone / 1e6:8,.0f} MB  {each}")
-        for label, layout in layouts.items():
+        for label, layout in LAYOUTS[row].items():
             above = peak(row, *layout) - floor
             print(
                 f"{label:32}{above / 1e6:8,.0f} MB  {above / alone:.2f} of one process", flush=True

@@ -1,6 +1,7 @@
 """The peer: transformers' model under torch.compile, with fused AdamW, and DDP for several ranks.
 
-It takes the sizes of one of `speed.py`'s rows as JSON, and logs each step's time as we do.
+It takes the sizes of one of `speed.py`'s rows as JSON, and logs each step's time as we do. A
+Mixtral also takes its mode, as in "grouped_mm compiled", since the quickest depends on the machine.
 """
 
 import contextlib
@@ -16,20 +17,26 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.rows import Row
 
 
-def build(row: Row) -> torch.nn.Module:
+def build(row: Row, experts: str = "grouped_mm") -> torch.nn.Module:
     if row.query_groups:
-        llama = transformers.LlamaConfig(
-            vocab_size=row.vocabulary,
-            hidden_size=row.hidden,
-            intermediate_size=row.ffn,
-            num_hidden_layers=row.layers,
-            num_attention_heads=row.heads,
-            num_key_value_heads=row.query_groups,
-            max_position_embeddings=row.sequence,
-            tie_word_embeddings=row.tied,
-            use_cache=False,
-        )
-        return transformers.LlamaForCausalLM(llama)
+        sizes = {
+            "vocab_size": row.vocabulary,
+            "hidden_size": row.hidden,
+            "intermediate_size": row.ffn,
+            "num_hidden_layers": row.layers,
+            "num_attention_heads": row.heads,
+            "num_key_value_heads": row.query_groups,
+            "max_position_embeddings": row.sequence,
+            "tie_word_embeddings": row.tied,
+            "use_cache": False,
+        }
+        if not row.experts:
+            return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        mixtral = transformers.MixtralConfig(
+            **sizes, num_local_experts=row.experts, output_router_logits=True,
+            experts_implementation=experts,
+        )  # fmt: skip
+        return transformers.MixtralForCausalLM(mixtral)
     gpt2 = transformers.GPT2Config(
         vocab_size=row.vocabulary,
         n_positions=row.sequence,
@@ -47,18 +54,19 @@ def build(row: Row) -> torch.nn.Module:
 
 
 def main() -> None:
-    row, precision, steps = Row(**json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[3])
+    row, precision, steps = Row(**json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[-1])
+    experts, mode = sys.argv[3:-1] or ("grouped_mm", "compiled")
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    model = build(row).to(device).train()
+    model = build(row, experts).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     is_spread = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if is_spread:
         torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    compiled = torch.compile(model)
+    compiled = torch.compile(model, disable=mode != "compiled")
     half = torch.float16 if precision == "fp16" else torch.bfloat16
     scaler = torch.amp.GradScaler(device.type, 1024.0, enabled=precision == "fp16")
     for step in range(1, steps + 1):

@@ -15,6 +15,7 @@ class Row:
     vocabulary: int = 50_304
     query_groups: int = 0  # given for a Llama, with `ffn`
     ffn: int = 0
+    experts: int = 0  # given for a Mixtral, with `ffn` as an expert's width
     tied: bool = True
     documents: bool = False  # we mask them; the peer is spared that
     gpu_precision: str = "bf16"
@@ -23,6 +24,11 @@ class Row:
     def tokens(self) -> int:
         """In one step of one data rank."""
         return self.sequence * self.micro_batch * self.microbatches
+
+    @property
+    def dense(self) -> "Row":
+        """With as many active weights as its top 2 experts."""
+        return replace(self, experts=0, ffn=2 * self.ffn) if self.experts else self
 
     def flags(self, data_ranks: int = 1) -> list[str]:
         flags = f"""
@@ -38,6 +44,8 @@ class Row:
                 --group-query-attention --num-query-groups {self.query_groups} --swiglu
                 --ffn-hidden-size {self.ffn} --normalization RMSNorm --disable-bias-linear
                 --position-embedding-type rope"""
+        if self.experts:
+            flags += f" --num-experts {self.experts} --moe-aux-loss-coeff 0.01"
         flags += " --untie-embeddings-and-output-weights" * (not self.tied)
         return (flags + " --reset-attention-mask" * self.documents).split()
 
@@ -52,11 +60,15 @@ ROWS = {
     "124m": GPT2,
     "124m-dropout": replace(GPT2, dropout=0.1),
     "llama-135m": Row(30, 576, 9, 1024, 2, 1, vocabulary=49_152, query_groups=3, ffn=1536),
+    "experts": Row(
+        4, 512, 8, 512, 8, 1, vocabulary=8192, query_groups=8, ffn=512, experts=16, tied=False
+    ),
     "scaling": Row(8, 512, 8, sequence=256, micro_batch=2, microbatches=8, vocabulary=384),
     # GPT-2's batch and that of examples/pretrain_gpt_700m.sh, as one of eight ranks sees them.
     "gpu-124m": replace(GPT2, micro_batch=16, microbatches=4),
     "gpu-700m": Row(24, 1536, 16, 2048, 4, 16, dropout=0.1, gpu_precision="fp16"),
     "gpu-llama-8b": replace(LLAMA_8B, microbatches=4),
+    "gpu-experts": Row(12, 1024, 16, 2048, 8, 4, query_groups=4, ffn=2048, experts=16, tied=False),
     # With one microbatch, the optimizer's passes weigh the most.
     "gpu-124m-one-microbatch": replace(GPT2, micro_batch=16),
     "gpu-llama-8b-one-microbatch": LLAMA_8B,

@@ -18,11 +18,12 @@ from megatron_lite.kernels.matmul import widened
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-CPU_ROWS = ["small", "124m", "124m-dropout", "llama-135m", "scaling"]
-GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b"]
+CPU_ROWS = ["small", "124m", "124m-dropout", "llama-135m", "experts", "scaling"]
+GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b", "gpu-experts"]
 
 
 def flops_of_step(row: Row) -> int:
+    row = row.dense  # a router's share is slight
     model = Architecture(
         num_layers=row.layers,
         hidden_size=row.hidden,
@@ -46,6 +47,13 @@ def compare(name: str, precision: str, steps: int) -> dict[str, float]:
     limit = matmul_rate(DEVICE, dtype)
     if DEVICE.type == "cpu":
         commands["transformers, our allocator"] = Command(peer(row, precision), 1, OUR_ALLOCATOR)
+    if row.experts:
+        allocator = OUR_ALLOCATOR if DEVICE.type == "cpu" else {}
+        for mode in ("grouped_mm eager", "eager compiled", "eager eager"):
+            label = "  " + mode.replace("eager ", "a loop, ").replace("_mm", ",")
+            commands[label] = Command([*peer(row, precision), *mode.split()], 1, allocator)
+        commands["megatron_lite, dense"] = Command(ours(row.dense, precision))
+    if DEVICE.type == "cpu":
         results = race(list(commands.values()), steps)
     else:  # a GPU's speed holds steady, and its memory may not hold both
         results = [race([command], steps)[0] for command in commands.values()]

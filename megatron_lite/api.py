@@ -22,9 +22,10 @@ from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError, require, require_counts
 from megatron_lite.model import layers
-from megatron_lite.model.block import MLP, Attention, Block, LayerConfig, Norm
+from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.rules import AdamW, UpdateRule, check_groups, rule_of
 from megatron_lite.optim.schedule import Schedule

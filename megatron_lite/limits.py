@@ -18,7 +18,7 @@ COUNT = 2**63 - 1  # any whole number
 SAMPLES, STEPS = 10**15, 10**12
 LENGTH = 2**24  # of one dimension of a tensor
 WIDTH = RANKS = 2**20
-LAYERS = 2**12
+LAYERS, EXPERTS = 2**12, 2**14
 FLOAT32 = 3e38  # for what is multiplied into a tensor
 SETTINGS_BYTES, TABLE_BYTES, MANIFEST_BYTES = 2**24, 2**28, 2**31  # a table, as of a vocabulary
 BLOCK_BYTES = 2**20

@@ -13,7 +13,8 @@ from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.start import saved_run
 from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.flags.data import DataConfig
-from megatron_lite.flags.flag import build
+from megatron_lite.flags.experts import Routing
+from megatron_lite.flags.flag import build, require_divisible
 from megatron_lite.flags.guards import GuardConfig
 from megatron_lite.flags.logging import LogConfig
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
@@ -71,7 +72,11 @@ def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = 
 
 def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None = None) -> Settings:
     given = translate_aliases(given)
-    preview, parallel = build(PreviewConfig, given), build(ParallelConfig, given)
+    preview, routing = build(PreviewConfig, given), build(Routing, given)
+    options = build(ModelOptions, given | {"routing": routing})
+    hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
+    has_experts = given.get("num_experts") or (hub_model and hub_model.architecture.num_experts)
+    parallel = _parallel(build(ParallelConfig, given), bool(has_experts))
     if preview.dry_run or preview.build_indexes_only:
         world_size = preview.world_size or Layout.fewest_ranks(parallel)
     elif preview.world_size not in (None, world_size):
@@ -79,13 +84,14 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
             f"--world-size {preview.world_size} starts no ranks, and the launcher started "
             f"{world_size}; remove it, or add --dry-run"
         )
-    layout, options = Layout.of(parallel, world_size), build(ModelOptions, given)
+    if routing.moe_use_upcycling and given.get("load") not in (None, given.get("save")):
+        given["finetune"] = True
+    layout = Layout.of(parallel, world_size)
     checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
     skips = given.get("iterations_to_skip", ())
     saved = None if preview.dry_run else saved_run(checkpoint, trains, skips)
     if saved and trains:
         given = _batch_size_of(saved, checkpoint) | given
-    hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
     values = hub_model.join(given) if hub_model else dict(given)
     values.setdefault("max_position_embeddings", values.get("seq_length", 1))
     if values.get("skip_train"):
@@ -141,9 +147,47 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
             f"{architecture.max_position_embeddings}; lower the one or raise the other"
         )
     check_fit(architecture, parallel, training.seq_length)
+    _check_experts(settings, saved)
     _require_means_to_go_on(settings)
     _report_idle_flags(settings)
     return settings
+
+
+def _parallel(config: ParallelConfig, has_experts: bool) -> ParallelConfig:
+    """With an expert tensor size exactly if there are experts."""
+    if not has_experts and (size := config.expert_model_parallel_size) > 1:
+        raise UserError(
+            f"--expert-model-parallel-size {size} needs --num-experts; add or remove it"
+        )
+    shards = config.expert_tensor_parallel_size or config.tensor_model_parallel_size
+    return replace(config, expert_tensor_parallel_size=shards * has_experts)
+
+
+def _check_experts(settings: Settings, saved: Checkpoint | None) -> None:
+    architecture, routing = settings.architecture, settings.model.routing
+    if architecture.mtp_num_layers and not settings.model.mtp_loss_scaling_factor:
+        raise UserError("with --mtp-loss-scaling-factor 0, --mtp-num-layers would learn nothing")
+    if architecture.num_experts:
+        routing.check()
+    if not routing.moe_use_upcycling:
+        return
+    origin = saved or settings.hub_model
+    is_resumed = saved and saved.folder.parent == settings.checkpoint.save
+    is_dense = origin and (is_resumed or not origin.architecture.num_experts)
+    if not architecture.num_experts or not (is_dense or settings.preview.dry_run):
+        raise UserError(
+            "--moe-use-upcycling needs --num-experts, and a dense model in --load or --init-from-hf"
+        )
+    dense, width = architecture.ffn_hidden_size, architecture.moe_ffn_hidden_size
+    require_divisible("--ffn-hidden-size", dense, "--moe-ffn-hidden-size", width)
+    slices = "the experts that one MLP is cut into,", dense // width
+    require_divisible("--num-experts", architecture.num_experts, *slices)
+    if routing.moe_upcycling_granularity not in (0, slices[1]):
+        raise UserError(
+            f"--ffn-hidden-size {dense} over --moe-ffn-hidden-size {width} is not "
+            f"--moe-upcycling-granularity {routing.moe_upcycling_granularity}; the first is the "
+            "dense model's, so change one of the others"
+        )
 
 
 def _require_means_to_go_on(settings: Settings) -> None:
@@ -153,6 +197,11 @@ def _require_means_to_go_on(settings: Settings) -> None:
         raise UserError(
             f"--phase-data-path has {len(blends)} blends, and --phase-transition-iterations "
             f'{len(transitions)} steps; give one for each, in quotes, as in "0.7 web 0.3 code"'
+        )
+    if transitions and settings.data.dataloader_type == "cyclic":
+        raise UserError(
+            "with --dataloader-type cyclic a source has no place to go on from at "
+            "--phase-transition-iterations; use --dataloader-type single"
         )
     if settings.checkpoint.no_save_optim and (blends or settings.guards.rollback_on_spike):
         flag = "--phase-data-path" if blends else "--rollback-on-spike"
@@ -191,21 +240,56 @@ def _report_idle_flags(settings: Settings) -> None:
             "group_query_attention" in settings.given or settings.hub_model,
             "num_query_groups",
         ),
-        "rotary positions": (
-            architecture.position_embedding_type == "rope",
-            "rotary_.*|.*rope_scaling.*",
+        "rotary positions": (architecture.is_rotary, "rotary_(?!scaling).*|.*rope_scaling.*"),
+        "--num-experts": (architecture.num_experts, "moe_.*|expert_tensor.*"),
+        "--multi-latent-attention": (
+            architecture.multi_latent_attention,
+            ".*_lora_rank|.*_head_dim|rope_type|rotary_scaling_factor|mscale.*",
         ),
+        "the usual attention": (
+            not architecture.multi_latent_attention,
+            "kv_channels|add_qkv_bias",
+        ),
+        "YaRN": (
+            architecture.rotary_scaling_factor > 1 or not architecture.multi_latent_attention,
+            "rotary_scaling_factor|mscale.*",
+        ),
+        "--mtp-num-layers": (architecture.mtp_num_layers, "mtp_loss_.*"),
+        "--dataloader-type cyclic": (settings.data.dataloader_type == "cyclic", "data_sharding"),
         "--rollback-on-spike": (settings.guards.rollback_on_spike, "max_rollbacks"),
         "--lr-decay-style WSD": (settings.schedule.lr_decay_style == "WSD", "lr_wsd_.*"),
         "data files, which the recipe's dataset replaces": (
             not settings.recipe.dataset,
-            ".*data_(args_|cache_)?path|split|mock_data|multiple_validation_sets",
+            ".*data_(args_|cache_)?path|split|mock_data|multiple_validation_sets|dataloader_type",
         ),
     }
+    if architecture.num_experts:
+        needs |= _needs_of_experts(settings)
     for need, (is_met, pattern) in needs.items():
         idle = [f"--{n.replace('_', '-')}" for n in settings.given if re.fullmatch(pattern, n)]
         if idle and not is_met:
             log.warning("these flags have no effect without %s: %s", need, " ".join(idle))
+
+
+def _needs_of_experts(settings: Settings) -> dict[str, tuple[Any, str]]:
+    model, routing, given = settings.architecture, settings.model.routing, settings.given
+    kinds = set(routing.moe_router_load_balancing_type)
+    return {
+        "a shared expert": (model.moe_shared_expert_intermediate_size, "moe_shared_expert_gate"),
+        "a softmax": (model.moe_router_score_function == "softmax", "moe_router_pre_softmax"),
+        "--moe-router-group-topk": (
+            given.get("moe_router_group_topk") or settings.hub_model,
+            ".*_num_groups",
+        ),
+        "--moe-router-enable-expert-bias": (model.moe_router_enable_expert_bias, ".*_update_rate"),
+        "--moe-expert-capacity-factor": (routing.moe_expert_capacity_factor > 0, ".*_drop_policy"),
+        "--moe-use-upcycling": (routing.moe_use_upcycling, "moe_upcycling_granularity"),
+        "--moe-aux-loss-coeff": (
+            routing.moe_aux_loss_coeff or kinds == {"none"},
+            ".*balancing_type",
+        ),
+        "a balancing loss": (kinds != {"none"}, "moe_aux_loss_coeff"),
+    }
 
 
 def _join_folder(

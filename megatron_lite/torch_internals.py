@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,6 +59,7 @@ def configure_compiler() -> None:
 
     # A warning about any policy of checkpointing, which `saved_sum` has.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # a router asks for fp32
     # Sizes that happen to be equal in the first call are not assumed to stay so.
     torch.fx.experimental._config.use_duck_shape = False
     # Each size of 1, as in a ragged last tile, takes a graph of its own.

@@ -157,6 +157,12 @@ def assert_follows(run, name, tolerance=1e-4, steps=range(1, 21)):
         assert abs(losses[n] - step["lm_loss"]) <= tolerance, (n, losses[n], step)
         assert abs(norms[n] - step["grad_norm"]) <= 0.001 + 10 * tolerance, (n, norms[n], step)
         assert abs(rates[n] - step["learning_rate"]) <= 1e-6 * step["learning_rate"], (n, step)
+    for label in (
+        key for key in expected["steps"][0] if key.endswith(("_balancing_loss", "z_loss"))
+    ):
+        logged = run.figures(label)
+        for n in steps:
+            assert abs(logged[n] - expected["steps"][n - 1][label]) <= tolerance, (n, label, logged)
     evaluations = {n: loss for n, loss in expected["validation_loss"].items() if int(n) in steps}
     if 20 in steps:
         evaluations["20 on test set"] = expected["test_loss"]

@@ -81,7 +81,9 @@ class Manifests:
             fields["progress"] |= {"iteration": 2, "consumed_samples": 2}
             self.seeds.append(json.dumps(fields | ours).encode())
         (folder / MANIFEST).write_bytes(with_checksum(self.seeds[-1]))
-        self.seeds.append(Checkpoint.read(folder).manifest.to_bytes())
+        newest = json.loads(Checkpoint.read(folder).manifest.to_bytes())
+        newest["architecture"] = vars(HubModel.open(str(REFERENCE / "tiny_deepseek")).architecture)
+        self.seeds.append(json.dumps(newest).encode())
 
     def read(self, content):
         (self.folder / MANIFEST).write_bytes(with_checksum(content))
@@ -157,6 +159,7 @@ class Configs:
         paths = [*TESTS.parent.glob("examples/configs/*.toml"), *REFERENCE.glob("*/config.json")]
         self.seeds = [path.read_bytes() for path in sorted(paths)]
         self.seeds += [b'{"train": "1 a 2 b", "valid": ["a"], "test": null}']
+        self.seeds += [b'num-experts = 4\nmoe-layer-freq = "[0]+[1]*1"\nmoe-aux-loss-coeff = [0.1]']
         self.seeds += [b'data-path = [1, "~/a"]\nrampup-batch-size = [1, 1, 9]\nfp16 = true']
 
     def read(self, content):

@@ -33,7 +33,9 @@ def install(nccl_branches=True, timeline=None):
                 return real(group, *arguments)
             outputs, inputs = outputs_and_inputs(*arguments)
             if name != "exchange":
-                calls[group.ranks].append((name, [(x.shape, x.dtype) for x in outputs + inputs]))
+                is_uneven = len(arguments) > 2
+                kinds = [(x.shape[is_uneven:], x.dtype) for x in outputs + inputs]
+                calls[group.ranks].append((name, kinds))
             # The collective runs on copies, so that the caller's tensors can be spoiled.
             copies = {id(x): x.detach().clone() for x in outputs + inputs}
             inside.append(name)
@@ -59,7 +61,7 @@ def install(nccl_branches=True, timeline=None):
 
     guard("all_reduce", lambda x: ([x], []))
     for name in ("all_gather", "reduce_scatter", "all_to_all"):
-        guard(name, lambda output, source: ([output], [source]))
+        guard(name, lambda output, source, *rows: ([output], [source]))
     guard("exchange", lambda sends, receives: ([x for _, x in receives], [x for _, x in sends]))
     if nccl_branches:
         groups_module.Group = lambda *fields: dataclasses.replace(Group(*fields), is_gloo=False)
@@ -82,7 +84,7 @@ def _parties(name, group, arguments):
 def _swap(argument, copies):
     if isinstance(argument, torch.Tensor):
         return copies[id(argument)]
-    return [(peer, copies[id(tensor)]) for peer, tensor in argument]
+    return [each if isinstance(each, int) else (each[0], copies[id(each[1])]) for each in argument]
 
 
 def assert_keeps_order(run):

@@ -1,5 +1,6 @@
 """A few seeded moments of what `make fuzz` does at length, and what that has found."""
 
+import json
 import random
 
 import pytest
@@ -43,3 +44,12 @@ def test_deep_nesting_is_refused(name, tmp_path):
 def test_a_pickle_that_would_hang_or_exhaust_us_is_refused(tmp_path, content):
     with pytest.raises(UserError, match="beyond reason"):
         READERS["meta-pickles"](tmp_path).read(content)
+
+
+@pytest.mark.parametrize("stretches", [[], [[5, 0, 1]]])
+def test_a_manifest_that_lacks_its_first_steps_is_refused(tmp_path, stretches):
+    reader = READERS["manifests"](tmp_path)
+    fields = json.loads(reader.seeds[-1])
+    fields["data"]["stretches"] = stretches
+    with pytest.raises(UserError, match="no record of iteration 1"):
+        reader.read(json.dumps(fields).encode())

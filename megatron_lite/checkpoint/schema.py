@@ -31,6 +31,7 @@ _SHARE = (
 )
 _PHASE = _keys(int, "seed seq_length iteration begins ends") | {
     "bounds": ([NUMBER], NONE), "sources": [_SHARE], "kind": str, "once": bool,
+    "cycle": ([int, int, int, int], NONE | ABSENT),
 }  # fmt: skip
 _BOX, _STRETCH = [str, [int], [int]], [int, int, int]
 SCHEMA = {
@@ -48,7 +49,17 @@ SCHEMA = {
         swiglu tanh_gelu add_bias_linear add_qkv_bias untie_embeddings_and_output_weights
         vocabulary""",
     )
-    | _keys(str, "position_embedding_type normalization"),
+    | _keys(str, "position_embedding_type normalization")
+    | _keys(
+        NUMBER | ABSENT,  # as in the first release, whose models had none of these
+        """num_experts moe_ffn_hidden_size moe_shared_expert_intermediate_size mtp_num_layers
+        moe_router_topk moe_router_pre_softmax moe_router_topk_scaling_factor moe_router_num_groups
+        moe_router_group_topk moe_router_enable_expert_bias multi_latent_attention q_lora_rank
+        kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rotary_scaling_factor mscale
+        mscale_all_dim moe_shared_expert_gate""",
+    )
+    | {"moe_layer_freq": ([str], ABSENT), "moe_router_score_function": str | ABSENT}
+    | {"rope_type": str | NONE | ABSENT},
     "schedule": _keys(
         NUMBER,
         """lr min_lr lr_decay_samples lr_warmup_samples lr_warmup_init lr_wsd_decay_samples

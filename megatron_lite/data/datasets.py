@@ -8,8 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_lite.data.cache import digest_of
+from megatron_lite.data.cyclic import Cycle
 from megatron_lite.data.paths import Selection, select, split_of
-from megatron_lite.data.plan import Plan, Share, carry_on, difference, follow, share_of, weigh
+from megatron_lite.data.plan import (
+    Plan,
+    Share,
+    carry_on,
+    difference,
+    follow,
+    megatrons_length,
+    share_of,
+    weigh,
+)
 from megatron_lite.data.samples import Samples
 from megatron_lite.data.sources import open_source
 from megatron_lite.flags.data import DataConfig
@@ -58,6 +68,8 @@ def open_datasets(
     iteration: int = 0,
     at_transition: bool = False,
     phase: int = 0,
+    micro_batch: int = 1,
+    data_ranks: int = 1,
 ) -> Datasets:
     """Check the data and open each split that `samples` asks of, going on from a `saved` state.
 
@@ -97,6 +109,13 @@ def open_datasets(
             continue
         _report_repeats(name, shares)
         plan = Plan(seed, seq_length, selection.bounds, shares, selection.kind, selection.once)
+        if config.dataloader_type == "cyclic" and not plan.once:
+            count = max(
+                megatrons_length(shares, selection, size, seq_length), micro_batch * data_ranks
+            )
+            plan = replace(
+                plan, cycle=Cycle(count, micro_batch, data_ranks, int(config.data_sharding))
+            )
         if history:
             plan = _resume(name, history, plan, iteration, may_change)
         held = sum((share.tokens - 1) // seq_length - share.used for share in plan.sources)
@@ -157,10 +176,11 @@ def _resume(name: str, history: list[Plan], plan: Plan, iteration: int, may_chan
     if may_change:
         return carry_on(history, replace(plan, iteration=iteration))
     if name == "train":
+        phase = f", or add {iteration} to --phase-transition-iterations to begin a new blend"
         raise UserError(
             "the training data differs from the checkpoint's, so samples would repeat or be "
             f"skipped: {change}; restore it, or give --finetune to start a new run from these "
-            f"weights, or add {iteration} to --phase-transition-iterations to begin a new blend"
+            f"weights{phase * (not plan.cycle and not history[-1].cycle)}"
         )
     log.warning(
         "the %s data differs from the checkpoint's, so its loss may shift: %s", name, change

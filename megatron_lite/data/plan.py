@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from megatron_lite.data.cyclic import Cycle
+from megatron_lite.data.order import count_epochs
 from megatron_lite.data.paths import Selection
 from megatron_lite.data.sources import Source
 from megatron_lite.flags.data import SPLITS
@@ -45,6 +47,7 @@ class Plan:
     iteration: int = 0  # the steps before its phase
     begins: int = 0  # and the samples
     ends: int = 0  # the position up to which this start may read
+    cycle: Cycle | None = None
 
     @property
     def position(self) -> int:
@@ -58,7 +61,10 @@ class Plan:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Plan":
-        return replace(cls(**state), sources=[Share(**share) for share in state["sources"]])
+        shares, cycle = [Share(**share) for share in state["sources"]], state.get("cycle")
+        if cycle and not 0 < cycle[1] * cycle[2] <= cycle[0]:
+            raise UserError("the checkpoint's cyclic order is damaged; choose another --ckpt-step")
+        return replace(cls(**state), sources=shares, cycle=Cycle(*cycle) if cycle else None)
 
 
 def cut(lengths: np.ndarray, bounds: Sequence[float] | None, split: str) -> tuple[int, int, int]:
@@ -96,12 +102,30 @@ def weigh(
     return [replace(shares[n], weight=w, planned=count) for n, w, count in chosen], too_small
 
 
+def megatrons_length(
+    shares: Sequence[Share], selection: Selection, samples: int, length: int
+) -> int:
+    """The samples of the dataset that Megatron would build, which is more than it was asked for."""
+    if len(shares) == 1 and (selection.weights is None or selection.bounds is None):
+        epochs = count_epochs(shares[0].tokens, length, samples, samples)
+        return epochs.samples_in(epochs.planned)
+    if selection.weights is None:
+        return min(samples, sum(share.planned for share in shares))
+    return sum(math.ceil(samples * share.weight) for share in shares)
+
+
 def difference(saved: Plan, new: Plan) -> str | None:
     """What would make `new` give other samples than `saved`, in the user's terms."""
     if saved.seed != new.seed:
         return f"--seed is {new.seed}, and was {saved.seed}"
     if saved.seq_length != new.seq_length:
         return f"--seq-length is {new.seq_length}, and was {saved.seq_length}"
+    order, earlier = (
+        p.cycle and f"cyclic{' with --no-data-sharding' * (not p.cycle.is_sharded)}"
+        for p in (new, saved)
+    )
+    if order != earlier:
+        return f"--dataloader-type is {order or 'single'}, and was {earlier or 'single'}"
     split = f"--split is {_percentages(new.bounds)}, and was {_percentages(saved.bounds)}"
     if saved.bounds and new.bounds and not np.allclose(saved.bounds, new.bounds, 0, 1e-12):
         return split

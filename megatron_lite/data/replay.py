@@ -15,7 +15,9 @@ def positions_of(state: Mapping[str, Any], iteration: int) -> range:
     """The training samples of the step that the log calls `iteration`."""
     if "custom" in state:
         raise UserError("that run read a recipe's dataset, which no tool opens; index it yourself")
-    done, consumed, size = next(each for each in state["stretches"][::-1] if each[0] < iteration)
+    if not (earlier := [each for each in state["stretches"] if each[0] < iteration]):
+        raise UserError(f"the checkpoint has no record of iteration {iteration}; give a later one")
+    done, consumed, size = earlier[-1]
     if not size:
         raise UserError(f"the checkpoint's data ends at iteration {done}; give 1 to {done}")
     first = consumed + (iteration - 1 - done) * size
@@ -30,7 +32,9 @@ def reopen(
     cache_path: Path | None,
 ) -> Samples:
     """The phase that holds a position. Its files are among `moved`, or else where they were."""
-    plan = Plan.from_state(next(old for old in state["train"][::-1] if old["begins"] <= position))
+    if not (phases := [old for old in state.get("train", []) if old["begins"] <= position]):
+        raise UserError(f"the checkpoint has no record of sample {position}; give another step")
+    plan = Plan.from_state(phases[-1])
 
     def opened(name: str) -> Source:
         return open_source(plan.kind, name, tokenizer, plan.seq_length)

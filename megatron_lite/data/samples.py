@@ -36,6 +36,7 @@ class Samples:
         self._sources = [sources[share.name] for share in plan.sources]
         self._folders, self._keep_small = _cache_folders(plan, cache_path), cache_path is not None
         self._period = _MOCK_SAMPLES if plan.kind == "mock" else sys.maxsize
+        self._reach = plan.cycle.reach(plan.ends) if plan.cycle else plan.ends
         self._indexes: list[Index] = []
         self.blend = self._open_blend() if len(plan.sources) > 1 else OneSource()
         self._orders = self._open_orders()
@@ -59,6 +60,7 @@ class Samples:
         """A sample's source, and (sequence, first token, count) for each of its parts."""
         if not self.plan.begins <= position < self.plan.ends:
             raise IndexError(f"{self.name} sample {position} of {self.plan.ends}")
+        position = self.plan.cycle.sample_at(position) if self.plan.cycle else position
         number, taken = self.blend.locate(position - self.plan.begins)
         share = self.plan.sources[number]
         pieces = self._orders[number].pieces(
@@ -72,7 +74,7 @@ class Samples:
 
     def _open_blend(self) -> Blend:
         weights = [share.weight for share in self.plan.sources]
-        size = self.plan.ends - self.plan.begins
+        size = self._reach - self.plan.begins
 
         def build(progress: Callable[[float], None]) -> Blend:
             return build_blend(np.array(weights), size, progress)
@@ -83,7 +85,7 @@ class Samples:
         plan, shares, most = self.plan, self.plan.sources, self._period
         epochs = [
             count_epochs(s.tokens, plan.seq_length, min(s.planned, most), min(s.used + n, most))
-            for s, n in zip(shares, self.taken(plan.ends), strict=True)
+            for s, n in zip(shares, self.taken(self._reach), strict=True)
         ]
         sizes = [order_bytes(s.last - s.first, e) for s, e in zip(shares, epochs, strict=True)]
 

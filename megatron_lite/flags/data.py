@@ -42,6 +42,14 @@ class DataConfig:
     full_validation: bool = flag(
         False, "validate on every validation sample once, in place of --eval-iters batches"
     )
+    dataloader_type: str = flag(
+        "single",
+        "cyclic shuffles the samples once more, as Megatron would on the run's first layout",
+        choices=("single", "cyclic"),
+    )
+    data_sharding: bool = flag(
+        True, "shuffle them all together, not each data rank's part", names=("--no-data-sharding",)
+    )
     data_cache_path: Path | None = flag(
         None, "the folder for the sample order (default: index-cache beside the first dataset)"
     )

@@ -56,6 +56,10 @@ def flags_of(section: Any) -> list[Field[Any]]:
     return [item for item in fields(section) if "flag" in item.metadata]
 
 
+def defaults_of(section: Any) -> dict[str, Any]:
+    return {item.name: item.default for item in flags_of(section)}
+
+
 def names_of(item: Field[Any]) -> list[str]:
     return list(item.metadata["flag"].names) or ["--" + item.name.replace("_", "-")]
 
@@ -69,7 +73,7 @@ def spell(section: Any, name: str, value: Any) -> str:
     """A field's value as a user would type it: `--num-layers 4`, `--swiglu` or `no --swiglu`."""
     item = next(item for item in flags_of(section) if item.name == name)
     option = names_of(item)[0]
-    if value is None or (isinstance(value, bool) and value == item.default):
+    if value in (None, ()) or (isinstance(value, bool) and value == item.default):
         return f"no {option}"
     if isinstance(value, bool):
         return option
@@ -126,3 +130,14 @@ def at_most_one(section: Any, *names: str) -> None:
     ]
     if len(given) > 1:
         raise UserError(f"{' and '.join(given)} exclude each other; keep one")
+
+
+def require_divisible(name: str, value: int, divisor_name: str, divisor: int) -> None:
+    if value % divisor:
+        small = [n for n in range(1, math.isqrt(min(value, 2**40)) + 1) if value % n == 0]
+        divisors = sorted({*small, *(value // n for n in small)})
+        *others, last = sorted(sorted(divisors, key=lambda n: abs(n - divisor))[:6])
+        choices = f"{', '.join(map(str, others))} or {last}" if others else last
+        raise UserError(
+            f"{name} {value} is not divisible by {divisor_name} {divisor}; use {choices}"
+        )

@@ -39,6 +39,16 @@ NO_EFFECT = {
         --use-ring-exchange-p2p --use-sharp --use-te-activation-func --use-tp-pp-dp-mapping
         --wgrad-deferral-limit=
     """,
+    "it tunes how Megatron moves, multiplies or caches for experts and latent attention": """
+        --cache-mla-latents --ep-overlap-early-attn-memory-release --moe-deepep-num-sms=
+        --moe-enable-deepep --moe-enable-routing-replay --moe-extended-tp
+        --moe-flex-dispatcher-backend= --moe-grouped-gemm --moe-hybridep-num-sms=
+        --moe-layer-recompute --moe-pad-expert-input-to-capacity
+        --moe-pad-experts-for-cuda-graph-inference --moe-permute-fusion --moe-router-fusion
+        --moe-router-padding-for-fp8 --moe-router-padding-for-quantization
+        --moe-shared-expert-overlap --moe-token-dispatcher-type= --moe-use-legacy-grouped-gemm
+        --overlap-moe-expert-parallel-comm
+    """,
     "sums, gradients, Adam's states and softmax are always in fp32": """
         --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling
         --attention-softmax-in-fp32
@@ -47,56 +57,38 @@ NO_EFFECT = {
         --main-params-dtype= --no-query-key-layer-scaling --use-precision-aware-optimizer
     """,
     "it tunes a feature that is off here, and refused when asked for": """
-        --adlr-autoresume-interval= --cache-mla-latents --calc-ft-timeouts
-        --data-parallel-sharding-strategy= --disable-fp8-wgrad --disable-mamba-mem-eff-path
-        --disable-strict-fsdp-dtensor-load --dsa-indexer-head-dim= --dsa-indexer-loss-coeff=
-        --dsa-indexer-n-heads= --dsa-indexer-topk= --dsa-indexer-use-sparse-loss
-        --enable-full-sharding-in-hsdp --ep-overlap-early-attn-memory-release
-        --error-injection-type= --expert-tensor-parallel-size= --fim-eod-token= --fim-fragment-rate=
-        --fim-middle-token= --fim-no-prefix= --fim-pad-token= --fim-prefix-token= --fim-rate=
-        --fim-split-sample= --fim-spm-rate= --fim-suffix-token= --first-last-layers-bf16
-        --fp4-quantizer-factory= --fp4-recipe= --fp8-amax-compute-algo= --fp8-amax-history-len=
-        --fp8-interval= --fp8-margin= --fp8-quantizer-factory= --fp8-recipe= --fsdp-double-buffer
-        --fsdp-manual-registration --ft-num-warmup-iters= --inprocess-active-world-size=
-        --inprocess-barrier-timeout= --inprocess-completion-timeout= --inprocess-empty-cuda-cache
-        --inprocess-granularity= --inprocess-hard-timeout= --inprocess-heartbeat-interval=
-        --inprocess-heartbeat-timeout= --inprocess-last-call-wait= --inprocess-max-iterations=
-        --inprocess-monitor-process-interval= --inprocess-monitor-thread-interval=
-        --inprocess-progress-watchdog-interval= --inprocess-soft-timeout=
-        --inprocess-termination-grace-time= --keep-fp8-transpose-cache --kitchen-attention-backend=
-        --kv-lora-rank= --linear-conv-kernel-dim= --linear-key-head-dim= --linear-num-key-heads=
-        --linear-num-value-heads= --linear-value-head-dim= --mamba-head-dim= --mamba-num-groups=
-        --mamba-num-heads= --mamba-state-dim= --max-seqlen-per-dp-cp-rank=
-        --min-offloaded-tensor-size= --moe-apply-probs-on-input --moe-aux-loss-coeff=
-        --moe-deepep-num-sms= --moe-enable-deepep --moe-enable-routing-replay
-        --moe-expert-capacity-factor= --moe-extended-tp --moe-ffn-hidden-size=
-        --moe-flex-dispatcher-backend= --moe-grouped-gemm --moe-hybridep-num-sms=
-        --moe-input-jitter-eps= --moe-latent-size= --moe-layer-freq= --moe-layer-recompute
-        --moe-pad-expert-input-to-capacity --moe-pad-experts-for-cuda-graph-inference
-        --moe-per-layer-logging --moe-permute-fusion --moe-router-bias-update-rate=
-        --moe-router-dtype= --moe-router-enable-expert-bias --moe-router-force-load-balancing
-        --moe-router-fusion --moe-router-group-topk= --moe-router-load-balancing-type=
-        --moe-router-num-groups= --moe-router-padding-for-fp8 --moe-router-padding-for-quantization
-        --moe-router-pre-softmax --moe-router-score-function= --moe-router-topk=
-        --moe-router-topk-scaling-factor= --moe-shared-expert-gate
-        --moe-shared-expert-intermediate-size= --moe-shared-expert-overlap
-        --moe-token-dispatcher-type= --moe-token-drop-policy= --moe-upcycling-granularity=
-        --moe-use-legacy-grouped-gemm --moe-z-loss-coeff= --mrope-section= --mscale=
-        --mscale-all-dim= --mtp-loss-scaling-factor= --muon-extra-scale-factor=
+        --adlr-autoresume-interval= --calc-ft-timeouts --data-parallel-sharding-strategy=
+        --disable-fp8-wgrad --disable-mamba-mem-eff-path --disable-strict-fsdp-dtensor-load
+        --dsa-indexer-head-dim= --dsa-indexer-loss-coeff= --dsa-indexer-n-heads= --dsa-indexer-topk=
+        --dsa-indexer-use-sparse-loss --enable-full-sharding-in-hsdp --error-injection-type=
+        --fim-eod-token= --fim-fragment-rate= --fim-middle-token= --fim-no-prefix= --fim-pad-token=
+        --fim-prefix-token= --fim-rate= --fim-split-sample= --fim-spm-rate= --fim-suffix-token=
+        --first-last-layers-bf16 --fp4-quantizer-factory= --fp4-recipe= --fp8-amax-compute-algo=
+        --fp8-amax-history-len= --fp8-interval= --fp8-margin= --fp8-quantizer-factory= --fp8-recipe=
+        --fsdp-double-buffer --fsdp-manual-registration --ft-num-warmup-iters=
+        --inprocess-active-world-size= --inprocess-barrier-timeout= --inprocess-completion-timeout=
+        --inprocess-empty-cuda-cache --inprocess-granularity= --inprocess-hard-timeout=
+        --inprocess-heartbeat-interval= --inprocess-heartbeat-timeout= --inprocess-last-call-wait=
+        --inprocess-max-iterations= --inprocess-monitor-process-interval=
+        --inprocess-monitor-thread-interval= --inprocess-progress-watchdog-interval=
+        --inprocess-soft-timeout= --inprocess-termination-grace-time= --keep-fp8-transpose-cache
+        --kitchen-attention-backend= --linear-conv-kernel-dim= --linear-key-head-dim=
+        --linear-num-key-heads= --linear-num-value-heads= --linear-value-head-dim= --mamba-head-dim=
+        --mamba-num-groups= --mamba-num-heads= --mamba-state-dim= --max-seqlen-per-dp-cp-rank=
+        --min-offloaded-tensor-size= --mrope-section= --muon-extra-scale-factor=
         --muon-fp32-matmul-prec= --muon-momentum= --muon-no-split-qkv --muon-num-ns-steps=
         --muon-scale-mode= --muon-tp-mode= --muon-use-nesterov --no-fp8-wgrad --no-pin-cpu-grads
         --no-pin-cpu-params --no-strict-fsdp-dtensor-load --non-persistent-global-ckpt-dir=
         --non-persistent-local-ckpt-algo= --non-persistent-local-ckpt-dir=
         --num-layers-at-end-in-bf16= --num-layers-at-start-in-bf16= --offload-modules=
         --optimizer-offload-fraction= --outer-dp-sharding-strategy= --overlap-cpu-optimizer-d2h-h2d
-        --overlap-moe-expert-parallel-comm --q-lora-rank= --qk-clip-alpha= --qk-clip-threshold=
-        --qk-head-dim= --qk-pos-emb-head-dim= --relative-attention-max-distance=
+        --qk-clip-alpha= --qk-clip-threshold= --relative-attention-max-distance=
         --relative-attention-num-buckets= --replication-factor= --replication-jump=
         --result-rejected-tracker-filename= --reuse-grad-buf-for-mxfp8-param-ag
-        --rl-inference-expert-tensor-model-parallel-size= --rotary-scaling-factor=
-        --sft-tokenizer-prompt-format= --sgd-momentum= --suggested-communication-unit-size=
-        --torch-fsdp2-no-reshard-after-forward --use-fused-weighted-squared-relu
-        --use-torch-optimizer-for-cpu-offload --v-head-dim= --window-attn-skip-freq=
+        --rl-inference-expert-tensor-model-parallel-size= --sft-tokenizer-prompt-format=
+        --sgd-momentum= --suggested-communication-unit-size= --torch-fsdp2-no-reshard-after-forward
+        --use-fused-weighted-squared-relu --use-torch-optimizer-for-cpu-offload
+        --window-attn-skip-freq=
     """,
     "this is always how it works here": """
         --calculate-per-token-loss --cross-entropy-loss-fusion
@@ -130,12 +122,12 @@ NO_EFFECT = {
     "it is for another of Megatron's models or tasks": """
         --bert-embedder-type= --bert-no-binary-head --biencoder-projection-dim=
         --biencoder-shared-query-context-model --block-data-path= --classes-fraction=
-        --data-per-class-fraction= --decode-only-cuda-graphs
-        --dino-bottleneck-size= --dino-freeze-last-layer= --dino-head-hidden-size=
-        --dino-local-crops-number= --dino-local-img-size= --dino-norm-last-layer
-        --dino-teacher-temp= --dino-warmup-teacher-temp= --dino-warmup-teacher-temp-epochs=
-        --disable-chunked-prefill --embedding-path= --enable-chunked-prefill --evidence-data-path=
-        --flash-decode --grpo-clamp-eps-lower= --grpo-clamp-eps-upper= --grpo-entropy-term-weight=
+        --data-per-class-fraction= --decode-only-cuda-graphs --dino-bottleneck-size=
+        --dino-freeze-last-layer= --dino-head-hidden-size= --dino-local-crops-number=
+        --dino-local-img-size= --dino-norm-last-layer --dino-teacher-temp=
+        --dino-warmup-teacher-temp= --dino-warmup-teacher-temp-epochs= --disable-chunked-prefill
+        --embedding-path= --enable-chunked-prefill --evidence-data-path= --flash-decode
+        --grpo-clamp-eps-lower= --grpo-clamp-eps-upper= --grpo-entropy-term-weight=
         --grpo-filter-groups-with-same-reward --grpo-group-size= --grpo-iterations= --grpo-kl-beta=
         --grpo-prompts-per-step= --head-lr-mult= --ict-head-size= --img-h= --img-w=
         --indexer-batch-size= --indexer-log-interval= --inference-batch-times-seqlen-threshold=
@@ -153,16 +145,16 @@ NO_EFFECT = {
         --iter-per-epoch= --langrl-env-config= --langrl-external-server
         --langrl-inference-server-conversation-template= --langrl-inference-server-type=
         --mask-factor= --mask-prob= --mask-type= --max-tokens-to-oom= --mlp-chunks-for-prefill=
-        --nccl-all-reduce-for-prefill --no-data-sharding --no-inference-wandb-logging
-        --no-langrl-external-server --no-rl-inference-logprobs-is-correction
-        --no-rl-offload-inference-model-weights-when-idle --no-rl-offload-kv-cache-during-training
-        --no-rl-partial-rollouts --no-rl-remove-kv-cache-during-training --no-rl-reset-cuda-graphs
-        --no-rl-skip-bos-token --no-rl-training-cuda-graphs --no-rl-use-sequence-packing
-        --no-rl-verify-model-weights-swap --num-channels= --num-classes= --output-bert-embeddings
-        --patch-dim= --query-in-block-prob= --refit-method= --retriever-report-topk-accuracies=
-        --retriever-score-scaling --retriever-seq-length= --retro-cyclic-train-iters=
-        --retro-encoder-attention-dropout= --retro-encoder-hidden-dropout= --retro-encoder-layers=
-        --retro-num-neighbors= --retro-num-retrieved-chunks= --retro-return-doc-ids --retro-workdir=
+        --nccl-all-reduce-for-prefill --no-inference-wandb-logging --no-langrl-external-server
+        --no-rl-inference-logprobs-is-correction --no-rl-offload-inference-model-weights-when-idle
+        --no-rl-offload-kv-cache-during-training --no-rl-partial-rollouts
+        --no-rl-remove-kv-cache-during-training --no-rl-reset-cuda-graphs --no-rl-skip-bos-token
+        --no-rl-training-cuda-graphs --no-rl-use-sequence-packing --no-rl-verify-model-weights-swap
+        --num-channels= --num-classes= --output-bert-embeddings --patch-dim= --query-in-block-prob=
+        --refit-method= --retriever-report-topk-accuracies= --retriever-score-scaling
+        --retriever-seq-length= --retro-cyclic-train-iters= --retro-encoder-attention-dropout=
+        --retro-encoder-hidden-dropout= --retro-encoder-layers= --retro-num-neighbors=
+        --retro-num-retrieved-chunks= --retro-return-doc-ids --retro-workdir=
         --rl-default-temperature= --rl-default-top-k= --rl-default-top-p=
         --rl-importance-sampling-truncation-coef= --rl-inference-expert-model-parallel-size=
         --rl-inference-logprobs-is-correction --rl-inference-model-unified-memory-level=
@@ -189,9 +181,8 @@ REFUSED = {
         --attention-output-gate --experimental-attention-variant= --glu-linear-offset=0.0
         --heterogeneous-layers-config-encoded-json= --heterogeneous-layers-config-path=
         --hybrid-attention-ratio=0.0 --hybrid-mlp-ratio=0.0 --hybrid-override-pattern=
-        --is-hybrid-model --linear-attention-freq= --mtp-num-layers=0 --mtp-standalone
-        --multi-latent-attention --no-rope-freq=0 --onnx-safe= --qk-clip --qk-l2-norm
-        --quick-geglu --rope-type=rope --rotary-seq-len-interpolation-factor=1
+        --is-hybrid-model --linear-attention-freq= --mtp-standalone --no-rope-freq=0 --onnx-safe=
+        --qk-clip --qk-l2-norm --quick-geglu --rotary-seq-len-interpolation-factor=1
         --softmax-type=vanilla --squared-relu --window-size=
     """,
     "this guard of a run is not built; see docs/long-runs.md for those that are": """
@@ -218,18 +209,12 @@ REFUSED = {
     "weights and dropout follow from --seed and --init-method-std alone": """
         --data-parallel-random-init --init-method-xavier-uniform --no-initialization
     """,
-    "samples come in Megatron's single order": """
-        --dataloader-type=single
-    """,
     "a pad id that is also another special id is never masked": "--allow-ambiguous-pad-tokens",
     "the batch size is never changed for you": """
         --decrease-batch-size-if-needed
     """,
     "weights, activations and their residual stream share one type": """
         --embedding-weights-in-fp32 --fp32-residual-connection
-    """,
-    "mixtures of experts are not built": """
-        --expert-model-parallel-size=1 --moe-use-upcycling --num-experts=0
     """,
     "--dry-run plans a run without its ranks": """
         --fake-process-group

@@ -1,23 +1,35 @@
 """What the model is, and how it is initialised, regularised and recomputed."""
 
-import math
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from megatron_lite import limits
-from megatron_lite.flags.flag import REQUIRED, Flag, check_values, derive, flag
+from megatron_lite.flags.experts import Experts, Routing
+from megatron_lite.flags.flag import (
+    REQUIRED,
+    Flag,
+    check_values,
+    derive,
+    flag,
+    require_divisible,
+    spell,
+)
+from megatron_lite.flags.latent import Latent
 from megatron_lite.messages import UserError
+
+NOT_WITH_LATENT = (
+    "group_query_attention",
+    "rotary_percent",
+    "rotary_interleaved",
+    "use_rope_scaling",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """Architecture.
-
-    Two of these are equal exactly when they describe the same function of the same weights, so
-    `__post_init__` gives each one a single spelling.
-    """
+class Backbone:
+    """Architecture."""
 
     num_layers: int = flag(REQUIRED, "transformer blocks", at_least=1, at_most=limits.LAYERS)
     hidden_size: int = flag(
@@ -70,15 +82,25 @@ class Architecture:
     )
     add_qkv_bias: bool = flag(False, "keep the QKV bias under --disable-bias-linear")
     untie_embeddings_and_output_weights: bool = flag(False, "give the output its own weights")
+    mtp_num_layers: int = flag(
+        0, "further blocks, each trained to see one more token ahead", at_least=0, at_most=64
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Latent, Experts, Backbone):
+    """Two of these are equal exactly when they describe the same function of the same weights, so
+    `__post_init__` gives each one a single spelling."""
 
     vocabulary: int  # unpadded; from the tokenizer, or from the weights that are loaded
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "moe_layer_freq", tuple(self.moe_layer_freq))  # JSON's list
         check_values(self)
         if fault := Flag("", at_least=1, at_most=2**31).fault(self.vocabulary, int):
             raise UserError(f"the vocabulary's size {fault}")
         hidden, heads = self.hidden_size, self.num_attention_heads
-        if not self.kv_channels:
+        if not self.kv_channels and not self.multi_latent_attention:
             require_divisible("--hidden-size", hidden, "--num-attention-heads", heads)
         derive(self, "kv_channels", hidden // heads)
         derive(
@@ -96,15 +118,29 @@ class Architecture:
         }
         if not self.use_rope_scaling:
             canonical["rope_scaling_factor"] = Architecture.rope_scaling_factor
-        if self.position_embedding_type != "rope":
+        if not self.is_rotary:
             canonical |= {
                 f.name: f.default for f in fields(self) if re.search("rotary|rope", f.name)
             }
+        canonical |= self._canonical_experts(self.num_layers, self.ffn_hidden_size)
+        canonical |= self._canonical_latent()
+        if self.multi_latent_attention:
+            size = self.qk_head_dim + self.qk_pos_emb_head_dim
+            canonical |= {"kv_channels": size, "add_qkv_bias": False}
+            if self.position_embedding_type == "none":  # it has rotations of its own
+                canonical["position_embedding_type"] = "rope"
         for name, value in canonical.items():
             object.__setattr__(self, name, value)
-        if self.position_embedding_type == "rope" and (
-            not self.rotary_size or self.rotary_size % 2
-        ):
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        if self.mtp_num_layers and self.position_embedding_type == "learned_absolute":
+            raise UserError("--mtp-num-layers needs --position-embedding-type rope or none")
+        for name in NOT_WITH_LATENT if self.multi_latent_attention else ():
+            if (value := getattr(self, name)) != getattr(Backbone, name):
+                other = spell(Backbone, name, value)
+                raise UserError(f"--multi-latent-attention does not go with {other}; remove that")
+        if self.is_rotary and (not self.rotary_size or self.rotary_size % 2):
             raise UserError(
                 f"rotary positions turn pairs of dimensions, but --rotary-percent "
                 f"{self.rotary_percent} of a head of {self.kv_channels} is {self.rotary_size}; "
@@ -118,13 +154,34 @@ class Architecture:
         return [name for name in names if has_table or name != "max_position_embeddings"]
 
     @property
+    def num_blocks(self) -> int:
+        """Those of multi-token prediction follow the layers."""
+        return self.num_layers + self.mtp_num_layers
+
+    @property
+    def is_rotary(self) -> bool:
+        return self.position_embedding_type == "rope" or self.multi_latent_attention
+
+    @property
     def rotary_size(self) -> int:
+        if self.multi_latent_attention:
+            return self.qk_pos_emb_head_dim
         return int(self.kv_channels * self.rotary_percent)
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:
         keys = self.num_query_groups * self.kv_channels
-        return self.num_attention_heads * self.kv_channels, keys, keys
+        values = self.num_query_groups * self.value_size
+        return self.num_attention_heads * self.kv_channels, keys, values
+
+    @property
+    def value_size(self) -> int:
+        return self.v_head_dim if self.multi_latent_attention else self.kv_channels
+
+    @property
+    def embeds_at_the_end(self) -> bool:
+        """Whether the last stage of a pipeline needs the word embeddings too."""
+        return self.mtp_num_layers > 0 or not self.untie_embeddings_and_output_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +220,12 @@ class ModelOptions:
         choices=("uniform", "block"),
     )
     recompute_num_layers: int = flag(1, "that N", at_least=1)
+    mtp_loss_scaling_factor: float = flag(
+        0.1, "weight of the mean loss of --mtp-num-layers", at_least=0, at_most=limits.FLOAT32
+    )
     compile: bool = flag(True, "run eagerly: slower steps, quicker start", names=("--no-compile",))
+
+    routing: Routing = field(default_factory=Routing)
 
     def recomputed_runs(self, layers: range) -> list[tuple[range, bool]]:
         """A stage's layers in runs, each with whether only its input is kept for backward."""
@@ -173,14 +235,3 @@ class ModelOptions:
         if self.recompute_method == "block":
             return [(layers[i : i + 1], i < count) for i in range(len(layers))]
         return [(layers[i : i + count], True) for i in range(0, len(layers), count)]
-
-
-def require_divisible(name: str, value: int, divisor_name: str, divisor: int) -> None:
-    if value % divisor:
-        small = [n for n in range(1, math.isqrt(min(value, 2**40)) + 1) if value % n == 0]
-        divisors = sorted({*small, *(value // n for n in small)})
-        *others, last = sorted(sorted(divisors, key=lambda n: abs(n - divisor))[:6])
-        choices = f"{', '.join(map(str, others))} or {last}" if others else last
-        raise UserError(
-            f"{name} {value} is not divisible by {divisor_name} {divisor}; use {choices}"
-        )

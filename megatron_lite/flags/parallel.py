@@ -18,6 +18,15 @@ class ParallelConfig:
         1, "ranks that share each sequence", at_least=1, at_most=limits.RANKS
     )
     pipeline_model_parallel_size: int = flag(1, "pipeline stages", at_least=1, at_most=limits.RANKS)
+    expert_model_parallel_size: int = flag(
+        1, "ranks that a layer's experts are dealt out to", at_least=1, at_most=limits.RANKS
+    )
+    expert_tensor_parallel_size: int = flag(
+        0,
+        "ranks that share each expert; by default --tensor-model-parallel-size",
+        at_least=0,
+        at_most=limits.RANKS,
+    )
     num_layers_per_virtual_pipeline_stage: int | None = flag(
         None, "interleave the pipeline, in chunks of this many layers", at_least=1
     )

@@ -13,8 +13,8 @@ INTRODUCTION = """# Flags of `pretrain_gpt.py`
 `make docs` writes this page from the declarations in `megatron_lite/flags/`.
 
 Each flag of Megatron-LM 23.06 and Core 0.16.1 works, or is named in one notice as having
-[no effect](#no-effect), or is [refused](#refused). The families that are refused are mixtures of
-experts, FP8 and fully sharded parameters. When a flag is given twice, the last one wins.
+[no effect](#no-effect), or is [refused](#refused). The families that are refused are FP8
+and fully sharded parameters. When a flag is given twice, the last one wins.
 `--config FILE.toml` reads flags from a file; see [launching](launching.md). A whole number with no
 limit of its own is below 2^63. The same limits hold for what a checkpoint or a hub model gives. A
 file of settings may have 16.8 MB, a vocabulary 268 MB, and a manifest 2.1 GB.

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megatron_lite import limits
-from megatron_lite.flags.flag import REQUIRED, at_most_one, derive, flag
-from megatron_lite.flags.model import require_divisible
+from megatron_lite.flags.flag import REQUIRED, at_most_one, derive, flag, require_divisible
 from megatron_lite.messages import UserError
 
 

@@ -6,10 +6,12 @@ from typing import Any
 from megatron_lite import limits
 from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.flags.data import DataConfig
+from megatron_lite.flags.experts import Experts, Routing
 from megatron_lite.flags.flag import flag
 from megatron_lite.flags.guards import GuardConfig
+from megatron_lite.flags.latent import Latent
 from megatron_lite.flags.logging import LogConfig
-from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.flags.model import Backbone, ModelOptions
 from megatron_lite.flags.optimizer import AdamConfig, PrecisionConfig, ScheduleConfig
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.run import PreviewConfig, TrainingConfig
@@ -34,8 +36,11 @@ class Aliases:
 
 
 TRAINING_SECTIONS = (
-    Architecture,
+    Backbone,
     ModelOptions,
+    Experts,
+    Routing,
+    Latent,
     TrainingConfig,
     ScheduleConfig,
     AdamConfig,

@@ -6,7 +6,19 @@ from typing import Any
 
 from megatron_lite.flags.flag import spell
 from megatron_lite.flags.model import Architecture
-from megatron_lite.hf.families import FAMILIES, GPT2, LLAMA, QWEN2, QWEN3, Family
+from megatron_lite.hf.experts import YARN, expert_config, expert_flags, yarn_flags
+from megatron_lite.hf.families import (
+    DEEPSEEK_V3,
+    FAMILIES,
+    GPT2,
+    LLAMA,
+    MIXTRAL,
+    QWEN2,
+    QWEN2_MOE,
+    QWEN3,
+    QWEN3_MOE,
+    Family,
+)
 from megatron_lite.messages import UserError
 
 TANH_GELU = {"gelu_new": True, "gelu_pytorch_tanh": True, "gelu_fast": True, "gelu": False}
@@ -25,6 +37,8 @@ def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
             f"its model_type is {config.get('model_type')!r}; use one of {', '.join(FAMILIES)}"
         )
     config = {**family.defaults, **config}
+    if experts := family.sizes.get("num_experts"):  # transformers reads it under any of its names
+        config.setdefault(experts, config.get("num_local_experts") or config.get("num_experts"))
     _require(config, family.required)
     values = {
         **family.implied,
@@ -38,6 +52,7 @@ def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
             raise ValueError(f"its {theirs} is {value!r}, where a positive number belongs")
         values[ours] = value
     values |= _gpt2_flags(config) if family is GPT2 else _llama_like_flags(config, family)
+    values |= expert_flags(config, family) if experts else {}
     return family, Architecture(**values, group_query_attention="num_query_groups" in values)
 
 
@@ -49,24 +64,28 @@ def _gpt2_flags(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _llama_like_flags(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
-    biased = bool(config.get("attention_bias")) and family is not QWEN2
+    biased = bool(config.get("attention_bias")) and family not in (QWEN2, QWEN2_MOE, MIXTRAL)
     if biased != (family is LLAMA and bool(config.get("mlp_bias"))):
         raise ValueError(
             "its attention_bias and mlp_bias differ, and only both or neither is known"
         )
     rope = {**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
     kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ("default", "llama3"):
-        raise ValueError(f"its rope_type is {kind!r}, and only default and llama3 are known")
+    if kind not in ("default", scaled := "yarn" if family is DEEPSEEK_V3 else "llama3"):
+        raise ValueError(f"its rope_type is {kind!r}, and only default and {scaled} are known")
     _require(rope, {"partial_rotary_factor": 1.0})
     values = {
         "add_bias_linear": biased,
-        "add_qkv_bias": family is QWEN2,
+        "add_qkv_bias": family is QWEN2 or (family is QWEN2_MOE and config.get("qkv_bias", True)),
         "rotary_base": float(rope.get("rope_theta", 10_000)),
     }
     if kind == "llama3":
         _require(rope, LLAMA3_ROPE)
         values |= {"use_rope_scaling": True, "rope_scaling_factor": float(rope["factor"])}
+    if kind == "yarn":
+        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+        _require(rope, YARN | {"attention_factor": None, "truncate": True})
+        values |= yarn_flags(rope)
     return values
 
 
@@ -98,15 +117,25 @@ def to_config(
             "attention_bias": biased,
             "mlp_bias": biased,
         }
-    if obstacle := _obstacle(architecture, family, config):
+    config |= expert_config(architecture, family) if "num_experts" in family.sizes else {}
+    refusal = f"{family.class_name}, the nearest class, cannot express"
+    try:
+        obstacle = _obstacle(architecture, family, config)
+    except (ValueError, UserError) as error:
+        raise UserError(f"{refusal} this model: {error}") from None
+    if obstacle:
         flag = spell(Architecture, obstacle, getattr(architecture, obstacle))
-        raise UserError(
-            f"{family.class_name}, the nearest class, cannot express a model with {flag}"
-        )
+        raise UserError(f"{refusal} a model with {flag}")
     return family, config
 
 
 def _nearest_family(architecture: Architecture) -> Family:
+    if architecture.multi_latent_attention:
+        return DEEPSEEK_V3
+    if architecture.num_experts:
+        if architecture.qk_layernorm:
+            return QWEN3_MOE
+        return QWEN2_MOE if architecture.moe_shared_expert_intermediate_size else MIXTRAL
     if architecture.position_embedding_type != "rope":
         return GPT2
     if architecture.qk_layernorm:
@@ -119,8 +148,15 @@ def _obstacle(architecture: Architecture, family: Family, config: Mapping[str, A
     share, rest = divmod(architecture.hidden_size, architecture.num_attention_heads)
     if (rest and family in (GPT2, LLAMA)) or (family is GPT2 and architecture.kv_channels != share):
         return "kv_channels"
-    # Export adds 1 to gains, reorders interleaved rotary dimensions, and gives GPT-2 zero biases.
-    stored = replace(architecture, apply_layernorm_1p=False, rotary_interleaved=False)
+    # Export adds 1 to gains, reorders interleaved rotary dimensions, fills in biases of zero, and
+    # leaves multi-token prediction out.
+    stored = replace(
+        architecture, apply_layernorm_1p=False, rotary_interleaved=False, mtp_num_layers=0
+    )
+    if family is MIXTRAL and not stored.moe_layer_freq:  # no layer has the dense width
+        stored = replace(stored, ffn_hidden_size=stored.moe_ffn_hidden_size)
+    if stored.moe_router_score_function == "sigmoid":
+        stored = replace(stored, moe_router_enable_expert_bias=True)
     if family is GPT2:
         stored = replace(stored, add_bias_linear=True)
     return next(iter(stored.differences(from_config(config)[1])), None)

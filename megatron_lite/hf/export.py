@@ -15,15 +15,17 @@ from typing import Any
 import torch
 
 from megatron_lite.checkpoint.header import safetensors_header
-from megatron_lite.checkpoint.load import whole_tensor
+from megatron_lite.checkpoint.load import SavedState, whole_tensor
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.files import publish, write_durably
 from megatron_lite.flags.inference import DTYPES
 from megatron_lite.hf.configuration import to_config
-from megatron_lite.hf.families import GPT2, QWEN2, Family
+from megatron_lite.hf.families import DEEPSEEK_V3, GPT2, QWEN2, QWEN2_MOE, Family
 from megatron_lite.hf.tokenizer_files import tokenizer_files
+from megatron_lite.layout.shards import Box
 from megatron_lite.limits import parse_json, read_at_most
 from megatron_lite.messages import UserError, log
+from megatron_lite.state.parameters import Piece
 
 RECORD, VERSION, UNFINISHED = "megatron_lite_export.json", 1, ".unfinished-export"
 
@@ -36,7 +38,7 @@ def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> No
     config |= special_ids | {"torch_dtype": DTYPES[dtype]}
     if not files:
         log.warning("the run saw only token ids, so add your tokenizer's files to the export")
-    elif family is QWEN2 and b"Qwen2Tokenizer" not in files["tokenizer_config.json"]:
+    elif family in (QWEN2, QWEN2_MOE) and b"Qwen2Tokenizer" not in files["tokenizer_config.json"]:
         log.warning(
             "AutoTokenizer may split text by Qwen's rule for any %s; load this tokenizer with "
             "PreTrainedTokenizerFast", family.class_name,
@@ -46,16 +48,14 @@ def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> No
     generation = special_ids | {"max_length": architecture.max_position_embeddings}
     files |= {"config.json": _json(config), "generation_config.json": _json(generation)}
 
-    ours = {name: saved["shape"] for name, saved in manifest.tensors.items()}
-    if family is GPT2:  # which cannot go without biases
-        linear = [name for name in ours if name.startswith("blocks.") and len(ours[name]) == 2]
-        ours |= {name.replace(".weight", ".bias"): ours[name][:1] for name in linear}
-    theirs = dict(
-        item for name in ours for item in family.shapes(name, ours[name], architecture).items()
-    )
-    like = torch.empty(0, dtype=getattr(torch, DTYPES[dtype]), device="meta")
-    header = safetensors_header({name: like.new_empty(shape) for name, shape in theirs.items()})
-    weights = chain([header], _buffers(checkpoint, family, ours, like.dtype))
+    ours, kind = _shapes(checkpoint, family), getattr(torch, DTYPES[dtype])
+    theirs = {
+        key: torch.empty(shape, dtype=_type_of(name, kind), device="meta")
+        for name in ours
+        for key, shape in family.shapes(name, ours[name], architecture).items()
+    }
+    header = safetensors_header(theirs)
+    weights = chain([header], _buffers(checkpoint, family, ours, kind))
     with _replacing(folder, checkpoint.iteration) as unfinished:
         write_durably(unfinished / "model.safetensors", weights)
         for name, content in files.items():
@@ -63,14 +63,55 @@ def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> No
     log.info("wrote %s to %s: %s in %s", checkpoint.folder, folder, family.class_name, dtype)
 
 
+def _shapes(checkpoint: Checkpoint, family: Family) -> dict[str, list[int]]:
+    """Of our tensors that are exported, and of the zeros that their model cannot go without."""
+    architecture = checkpoint.architecture
+    ours = {name: saved["shape"] for name, saved in checkpoint.manifest.tensors.items()}
+    if architecture.mtp_num_layers:
+        log.warning("transformers has no multi-token prediction, so its weights are left out")
+        ahead = tuple(
+            f"blocks.{n}." for n in range(architecture.num_layers, architecture.num_blocks)
+        )
+        ours = {name: shape for name, shape in ours.items() if not name.startswith(ahead)}
+    if family is GPT2:
+        linear = [name for name in ours if name.startswith("blocks.") and len(ours[name]) == 2]
+        ours |= {name.replace(".weight", ".bias"): ours[name][:1] for name in linear}
+    if family is not DEEPSEEK_V3:
+        return ours
+    biases, hidden = {}, architecture.hidden_size
+    for layer in filter(architecture.has_experts, range(architecture.num_layers)):
+        mlp = f"blocks.{layer}.mlp."
+        biases[f"{mlp}router.expert_bias"] = [architecture.num_experts]
+        ours.setdefault(f"{mlp}shared.up.weight", [0, hidden])
+        ours.setdefault(f"{mlp}shared.down.weight", [hidden, 0])
+    return biases | ours  # the widest type first, so that each tensor is aligned
+
+
+def _type_of(name: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if name.endswith("expert_bias") else dtype
+
+
+def _tensors(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Iterator[torch.Tensor]:
+    """It, or its experts in turn."""
+    if name not in checkpoint.manifest.tensors:
+        yield from [torch.zeros(shape)] * all(shape)
+    elif len(shape) < 3:
+        yield whole_tensor(checkpoint, name)
+    else:
+        saved = SavedState(checkpoint)
+        for expert in range(shape[0]):
+            box = Box((expert, 0, 0), (1, *shape[1:]))
+            saved.fill(piece := Piece(name, tuple(shape), box, torch.empty(box.shape)))
+            yield piece.tensor
+
+
 def _buffers(
     checkpoint: Checkpoint, family: Family, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype
 ) -> Iterator[Any]:
     """Where they split one of our tensors by rows, its bytes are theirs back to back."""
     architecture = checkpoint.architecture
-    for name, shape in shapes.items():
-        is_saved = name in checkpoint.manifest.tensors
-        tensor = whole_tensor(checkpoint, name) if is_saved else torch.zeros(shape)
+    parts = ((name, x) for name, shape in shapes.items() for x in _tensors(checkpoint, name, shape))
+    for name, tensor in parts:
         if architecture.apply_layernorm_1p and name.endswith("norm.weight"):
             tensor += 1
         if architecture.rotary_interleaved and re.search("qkv|query_norm|key_norm", name):
@@ -79,7 +120,9 @@ def _buffers(
                 0, (-1, architecture.kv_channels)
             )
             turned.copy_(torch.cat([turned[:, ::2], turned[:, 1::2]], 1))
-        tensor = (tensor.T if family.is_transposed(name, tensor.dim()) else tensor).to(dtype)
+        tensor = (tensor.T if family.is_transposed(name, tensor.dim()) else tensor).to(
+            _type_of(name, dtype)
+        )
         if not all(bound.isfinite() for bound in tensor.aminmax()):
             raise UserError(f"{name} is not finite in {dtype}; give another --dtype or --ckpt-step")
         yield tensor.contiguous().view(torch.uint8).numpy().data

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_lite.flags.model import Architecture
@@ -20,18 +20,22 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of their keys
     required: Mapping[str, Any] = field(default_factory=dict)  # their keys: all that we can do
 
-    def names(self, ours: str) -> list[str]:
+    def names(self, ours: str, expert: int | None = None) -> list[str]:
         module, kind = ours.rsplit(".", 1)
         if module == "output_layer":
             return [f"lm_head.{kind}"]
         layer, theirs = re.findall(r"\d+", module), self.modules[re.sub(r"\d+", "{}", module)]
-        return [f"{self.prefix}{name.format(*layer)}.{kind}" for name in theirs]
+        kind = "e_score_correction_bias" if kind == "expert_bias" else kind
+        return [f"{self.prefix}{name.format(*layer, expert)}.{kind}" for name in theirs]
 
     def shapes(
-        self, ours: str, shape: Sequence[int], architecture: Architecture
+        self, ours: str, shape: Sequence[int], architecture: Architecture, expert: int | None = None
     ) -> dict[str, list[int]]:
-        """Their tensors that make up one of ours."""
-        names = self.names(ours)
+        """Their tensors that make up one of ours. Each expert has its own."""
+        if len(shape) == 3:
+            experts = (self.shapes(ours, shape[1:], architecture, n) for n in range(shape[0]))
+            return {name: size for each in experts for name, size in each.items()}
+        names = self.names(ours, expert)
         order = -1 if self.is_transposed(ours, len(shape)) else 1
         rows = architecture.qkv_sizes if len(names) == 3 else [shape[0] // len(names)] * len(names)
         return {name: [n, *shape[1:]][::order] for name, n in zip(names, rows, strict=True)}
@@ -130,4 +134,88 @@ def _llama_like(model_type: str, class_name: str, qk_layernorm: bool = False) ->
 LLAMA = _llama_like("llama", "LlamaForCausalLM")
 QWEN2 = _llama_like("qwen2", "Qwen2ForCausalLM")
 QWEN3 = _llama_like("qwen3", "Qwen3ForCausalLM", qk_layernorm=True)
-FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, QWEN2, QWEN3)}
+
+
+def _with_experts(
+    dense: Family,
+    mlp: str = "mlp",
+    matrices: str = "gate_proj up_proj down_proj",
+    shared: str = "shared_expert",
+    **more: Any,
+) -> Family:
+    """`more` adds to the dense family's tables, where None takes an entry out."""
+    ours, theirs, (*up, down) = "blocks.{}.mlp.", f"layers.{{}}.{mlp}.", matrices.split()
+    more["modules"] = more.get("modules", {}) | {
+        f"{ours}router": (f"{theirs}gate",),
+        f"{ours}experts.up": tuple(f"{theirs}experts.{{}}.{name}" for name in up),
+        f"{ours}experts.down": (f"{theirs}experts.{{}}.{down}",),
+        f"{ours}shared.up": tuple(f"{theirs}{shared}.{name}" for name in up),
+        f"{ours}shared.down": (f"{theirs}{shared}.{down}",),
+        f"{ours}shared_gate": (f"{theirs}shared_expert_gate",),
+    }
+    sizes = {
+        "num_experts": "num_experts",
+        "moe_router_topk": "num_experts_per_tok",
+        "moe_ffn_hidden_size": "moe_intermediate_size",
+    }
+    sizes = {key: x for key, x in {**dense.sizes, **sizes, **more.pop("sizes", {})}.items() if x}
+    tables: dict[str, Any] = {name: {**getattr(dense, name), **more[name]} for name in more}
+    return replace(dense, sizes=sizes, **tables)
+
+
+MIXTRAL = _with_experts(
+    _llama_like("mixtral", "MixtralForCausalLM"),
+    "block_sparse_moe",
+    "w1 w3 w2",
+    sizes={"num_experts": "num_local_experts", "moe_ffn_hidden_size": None},
+    defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8},
+    required={"sliding_window": None, "router_jitter_noise": 0.0},
+)
+QWEN2_MOE = _with_experts(
+    _llama_like("qwen2_moe", "Qwen2MoeForCausalLM"),
+    sizes={"moe_shared_expert_intermediate_size": "shared_expert_intermediate_size"},
+    implied={"moe_shared_expert_gate": True},
+    defaults={"num_key_value_heads": 16},
+)
+QWEN3_MOE = _with_experts(
+    _llama_like("qwen3_moe", "Qwen3MoeForCausalLM", qk_layernorm=True),
+    defaults={"head_dim": None, "num_key_value_heads": 4},
+)
+_LATENT = {
+    "query.down": "q_a_proj", "query.norm": "q_a_layernorm", "query.up": "q_b_proj",
+    "query": "q_proj", "latent_down": "kv_a_proj_with_mqa", "latent_norm": "kv_a_layernorm",
+    "latent_up": "kv_b_proj",
+}  # fmt: skip
+DEEPSEEK_V3 = _with_experts(
+    _llama_like("deepseek_v3", "DeepseekV3ForCausalLM", qk_layernorm=True),
+    shared="shared_experts",
+    modules={
+        f"blocks.{{}}.attention.{ours}": (f"layers.{{}}.self_attn.{theirs}",)
+        for ours, theirs in _LATENT.items()
+    },
+    sizes={
+        "num_experts": "n_routed_experts",
+        "kv_lora_rank": "kv_lora_rank",
+        "qk_head_dim": "qk_nope_head_dim",
+        "qk_pos_emb_head_dim": "qk_rope_head_dim",
+        "v_head_dim": "v_head_dim",
+        "kv_channels": None,
+    },
+    implied={
+        "multi_latent_attention": True,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+    },
+    defaults={
+        "q_lora_rank": 1536, "first_k_dense_replace": 3, "n_shared_experts": 1, "n_group": 8,
+        "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True,
+    },
+    required={
+        "rms_norm_eps": 1e-6,  # which transformers gives the latents' norms in any case
+        "rope_interleave": True, "scoring_func": "sigmoid", "moe_layer_freq": 1,
+    },
+)  # fmt: skip
+FAMILIES = {
+    family.model_type: family
+    for family in (GPT2, LLAMA, QWEN2, QWEN3, MIXTRAL, QWEN2_MOE, QWEN3_MOE, DEEPSEEK_V3)
+}

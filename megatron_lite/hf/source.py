@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.flags.flag import flags_of, spell
+from megatron_lite.flags.experts import Experts
+from megatron_lite.flags.flag import defaults_of, flags_of, spell
 from megatron_lite.flags.model import Architecture
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.configuration import from_config
@@ -17,6 +18,7 @@ from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.sources import download
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+EXPERT_GROUPS = {"moe_router_num_groups", "moe_router_group_topk"}  # which act only together
 PROBE = "the king and the people"
 REMEDY = "check the name and the network, or log in with `hf auth login`"
 
@@ -55,8 +57,12 @@ class HubModel:
 
     def join(self, given: dict[str, Any]) -> dict[str, Any]:
         """The flags, with the architecture and tokenizer supplied where they are silent."""
-        for item in flags_of(Architecture):
-            if item.name in given and not self._allows(item.name, given[item.name]):
+        added = {
+            "mtp_num_layers",
+            *(defaults_of(Experts) if given.get("moe_use_upcycling") else ()),
+        }
+        for item in (item for item in flags_of(Architecture) if item.name not in added):
+            if item.name in given and not self._allows(item.name, given):
                 theirs = spell(Architecture, item.name, getattr(self.architecture, item.name))
                 raise UserError(
                     f"{spell(Architecture, item.name, given[item.name])} contradicts "
@@ -104,14 +110,15 @@ class HubModel:
             ) from None
         return [self._first_of(name) or self.folder / name for name in names]
 
-    def _allows(self, name: str, value: Any) -> bool:
-        architecture = self.architecture
+    def _allows(self, name: str, given: dict[str, Any]) -> bool:
+        architecture, value = self.architecture, given[name]
         if name == "max_position_embeddings" and architecture.position_embedding_type == "rope":
             return True  # with no table of positions, the longest context is the user's to choose
         if name == "num_query_groups":  # which alone, without its switch, would change nothing
             return value == architecture.num_query_groups
+        names = given.keys() & EXPERT_GROUPS if name in EXPERT_GROUPS else [name]
         try:
-            return replace(architecture, **{name: value}) == architecture
+            return replace(architecture, **{each: given[each] for each in names}) == architecture
         except UserError:
             return False
 

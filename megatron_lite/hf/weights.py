@@ -7,8 +7,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from megatron_lite.hf.source import HubModel
-from megatron_lite.messages import UserError
-from megatron_lite.state.parameters import Piece, WeightSource, parameters_of
+from megatron_lite.messages import UserError, log
+from megatron_lite.state.parameters import Piece, WeightSource, tensors_of
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -28,11 +28,14 @@ class HubWeights(WeightSource):
             for key in file.keys():  # noqa: SIM118
                 self._places[key] = self._places[self._family.prefix + key] = file, key
         architecture = source.architecture
-        self.names = {p.spec.name: p.spec.global_shape for p in parameters_of(model)}
+        self.names = {name: tuple(x.shape) for name, x in tensors_of(model).items()}
         for name, shape in self.names.items():
             for key, wanted in self._family.shapes(name, shape, architecture).items():
                 self._check(key, wanted)
         unexpected = [f"blocks.{architecture.num_layers}.mlp_norm.weight"]
+        if f"model.layers.{architecture.num_layers}.eh_proj.weight" in self._places:
+            log.warning("the weights of %s for multi-token prediction are not read", source.name)
+            unexpected = []
         if not architecture.add_qkv_bias:
             unexpected.append("blocks.0.attention.qkv.bias")
         for name in unexpected:
@@ -42,13 +45,13 @@ class HubWeights(WeightSource):
                     "has no place; give a model whose files belong together"
                 )
 
-    def whole(self, piece: Piece) -> Tensor:
+    def whole(self, piece: Piece, expert: int | None) -> Tensor:
         if self.names[name := piece.name] != piece.global_shape:
             raise UserError(
                 f"--init-from-hf {self._name} has {name} in another size than the recipe's "
                 f"{piece.global_shape}; give that tensor another name, to start it from the seed"
             )
-        places = [self._places[key] for key in self._family.names(name)]
+        places = [self._places[key] for key in self._family.names(name, expert)]
         parts = [file.get_tensor(key) for file, key in places]
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]
         return whole.T if self._family.is_transposed(name, whole.dim()) else whole

@@ -24,10 +24,13 @@ class KeyValueCache:
 
     def __init__(self) -> None:
         self.length, self._calls = 0, 0
-        self._stores: dict[int, Tensor] = {}  # for each call in a pass: [2, b, groups, room, d]
+        self._stores: dict[
+            int, Tensor
+        ] = {}  # for each call in a pass: [2 or 1, b, groups, room, d]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        new = torch.stack([key, value]).permute(0, 2, 3, 1, 4)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor | None) -> Tensor:
+        """With no value, the key is a latent that serves as both."""
+        new = torch.stack([key] if value is None else [key, value]).permute(0, 2, 3, 1, 4)
         start, end, store = self.length, self.length + len(query), new
         if start:
             store = self._stores[self._calls]
@@ -35,7 +38,9 @@ class KeyValueCache:
                 store = torch.cat([store, torch.empty_like(store)], 3)
             store[:, :, :, start:end] = new
         self._stores[self._calls], self._calls = store, self._calls + 1
-        q, (k, v) = query.permute(1, 2, 0, 3), store[:, :, :, :end]
+        q, k, v = query.permute(1, 2, 0, 3), store[0, :, :, :end], store[-1, :, :, :end]
+        if value is None:  # no fused kernel groups heads as large as a latent
+            k = v = k.expand(-1, q.shape[1], -1, -1)
         with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
             y = F.scaled_dot_product_attention(q, k, v, is_causal=not start, enable_gqa=True)
         return y.permute(2, 0, 1, 3)

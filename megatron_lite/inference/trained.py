@@ -7,6 +7,7 @@ import torch
 
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.start import open_checkpoint
+from megatron_lite.flags.experts import Routing
 from megatron_lite.flags.flag import build
 from megatron_lite.flags.inference import DTYPES, SourceConfig
 from megatron_lite.flags.model import Architecture, ModelOptions
@@ -55,10 +56,12 @@ class Trained:
             getattr(torch, DTYPES[self.config.dtype]),
         )
         stds = {key: x for key, x in self.flags.items() if key == "init_method_std"}  # for recipes
-        options, groups = (
-            ModelOptions(make_vocab_size_divisible_by=1, **stds),
+        is_wide = "moe_router_dtype" in self.flags or isinstance(self.source, HubModel)
+        routing, groups = (
+            Routing(moe_router_dtype="fp32" if is_wide else None),
             Groups(device=device),
         )
+        options = ModelOptions(make_vocab_size_divisible_by=1, routing=routing, **stds)
         model = GPTModel(self.architecture, options, groups, recipe=self.recipe)
         for x in tensors_of(model).values():
             kind = dtype if isinstance(x, torch.nn.Parameter) else x.dtype

@@ -51,22 +51,23 @@ def kernel_name(
 def attend(
     query: Tensor,  # [s, b, heads, d]
     key: Tensor,  # [s, b, groups, d]
-    value: Tensor,
+    value: Tensor,  # the same, or with a d of its own
     mask: Mask | None = None,
     row_keys: Tensor | None = None,  # [b, heads, s]: turns dropout on
     dropout: float = 0.0,
 ) -> Tensor:
     rate, (_, _, heads, d) = dropout if row_keys is not None else 0.0, query.shape
-    name = kernel_name(query.device, query.dtype, d, mask is not None, rate > 0)
+    widest = max(d, value.shape[3])
+    name = kernel_name(query.device, query.dtype, widest, mask is not None, rate > 0)
     if name != "flash" and heads > key.shape[2]:
         key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
     if name == "blocked":
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         return blocked_attention(q, k, v, mask and mask.starts, row_keys if rate else None, rate)
     q, k, v = (x.transpose(0, 1) for x in (query, key, value))  # [b, s, heads, d]
-    if d % HEAD_MULTIPLE:
-        q, k, v = (F.pad(x, (0, -d % HEAD_MULTIPLE)) for x in (q, k, v))
-    return _on_gpu(name, q, k, v, mask, rate, d**-0.5)[..., :d].transpose(0, 1)
+    size = widest + -widest % HEAD_MULTIPLE
+    q, k, v = (F.pad(x, (0, size - x.shape[3])) if x.shape[3] < size else x for x in (q, k, v))
+    return _on_gpu(name, q, k, v, mask, rate, d**-0.5)[..., : value.shape[3]].transpose(0, 1)
 
 
 def _on_gpu(

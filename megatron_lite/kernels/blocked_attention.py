@@ -31,7 +31,7 @@ def blocked_attention(
     dropout = [] if row_keys is None else [row_keys, torch.full_like(last, threshold_of(rate))]
     rules = torch.stack([first, last, *dropout]).flatten(1, 2)
     q, k, v = (x.flatten(0, 1).contiguous() for x in (q * d**-0.5, k, v))
-    return _attention(q, k, v, rules, 1 - rate)[0].view(s, b, heads, d)
+    return _attention(q, k, v, rules, 1 - rate)[0].view(s, b, heads, -1)
 
 
 def _tiles(q: Tensor, backward: bool) -> Iterator[tuple[slice, slice, slice]]:
@@ -96,7 +96,7 @@ def _cut(tensors: list[Tensor], heads: slice, positions: slice) -> list[Tensor]:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float
 ) -> tuple[Tensor, Tensor]:
-    output, log_sum = _empty_results(q)
+    output, log_sum = _empty_results(q, k, v)
     q, k, v = widened(q), widened(k), widened(v)
     for heads, queries, keys in _tiles(q, backward=False):
         scores = q[heads, queries] @ k[heads, keys].mT
@@ -132,8 +132,8 @@ def _attention_backward(
     return grad_q.to(grad_k.dtype), grad_k, grad_v
 
 
-def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    heads, s, d = q.shape
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    heads, s, d = v.shape
     return q.new_empty(s, heads, d), q.new_empty(heads, s, dtype=torch.float32)
 
 
@@ -148,4 +148,4 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 _attention.register_fake(_empty_results)
 _attention.register_autograd(_backward, setup_context=_save)
-_attention_backward.register_fake(lambda _, q, *rest: tuple(q.new_empty(q.shape) for _ in "qkv"))
+_attention_backward.register_fake(lambda _, *given: tuple(x.new_empty(x.shape) for x in given[:3]))

@@ -24,7 +24,7 @@ def column_linear(
     if _is_one_token(x, region):
         return times_one_token(x, weight, bias)
     inside = None if x.is_cpu else bias  # cuBLAS adds a bias for nothing
-    y = _column(_tracked(x), weight.detach(), inside, weight.main_grad, region.name)
+    y = _column(tracked(x), weight.detach(), inside, weight.main_grad, region.name)
     return y if inside is bias else y + bias
 
 
@@ -32,8 +32,13 @@ def row_linear(x: Tensor, weight: Parameter, bias: Tensor | None, region: Tensor
     """leave(x @ weight.T) + bias: [s, b, in / ranks] -> [s / slices, b, out]"""
     if _is_one_token(x, region):
         return times_one_token(x, weight, bias)
-    y = _row(_tracked(x), weight.detach(), weight.main_grad, region.name)
+    y = _row(tracked(x), weight.detach(), weight.main_grad, region.name)
     return y if bias is None else y + bias
+
+
+def enter(x: Tensor, region: TensorRegion) -> Tensor:
+    """The paper's f alone, for what all heads share: [s / slices, ...] -> [s, ...]"""
+    return x if region.group.size == 1 else _enter(x, region.name)
 
 
 def _is_one_token(x: Tensor, region: TensorRegion) -> bool:
@@ -41,7 +46,7 @@ def _is_one_token(x: Tensor, region: TensorRegion) -> bool:
     return not torch.is_grad_enabled() and x.numel() == x.shape[-1] and region.group.size == 1
 
 
-def _tracked(x: Tensor) -> Tensor:
+def tracked(x: Tensor) -> Tensor:
     """The weight's gradient is made on the way to the input's, so that one must be asked for."""
     return x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
 
@@ -74,6 +79,22 @@ class _Row(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _row_backward(grad, *ctx.saved_tensors, ctx.main_grad, ctx.region), None, None, None
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, region: str) -> Tensor:
+        ctx.region = region
+        return _cross(x, region, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _cross(grad, ctx.region, True), None
+
+
+@traced
+def _enter(x: Tensor, region: str) -> Tensor:
+    return _Enter.apply(x, region)
 
 
 @traced
@@ -109,6 +130,17 @@ def _left(x: Tensor, weight: Tensor, region: str) -> Tensor:
 
 def _like_input(_: Tensor, x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
+
+
+def _crossed(x: Tensor, region: str, leaves: bool) -> Tensor:
+    slices = TensorRegion.named(region).sequence_slices
+    return x.new_empty(len(x) // slices if leaves else len(x) * slices, *x.shape[1:])
+
+
+@opaque(_crossed)
+def _cross(x: Tensor, region: str, leaves: bool) -> Tensor:
+    border, x = TensorRegion.named(region), x.clone(memory_format=torch.contiguous_format)
+    return finished((border.leave if leaves else border.enter)(x))
 
 
 @opaque(_entered)

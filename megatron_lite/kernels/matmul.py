@@ -1,7 +1,7 @@
 """Matrix products in the type that the device is quick at, whatever type stores the operands."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -56,8 +56,21 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, where `total` is an fp32 gradient."""
-    kept = 0 if take_if_stale(total) else 1
-    if a.dtype == total.dtype:
+    _add_product(total, a, b, kept=0 if take_if_stale(total) else 1)
+
+
+def add_products(totals: Tensor, factors: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """The same for each matrix of a stack."""
+    kept = 0 if take_if_stale(totals) else 1
+    for total, (a, b) in zip(totals, factors, strict=True):
+        _add_product(total, a, b, kept)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, kept: int) -> None:
+    if not len(b):
+        if not kept:
+            total.zero_()
+    elif a.dtype == total.dtype:
         total.addmm_(a, b, beta=kept)
     elif a.is_cuda:
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=kept, out=total)

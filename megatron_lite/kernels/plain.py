@@ -11,6 +11,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return x @ weight.T + (0 if bias is None else bias)
 
 
+def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    experts = (torch.arange(len(x), device=x.device).unsqueeze(1) >= ends).sum(1)
+    return torch.einsum("ti,toi->to", x, weight[experts])
+
+
 def attend(
     query: Tensor,
     key: Tensor,

@@ -1,5 +1,9 @@
-"""Where each rank stands: tensor ranks vary fastest, then context, data and pipeline."""
+"""Where each rank stands: tensor ranks vary fastest, then context, data and pipeline.
 
+For the experts, a stage's ranks are cut a second time: expert tensor, expert, expert data.
+"""
+
+import math
 from dataclasses import dataclass
 
 from megatron_lite.flags.parallel import ParallelConfig
@@ -12,24 +16,34 @@ class Layout:
     context: int = 1
     data: int = 1
     pipeline: int = 1
+    expert: int = 1
+    expert_tensor: int = 0  # for a model without experts
 
     @classmethod
     def of(cls, config: ParallelConfig, world_size: int) -> "Layout":
         tensor, context = config.tensor_model_parallel_size, config.context_parallel_size
+        expert, shards = config.expert_model_parallel_size, config.expert_tensor_parallel_size
         pipeline = config.pipeline_model_parallel_size
-        model = cls.fewest_ranks(config)
-        if world_size % model:
-            sizes = {"tensor-model": tensor, "context": context, "pipeline-model": pipeline}
-            flags = " x ".join(f"--{kind}-parallel-size {n}" for kind, n in sizes.items() if n > 1)
-            raise UserError(
-                f"{flags} needs a multiple of {model} ranks, but the world size is {world_size}; "
-                "start that many (torchrun --nproc_per_node), or use smaller sizes"
-            )
-        return cls(tensor, context, world_size // model, pipeline)
+        for sizes in (
+            {"tensor-model": tensor, "context": context, "pipeline-model": pipeline},
+            {"expert-tensor": shards or 1, "expert-model": expert, "pipeline-model": pipeline},
+        ):
+            if world_size % (model := math.prod(sizes.values())):
+                flags = [f"--{kind}-parallel-size {n}" for kind, n in sizes.items() if n > 1]
+                raise UserError(
+                    f"{' x '.join(flags)} needs a multiple of {model} ranks, but the world size is "
+                    f"{world_size}; start that many (torchrun --nproc_per_node), or use smaller "
+                    "sizes"
+                )
+        data = world_size // (tensor * context * pipeline)
+        return cls(tensor, context, data, pipeline, expert, shards)
 
     @staticmethod
     def fewest_ranks(config: ParallelConfig) -> int:
-        within_stage = config.tensor_model_parallel_size * config.context_parallel_size
+        within_stage = math.lcm(
+            config.tensor_model_parallel_size * config.context_parallel_size,
+            config.expert_model_parallel_size * (config.expert_tensor_parallel_size or 1),
+        )
         return within_stage * config.pipeline_model_parallel_size
 
     @property
@@ -39,19 +53,27 @@ class Layout:
     def groups(self, axis: str) -> list[tuple[int, ...]]:
         """Every set of ranks that differ only along `axis`.
 
-        "replicas" joins context and data: those ranks hold the same weights. "ends" pairs a
-        pipeline's first stage with its last, and leaves each other stage alone.
+        "replicas" joins context and data: those ranks hold the same weights. "experts" joins expert
+        tensor and expert: those hold one set of experts between them. "ends" pairs a pipeline's
+        first stage with its last, and leaves each other stage alone.
         """
         if axis == "ends":
             stages = self.groups("pipeline")
             ends = [tuple(sorted({ranks[0], ranks[-1]})) for ranks in stages]
             return ends + [(rank,) for ranks in stages for rank in ranks[1:-1]]
-        stride, size = {
+        stride, size = self.span(axis)
+        firsts = [rank for rank in range(self.world_size) if rank // stride % size == 0]
+        return [tuple(range(first, first + size * stride, stride)) for first in firsts]
+
+    def span(self, axis: str) -> tuple[int, int]:
+        """The distance between neighbouring ranks of a group, and their number."""
+        stage, experts = self.world_size // self.pipeline, self.expert * self.expert_tensor
+        return {
             "tensor": (1, self.tensor),
             "context": (self.tensor, self.context),
             "replicas": (self.tensor, self.context * self.data),
-            "pipeline": (self.tensor * self.context * self.data, self.pipeline),
+            "experts": (1, experts or 1),
+            "expert_replicas": (experts, stage // experts) if experts else (1, 1),
+            "pipeline": (stage, self.pipeline),
             "world": (1, self.world_size),
         }[axis]
-        firsts = [rank for rank in range(self.world_size) if rank // stride % size == 0]
-        return [tuple(range(first, first + size * stride, stride)) for first in firsts]

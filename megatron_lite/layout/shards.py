@@ -65,14 +65,30 @@ class ParameterSpec:
     replicated_over: tuple[str, ...] = ()  # axes whose ranks hold the same boxes
     summed_over: tuple[str, ...] = ()  # those of them whose ranks each compute part of the gradient
     trained_over: str = "replicas"  # the axis whose ranks hold it alike, and see other samples
+    split_over: str = "tensor"  # the axis whose ranks hold all of it between them
     sections: tuple[int, ...] = ()  # the rows of each matrix inside it, as of Q, K and V
     distribution: tuple[float, float] = (0.0, 0.0)  # the mean and deviation of new values
     role: str = ""  # with the name, it is set once the model is whole
     name: str = ""
 
     @property
+    def is_stacked(self) -> bool:
+        """Whether its first dimension counts experts."""
+        return self.split_over == "experts"
+
+    @property
+    def whole_matrices(self) -> Box:
+        """The global tensor; or this rank's own experts, where it has each of them whole."""
+        is_own = self.is_stacked and self.local_shape[1:] == self.global_shape[1:]
+        return (
+            Box(self.boxes[0].start, self.local_shape) if is_own else Box.whole(self.global_shape)
+        )
+
+    @property
     def matrices(self) -> list[Any]:
-        """An index into the global tensor for each."""
+        """An index into `whole_matrices` for each."""
+        if self.is_stacked:
+            return list(range(self.whole_matrices.shape[0]))
         return [slice(*ends) for ends in pairwise([0, *accumulate(self.sections)])] or [...]
 
     def pieces(self, first: int, stop: int) -> Iterator[tuple[int, Box]]:
@@ -106,6 +122,22 @@ def split_rows(
 def split_columns(rows: int, columns: int, rank: int, ranks: int) -> ParameterSpec:
     box = Box((0, rank * columns // ranks), (rows, columns // ranks))
     return ParameterSpec((rows, columns), box.shape, (box,))
+
+
+def stacked(one: ParameterSpec, experts: int, rank: int, ranks: int) -> ParameterSpec:
+    """A run of consecutive experts, each of them split like `one`."""
+    count = experts // ranks
+    step = count if len(one.boxes) == 1 else 1
+    boxes = tuple(
+        Box((first, *box.start), (step, *box.shape))
+        for first in range(rank * count, (rank + 1) * count, step)
+        for box in one.boxes
+    )
+    return ParameterSpec(
+        (experts, *one.global_shape), (count, *one.local_shape), boxes,
+        trained_over="expert_replicas", split_over="experts",
+        role="matrix" if len(one.global_shape) > 1 else "vector",
+    )  # fmt: skip
 
 
 def split_vocabulary(

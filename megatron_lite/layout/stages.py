@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
-from megatron_lite.flags.model import require_divisible
+from megatron_lite.flags.flag import require_divisible
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.messages import UserError
 

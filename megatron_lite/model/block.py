@@ -1,133 +1,46 @@
-"""One pre-norm transformer block. Activations are [s, b, h]: sequence, batch, hidden.
-
-Each part is made from a `LayerConfig`, exactly as a recipe's own parts are.
-"""
-
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+"""One pre-norm transformer block, and the one that looks a token further ahead."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.flags.model import Architecture, ModelOptions
-from megatron_lite.kernels.compiler import recomputed_on_cpu, saved_sum
-from megatron_lite.layout.shards import replicated
-from megatron_lite.messages import require
+from megatron_lite.kernels.compiler import saved_sum
 from megatron_lite.model.context import ForwardContext, call
-from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
-from megatron_lite.parallel.groups import Groups
-from megatron_lite.recipe import Recipe
-from megatron_lite.state.parameters import sharded_parameter
-
-
-@dataclass(frozen=True)
-class LayerConfig:
-    number: int  # from 0; the final norm's is the number of layers
-    architecture: Architecture
-    groups: Groups
-    _options: ModelOptions
-    _recipe: Recipe
-
-    @property
-    def init_std(self) -> float:
-        return self._options.init_method_std
-
-    @property
-    def output_init_std(self) -> float:
-        """For a matrix that writes to the residual stream."""
-        return self.init_std / math.sqrt(2 * self.architecture.num_layers)
-
-    def _make(self, part: str, usual: Callable[["LayerConfig"], nn.Module]) -> nn.Module:
-        made = (getattr(self._recipe, part) or usual)(self)
-        made = usual(self) if made is None else made
-        require(isinstance(made, nn.Module), f"the recipe's {part}", made, "an nn.Module, or None")
-        return made
-
-
-class Norm(nn.Module):
-    """LayerNorm or RMSNorm, of the residual stream or of each head."""
-
-    def __init__(self, layer: LayerConfig, *, of_heads: bool = False) -> None:
-        super().__init__()
-        architecture = layer.architecture
-        width = architecture.kv_channels if of_heads else architecture.hidden_size
-        spec = replicated((width,), summed=of_heads or layer.groups.sequence_parallel)
-        self.epsilon = architecture.norm_epsilon
-        self.zero_centered = architecture.apply_layernorm_1p
-        self.weight = sharded_parameter(spec, mean=0.0 if self.zero_centered else 1.0)
-        self.bias = sharded_parameter(spec) if architecture.normalization == "LayerNorm" else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return recomputed_on_cpu(self._normalise, x)
-
-    def _normalise(self, x: Tensor) -> Tensor:
-        weight: Tensor = self.weight
-        bias, y = self.bias, x
-        # In half precision, 1 + weight would lose the digits that storing it so is meant to keep,
-        # and CPUs would add up the parameters' gradients in that precision.
-        if self.zero_centered or x.is_cpu:
-            y, weight = x.float(), weight.float() + self.zero_centered
-        if bias is None:
-            return torch.rms_norm(y, weight.shape, weight, self.epsilon).to(x.dtype)
-        return F.layer_norm(y, weight.shape, weight, bias.to(y.dtype), self.epsilon).to(x.dtype)
-
-
-class Attention(nn.Module):
-    def __init__(self, layer: LayerConfig) -> None:
-        super().__init__()
-        architecture, groups, sizes = layer.architecture, layer.groups, layer.architecture.qkv_sizes
-        hidden, self.head_size = architecture.hidden_size, architecture.kv_channels
-        self.heads = [size // self.head_size // groups.tensor_size for size in sizes]
-        self.qkv = ColumnParallelLinear(
-            hidden, sizes, groups, bias=architecture.add_qkv_bias, std=layer.init_std
-        )
-        self.query_norm, self.key_norm = (
-            Norm(layer, of_heads=True) if architecture.qk_layernorm else nn.Identity()
-            for _ in range(2)
-        )
-        self.output = RowParallelLinear(
-            sizes[0], hidden, groups, bias=architecture.add_bias_linear, std=layer.output_init_std
-        )
-
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (-1, self.head_size))
-        q, k, v = qkv.split(self.heads, 2)  # [s, b, heads or groups, d]
-        y = context.attend(self.query_norm(q), self.key_norm(k), v)
-        return self.output(y.flatten(2).contiguous())
-
-
-class MLP(nn.Module):
-    def __init__(self, layer: LayerConfig) -> None:
-        super().__init__()
-        architecture, groups = layer.architecture, layer.groups
-        self.gated, self.gelu = architecture.swiglu, "tanh" if architecture.tanh_gelu else "none"
-        hidden, inner = architecture.hidden_size, architecture.ffn_hidden_size
-        bias, outputs = architecture.add_bias_linear, [inner] * (1 + self.gated)
-        self.up = ColumnParallelLinear(hidden, outputs, groups, bias=bias, std=layer.init_std)
-        self.down = RowParallelLinear(inner, hidden, groups, bias=bias, std=layer.output_init_std)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(recomputed_on_cpu(self.activation, self.up(x)))
-
-    def activation(self, x: Tensor) -> Tensor:
-        if self.gated:
-            gate, x = x.chunk(2, -1)
-            return F.silu(gate) * x
-        return F.gelu(x, approximate=self.gelu)
+from megatron_lite.model.experts import MixtureOfExperts
+from megatron_lite.model.latent import LatentAttention
+from megatron_lite.model.layers import Linear
+from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
 
 
 class Block(nn.Module):
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
+        is_latent = layer.architecture.multi_latent_attention
+        is_sparse = layer.architecture.has_experts(layer.number)
         self.attention_norm = layer._make("norm", Norm)
-        self.attention = layer._make("attention", Attention)
+        self.attention = layer._make("attention", LatentAttention if is_latent else Attention)
         self.mlp_norm = layer._make("norm", Norm)
-        self.mlp = layer._make("mlp", MLP)
+        self.mlp = layer._make("mlp", MixtureOfExperts if is_sparse else MLP)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         y = call(self.attention, call(self.attention_norm, x, context), context)
         x = saved_sum(x, context.dropout(y))
         y = call(self.mlp, call(self.mlp_norm, x, context), context)
         return x + context.dropout(y)
+
+
+class Prediction(nn.Module):
+    """One depth of multi-token prediction. It takes and gives what the output layer reads."""
+
+    def __init__(self, layer: LayerConfig) -> None:
+        super().__init__()
+        hidden = layer.architecture.hidden_size
+        self.hidden_norm, self.embedding_norm = (layer._make("norm", Norm) for _ in range(2))
+        self.join = Linear(2 * hidden, hidden, layer.groups, std=layer.init_std)
+        self.block, self.final_norm = layer._make("block", Block), layer._make("norm", Norm)
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        ahead = context._inputs.ahead  # a trial or an estimate has no tokens
+        hidden = call(self.hidden_norm, x, context)
+        ahead = call(self.embedding_norm, x if ahead is None else ahead, context)
+        x = call(self.block, self.join(torch.cat([ahead, hidden], -1)), context)
+        return call(self.final_norm, x, context)

@@ -15,6 +15,9 @@ from megatron_lite.messages import require
 from megatron_lite.model.rotary import rotate
 from megatron_lite.parallel.context import ContextRegion
 
+OWN = "\0"  # begins the names of the library's own metrics; a recipe's must be printable
+CHOSEN, KEPT, SO_FAR, PREDICTION_LOSS = (OWN + x for x in ("chosen", "kept", "so far", "mtp"))
+
 
 class BatchInputs(NamedTuple):
     """What all blocks are told of a microbatch."""
@@ -29,13 +32,16 @@ class BatchInputs(NamedTuple):
     token_keys: Tensor | None = None  # [s / slices, b]
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
-    cache: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # attends, in generation
+    cache: Callable[[Tensor, Tensor, Any], Tensor] | None = None  # attends, in generation
+    so_far: Tensor | None = None  # [experts]: this block's choices in the step's earlier passes
+    ahead: Tensor | None = None  # embeddings of later tokens, for multi-token prediction
 
 
 class Metric(NamedTuple):
     name: str
     value: Tensor  # a mean over the tokens that this rank has
     loss_weight: float  # 0 for one that is only logged
+    layer: int = 0
 
 
 class ForwardContext:
@@ -52,8 +58,7 @@ class ForwardContext:
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Causal attention on [s, b, heads or groups, d], with the run's positions and masks."""
         inputs, region = self._inputs, self._inputs.region
-        if inputs.rotations is not None:
-            q, k = (rotate(x, inputs.rotations, inputs.rotary_interleaved) for x in (q, k))
+        q, k = self._rotate(q), self._rotate(k)
         if inputs.cache is not None:
             return inputs.cache(q, k, v)
         # With too few groups for the context ranks, each gets a copy of the one that it needs.
@@ -72,12 +77,22 @@ class ForwardContext:
     def add_loss(self, name: str, value: Tensor, weight: float = 1.0) -> None:
         """Add `weight` times the mean of `value` to the loss, and log that mean."""
         require(isinstance(name, str) and name.isprintable(), "a metric's name", name, "a text")
+        self._add_loss(name, value, weight)
+
+    def log_metric(self, name: str, value: Tensor) -> None:
+        self.add_loss(name, value.detach(), 0.0)
+
+    def _add_loss(self, name: str, value: Tensor, weight: float) -> None:
         if weight and torch.is_grad_enabled() and not value.requires_grad:
             weight = 0.0  # it depends on frozen parameters alone
         self._metrics.append(Metric(name, value.float().mean(), weight))
 
-    def log_metric(self, name: str, value: Tensor) -> None:
-        self.add_loss(name, value.detach(), 0.0)
+    def _count(self, name: str, counts: Tensor) -> None:
+        self._metrics.append(Metric(name, counts, 0.0))
+
+    def _rotate(self, x: Tensor) -> Tensor:
+        rotations = self._inputs.rotations
+        return x if rotations is None else rotate(x, rotations, self._inputs.rotary_interleaved)
 
     def _head_keys(self, length: int, heads: int) -> Tensor | None:
         """[b, heads, s]"""

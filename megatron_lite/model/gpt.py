@@ -6,30 +6,40 @@ Its parameters have the same names on every layout.
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from megatron_lite.flags.experts import BALANCING_LOSSES
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
+from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk
 from megatron_lite.messages import UserError, require
 from megatron_lite.model import rotary
-from megatron_lite.model.block import Block, LayerConfig, Norm
-from megatron_lite.model.context import BatchInputs, Metric, run_block, run_compiled_block
+from megatron_lite.model.block import Block, Prediction
+from megatron_lite.model.context import (
+    PREDICTION_LOSS,
+    SO_FAR,
+    BatchInputs,
+    Metric,
+    run_block,
+    run_compiled_block,
+)
 from megatron_lite.model.layers import PositionEmbedding, VocabParallelEmbedding
-from megatron_lite.parallel.comm import Group
+from megatron_lite.model.parts import LayerConfig, Norm
 from megatron_lite.parallel.context import ContextRegion
-from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.groups import Groups, groups_without_ranks
 from megatron_lite.recipe import NO_RECIPE, Recipe
 from megatron_lite.state.parameters import name_parameters, tensors_of
 
-NO_LAYERS = (Chunk(range(0), False, False),)
+NO_LAYERS, ONE_RANK = (Chunk(range(0), False, False),), Layout()
 _OF_EVERY_MODULE = set(vars(nn.Module()))
 _fused_dropout = gpu_kernel(dropout)
 
@@ -64,26 +74,28 @@ class GPTModel(nn.Module):
         self.tied = not architecture.untie_embeddings_and_output_weights
         first, last = self.chunks[0].is_first, self.chunks[-1].is_last
         layers = [layer for chunk in self.chunks for layer in chunk.layers]
+        layers += range(architecture.num_layers, architecture.num_blocks) if last else []
+        embeds_last = architecture.embeds_at_the_end
         std = options.embedding_init_method_std
         std = options.init_method_std if std is None else std
 
-        def table(std: float) -> VocabParallelEmbedding:
+        def table(std: float, on_both_ends: bool = False) -> VocabParallelEmbedding:
             return VocabParallelEmbedding(
                 architecture.vocabulary, architecture.hidden_size, groups, std=std,
                 pad_to=options.make_vocab_size_divisible_by,
-                on_both_ends=self.tied and first != last,
+                on_both_ends=on_both_ends,
             )  # fmt: skip
 
         with torch.device("meta"):
-            if first or (last and self.tied):
-                self.word_embeddings = table(std)
+            if first or (last and embeds_last):
+                self.word_embeddings = table(std, embeds_last and first != last)
             if first and architecture.position_embedding_type == "learned_absolute":
                 self.position_embeddings = PositionEmbedding(
                     architecture.max_position_embeddings, architecture.hidden_size, groups, std=std
                 )
             self.blocks = nn.ModuleDict({str(layer): self.make_layer(layer) for layer in layers})
             if last:
-                self.final_norm = self.make_layer(architecture.num_layers)
+                self.final_norm = self.make_layer(architecture.num_blocks)
             if last and not self.tied:
                 self.output_layer = table(options.init_method_std)
         name_parameters(self, groups.sequence_parallel)
@@ -94,12 +106,18 @@ class GPTModel(nn.Module):
         self._head_share = torch.tensor(self._share, dtype=torch.int32, device=groups.device)
         keys = fold(torch.tensor(layers, dtype=torch.int32) + 1, 0).to(groups.device)
         self._layer_keys = {layer: key.clone() for layer, key in zip(layers, keys, strict=True)}
+        self._no_counts = None
+        if BALANCING_LOSSES["global_aux_loss"] in options.routing.losses:
+            self._no_counts = torch.zeros(architecture.num_experts, device=groups.device)
 
     def make_layer(self, number: int) -> nn.Module:
         """A new block on the default device, or after the last of them the final norm."""
         layer = LayerConfig(number, self.architecture, self.groups, self.options, self.recipe)
-        is_block = number < self.architecture.num_layers
-        made = layer._make("block", Block) if is_block else layer._make("norm", Norm)
+        if number == self.architecture.num_blocks:
+            made = layer._make("norm", Norm)
+        else:
+            is_ahead = number >= self.architecture.num_layers
+            made = Prediction(layer) if is_ahead else layer._make("block", Block)
         for module in made.modules():
             vars(module)["_takes_context"] = (
                 "context" in inspect.signature(module.forward).parameters
@@ -112,32 +130,65 @@ class GPTModel(nn.Module):
     @property
     def layers(self) -> dict[int, nn.Module]:
         """What `make_layer` made for this rank."""
-        norm = {self.architecture.num_layers: self.final_norm} if self.chunks[-1].is_last else {}
+        norm = {self.architecture.num_blocks: self.final_norm} if self.chunks[-1].is_last else {}
         return {int(number): block for number, block in self.blocks.items()} | norm
 
     def forward(
-        self, batch: Microbatch, x: Tensor | None = None, chunk: int = 0
+        self,
+        batch: Microbatch,
+        x: Tensor | None = None,
+        chunk: int = 0,
+        so_far: dict[int, Tensor] | None = None,
     ) -> tuple[Tensor, list[Metric]]:
-        """One chunk, from tokens or activations to activations or the weighted loss."""
-        part, inputs, metrics = self.chunks[chunk], self.inputs_of(batch), []
-        if x is None:
-            x = self.embed(self._in_context(batch.tokens), inputs.positions)
-            if inputs.token_keys is not None and inputs.hidden_dropout:
-                x = _fused_dropout(x, inputs.token_keys, inputs.hidden_dropout)
-            x.requires_grad_(torch.is_grad_enabled())  # though the embeddings be frozen
-        for layers, recomputed in self.options.recomputed_runs(part.layers):
-            if recomputed and torch.is_grad_enabled():
-                x, more = checkpoint(
-                    self.run, layers, x, inputs, batch.seed, use_reentrant=False,
-                    preserve_rng_state=False,
-                )  # fmt: skip
-            else:
-                x, more = self.run(layers, x, inputs, batch.seed)
-            metrics += more
-        if part.is_last:
-            labels, weights = self._in_context(batch.labels), self._in_context(batch.token_weights)
-            x = self.output_table.loss(self.final_norm(x).to(x.dtype), labels, weights)
-        return x, metrics
+        """One chunk, from tokens or activations to activations or the weighted loss. `so_far`
+        carries each layer's counts from one pass of a step to the next."""
+        part, inputs = self.chunks[chunk], self.inputs_of(batch)
+        so_far, metrics = {} if so_far is None else so_far, list[Metric]()
+
+        def through(blocks: range, x: Any, inputs: BatchInputs) -> Tensor:
+            for layers, recomputed in self.options.recomputed_runs(blocks):
+                run: Any = self.run
+                if recomputed and torch.is_grad_enabled():
+                    run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+                x, more = run(layers, x, inputs, batch.seed, dict(so_far))
+                so_far.update({each.layer: each.value for each in more if each.name == SO_FAR})
+                metrics.extend(each for each in more if each.name != SO_FAR)
+            return x
+
+        x = through(
+            part.layers, self._first_input(batch.tokens, inputs) if x is None else x, inputs
+        )
+        if not part.is_last:
+            return x, metrics
+        x = self.final_norm(x).to(x.dtype)
+        loss, depths = (
+            self._loss(x, batch.labels, batch.token_weights),
+            self.architecture.mtp_num_layers,
+        )
+        for depth in range(1, depths + 1) if torch.is_grad_enabled() else ():
+            tokens, labels, counts = (
+                F.pad(each[depth:], (0, 0, 0, min(depth, len(each))))
+                for each in (batch.tokens, batch.labels, batch.token_weights.sign())
+            )
+            number = self.architecture.num_layers + depth - 1
+            ahead = self._first_input(tokens, inputs, depth)
+            x = through(range(number, number + 1), x, inputs._replace(ahead=ahead))
+            weight = batch.weight * self.groups.sequence_slices
+            weight *= self.options.mtp_loss_scaling_factor / depths
+            term = self._loss(x, labels, counts * (weight / counts.sum().clamp(min=1)))
+            loss = loss + (term - term.detach())  # in the gradient, and not in the logged loss
+            mean = term.detach() * (self.groups.context.size / weight)
+            metrics.append(Metric(PREDICTION_LOSS, mean, 0.0, number))
+        return loss, metrics
+
+    def _first_input(self, tokens: Tensor, inputs: BatchInputs, depth: int = 0) -> Tensor:
+        x, keys = self.embed(self._in_context(tokens), inputs.positions), inputs.token_keys
+        if keys is not None and inputs.hidden_dropout:
+            x = _fused_dropout(x, fold(keys, -depth) if depth else keys, inputs.hidden_dropout)
+        return x.requires_grad_(torch.is_grad_enabled())  # though the embeddings be frozen
+
+    def _loss(self, x: Tensor, labels: Tensor, token_weights: Tensor) -> Tensor:
+        return self.output_table.loss(x, self._in_context(labels), self._in_context(token_weights))
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.word_embeddings(tokens)
@@ -146,7 +197,7 @@ class GPTModel(nn.Module):
         return x
 
     def run(
-        self, layers: range, x: Tensor, inputs: BatchInputs, seed: int = 0
+        self, layers: range, x: Tensor, inputs: BatchInputs, seed: int = 0, so_far: Any = None
     ) -> tuple[Tensor, list[Metric]]:
         # Evaluation is too small a part of a run to repay a graph of its own.
         run = run_compiled_block if torch.is_grad_enabled() else run_block
@@ -159,8 +210,10 @@ class GPTModel(nn.Module):
             # Flash attention draws its own masks, and a recipe may draw too.
             if self.recipe.runs_in_blocks or (x.is_cuda and drops):
                 self._seed_torch(seed, layer)
+            if self._no_counts is not None:
+                inputs = inputs._replace(so_far=(so_far or {}).get(layer, self._no_counts))
             x, more = run(block, x, inputs, self._layer_keys[layer], after_block)
-            metrics += more
+            metrics += [each._replace(layer=layer) for each in more]
         return x, metrics
 
     def inputs_of(self, batch: Microbatch, start: int = 0, cache: Any = None) -> BatchInputs:
@@ -170,13 +223,14 @@ class GPTModel(nn.Module):
         if keys is not None and (options.hidden_dropout or self.recipe.runs_in_blocks):
             places = torch.arange(length, dtype=torch.int32, device=keys.device)
             token_keys = fold(keys, self.in_slice(places).unsqueeze(1))
-        if architecture.position_embedding_type == "rope":
+        if architecture.is_rotary:
             length //= self.groups.context.size
             start += self.groups.context.index * length
-            rotations = rotary.rotations(self._frequencies, start, length)
+            rotations = rotary.rotations(architecture, self._frequencies, start, length)
+        interleaved = architecture.rotary_interleaved or architecture.multi_latent_attention
         return BatchInputs(
             self.in_slice(batch.positions), self._head_share, self._region, rotations,
-            architecture.rotary_interleaved, batch.mask, keys, token_keys, options.hidden_dropout,
+            interleaved, batch.mask, keys, token_keys, options.hidden_dropout,
             options.attention_dropout, cache,
         )  # fmt: skip
 
@@ -197,19 +251,18 @@ class GPTModel(nn.Module):
         return whole.chunk(self.groups.context.size)[self.groups.context.index]
 
     def _seed_torch(self, seed: int, layer: int) -> None:
-        seed += self._share * self.architecture.num_layers + layer
+        seed += self._share * self.architecture.num_blocks + layer
         on_gpu = self.groups.device.type == "cuda"
         (torch.cuda if on_gpu else torch.default_generator).manual_seed(seed)
 
 
 @lru_cache(maxsize=16)
 def outline(
-    architecture: Architecture, recipe: Recipe, tensor: int = 1, pad_to: int = 1
+    architecture: Architecture, recipe: Recipe, layout: Layout = ONE_RANK, pad_to: int = 1
 ) -> GPTModel:
-    """All stages of one tensor rank, for their names and sizes."""
-    groups = Groups(tensor=Group(tuple(range(tensor))), device=torch.device("meta"))
+    """All stages of one rank, for their names and sizes."""
     options = replace(ModelOptions(), make_vocab_size_divisible_by=pad_to)
-    return GPTModel(architecture, options, groups, recipe=recipe)
+    return GPTModel(architecture, options, groups_without_ranks(layout), recipe=recipe)
 
 
 def first_of_each_kind(layers: dict[int, nn.Module]) -> dict[int, int]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from megatron_lite.flags.model import require_divisible
+from megatron_lite.flags.flag import require_divisible
 from megatron_lite.kernels.linear import VocabParallelLookup, column_linear, row_linear
 from megatron_lite.kernels.loss import output_loss
 from megatron_lite.layout import shards
@@ -64,6 +64,18 @@ class RowParallelLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return row_linear(x, self.weight, self.bias, self.region)
+
+
+class Linear(nn.Module):
+    """Whole on every tensor rank, and with no bias, for what is too small to split."""
+
+    def __init__(self, inputs: int, outputs: int, groups: Groups, *, std: float) -> None:
+        super().__init__()
+        spec = shards.replicated((outputs, inputs), summed=groups.sequence_parallel)
+        self.weight, self.region = sharded_parameter(spec, std=std), TensorRegion()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return column_linear(x, self.weight, None, self.region)
 
 
 class VocabParallelEmbedding(nn.Module):

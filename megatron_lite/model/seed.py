@@ -17,23 +17,26 @@ class SeedWeights(WeightSource):
         self._maker = GPTModel(model.architecture, model.options, Groups(), NO_LAYERS, model.recipe)
         self._layer: tuple[int, nn.Module] | None = None
 
-    def whole(self, piece: Piece) -> Tensor:
+    def whole(self, piece: Piece, expert: int | None) -> Tensor:
         prefix, _, rest = piece.name.partition(".")
         tensor: Any
         if self._model.recipe.changes_model and prefix in ("blocks", "final_norm"):
-            number = str(self._model.architecture.num_layers)
+            number = str(self._model.architecture.num_blocks)
             if prefix == "blocks":
                 number, _, rest = rest.partition(".")
             owner, _, leaf = rest.rpartition(".")
             tensor = getattr(self.layer(int(number)).get_submodule(owner), leaf)
             # A recipe's constructor has the last word.
             if getattr(tensor, "drawn", None) != checksum(tensor):
-                return tensor.data
+                return tensor.data if expert is None else tensor.data[expert]
+        elif piece.name.endswith(".expert_bias"):
+            return torch.zeros(piece.global_shape)
         else:
             tensor = self._model.get_parameter(piece.name)
-        generator = torch.Generator().manual_seed(self._seed_of(piece.name))
+        name = piece.name if expert is None else f"{piece.name} {expert}"
+        generator = torch.Generator().manual_seed(self._seed_of(name))
         mean, std = tensor.spec.distribution
-        return torch.normal(mean, std, piece.global_shape, generator=generator)
+        return torch.normal(mean, std, piece.global_shape[piece.is_stacked :], generator=generator)
 
     def layer(self, number: int) -> nn.Module:
         """One layer as a single process would make it, with the values of its constructor."""

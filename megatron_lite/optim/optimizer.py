@@ -69,13 +69,14 @@ class Optimizer:
         store, states = self.store, (WEIGHT, *treatment.rule.states)
         for bucket in store.buckets:
             for name in (name for name, its in bucket.treatments.items() if its == treatment):
-                wholes = {state: store.whole(state, name) for state in (GRADIENT, *states)}
+                box = bucket.specs[name].whole_matrices
+                wholes = {state: store.whole(state, name, box) for state in (GRADIENT, *states)}
                 for rows in bucket.specs[name].matrices:
                     matrix = {state: whole[rows] for state, whole in wholes.items()}
                     treatment.rule._apply([Run(treatment, 0, matrix, matrix[WEIGHT])], step)
                 for state in states:
                     for piece in store.pieces(state, name=name):
-                        piece.tensor.copy_(wholes[state][piece.box.index()])
+                        piece.tensor.copy_(wholes[state][piece.box.index(box)])
 
     def _for_norm(self, state: str) -> list[Tensor]:
         views: Iterable[Tensor] = (view for _, view in self.store.views(state, once=True))

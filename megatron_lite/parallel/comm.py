@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,21 +98,28 @@ class Group:
 
         return Work(self._swap(parts, terms), then=add_up)
 
-    def all_to_all(self, output: Tensor, source: Tensor) -> Work:
-        """Slice i of `source` goes to rank i; slice i of `output` comes from it."""
+    def all_to_all(self, output: Tensor, source: Tensor, *rows: list[int]) -> Work:
+        """Slice i of `source` goes to rank i; slice i of `output` comes from it. The slices are
+        equal, unless `rows` gives those of the output and of the source."""
         if self.handle is None:
             return _copy(output, source)
         if not self.is_gloo:
-            collective, noted = dist.all_to_all_single, _taped([source], [output])
-            return Work(collective(output, source, group=self.handle, async_op=True), then=noted)
-        outputs, sources = output.chunk(self.size), source.chunk(self.size)
+            collective: Any = partial(dist.all_to_all_single, group=self.handle, async_op=True)
+            noted = _taped([source], [output])
+            return Work(collective(output, source, *rows), then=noted)
+        outputs, sources = (
+            x.split(rows[n]) if rows else x.chunk(self.size) for n, x in enumerate((output, source))
+        )
         _copy(outputs[self.index], sources[self.index])
         return self._swap(sources, outputs)
 
     def _swap(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Work:
         """Messages to and from each other rank. gloo's own collectives take twice as long."""
-        sends, receives = ([(peer, each[peer]) for peer in self.peers] for each in (sent, received))
-        return self.exchange(sends, receives) if sends else Work()
+        sends, receives = (
+            [(peer, each[peer]) for peer in self.peers if each[peer].numel()]
+            for each in (sent, received)
+        )
+        return self.exchange(sends, receives) if sends or receives else Work()
 
     def exchange(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]

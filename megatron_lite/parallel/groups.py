@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.parallel.comm import Group, new_handle
 
-AXES = ("tensor", "context", "replicas", "pipeline", "ends", "world")
+AXES = ("tensor", "context", "replicas", "experts", "expert_replicas", "pipeline", "ends", "world")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Groups:
     host: Group = field(default_factory=Group)  # the world again, on gloo, for values on the CPU
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     sequence_parallel: bool = False
+    experts: Group = field(default_factory=Group)  # they hold one set of experts between them
+    expert_replicas: Group = field(default_factory=Group)  # they hold the same part of a set
+    expert_shards: int = 1  # neighbours in `experts` that share each expert
 
     @property
     def sequence_slices(self) -> int:
@@ -73,8 +76,9 @@ def make_groups(
 
     def join(axis: str, backend: str) -> Group:
         mine = Group((dist.get_rank(),))
+        is_unused = axis.startswith("expert") and not layout.expert_tensor
         for ranks in layout.groups(axis):  # every rank creates every group, in one order
-            if len(ranks) > 1 or not skip_lone_groups:
+            if len(ranks) > 1 or not (skip_lone_groups or is_unused):
                 handle = new_handle(ranks, backend, timeout, device)
                 if dist.get_rank() in ranks:
                     mine = Group(ranks, ranks.index(dist.get_rank()), handle, backend == "gloo")
@@ -84,4 +88,20 @@ def make_groups(
     # NCCL needs all of a group's ranks in its first call, which an exchange does not have.
     groups["pipeline"].all_reduce(torch.zeros(1, device=device)).wait()
     sequence_parallel = sequence_parallel and layout.tensor > 1
-    return Groups(**groups, host=host, device=device, sequence_parallel=sequence_parallel)
+    return Groups(
+        **groups, host=host, device=device, sequence_parallel=sequence_parallel,
+        expert_shards=layout.expert_tensor or 1,
+    )  # fmt: skip
+
+
+def groups_without_ranks(
+    layout: Layout, sequence_parallel: bool = False, device: str = "meta"
+) -> Groups:
+    """The first rank's, for planning: they have the sizes that shape a block, and no peers."""
+    tensor, context, experts = (
+        Group(tuple(range(layout.span(axis)[1]))) for axis in ("tensor", "context", "experts")
+    )
+    return Groups(
+        tensor, context, experts=experts, expert_shards=layout.expert_tensor or 1,
+        device=torch.device(device), sequence_parallel=sequence_parallel and layout.tensor > 1,
+    )  # fmt: skip

@@ -34,7 +34,8 @@ def warm_up(model: GPTModel, microbatch: Microbatch) -> None:
     """Compile all stages at once. In a real step, each would wait for the one before."""
     like = next(model.parameters())
     for index, chunk in enumerate(model.chunks):
-        x = like.new_zeros(model.activation_shape(microbatch)).requires_grad_()
+        # Not all alike, or every token would go to the same experts.
+        x = like.new_empty(model.activation_shape(microbatch)).normal_().requires_grad_()
         y, _ = model(microbatch, None if chunk.is_first else x, index)
         y.backward(None if chunk.is_last else torch.zeros_like(y))
 
@@ -48,13 +49,14 @@ def _execute(
     outbox: dict[Pass, Tensor] = {}
     awaiting_backward: dict[tuple[int, int], tuple[Tensor | None, Tensor, list[Tensor]]] = {}
     metrics: list[Metric] = []
+    so_far: dict[int, Tensor] = {}
     in_flight: deque[list[Work]] = deque([[]])  # by the pass after which they were posted
     loss = torch.zeros((), device=like.device)
 
     def forward(work: Pass, x: Tensor | None) -> None:
         if x is not None:
             x.requires_grad_(store is not None)
-        y, emitted = model(batch[work.microbatch], x, work.chunk)
+        y, emitted = model(batch[work.microbatch], x, work.chunk, so_far)
         if store:
             weight = batch[work.microbatch].weight
             losses = [m.value * (weight * m.loss_weight) for m in emitted if m.loss_weight]

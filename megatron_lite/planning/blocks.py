@@ -12,11 +12,13 @@ import torch
 
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.attention import Mask
-from megatron_lite.messages import first_line, log
+from megatron_lite.layout.ranks import Layout
+from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.model.context import run_block
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, first_of_each_kind, outline
+from megatron_lite.model.latent import LatentAttention
+from megatron_lite.model.router import Router
 from megatron_lite.optim.rules import AdamW, check_groups
-from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.recipe import NO_RECIPE, Recipe
@@ -28,22 +30,31 @@ from megatron_lite.torch_internals import tensors_without_memory
 class BucketSize(NamedTuple):
     elements: int
     states: float | None  # of the update rules, for each element; None if it is frozen
+    trained_over: str
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def bucket_sizes(
-    architecture: Architecture, recipe: Recipe, tensor: int, pad_to: int
+    architecture: Architecture, recipe: Recipe, layout: Layout, pad_to: int
 ) -> dict[str, tuple[BucketSize, ...]]:
     """By a layer's number or another module's name. Refuses groups that could not train."""
-    model = outline(architecture, recipe, tensor, pad_to)
+    model = outline(architecture, recipe, replace(layout, expert=1), pad_to)
     sizes: dict[str, tuple[BucketSize, ...]] = {}
     groups, blocks = recipe.parameter_groups, list(model.blocks.values())
     check_groups(model, groups)
+    for name, kind in (("num_experts", Router), ("multi_latent_attention", LatentAttention)):
+        if getattr(architecture, name) and not any(isinstance(m, kind) for m in model.modules()):
+            flag = "--" + name.replace("_", "-")
+            raise UserError(f"the recipe {recipe.title} replaces all that {flag} builds; remove it")
     for _, members in divide(model, blocks, groups, AdamW()):
-        elements = sum(round_up(p.numel()) for p, _ in members)
-        states = [round_up(p.numel()) * len(its.rule.states) for p, its in members if its]
+        ranks = layout.expert if members[0][0].spec.is_stacked else 1
+        held = [(round_up(p.numel() // ranks), its) for p, its in members]
+        elements = sum(size for size, _ in held)
+        states = [size * len(its.rule.states) for size, its in held if its]
         owner = re.sub(r"^blocks\.", "", members[0][0].spec.name).partition(".")[0]
-        size = BucketSize(elements, sum(states) / elements if states else None)
+        size = BucketSize(
+            elements, sum(states) / elements if states else None, members[0][0].spec.trained_over
+        )
         sizes[owner] = (*sizes.get(owner, ()), size)
     return sizes
 
@@ -51,6 +62,20 @@ def bucket_sizes(
 def parameter_count(architecture: Architecture, recipe: Recipe = NO_RECIPE) -> int:
     """With no padding, and a tied embedding counted once."""
     return sum(math.prod(p.spec.global_shape) for p in parameters_of(outline(architecture, recipe)))
+
+
+def parameters_in_use(architecture: Architecture, recipe: Recipe) -> tuple[int, int]:
+    """Without multi-token prediction: all of them, and those that act on one token."""
+    model, total, active = outline(architecture, recipe), 0, 0
+    ahead = tuple(f"blocks.{n}." for n in range(architecture.num_layers, architecture.num_blocks))
+    for spec in (p.spec for p in parameters_of(model) if not p.spec.name.startswith(ahead)):
+        total += (size := math.prod(spec.global_shape))
+        active += (
+            size // architecture.num_experts * architecture.moe_router_topk
+            if spec.is_stacked
+            else size
+        )
+    return total, active
 
 
 @lru_cache(maxsize=64)
@@ -74,16 +99,8 @@ def block_costs(
                 raise
             _say_once(f"a usual block stands in for the recipe's in estimates: {first_line(error)}")
             usual = block_costs(architecture, NO_RECIPE, options, groups, shape, documents, dtype)
-            costs[number] = usual[0]
+            costs[number] = usual[number]
     return [costs[number] for number in firsts]
-
-
-def groups_without_ranks(
-    tensor: int, context: int, sequence_parallel: bool, on_cpu: bool
-) -> Groups:
-    groups = Groups(Group(tuple(range(tensor))), Group(tuple(range(context))))
-    device = torch.device("cpu" if on_cpu else "meta")
-    return replace(groups, device=device, sequence_parallel=sequence_parallel and tensor > 1)
 
 
 _say_once = lru_cache(log.warning)
@@ -92,7 +109,7 @@ _say_once = lru_cache(log.warning)
 @lru_cache(maxsize=4)
 def _firsts(architecture: Architecture, recipe: Recipe) -> list[int]:
     kinds = first_of_each_kind(outline(architecture, recipe).layers)
-    return list(kinds.values())[: architecture.num_layers]
+    return list(kinds.values())[: architecture.num_blocks]
 
 
 def _cost(

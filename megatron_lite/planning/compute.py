@@ -21,7 +21,9 @@ HALF_PRECISION_PEAKS = {
 def flops_per_token(architecture: Architecture, seq_length: int, recipe: Recipe = NO_RECIPE) -> int:
     """Forward and backward, as Megatron counts: half of causal attention, and no recomputation."""
     costs = block_costs(architecture, recipe, ModelOptions(), Groups(), (seq_length, 1))
-    output = 2 * architecture.hidden_size * architecture.vocabulary
+    output = (
+        2 * architecture.hidden_size * architecture.vocabulary * (1 + architecture.mtp_num_layers)
+    )
     return 3 * (sum(cost.flops for cost in costs) // seq_length + output)
 
 

@@ -17,12 +17,12 @@ from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.limits import host_memory
+from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.pipeline.schedule import in_flight
 from megatron_lite.planning.blocks import (
     BucketSize,
     block_costs,
     bucket_sizes,
-    groups_without_ranks,
 )
 from megatron_lite.planning.trace import BlockCost
 from megatron_lite.recipe import Recipe
@@ -66,7 +66,13 @@ class Workload:
 
     @cached_property
     def stages(self) -> list[list[Chunk]]:
-        return split_layers(self.architecture.num_layers, self.parallel)
+        """With the blocks of multi-token prediction in the last chunk."""
+        stages = split_layers(self.architecture.num_layers, self.parallel)
+        last = stages[-1][-1]
+        stages[-1][-1] = replace(
+            last, layers=range(last.layers.start, self.architecture.num_blocks)
+        )
+        return stages
 
     def fullest_stage(self) -> tuple[int, Memory]:
         firsts: dict[tuple[Any, ...], int] = {}  # of stages that are alike, the first holds most
@@ -80,29 +86,47 @@ class Workload:
         return max(memories, key=lambda pair: pair[1].total)
 
     def memory(self, stage: int) -> Memory:
-        layout, chunks = self.layout, self.stages[stage]
-        replicas = layout.context * layout.data
+        chunks, buckets = self.stages[stage], self.buckets(stage)
+        masters = self.itemsize < 4  # in fp32 the weights are their own
+        trained = [(size, ranks) for size, states, ranks in buckets if states is not None]
+        optimizer = sum(
+            4
+            * size
+            // (ranks if self.parallel.use_distributed_optimizer else 1)
+            * ((states or 0) + masters)
+            for size, states, ranks in buckets
+        )
+        workspace = self._workspace(chunks)
+        if self.precision.reduces_in_bf16:  # what is sent, and what arrives
+            sent = sorted(size for size, ranks in trained if ranks > 1)
+            workspace += 4 * sum(sent[-REDUCTIONS_IN_FLIGHT:])
+        return Memory(
+            self.itemsize * sum(size for size, *_ in buckets),
+            4 * sum(size for size, _ in trained),
+            int(optimizer),
+            self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks]),
+            workspace,
+        )
+
+    def buckets(self, stage: int, axis: str = "") -> list[tuple[int, float | None, int]]:
+        """Each one's elements, its states, and the ranks that train it together."""
+        chunks, architecture = self.stages[stage], self.architecture
         owners = {str(layer) for chunk in chunks for layer in chunk.layers}
         if chunks[0].is_first:
             owners |= {"word_embeddings", "position_embeddings"}
         if chunks[-1].is_last:
-            is_untied = self.architecture.untie_embeddings_and_output_weights
-            owners |= {"final_norm", "output_layer" if is_untied else "word_embeddings"}
-        own = [bucket for owner in owners for bucket in self._buckets.get(owner, ())]
-        sizes = [(round_up(each.elements, ALIGNMENT * replicas), each.states) for each in own]
-        trained = sorted(size for size, states in sizes if states is not None)
-        masters = self.itemsize < 4  # in fp32 the weights are their own
-        optimizer = 4 * sum(size * ((states or 0) + masters) for size, states in sizes)
-        workspace = self._workspace(chunks)
-        if self.precision.reduces_in_bf16 and replicas > 1:  # what is sent, and what arrives
-            workspace += 4 * sum(trained[-REDUCTIONS_IN_FLIGHT:])
-        return Memory(
-            self.itemsize * sum(size for size, _ in sizes),
-            4 * sum(trained),
-            int(optimizer) // (replicas if self.parallel.use_distributed_optimizer else 1),
-            self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks]),
-            workspace,
-        )
+            owners |= {
+                "final_norm",
+                "output_layer",
+                *["word_embeddings"] * architecture.embeds_at_the_end,
+            }
+        ranks = {name: self.layout.span(name)[1] for name in ("replicas", "expert_replicas")}
+        return [
+            (round_up(elements, ALIGNMENT * ranks[over]), states, ranks[over])
+            for owner in owners
+            for elements, states, over in self._buckets.get(owner, ())
+            if axis in ("", over)
+        ]
 
     @property
     def activation_bytes(self) -> int:
@@ -132,7 +156,8 @@ class Workload:
         )
         mask = stream // self.itemsize * bool(chunk.is_first and self.model.hidden_dropout)
         # The final norm's input and the loss's gradient; or the output, from which backward starts.
-        return blocks + mask + stream + self._final_norm_bytes * chunk.is_last
+        at_the_end = self._final_norm_bytes + 2 * stream * self.architecture.mtp_num_layers
+        return blocks + mask + stream + at_the_end * chunk.is_last
 
     def _workspace(self, chunks: list[Chunk]) -> int:
         architecture, stream, training = self.architecture, self.activation_bytes, self.training
@@ -140,9 +165,9 @@ class Workload:
             self.tokens * architecture.hidden_size * self.itemsize
         )  # inside a tensor-parallel region
         runs = [run for c in chunks for run, again in self.model.recomputed_runs(c.layers) if again]
-        needs = [
-            max(each.working for each in self._blocks) + max(map(self._saved_by, runs), default=0)
-        ]
+        working, recomputed = max(each.working for each in self._blocks), map(self._saved_by, runs)
+        working = self._with_experts(working) if architecture.num_experts else working
+        needs = [working + max(recomputed, default=0)]
         if whole > stream:  # a linear layer's gathered input, and its term of the sum
             needs[0] += 2 * whole
         if chunks[0].is_first:
@@ -160,6 +185,19 @@ class Workload:
         batches = 2 * 32 * training.microbatches * training.micro_batch_size * training.seq_length
         return max(needs) + messages + batches + GPU_LIBRARY_BYTES * (self.device.type != "cpu")
 
+    def _with_experts(self, working: int) -> int:
+        """Operators hide the rows on their way, and a grouped product's weight gradients."""
+        architecture, layout = self.architecture, self.layout
+        ranks, copies = (
+            layout.span("experts")[1],
+            architecture.moe_router_topk * layout.expert_tensor,
+        )
+        width = architecture.moe_ffn_hidden_size * (1 + architecture.swiglu)
+        gradients = 2 * architecture.num_experts * width * architecture.hidden_size // ranks
+        is_grouped = self.precision.bf16 and self.device.type != "cpu"
+        rows = copies * self.activation_bytes
+        return max(working + rows * (ranks > 1), gradients * is_grouped + rows)
+
     @property
     def _final_norm_bytes(self) -> int:
         architecture, on_cpu = self.architecture, self.device.type == "cpu"
@@ -173,18 +211,22 @@ class Workload:
     @cached_property
     def _buckets(self) -> dict[str, tuple[BucketSize, ...]]:
         pad_to = self.model.make_vocab_size_divisible_by
-        return bucket_sizes(self.architecture, self.recipe, self.layout.tensor, pad_to)
+        layout = replace(self.layout, context=1, data=1, pipeline=1)
+        return bucket_sizes(self.architecture, self.recipe, layout, pad_to)
 
     @cached_property
     def _blocks(self) -> Sequence[BlockCost]:
-        training, layout, on_cpu = self.training, self.layout, self.device.type == "cpu"
+        training, device = self.training, "cpu" if self.device.type == "cpu" else "meta"
+        # At an even load, it matters only whether the experts are split. So few blocks are run.
+        expert = next(
+            (n for n in range(2, self.layout.expert + 1) if self.layout.expert % n == 0), 1
+        )
+        layout = replace(self.layout, data=1, pipeline=1, expert=expert)
         return block_costs(
             self.architecture,
             self.recipe,
             replace(self.model, recompute_granularity=None),
-            groups_without_ranks(
-                layout.tensor, layout.context, self.parallel.sequence_parallel, on_cpu
-            ),
+            groups_without_ranks(layout, self.parallel.sequence_parallel, device),
             (training.seq_length, training.micro_batch_size),
             training.reset_attention_mask,
             getattr(torch, self.precision.name),

@@ -38,7 +38,7 @@ class Candidate:
             spell(parallel, item.name, getattr(parallel, item.name))
             for item in flags_of(parallel)
             if getattr(parallel, item.name) != item.default
-            or item.name.endswith("model_parallel_size")
+            or item.name in ("tensor_model_parallel_size", "pipeline_model_parallel_size")
         ]
         words.append(f"--micro-batch-size {self.work.training.micro_batch_size}")
         return " ".join(words + ["--recompute-granularity full"] * bool(granularity))
@@ -71,13 +71,15 @@ def search(work: Workload, gpus: int, gpus_per_node: int, gpu_bytes: float) -> l
 
 
 def table(candidates: Sequence[Candidate]) -> str:
+    has_experts = bool(candidates[0].work.architecture.num_experts)
     lines = ["tensor  context  pipeline  virtual   data  recompute  memory GB  bubble  traffic GB"]
+    lines[0] += "  expert" * has_experts
     for each in candidates:
         layout, recompute = each.work.layout, each.work.model.recompute_granularity or "-"
         lines.append(
             f"{layout.tensor:6}{layout.context:9}{layout.pipeline:10}{len(each.work.stages[0]):9}"
             f"{layout.data:7}{recompute:>11}{each.memory / 1e9:11.1f}{each.bubble:8.1%}"
-            f"{each.traffic / 1e9:12.1f}"
+            f"{each.traffic / 1e9:12.1f}" + f"{layout.expert:8}" * has_experts
         )
     return "\n".join(lines)
 
@@ -107,8 +109,11 @@ def _variants(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workloa
     divisors = [n for n in range(1, gpus + 1) if gpus % n == 0]
     in_node = [n for n in divisors if n <= gpus_per_node]
     rounds = range(1, MOST_VIRTUAL_STAGES + 1)
-    for tensor, context, stages, virtual in product(in_node, in_node, divisors, rounds):
-        layers = work.architecture.num_layers
+    layers, experts = work.architecture.num_layers, work.architecture.num_experts
+    expert_sizes = [n for n in divisors if (experts or 1) % n == 0]
+    for tensor, context, expert, stages, virtual in product(
+        in_node, in_node, expert_sizes, divisors, rounds
+    ):
         if stages > layers or (virtual > 1 and (stages == 1 or layers % (stages * virtual))):
             continue
         parallel = ParallelConfig(
@@ -116,6 +121,8 @@ def _variants(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workloa
             sequence_parallel=tensor > 1,
             context_parallel_size=context,
             pipeline_model_parallel_size=stages,
+            expert_model_parallel_size=expert,
+            expert_tensor_parallel_size=int(experts > 0),  # a shard gets a copy of each token
             num_virtual_stages_per_pipeline_rank=virtual if virtual > 1 else None,
             use_distributed_optimizer=True,
         )
@@ -147,6 +154,8 @@ def _assess(work: Workload, stage: int, memory: int, gpus_per_node: int) -> Cand
         "context": layout.tensor * layout.context,
         "data": layout.world_size // layout.pipeline,
         "pipeline": layout.world_size,
+        "expert": layout.expert,
+        "expert data": layout.world_size // layout.pipeline,
     }
     sending = sum(
         count
@@ -154,7 +163,7 @@ def _assess(work: Workload, stage: int, memory: int, gpus_per_node: int) -> Cand
         for kind, count in sent.items()
     )
     layers = max(sum(len(chunk.layers) for chunk in chunks) for chunks in work.stages)
-    unevenness = layers * layout.pipeline / work.architecture.num_layers
+    unevenness = layers * layout.pipeline / work.architecture.num_blocks
     recomputing = 1 + RECOMPUTATION * (work.model.recompute_granularity == "full")
     idle = bubble(work)
     overhead = (1 + idle) * unevenness * recomputing - 1 + sending / flops

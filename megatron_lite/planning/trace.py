@@ -77,13 +77,13 @@ class _Trace:
                 outputs.append(buffer)
         self.operators.append((is_opaque, inputs, outputs))
         self.buffers += outputs
-        if re.search(r"(mm|::_(column|row)_forward)$", name):
+        if re.search(r"(mm|::_(column|row|grouped)_forward)$", name):
             depth = arguments[-2 if name.endswith("mm") else 0].shape[-1]
             self.flops += 2 * results[0].numel() * depth
         elif name == "aten::convolution":
             self.flops += 2 * results[0].numel() * math.prod(arguments[1].shape[1:])
         elif "attention" in name:  # the causal half of two products
-            self.flops += 2 * results[0].numel() * self.length
+            self.flops += (arguments[0].numel() + results[0].numel()) * self.length
 
     def _free(self, buffer: _Buffer) -> None:
         buffer.died = len(self.operators) - 1

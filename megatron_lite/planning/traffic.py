@@ -28,24 +28,36 @@ def traffic(work: Workload, stage: int) -> dict[str, float]:
     """The bytes that a rank sends in a step, by kind of parallelism, with ring collectives."""
     layout, architecture, chunks = work.layout, work.architecture, work.stages[stage]
     runs = [run for chunk in chunks for run in work.model.recomputed_runs(chunk.layers)]
-    layers = sum(len(run) for run, _ in runs)
-    passes = 2 * layers + sum(len(run) for run, again in runs if again)  # through a block
     first, last = chunks[0].is_first, chunks[-1].is_last
     per_feature = work.tokens * work.itemsize * work.training.microbatches
 
     def others(ranks: int) -> float:
         return (ranks - 1) / ranks
 
-    # A pass has two all-reduces, each a reduce-scatter and an all-gather. Sequence parallelism
-    # gathers the inputs of two layers again in backward.
-    regathered = 2 * layers if work.parallel.sequence_parallel else 0
-    at_the_ends = 2 * (first + last)
-    halves = 4 * passes + at_the_ends + regathered
-    attention_features = (sum(architecture.qkv_sizes) + architecture.qkv_sizes[0]) / layout.tensor
-    memory, replicas = work.memory(stage), layout.context * layout.data
-    reduced = memory.gradients / (2 if work.precision.reduces_in_bf16 else 1)
-    sharded = work.parallel.use_distributed_optimizer
-    shares_embedding = first != last and not architecture.untie_embeddings_and_output_weights
+    # Each region of a block has an all-reduce in a pass: a reduce-scatter and an all-gather.
+    # Sequence parallelism gathers its input again in backward.
+    passes = {layer: 2 + again for run, again in runs for layer in run}
+    sparse = [layer for layer in passes if architecture.has_experts(layer)]
+    has_one_region = () if architecture.moe_shared_expert_intermediate_size else sparse
+    halves = 2 * (first + last) + sum(
+        (2 - (layer in has_one_region)) * (2 * count + work.parallel.sequence_parallel)
+        for layer, count in passes.items()
+    )
+    values = architecture.num_attention_heads * architecture.value_size
+    attention_features = (sum(architecture.qkv_sizes) + values) / layout.tensor
+    routed = 2 * sum(passes[layer] for layer in sparse) * architecture.moe_router_topk
+    routed *= layout.expert_tensor * work.activation_bytes * work.training.microbatches
+    replicas, sharded = layout.context * layout.data, work.parallel.use_distributed_optimizer
+    reduced = 2 if work.precision.reduces_in_bf16 else 4
+    each = reduced + (work.itemsize if sharded else reduced)
+
+    def of_weights(axis: str) -> float:
+        buckets = work.buckets(stage, axis)
+        return sum(
+            others(ranks) * size * each for size, states, ranks in buckets if states is not None
+        )
+
+    shares_embedding = first != last and architecture.embeds_at_the_end
     embedding = (
         4
         * architecture.vocabulary
@@ -56,7 +68,9 @@ def traffic(work: Workload, stage: int) -> dict[str, float]:
     messages = (2 * len(chunks) - first - last) * work.training.microbatches
     return {
         "tensor": halves * others(layout.tensor) * per_feature * architecture.hidden_size,
-        "context": passes * others(layout.context) * per_feature * attention_features,
+        "context": sum(passes.values()) * others(layout.context) * per_feature * attention_features,
         "pipeline": messages * work.activation_bytes + embedding * shares_embedding,
-        "data": others(replicas) * (reduced + (memory.weights if sharded else reduced)),
+        "data": of_weights("replicas"),
+        "expert": others(layout.span("experts")[1]) * routed,
+        "expert data": of_weights("expert_replicas"),
     }

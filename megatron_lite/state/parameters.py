@@ -29,6 +29,7 @@ class Piece:
     global_shape: tuple[int, ...]
     box: Box
     tensor: Tensor
+    is_stacked: bool = False  # its first dimension counts experts
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor) -> "Piece":
@@ -87,7 +88,7 @@ def pieces_of(spec: ParameterSpec, flat: Tensor, first: int = 0) -> Iterator[Pie
     """`flat` holds some of a parameter's local elements, from number `first` on."""
     for offset, box in spec.pieces(first, first + len(flat)):
         view = flat[offset - first :][: box.size].view(box.shape)
-        yield Piece(spec.name, spec.global_shape, box, view)
+        yield Piece(spec.name, spec.global_shape, box, view, spec.is_stacked)
 
 
 def weights_of(model: nn.Module) -> Iterator[Piece]:
@@ -101,14 +102,18 @@ class WeightSource:
     """A seed, a checkpoint or another library's files: it gives any box of its global tensors."""
 
     names: Any = ()  # of the tensors that it holds
-    _last: tuple[str, Tensor] | None = None
+    _last: tuple[Any, Tensor] | None = None
 
     def fill(self, piece: Piece) -> None:
-        if not self._last or self._last[0] != piece.name:
-            self._last = None  # only one global tensor exists at a time
-            self._last = piece.name, self.whole(piece)
-        piece.tensor.copy_(self._last[1][piece.box.index()])
+        parts: Any = [(None, piece.tensor)]
+        if piece.is_stacked:
+            parts = enumerate(piece.tensor, piece.box.start[0])
+        for expert, part in parts:
+            if not self._last or self._last[0] != (piece.name, expert):
+                self._last = None  # only one global tensor exists at a time
+                self._last = (piece.name, expert), self.whole(piece, expert)
+            part.copy_(self._last[1][piece.box.index()[piece.is_stacked :]])
 
-    def whole(self, piece: Piece) -> Tensor:
-        """For a source that cannot read less than the tensor that `piece` belongs to."""
+    def whole(self, piece: Piece, expert: int | None) -> Tensor:
+        """For a source that cannot read less than the tensor of `piece`, or one expert's."""
         raise NotImplementedError

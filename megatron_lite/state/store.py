@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from megatron_lite.layout.shards import Box
 from megatron_lite.parallel.comm import Work
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import ParameterGroup
@@ -72,7 +73,8 @@ class ParameterStore:
             bucket.gathering.wait()
         # A block is done once its input has a gradient. A leaf's hook may run before those of the
         # block's parameters, so the first block of a later stage waits for `finish_gradients`.
-        if self._overlap and self.groups.replicas.handle and x.grad_fn is not None:
+        is_shared = self.groups.replicas.handle or self.groups.expert_replicas.handle
+        if self._overlap and is_shared and x.grad_fn is not None:
             x.register_hook(lambda _: self._gradients_are_ready(block))
 
     def watch(self, values: Tensor, moment: int) -> None:
@@ -149,13 +151,16 @@ class ParameterStore:
                 if key in saved or not once:
                     yield Piece.whole(key, buffer.data)
 
-    def whole(self, state: str, name: str) -> Tensor:
-        """A copy of a global tensor. Every rank that has the parameter calls this."""
+    def whole(self, state: str, name: str, box: Box | None = None) -> Tensor:
+        """A copy of a global tensor, or of its `whole_matrices`. Each rank with a part calls it."""
         bucket = self._by_name[name]
-        spec, whole = bucket.specs[name], bucket.masters.new_zeros(bucket.specs[name].global_shape)
+        spec = bucket.specs[name]
+        box = box or Box.whole(spec.global_shape)
+        whole = bucket.masters.new_zeros(box.shape)
         for piece in self.pieces(state, once=True, name=name):
-            whole[piece.box.index()] = piece.tensor
-        for axis in dict.fromkeys([spec.trained_over, "tensor", *spec.replicated_over]):
+            whole[piece.box.index(box)] = piece.tensor
+        holders = [spec.split_over] * (box.shape == spec.global_shape)
+        for axis in dict.fromkeys([spec.trained_over, *holders, *spec.replicated_over]):
             getattr(self.groups, axis).all_reduce(whole).wait()
         return whole
 

@@ -26,7 +26,7 @@ class Batches:
         reader: ThreadPoolExecutor | None = None,
     ) -> None:
         self._samples, self._config, self._groups = samples, config, groups
-        self._eod, self._pad = tokenizer.eod, tokenizer.pad
+        self._eod, self._pad, self._vocabulary = tokenizer.eod, tokenizer.pad, tokenizer.vocab_size
         self.waiting = Stopwatch()  # for data
         self._reader = reader or ThreadPoolExecutor(1, "batches")
         self._ahead: dict[tuple[int, int], Future[dict[str, Tensor]]] = {}
@@ -55,7 +55,8 @@ class Batches:
 
     def blank(self) -> Microbatch:
         """One that looks like those of training to the compiler, and reads no data."""
-        rows = np.zeros((1, self._config.micro_batch_size, self._config.seq_length + 1), np.int64)
+        shape = 1, self._config.micro_batch_size, self._config.seq_length + 1
+        rows = np.arange(np.prod(shape)).reshape(shape) % self._vocabulary
         return self._microbatches(self._on_device(self._arrange(rows, rows[..., 0])), 0)[0]
 
     def _take(self, first: int, size: int) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from megatron_lite.hf.weights import HubWeights
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, outline
 from megatron_lite.model.seed import SeedWeights
+from megatron_lite.model.upcycling import Upcycled
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.rules import rule_of
 from megatron_lite.parallel.groups import Groups
@@ -50,13 +51,15 @@ def load_weights(
     *,
     is_new_run: bool = False,
 ) -> None:
-    """A new run's recipe may add tensors to those of its origin, and leave some out."""
+    """A new run may add tensors to those of its origin, and leave some out."""
     drawn = SeedWeights(model, seed)
     source: WeightSource = drawn
     if isinstance(origin, Checkpoint):
         source = SavedState(origin)
     elif origin:
-        source = HubWeights(origin, outline(model.architecture, NO_RECIPE))
+        source = HubWeights(origin, outline(origin.architecture, NO_RECIPE))
+    if origin and model.architecture.num_experts and not origin.architecture.num_experts:
+        source = Upcycled(source, drawn, model.architecture)
     whole, theirs = outline(model.architecture, model.recipe), set(source.names)
     ours = tensors_of(whole).keys() & whole.state_dict().keys()
     new, unused = sorted(ours - theirs), sorted(theirs - ours)
@@ -67,6 +70,7 @@ def load_weights(
         )
     for names, fate in ((new, "start from the seed"), (unused, "are left out")) if origin else ():
         if names:
-            log.warning("with this recipe, these tensors %s: %s", fate, listed(names))
+            cause = "with this recipe, " * model.recipe.changes_model
+            log.warning("%sthese tensors %s: %s", cause, fate, listed(names))
     for piece in pieces:
         (source if piece.name in theirs else drawn).fill(piece)

@@ -64,7 +64,7 @@ class Checkpoints:
             self._run = self._run if self._last_saved is None else manifest.run
             if start.is_repeat and manifest.flags.get("no_load_optim"):
                 self._afresh &= not manifest.has_optimizer_states  # it acted when the command began
-            _require_same_model(settings, source)
+            _require_same_model(settings, source, is_new_run=not self.resumed)
             source.require_recipe(settings.recipe.record, resumes=bool(self.resumed))
         self._loads_moments = not self._afresh and not settings.training.skip_train
         if self.resumed and self._loads_moments and not self.resumed.manifest.has_optimizer_states:
@@ -251,7 +251,7 @@ def _require_same_training(settings: Settings, optimizer: Optimizer, saved: Chec
             log.warning("this run has %s, and its checkpoint had %s", now, then)
 
 
-def _require_same_model(settings: Settings, checkpoint: Checkpoint) -> None:
+def _require_same_model(settings: Settings, checkpoint: Checkpoint, is_new_run: bool) -> None:
     ours, theirs = settings.tokenizer, checkpoint.read_tokenizer()
     asked, saved = settings.architecture, checkpoint.architecture
     by_ids_alone = "NullTokenizer" in (ours.config.tokenizer_type, theirs.config.tokenizer_type)
@@ -263,6 +263,9 @@ def _require_same_model(settings: Settings, checkpoint: Checkpoint) -> None:
             f"{theirs.name}, which is not that of {ours.name}; give the flags that it was "
             "trained with"
         )
+    if is_new_run:
+        asked = replace(asked, mtp_num_layers=saved.mtp_num_layers)
+        asked = replace(asked, num_experts=0) if settings.model.routing.moe_use_upcycling else asked
     if differences := saved.differences(asked):
         name = differences[0]
         now, then = (

@@ -52,6 +52,7 @@ def open_data(
             samples=samples, saved=saved, iteration=now,
             at_transition=bool(resumed) and now in config.transitions,
             phase=sum(step <= now for step in config.transitions),
+            micro_batch=config.micro_batch_size, data_ranks=config.data_ranks,
         )  # fmt: skip
         is_unplanned = now in config.transitions and not settings.data.phase_data_path
         if is_unplanned and is_restart and datasets.train and datasets.train.plan.iteration < now:

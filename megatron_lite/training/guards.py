@@ -6,6 +6,7 @@ import socket
 import statistics
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -90,9 +91,14 @@ class Guards:
 
     def _compare_replicas(self, iteration: int) -> None:
         self._store.finish_weights()
-        checksums = tuple(checksum(bucket.weights) for bucket in self._store.buckets)
-        reports = self._host.share((checksums, self._name))
-        for ranks in self._settings.layout.groups("replicas"):
+        for axis in ("replicas", "expert_replicas"):
+            group = getattr(self._store.groups, axis)
+            held = [bucket.weights for bucket in self._store.buckets if bucket.group is group]
+            reports = self._host.share((tuple(map(checksum, held)), self._name))
+            self._require_agreement(iteration, reports, self._settings.layout.groups(axis))
+
+    def _require_agreement(self, iteration: int, reports: list[Any], groups: list[Any]) -> None:
+        for ranks in groups:
             votes = Counter(reports[rank][0] for rank in ranks)
             if len(votes) > 1:
                 # With no majority, any of them may be the bad one.

@@ -69,6 +69,8 @@ def _advice(settings: Settings, device: torch.device, stage: int) -> str:
     remedies = {
         "--use-distributed-optimizer": layout.data * layout.context > 1
         and not settings.parallel.use_distributed_optimizer,
+        "a larger --expert-model-parallel-size": layout.span("expert_replicas")[1] > 1,
+        "--moe-expert-capacity-factor, if a few experts get most tokens": layout.expert > 1,
         "--sequence-parallel": layout.tensor > 1 and not settings.parallel.sequence_parallel,
         "--recompute-granularity full": settings.model.recompute_granularity != "full",
         "a smaller --micro-batch-size": settings.training.micro_batch_size > 1,

@@ -25,6 +25,7 @@ from megatron_lite.monitor.charts import Charts
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.planning.compute import flops_per_token, peak_flops
 from megatron_lite.settings import Settings
+from megatron_lite.training.balance import Balancer
 from megatron_lite.training.guards import Guards
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.result import Result
@@ -47,7 +48,7 @@ class _Step:
 class _Interval:
     """The steps since the last log line."""
 
-    losses: list[float] = field(default_factory=list)
+    losses: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
@@ -61,14 +62,16 @@ class Reporter:
         settings: Settings,
         optimizer: Optimizer,
         guards: Guards,
+        balancer: Balancer,
         progress: Progress,
         cleanup: ExitStack,
     ) -> None:
         self._settings, self._optimizer, self._groups = settings, optimizer, optimizer.store.groups
-        self._guards, self.result = guards, Result(progress.iteration)
+        self._guards, self._balancer, self.result = guards, balancer, Result(progress.iteration)
         self._first = progress.iteration + 1
         self._last = settings.training.end(progress.iteration, progress.consumed_samples)[0]
-        # Each with this rank's term of the loss, the gradient's norm and the weights' norm.
+        # Each with this rank's term of the loss, the gradient's and weights' norms, and the
+        # balancer's figures.
         self._pending: list[tuple[_Step, Tensor, list[Metric]]] = []
         self._interval, self._bar, speaks = _Interval(), None, self._groups.host.index == 0
         self.charts = Charts(settings, progress.iteration, speaks)
@@ -85,13 +88,20 @@ class Reporter:
         self._clock = time.perf_counter()
 
     def step(
-        self, progress: Progress, size: int, loss: Tensor, grad_norm: Tensor, metrics: list[Metric]
+        self,
+        progress: Progress,
+        size: int,
+        loss: Tensor,
+        grad_norm: Tensor,
+        metrics: list[Metric],
+        balance: Tensor | None,
     ) -> None:
         config, is_logged = self._settings.log, self._is_logged(progress.iteration)
         is_drawn = is_logged or config.tensorboard_dir or config.wandb_project
         weighs = config.log_params_norm and is_drawn
         weight_norm = self._optimizer.weight_norm() if weighs else torch.zeros_like(loss)
         figures = torch.stack([loss, grad_norm, weight_norm])
+        figures = figures if balance is None else torch.cat([figures, balance])
         self._pending.append((_Step.of(progress, size), figures, metrics))
         if is_logged or loss.is_cpu or self._settings.guards.look_before_update:
             self.flush()
@@ -167,24 +177,28 @@ class Reporter:
         loss: float,
         grad_norm: float,
         weight_norm: float,
+        *balance: float,
     ) -> None:
         self._guards.check(step.iteration, loss, grad_norm)
+        losses, loads, by_layer = self._balancer.read(step.iteration, balance)
+        losses = {"lm loss": loss, **losses}
         config, interval, skipped = self._settings.log, self._interval, not math.isfinite(grad_norm)
         interval.steps += 1
         interval.samples += step.batch_size
         interval.seconds += seconds
         interval.skipped += skipped
         interval.nans += not math.isfinite(loss)
-        interval.losses += [] if skipped else [loss]
+        for name in () if skipped else losses:
+            interval.losses[name].append(losses[name])
         self.result.loss = loss
         if step.iteration % config.tensorboard_log_interval == 0:
             scalars = self._scalars(step, seconds, weight_norm)
-            scalars |= {} if skipped else {"lm loss": loss, "grad-norm": grad_norm}
+            scalars |= {} if skipped else {**losses, "grad-norm": grad_norm, **loads, **by_layer}
             scalars |= {
                 f"{name} (recipe)" if name in scalars else name: x for name, x in metrics.items()
             }
             self.charts.add(scalars, step.iteration, step.consumed_samples)
-        self._log(step, grad_norm, weight_norm, metrics)
+        self._log(step, grad_norm, weight_norm, loads | metrics)
 
     def _log(
         self, step: _Step, grad_norm: float, weight_norm: float, metrics: dict[str, float]
@@ -212,8 +226,7 @@ class Reporter:
                 f"throughput per GPU (TFLOP/s/GPU): {flops / 1e12:.{1 if flops > 1e13 else 3}f}"
             )
         parts += [f"learning rate: {step.rate:.6E}", f"global batch size: {step.batch_size:5d}"]
-        if interval.losses:
-            parts.append(f"lm loss: {sum(interval.losses) / len(interval.losses):.6E}")
+        parts += [f"{name}: {sum(x) / len(x):.6E}" for name, x in interval.losses.items()]
         parts.append(f"loss scale: {step.loss_scale:.1f}")
         if math.isfinite(grad_norm):
             parts.append(f"grad norm: {grad_norm:.3f}")

@@ -13,7 +13,7 @@ from megatron_lite.messages import UserError, log, size
 from megatron_lite.model.gpt import outline
 from megatron_lite.optim.rules import AdamW, name_of
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.planning.blocks import parameter_count
+from megatron_lite.planning.blocks import parameter_count, parameters_in_use
 from megatron_lite.settings import Settings
 from megatron_lite.state.bucket import divide
 from megatron_lite.training.progress import Progress
@@ -33,9 +33,17 @@ def describe_run(settings: Settings) -> list[str]:
     layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
     if len(set(layers)) > 1:
         extras[f"uneven stages of {', '.join(map(str, layers))} layers"] = True
-    (last, samples), count = training.end(), parameter_count(architecture, settings.recipe)
+    last, samples = training.end()
+    count, active = parameters_in_use(architecture, settings.recipe)
+    sizes = f"{count:,} parameters" + f", {active:,} of them active" * (active < count)
+    if ahead := parameter_count(architecture, settings.recipe) - count:
+        sizes += f", and {ahead:,} for multi-token prediction"
+    if architecture.num_experts:
+        sizes += f"; top {architecture.moe_router_topk} of {architecture.num_experts} experts"
+        cut = layout.expert_tensor, layout.expert, layout.span("expert_replicas")[1]
+        extras["for experts, tensor {} x expert {} x data {}".format(*cut)] = layout.world_size > 1
     return [
-        f"model: {count:,} parameters; {architecture.num_layers} layers, hidden "
+        f"model: {sizes}; {architecture.num_layers} layers, hidden "
         f"{architecture.hidden_size}, {architecture.num_attention_heads} heads, "
         f"{architecture.vocabulary:,} tokens; {export}",
         f"layout: {layout.world_size} rank{'s' * (layout.world_size > 1)} = tensor {layout.tensor}"
@@ -59,7 +67,7 @@ def announce(
     kernel = kernel_name(
         device,
         getattr(torch, dtype),
-        settings.architecture.kv_channels,
+        max(settings.architecture.kv_channels, settings.architecture.value_size),
         settings.training.reset_attention_mask,
         settings.model.attention_dropout > 0,
     )

@@ -43,14 +43,28 @@ RULES = (
 def try_recipe(model: GPTModel, settings: Settings) -> None:
     """Also marks the copies of a parameter that each compute only a part of its gradient."""
     compiler.set_compilation(False)
-    layers, summed = model.layers, {}
+    layers, summed, tried = model.layers, {}, _without_choices(model)
     for number, first in first_of_each_kind(layers).items():
         if first == number:
-            summed[number] = _Trial(model, settings, number).run()
+            summed[number] = _Trial(tried, settings, number).run()
         for name in summed[first]:
             parameter = layers[number].get_parameter(name)
             parameter.spec = replace(parameter.spec, summed_over=("tensor",))  # type: ignore[attr-defined]
     compiler.set_compilation(settings.model.compile)
+
+
+def _without_choices(model: GPTModel) -> GPTModel:
+    """Few experts, which take every token: rounding could change a choice, and a split a drop."""
+    architecture, groups = model.architecture, model.groups
+    if not architecture.num_experts:
+        return model
+    count = max(2, groups.experts.size // groups.expert_shards)
+    architecture = replace(
+        architecture, num_experts=count, moe_router_topk=count, moe_router_group_topk=0
+    )
+    routing = replace(model.options.routing, moe_expert_capacity_factor=-1)
+    options = replace(model.options, routing=routing)
+    return GPTModel(architecture, options, groups, NO_LAYERS, model.recipe)
 
 
 class _Trial:
@@ -140,7 +154,7 @@ class _Trial:
         for piece in store.pieces(WEIGHT) if values else ():
             piece.tensor.copy_(values[piece.name].data[piece.box.index()])  # type: ignore[index]
         x, grad = model.in_slice(self.x).clone().requires_grad_(), model.in_slice(self.grad)
-        after_block = own.recipe.after_block if self.number < own.architecture.num_layers else None
+        after_block = own.recipe.after_block if self.number < own.architecture.num_blocks else None
         y, metrics = run_block(layer, x, model.inputs_of(self.batch), self.keys[0], after_block)
 
         def joined(part: Tensor) -> Tensor:

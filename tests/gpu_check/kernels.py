@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from megatron_lite.kernels import attention, compiler, linear
+from megatron_lite.kernels import attention, compiler, grouped, linear
 from tests.kernels import twins
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -22,6 +22,10 @@ def _attention(dtype, groups, masked, head_size):
 
 def _linear(dtype, kernel, stale):
     twins.check_linear(dtype, compiler.compiled(kernel), stale, shape=(128, 2, 64))
+
+
+def _grouped(dtype, stale):
+    twins.check_grouped(dtype, compiler.compiled(grouped.grouped_linear), stale)
 
 
 KINDS = {
@@ -44,6 +48,7 @@ KINDS = {
         partial(_linear, BF16, linear.row_linear, False),
         partial(_linear, FP32, linear.row_linear, True),
     ],
+    "experts": [partial(_grouped, *case) for case in ((BF16, True), (BF16, False), (FP32, True))],
     "embedding, gains and Adam": [
         partial(check, dtype)
         for check in (twins.check_embedding, twins.check_accumulator, twins.check_adam)

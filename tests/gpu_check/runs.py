@@ -16,6 +16,9 @@ from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, f
 CHECK_SECONDS, BENCHMARK_SECONDS = 400, 600
 TENSOR = "--tensor-model-parallel-size 2 --sequence-parallel"
 PIPELINE, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optimizer"
+EXPERT = "--expert-model-parallel-size 2"
+FURTHER = f"""{recorded("deepseek")["flags"]} --mtp-num-layers 1 --moe-expert-capacity-factor 1
+    --moe-router-load-balancing-type global_aux_loss --exit-interval 5"""
 GUARDS = "--log-straggler --check-weight-hash-across-dp-replicas-interval 5 --log-throughput"
 LAYOUTS = {
     "tensor 2": TENSOR,
@@ -63,25 +66,37 @@ class Node:
             "gpt2_packed, bf16": half("gpt2_packed", "--bf16"),
             "llama_blend, fp32": partial(follows, "llama_blend"),
             "llama_blend, bf16": half("llama_blend", "--bf16"),
+            "mixtral, fp32": partial(follows, "mixtral"),
+            "qwen3_moe, bf16, grouped products": self.grouped,
+            f"deepseek, expert 2, compiled, {over}": partial(follows, "deepseek", EXPERT, 2),
+            f"qwen3_moe, expert tensor 2 {over}": partial(
+                follows, "qwen3_moe", f"{TENSOR} --no-compile", 2
+            ),
+            "prediction and dropping, beside the CPU": partial(self.beside_the_cpu, FURTHER),
             "attention dropout under recomputation": self.dropout,
             f"tensor 2, compiled, {over}": partial(follows, "gpt2", TENSOR, 2),
             **{
                 f"{label} {over}": partial(follows, "gpt2", f"{flags} --no-compile", 2)
                 for label, flags in LAYOUTS.items()
             },
-            "one rank with every collective": partial(
-                follows, "gpt2", f"--no-compile {SHARDED}", module=__name__
-            ),
+            **{
+                f"{name}, one rank with every collective": partial(
+                    follows, name, f"--no-compile {SHARDED}", module=__name__
+                )
+                for name in ("gpt2", "mixtral")
+            },
             "save, resume on tensor 2, generate": self.resume,
             "guards": partial(follows, "gpt2", f"--no-compile {GUARDS}", 2),
-            "a recipe, beside the CPU": self.recipe,
+            "a recipe, beside the CPU": partial(
+                self.beside_the_cpu, f"{FROM_SEED} --recipe {ROOT}/tests/recipes/every_example.py"
+            ),
             "a user's own model": self.own_model,
         }
         if self.gpus >= 8:
             everything = f"{TENSOR} {PIPELINE} {SHARDED}"
             rows[f"tensor, pipeline and data 2 {over}"] = partial(follows, "gpt2", everything, 8)
         yield rows
-        yield from self.benchmarks("gpu-700m", "gpu-llama-8b")
+        yield from self.benchmarks("gpu-700m", "gpu-llama-8b", "gpu-experts")
 
     def benchmarks(self, *rows):
         if self.is_simulated:  # `make bench-cuda-model` runs the same commands at full size
@@ -122,8 +137,16 @@ class Node:
             text = python([ROOT / "tools/generate.py", "--load", folder, "--prompt", "the"]).stdout
             assert text.startswith("the"), text
 
-    def recipe(self):
-        flags = f"{FROM_SEED} --recipe {ROOT}/tests/recipes/every_example.py"
+    def grouped(self):
+        """Rounding changes some choices, so only the loss is held near Megatron's."""
+        run, steps = (
+            self.train(f"{recorded('qwen3_moe')['flags']} --bf16"),
+            recorded("qwen3_moe")["steps"],
+        )
+        gap = max(abs(run.losses[step["iteration"]] - step["lm_loss"]) for step in steps)
+        assert self.is_simulated or gap < 0.05, f"the losses differ by up to {gap}"
+
+    def beside_the_cpu(self, flags):
         ours, cpus = self.train(flags), Node("cpu", 0, False).train(f"{flags} --no-compile")
         gap = max(abs(ours.losses[n] - loss) for n, loss in cpus.losses.items())
         assert self.is_simulated or gap < 1e-3, f"the losses differ by up to {gap}"

@@ -104,6 +104,18 @@ def check_linear(dtype, kernel, stale=False, shape=(32, 4, 8)):
     assert_near(weight.main_grad - (0 if stale else 1), twin_weight.grad, dtype)
 
 
+def check_grouped(dtype, kernel, stale=False, counts=(5, 0, 40, 3, 0), widths=(24, 16)):
+    """Some experts have no rows, and their stale gradients must become zero."""
+    (x, twin), ends = pair(sum(counts), widths[1], dtype=dtype), torch.tensor(counts).cumsum(0)
+    weight, twin_weight = pair(len(counts), *widths, dtype=dtype)
+    weight.main_grad = torch.ones(weight.shape)
+    if stale:
+        mark_stale([weight.main_grad.fill_(torch.nan)])
+    expected = plain.grouped_linear(twin, twin_weight, ends)
+    run_both(kernel(x, weight, ends.int()), expected, dtype, (x, twin))
+    assert_near(weight.main_grad - (0 if stale else 1), twin_weight.grad, dtype)
+
+
 def check_embedding(dtype):
     (weight, twin), ids = table(16, 8, dtype), torch.randint(16, (30, 2))
     output = linear.VocabParallelLookup.apply(weight, ids, 0, TensorRegion())

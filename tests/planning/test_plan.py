@@ -93,7 +93,7 @@ def _count_bytes():
     counting("all_reduce", lambda others, x: 2 * others * x.nbytes)
     counting("all_gather", lambda others, whole, _: others * whole.nbytes)
     counting("reduce_scatter", lambda others, _, whole: others * whole.nbytes)
-    counting("all_to_all", lambda others, _, whole: others * whole.nbytes)
+    counting("all_to_all", lambda others, _, whole, *rows: others * whole.nbytes)
     counting("exchange", lambda _, sends, __: sum(x.nbytes for _, x in sends))
     return lambda: sum(sent.values())
 

@@ -1,0 +1,188 @@
+"""Mixtures of experts: what they compute, and how they are trained."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_lite import limits
+from megatron_lite.flags.flag import defaults_of, flag, require_divisible, spell
+from megatron_lite.messages import UserError
+
+BALANCING_LOSSES = {
+    "aux_loss": "load_balancing_loss",
+    "seq_aux_loss": "seq_load_balancing_loss",
+    "global_aux_loss": "global_load_balancing_loss",
+}
+Z_LOSS = "z_loss"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """Experts."""
+
+    num_experts: int = flag(0, "experts in place of each MLP", at_least=0, at_most=limits.EXPERTS)
+    moe_layer_freq: tuple[str, ...] = flag(
+        (), "N for every Nth layer, or a 0 or 1 for each, as in '[0]*3+[1]*58'; by default all"
+    )
+    moe_ffn_hidden_size: int = flag(
+        0, "width of an expert; by default --ffn-hidden-size", at_least=0, at_most=limits.LENGTH
+    )
+    moe_shared_expert_intermediate_size: int = flag(
+        0, "width of an MLP beside the experts, for all tokens", at_least=0, at_most=limits.LENGTH
+    )
+    moe_shared_expert_gate: bool = flag(False, "weigh that MLP by a sigmoid of the token")
+    moe_router_topk: int = flag(2, "experts for each token", at_least=0)
+    moe_router_score_function: str = flag(
+        "softmax", "from the router's logits to weights", choices=("softmax", "sigmoid")
+    )
+    moe_router_pre_softmax: bool = flag(False, "take the softmax over all experts, not the chosen")
+    moe_router_topk_scaling_factor: float = flag(
+        1.0, "multiplies the chosen experts' weights", at_least=0, at_most=limits.FLOAT32
+    )
+    moe_router_num_groups: int = flag(0, "groups of neighbouring experts", at_least=0)
+    moe_router_group_topk: int = flag(0, "a token chooses within this many of them", at_least=0)
+    moe_router_enable_expert_bias: bool = flag(
+        False, "balance by a bias on the sigmoids, which steers only the choice"
+    )
+
+    def has_experts(self, layer: int) -> bool:
+        """A layer of multi-token prediction is like the last."""
+        pattern = self.moe_layer_freq or ("1",)
+        return bool(self.num_experts) and pattern[min(layer, len(pattern) - 1)] == "1"
+
+    def _canonical_experts(self, layers: int, dense_width: int) -> dict[str, Any]:
+        if not self.num_experts:
+            return defaults_of(Experts)
+        experts, chosen = self.num_experts, self.moe_router_topk
+        if not 1 <= chosen <= experts:
+            raise UserError(f"--moe-router-topk {chosen} must be from 1 to --num-experts {experts}")
+        is_softmax = self.moe_router_score_function == "softmax"
+        if is_softmax and chosen == 1 and not self.moe_router_pre_softmax:
+            raise UserError(
+                "with --moe-router-topk 1 each weight would be 1, and the router could not learn; "
+                "add --moe-router-pre-softmax"
+            )
+        if is_softmax and self.moe_router_enable_expert_bias:
+            raise UserError(
+                "--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid"
+            )
+        pattern = layer_pattern(self.moe_layer_freq, layers)
+        has_shared = bool(self.moe_shared_expert_intermediate_size)
+        return {
+            "moe_layer_freq": () if all(pattern) else tuple(map(str, pattern)),
+            "moe_ffn_hidden_size": self.moe_ffn_hidden_size or dense_width,
+            "moe_shared_expert_gate": self.moe_shared_expert_gate and has_shared,
+            "moe_router_pre_softmax": self.moe_router_pre_softmax and is_softmax,
+            "moe_router_topk_scaling_factor": self.moe_router_topk_scaling_factor or 1.0,
+        } | self._canonical_groups()
+
+    def _canonical_groups(self) -> dict[str, int]:
+        groups, best = self.moe_router_num_groups, self.moe_router_group_topk
+        if best in (0, groups):
+            return {"moe_router_num_groups": 0, "moe_router_group_topk": 0}
+        if best > groups:
+            raise UserError(f"--moe-router-group-topk {best} needs more --moe-router-num-groups")
+        require_divisible("--num-experts", self.num_experts, "--moe-router-num-groups", groups)
+        if not best <= self.moe_router_topk <= (most := best * self.num_experts // groups):
+            raise UserError(
+                f"with --moe-router-group-topk {best}, give --moe-router-topk from {best} to {most}"
+            )
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """Training experts."""
+
+    moe_router_load_balancing_type: tuple[str, ...] = flag(
+        (),
+        "balancing losses, over a microbatch (the default), a sample or the step",
+        choices=(*BALANCING_LOSSES, "none", "sinkhorn"),
+    )
+    moe_aux_loss_coeff: tuple[float, ...] = flag(
+        (), "the weight of each; by default 0", at_least=0, at_most=limits.FLOAT32
+    )
+    moe_z_loss_coeff: float = flag(
+        0.0, "weight of the loss on large logits of the router", at_least=0, at_most=limits.FLOAT32
+    )
+    moe_router_bias_update_rate: float = flag(
+        0.001, "how far an expert's bias moves in a step", at_least=0, at_most=limits.FLOAT32
+    )
+    moe_expert_capacity_factor: float = flag(
+        -1.0,
+        "an expert drops tokens past this multiple of an even share; below 0, none",
+        at_most=limits.EXPERTS,
+    )
+    moe_token_drop_policy: str = flag(
+        "probs", "drop those of least weight, or the latest", choices=("probs", "position")
+    )
+    moe_router_dtype: str | None = flag(
+        None, "type of the router's logits; by default the model's", choices=("fp32", "fp64")
+    )
+    moe_per_layer_logging: bool = flag(False, "also chart each layer's router losses")
+    moe_use_upcycling: bool = flag(False, "begin a new run with experts made from a dense model")
+    moe_upcycling_granularity: int = flag(
+        0, "experts that one MLP is cut into; by default as their widths say", at_least=0
+    )
+    moe_input_jitter_eps: float = flag(0.0, "not built, and refused with experts")
+    moe_latent_size: int = flag(0, "likewise")
+    moe_apply_probs_on_input: bool = flag(False, "likewise")
+    moe_router_force_load_balancing: bool = flag(False, "likewise")
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """The coefficient of each that is on, by its label in the log."""
+        kinds = self.moe_router_load_balancing_type or ("aux_loss",)
+        pairs = zip(map(BALANCING_LOSSES.get, kinds), self.moe_aux_loss_coeff, strict=False)
+        return {name: x for name, x in [*pairs, (Z_LOSS, self.moe_z_loss_coeff)] if name and x}
+
+    def check(self) -> None:
+        """For a model with experts. Any other takes these flags as having no effect."""
+        kinds, weights = self.moe_router_load_balancing_type, self.moe_aux_loss_coeff
+        unbuilt = ["input_jitter_eps", "latent_size", "apply_probs_on_input"]
+        unbuilt += ["router_force_load_balancing"]
+        unbuilt += ["router_load_balancing_type"] * ("sinkhorn" in kinds)
+        for name in (f"moe_{name}" for name in unbuilt):
+            if value := getattr(self, name):
+                flag = spell(Routing, name, value)
+                raise UserError(f"{flag} is refused: this variant is not built; remove it")
+        if len(set(kinds)) < len(kinds) or (weights and len(weights) != max(1, len(kinds))):
+            raise UserError(
+                "name each --moe-router-load-balancing-type once, and give one "
+                "--moe-aux-loss-coeff for each"
+            )
+        if not self.moe_expert_capacity_factor:
+            raise UserError("--moe-expert-capacity-factor 0 would drop every token; remove it")
+
+
+def layer_pattern(words: Sequence[str], layers: int) -> list[int]:
+    """`--moe-layer-freq` as a 0 or 1 for each layer. Its text is parsed, and never run."""
+    text = ("," if all(map(str.isdecimal, words)) else " ").join(words) or "1"
+    try:
+        is_short = len(text) <= 8 * limits.LAYERS
+        value = _value_of(ast.parse(text.strip(), mode="eval").body) if is_short else 0
+    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+        value = 0
+    if isinstance(value, int):
+        value = [int(layer % value == 0) for layer in range(layers)] if value else []
+    if len(value) != layers or not set(value) <= {0, 1} or not any(value):
+        raise UserError(
+            f"--moe-layer-freq {text:.60} does not place experts among --num-layers {layers}; give "
+            f"N for every Nth layer, or a 0 or 1 for each, as in '[0]*1+[1]*{max(1, layers - 1)}'"
+        )
+    return value
+
+
+def _value_of(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=int(number)):
+            return int(number)
+        case ast.List(elts=entries) | ast.Tuple(elts=entries):
+            return [int(_value_of(entry)) for entry in entries]
+        case ast.BinOp(left=left, op=ast.Add() | ast.Mult() as operator, right=right):
+            sides, adds = [_value_of(left), _value_of(right)], isinstance(operator, ast.Add)
+            one, other = (x if isinstance(x, int) else len(x) for x in sides)
+            if (one + other if adds else one * other) <= limits.LAYERS:
+                return sides[0] + sides[1] if adds else sides[0] * sides[1]
+    raise ValueError

@@ -1,0 +1,108 @@
+"""One linear layer for each expert, on rows that are sorted by expert.
+
+Where an expert's rows end is a tensor that only these operators read, so one graph serves every
+routing. Like our other linear layers, this one adds its own weight gradient in fp32.
+"""
+
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_lite.kernels.compiler import gpu_kernel, opaque, traced
+from megatron_lite.kernels.linear import tracked
+from megatron_lite.kernels.matmul import add_products, widened
+from megatron_lite.state.gradients import take_if_stale
+from megatron_lite.state.parameters import Parameter
+
+WIDTH_MULTIPLE, MOST_GROUPS = 8, 1023  # of torch's grouped product
+
+
+def grouped_linear(x: Tensor, weight: Parameter, ends: Tensor) -> Tensor:
+    """x: [rows, in]; weight: [experts, out, in]; ends: [experts], int32 -> [rows, out]"""
+    return _grouped(tracked(x), weight.detach(), ends, weight.main_grad)
+
+
+class _Grouped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, main_grad: Any) -> Tensor:
+        ctx.save_for_backward(x, weight, ends)
+        ctx.main_grad = main_grad
+        return _grouped_forward(x, weight, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _grouped_backward(grad, *ctx.saved_tensors, ctx.main_grad), None, None, None
+
+
+@traced
+def _grouped(x: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None) -> Tensor:
+    return _Grouped.apply(x, weight, ends, main_grad)
+
+
+@opaque(lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]))
+def _grouped_forward(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    if is_one_product(x, weight):
+        return F.grouped_mm(x.contiguous(), weight.mT, offs=ends)
+    return _one_by_one(x, weight.mT, _rows(ends))
+
+
+@opaque(lambda _, x, *rest: x.new_empty(x.shape))
+def _grouped_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None
+) -> Tensor:
+    if not is_one_product(x, weight):
+        rows = _rows(ends)
+        if main_grad is not None:
+            add_products(main_grad.data, ((widened(grad[n]).T, widened(x[n])) for n in rows))
+        return _one_by_one(grad, weight, rows)
+    grad = grad.contiguous()
+    if main_grad is not None:
+        add = _write if take_if_stale(main_grad) else _add
+        add(main_grad.data, F.grouped_mm(grad.T, x.contiguous(), offs=ends), ends)
+    return F.grouped_mm(grad, weight, offs=ends)
+
+
+def is_one_product(x: Tensor, weight: Tensor) -> bool:
+    """Elsewhere torch's grouped product is a loop too, with more waits and coarser gradients."""
+    fits = len(weight) <= MOST_GROUPS and not any(n % WIDTH_MULTIPLE for n in weight.shape[1:])
+    return x.dtype == torch.bfloat16 and _has_kernel(x.device) and fits
+
+
+@cache
+def _has_kernel(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _rows(ends: Tensor) -> list[slice]:
+    return [slice(*each) for each in pairwise([0, *ends.tolist()])]
+
+
+def _one_by_one(x: Tensor, matrices: Tensor, rows: list[slice]) -> Tensor:
+    y = x.new_empty(len(x), matrices.shape[2])
+    for expert, own in enumerate(rows):
+        if own.start < own.stop:
+            part = widened(x[own])
+            if part.dtype == y.dtype:
+                torch.mm(part, matrices[expert], out=y[own])
+            else:
+                y[own] = part @ widened(matrices[expert])
+    return y
+
+
+def _of_busy_experts(terms: Tensor, ends: Tensor) -> Tensor:
+    """The product need not write the matrix of an expert with no rows."""
+    return terms.where((ends > F.pad(ends, (1, -1))).view(-1, 1, 1), 0)
+
+
+@gpu_kernel
+def _write(total: Tensor, terms: Tensor, ends: Tensor) -> None:
+    total.copy_(_of_busy_experts(terms, ends))
+
+
+@gpu_kernel
+def _add(total: Tensor, terms: Tensor, ends: Tensor) -> None:
+    total.add_(_of_busy_experts(terms, ends))

@@ -1,0 +1,122 @@
+"""The parts of a dense block. Activations are [s, b, h]: sequence, batch, hidden.
+
+Each part is made from a `LayerConfig`, exactly as a recipe's own parts are.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.kernels.compiler import recomputed_on_cpu
+from megatron_lite.layout.shards import replicated
+from megatron_lite.messages import require
+from megatron_lite.model.context import ForwardContext
+from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.recipe import Recipe
+from megatron_lite.state.parameters import sharded_parameter
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    number: int  # from 0; the final norm's is the number of blocks
+    architecture: Architecture
+    groups: Groups
+    _options: ModelOptions
+    _recipe: Recipe
+
+    @property
+    def init_std(self) -> float:
+        return self._options.init_method_std
+
+    @property
+    def output_init_std(self) -> float:
+        """For a matrix that writes to the residual stream."""
+        return self.init_std / math.sqrt(2 * self.architecture.num_layers)
+
+    def _make(self, part: str, usual: Callable[["LayerConfig"], nn.Module]) -> nn.Module:
+        made = (getattr(self._recipe, part) or usual)(self)
+        made = usual(self) if made is None else made
+        require(isinstance(made, nn.Module), f"the recipe's {part}", made, "an nn.Module, or None")
+        return made
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm, of the residual stream or of each head."""
+
+    def __init__(self, layer: LayerConfig, *, of_heads: bool = False, _width: int = 0) -> None:
+        super().__init__()
+        architecture = layer.architecture
+        width = _width or (architecture.kv_channels if of_heads else architecture.hidden_size)
+        spec = replicated((width,), summed=of_heads or layer.groups.sequence_parallel)
+        self.epsilon = architecture.norm_epsilon
+        self.zero_centered = architecture.apply_layernorm_1p
+        self.weight = sharded_parameter(spec, mean=0.0 if self.zero_centered else 1.0)
+        self.bias = sharded_parameter(spec) if architecture.normalization == "LayerNorm" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return recomputed_on_cpu(self._normalise, x)
+
+    def _normalise(self, x: Tensor) -> Tensor:
+        weight: Tensor = self.weight
+        bias, y = self.bias, x
+        # In half precision, 1 + weight would lose the digits that storing it so is meant to keep,
+        # and CPUs would add up the parameters' gradients in that precision.
+        if self.zero_centered or x.is_cpu:
+            y, weight = x.float(), weight.float() + self.zero_centered
+        if bias is None:
+            return torch.rms_norm(y, weight.shape, weight, self.epsilon).to(x.dtype)
+        return F.layer_norm(y, weight.shape, weight, bias.to(y.dtype), self.epsilon).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, layer: LayerConfig) -> None:
+        super().__init__()
+        architecture, groups, sizes = layer.architecture, layer.groups, layer.architecture.qkv_sizes
+        hidden, self.head_size = architecture.hidden_size, architecture.kv_channels
+        self.heads = [size // self.head_size // groups.tensor_size for size in sizes]
+        self.qkv = ColumnParallelLinear(
+            hidden, sizes, groups, bias=architecture.add_qkv_bias, std=layer.init_std
+        )
+        self.query_norm, self.key_norm = (
+            Norm(layer, of_heads=True) if architecture.qk_layernorm else nn.Identity()
+            for _ in range(2)
+        )
+        self.output = RowParallelLinear(
+            sizes[0], hidden, groups, bias=architecture.add_bias_linear, std=layer.output_init_std
+        )
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        qkv = self.qkv(x).unflatten(-1, (-1, self.head_size))
+        q, k, v = qkv.split(self.heads, 2)  # [s, b, heads or groups, d]
+        y = context.attend(self.query_norm(q), self.key_norm(k), v)
+        return self.output(y.flatten(2).contiguous())
+
+
+class MLP(nn.Module):
+    def __init__(self, layer: LayerConfig, *, _width: int = 0) -> None:
+        super().__init__()
+        architecture, groups = layer.architecture, layer.groups
+        self.gated, self.gelu = architecture.swiglu, "tanh" if architecture.tanh_gelu else "none"
+        hidden, inner = architecture.hidden_size, _width or architecture.ffn_hidden_size
+        bias, outputs = architecture.add_bias_linear, [inner] * (1 + self.gated)
+        self.up = ColumnParallelLinear(hidden, outputs, groups, bias=bias, std=layer.init_std)
+        self.down = RowParallelLinear(inner, hidden, groups, bias=bias, std=layer.output_init_std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(recomputed_on_cpu(self.activation, self.up(x)))
+
+    def activation(self, x: Tensor) -> Tensor:
+        return activate(x, self.gated, self.gelu)
+
+
+def activate(x: Tensor, gated: bool, gelu: str) -> Tensor:
+    if gated:
+        gate, x = x.chunk(2, -1)
+        return F.silu(gate) * x
+    return F.gelu(x, approximate=gelu)

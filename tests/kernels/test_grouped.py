@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from megatron_lite.kernels import grouped
+from tests.kernels import twins
+
+
+@pytest.mark.parametrize("stale", [False, True])
+@pytest.mark.parametrize("dtype", twins.TOLERANCES)
+def test_one_expert_at_a_time(dtype, stale):
+    twins.check_grouped(dtype, grouped.grouped_linear, stale)
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_the_one_product_of_gpus(stale, monkeypatch):
+    monkeypatch.setattr(grouped, "is_one_product", lambda *_: True)
+    twins.check_grouped(torch.bfloat16, grouped.grouped_linear, stale)
