@@ -4,7 +4,10 @@ Give the flags of your training script, with --world-size and --gpu-memory-gb. I
 are passed over, and it needs no data, tokenizer or GPU.
 """
 
-from collections.abc import Sequence
+import atexit
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from megatron_lite.cli.command import command
@@ -28,7 +31,19 @@ class Cluster:
     top: int = flag(8, "layouts to list", at_least=1)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python would spend a quarter of the time looking for garbage among torch's objects."""
+    gc.disable()
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 @command
+@_without_collecting()
 def main(argv: Sequence[str]) -> None:
     given = parse(argv, __doc__, [Cluster, *TRAINING_SECTIONS], FOREIGN_FLAGS)
     cluster, gpus = build(Cluster, given), given.get("world_size", 0)

@@ -41,7 +41,7 @@ from megatron_lite.state.parameters import name_parameters, tensors_of
 
 NO_LAYERS, ONE_RANK = (Chunk(range(0), False, False),), Layout()
 _OF_EVERY_MODULE = set(vars(nn.Module()))
-_fused_dropout = gpu_kernel(dropout)
+_fused_dropout, _signature = gpu_kernel(dropout), lru_cache(inspect.signature)
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,8 @@ class GPTModel(nn.Module):
             is_ahead = number >= self.architecture.num_layers
             made = Prediction(layer) if is_ahead else layer._make("block", Block)
         for module in made.modules():
-            vars(module)["_takes_context"] = (
-                "context" in inspect.signature(module.forward).parameters
-            )
+            forward = getattr(module.forward, "__func__", module.forward)
+            vars(module)["_takes_context"] = "context" in _signature(forward).parameters
         if self.recipe.changes_model:
             _require_own_tensors(made, number)
         name_parameters(made, self.groups.sequence_parallel)
