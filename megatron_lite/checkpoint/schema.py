@@ -31,7 +31,7 @@ _SHARE = (
 )
 _PHASE = _keys(int, "seed seq_length iteration begins ends") | {
     "bounds": ([NUMBER], NONE), "sources": [_SHARE], "kind": str, "once": bool,
-    "cycle": ([int, int, int, int], NONE | ABSENT),
+    "cycle": ([int, int, int, int], ABSENT),
 }  # fmt: skip
 _BOX, _STRETCH = [str, [int], [int]], [int, int, int]
 SCHEMA = {

@@ -57,7 +57,8 @@ class Plan:
         shares = [replace(share, taken=n) for share, n in zip(self.sources, taken, strict=True)]
         if self.kind != "mock":
             shares = [replace(share, name=os.path.abspath(share.name)) for share in shares]
-        return asdict(replace(self, sources=shares))
+        state = asdict(replace(self, sources=shares))
+        return {key: value for key, value in state.items() if key != "cycle" or value}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Plan":

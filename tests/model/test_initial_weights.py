@@ -12,7 +12,7 @@ def drawn(flags, seed=0):
     settings = settings_of(f"--hidden-size 128 --num-layers 8 --seq-length 128 {flags}")
     model = GPTModel(settings.architecture, settings.model, Groups())
     source = SeedWeights(model, seed)
-    return {name: source.whole(Piece.whole(name, x)) for name, x in model.named_parameters()}
+    return {name: source.whole(Piece.whole(name, x), None) for name, x in model.named_parameters()}
 
 
 def test_each_tensor_has_megatrons_distribution():

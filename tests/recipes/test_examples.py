@@ -48,6 +48,7 @@ def test_it_gives_one_new_curve_from_one_process_to_eight_ranks_and_back(name, u
     assert parts[-1].evaluations[test] == pytest.approx(alone.evaluations[test], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_all_of_them_together_compiled_and_recomputed_give_the_eager_curve():
     flags = f"{SHORT} --recipe {ROOT}/tests/recipes/every_example.py"
     eager, compiled = train(flags).succeeded(), train(f"{flags} {FULL}", compiled=True).succeeded()
