@@ -97,7 +97,8 @@ def hang_with_pythons_lock():
 
 @slow
 def test_a_rank_that_cannot_answer_prints_its_own_stack(flags):
-    job = start(f"{flags} {BRIEFLY}", 2, before=partial(plant, hang_with_pythons_lock, 1))
+    flags += f" {BRIEFLY} --global-batch-size 4"
+    job = start(flags, 2, before=partial(plant, hang_with_pythons_lock, 1))
     job.processes[0].join(90)
     job.processes[1].kill()
     job.wait(1).refused(f"rank 1 on {HOST}: does not answer", "in hang_with_pythons_lock")
