@@ -93,7 +93,12 @@ class Manifests:
             checkpoint.read_tokenizer()
         progress = Progress.resumed(self.settings, checkpoint.manifest)
         assert len(progress.rates) == 3 and progress.health.is_ordinary(1.0) in (True, False)
-        if progress.consumed_samples < 1000:  # a longer order is honest work
+        phases = checkpoint.manifest.data.get("train", [])
+        counts = [
+            x[key] for p in phases for x in p["sources"] for key in ("planned", "used", "taken")
+        ]
+        counts += [progress.consumed_samples, *(phase["begins"] for phase in phases)]
+        if not any(1000 <= n < 10**12 for n in counts):  # honest work; what cannot fit is refused
             datasets = open_data(self.settings, progress, checkpoint)
             assert datasets.summary() and datasets.state({"train": progress.consumed_samples})
         positions_of(checkpoint.manifest.data, 1)

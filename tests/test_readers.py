@@ -46,10 +46,19 @@ def test_a_pickle_that_would_hang_or_exhaust_us_is_refused(tmp_path, content):
         READERS["meta-pickles"](tmp_path).read(content)
 
 
-@pytest.mark.parametrize("stretches", [[], [[5, 0, 1]]])
-def test_a_manifest_that_lacks_its_first_steps_is_refused(tmp_path, stretches):
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda data: data.update(stretches=[]), "no record of iteration 1"),
+        (lambda data: data.update(stretches=[[5, 0, 1]]), "no record of iteration 1"),
+        (lambda data: data["train"][0]["bounds"].pop(), "bounds"),
+        (lambda data: data["train"][0]["sources"][0].update(tokens=0), "100 tokens, and had 0"),
+        (lambda data: data["train"][0].update(cycle=[9, 0, 1, 1]), "cyclic order is damaged"),
+    ],
+)
+def test_a_manifest_whose_data_makes_no_sense_is_refused(tmp_path, change, words):
     reader = READERS["manifests"](tmp_path)
     fields = json.loads(reader.seeds[-1])
-    fields["data"]["stretches"] = stretches
-    with pytest.raises(UserError, match="no record of iteration 1"):
+    change(fields["data"])
+    with pytest.raises(UserError, match=words):
         reader.read(json.dumps(fields).encode())

@@ -30,7 +30,7 @@ _SHARE = (
     | _keys(int, "first last tokens planned used taken")
 )
 _PHASE = _keys(int, "seed seq_length iteration begins ends") | {
-    "bounds": ([NUMBER], NONE), "sources": [_SHARE], "kind": str, "once": bool,
+    "bounds": ([NUMBER] * 4, NONE), "sources": [_SHARE], "kind": str, "once": bool,
     "cycle": ([int, int, int, int], ABSENT),
 }  # fmt: skip
 _BOX, _STRETCH = [str, [int], [int]], [int, int, int]

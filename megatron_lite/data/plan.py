@@ -142,6 +142,8 @@ def difference(saved: Plan, new: Plan) -> str | None:
     for old, now in zip(saved.sources, new.sources, strict=True):
         if (old.first, old.last) != (now.first, now.last):
             return split
+        if old.tokens != now.tokens:
+            return f"{now.name} has {now.tokens:,} tokens, and had {old.tokens:,}"
         if not math.isclose(old.weight, now.weight, rel_tol=1e-12):
             return f"the weight of {now.name} is {now.weight:.12g}, and was {old.weight:.12g}"
     return None

@@ -84,7 +84,8 @@ class Experts:
         if best > groups:
             raise UserError(f"--moe-router-group-topk {best} needs more --moe-router-num-groups")
         require_divisible("--num-experts", self.num_experts, "--moe-router-num-groups", groups)
-        if not best <= self.moe_router_topk <= (most := best * self.num_experts // groups):
+        most = best * self.num_experts // groups
+        if not best <= self.moe_router_topk <= most:
             raise UserError(
                 f"with --moe-router-group-topk {best}, give --moe-router-topk from {best} to {most}"
             )

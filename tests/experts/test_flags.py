@@ -66,6 +66,7 @@ def test_and_never_run(text):
         ("--moe-router-enable-expert-bias", 1, "needs --moe-router-score-function sigmoid"),
         ("--moe-router-num-groups 3 --moe-router-group-topk 1", 1, "not divisible"),
         ("--moe-router-num-groups 8 --moe-router-group-topk 1", 1, "topk from 1 to 1"),
+        ("--moe-router-num-groups 4 --moe-router-group-topk 3", 1, "topk from 3 to 6"),
         ("--moe-aux-loss-coeff 0.1 0.2", 1, "one --moe-aux-loss-coeff for each"),
         ("--moe-router-load-balancing-type sinkhorn", 1, "sinkhorn is refused"),
         ("--moe-input-jitter-eps 0.01", 1, "--moe-input-jitter-eps 0.01 is refused"),
