@@ -31,7 +31,7 @@ def flops_of_step(row: Row) -> int:
         ffn_hidden_size=row.ffn,
         swiglu=bool(row.query_groups),
         group_query_attention=bool(row.query_groups),
-        num_query_groups=row.query_groups,
+        num_query_groups=row.query_groups or 1,
         vocabulary=row.vocabulary,
     )
     return flops_per_token(model, row.sequence) * row.tokens
