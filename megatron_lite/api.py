@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig
-from megatron_lite.flags.optimizer import AdamConfig, ScheduleConfig
+from megatron_lite.flags.optimizer import OptimizerConfig, ScheduleConfig
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.parser import section_from_keywords
 from megatron_lite.flags.tokenizer import TokenizerConfig
@@ -26,8 +26,9 @@ from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
+from megatron_lite.optim.muon import Muon, rule_of
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.rules import AdamW, UpdateRule, check_groups, rule_of
+from megatron_lite.optim.rules import AdamW, UpdateRule, check_groups
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import ParameterGroup, Recipe
@@ -40,8 +41,8 @@ from megatron_lite.torch_internals import assert_on_device, is_in_backward
 
 __all__ = [
     "MLP", "AdamW", "Attention", "Block", "ColumnParallelLinear", "DistributedOptimizer",
-    "ForwardContext", "GPTDataset", "Groups", "LayerConfig", "Norm", "ParameterGroup", "Recipe",
-    "RowParallelLinear", "UpdateRule", "UserError", "VocabParallelEmbedding",
+    "ForwardContext", "GPTDataset", "Groups", "LayerConfig", "Muon", "Norm", "ParameterGroup",
+    "Recipe", "RowParallelLinear", "UpdateRule", "UserError", "VocabParallelEmbedding",
     "learning_rate_schedule", "parallel_groups",
 ]  # fmt: skip
 STATE_VERSION = 1
@@ -123,7 +124,7 @@ class DistributedOptimizer:
         parameter_groups: Sequence[ParameterGroup] = (),
     ) -> None:
         config = section_from_keywords(
-            AdamConfig, clip_grad=clip_grad, adam_beta1=adam_beta1, adam_beta2=adam_beta2,
+            OptimizerConfig, clip_grad=clip_grad, adam_beta1=adam_beta1, adam_beta2=adam_beta2,
             adam_eps=adam_eps,
         )  # fmt: skip
         section_from_keywords(ScheduleConfig, lr=0, weight_decay=weight_decay)
@@ -143,7 +144,7 @@ class DistributedOptimizer:
             holders = groups.world if parameter.spec.replicated_over else groups.replicas
             holders.all_reduce(parameter.data.mul_(holders.index == 0)).wait()
         self._store = store = ParameterStore(
-            model, [], groups, rule_of(config, groups.device), parameter_groups,
+            model, [], groups, rule_of(config), parameter_groups,
             dtype=torch.bfloat16 if bf16 else torch.float32, distributed=True,
         )  # fmt: skip
         self._optimizer, self._weight_decay = Optimizer(store, config.clip_grad), weight_decay

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.flags.flag import derive
+from megatron_lite.layout.shards import ParameterSpec
 from megatron_lite.limits import read_at_most
 from megatron_lite.messages import LostRank, UserError, first_line, require
 
@@ -152,11 +153,12 @@ class Treatment:
 
 
 def treatment_of(
-    name: str, role: str, groups: Sequence[ParameterGroup], usual_rule: Any
+    spec: ParameterSpec, groups: Sequence[ParameterGroup], usual_rule: Any
 ) -> Treatment | None:
     """Where groups overlap, their rates multiply, and the last rule and decay hold."""
-    found = Treatment(usual_rule, 1.0, 0.0 if role == "vector" else None, role == "embedding")
-    for group in (group for group in groups if group.has(name, role)):
+    rule, role = usual_rule and usual_rule._rule_for(spec), spec.role
+    found = Treatment(rule, 1.0, 0.0 if role == "vector" else None, role == "embedding")
+    for group in (group for group in groups if group.has(spec.name, role)):
         if group.frozen:
             return None
         given = {key: getattr(group, key) for key in ("rule", "weight_decay")}

@@ -19,7 +19,12 @@ from megatron_lite.flags.guards import GuardConfig
 from megatron_lite.flags.logging import LogConfig
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.flags.model import Architecture, ModelOptions
-from megatron_lite.flags.optimizer import AdamConfig, PrecisionConfig, ScheduleConfig
+from megatron_lite.flags.optimizer import (
+    MuonConfig,
+    OptimizerConfig,
+    PrecisionConfig,
+    ScheduleConfig,
+)
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.parser import parse
 from megatron_lite.flags.run import PreviewConfig, TrainingConfig
@@ -49,7 +54,7 @@ class Settings:
     model: ModelOptions
     parallel: ParallelConfig
     training: TrainingConfig
-    adam: AdamConfig
+    optimizer: OptimizerConfig
     precision: PrecisionConfig
     schedule: ScheduleConfig
     data: DataConfig
@@ -102,7 +107,8 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     training = build(TrainingConfig, values | {"data_ranks": layout.data})
     schedule, data = build(ScheduleConfig, values), build(DataConfig, values)
     Schedule.of(schedule, training.global_batch_size, training.planned_samples)
-    recipe = _recipe(recipe, options.recipe, build(AdamConfig, values))
+    optimizer = build(OptimizerConfig, values | {"muon": build(MuonConfig, values)})
+    recipe = _recipe(recipe, options.recipe, optimizer)
     if not data.given and not preview.dry_run and not recipe.dataset:
         raise UserError(
             "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
@@ -126,7 +132,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         model=options,
         parallel=parallel,
         training=training,
-        adam=build(AdamConfig, values),
+        optimizer=optimizer,
         precision=build(PrecisionConfig, values),
         schedule=schedule,
         data=data,
@@ -145,6 +151,11 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         raise UserError(
             f"--seq-length {training.seq_length} is above --max-position-embeddings "
             f"{architecture.max_position_embeddings}; lower the one or raise the other"
+        )
+    if options.zero_init_projections and architecture.norm_placement != "before":
+        raise UserError(
+            f"--norm-placement {architecture.norm_placement} would scale the first step of "
+            "--zero-init-projections up to full size; keep one"
         )
     check_fit(architecture, parallel, training.seq_length)
     _check_experts(settings, saved)
@@ -208,7 +219,7 @@ def _require_means_to_go_on(settings: Settings) -> None:
         raise UserError(f"{flag} goes on from the run's own checkpoints; remove --no-save-optim")
 
 
-def _recipe(given: Recipe | None, path: Path | None, config: AdamConfig) -> Recipe:
+def _recipe(given: Recipe | None, path: Path | None, config: OptimizerConfig) -> Recipe:
     require(isinstance(given, Recipe | None), "recipe", given, "a Recipe; --recipe takes a file")
     if given and path:
         raise UserError(f"main was given a recipe, and --recipe {path} too; keep one")
@@ -235,24 +246,29 @@ def _report_idle_flags(settings: Settings) -> None:
         ),
         "--fp16": (precision.fp16, "(initial_|min_)?loss_scale.*|hysteresis"),
         "--bf16": (precision.bf16, "grad_reduce_in_bf16"),
+        "--optimizer muon": (settings.optimizer.optimizer == "muon", "muon_.*"),
         "a pipeline": (settings.layout.pipeline > 1, ".*virtual.*"),
         "--group-query-attention": (
             "group_query_attention" in settings.given or settings.hub_model,
             "num_query_groups",
         ),
-        "rotary positions": (architecture.is_rotary, "rotary_(?!scaling).*|.*rope_scaling.*"),
+        "rotary positions": (
+            architecture.is_rotary or settings.given.get("position_embedding_type") == "rope",
+            ".*rotary_(?!scaling).*|.*rope_scaling.*|no_rope_freq",
+        ),
+        "--window-size": (architecture.window_size, "window_(?!size).*"),
         "--num-experts": (architecture.num_experts, "moe_.*|expert_tensor.*"),
         "--multi-latent-attention": (
             architecture.multi_latent_attention,
-            ".*_lora_rank|.*_head_dim|rope_type|rotary_scaling_factor|mscale.*",
+            ".*_lora_rank|.*_head_dim",
         ),
         "the usual attention": (
             not architecture.multi_latent_attention,
             "kv_channels|add_qkv_bias",
         ),
-        "YaRN": (
-            architecture.rotary_scaling_factor > 1 or not architecture.multi_latent_attention,
-            "rotary_scaling_factor|mscale.*",
+        "YaRN, which is --rope-type yarn with a --rotary-scaling-factor above 1": (
+            architecture.rotary_scaling_factor > 1,
+            "rope_type|rotary_scaling_factor|mscale.*|yarn_.*",
         ),
         "--mtp-num-layers": (architecture.mtp_num_layers, "mtp_loss_.*"),
         "--dataloader-type cyclic": (settings.data.dataloader_type == "cyclic", "data_sharding"),

@@ -88,11 +88,13 @@ CAUSAL = 1  # among the efficient kernel's kinds of mask
 
 
 def _flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, longest: int, rate: float, scale: float
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, longest: int, rate: float, scale: float,
+    earlier: int | None = None, later: int | None = None,
+) -> Tensor:  # fmt: skip
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, bounds, bounds, longest, longest, rate, True, False, scale=scale
-    )[0]
+        q, k, v, bounds, bounds, longest, longest, rate, True, False, scale=scale,
+        window_size_left=earlier, window_size_right=later,
+    )[0]  # fmt: skip
 
 
 def _efficient_attention(

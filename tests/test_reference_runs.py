@@ -18,7 +18,7 @@ INTERLEAVED = f"{PIPELINE} 2 --num-layers-per-virtual-pipeline-stage 1"
 FULL = "--recompute-granularity full"
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gpt2_packed", "llama_blend"])
+@pytest.mark.parametrize("name", ["gpt2", "gpt2_packed", "llama_blend", "llama_muon"])
 def test_one_process_follows_megatron_closely(name):
     assert_follows(train(recorded(name)["flags"]), name, tolerance=2e-5)
 

@@ -56,9 +56,13 @@ SCHEMA = {
         moe_router_topk moe_router_pre_softmax moe_router_topk_scaling_factor moe_router_num_groups
         moe_router_group_topk moe_router_enable_expert_bias multi_latent_attention q_lora_rank
         kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rotary_scaling_factor mscale
-        mscale_all_dim moe_shared_expert_gate""",
+        mscale_all_dim moe_shared_expert_gate qk_norm_across_heads softmax_scale embedding_norm
+        scale_embeddings final_logit_softcapping geglu quick_geglu squared_relu window_rotary_base
+        rotary_seq_len_interpolation_factor yarn_original_max_position_embeddings yarn_beta_fast
+        yarn_beta_slow yarn_correction_range_round_to_int""",
     )
-    | {"moe_layer_freq": ([str], ABSENT), "moe_router_score_function": str | ABSENT}
+    | _keys(([str], ABSENT), "moe_layer_freq no_rope_freq window_size window_attn_skip_freq")
+    | _keys(str | ABSENT, "moe_router_score_function norm_placement")
     | {"rope_type": str | NONE | ABSENT},
     "schedule": _keys(
         NUMBER,

@@ -1,12 +1,11 @@
 """Mixtures of experts: what they compute, and how they are trained."""
 
-import ast
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from megatron_lite import limits
 from megatron_lite.flags.flag import defaults_of, flag, require_divisible, spell
+from megatron_lite.flags.patterns import is_marked, layer_pattern
 from megatron_lite.messages import UserError
 
 BALANCING_LOSSES = {
@@ -47,9 +46,7 @@ class Experts:
     )
 
     def has_experts(self, layer: int) -> bool:
-        """A layer of multi-token prediction is like the last."""
-        pattern = self.moe_layer_freq or ("1",)
-        return bool(self.num_experts) and pattern[min(layer, len(pattern) - 1)] == "1"
+        return bool(self.num_experts) and is_marked(self.moe_layer_freq, layer, True)
 
     def _canonical_experts(self, layers: int, dense_width: int) -> dict[str, Any]:
         if not self.num_experts:
@@ -67,10 +64,16 @@ class Experts:
             raise UserError(
                 "--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid"
             )
-        pattern = layer_pattern(self.moe_layer_freq, layers)
+        words = self.moe_layer_freq or ("1",)
+        pattern = layer_pattern("--moe-layer-freq", words, layers, lambda layer, n: layer % n == 0)
+        if "1" not in pattern:
+            raise UserError(
+                f"--moe-layer-freq gives experts to none of --num-layers {layers}; give a 1 for "
+                "each layer that has them"
+            )
         has_shared = bool(self.moe_shared_expert_intermediate_size)
         return {
-            "moe_layer_freq": () if all(pattern) else tuple(map(str, pattern)),
+            "moe_layer_freq": pattern if "0" in pattern else (),
             "moe_ffn_hidden_size": self.moe_ffn_hidden_size or dense_width,
             "moe_shared_expert_gate": self.moe_shared_expert_gate and has_shared,
             "moe_router_pre_softmax": self.moe_router_pre_softmax and is_softmax,
@@ -155,35 +158,3 @@ class Routing:
             )
         if not self.moe_expert_capacity_factor:
             raise UserError("--moe-expert-capacity-factor 0 would drop every token; remove it")
-
-
-def layer_pattern(words: Sequence[str], layers: int) -> list[int]:
-    """`--moe-layer-freq` as a 0 or 1 for each layer. Its text is parsed, and never run."""
-    text = ("," if all(map(str.isdecimal, words)) else " ").join(words) or "1"
-    try:
-        is_short = len(text) <= 8 * limits.LAYERS
-        value = _value_of(ast.parse(text.strip(), mode="eval").body) if is_short else 0
-    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
-        value = 0
-    if isinstance(value, int):
-        value = [int(layer % value == 0) for layer in range(layers)] if value else []
-    if len(value) != layers or not set(value) <= {0, 1} or not any(value):
-        raise UserError(
-            f"--moe-layer-freq {text:.60} does not place experts among --num-layers {layers}; give "
-            f"N for every Nth layer, or a 0 or 1 for each, as in '[0]*1+[1]*{max(1, layers - 1)}'"
-        )
-    return value
-
-
-def _value_of(node: ast.expr) -> Any:
-    match node:
-        case ast.Constant(value=int(number)):
-            return int(number)
-        case ast.List(elts=entries) | ast.Tuple(elts=entries):
-            return [int(_value_of(entry)) for entry in entries]
-        case ast.BinOp(left=left, op=ast.Add() | ast.Mult() as operator, right=right):
-            sides, adds = [_value_of(left), _value_of(right)], isinstance(operator, ast.Add)
-            one, other = (x if isinstance(x, int) else len(x) for x in sides)
-            if (one + other if adds else one * other) <= limits.LAYERS:
-                return sides[0] + sides[1] if adds else sides[0] * sides[1]
-    raise ValueError

@@ -37,7 +37,7 @@ NO_EFFECT = {
         --tp-comm-overlap-cfg= --tp-comm-overlap-rs-dgrad --train-sync-interval= --transformer-impl=
         --use-kitchen-attention --use-legacy-models --use-mcore-models --use-nccl-ub
         --use-ring-exchange-p2p --use-sharp --use-te-activation-func --use-tp-pp-dp-mapping
-        --wgrad-deferral-limit=
+        --use-fused-weighted-squared-relu --wgrad-deferral-limit=
     """,
     "it tunes how Megatron moves, multiplies or caches for experts and latent attention": """
         --cache-mla-latents --ep-overlap-early-attn-memory-release --moe-deepep-num-sms=
@@ -75,9 +75,7 @@ NO_EFFECT = {
         --kitchen-attention-backend= --linear-conv-kernel-dim= --linear-key-head-dim=
         --linear-num-key-heads= --linear-num-value-heads= --linear-value-head-dim= --mamba-head-dim=
         --mamba-num-groups= --mamba-num-heads= --mamba-state-dim= --max-seqlen-per-dp-cp-rank=
-        --min-offloaded-tensor-size= --mrope-section= --muon-extra-scale-factor=
-        --muon-fp32-matmul-prec= --muon-momentum= --muon-no-split-qkv --muon-num-ns-steps=
-        --muon-scale-mode= --muon-tp-mode= --muon-use-nesterov --no-fp8-wgrad --no-pin-cpu-grads
+        --min-offloaded-tensor-size= --mrope-section= --no-fp8-wgrad --no-pin-cpu-grads
         --no-pin-cpu-params --no-strict-fsdp-dtensor-load --non-persistent-global-ckpt-dir=
         --non-persistent-local-ckpt-algo= --non-persistent-local-ckpt-dir=
         --num-layers-at-end-in-bf16= --num-layers-at-start-in-bf16= --offload-modules=
@@ -87,8 +85,7 @@ NO_EFFECT = {
         --result-rejected-tracker-filename= --reuse-grad-buf-for-mxfp8-param-ag
         --rl-inference-expert-tensor-model-parallel-size= --sft-tokenizer-prompt-format=
         --sgd-momentum= --suggested-communication-unit-size= --torch-fsdp2-no-reshard-after-forward
-        --use-fused-weighted-squared-relu --use-torch-optimizer-for-cpu-offload
-        --window-attn-skip-freq=
+        --use-torch-optimizer-for-cpu-offload
     """,
     "this is always how it works here": """
         --calculate-per-token-loss --cross-entropy-loss-fusion
@@ -98,7 +95,7 @@ NO_EFFECT = {
         --overlap-grad-reduce
         --overlap-p2p-communication --overlap-p2p-communication-warmup-flush --overlap-param-gather
         --overlap-param-gather-with-optimizer-step --use-cpu-initialization --use-flash-attn
-        --use-pytorch-profiler
+        --use-pytorch-profiler --yarn-correction-range-round-to-int
     """,
     "it asks for logs that are not kept here": """
         --app-tag-run-name= --app-tag-run-version= --config-logger-dir=
@@ -181,9 +178,8 @@ REFUSED = {
         --attention-output-gate --experimental-attention-variant= --glu-linear-offset=0.0
         --heterogeneous-layers-config-encoded-json= --heterogeneous-layers-config-path=
         --hybrid-attention-ratio=0.0 --hybrid-mlp-ratio=0.0 --hybrid-override-pattern=
-        --is-hybrid-model --linear-attention-freq= --mtp-standalone --no-rope-freq=0 --onnx-safe=
-        --qk-clip --qk-l2-norm --quick-geglu --rotary-seq-len-interpolation-factor=1
-        --softmax-type=vanilla --squared-relu --window-size=
+        --is-hybrid-model --linear-attention-freq= --mtp-standalone --onnx-safe= --qk-clip
+        --qk-l2-norm --softmax-type=vanilla
     """,
     "this guard of a run is not built; see docs/long-runs.md for those that are": """
         --adlr-autoresume --distributed-timeout-seconds-after-init=

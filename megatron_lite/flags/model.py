@@ -1,7 +1,7 @@
 """What the model is, and how it is initialised, regularised and recomputed."""
 
-import re
-from dataclasses import dataclass, field, fields
+import math
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from megatron_lite.flags.experts import Experts, Routing
 from megatron_lite.flags.flag import (
     REQUIRED,
     Flag,
+    at_most_one,
     check_values,
     derive,
     flag,
@@ -17,14 +18,14 @@ from megatron_lite.flags.flag import (
     spell,
 )
 from megatron_lite.flags.latent import Latent
+from megatron_lite.flags.positions import STRETCHING, Positions
 from megatron_lite.messages import UserError
 
 NOT_WITH_LATENT = (
-    "group_query_attention",
-    "rotary_percent",
-    "rotary_interleaved",
-    "use_rope_scaling",
-)
+    "group_query_attention", "rotary_percent", "rotary_interleaved", "use_rope_scaling",
+    "rotary_seq_len_interpolation_factor", "no_rope_freq", "qk_norm_across_heads", "softmax_scale",
+)  # fmt: skip
+ACTIVATIONS = ("swiglu", "geglu", "quick_geglu", "squared_relu")  # in place of GELU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,15 +54,10 @@ class Backbone:
         1, "key-value heads, with --group-query-attention", at_least=1, at_most=limits.WIDTH
     )
     qk_layernorm: bool = flag(False, "normalise each head's queries and keys")
-
-    position_embedding_type: str = flag(
-        "learned_absolute", "how positions enter", choices=("learned_absolute", "rope", "none")
+    qk_norm_across_heads: bool = flag(False, "the same over all heads at once, as OLMo 2 does")
+    softmax_scale: float = flag(
+        0.0, "multiplies attention's scores; by default 1 / sqrt(head)", at_least=0, at_most=10_000
     )
-    rotary_base: float = flag(10000.0, "base of the rotary wavelengths", above=0)
-    rotary_percent: float = flag(1.0, "share of each head that is rotated", above=0, at_most=1)
-    rotary_interleaved: bool = flag(False, "rotate neighbouring dimensions, not i with i + d/2")
-    use_rope_scaling: bool = flag(False, "stretch long wavelengths by Llama 3's rule")
-    rope_scaling_factor: float = flag(8.0, "that rule's factor", at_least=1)
 
     normalization: str = flag("LayerNorm", "kind of norm", choices=("LayerNorm", "RMSNorm"))
     norm_epsilon: float = flag(
@@ -72,8 +68,19 @@ class Backbone:
         at_most=limits.FLOAT32,
     )
     apply_layernorm_1p: bool = flag(False, "store each norm's gain minus 1")
+    norm_placement: str = flag(
+        "before", "where attention and the MLP have norms", choices=("before", "after", "both")
+    )
+    embedding_norm: bool = flag(False, "a norm after the embedding")
+    scale_embeddings: bool = flag(False, "multiply word embeddings by sqrt(hidden)")
+    final_logit_softcapping: float = flag(
+        0.0, "C: logits become C x tanh(logit / C)", at_least=0, at_most=10_000
+    )
 
     swiglu: bool = flag(False, "a gated SiLU MLP in place of GELU")
+    geglu: bool = flag(False, "a gated GELU MLP")
+    quick_geglu: bool = flag(False, "the same, with x sigmoid(1.702 x) for GELU")
+    squared_relu: bool = flag(False, "ReLU, squared, in place of GELU")
     tanh_gelu: bool = flag(
         True, "the exact GELU in place of the tanh form", names=("--no-bias-gelu-fusion",)
     )
@@ -88,15 +95,17 @@ class Backbone:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture(Latent, Experts, Backbone):
+class Architecture(Latent, Experts, Backbone, Positions):
     """Two of these are equal exactly when they describe the same function of the same weights, so
     `__post_init__` gives each one a single spelling."""
 
     vocabulary: int  # unpadded; from the tokenizer, or from the weights that are loaded
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "moe_layer_freq", tuple(self.moe_layer_freq))  # JSON's list
+        for name in ("moe_layer_freq", "no_rope_freq", "window_size", "window_attn_skip_freq"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON's list
         check_values(self)
+        at_most_one(self, *ACTIVATIONS)
         if fault := Flag("", at_least=1, at_most=2**31).fault(self.vocabulary, int):
             raise UserError(f"the vocabulary's size {fault}")
         hidden, heads = self.hidden_size, self.num_attention_heads
@@ -114,21 +123,15 @@ class Architecture(Latent, Experts, Backbone):
             "num_query_groups": groups,
             "group_query_attention": groups != heads,
             "add_qkv_bias": self.add_qkv_bias or self.add_bias_linear,
-            "tanh_gelu": self.swiglu or (self.tanh_gelu and self.add_bias_linear),
+            "tanh_gelu": (self.swiglu or self.quick_geglu or self.squared_relu)
+            or (self.tanh_gelu and (self.add_bias_linear or self.geglu)),
+            "qk_layernorm": self.qk_layernorm or self.qk_norm_across_heads,
         }
-        if not self.use_rope_scaling:
-            canonical["rope_scaling_factor"] = Architecture.rope_scaling_factor
-        if not self.is_rotary:
-            canonical |= {
-                f.name: f.default for f in fields(self) if re.search("rotary|rope", f.name)
-            }
+        if math.isclose(self.softmax_scale**2 * self.kv_channels, 1, rel_tol=1e-6):
+            canonical["softmax_scale"] = self.softmax_scale * self.multi_latent_attention
+        canonical |= self._canonical_positions(self.num_layers, self.multi_latent_attention)
         canonical |= self._canonical_experts(self.num_layers, self.ffn_hidden_size)
         canonical |= self._canonical_latent()
-        if self.multi_latent_attention:
-            size = self.qk_head_dim + self.qk_pos_emb_head_dim
-            canonical |= {"kv_channels": size, "add_qkv_bias": False}
-            if self.position_embedding_type == "none":  # it has rotations of its own
-                canonical["position_embedding_type"] = "rope"
         for name, value in canonical.items():
             object.__setattr__(self, name, value)
         self._check_combinations()
@@ -137,9 +140,11 @@ class Architecture(Latent, Experts, Backbone):
         if self.mtp_num_layers and self.position_embedding_type == "learned_absolute":
             raise UserError("--mtp-num-layers needs --position-embedding-type rope or none")
         for name in NOT_WITH_LATENT if self.multi_latent_attention else ():
-            if (value := getattr(self, name)) != getattr(Backbone, name):
-                other = spell(Backbone, name, value)
+            if (value := getattr(self, name)) != getattr(Architecture, name):
+                other = spell(Architecture, name, value)
                 raise UserError(f"--multi-latent-attention does not go with {other}; remove that")
+        if self.qk_norm_across_heads and self.normalization != "RMSNorm":
+            raise UserError("--qk-norm-across-heads needs --normalization RMSNorm")
         if self.is_rotary and (not self.rotary_size or self.rotary_size % 2):
             raise UserError(
                 f"rotary positions turn pairs of dimensions, but --rotary-percent "
@@ -152,6 +157,21 @@ class Architecture(Latent, Experts, Backbone):
         names = [f.name for f in fields(self) if getattr(self, f.name) != getattr(other, f.name)]
         has_table = self.position_embedding_type == "learned_absolute"
         return [name for name in names if has_table or name != "max_position_embeddings"]
+
+    def stretched_like(self, other: "Architecture") -> "Architecture":
+        """With the other's rotary scaling, if that is for a longer context."""
+        if other.stretch <= self.stretch:
+            return self
+        return replace(self, **{name: getattr(other, name) for name in STRETCHING})
+
+    @property
+    def activation(self) -> str:
+        name = next((name for name in ACTIVATIONS if getattr(self, name)), "gelu")
+        return name if self.tanh_gelu else f"exact_{name}"
+
+    @property
+    def is_gated(self) -> bool:
+        return self.swiglu or self.geglu or self.quick_geglu
 
     @property
     def num_blocks(self) -> int:
@@ -186,7 +206,7 @@ class Architecture(Latent, Experts, Backbone):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """Initialisation, dropout and recomputation."""
+    """Initialisation, regularisation and recomputation."""
 
     recipe: Path | None = flag(None, "a Python file that swaps parts of the run; it is executed")
     init_from_hf: str | None = flag(
@@ -200,6 +220,12 @@ class ModelOptions:
         "the same for embeddings; by default --init-method-std",
         at_least=0,
         at_most=limits.FLOAT32,
+    )
+    zero_init_projections: bool = flag(
+        False, "start at zero what writes to the residual stream, and an untied output layer"
+    )
+    z_loss_coeff: float = flag(
+        0.0, "weight of the mean squared log-sum-exp of the logits", at_least=0, at_most=10_000
     )
     hidden_dropout: float = flag(0.1, "dropout on the residual branches", at_least=0, below=1)
     attention_dropout: float = flag(0.1, "dropout on attention weights", at_least=0, below=1)

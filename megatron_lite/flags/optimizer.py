@@ -1,6 +1,6 @@
-"""Adam, precision and the learning rate."""
+"""The optimizer, precision and the learning rate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megatron_lite import limits
 from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
@@ -8,10 +8,44 @@ from megatron_lite.messages import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdamConfig:
+class MuonConfig:
+    """Muon."""
+
+    muon_momentum: float = flag(0.9, "decay of the momentum", at_least=0, below=1)
+    muon_use_nesterov: bool = flag(
+        False, "look one step ahead", names=("--muon-use-nesterov", "--muon-nesterov")
+    )
+    muon_num_ns_steps: int = flag(5, "Newton-Schulz iterations", at_least=1, at_most=100)
+    muon_scale_mode: str = flag(
+        "spectral",
+        "an update grows by the root of max(out, in), of max(1, out / in), or of out / in",
+        choices=("spectral", "shape_scaling", "unit_rms_norm"),
+    )
+    muon_extra_scale_factor: float = flag(1.0, "and by this", at_least=0, at_most=limits.FLOAT32)
+    muon_split_qkv: bool = flag(
+        True, "take Q, K and V as one matrix", names=("--muon-no-split-qkv",)
+    )
+    muon_tp_mode: str = flag(
+        "duplicated",
+        "blockwise takes each tensor rank's shard as a matrix; the others take whole ones",
+        choices=("blockwise", "duplicated", "distributed"),
+    )
+    muon_fp32_matmul_prec: str = flag(
+        "medium",
+        "iterate in bf16 where the device is quick at it; with high, in fp32 (TF32 on GPUs)",
+        choices=("low", "medium", "high"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
     """Optimizer."""
 
-    optimizer: str = flag("adam", "Adam with decoupled weight decay", choices=("adam",))
+    optimizer: str = flag(
+        "adam",
+        "AdamW, or Muon for the matrices; dist_muon adds --use-distributed-optimizer",
+        choices=("adam", "muon", "dist_muon"),
+    )
     adam_beta1: float = flag(0.9, "decay of the first moment", at_least=0, below=1)
     adam_beta2: float = flag(0.999, "decay of the second moment", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "added to the denominator", above=0, at_most=limits.FLOAT32)
@@ -19,6 +53,8 @@ class AdamConfig:
     adam_impl: str = flag("torch", "whose fused kernel steps the shard", choices=("torch", "apex"))
     freeze: tuple[str, ...] = flag((), "globs on the names of parameters that do not train")
     lr_scale: tuple[str, ...] = flag((), "GLOB=FACTOR ...: multiply those parameters' rate")
+
+    muon: MuonConfig = field(default_factory=MuonConfig)
 
 
 @dataclass(frozen=True, kw_only=True)

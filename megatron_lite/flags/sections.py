@@ -11,9 +11,15 @@ from megatron_lite.flags.flag import flag
 from megatron_lite.flags.guards import GuardConfig
 from megatron_lite.flags.latent import Latent
 from megatron_lite.flags.logging import LogConfig
-from megatron_lite.flags.model import Backbone, ModelOptions
-from megatron_lite.flags.optimizer import AdamConfig, PrecisionConfig, ScheduleConfig
+from megatron_lite.flags.model import ACTIVATIONS, Backbone, ModelOptions
+from megatron_lite.flags.optimizer import (
+    MuonConfig,
+    OptimizerConfig,
+    PrecisionConfig,
+    ScheduleConfig,
+)
 from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.positions import Positions
 from megatron_lite.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
@@ -37,13 +43,15 @@ class Aliases:
 
 TRAINING_SECTIONS = (
     Backbone,
+    Positions,
     ModelOptions,
     Experts,
     Routing,
     Latent,
     TrainingConfig,
     ScheduleConfig,
-    AdamConfig,
+    OptimizerConfig,
+    MuonConfig,
     PrecisionConfig,
     ParallelConfig,
     DataConfig,
@@ -59,17 +67,20 @@ TRAINING_SECTIONS = (
 
 def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
     values = dict(given)
-    if values.pop("use_rotary_position_embeddings", False):
-        values["position_embedding_type"] = "rope"
-    if (
-        values.pop("no_position_embedding", False)
-        and values.get("position_embedding_type") != "rope"
-    ):
+    is_rotary = values.get("position_embedding_type") in ("rope", "yarn")
+    if values.pop("no_position_embedding", False) and not is_rotary:
         values["position_embedding_type"] = "none"
+    if values.pop("use_rotary_position_embeddings", False) and not is_rotary:
+        values["position_embedding_type"] = "rope"
     if values.pop("openai_gelu", False):
-        if values.get("swiglu") or not values.get("add_bias_linear", True):
-            raise UserError("--openai-gelu goes with neither --swiglu nor --disable-bias-linear")
+        if any(map(values.get, ACTIVATIONS)) or not values.get("add_bias_linear", True):
+            raise UserError(
+                "--openai-gelu goes with neither another activation, such as --swiglu, nor "
+                "--disable-bias-linear"
+            )
         values["tanh_gelu"] = True
+    if values.get("optimizer") == "dist_muon":
+        values |= {"optimizer": "muon", "use_distributed_optimizer": True}
     if values.pop("recompute_activations", False):
         values.setdefault("recompute_granularity", "selective")
     if values.pop("checkpoint_activations", False):

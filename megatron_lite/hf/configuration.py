@@ -1,32 +1,41 @@
 """Between a Hugging Face `config.json` and our architecture flags."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from megatron_lite.flags.flag import spell
-from megatron_lite.flags.model import Architecture
-from megatron_lite.hf.experts import YARN, expert_config, expert_flags, yarn_flags
+from megatron_lite.flags.model import ACTIVATIONS, Architecture
+from megatron_lite.hf.experts import expert_config, expert_flags
 from megatron_lite.hf.families import (
     DEEPSEEK_V3,
     FAMILIES,
+    GEMMA3,
     GPT2,
     LLAMA,
+    MISTRAL,
     MIXTRAL,
+    OLMO2,
     QWEN2,
     QWEN2_MOE,
     QWEN3,
     QWEN3_MOE,
     Family,
+    require_values,
 )
+from megatron_lite.hf.positions import position_config, position_flags
 from megatron_lite.messages import UserError
 
-TANH_GELU = {"gelu_new": True, "gelu_pytorch_tanh": True, "gelu_fast": True, "gelu": False}
-LLAMA3_ROPE = {
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
+# Their names, with our flags for a plain MLP and for a gated one. Export takes the first that fits.
+PLAIN_ACTIVATIONS: dict[str, dict[str, bool]] = {
+    "gelu_new": {}, "gelu_pytorch_tanh": {}, "gelu_fast": {}, "gelu": {"tanh_gelu": False},
+    "relu2": {"squared_relu": True},
+}  # fmt: skip
+GATED_ACTIVATIONS = {
+    "silu": {"swiglu": True}, "gelu_pytorch_tanh": {"geglu": True}, "gelu_new": {"geglu": True},
+    "gelu": {"geglu": True, "tanh_gelu": False}, "quick_gelu": {"quick_geglu": True},
+}  # fmt: skip
 
 
 def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
@@ -39,7 +48,7 @@ def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
     config = {**family.defaults, **config}
     if experts := family.sizes.get("num_experts"):  # transformers reads it under any of its names
         config.setdefault(experts, config.get("num_local_experts") or config.get("num_experts"))
-    _require(config, family.required)
+    require_values(config, family.required)
     values = {
         **family.implied,
         "untie_embeddings_and_output_weights": not config["tie_word_embeddings"],
@@ -51,41 +60,35 @@ def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
         if not isinstance(value, float if ours == "norm_epsilon" else int) or value <= 0:
             raise ValueError(f"its {theirs} is {value!r}, where a positive number belongs")
         values[ours] = value
-    values |= _gpt2_flags(config) if family is GPT2 else _llama_like_flags(config, family)
+    key, activations = _activations(family)
+    if config[key] not in activations:
+        raise ValueError(f"its {key} is {config[key]!r}; only {', '.join(activations)} are known")
+    values |= activations[config[key]]
+    values |= {} if family is GPT2 else _llama_like_flags(config, family)
     values |= expert_flags(config, family) if experts else {}
     return family, Architecture(**values, group_query_attention="num_query_groups" in values)
 
 
-def _gpt2_flags(config: Mapping[str, Any]) -> dict[str, Any]:
-    activation = config.get("activation_function", "gelu_new")
-    if activation not in TANH_GELU:
-        raise ValueError(f"its activation_function is {activation!r}, and only GELU is known")
-    return {"tanh_gelu": TANH_GELU[activation]}
+def _activations(family: Family) -> tuple[str, dict[str, dict[str, bool]]]:
+    if family is GPT2:
+        return "activation_function", PLAIN_ACTIVATIONS
+    return "hidden_activation" if family is GEMMA3 else "hidden_act", GATED_ACTIVATIONS
 
 
 def _llama_like_flags(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
-    biased = bool(config.get("attention_bias")) and family not in (QWEN2, QWEN2_MOE, MIXTRAL)
+    reads_bias = family not in (QWEN2, QWEN2_MOE, MISTRAL, MIXTRAL)
+    biased = bool(config.get("attention_bias")) and reads_bias
     if biased != (family is LLAMA and bool(config.get("mlp_bias"))):
         raise ValueError(
             "its attention_bias and mlp_bias differ, and only both or neither is known"
         )
-    rope = {**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ("default", scaled := "yarn" if family is DEEPSEEK_V3 else "llama3"):
-        raise ValueError(f"its rope_type is {kind!r}, and only default and {scaled} are known")
-    _require(rope, {"partial_rotary_factor": 1.0})
-    values = {
+    values = position_flags(config, family) | {
         "add_bias_linear": biased,
         "add_qkv_bias": family is QWEN2 or (family is QWEN2_MOE and config.get("qkv_bias", True)),
-        "rotary_base": float(rope.get("rope_theta", 10_000)),
     }
-    if kind == "llama3":
-        _require(rope, LLAMA3_ROPE)
-        values |= {"use_rope_scaling": True, "rope_scaling_factor": float(rope["factor"])}
-    if kind == "yarn":
-        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
-        _require(rope, YARN | {"attention_factor": None, "truncate": True})
-        values |= yarn_flags(rope)
+    if family is GEMMA3:
+        values["softmax_scale"] = 1 / math.sqrt(config["query_pre_attn_scalar"])
+        values["final_logit_softcapping"] = float(config.get("final_logit_softcapping") or 0)
     return values
 
 
@@ -105,18 +108,18 @@ def to_config(
         "tie_word_embeddings": not architecture.untie_embeddings_and_output_weights,
         **{theirs: getattr(architecture, ours) for ours, theirs in family.sizes.items()},
     }
-    if family is GPT2:
-        config["activation_function"] = "gelu_new" if architecture.tanh_gelu else "gelu"
-    else:
-        scaling = {"rope_type": "llama3", "factor": architecture.rope_scaling_factor, **LLAMA3_ROPE}
+    key, activations = _activations(family)
+    own = {name: True for name in ACTIVATIONS if getattr(architecture, name)}
+    own |= {} if architecture.tanh_gelu else {"tanh_gelu": False}
+    config[key] = next((x for x in activations if activations[x] == own), family.defaults[key])
+    if family is not GPT2:
         biased = architecture.add_bias_linear and family is LLAMA
-        config |= {  # the spelling that transformers 4 and 5, and vLLM, all read
-            "rope_theta": architecture.rotary_base,
-            "hidden_act": "silu",
-            "rope_scaling": scaling if architecture.use_rope_scaling else None,
-            "attention_bias": biased,
-            "mlp_bias": biased,
-        }
+        config |= position_config(architecture, family)
+        config |= {"attention_bias": biased, "mlp_bias": biased}
+    if family is GEMMA3:
+        scale = architecture.softmax_scale or architecture.kv_channels**-0.5
+        config["query_pre_attn_scalar"] = max(1, round(max(scale, 1e-9) ** -2))
+        config["final_logit_softcapping"] = architecture.final_logit_softcapping or None
     config |= expert_config(architecture, family) if "num_experts" in family.sizes else {}
     refusal = f"{family.class_name}, the nearest class, cannot express"
     try:
@@ -138,31 +141,36 @@ def _nearest_family(architecture: Architecture) -> Family:
         return QWEN2_MOE if architecture.moe_shared_expert_intermediate_size else MIXTRAL
     if architecture.position_embedding_type != "rope":
         return GPT2
+    if architecture.norm_placement != "before":
+        return GEMMA3 if architecture.norm_placement == "both" else OLMO2
     if architecture.qk_layernorm:
         return QWEN3
+    if architecture.window_size:
+        return MISTRAL
     return QWEN2 if architecture.add_qkv_bias and not architecture.add_bias_linear else LLAMA
 
 
 def _obstacle(architecture: Architecture, family: Family, config: Mapping[str, Any]) -> str | None:
     """The first of the model's fields that would not come back from `config`."""
     share, rest = divmod(architecture.hidden_size, architecture.num_attention_heads)
-    if (rest and family in (GPT2, LLAMA)) or (family is GPT2 and architecture.kv_channels != share):
+    if (rest and family in (GPT2, LLAMA, GEMMA3)) or (
+        family is GPT2 and architecture.kv_channels != share
+    ):
         return "kv_channels"
-    # Export adds 1 to gains, reorders interleaved rotary dimensions, fills in biases of zero, and
-    # leaves multi-token prediction out.
+    # Export shifts gains by 1, reorders interleaved rotary dimensions, fills in biases of zero,
+    # and leaves multi-token prediction out.
+    theirs = from_config(config)[1]
     stored = replace(
-        architecture, apply_layernorm_1p=False, rotary_interleaved=False, mtp_num_layers=0
-    )
+        architecture, apply_layernorm_1p=family is GEMMA3, rotary_interleaved=False,
+        mtp_num_layers=0,
+    )  # fmt: skip
+    if math.isclose(stored.softmax_scale, theirs.softmax_scale, rel_tol=1e-6):
+        stored = replace(stored, softmax_scale=theirs.softmax_scale)
     if family is MIXTRAL and not stored.moe_layer_freq:  # no layer has the dense width
         stored = replace(stored, ffn_hidden_size=stored.moe_ffn_hidden_size)
     if stored.moe_router_score_function == "sigmoid":
         stored = replace(stored, moe_router_enable_expert_bias=True)
     if family is GPT2:
         stored = replace(stored, add_bias_linear=True)
-    return next(iter(stored.differences(from_config(config)[1])), None)
-
-
-def _require(config: Mapping[str, Any], required: Mapping[str, Any]) -> None:
-    for key, value in required.items():
-        if config.get(key, value) != value:
-            raise ValueError(f"its {key} is {config[key]!r}, and only {value!r} is supported")
+    names = stored.differences(theirs)
+    return "squared_relu" if "squared_relu" in names else next(iter(names), None)

@@ -7,8 +7,6 @@ from megatron_lite import limits
 from megatron_lite.flags.model import Architecture
 from megatron_lite.hf.families import DEEPSEEK_V3, MIXTRAL, Family
 
-YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
-
 
 def expert_flags(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
     if family is MIXTRAL:
@@ -44,17 +42,6 @@ def _deepseek_flags(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def yarn_flags(rope: Mapping[str, Any]) -> dict[str, Any]:
-    mscale, everywhere = (float(rope.get(key) or 0) for key in ("mscale", "mscale_all_dim"))
-    if everywhere and not mscale:
-        raise ValueError("its YaRN has an mscale_all_dim and no mscale")
-    return {
-        "rotary_scaling_factor": float(rope["factor"]),
-        "mscale": mscale if everywhere else 1.0,  # as transformers reads it
-        "mscale_all_dim": everywhere,
-    }
-
-
 def expert_config(architecture: Architecture, family: Family) -> dict[str, Any]:
     dense = [n for n in range(architecture.num_layers) if not architecture.has_experts(n)]
     if family is MIXTRAL:
@@ -66,11 +53,8 @@ def expert_config(architecture: Architecture, family: Family) -> dict[str, Any]:
             "qkv_bias": architecture.add_qkv_bias and not architecture.qk_layernorm,
         }
     width = architecture.moe_ffn_hidden_size or 1
-    yarn = {"rope_type": "yarn", "factor": architecture.rotary_scaling_factor, **YARN}
-    yarn |= {"mscale": architecture.mscale, "mscale_all_dim": architecture.mscale_all_dim}
     return {
         "rms_norm_eps": DEEPSEEK_V3.required["rms_norm_eps"],
-        "rope_scaling": yarn if architecture.rotary_scaling_factor > 1 else None,
         "q_lora_rank": architecture.q_lora_rank or None,
         "first_k_dense_replace": len(dense),
         "n_routed_experts": architecture.num_experts or 2,

@@ -20,7 +20,7 @@ from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.files import publish, write_durably
 from megatron_lite.flags.inference import DTYPES
 from megatron_lite.hf.configuration import to_config
-from megatron_lite.hf.families import DEEPSEEK_V3, GPT2, QWEN2, QWEN2_MOE, Family
+from megatron_lite.hf.families import DEEPSEEK_V3, GEMMA3, GPT2, QWEN2, QWEN2_MOE, Family
 from megatron_lite.hf.tokenizer_files import tokenizer_files
 from megatron_lite.layout.shards import Box
 from megatron_lite.limits import parse_json, read_at_most
@@ -112,8 +112,8 @@ def _buffers(
     architecture = checkpoint.architecture
     parts = ((name, x) for name, shape in shapes.items() for x in _tensors(checkpoint, name, shape))
     for name, tensor in parts:
-        if architecture.apply_layernorm_1p and name.endswith("norm.weight"):
-            tensor += 1
+        if name.endswith("norm.weight"):
+            tensor += architecture.apply_layernorm_1p - (family is GEMMA3)
         if architecture.rotary_interleaved and re.search("qkv|query_norm|key_norm", name):
             # In each head of queries and keys, the even dimensions and then the odd.
             turned = tensor[: sum(architecture.qkv_sizes[:2])].unflatten(

@@ -72,10 +72,14 @@ GPT2 = Family(
     implied={
         "position_embedding_type": "learned_absolute",
         "normalization": "LayerNorm",
-        "swiglu": False,
         "qk_layernorm": False,
     },
-    defaults={"tie_word_embeddings": True, "n_inner": None, "layer_norm_epsilon": 1e-5},
+    defaults={
+        "tie_word_embeddings": True,
+        "n_inner": None,
+        "layer_norm_epsilon": 1e-5,
+        "activation_function": "gelu_new",
+    },
     required={
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
@@ -116,7 +120,6 @@ def _llama_like(model_type: str, class_name: str, qk_layernorm: bool = False) ->
         implied={
             "position_embedding_type": "rope",
             "normalization": "RMSNorm",
-            "swiglu": True,
             "qk_layernorm": qk_layernorm,
             "rotary_percent": 1.0,
             "rotary_interleaved": False,
@@ -126,14 +129,48 @@ def _llama_like(model_type: str, class_name: str, qk_layernorm: bool = False) ->
             "num_key_value_heads": None,
             "head_dim": 128 if qk_layernorm else None,
             "rms_norm_eps": 1e-6,
+            "hidden_act": "silu",
         },
-        required={"hidden_act": "silu", "use_sliding_window": False},
+        required={"use_sliding_window": False},
     )
 
 
 LLAMA = _llama_like("llama", "LlamaForCausalLM")
 QWEN2 = _llama_like("qwen2", "Qwen2ForCausalLM")
 QWEN3 = _llama_like("qwen3", "Qwen3ForCausalLM", qk_layernorm=True)
+
+
+def _extended(family: Family, **more: Mapping[str, Any]) -> Family:
+    tables: dict[str, Any] = {name: {**getattr(family, name), **more[name]} for name in more}
+    return replace(family, **tables)
+
+
+_OTHER_NORMS = {
+    "blocks.{}.attention_post_norm": ("layers.{}.post_attention_layernorm",),
+    "blocks.{}.mlp_norm": ("layers.{}.pre_feedforward_layernorm",),
+    "blocks.{}.mlp_post_norm": ("layers.{}.post_feedforward_layernorm",),
+}
+MISTRAL = _extended(
+    _llama_like("mistral", "MistralForCausalLM"),
+    defaults={"num_key_value_heads": 8, "sliding_window": 4096},
+)
+OLMO2 = _extended(
+    _llama_like("olmo2", "Olmo2ForCausalLM"),
+    modules=_OTHER_NORMS,
+    implied={"norm_placement": "after", "qk_norm_across_heads": True},
+    defaults={"rms_norm_eps": 1e-5},
+)
+GEMMA3 = _extended(
+    _llama_like("gemma3_text", "Gemma3ForCausalLM", qk_layernorm=True),
+    modules=_OTHER_NORMS,
+    implied={"norm_placement": "both", "apply_layernorm_1p": True, "scale_embeddings": True},
+    defaults={
+        "tie_word_embeddings": True, "head_dim": 256, "num_key_value_heads": 4,
+        "sliding_window": 4096, "sliding_window_pattern": 6, "query_pre_attn_scalar": 256,
+        "rope_theta": 1e6, "rope_local_base_freq": 1e4, "hidden_activation": "gelu_pytorch_tanh",
+    },
+    required={"attn_logit_softcapping": None, "use_bidirectional_attention": False},
+)  # fmt: skip
 
 
 def _with_experts(
@@ -159,8 +196,7 @@ def _with_experts(
         "moe_ffn_hidden_size": "moe_intermediate_size",
     }
     sizes = {key: x for key, x in {**dense.sizes, **sizes, **more.pop("sizes", {})}.items() if x}
-    tables: dict[str, Any] = {name: {**getattr(dense, name), **more[name]} for name in more}
-    return replace(dense, sizes=sizes, **tables)
+    return replace(_extended(dense, **more), sizes=sizes)
 
 
 MIXTRAL = _with_experts(
@@ -168,8 +204,13 @@ MIXTRAL = _with_experts(
     "block_sparse_moe",
     "w1 w3 w2",
     sizes={"num_experts": "num_local_experts", "moe_ffn_hidden_size": None},
-    defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8},
-    required={"sliding_window": None, "router_jitter_noise": 0.0},
+    defaults={
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_key_value_heads": 8,
+        "sliding_window": None,
+    },
+    required={"router_jitter_noise": 0.0},
 )
 QWEN2_MOE = _with_experts(
     _llama_like("qwen2_moe", "Qwen2MoeForCausalLM"),
@@ -217,5 +258,14 @@ DEEPSEEK_V3 = _with_experts(
 )  # fmt: skip
 FAMILIES = {
     family.model_type: family
-    for family in (GPT2, LLAMA, QWEN2, QWEN3, MIXTRAL, QWEN2_MOE, QWEN3_MOE, DEEPSEEK_V3)
-}
+    for family in (
+        GPT2, LLAMA, QWEN2, QWEN3, MISTRAL, GEMMA3, OLMO2, MIXTRAL, QWEN2_MOE, QWEN3_MOE,
+        DEEPSEEK_V3,
+    )
+}  # fmt: skip
+
+
+def require_values(config: Mapping[str, Any], required: Mapping[str, Any]) -> None:
+    for key, value in required.items():
+        if config.get(key, value) != value and (value or config[key] is not None):
+            raise ValueError(f"its {key} is {config[key]!r}, and only {value!r} is supported")

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_lite.flags.experts import Experts
 from megatron_lite.flags.flag import defaults_of, flags_of, spell
 from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.positions import STRETCHING
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.configuration import from_config
 from megatron_lite.hf.families import GPT2, Family
@@ -61,6 +62,9 @@ class HubModel:
             "mtp_num_layers",
             *(defaults_of(Experts) if given.get("moe_use_upcycling") else ()),
         }
+        factors = "rotary_scaling_factor", "rotary_seq_len_interpolation_factor"
+        stretches = max(given.get(name, 1) for name in factors) > self.architecture.stretch
+        added |= {*STRETCHING} if stretches and self.architecture.is_rotary else set()
         for item in (item for item in flags_of(Architecture) if item.name not in added):
             if item.name in given and not self._allows(item.name, given):
                 theirs = spell(Architecture, item.name, getattr(self.architecture, item.name))

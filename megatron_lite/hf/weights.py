@@ -32,7 +32,7 @@ class HubWeights(WeightSource):
         for name, shape in self.names.items():
             for key, wanted in self._family.shapes(name, shape, architecture).items():
                 self._check(key, wanted)
-        unexpected = [f"blocks.{architecture.num_layers}.mlp_norm.weight"]
+        unexpected = [f"blocks.{architecture.num_layers}.attention.output.weight"]
         if f"model.layers.{architecture.num_layers}.eh_proj.weight" in self._places:
             log.warning("the weights of %s for multi-token prediction are not read", source.name)
             unexpected = []

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.flags.inference import GenerationConfig
+from megatron_lite.kernels.attention import attend
+from megatron_lite.kernels.loss import capped
 from megatron_lite.kernels.matmul import times_one_token
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel, Microbatch
@@ -24,11 +26,9 @@ class KeyValueCache:
 
     def __init__(self) -> None:
         self.length, self._calls = 0, 0
-        self._stores: dict[
-            int, Tensor
-        ] = {}  # for each call in a pass: [2 or 1, b, groups, room, d]
+        self._stores: dict[int, Tensor] = {}  # by call in a pass: [2 or 1, b, groups, room, d]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor | None, window: int) -> Tensor:
         """With no value, the key is a latent that serves as both."""
         new = torch.stack([key] if value is None else [key, value]).permute(0, 2, 3, 1, 4)
         start, end, store = self.length, self.length + len(query), new
@@ -38,7 +38,10 @@ class KeyValueCache:
                 store = torch.cat([store, torch.empty_like(store)], 3)
             store[:, :, :, start:end] = new
         self._stores[self._calls], self._calls = store, self._calls + 1
-        q, k, v = query.permute(1, 2, 0, 3), store[0, :, :, :end], store[-1, :, :, :end]
+        if 0 < window < len(query):
+            return attend(query, key, key if value is None else value, window=window)
+        seen = store[:, :, :, max(0, end - (window or end)) : end]
+        q, k, v = query.permute(1, 2, 0, 3), seen[0], seen[-1]
         if value is None:  # no fused kernel groups heads as large as a latent
             k = v = k.expand(-1, q.shape[1], -1, -1)
         with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
@@ -60,7 +63,9 @@ def next_logits(
     inputs = model.inputs_of(Microbatch(ids, places, ids, ids), cache.length, cache)
     x, _ = model.run(range(model.architecture.num_layers), model.embed(ids, places), inputs)
     cache.advance(len(tokens))
-    return times_one_token(model.final_norm(x)[-1, 0].to(x.dtype), table)
+    logits = times_one_token(model.final_norm(x)[-1, 0].to(x.dtype), table)
+    cap = model.architecture.final_logit_softcapping
+    return capped(logits, cap)[0] if cap else logits
 
 
 def can_cache(model: GPTModel) -> bool:

@@ -34,7 +34,12 @@ class Mask(NamedTuple):
 
 
 def kernel_name(
-    device: torch.device, dtype: torch.dtype, head_size: int, documents: bool, dropout: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    documents: bool,
+    dropout: bool,
+    window: bool = False,
 ) -> str:
     if device.type == "cpu":
         return "blocked"
@@ -45,7 +50,7 @@ def kernel_name(
     if dtype != torch.float32 and capability >= (8, 0) and head_size <= largest_head:
         return "flash"
     # torch offers the efficient kernel's dropout for sequences of one length only.
-    return "blocked" if documents and dropout else "efficient"
+    return "blocked" if window or (documents and dropout) else "efficient"
 
 
 def attend(
@@ -55,31 +60,41 @@ def attend(
     mask: Mask | None = None,
     row_keys: Tensor | None = None,  # [b, heads, s]: turns dropout on
     dropout: float = 0.0,
+    window: int = 0,  # the most tokens that one sees, with itself
 ) -> Tensor:
     rate, (_, _, heads, d) = dropout if row_keys is not None else 0.0, query.shape
-    widest = max(d, value.shape[3])
-    name = kernel_name(query.device, query.dtype, widest, mask is not None, rate > 0)
+    widest, window = max(d, value.shape[3]), window if window < len(query) else 0
+    name = kernel_name(query.device, query.dtype, widest, mask is not None, rate > 0, window > 0)
     if name != "flash" and heads > key.shape[2]:
         key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
     if name == "blocked":
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-        return blocked_attention(q, k, v, mask and mask.starts, row_keys if rate else None, rate)
+        starts, row_keys = mask and mask.starts, row_keys if rate else None
+        return blocked_attention(q, k, v, starts, row_keys, rate, window)
     q, k, v = (x.transpose(0, 1) for x in (query, key, value))  # [b, s, heads, d]
     size = widest + -widest % HEAD_MULTIPLE
     q, k, v = (F.pad(x, (0, size - x.shape[3])) if x.shape[3] < size else x for x in (q, k, v))
-    return _on_gpu(name, q, k, v, mask, rate, d**-0.5)[..., : value.shape[3]].transpose(0, 1)
+    y = _on_gpu(name, q, k, v, mask, rate, d**-0.5, window)
+    return y[..., : value.shape[3]].transpose(0, 1)
 
 
 def _on_gpu(
-    name: str, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, rate: float, scale: float
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None,
+    rate: float,
+    scale: float,
+    window: int,
 ) -> Tensor:
-    fused = torch_internals.ATTENTION[name]
+    fused, sides = torch_internals.ATTENTION[name], (window - 1, 0) if window else ()
     if mask is not None:
         packed = [x.flatten(0, 1) for x in (q, k, v)]
-        return fused(*packed, mask.bounds, len(mask.longest), rate, scale).view(q.shape)
-    if name == "flash" and not rate:
+        return fused(*packed, mask.bounds, len(mask.longest), rate, scale, *sides).view(q.shape)
+    if name == "flash" and not rate and not window:
         # torch may choose cuDNN, which is quicker, but rounds a dropout rate to sixteenths.
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         return y.transpose(1, 2)
-    return fused(q, k, v, None, q.shape[1], rate, scale)
+    return fused(q, k, v, None, q.shape[1], rate, scale, *sides)

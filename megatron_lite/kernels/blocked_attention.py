@@ -2,8 +2,8 @@
 
 A tile has a few heads. Forward, it is a block of queries with the keys up to it. Backward, it is a
 block of keys with the queries from it on, so that only the queries' gradient has to be added up.
-The masked half is never computed, and backward finds the weights again from each query's
-log-sum-exp, so memory is linear in the sequence, with or without dropout.
+The masked half is never computed, nor what lies outside a window. Backward finds the weights again
+from each query's log-sum-exp, so memory is linear in the sequence, with or without dropout.
 """
 
 import math
@@ -22,25 +22,33 @@ FIRST, LAST, KEY, THRESHOLD = range(4)  # a query's rules: the keys it sees, and
 
 
 def blocked_attention(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, row_keys: Tensor | None, rate: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    row_keys: Tensor | None,
+    rate: float,
+    window: int = 0,
 ) -> Tensor:
     """q, k, v: [b, heads, s, d]; starts: [b, s]; row_keys: [b, heads, s] -> [s, b, heads, d]"""
     b, heads, s, d = q.shape
     last = torch.arange(s, dtype=torch.int32, device=q.device).expand(b, heads, s)
     first = torch.zeros_like(last) if starts is None else starts.unsqueeze(1).expand(b, heads, s)
+    first = first.maximum(last - (window - 1)) if window else first
     dropout = [] if row_keys is None else [row_keys, torch.full_like(last, threshold_of(rate))]
     rules = torch.stack([first, last, *dropout]).flatten(1, 2)
     q, k, v = (x.flatten(0, 1).contiguous() for x in (q * d**-0.5, k, v))
-    return _attention(q, k, v, rules, 1 - rate)[0].view(s, b, heads, -1)
+    return _attention(q, k, v, rules, 1 - rate, window or s)[0].view(s, b, heads, -1)
 
 
-def _tiles(q: Tensor, backward: bool) -> Iterator[tuple[slice, slice, slice]]:
+def _tiles(q: Tensor, window: int, backward: bool) -> Iterator[tuple[slice, slice, slice]]:
     """Each tile's heads, its block, and the positions that the block meets."""
     heads, s, _ = q.shape
     size, scores = CPU_TILE if q.is_cpu else GPU_TILE
     for start in range(0, s, size):
         block = slice(start, min(s, start + size))
-        met = slice(start, s) if backward else slice(0, block.stop)
+        ahead = slice(start, min(s, block.stop + window - 1))
+        met = ahead if backward else slice(max(0, start - window + 1), block.stop)
         tiles = math.ceil(heads * size * (met.stop - met.start) / scores)
         step = math.ceil(heads / tiles / 2) * 2  # an even number, for the threads to share
         for head in range(0, heads, step):
@@ -59,9 +67,11 @@ def _dropped(weights: Tensor, keys: Tensor, rules: list[Tensor]) -> Tensor:
 
 @kernel
 def _weights(scores: Tensor, *rules: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """[heads, queries, keys] -> the weights before their division, their total, the top score."""
-    keys = torch.arange(scores.shape[2], dtype=torch.int32, device=scores.device)
+    """[heads, queries, keys] -> the weights before their division, their total, the top score.
+    The last key has the last query's position."""
     columns = [rule.unsqueeze(2) for rule in rules]
+    keys = torch.arange(scores.shape[2], dtype=torch.int32, device=scores.device)
+    keys = keys + (columns[LAST][:, -1:] - (scores.shape[2] - 1))
     masked = _masked(scores, keys, columns)
     top = masked.amax(2)
     weights = exp_(masked - top.unsqueeze(2))
@@ -94,11 +104,11 @@ def _cut(tensors: list[Tensor], heads: slice, positions: slice) -> list[Tensor]:
 
 @torch.library.custom_op("megatron_lite::attention", mutates_args=())
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float
+    q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float, window: int
 ) -> tuple[Tensor, Tensor]:
     output, log_sum = _empty_results(q, k, v)
     q, k, v = widened(q), widened(k), widened(v)
-    for heads, queries, keys in _tiles(q, backward=False):
+    for heads, queries, keys in _tiles(q, window, backward=False):
         scores = q[heads, queries] @ k[heads, keys].mT
         weights, total, top = _weights(scores, *_cut([*rules], heads, queries))
         log_sum[heads, queries] = top + total.log()
@@ -118,12 +128,13 @@ def _attention_backward(
     output: Tensor,
     log_sum: Tensor,
     kept: float,
+    window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_q = q.new_zeros(q.shape, dtype=torch.float32)
     grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
     grad_sum, grad = _gradient_by_head(grad, output, log_sum.new_full((), kept))
     grad, q, k, v = (widened(x) for x in (grad, q, k, v))
-    for heads, keys, queries in _tiles(q, backward=True):
+    for heads, keys, queries in _tiles(q, window, backward=True):
         its_q, its_grad, *rest = _cut([q, grad, log_sum, grad_sum, *rules], heads, queries)
         its_k, its_v = _cut([k, v], heads, keys)
         weights, grad_scores = _weights_and_gradient(its_k @ its_q.mT, its_v @ its_grad.mT, *rest)
@@ -138,12 +149,12 @@ def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Te
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.kept = inputs
+    *tensors, ctx.kept, ctx.window = inputs
     ctx.save_for_backward(*tensors, *output)
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_attention_backward(grad, *ctx.saved_tensors, ctx.kept), None, None
+    return *_attention_backward(grad, *ctx.saved_tensors, ctx.kept, ctx.window), None, None, None
 
 
 _attention.register_fake(_empty_results)

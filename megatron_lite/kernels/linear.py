@@ -38,7 +38,12 @@ def row_linear(x: Tensor, weight: Parameter, bias: Tensor | None, region: Tensor
 
 def enter(x: Tensor, region: TensorRegion) -> Tensor:
     """The paper's f alone, for what all heads share: [s / slices, ...] -> [s, ...]"""
-    return x if region.group.size == 1 else _enter(x, region.name)
+    return x if region.group.size == 1 else _crossing(x, region.name, False)
+
+
+def summed(x: Tensor, region: TensorRegion) -> Tensor:
+    """The total of all ranks' terms, for use inside the region: g, and then f."""
+    return x if region.group.size == 1 else enter(_crossing(x, region.name, True), region)
 
 
 def _is_one_token(x: Tensor, region: TensorRegion) -> bool:
@@ -81,20 +86,20 @@ class _Row(torch.autograd.Function):
         return _row_backward(grad, *ctx.saved_tensors, ctx.main_grad, ctx.region), None, None, None
 
 
-class _Enter(torch.autograd.Function):
+class _Crossing(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, region: str) -> Tensor:
-        ctx.region = region
-        return _cross(x, region, False)
+    def forward(ctx: Any, x: Tensor, region: str, leaves: bool) -> Tensor:
+        ctx.region, ctx.leaves = region, leaves
+        return _cross(x, region, leaves)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _cross(grad, ctx.region, True), None
+        return _cross(grad, ctx.region, not ctx.leaves), None, None
 
 
 @traced
-def _enter(x: Tensor, region: str) -> Tensor:
-    return _Enter.apply(x, region)
+def _crossing(x: Tensor, region: str, leaves: bool) -> Tensor:
+    return _Crossing.apply(x, region, leaves)
 
 
 @traced

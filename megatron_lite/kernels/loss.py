@@ -32,12 +32,22 @@ def output_loss(
     labels: Tensor,  # [s, b]
     token_weights: Tensor,  # [s, b]
     region: TensorRegion,
-) -> Tensor:
-    """The weighted sum of the tokens' losses.
+    cap: float = 0.0,
+    z_coeff: float = 0.0,
+) -> tuple[Tensor, Tensor | None]:
+    """The weighted sum of the tokens' losses, and with `z_coeff` that of their z-losses.
 
     In training this adds the weight's gradient at once, so any scale belongs in `token_weights`.
+    The z-loss is in the gradient of the first sum, and not in its value.
     """
-    return _OutputLoss.apply(hidden, weight, labels, token_weights, region, torch.is_grad_enabled())
+    training = torch.is_grad_enabled()
+    return _OutputLoss.apply(hidden, weight, labels, token_weights, region, cap, z_coeff, training)
+
+
+def capped(logits: Tensor, cap: Any) -> tuple[Tensor, Tensor]:
+    """cap * tanh(logits / cap) in fp32, and its slope. Padding stays as it is."""
+    tanh = (logits.float() / cap).tanh()
+    return (cap * tanh).where(logits != torch.finfo(logits.dtype).min, logits), 1 - tanh * tanh
 
 
 class _OutputLoss(torch.autograd.Function):
@@ -49,31 +59,37 @@ class _OutputLoss(torch.autograd.Function):
         labels: Tensor,
         token_weights: Tensor,
         region: TensorRegion,
+        cap: float,
+        z_coeff: float,
         training: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
         whole = finished(region.enter(hidden))
         x, table, box = widened(whole).flatten(0, -2), widened(weight), weight.spec.boxes[0]
         labels, token_weights = labels.flatten() - box.start[0], token_weights.flatten()
         grad_x = torch.empty_like(x, dtype=hidden.dtype)
         size = min(len(x), chunk_tokens(x.device, x.itemsize))
-        buffer, losses = x.new_empty(size, len(table)), []
+        buffer, losses, log_sums = x.new_empty(size, len(table)), [], []
         for start in range(0, len(x), size):
             part = slice(start, start + size)
             logits = torch.mm(x[part], table.T, out=buffer[: len(x[part])])
             # Padding takes no probability. Minus infinity would make NaNs of a shard of padding.
             logits[:, box.shape[0] :] = torch.finfo(logits.dtype).min
-            chunk = (_ChunkOnCpu if x.is_cpu else _ChunkOnGpu)(logits, labels[part], region.group)
+            kind = _ChunkOnCpu if x.is_cpu else _ChunkOnGpu
+            chunk = kind(logits, labels[part], region.group, cap, z_coeff)
             losses.append(chunk.losses)
+            log_sums.append(chunk.log_sum)
             if training:
                 chunk.backward(token_weights[part], x[part], table, grad_x[part], weight.main_grad)
         if training:
             ctx.save_for_backward(finished(region.leave(grad_x.view(whole.shape))))
-        return (torch.cat(losses) * token_weights).sum()
+        z_loss = (torch.cat(log_sums).square() * token_weights).sum() if z_coeff else None
+        ctx.set_materialize_grads(False)
+        return (torch.cat(losses) * token_weights).sum(), z_loss
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
         assert_on_device(grad == 1, "this loss cannot be scaled; scale its token_weights")
-        return ctx.saved_tensors[0], None, None, None, None, None
+        return ctx.saved_tensors[0], *[None] * 7
 
 
 def _over_ranks(local: Tensor, group: Group) -> tuple[Tensor, Tensor]:
@@ -93,13 +109,19 @@ class _ChunkOnCpu:
     matrices on either side.
     """
 
-    def __init__(self, logits: Tensor, labels: Tensor, group: Group) -> None:
+    def __init__(
+        self, logits: Tensor, labels: Tensor, group: Group, cap: float, z_coeff: float
+    ) -> None:
         self.logits, (self.rows, self.elsewhere) = logits, own_rows(labels, logits.shape[1])
-        self.labels = torch.arange(len(labels)), self.rows
-        label_logit = logits[self.labels].float().masked_fill(self.elsewhere, 0)
-        self.top, total = torch.cat([_exponentiate(logits[n]) for n in cache_sized(logits)], 1)
-        local = torch.stack([self.top + total.log(), label_logit])
-        self.log_sum, self.losses = _over_ranks(local, group)
+        self.labels, self.z_coeff = (torch.arange(len(labels)), self.rows), z_coeff
+        caps, label_logit = [torch.tensor(cap)] if cap else [], logits[self.labels]
+        self.label_slope: Any = 1
+        if cap:
+            label_logit, self.label_slope = capped(label_logit, cap)
+        parts = [_exponentiate(logits[n], *caps) for n in cache_sized(logits)]
+        self.top, total = torch.cat(parts, 1)
+        local = [self.top + total.log(), label_logit.float().masked_fill(self.elsewhere, 0)]
+        self.log_sum, self.losses = _over_ranks(torch.stack(local), group)
 
     def backward(
         self, weights: Tensor, x: Tensor, table: Tensor, grad_x: Tensor, grad_table: Tensor | None
@@ -107,8 +129,12 @@ class _ChunkOnCpu:
         # d loss / d logit is the probability, less 1 at the label. That difference is taken in
         # fp32 and apart, since it nearly cancels for a token that is well predicted.
         self.logits[self.labels] *= self.elsewhere  # `scatter_` would widen the whole chunk
-        scale = (weights * (self.top - self.log_sum).exp()).unsqueeze(1)
-        at_label = (weights * ~self.elsewhere * torch.expm1(-self.losses)).unsqueeze(1)
+        scale, at_label = weights * (self.top - self.log_sum).exp(), torch.expm1(-self.losses)
+        if self.z_coeff:  # its gradient is a multiple of the probability
+            more = 2 * self.z_coeff * self.log_sum
+            scale, at_label = scale * (1 + more), at_label + more * (at_label + 1)
+        at_label = (weights * ~self.elsewhere * at_label * self.label_slope).unsqueeze(1)
+        scale = scale.unsqueeze(1)
         grad_x.copy_((self.logits @ table).float() * scale + table[self.rows] * at_label)
         if grad_table is not None:
             add_product(grad_table, self.logits.T, (x * scale).to(x.dtype))
@@ -116,28 +142,31 @@ class _ChunkOnCpu:
 
 
 @kernel
-def _exponentiate(logits: Tensor) -> Tensor:
+def _exponentiate(logits: Tensor, *cap: Tensor) -> Tensor:
     """In place. Returns [2, tokens]: each row's top logit, and the sum of its exponentials."""
-    top = logits.amax(1).float()
-    exponentials = exp_(logits - top.unsqueeze(1))
-    logits.copy_(exponentials)
+    values, slope = capped(logits, *cap) if cap else (logits, None)
+    top = capped(logits.amax(1), *cap)[0] if cap else logits.amax(1).float()
+    exponentials = exp_(values - top.unsqueeze(1))
+    logits.copy_(exponentials if slope is None else exponentials * slope)
     return torch.stack([top, exponentials.sum(1)])
 
 
 class _ChunkOnGpu:
     """One kernel reads the logits, and a second writes their gradient over them."""
 
-    def __init__(self, logits: Tensor, labels: Tensor, group: Group) -> None:
-        self.logits, self.labels = logits, labels
+    def __init__(
+        self, logits: Tensor, labels: Tensor, group: Group, cap: float, z_coeff: float
+    ) -> None:
+        self.logits, self.labels, self.cap, self.z_coeff = logits, labels, cap, z_coeff
         self.rows = len(logits) if compiler.is_enabled() else EAGER_ROWS
-        local = [_log_sum_and_label_logit(*part) for part in self._parts()]
+        local = [_log_sum_and_label_logit(*part, cap) for part in self._parts()]
         self.log_sum, self.losses = _over_ranks(torch.cat(local, 1), group)
 
     def backward(
         self, weights: Tensor, x: Tensor, table: Tensor, grad_x: Tensor, grad_table: Tensor | None
     ) -> None:
         for part in self._parts(self.log_sum, weights):
-            _overwrite_with_gradient(*part)
+            _overwrite_with_gradient(*part, self.cap, self.z_coeff)
         torch.mm(self.logits, table, out=grad_x)
         if grad_table is not None:
             add_product(grad_table, self.logits.T, x)
@@ -147,11 +176,13 @@ class _ChunkOnGpu:
 
 
 @gpu_kernel
-def _log_sum_and_label_logit(logits: Tensor, labels: Tensor) -> Tensor:
+def _log_sum_and_label_logit(logits: Tensor, labels: Tensor, cap: float) -> Tensor:
     rows, elsewhere = own_rows(labels, logits.shape[1])
-    label_logit = logits.gather(1, rows.unsqueeze(1)).squeeze(1).float().masked_fill(elsewhere, 0)
+    label_logit, wide = (
+        capped(x, cap)[0] if cap else x.float() for x in (logits.gather(1, rows[:, None]), logits)
+    )
+    label_logit = label_logit.squeeze(1).masked_fill(elsewhere, 0)
     # The compiler knows this form, and finds the top and the sum in one pass.
-    wide = logits.float()
     top = wide.amax(1, keepdim=True)
     log_sum = top + (wide - top).exp().sum(1, keepdim=True).log()
     return torch.stack([log_sum.squeeze(1), label_logit])
@@ -159,8 +190,12 @@ def _log_sum_and_label_logit(logits: Tensor, labels: Tensor) -> Tensor:
 
 @gpu_kernel
 def _overwrite_with_gradient(
-    logits: Tensor, labels: Tensor, log_sum: Tensor, weights: Tensor
+    logits: Tensor, labels: Tensor, log_sum: Tensor, weights: Tensor, cap: float, z_coeff: float
 ) -> None:
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels.unsqueeze(1)
-    probabilities = (logits - log_sum.unsqueeze(1)).exp_()
-    logits.copy_(probabilities.add_(is_label, alpha=-1).mul_(weights.unsqueeze(1)))
+    values, slope = capped(logits, cap) if cap else (logits, None)
+    gradient = (values - log_sum.unsqueeze(1)).exp_()
+    if z_coeff:
+        gradient.mul_(1 + 2 * z_coeff * log_sum.unsqueeze(1))
+    gradient.add_(is_label, alpha=-1).mul_(weights.unsqueeze(1))
+    logits.copy_(gradient if slope is None else gradient.mul_(slope))

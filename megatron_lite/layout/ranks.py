@@ -74,6 +74,7 @@ class Layout:
             "replicas": (self.tensor, self.context * self.data),
             "experts": (1, experts or 1),
             "expert_replicas": (experts, stage // experts) if experts else (1, 1),
+            "stage": (1, stage),
             "pipeline": (stage, self.pipeline),
             "world": (1, self.world_size),
         }[axis]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,24 @@ class Box:
         return tuple(map(sum, zip(self.start, self.shape, strict=True)))
 
 
+class Matrix(NamedTuple):
+    """What a rule steps as a whole: boxes of one global tensor, stacked by rows."""
+
+    name: str
+    boxes: tuple[Box, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def cost(self) -> int:
+        """In proportion to the arithmetic that makes it orthogonal."""
+        side = min(self.shape, default=1)
+        return side * (2 * self.size + side**2)
+
+
 @dataclass(frozen=True)
 class ParameterSpec:
     global_shape: tuple[int, ...]
@@ -76,20 +94,24 @@ class ParameterSpec:
         """Whether its first dimension counts experts."""
         return self.split_over == "experts"
 
-    @property
-    def whole_matrices(self) -> Box:
-        """The global tensor; or this rank's own experts, where it has each of them whole."""
-        is_own = self.is_stacked and self.local_shape[1:] == self.global_shape[1:]
-        return (
-            Box(self.boxes[0].start, self.local_shape) if is_own else Box.whole(self.global_shape)
-        )
-
-    @property
-    def matrices(self) -> list[Any]:
-        """An index into `whole_matrices` for each."""
+    def matrices(self, *, by_section: bool = True, by_shard: bool = False) -> list[Matrix]:
+        """Those that this rank has a part of. Each expert is one, and so may each section or each
+        tensor rank's shard be."""
+        shape = self.global_shape
+        wholes, zeros = [Box.whole(shape)], (0,) * (len(shape) - 1)
         if self.is_stacked:
-            return list(range(self.whole_matrices.shape[0]))
-        return [slice(*ends) for ends in pairwise([0, *accumulate(self.sections)])] or [...]
+            experts = range(first := self.boxes[0].start[0], first + self.local_shape[0])
+            wholes = [Box((expert, *zeros), (1, *shape[1:])) for expert in experts]
+        elif by_section and self.sections:
+            ends = pairwise([0, *accumulate(self.sections)])
+            wholes = [Box((top, *zeros), (end - top, *shape[1:])) for top, end in ends]
+        found = []
+        for whole in wholes:
+            boxes = tuple(filter(None, map(whole.overlap, self.boxes))) if by_shard else (whole,)
+            shapes = [box.shape[self.is_stacked :] for box in boxes] or [(0,)]
+            rows = [sum(each[0] for each in shapes)] if shapes[0] else []
+            found.append(Matrix(self.name, boxes, (*rows, *shapes[0][1:])))
+        return found
 
     def pieces(self, first: int, stop: int) -> Iterator[tuple[int, Box]]:
         """The boxes that make up local elements `first` to `stop`, each with its flat offset."""

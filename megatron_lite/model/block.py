@@ -1,4 +1,4 @@
-"""One pre-norm transformer block, and the one that looks a token further ahead."""
+"""One transformer block, and the one that looks a token further ahead."""
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,22 @@ class Block(nn.Module):
         super().__init__()
         is_latent = layer.architecture.multi_latent_attention
         is_sparse = layer.architecture.has_experts(layer.number)
-        self.attention_norm = layer._make("norm", Norm)
+
+        def norm(unless: str) -> nn.Module:
+            is_left_out = layer.architecture.norm_placement == unless
+            return nn.Identity() if is_left_out else layer._make("norm", Norm)
+
+        self.attention_norm = norm(unless="after")
         self.attention = layer._make("attention", LatentAttention if is_latent else Attention)
-        self.mlp_norm = layer._make("norm", Norm)
+        self.attention_post_norm, self.mlp_norm = norm(unless="before"), norm(unless="after")
         self.mlp = layer._make("mlp", MixtureOfExperts if is_sparse else MLP)
+        self.mlp_post_norm = norm(unless="before")
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         y = call(self.attention, call(self.attention_norm, x, context), context)
-        x = saved_sum(x, context.dropout(y))
+        x = saved_sum(x, context.dropout(call(self.attention_post_norm, y, context)))
         y = call(self.mlp, call(self.mlp_norm, x, context), context)
-        return x + context.dropout(y)
+        return x + context.dropout(call(self.mlp_post_norm, y, context))
 
 
 class Prediction(nn.Module):

@@ -16,7 +16,8 @@ from megatron_lite.model.rotary import rotate
 from megatron_lite.parallel.context import ContextRegion
 
 OWN = "\0"  # begins the names of the library's own metrics; a recipe's must be printable
-CHOSEN, KEPT, SO_FAR, PREDICTION_LOSS = (OWN + x for x in ("chosen", "kept", "so far", "mtp"))
+CHOSEN, KEPT, SO_FAR = (OWN + name for name in ("chosen", "kept", "so far"))
+PREDICTION_LOSS, LOGIT_Z_LOSS = OWN + "mtp", OWN + "logit_z_loss"
 
 
 class BatchInputs(NamedTuple):
@@ -32,9 +33,12 @@ class BatchInputs(NamedTuple):
     token_keys: Tensor | None = None  # [s / slices, b]
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
-    cache: Callable[[Tensor, Tensor, Any], Tensor] | None = None  # attends, in generation
+    cache: Callable[[Tensor, Tensor, Any, int], Tensor] | None = None  # attends, in generation
     so_far: Tensor | None = None  # [experts]: this block's choices in the step's earlier passes
     ahead: Tensor | None = None  # embeddings of later tokens, for multi-token prediction
+    window_rotations: Tensor | None = None  # in place of `rotations`, for a layer with a window
+    query_gain: float = 1.0
+    window: int = 0  # this block's
 
 
 class Metric(NamedTuple):
@@ -58,16 +62,18 @@ class ForwardContext:
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Causal attention on [s, b, heads or groups, d], with the run's positions and masks."""
         inputs, region = self._inputs, self._inputs.region
+        q = q if inputs.query_gain == 1 else q * inputs.query_gain
         q, k = self._rotate(q), self._rotate(k)
         if inputs.cache is not None:
-            return inputs.cache(q, k, v)
+            return inputs.cache(q, k, v, inputs.window)
         # With too few groups for the context ranks, each gets a copy of the one that it needs.
         copies = region.size // math.gcd(k.shape[2], region.size)
         if copies > 1:
             k, v = (x.repeat_interleave(copies, 2) for x in (k, v))
         q, k, v = (region.enter(x) for x in (q, k, v))
         keys = self._next_keys(self._head_keys(len(q), q.shape[2]))
-        return region.leave(attend(q, k, v, inputs.mask, keys, inputs.attention_dropout))
+        y = attend(q, k, v, inputs.mask, keys, inputs.attention_dropout, inputs.window)
+        return region.leave(y)
 
     def dropout(self, x: Tensor, rate: float | None = None) -> Tensor:
         """On [s / slices, b, features], with the same masks on every layout."""

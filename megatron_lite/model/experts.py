@@ -49,7 +49,7 @@ class Experts(nn.Module):
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
         architecture, groups = layer.architecture, layer.groups
-        self.gated, self.gelu = architecture.swiglu, "tanh" if architecture.tanh_gelu else "none"
+        self.kind = architecture.activation
         hidden, inner = architecture.hidden_size, architecture.moe_ffn_hidden_size
         run, shard = divmod(groups.experts.index, groups.expert_shards)
         place, runs = (shard, groups.expert_shards), groups.experts.size // groups.expert_shards
@@ -67,7 +67,7 @@ class Experts(nn.Module):
             )
             return made
 
-        rows = [inner] * (1 + self.gated)
+        rows = [inner] * (1 + architecture.is_gated)
         self.up: Any = linear(shards.split_rows(rows, (hidden,), *place), rows, layer.init_std)
         weight = shards.split_columns(hidden, inner, *place)
         self.down: Any = linear(weight, [hidden], layer.output_init_std)
@@ -79,7 +79,7 @@ class Experts(nn.Module):
         """x: [rows, h], sorted by expert. Weighed before `down`, its result need not be saved."""
 
         def weighed(inner: Tensor) -> Tensor:
-            return (activate(inner, self.gated, self.gelu) * weights).to(inner.dtype)
+            return (activate(inner, self.kind) * weights).to(inner.dtype)
 
         inner = grouped_linear(x, self.up.weight, ends)
         if self.up.bias is None:

@@ -19,12 +19,14 @@ from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
+from megatron_lite.kernels.loss import output_loss
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk
 from megatron_lite.messages import UserError, require
 from megatron_lite.model import rotary
 from megatron_lite.model.block import Block, Prediction
 from megatron_lite.model.context import (
+    LOGIT_Z_LOSS,
     PREDICTION_LOSS,
     SO_FAR,
     BatchInputs,
@@ -93,11 +95,15 @@ class GPTModel(nn.Module):
                 self.position_embeddings = PositionEmbedding(
                     architecture.max_position_embeddings, architecture.hidden_size, groups, std=std
                 )
+            if first and architecture.embedding_norm:
+                self.embedding_norm = Norm(LayerConfig(0, architecture, groups, options, recipe))
             self.blocks = nn.ModuleDict({str(layer): self.make_layer(layer) for layer in layers})
             if last:
                 self.final_norm = self.make_layer(architecture.num_blocks)
             if last and not self.tied:
-                self.output_layer = table(options.init_method_std)
+                self.output_layer = table(
+                    options.init_method_std * (not options.zero_init_projections)
+                )
         name_parameters(self, groups.sequence_parallel)
         self._region = ContextRegion(groups.context)
         self._frequencies = rotary.frequencies(architecture).to(groups.device)
@@ -160,10 +166,11 @@ class GPTModel(nn.Module):
         if not part.is_last:
             return x, metrics
         x = self.final_norm(x).to(x.dtype)
-        loss, depths = (
-            self._loss(x, batch.labels, batch.token_weights),
-            self.architecture.mtp_num_layers,
-        )
+        z_coeff, depths = self.options.z_loss_coeff, self.architecture.mtp_num_layers
+        loss, z_loss = self._loss(x, batch.labels, batch.token_weights, z_coeff)
+        if z_loss is not None:
+            mean = z_loss * (self.groups.context.size / batch.weight / self.groups.sequence_slices)
+            metrics.append(Metric(LOGIT_Z_LOSS, mean, 0.0))
         for depth in range(1, depths + 1) if torch.is_grad_enabled() else ():
             tokens, labels, counts = (
                 F.pad(each[depth:], (0, 0, 0, min(depth, len(each))))
@@ -174,26 +181,33 @@ class GPTModel(nn.Module):
             x = through(range(number, number + 1), x, inputs._replace(ahead=ahead))
             weight = batch.weight * self.groups.sequence_slices
             weight *= self.options.mtp_loss_scaling_factor / depths
-            term = self._loss(x, labels, counts * (weight / counts.sum().clamp(min=1)))
+            term, _ = self._loss(x, labels, counts * (weight / counts.sum().clamp(min=1)))
             loss = loss + (term - term.detach())  # in the gradient, and not in the logged loss
             mean = term.detach() * (self.groups.context.size / weight)
             metrics.append(Metric(PREDICTION_LOSS, mean, 0.0, number))
         return loss, metrics
 
     def _first_input(self, tokens: Tensor, inputs: BatchInputs, depth: int = 0) -> Tensor:
-        x, keys = self.embed(self._in_context(tokens), inputs.positions), inputs.token_keys
+        x, keys = self.embed(self._in_context(tokens), inputs.positions, depth), inputs.token_keys
         if keys is not None and inputs.hidden_dropout:
             x = _fused_dropout(x, fold(keys, -depth) if depth else keys, inputs.hidden_dropout)
         return x.requires_grad_(torch.is_grad_enabled())  # though the embeddings be frozen
 
-    def _loss(self, x: Tensor, labels: Tensor, token_weights: Tensor) -> Tensor:
-        return self.output_table.loss(x, self._in_context(labels), self._in_context(token_weights))
+    def _loss(
+        self, x: Tensor, labels: Tensor, token_weights: Tensor, z_coeff: float = 0.0
+    ) -> tuple[Tensor, Tensor | None]:
+        table, cap = self.output_table, self.architecture.final_logit_softcapping
+        labels, token_weights = self._in_context(labels), self._in_context(token_weights)
+        return output_loss(x, table.weight, labels, token_weights, table.region, cap, z_coeff)
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = self.word_embeddings(tokens)
-        if self.architecture.position_embedding_type == "learned_absolute":
+    def embed(self, tokens: Tensor, positions: Tensor, depth: int = 0) -> Tensor:
+        """A depth of multi-token prediction has a norm of its own."""
+        architecture, x = self.architecture, self.word_embeddings(tokens)
+        if architecture.scale_embeddings:
+            x = x * architecture.hidden_size**0.5
+        if architecture.position_embedding_type == "learned_absolute":
             x = x + self.position_embeddings(positions)
-        return x
+        return self.embedding_norm(x) if architecture.embedding_norm and not depth else x
 
     def run(
         self, layers: range, x: Tensor, inputs: BatchInputs, seed: int = 0, so_far: Any = None
@@ -211,14 +225,16 @@ class GPTModel(nn.Module):
                 self._seed_torch(seed, layer)
             if self._no_counts is not None:
                 inputs = inputs._replace(so_far=(so_far or {}).get(layer, self._no_counts))
-            x, more = run(block, x, inputs, self._layer_keys[layer], after_block)
+            its_inputs = self.inputs_for(layer, inputs)
+            x, more = run(block, x, its_inputs, self._layer_keys[layer], after_block)
             metrics += [each._replace(layer=layer) for each in more]
         return x, metrics
 
     def inputs_of(self, batch: Microbatch, start: int = 0, cache: Any = None) -> BatchInputs:
         """In generation, the tokens stand at `start` in a sequence whose past is in `cache`."""
         architecture, options = self.architecture, self.options
-        keys, token_keys, rotations, length = batch.sample_keys, None, None, len(batch.tokens)
+        keys, token_keys, length = batch.sample_keys, None, len(batch.tokens)
+        rotations: Sequence[Tensor | None] = [None]
         if keys is not None and (options.hidden_dropout or self.recipe.runs_in_blocks):
             places = torch.arange(length, dtype=torch.int32, device=keys.device)
             token_keys = fold(keys, self.in_slice(places).unsqueeze(1))
@@ -228,10 +244,19 @@ class GPTModel(nn.Module):
             rotations = rotary.rotations(architecture, self._frequencies, start, length)
         interleaved = architecture.rotary_interleaved or architecture.multi_latent_attention
         return BatchInputs(
-            self.in_slice(batch.positions), self._head_share, self._region, rotations,
+            self.in_slice(batch.positions), self._head_share, self._region, rotations[0],
             interleaved, batch.mask, keys, token_keys, options.hidden_dropout,
-            options.attention_dropout, cache,
+            options.attention_dropout, cache, window_rotations=rotations[-1],
+            query_gain=architecture.softmax_scale * architecture.kv_channels**0.5 or 1.0,
         )  # fmt: skip
+
+    def inputs_for(self, layer: int, inputs: BatchInputs) -> BatchInputs:
+        """With this layer's window and rotations."""
+        if window := self.architecture.window_of(layer):
+            inputs = inputs._replace(window=window, rotations=inputs.window_rotations)
+        return (
+            inputs._replace(rotations=None) if self.architecture.skips_rotation(layer) else inputs
+        )
 
     @property
     def output_table(self) -> VocabParallelEmbedding:

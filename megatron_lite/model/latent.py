@@ -64,6 +64,6 @@ class LatentAttention(nn.Module):
         up = self.latent_up.weight.unflatten(0, (self.heads, -1))
         q = torch.cat([q_rotated, torch.einsum("sbhd,hdc->sbhc", q_plain, up[:, : self.plain])], -1)
         q = q * (q.shape[-1] / (self.plain + self.rotated)) ** 0.5  # attention scales by its size
-        cache = context._inputs.cache
-        y = cache(context._rotate(q), context._rotate(latent.unsqueeze(2)), None)  # type: ignore[misc]
+        q, latent = context._rotate(q), context._rotate(latent.unsqueeze(2))
+        y = context._inputs.cache(q, latent, None, context._inputs.window)  # type: ignore[misc]
         return torch.einsum("sbhc,hdc->sbhd", y[..., self.rotated :], up[:, self.plain :])

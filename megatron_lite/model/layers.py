@@ -104,7 +104,7 @@ class VocabParallelEmbedding(nn.Module):
         return VocabParallelLookup.apply(self.weight, tokens, self.first_token, self.region)
 
     def loss(self, hidden: Tensor, labels: Tensor, token_weights: Tensor) -> Tensor:
-        return output_loss(hidden, self.weight, labels, token_weights, self.region)
+        return output_loss(hidden, self.weight, labels, token_weights, self.region)[0]
 
 
 class PositionEmbedding(nn.Module):

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.compiler import recomputed_on_cpu
-from megatron_lite.layout.shards import replicated
+from megatron_lite.kernels.linear import summed
+from megatron_lite.layout.shards import replicated, split_rows
 from megatron_lite.messages import require
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.tensor import TensorRegion
 from megatron_lite.recipe import Recipe
 from megatron_lite.state.parameters import sharded_parameter
 
@@ -37,6 +39,8 @@ class LayerConfig:
     @property
     def output_init_std(self) -> float:
         """For a matrix that writes to the residual stream."""
+        if self._options.zero_init_projections:
+            return 0.0
         return self.init_std / math.sqrt(2 * self.architecture.num_layers)
 
     def _make(self, part: str, usual: Callable[["LayerConfig"], nn.Module]) -> nn.Module:
@@ -74,6 +78,22 @@ class Norm(nn.Module):
         return F.layer_norm(y, weight.shape, weight, bias.to(y.dtype), self.epsilon).to(x.dtype)
 
 
+class NormAcrossHeads(Norm):
+    """RMSNorm of all of a token's heads together, of which each tensor rank has some."""
+
+    def __init__(self, layer: LayerConfig, width: int) -> None:
+        super().__init__(layer, _width=width)
+        groups = layer.groups
+        spec = split_rows([width], (), groups.tensor_rank, groups.tensor_size)
+        self.weight = sharded_parameter(spec, mean=0.0 if self.zero_centered else 1.0)
+        self.width, self.region = width, TensorRegion(groups.tensor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y, weight = x.flatten(2).float(), self.weight.float() + self.zero_centered
+        mean_square = summed(y.square().sum(2, keepdim=True), self.region) / self.width
+        return (y * (mean_square + self.epsilon).rsqrt() * weight).to(x.dtype).view(x.shape)
+
+
 class Attention(nn.Module):
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
@@ -83,10 +103,13 @@ class Attention(nn.Module):
         self.qkv = ColumnParallelLinear(
             hidden, sizes, groups, bias=architecture.add_qkv_bias, std=layer.init_std
         )
-        self.query_norm, self.key_norm = (
-            Norm(layer, of_heads=True) if architecture.qk_layernorm else nn.Identity()
-            for _ in range(2)
-        )
+
+        def norm(width: int) -> nn.Module:
+            if architecture.qk_norm_across_heads:
+                return NormAcrossHeads(layer, width)
+            return Norm(layer, of_heads=True) if architecture.qk_layernorm else nn.Identity()
+
+        self.query_norm, self.key_norm = map(norm, sizes[:2])
         self.output = RowParallelLinear(
             sizes[0], hidden, groups, bias=architecture.add_bias_linear, std=layer.output_init_std
         )
@@ -102,7 +125,7 @@ class MLP(nn.Module):
     def __init__(self, layer: LayerConfig, *, _width: int = 0) -> None:
         super().__init__()
         architecture, groups = layer.architecture, layer.groups
-        self.gated, self.gelu = architecture.swiglu, "tanh" if architecture.tanh_gelu else "none"
+        self.gated, self.kind = architecture.is_gated, architecture.activation
         hidden, inner = architecture.hidden_size, _width or architecture.ffn_hidden_size
         bias, outputs = architecture.add_bias_linear, [inner] * (1 + self.gated)
         self.up = ColumnParallelLinear(hidden, outputs, groups, bias=bias, std=layer.init_std)
@@ -112,11 +135,17 @@ class MLP(nn.Module):
         return self.down(recomputed_on_cpu(self.activation, self.up(x)))
 
     def activation(self, x: Tensor) -> Tensor:
-        return activate(x, self.gated, self.gelu)
+        return activate(x, self.kind)
 
 
-def activate(x: Tensor, gated: bool, gelu: str) -> Tensor:
-    if gated:
-        gate, x = x.chunk(2, -1)
-        return F.silu(gate) * x
-    return F.gelu(x, approximate=gelu)
+def activate(x: Tensor, kind: str) -> Tensor:
+    """`kind` is an architecture's `activation`."""
+    if kind == "squared_relu":
+        return F.relu(x).square()
+    gelu = "none" if kind.startswith("exact") else "tanh"
+    if kind.endswith("gelu"):
+        return F.gelu(x, approximate=gelu)
+    gate, x = x.chunk(2, -1)
+    if kind == "quick_geglu":
+        return gate * (1.702 * gate).sigmoid() * x
+    return (F.silu(gate) if kind == "swiglu" else F.gelu(gate, approximate=gelu)) * x

@@ -1,4 +1,4 @@
-"""Rotary positions, with Llama 3's scaling or YaRN."""
+"""Rotary positions, stretched linearly, by Llama 3's rule or by YaRN."""
 
 import math
 
@@ -8,39 +8,48 @@ from torch import Tensor
 from megatron_lite.flags.model import Architecture
 
 LLAMA3_LOW, LLAMA3_HIGH, LLAMA3_CONTEXT = 1.0, 4.0, 8192
-YARN_FAST, YARN_SLOW, YARN_CONTEXT = 32, 1, 4096  # turns within the original context, and that
 
 
 def frequencies(architecture: Architecture) -> Tensor:
-    """Radians per position, for each pair of dimensions."""
-    size = architecture.rotary_size
-    plain = 1 / architecture.rotary_base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    if _is_yarn(architecture):
+    """[kinds, pairs]: radians per position. A second kind is for the layers with the window."""
+    size, bases = (
+        architecture.rotary_size,
+        (architecture.rotary_base, architecture.window_rotary_base),
+    )
+    exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
+    plain, *of_windows = (1 / base**exponents for base in bases if base)
+    return torch.stack([_stretched(architecture, plain), *of_windows])
+
+
+def _stretched(architecture: Architecture, plain: Tensor) -> Tensor:
+    if architecture.is_yarn:
+        size, context = 2 * len(plain), architecture.yarn_original_max_position_embeddings
         per_pair = 2 * math.log(max(architecture.rotary_base, 1.001)) / size
-        fast, slow = (
-            math.log(YARN_CONTEXT / math.tau / n) / per_pair for n in (YARN_FAST, YARN_SLOW)
+        low, high = (
+            math.log(context / math.tau / turns) / per_pair
+            for turns in (architecture.yarn_beta_fast, architecture.yarn_beta_slow)
         )
-        low, high = math.floor(fast), min(math.ceil(slow), size - 1)
+        if architecture.yarn_correction_range_round_to_int:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, size - 1)
         scaled = ((torch.arange(len(plain)) - low) / (high - low or 0.001)).clamp(0, 1)
         return (1 - scaled) * plain + scaled * plain / architecture.rotary_scaling_factor
-    if not architecture.use_rope_scaling:
-        return plain
-    turns = LLAMA3_CONTEXT * plain / (2 * math.pi)  # within the original context
-    unscaled = ((turns - LLAMA3_LOW) / (LLAMA3_HIGH - LLAMA3_LOW)).clamp(0, 1)
-    return unscaled * plain + (1 - unscaled) * plain / architecture.rope_scaling_factor
+    if architecture.use_rope_scaling:
+        turns = LLAMA3_CONTEXT * plain / (2 * math.pi)  # within the original context
+        unscaled = ((turns - LLAMA3_LOW) / (LLAMA3_HIGH - LLAMA3_LOW)).clamp(0, 1)
+        plain = unscaled * plain + (1 - unscaled) * plain / architecture.rope_scaling_factor
+    return plain / architecture.rotary_seq_len_interpolation_factor
 
 
-def _is_yarn(architecture: Architecture) -> bool:
-    return architecture.rotary_scaling_factor > 1 and architecture.rope_type != "rope"
-
-
-def rotations(architecture: Architecture, frequencies: Tensor, start: int, length: int) -> Tensor:
-    """[2, s, 1, 1, pairs]: the cosines, then the sines."""
-    positions = torch.arange(start, start + length, device=frequencies.device)
-    angles = positions.view(-1, 1, 1, 1) * frequencies
-    turns, gain = torch.stack([angles.cos(), angles.sin()]), architecture.yarn_gain
-    if _is_yarn(architecture):
-        turns *= gain(architecture.mscale) / gain(architecture.mscale_all_dim)
+def rotations(
+    architecture: Architecture, frequencies: Tensor, start: int, length: int
+) -> list[Tensor]:
+    """For each kind, [2, s, 1, 1, pairs]: the cosines, then the sines."""
+    positions = torch.arange(start, start + length, device=frequencies.device).view(-1, 1, 1, 1)
+    angles, gain = (positions * kind for kind in frequencies), architecture.yarn_gain
+    turns = [torch.stack([each.cos(), each.sin()]) for each in angles]
+    if architecture.is_yarn:
+        turns[0] *= gain(architecture.mscale) / gain(architecture.mscale_all_dim)
     return turns
 
 

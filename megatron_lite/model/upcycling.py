@@ -28,7 +28,7 @@ class Upcycled(WeightSource):
         self.names |= self._routers
         copies = architecture.num_experts / architecture.moe_router_topk
         gain = slices * (copies if architecture.moe_router_pre_softmax else 1)
-        self._scale = gain ** (1 / (2 + architecture.swiglu))
+        self._scale = gain ** (1 / (2 + (architecture.is_gated or architecture.squared_relu)))
         self._mlp: tuple[str, Tensor] | None = None
 
     def fill(self, piece: Piece) -> None:
@@ -49,6 +49,6 @@ class Upcycled(WeightSource):
             self._dense.fill(Piece.whole(*self._mlp))
         if not is_cut:
             return self._mlp[1]
-        sections = 1 if axis else 1 + self._architecture.swiglu
+        sections = 1 if axis else 1 + self._architecture.is_gated
         cut = self._mlp[1].unflatten(axis, (sections, slices, -1)).select(axis + 1, expert % slices)
         return cut.flatten(axis, axis + 1) * self._scale

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from megatron_lite.optim.rules import Step, name_of, publish
+from megatron_lite.optim.rules import Step, name_of
 from megatron_lite.recipe import Treatment
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, Run
+from megatron_lite.state.owners import owners_of
 from megatron_lite.state.store import ParameterStore
 from megatron_lite.torch_internals import foreach_norm
 
@@ -21,14 +22,23 @@ class Optimizer:
     def __init__(self, store: ParameterStore, clip_grad: float) -> None:
         self.store, self._clip_grad = store, clip_grad
         self.steps = torch.zeros((), device=store.groups.device)  # those that were not skipped
-        self._treatments = {n: t for b in store.buckets for n, t in b.treatments.items() if t}
-        self.rules = {name: name_of(each.rule) for name, each in self._treatments.items()}
-        self.states = sorted({s for each in self._treatments.values() for s in each.rule.states})
+        treatments = store.treatments
+        self.rules = {name: name_of(each.rule) for name, each in treatments.items()}
+        self.states = sorted({s for each in treatments.values() for s in each.rule.states})
         runs = {id(run): run for bucket in store.buckets for run in bucket.runs.values()}.values()
         self._sets: list[tuple[Treatment, list[Run]]] = []
-        for treatment in self._treatments.values():
+        for treatment in treatments.values():
             if all(treatment != other for other, _ in self._sets):
                 self._sets.append((treatment, [run for run in runs if run.treatment == treatment]))
+        # All of a rule's matrices are dealt out together, whatever their rates.
+        rules = [each.rule for each, _ in self._sets if each.rule.needs_whole_matrices]
+        rules = [rule for n, rule in enumerate(rules) if rule not in rules[:n]]
+        specs = [spec for b in store.buckets for spec in b.specs.values() if b.is_trained]
+        matrices = [
+            [x for s in specs if treatments[s.name].rule == rule for x in rule._matrices(s)]
+            for rule in rules
+        ]
+        self._owners = list(zip(rules, owners_of(store, matrices), strict=True))
         self._gradients = self._for_norm(GRADIENT)
 
     def step(
@@ -45,15 +55,18 @@ class Optimizer:
         excess = (norm + 1e-6) / (self._clip_grad or torch.inf)
         divisor = excess.clamp(min=1) * loss_scale
         self.steps += 1 - overflow
-        for treatment, runs in self._sets:
+
+        def step_of(treatment: Treatment) -> Step:
             rate = embedding_lr if treatment.has_embedding_rate and embedding_lr is not None else lr
             decay = weight_decay if treatment.weight_decay is None else treatment.weight_decay
-            step = Step(self.steps, rate * treatment.lr_scale, decay, divisor, overflow)
-            if treatment.rule.needs_whole_matrices:
-                self._step_whole_matrices(treatment, step)
-                publish(runs)
-            elif runs:
-                treatment.rule._apply(runs, step)
+            return Step(self.steps, rate * treatment.lr_scale, decay, divisor, overflow)
+
+        for treatment, runs in self._sets:
+            if runs and not treatment.rule.needs_whole_matrices:
+                treatment.rule._apply(runs, step_of(treatment))
+        for rule, owners in self._owners:
+            runs = [run for its, runs in self._sets if its.rule == rule for run in runs]
+            rule._apply_to_matrices(runs, owners, step_of)
         self.store.gather_weights()
         return norm
 
@@ -63,20 +76,6 @@ class Optimizer:
     def weight_norm(self) -> Tensor:
         self.store.finish_weights()
         return self._global_norm(self._for_norm(WEIGHT))
-
-    def _step_whole_matrices(self, treatment: Treatment, step: Step) -> None:
-        """Each rank that has a part of a matrix steps all of it, and keeps its part."""
-        store, states = self.store, (WEIGHT, *treatment.rule.states)
-        for bucket in store.buckets:
-            for name in (name for name, its in bucket.treatments.items() if its == treatment):
-                box = bucket.specs[name].whole_matrices
-                wholes = {state: store.whole(state, name, box) for state in (GRADIENT, *states)}
-                for rows in bucket.specs[name].matrices:
-                    matrix = {state: whole[rows] for state, whole in wholes.items()}
-                    treatment.rule._apply([Run(treatment, 0, matrix, matrix[WEIGHT])], step)
-                for state in states:
-                    for piece in store.pieces(state, name=name):
-                        piece.tensor.copy_(wholes[state][piece.box.index(box)])
 
     def _for_norm(self, state: str) -> list[Tensor]:
         views: Iterable[Tensor] = (view for _, view in self.store.views(state, once=True))

@@ -2,18 +2,20 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.flags.optimizer import AdamConfig
+from megatron_lite.flags.optimizer import OptimizerConfig
 from megatron_lite.flags.parser import section_from_keywords
 from megatron_lite.kernels import compiler
+from megatron_lite.layout.shards import Matrix, ParameterSpec
 from megatron_lite.messages import UserError, require
-from megatron_lite.recipe import ParameterGroup, require_groups
+from megatron_lite.recipe import ParameterGroup, require_groups, treatment_of
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, Run, divide
+from megatron_lite.state.owners import MatrixOwners
 from megatron_lite.state.parameters import parameters_of
 from megatron_lite.torch_internals import fused_adamw_, mark_length_dynamic
 
@@ -43,6 +45,27 @@ class UpdateRule:
     ) -> None:
         """Change `weight` and the tensors in `state`, in place. All are fp32."""
         raise UserError(f"the rule {type(self).__name__} has no method `update`; give it one")
+
+    def _rule_for(self, spec: ParameterSpec) -> "UpdateRule":
+        """As the run's usual rule, it may hand a parameter to another."""
+        return self
+
+    def _takes(self, spec: ParameterSpec) -> bool:
+        return True
+
+    def _matrices(self, spec: ParameterSpec) -> list[Matrix]:
+        return spec.matrices()
+
+    def _apply_to_matrices(
+        self, runs: list[Run], owners: MatrixOwners, step_of: Callable[[Any], Step]
+    ) -> None:
+        def step_each(treatments: list[Any], stacks: dict[str, Tensor]) -> None:
+            for n, treatment in enumerate(treatments):
+                matrix = {state: stack[n] for state, stack in stacks.items()}
+                self._apply([Run(treatment, 0, matrix, matrix[WEIGHT])], step_of(treatment))
+
+        owners.apply(step_each, [GRADIENT, WEIGHT, *self.states], [WEIGHT, *self.states])
+        publish(runs)
 
     def _apply(self, runs: list[Run], step: Step) -> None:
         rates = [step.number.new_full((), value) for value in (step.lr, step.weight_decay)]
@@ -78,7 +101,9 @@ class AdamW(UpdateRule):
     states = ("exp_avg", "exp_avg_sq")
 
     def __init__(self, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8) -> None:
-        config = section_from_keywords(AdamConfig, adam_beta1=beta1, adam_beta2=beta2, adam_eps=eps)
+        config = section_from_keywords(
+            OptimizerConfig, adam_beta1=beta1, adam_beta2=beta2, adam_eps=eps
+        )
         self.betas, self.eps = (config.adam_beta1, config.adam_beta2), config.adam_eps
         self._log_betas = [math.log(beta or 1e-30) for beta in self.betas]
 
@@ -129,20 +154,17 @@ class ApexAdamW(AdamW):
         publish(runs)
 
 
-def rule_of(config: AdamConfig, device: torch.device) -> AdamW:
-    if config.adam_impl == "apex":
-        try:
-            from apex.optimizers import FusedAdam  # noqa: F401
-        except ImportError:
-            raise UserError(
-                "--adam-impl apex needs NVIDIA's apex, built from https://github.com/NVIDIA/apex "
-                "with APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation . (the "
-                "`apex` on PyPI is another project); or use --adam-impl torch"
-            ) from None
-        if device.type != "cuda":
-            raise UserError("--adam-impl apex runs only on GPUs; use --adam-impl torch")
-    kind = ApexAdamW if config.adam_impl == "apex" else AdamW
-    return kind(config.adam_beta1, config.adam_beta2, config.adam_eps)
+def require_apex(device: torch.device) -> None:
+    try:
+        from apex.optimizers import FusedAdam  # noqa: F401
+    except ImportError:
+        raise UserError(
+            "--adam-impl apex needs NVIDIA's apex, built from https://github.com/NVIDIA/apex "
+            "with APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation . (the "
+            "`apex` on PyPI is another project); or use --adam-impl torch"
+        ) from None
+    if device.type != "cuda":
+        raise UserError("--adam-impl apex runs only on GPUs; use --adam-impl torch")
 
 
 def name_of(rule: UpdateRule) -> str:
@@ -161,6 +183,13 @@ def check_groups(model: nn.Module, groups: Sequence[ParameterGroup]) -> None:
             raise UserError(
                 f"the glob {group.glob!r} matches no {group.role or 'parameter'}; it must match a "
                 f"whole name, and these are, with N for a layer from 0 up: {', '.join(names)}"
+            )
+    trained = [(spec, its.rule) for spec in specs if (its := treatment_of(spec, groups, None))]
+    for spec, rule in trained:
+        if rule is not None and not rule._takes(spec):
+            raise UserError(
+                f"{name_of(rule)} steps only matrices, but its group has {spec.name}, of shape "
+                f'{spec.global_shape}; narrow the group by role="matrix" or its glob'
             )
     if not any(members[0][1] for _, members in divide(model, [], groups, None)):
         raise UserError("no parameter is left to train; freeze fewer")

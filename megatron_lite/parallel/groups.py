@@ -28,6 +28,7 @@ class Groups:
     experts: Group = field(default_factory=Group)  # they hold one set of experts between them
     expert_replicas: Group = field(default_factory=Group)  # they hold the same part of a set
     expert_shards: int = 1  # neighbours in `experts` that share each expert
+    stage: Group = field(default_factory=Group)  # all that hold the same layers
 
     @property
     def sequence_slices(self) -> int:
@@ -85,6 +86,8 @@ def make_groups(
         return mine
 
     groups, host = {axis: join(axis, backend) for axis in AXES}, join("world", "gloo")
+    alike = (x for x in ("world", "replicas", "tensor") if layout.span(x) == layout.span("stage"))
+    groups["stage"] = groups.get(next(alike, "")) or join("stage", backend)
     # NCCL needs all of a group's ranks in its first call, which an exchange does not have.
     groups["pipeline"].all_reduce(torch.zeros(1, device=device)).wait()
     sequence_parallel = sequence_parallel and layout.tensor > 1

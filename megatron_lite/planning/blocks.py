@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.flags.optimizer import OptimizerConfig
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.messages import UserError, first_line, log
@@ -18,7 +19,8 @@ from megatron_lite.model.context import run_block
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, first_of_each_kind, outline
 from megatron_lite.model.latent import LatentAttention
 from megatron_lite.model.router import Router
-from megatron_lite.optim.rules import AdamW, check_groups
+from megatron_lite.optim.muon import rule_of
+from megatron_lite.optim.rules import check_groups
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.recipe import NO_RECIPE, Recipe
@@ -31,11 +33,17 @@ class BucketSize(NamedTuple):
     elements: int
     states: float | None  # of the update rules, for each element; None if it is frozen
     trained_over: str
+    stepped_whole: int  # its elements under rules of whole matrices
+    largest: int  # of those matrices
 
 
 @lru_cache(maxsize=64)
 def bucket_sizes(
-    architecture: Architecture, recipe: Recipe, layout: Layout, pad_to: int
+    architecture: Architecture,
+    recipe: Recipe,
+    optimizer: OptimizerConfig,
+    layout: Layout,
+    pad_to: int,
 ) -> dict[str, tuple[BucketSize, ...]]:
     """By a layer's number or another module's name. Refuses groups that could not train."""
     model = outline(architecture, recipe, replace(layout, expert=1), pad_to)
@@ -46,15 +54,18 @@ def bucket_sizes(
         if getattr(architecture, name) and not any(isinstance(m, kind) for m in model.modules()):
             flag = "--" + name.replace("_", "-")
             raise UserError(f"the recipe {recipe.title} replaces all that {flag} builds; remove it")
-    for _, members in divide(model, blocks, groups, AdamW()):
+    for _, members in divide(model, blocks, groups, rule_of(optimizer)):
         ranks = layout.expert if members[0][0].spec.is_stacked else 1
         held = [(round_up(p.numel() // ranks), its) for p, its in members]
         elements = sum(size for size, _ in held)
         states = [size * len(its.rule.states) for size, its in held if its]
         owner = re.sub(r"^blocks\.", "", members[0][0].spec.name).partition(".")[0]
+        whole = [(p, its.rule) for p, its in members if its and its.rule.needs_whole_matrices]
         size = BucketSize(
-            elements, sum(states) / elements if states else None, members[0][0].spec.trained_over
-        )
+            elements, sum(states) / elements if states else None, members[0][0].spec.trained_over,
+            sum(p.numel() for p, _ in whole) // ranks,
+            max((x.size for p, rule in whole for x in rule._matrices(p.spec)), default=0),
+        )  # fmt: skip
         sizes[owner] = (*sizes.get(owner, ()), size)
     return sizes
 
@@ -108,8 +119,9 @@ _say_once = lru_cache(log.warning)
 
 @lru_cache(maxsize=4)
 def _firsts(architecture: Architecture, recipe: Recipe) -> list[int]:
-    kinds = first_of_each_kind(outline(architecture, recipe).layers)
-    return list(kinds.values())[: architecture.num_blocks]
+    built_like = first_of_each_kind(outline(architecture, recipe).layers)
+    kinds = [(built_like[n], architecture.window_of(n)) for n in range(architecture.num_blocks)]
+    return [kinds.index(kind) for kind in kinds]
 
 
 def _cost(
@@ -130,5 +142,6 @@ def _cost(
         ids = torch.empty(shape, dtype=torch.int32, device=device)
         batch = Microbatch(ids, ids, ids, ids, mask, sample_keys=ids[0])
         x = torch.empty(model.activation_shape(batch), dtype=dtype, device=device)
-        rest = model.inputs_of(batch), ids[0, 0], model.recipe.after_block
-        return block_cost(lambda x: run_block(block, x, *rest)[0], x, model.options.compile)
+        inputs = model.inputs_for(number, model.inputs_of(batch))
+        rest, compiled = (inputs, ids[0, 0], model.recipe.after_block), model.options.compile
+        return block_cost(lambda x: run_block(block, x, *rest)[0], x, compiled, inputs.window)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megatron_lite.flags.model import Architecture, ModelOptions
-from megatron_lite.flags.optimizer import PrecisionConfig
+from megatron_lite.flags.optimizer import OptimizerConfig, PrecisionConfig
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
@@ -27,6 +27,7 @@ from megatron_lite.planning.blocks import (
 from megatron_lite.planning.trace import BlockCost
 from megatron_lite.recipe import Recipe
 from megatron_lite.state.bucket import ALIGNMENT, round_up
+from megatron_lite.state.owners import ROUND_ELEMENTS
 from megatron_lite.state.store import REDUCTIONS_IN_FLIGHT
 
 GPU_LIBRARY_BYTES = (
@@ -59,6 +60,7 @@ class Workload:
     layout: Layout
     device: torch.device
     recipe: Recipe
+    optimizer: OptimizerConfig
 
     def __post_init__(self) -> None:
         check_fit(self.architecture, self.parallel, self.training.seq_length)
@@ -100,33 +102,58 @@ class Workload:
         if self.precision.reduces_in_bf16:  # what is sent, and what arrives
             sent = sorted(size for size, ranks in trained if ranks > 1)
             workspace += 4 * sum(sent[-REDUCTIONS_IN_FLIGHT:])
+        activations = self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks])
         return Memory(
             self.itemsize * sum(size for size, *_ in buckets),
             4 * sum(size for size, _ in trained),
             int(optimizer),
-            self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks]),
-            workspace,
+            activations,
+            max(workspace, self._round_bytes(stage) - activations),
         )
 
     def buckets(self, stage: int, axis: str = "") -> list[tuple[int, float | None, int]]:
         """Each one's elements, its states, and the ranks that train it together."""
+        return [
+            (round_up(bucket.elements, ALIGNMENT * ranks), bucket.states, ranks)
+            for bucket, ranks in self._on_stage(stage)
+            if axis in ("", bucket.trained_over)
+        ]
+
+    def stepped_whole(self, stage: int) -> tuple[int, int]:
+        """The elements of matrices, such as Muon's, that a rank steps, and those that it holds."""
+        sizes = [(bucket.stepped_whole, ranks) for bucket, ranks in self._on_stage(stage)]
+        owned, sharded = (
+            sum(n // ranks for n, ranks in sizes),
+            self.parallel.use_distributed_optimizer,
+        )
+        return owned, owned if sharded else sum(n for n, _ in sizes)
+
+    def _on_stage(self, stage: int) -> list[tuple[BucketSize, int]]:
         chunks, architecture = self.stages[stage], self.architecture
         owners = {str(layer) for chunk in chunks for layer in chunk.layers}
         if chunks[0].is_first:
-            owners |= {"word_embeddings", "position_embeddings"}
+            owners |= {"word_embeddings", "position_embeddings", "embedding_norm"}
         if chunks[-1].is_last:
-            owners |= {
-                "final_norm",
-                "output_layer",
-                *["word_embeddings"] * architecture.embeds_at_the_end,
-            }
+            owners |= {"final_norm", "output_layer"}
+            owners |= {"word_embeddings"} if architecture.embeds_at_the_end else set()
         ranks = {name: self.layout.span(name)[1] for name in ("replicas", "expert_replicas")}
-        return [
-            (round_up(elements, ALIGNMENT * ranks[over]), states, ranks[over])
-            for owner in owners
-            for elements, states, over in self._buckets.get(owner, ())
-            if axis in ("", over)
-        ]
+        buckets = (bucket for owner in owners for bucket in self._buckets.get(owner, ()))
+        return [(bucket, ranks[bucket.trained_over]) for bucket in buckets]
+
+    def _round_bytes(self, stage: int) -> int:
+        """An owner's matrices with the iteration's copies of them, or with the messages."""
+        owned, held = self.stepped_whole(stage)
+        if not owned:
+            return 0
+        largest = max(bucket.largest for bucket, _ in self._on_stage(stage))
+        at_once, is_shared = (
+            max(largest, min(owned, ROUND_ELEMENTS)),
+            self.layout.span("stage")[1] > 1,
+        )
+        messages = 2 * min(held, at_once * held // owned) * is_shared
+        on_cpu = self.device.type == "cpu"
+        itemsize = 4 if on_cpu or self.optimizer.muon.muon_fp32_matmul_prec == "high" else 2
+        return itemsize * (at_once + max(4 * at_once, messages)) + GPU_LIBRARY_BYTES * (not on_cpu)
 
     @property
     def activation_bytes(self) -> int:
@@ -192,7 +219,7 @@ class Workload:
             layout.span("experts")[1],
             architecture.moe_router_topk * layout.expert_tensor,
         )
-        width = architecture.moe_ffn_hidden_size * (1 + architecture.swiglu)
+        width = architecture.moe_ffn_hidden_size * (1 + architecture.is_gated)
         gradients = 2 * architecture.num_experts * width * architecture.hidden_size // ranks
         is_grouped = self.precision.bf16 and self.device.type != "cpu"
         rows = copies * self.activation_bytes
@@ -212,7 +239,7 @@ class Workload:
     def _buckets(self) -> dict[str, tuple[BucketSize, ...]]:
         pad_to = self.model.make_vocab_size_divisible_by
         layout = replace(self.layout, context=1, data=1, pipeline=1)
-        return bucket_sizes(self.architecture, self.recipe, layout, pad_to)
+        return bucket_sizes(self.architecture, self.recipe, self.optimizer, layout, pad_to)
 
     @cached_property
     def _blocks(self) -> Sequence[BlockCost]:

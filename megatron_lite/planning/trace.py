@@ -36,8 +36,11 @@ class _Buffer:
     died: float = float("inf")
 
 
-def block_cost(forward: Callable[[Tensor], Tensor], x: Tensor, compiled: bool) -> BlockCost:
-    trace = _Trace(len(x))
+def block_cost(
+    forward: Callable[[Tensor], Tensor], x: Tensor, compiled: bool, window: int = 0
+) -> BlockCost:
+    seen = min(window or len(x), len(x))
+    trace = _Trace(2 * seen - seen**2 // len(x))
     with torch_internals.watching_operators(trace.note), torch.enable_grad():
         x = torch.empty_like(x).requires_grad_()
         with _AsOnGpu() if x.is_meta else contextlib.nullcontext():
@@ -56,8 +59,9 @@ def block_cost(forward: Callable[[Tensor], Tensor], x: Tensor, compiled: bool) -
 
 
 class _Trace:
-    def __init__(self, length: int) -> None:
-        self.length, self.flops = length, 0
+    def __init__(self, span: int) -> None:
+        """`span` is twice the keys that a query sees, in the mean."""
+        self.span, self.flops = span, 0
         self.operators: list[tuple[bool, list[_Buffer], list[_Buffer]]] = []  # opaque, in, out
         self.buffers: list[_Buffer] = []
         self._by_storage: weakref.WeakKeyDictionary[Any, _Buffer] = weakref.WeakKeyDictionary()
@@ -82,8 +86,8 @@ class _Trace:
             self.flops += 2 * results[0].numel() * depth
         elif name == "aten::convolution":
             self.flops += 2 * results[0].numel() * math.prod(arguments[1].shape[1:])
-        elif "attention" in name:  # the causal half of two products
-            self.flops += (arguments[0].numel() + results[0].numel()) * self.length
+        elif "attention" in name:  # two products
+            self.flops += (arguments[0].numel() + results[0].numel()) * self.span
 
     def _free(self, buffer: _Buffer) -> None:
         buffer.died = len(self.operators) - 1

@@ -66,11 +66,16 @@ def traffic(work: Workload, stage: int) -> dict[str, float]:
         / (replicas if sharded else 1)
     )
     messages = (2 * len(chunks) - first - last) * work.training.microbatches
+    # A matrix goes to its owner, which may hold it already, and back to all that hold it.
+    owned, held = work.stepped_whole(stage)
+    gathered = owned * others(layout.tensor * (replicas if sharded else 1))
+    to_owners = (2 * gathered + held - owned) * (4 if work.device.type == "cpu" else 2)
     return {
-        "tensor": halves * others(layout.tensor) * per_feature * architecture.hidden_size,
+        "tensor": halves * others(layout.tensor) * per_feature * architecture.hidden_size
+        + to_owners * (replicas == 1),
         "context": sum(passes.values()) * others(layout.context) * per_feature * attention_features,
         "pipeline": messages * work.activation_bytes + embedding * shares_embedding,
-        "data": of_weights("replicas"),
+        "data": of_weights("replicas") + to_owners * (replicas > 1),
         "expert": others(layout.span("experts")[1]) * routed,
         "expert data": of_weights("expert_replicas"),
     }

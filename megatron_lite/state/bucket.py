@@ -51,9 +51,7 @@ def divide(
         kinds: dict[tuple[str, bool], list[Member]] = {}
         # Matrices first, so that the optimizer can step each kind in one piece.
         for p in sorted(parameters, key=lambda parameter: parameter.dim() < 2):
-            found = (
-                treatment_of(p.spec.name, p.spec.role, groups, rule) if p.requires_grad else None
-            )
+            found = treatment_of(p.spec, groups, rule) if p.requires_grad else None
             kinds.setdefault((p.spec.trained_over, found is None), []).append((p, found))
         yield from ((block, members) for members in kinds.values())
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from megatron_lite.layout.shards import Box
 from megatron_lite.parallel.comm import Work
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import ParameterGroup
@@ -53,6 +52,7 @@ class ParameterStore:
         self._trained = [bucket for bucket in self.buckets if bucket.is_trained]
         self._by_block = {block: [b for b in self.buckets if b.block is block] for block in blocks}
         self._by_name = {name: bucket for bucket in self.buckets for name in bucket.specs}
+        self.treatments = {n: t for b in self.buckets for n, t in b.treatments.items() if t}
         for p in filter(lambda each: each.requires_grad, parameters_of(model)):
             if earlier := _HOOKS.get(p):  # another store's would keep the gradient
                 earlier.remove()
@@ -151,16 +151,14 @@ class ParameterStore:
                 if key in saved or not once:
                     yield Piece.whole(key, buffer.data)
 
-    def whole(self, state: str, name: str, box: Box | None = None) -> Tensor:
-        """A copy of a global tensor, or of its `whole_matrices`. Each rank with a part calls it."""
+    def whole(self, state: str, name: str) -> Tensor:
+        """A copy of a global tensor. Each rank with a part of it calls this."""
         bucket = self._by_name[name]
         spec = bucket.specs[name]
-        box = box or Box.whole(spec.global_shape)
-        whole = bucket.masters.new_zeros(box.shape)
+        whole = bucket.masters.new_zeros(spec.global_shape)
         for piece in self.pieces(state, once=True, name=name):
-            whole[piece.box.index(box)] = piece.tensor
-        holders = [spec.split_over] * (box.shape == spec.global_shape)
-        for axis in dict.fromkeys([spec.trained_over, *holders, *spec.replicated_over]):
+            whole[piece.box.index()] = piece.tensor
+        for axis in dict.fromkeys([spec.trained_over, spec.split_over, *spec.replicated_over]):
             getattr(self.groups, axis).all_reduce(whole).wait()
         return whole
 

@@ -1,4 +1,4 @@
-"""What the routers counted in a step: it moves the experts' biases, and it goes to the log.
+"""A step's further losses and what its routers counted, for the log and the experts' biases.
 
 All of it is one table, with a row for each block, that is summed over the ranks on the device.
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.messages import listed, log
-from megatron_lite.model.context import CHOSEN, KEPT, OWN, PREDICTION_LOSS, Metric
+from megatron_lite.model.context import CHOSEN, KEPT, LOGIT_Z_LOSS, OWN, PREDICTION_LOSS, Metric
 from megatron_lite.model.gpt import GPTModel, outline
 from megatron_lite.model.router import Router
 
@@ -34,9 +34,10 @@ class Balancer:
             architecture.num_experts,
             self._routing.moe_expert_capacity_factor > 0,
         )
-        names = [OWN + label for label in self._losses] + [PREDICTION_LOSS] * bool(
-            architecture.mtp_num_layers
-        )
+        self._has_z_loss = model.options.z_loss_coeff > 0
+        names = [OWN + label for label in self._losses]
+        names += [PREDICTION_LOSS] * bool(architecture.mtp_num_layers)
+        names += [LOGIT_Z_LOSS] * self._has_z_loss
         self._columns = {CHOSEN: slice(0, experts), KEPT: slice(experts, 2 * experts)}
         self._columns |= {name: slice(n, n + 1) for n, name in enumerate(names, 2 * experts)}
         self._width = 2 * experts + len(names)
@@ -73,6 +74,8 @@ class Balancer:
             losses[f"mtp_{depth + 1} loss"] = columns[len(by_layer)][
                 architecture.num_layers + depth
             ]
+        if self._has_z_loss:
+            losses["logit_z_loss"] = columns[len(by_layer) + bool(architecture.mtp_num_layers)][0]
         if not sparse:
             return [losses, {}, {}]
         busiest, dropped, starved = columns[-3:]

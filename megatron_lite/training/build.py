@@ -12,8 +12,9 @@ from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, outline
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.model.upcycling import Upcycled
+from megatron_lite.optim.muon import rule_of
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.rules import rule_of
+from megatron_lite.optim.rules import require_apex
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.settings import Settings
@@ -26,13 +27,15 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
     parallel, precision, recipe = settings.parallel, settings.precision, settings.recipe
     chunks = settings.stages[groups.pipeline.index]
     model = GPTModel(settings.architecture, settings.model, groups, chunks, recipe)
+    if settings.optimizer.adam_impl == "apex":
+        require_apex(groups.device)
     if recipe.runs_in_blocks:
         try_recipe(model, settings)
     store = ParameterStore(
         model,
         list(model.blocks.values()),
         groups,
-        rule_of(settings.adam, groups.device),
+        rule_of(settings.optimizer),
         recipe.parameter_groups,
         dtype=getattr(torch, precision.name),
         distributed=parallel.use_distributed_optimizer,
@@ -40,7 +43,7 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
         reduce_dtype=torch.bfloat16 if precision.reduces_in_bf16 else torch.float32,
     )
     model.acquire = store.acquire
-    return model, Optimizer(store, settings.adam.clip_grad)
+    return model, Optimizer(store, settings.optimizer.clip_grad)
 
 
 def load_weights(

@@ -15,7 +15,7 @@ from megatron_lite.checkpoint.start import Start, choose_start, newest_whole, or
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.flags.flag import spell
 from megatron_lite.flags.model import Architecture
-from megatron_lite.flags.optimizer import AdamConfig
+from megatron_lite.flags.optimizer import OptimizerConfig
 from megatron_lite.flags.run import parse_transitions
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel
@@ -241,13 +241,14 @@ def _require_same_training(settings: Settings, optimizer: Optimizer, saved: Chec
         if (old := saved.manifest.tensors[name]["rule"]) != rule:
             raise UserError(
                 f"{name} trains by {rule}, but in {saved.folder} it "
-                f"{f'trained by {old}' if old else 'was frozen'}; restore --freeze and the recipe, "
-                "or give --no-load-optim to go on with the optimizer and the schedule afresh"
+                f"{f'trained by {old}' if old else 'was frozen'}; restore --optimizer, --freeze "
+                "and the recipe, or give --no-load-optim to go on with the optimizer and the "
+                "schedule afresh"
             )
     for name in ("freeze", "lr_scale"):
-        now, then = getattr(settings.adam, name), saved.manifest.flags.get(name, [])
+        now, then = getattr(settings.optimizer, name), saved.manifest.flags.get(name, [])
         if set(now) != set(then):
-            now, then = (spell(AdamConfig, name, each or None) for each in (now, then))
+            now, then = (spell(OptimizerConfig, name, each or None) for each in (now, then))
             log.warning("this run has %s, and its checkpoint had %s", now, then)
 
 
@@ -264,6 +265,7 @@ def _require_same_model(settings: Settings, checkpoint: Checkpoint, is_new_run: 
             "trained with"
         )
     if is_new_run:
+        saved = saved.stretched_like(asked)
         asked = replace(asked, mtp_num_layers=saved.mtp_num_layers)
         asked = replace(asked, num_experts=0) if settings.model.routing.moe_use_upcycling else asked
     if differences := saved.differences(asked):

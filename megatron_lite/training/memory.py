@@ -31,8 +31,9 @@ WORK = {
 def workload_of(settings: Settings, device: torch.device) -> Workload:
     s = settings
     return Workload(
-        s.architecture, s.model, s.parallel, s.training, s.precision, s.layout, device, s.recipe
-    )
+        s.architecture, s.model, s.parallel, s.training, s.precision, s.layout, device, s.recipe,
+        s.optimizer,
+    )  # fmt: skip
 
 
 @contextlib.contextmanager

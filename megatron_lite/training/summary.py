@@ -11,9 +11,11 @@ from megatron_lite.hf.configuration import to_config
 from megatron_lite.kernels.attention import kernel_name
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.model.gpt import outline
-from megatron_lite.optim.rules import AdamW, name_of
+from megatron_lite.optim.muon import rule_of
+from megatron_lite.optim.rules import name_of
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.blocks import parameter_count, parameters_in_use
+from megatron_lite.recipe import Treatment
 from megatron_lite.settings import Settings
 from megatron_lite.state.bucket import divide
 from megatron_lite.training.progress import Progress
@@ -70,6 +72,7 @@ def announce(
         max(settings.architecture.kv_channels, settings.architecture.value_size),
         settings.training.reset_attention_mask,
         settings.model.attention_dropout > 0,
+        bool(settings.architecture.window_size),
     )
     lines = [
         *describe_run(settings),
@@ -86,24 +89,31 @@ def announce(
         log.info("the first step compiles, which can take a minute or two; --no-compile skips that")
 
 
-def _describe_groups(settings: Settings) -> list[str]:
-    counts: Counter[str] = Counter()
-    recipe = settings.recipe
-    model = outline(settings.architecture, recipe)
-    for _, [(parameter, its)] in divide(model, [], recipe.parameter_groups, AdamW()):
-        label = f"by {name_of(its.rule)} at {its.lr_scale:g} x the rate" if its else "frozen"
-        counts[label] += math.prod(parameter.spec.global_shape)
-    line = "parameters: " + "; ".join(f"{count:,} {label}" for label, count in counts.items())
-    return [f"recipe: {recipe.title}"] * bool(recipe.record) + [line] * bool(
-        recipe.parameter_groups
+def _trained(settings: Settings) -> list[tuple[int, Treatment | None]]:
+    model, groups = (
+        outline(settings.architecture, settings.recipe),
+        settings.recipe.parameter_groups,
     )
+    buckets = divide(model, [], groups, rule_of(settings.optimizer))
+    return [(math.prod(p.spec.global_shape), its) for _, [(p, its)] in buckets]
+
+
+def _describe_groups(settings: Settings) -> list[str]:
+    counts, recipe = Counter[str](), settings.recipe
+    for count, its in _trained(settings):
+        label = f"by {name_of(its.rule)} at {its.lr_scale:g} x the rate" if its else "frozen"
+        counts[label] += count
+    line = "parameters: " + "; ".join(f"{count:,} {label}" for label, count in counts.items())
+    is_varied = bool(recipe.parameter_groups) or len(counts) > 1
+    return [f"recipe: {recipe.title}"] * bool(recipe.record) + [line] * is_varied
 
 
 def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
     config, first = settings.checkpoint, progress.iteration
     assert config.save
-    each = parameter_count(settings.architecture, settings.recipe) * (
-        4 if config.no_save_optim else 12
+    each = sum(
+        4 * count * (1 + len(its.rule.states if its and not config.no_save_optim else ()))
+        for count, its in _trained(settings)
     )
     last = settings.training.end(first, progress.consumed_samples)[0]
     interval, milestone = config.save_interval, config.save_retain_interval

@@ -155,7 +155,8 @@ class _Trial:
             piece.tensor.copy_(values[piece.name].data[piece.box.index()])  # type: ignore[index]
         x, grad = model.in_slice(self.x).clone().requires_grad_(), model.in_slice(self.grad)
         after_block = own.recipe.after_block if self.number < own.architecture.num_blocks else None
-        y, metrics = run_block(layer, x, model.inputs_of(self.batch), self.keys[0], after_block)
+        inputs = model.inputs_for(self.number, model.inputs_of(self.batch))
+        y, metrics = run_block(layer, x, inputs, self.keys[0], after_block)
 
         def joined(part: Tensor) -> Tensor:
             whole = torch.zeros_like(self.x)

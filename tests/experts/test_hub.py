@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 
 from megatron_lite.cli import convert_checkpoint
 from megatron_lite.hf.configuration import from_config, to_config
-from megatron_lite.hf.experts import YARN
 from megatron_lite.hf.source import HubModel
 from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.messages import UserError
@@ -27,7 +26,7 @@ DEEPSEEK = f"""{SIGMOID} --q-lora-rank 24 --moe-layer-freq [0,1] --moe-router-to
     --moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-enable-expert-bias
     --moe-router-bias-update-rate 0.1 --moe-router-topk-scaling-factor 2.5 --mtp-num-layers 1
     --moe-shared-expert-intermediate-size 32 --rotary-scaling-factor 40 --mscale 0.7
-    --mscale-all-dim 1.2"""
+    --mscale-all-dim 1.2 --yarn-original-max-position-embeddings 512 --yarn-beta-fast 8"""
 QWEN2 = f"""{SPARSE} --add-qkv-bias --moe-shared-expert-intermediate-size 20
     --moe-shared-expert-gate --moe-router-pre-softmax --moe-layer-freq 2"""
 
@@ -35,7 +34,7 @@ QWEN2 = f"""{SPARSE} --add-qkv-bias --moe-shared-expert-intermediate-size 20
 @pytest.mark.parametrize(
     ("flags", "ranks", "family"),
     [
-        (f"{SPARSE} {SEQUENCE}", 2, "Mixtral"),
+        (f"{SPARSE} {SEQUENCE} --window-size 4,0", 2, "Mixtral"),
         (QWEN2, 1, "Qwen2Moe"),
         (f"{SPARSE} --qk-layernorm --kv-channels 12 --rotary-interleaved", 1, "Qwen3Moe"),
         (DEEPSEEK, 1, "DeepseekV3"),
@@ -107,15 +106,14 @@ def test_what_transformers_would_compute_otherwise_is_not_exported(flags, words)
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        ("mixtral", {"sliding_window": 16}, "sliding_window"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("deepseek", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("deepseek", {"num_experts_per_tok": 6}, "by its best 2"),
-        ("deepseek", {"rope_parameters": {"type": "yarn", "factor": 4}}, "original_max_position"),
         ("deepseek", {"rope_interleave": False}, "rope_interleave"),
         (
             "deepseek",
-            {"rope_parameters": {"type": "yarn", "factor": 4, **YARN, "beta_fast": 8}},
-            "beta_fast",
+            {"rope_parameters": {"type": "yarn", "factor": 4, "attention_factor": 2}},
+            "attention_factor",
         ),
     ],
 )

@@ -51,9 +51,9 @@ def test_the_flag_reference_is_current():
 
 
 def test_flags_with_no_effect_or_at_their_off_value_share_one_notice(notices):
-    settings_of("--data-impl mmap --use-flash-attn --no-rope-freq 0 --local_rank=0")
+    settings_of("--data-impl mmap --use-flash-attn --glu-linear-offset 0.0 --local_rank=0")
     assert notices == [
-        "these flags have no effect here: --data-impl --use-flash-attn --no-rope-freq --local_rank"
+        "these flags have no effect here: --data-impl --use-flash-attn --glu-linear-offset --local_rank"
     ]
 
 
@@ -86,7 +86,7 @@ def test_derived_sizes_are_megatrons():
         ("--hidden_size 8", 1, "nearest known flag is --hidden-size"),
         ("\u2013-bf16", 1, "nearest known flag is --bf16"),
         ("--bf16 true", 1, "unexpected 'true' after --bf16"),
-        ("--window-size 8", 1, "--window-size 8 is refused: this variant"),
+        ("--qk-l2-norm", 1, "--qk-l2-norm is refused: this variant"),
         ("--fp8-format hybrid", 1, "refused: FP8"),
         ("--optimizer sgd", 1, "--optimizer"),
         ("--lr nan", 1, "not a finite number"),

@@ -51,6 +51,25 @@ MODELS = {
         "Qwen2ForCausalLM",
     ),
     "qwen3": (f"{LLAMA} {STORED_OTHERWISE} --qk-layernorm --kv-channels 12", 1, "Qwen3ForCausalLM"),
+    "mistral": (
+        f"{LLAMA} --window-size 2,0 --rope-type yarn --rotary-scaling-factor 4",
+        1,
+        "MistralForCausalLM",
+    ),
+    "olmo2": (
+        f"{LLAMA} {STORED_OTHERWISE} --norm-placement after --qk-norm-across-heads "
+        "--tensor-model-parallel-size 2",
+        2,
+        "Olmo2ForCausalLM",
+    ),
+    "gemma3": (
+        f"{LLAMA.replace('swiglu', 'geglu')} --norm-placement both --qk-layernorm "
+        "--scale-embeddings --window-size 2,0 --window-attn-skip-freq 2 --window-rotary-base 50 "
+        "--rotary-seq-len-interpolation-factor 8 --softmax-scale 0.1889822 "
+        "--final-logit-softcapping 4",
+        1,
+        "Gemma3ForCausalLM",
+    ),
 }
 
 
@@ -146,6 +165,10 @@ ROTARY = {
         (ROTARY | {"rotary_percent": 0.5}, "--rotary-percent 0.5"),
         (ROTARY | {"normalization": "LayerNorm"}, "--normalization LayerNorm"),
         (ROTARY | {"swiglu": False}, "no --swiglu"),
+        (ROTARY | {"swiglu": False, "squared_relu": True}, "--squared-relu"),
+        (ROTARY | {"qk_layernorm": True, "window_size": ("3",)}, "--window-size 3 0"),
+        (ROTARY | {"final_logit_softcapping": 5.0}, "--final-logit-softcapping 5.0"),
+        ({"embedding_norm": True}, "--embedding-norm"),
         (ROTARY | {"qk_layernorm": True, "add_qkv_bias": True}, "--add-qkv-bias"),
     ],
 )

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_lite.cli import generate
+from megatron_lite.hf.configuration import from_config
 from megatron_lite.hf.source import HubModel
 from megatron_lite.hf.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError
@@ -38,6 +39,19 @@ LLAMA3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
+}
+LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 8.0}
+YARN = LINEAR | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+GEMMA3 = {
+    "head_dim": 16,
+    "sliding_window": 3,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 7,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "full_attention": LINEAR,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    },
 }
 ONLY_EVALUATE = f"{DATA} --skip-train --eval-iters 1 --global-batch-size 4"
 
@@ -75,12 +89,37 @@ def gpt2(reference, tmp_path):
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"head_dim": 16}),
+        ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
+        ("llama", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 2.0}}),
+        ("llama", {"rope_parameters": LINEAR, "hidden_act": "quick_gelu"}),
+        ("mistral", {"sliding_window": 3}),
+        ("mistral", {"sliding_window": None, "head_dim": 12}),
+        ("olmo2", {}),
+        ("gemma3_text", GEMMA3),
     ],
 )
 def test_sharded_models_of_each_family_give_transformers_logits(model_type, options, save):
     folder, theirs = save(model_type, **options)
     assert len(list(folder.glob("*.safetensors"))) > 1
     assert logit_gap(opened(init_from_hf=str(folder)).model(), theirs) < 1e-4
+
+
+def test_gemmas_config_is_read_as_transformers_4_wrote_it_too():
+    new = transformers.AutoConfig.for_model("gemma3_text", **SIZES | GEMMA3).to_dict()
+    old = {
+        key: value for key, value in new.items() if key not in ("layer_types", "rope_parameters")
+    }
+    old |= {"sliding_window_pattern": 2, "rope_theta": 100, "rope_local_base_freq": 30}
+    old["rope_scaling"] = {"rope_type": "linear", "factor": 8}
+    assert from_config(old) == from_config(new)
+
+
+def test_a_hub_model_may_be_stretched_for_a_longer_context_but_not_back(save):
+    folder, _ = save("llama", rope_parameters=LINEAR)
+    flags = f"--init-from-hf {folder} {ONLY_EVALUATE} --rotary-seq-len-interpolation-factor"
+    assert read_settings(f"{flags} 16".split(), 1).architecture.stretch == 16
+    with pytest.raises(UserError, match="contradicts"):
+        read_settings(f"{flags} 4".split(), 1)
 
 
 @pytest.fixture
@@ -228,7 +267,7 @@ def test_only_a_tokenizer_with_the_models_ids_is_accepted(save, request):
         ({"model_type": "mamba"}, "'mamba'; use one of gpt2, llama"),
         ({"n_embd": "wide"}, "n_embd is 'wide'"),
         ({"n_layer": 5}, "lacks the tensor transformer.h.4.ln_1.weight"),
-        ({"n_layer": 3}, "has the tensor transformer.h.3.ln_2.weight"),
+        ({"n_layer": 3}, "has the tensor transformer.h.3.attn.c_proj.weight"),
         ({"n_inner": 64}, r"c_fc.weight is F32 \[32, 128\], .* \[32, 64\]"),
         ({"activation_function": "relu"}, "'relu'"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),

@@ -34,29 +34,44 @@ def test_attention_with_documents_and_dropout(small_tiles, either_mode):
     check_attention(torch.float32, 3, True, 0.3)
 
 
+@pytest.mark.parametrize("window", [2, 3, 16, 17, 20, 36, 37])
+def test_attention_in_a_window(small_tiles, window):
+    check_attention(torch.float32, 3, window % 2, 0.3 * (window > 16), window=window)
+
+
+def test_a_window_leaves_out_the_tiles_beyond_it():
+    def scores(window, backward):
+        tiles = blocked_attention._tiles(torch.empty(2, 4096, 1), window, backward)
+        return sum((a.stop - a.start) * (b.stop - b.start) for _, a, b in tiles)
+
+    assert all(scores(256, way) < 0.2 * scores(4096, way) for way in (False, True))
+
+
 def test_the_share_that_is_dropped_is_the_rate():
     twins.check_drawn_dropout(torch.float32, masked=True)
 
 
-def one_document_at_a_time(q, k, v, bounds, longest, rate, scale):
+def one_document_at_a_time(q, k, v, bounds, longest, rate, scale, *sides):
     """What torch's GPU kernels are documented to compute."""
     if bounds is not None:
         lengths = bounds.diff().tolist()
         assert bounds.dtype == torch.int32 and max(lengths) <= longest
         parts = zip(*(x.split(lengths) for x in (q, k, v)), strict=True)
-        return torch.cat([one_document_at_a_time(*part, None, 0, rate, scale) for part in parts])
+        return torch.cat([one_document_at_a_time(*x, None, 0, rate, scale, *sides) for x in parts])
     assert q.shape[-1] % attention.HEAD_MULTIPLE == 0
     q, k, v = (x.transpose(-3, -2) for x in (q, k, v))
-    y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    earlier, later = sides or (q.shape[-2], 0)
+    seen = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool).tril(later).triu(-earlier)
+    y = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
     return y.transpose(-3, -2)
 
 
 @pytest.mark.parametrize("documents", [False, True])
-@pytest.mark.parametrize("name", ["flash", "efficient"])
-def test_the_gpus_kernels_are_asked_for_the_same_attention(monkeypatch, name, documents):
+@pytest.mark.parametrize(("name", "window"), [("flash", 0), ("flash", 4), ("efficient", 0)])
+def test_the_gpus_kernels_are_asked_for_the_same_attention(monkeypatch, name, window, documents):
     monkeypatch.setattr(attention, "kernel_name", lambda *_: name)
     monkeypatch.setitem(torch_internals.ATTENTION, name, one_document_at_a_time)
-    check_attention(torch.float32, 2, documents, shape=(37, 2, 6, 12))
+    check_attention(torch.float32, 2, documents, shape=(37, 2, 6, 12), window=window)
 
 
 @pytest.fixture
@@ -66,8 +81,12 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(matmul, "CACHED_ELEMENTS", 1)  # the smallest parts, of 16 rows
 
 
-def test_loss(dtype, small_chunks):
-    twins.check_loss(dtype)
+CAP_AND_Z = [(0.0, 0.0), (3.0, 0.0), (0.0, 0.1), (3.0, 0.1)]
+
+
+@pytest.mark.parametrize(("cap", "z_coeff"), CAP_AND_Z)
+def test_loss(dtype, small_chunks, cap, z_coeff):
+    twins.check_loss(dtype, cap=cap, z_coeff=z_coeff)
 
 
 def test_loss_in_native_bf16(either_mode, small_chunks, monkeypatch):
@@ -76,10 +95,11 @@ def test_loss_in_native_bf16(either_mode, small_chunks, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_gpus_loss(dtype, small_chunks, monkeypatch):
+@pytest.mark.parametrize(("cap", "z_coeff"), CAP_AND_Z)
+def test_the_gpus_loss(dtype, small_chunks, monkeypatch, cap, z_coeff):
     monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, dtype, True)
     monkeypatch.setattr(loss, "_ChunkOnCpu", loss._ChunkOnGpu)
-    twins.check_loss(dtype)
+    twins.check_loss(dtype, cap=cap, z_coeff=z_coeff)
 
 
 def test_evaluation_computes_no_gradient():

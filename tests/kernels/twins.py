@@ -51,14 +51,16 @@ def documents(b, s, device):
         return attention.Mask.of(begins.cummax(1).values.int(), device)
 
 
-def check_attention(dtype, groups, masked, rate=0.0, shape=(37, 2, 6, 8), attend=attention.attend):
+def check_attention(
+    dtype, groups, masked, rate=0.0, shape=(37, 2, 6, 8), attend=attention.attend, window=0
+):
     s, b, heads, d = shape
     pairs = [pair(s, b, n, d, dtype=dtype) for n in (heads, groups, groups)]
     ours, theirs = zip(*pairs, strict=True)
     mask = documents(b, s, ours[0].device) if masked else None
     keys = torch.randint(-(2**31), 2**31, (b, heads, s), dtype=torch.int32)
-    expected = plain.attend(*theirs, mask and mask.starts, keys, rate)
-    run_both(attend(*ours, mask, keys, rate), expected, dtype, *pairs)
+    expected = plain.attend(*theirs, mask and mask.starts, keys, rate, window)
+    run_both(attend(*ours, mask, keys, rate, window), expected, dtype, *pairs)
 
 
 def check_drawn_dropout(dtype, masked, rate=0.1):
@@ -75,17 +77,19 @@ def check_drawn_dropout(dtype, masked, rate=0.1):
     assert abs(dropped - rate * seen) <= 0.004 * seen + 4 * (rate * seen) ** 0.5, (dropped, seen)
 
 
-def check_loss(dtype, shape=(11, 3, 8), tokens=41):
+def check_loss(dtype, shape=(11, 3, 8), tokens=41, cap=0.0, z_coeff=0.0):
     (hidden, twin), (weight, twin_weight) = (
         pair(*shape, dtype=dtype),
         table(tokens, shape[2], dtype),
     )
     labels = torch.randint(tokens, shape[:2])
     weights = torch.rand(shape[:2]) * (torch.rand(shape[:2]) < 0.7)
-    ours = loss.output_loss(hidden, weight, labels, weights, TensorRegion())
-    theirs = plain.output_loss(twin, twin_weight, labels, weights)
+    ours, our_z = loss.output_loss(hidden, weight, labels, weights, TensorRegion(), cap, z_coeff)
+    theirs, their_z = plain.output_loss(twin, twin_weight, labels, weights, cap)
     ours.backward()
-    theirs.backward()
+    (theirs + z_coeff * their_z).backward()
+    if z_coeff:
+        assert_near(our_z, their_z, dtype)
     assert_near(ours, theirs, dtype)
     assert_near(hidden.grad, twin.grad, dtype)
     assert_near(weight.main_grad[:tokens] - 1, twin_weight.grad, dtype)

@@ -1,0 +1,138 @@
+"""Muon: momentum, made orthogonal by Newton and Schulz's iteration, as Megatron computes it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.flags.optimizer import MuonConfig, OptimizerConfig
+from megatron_lite.flags.parser import section_from_keywords
+from megatron_lite.kernels.matmul import widened
+from megatron_lite.layout.shards import Matrix, ParameterSpec
+from megatron_lite.optim.rules import AdamW, ApexAdamW, Step, UpdateRule, publish
+from megatron_lite.state.bucket import GRADIENT, WEIGHT, Run
+from megatron_lite.state.owners import MatrixOwners
+
+QUINTICS = (
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+)
+
+
+def newton_schulz(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+    """[matrices, rows, columns], with the same singular vectors, and singular values near 1."""
+    if x.shape[1] > x.shape[2]:
+        return newton_schulz(x.mT, steps, dtype).mT
+    norms = torch.linalg.vector_norm(x, dim=2, dtype=torch.float32).norm(dim=1).clamp(min=1e-7)
+    x = (x / norms.view(-1, 1, 1)).to(dtype)
+    for a, b, c in islice(cycle(QUINTICS), steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(UpdateRule):
+    """Only the iteration needs whole matrices, so only its input and its result travel."""
+
+    states, needs_whole_matrices = ("momentum",), True
+
+    def __init__(
+        self, momentum: float = 0.9, *, nesterov: bool = False, extra_scale_factor: float = 1.0
+    ) -> None:
+        self._config = section_from_keywords(
+            MuonConfig, muon_momentum=momentum, muon_extra_scale_factor=extra_scale_factor,
+            muon_use_nesterov=[] if nesterov else None,
+        )  # fmt: skip
+        self._others: UpdateRule = self
+
+    def update(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: dict[str, Tensor],
+        lr: Tensor,
+        weight_decay: Tensor,
+        step: Tensor,
+    ) -> None:
+        direction = self._direction(gradient.clone(), state["momentum"], 1.0)
+        self._orthogonalise(direction.unsqueeze(0))
+        weight.mul_(1 - lr * weight_decay).sub_(lr * direction)
+
+    def _rule_for(self, spec: ParameterSpec) -> UpdateRule:
+        return self if self._takes(spec) and spec.role != "embedding" else self._others
+
+    def _takes(self, spec: ParameterSpec) -> bool:
+        return len(spec.global_shape) - spec.is_stacked == 2
+
+    def _matrices(self, spec: ParameterSpec) -> list[Matrix]:
+        is_qkv = len(spec.sections) == 3 and self._config.muon_split_qkv
+        return spec.matrices(by_section=is_qkv, by_shard=self._config.muon_tp_mode == "blockwise")
+
+    def _apply_to_matrices(
+        self, runs: list[Run], owners: MatrixOwners, step_of: Callable[[Any], Step]
+    ) -> None:
+        if type(self).update is not Muon.update:
+            return super()._apply_to_matrices(runs, owners, step_of)
+        steps = [step_of(run.treatment) for run in runs]
+        goes_on = 1 - steps[0].overflow if steps else 1.0
+        for run, step in zip(runs, steps, strict=True):
+            gradient = run.states[GRADIENT].div_(step.divisor).nan_to_num_(0, 0, 0)
+            self._direction(gradient, run.states["momentum"], goes_on)
+        sent_as = self._dtype if owners.device.type == "cuda" else torch.float32
+        owners.apply(lambda _, x: self._orthogonalise(x[GRADIENT]), [GRADIENT], [GRADIENT], sent_as)
+        for run, step in zip(runs, steps, strict=True):
+            weight = run.states[WEIGHT]
+            if step.weight_decay:
+                weight.mul_(1 - step.lr * step.weight_decay * goes_on)
+            weight.addcmul_(run.states[GRADIENT], goes_on, value=-step.lr)  # type: ignore[arg-type]
+        publish(runs)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float32 if self._config.muon_fp32_matmul_prec == "high" else torch.bfloat16
+
+    def _direction(self, gradient: Tensor, momentum: Tensor, goes_on: Any) -> Tensor:
+        """Moves the momentum, and writes what is to be made orthogonal over the gradient."""
+        beta = self._config.muon_momentum
+        momentum.lerp_(gradient, (1 - beta) * goes_on)
+        is_nesterov = self._config.muon_use_nesterov
+        return gradient.lerp_(momentum, beta) if is_nesterov else gradient.copy_(momentum)
+
+    def _orthogonalise(self, stack: Tensor) -> None:
+        config, (_, rows, columns) = self._config, stack.shape
+        size = {
+            "spectral": max(rows, columns),
+            "shape_scaling": max(1, rows / columns),
+            "unit_rms_norm": rows / columns,
+        }[config.muon_scale_mode]
+        dtype = widened(stack.new_empty(0, dtype=self._dtype)).dtype
+        with _tensor_cores() if stack.is_cuda else contextlib.nullcontext():
+            orthogonal = newton_schulz(stack, config.muon_num_ns_steps, dtype)
+        torch.mul(orthogonal, size**0.5 * config.muon_extra_scale_factor, out=stack)
+
+
+@contextlib.contextmanager
+def _tensor_cores() -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+def rule_of(config: OptimizerConfig) -> UpdateRule:
+    """The rule of the flags, which has the parameters that no group gives another."""
+    kind = ApexAdamW if config.adam_impl == "apex" else AdamW
+    adam = kind(config.adam_beta1, config.adam_beta2, config.adam_eps)
+    if config.optimizer == "adam":
+        return adam
+    muon = Muon()
+    muon._config, muon._others = config.muon, adam
+    return muon
