@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import time_to_loss
 from benchmarks.measure import OUR_ALLOCATOR, Command, Measurement, ours, peer, race
 from benchmarks.rows import ROWS, Row
 from megatron_lite.flags.inference import DTYPES
@@ -18,7 +19,8 @@ from megatron_lite.kernels.matmul import widened
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-CPU_ROWS = ["small", "124m", "124m-dropout", "llama-135m", "experts", "scaling"]
+TO_LOSS = "time-to-loss"
+CPU_ROWS = ["small", "124m", "124m-dropout", "llama-135m", "experts", "scaling", TO_LOSS]
 GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b", "gpu-experts"]
 
 
@@ -130,24 +132,27 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
+    known = [*ROWS, TO_LOSS]
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(known)}")
     parser.add_argument("--precision", choices=DTYPES)
     parser.add_argument("--steps", type=int, default=5, help="timed ones, after two that are not")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
-    if unknown := set(args.rows) - set(ROWS):
-        parser.error(f"no row {', '.join(unknown)}; use {', '.join(ROWS)}")
+    if unknown := set(args.rows) - set(known):
+        parser.error(f"no row {', '.join(unknown)}; use {', '.join(known)}")
     has_bf16 = widened(torch.zeros(1, dtype=torch.bfloat16, device=DEVICE)).dtype == torch.bfloat16
     if not args.precision and not has_bf16:
         print("This CPU has no bf16 instructions, so both sides run in fp32.")
     precision, results = args.precision or ("bf16" if has_bf16 else "fp32"), {}
     names = args.rows or (CPU_ROWS if DEVICE.type == "cpu" else GPU_ROWS)
     for name in names:
-        if name != "scaling":
+        if name not in ("scaling", TO_LOSS):
             its_own = ROWS[name].gpu_precision if DEVICE.type == "cuda" else precision
             results[name] = compare(name, args.precision or its_own, args.steps)
     if args.chart and results:
         draw(results, args.chart)
+    if TO_LOSS in names:
+        time_to_loss.compare()
     if "scaling" in names:
         scaling(precision, args.steps)
 

@@ -9,15 +9,13 @@ RUN=$(mktemp -d "runs/demo-$(date +%Y%m%d-%H%M%S)-XXX")
 echo "== Tokenizing Python's own documentation"
 "$PYTHON" examples/demo_corpus.py "$RUN/data"
 
-echo "== Training on two ranks"
+echo "== Training on two ranks, with the fast recipe"
+grep -v '^data-dir' examples/configs/shakespeare_char_fast.toml > "$RUN/recipe.toml"
 OMP_NUM_THREADS=1 "$PYTHON" -m torch.distributed.run --nproc_per_node 2 \
     --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 pretrain_gpt.py \
-    --num-layers 4 --hidden-size 128 --num-attention-heads 4 --seq-length 128 \
-    --position-embedding-type rope --normalization RMSNorm --swiglu --disable-bias-linear \
-    --hidden-dropout 0 --attention-dropout 0 \
+    --config "$RUN/recipe.toml" --seq-length 128 \
     --micro-batch-size 4 --global-batch-size 8 --train-iters "${TRAIN_ITERS:-500}" \
-    --lr 3e-3 --min-lr 3e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05 --adam-beta2 0.95 \
-    --use-distributed-optimizer --device cpu --no-compile \
+    --use-distributed-optimizer --device cpu \
     --data-path "$RUN/data/python_text_document" --split 90,7,3 \
     --vocab-file "$RUN/data/vocab.json" --merge-file "$RUN/data/merges.txt" \
     --log-interval 25 --eval-interval 100 --eval-iters 4 --save "$RUN/checkpoints" \

@@ -43,6 +43,7 @@ from megatron_lite.tokenizer.characters import flags_of_folder
 DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun for several ranks.
 
 Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
+YARN_CONTEXT, LONGEST_CONTEXT = "yarn_original_max_position_embeddings", "max_position_embeddings"
 ASSUMED_VOCABULARY = 50_257
 NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file"}
 
@@ -99,6 +100,9 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         given = _batch_size_of(saved, checkpoint) | given
     values = hub_model.join(given) if hub_model else dict(given)
     values.setdefault("max_position_embeddings", values.get("seq_length", 1))
+    if (origin := saved or hub_model) and YARN_CONTEXT not in given:
+        before = origin.architecture  # YaRN stretches the context that the weights were made for
+        values[YARN_CONTEXT] = getattr(before, YARN_CONTEXT if before.is_yarn else LONGEST_CONTEXT)
     if values.get("skip_train"):
         values.setdefault("lr", 0.0)
 
@@ -122,9 +126,9 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     if hub_model:
         hub_model.check_tokenizer(tokenizer)
     else:  # a run that began from a hub model may have more rows than its tokenizer has tokens
-        values["vocabulary"] = max(
-            tokenizer.vocab_size, saved.architecture.vocabulary if saved else 0
-        )
+        rows = saved.architecture.vocabulary if saved else tokenizer.vocab_size
+        tokenizer.fit_within(rows)
+        values["vocabulary"] = max(tokenizer.vocab_size, rows)
     architecture = build(Architecture, values)
     settings = Settings(
         given=given,
@@ -239,6 +243,8 @@ def _recipe(given: Recipe | None, path: Path | None, config: OptimizerConfig) ->
 def _report_idle_flags(settings: Settings) -> None:
     """Flags that tune something which this run does not use."""
     architecture, precision = settings.architecture, settings.precision
+    kinds = "rope_type", "position_embedding_type"
+    asks_for_yarn = [name for name in kinds if settings.given.get(name) == "yarn"]
     needs = {
         "--recompute-granularity full": (
             settings.model.recompute_granularity == "full",
@@ -256,7 +262,7 @@ def _report_idle_flags(settings: Settings) -> None:
             architecture.is_rotary or settings.given.get("position_embedding_type") == "rope",
             ".*rotary_(?!scaling).*|.*rope_scaling.*|no_rope_freq",
         ),
-        "--window-size": (architecture.window_size, "window_(?!size).*"),
+        "a layer with a --window-size": (architecture.window_size, "window_(?!size).*"),
         "--num-experts": (architecture.num_experts, "moe_.*|expert_tensor.*"),
         "--multi-latent-attention": (
             architecture.multi_latent_attention,
@@ -268,7 +274,7 @@ def _report_idle_flags(settings: Settings) -> None:
         ),
         "YaRN, which is --rope-type yarn with a --rotary-scaling-factor above 1": (
             architecture.rotary_scaling_factor > 1,
-            "rope_type|rotary_scaling_factor|mscale.*|yarn_.*",
+            "|".join(["rotary_scaling_factor|mscale.*|yarn_.*", *asks_for_yarn]),
         ),
         "--mtp-num-layers": (architecture.mtp_num_layers, "mtp_loss_.*"),
         "--dataloader-type cyclic": (settings.data.dataloader_type == "cyclic", "data_sharding"),

@@ -21,7 +21,8 @@ def main(argv: Sequence[str]) -> None:
 
     trained = Trained.open(source)
     tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
-    prompt = tokenizer.encode(config.prompt) or [max(tokenizer.eod, 0)]  # characters have no eod
+    prompt = [*(tokenizer.start if source.init_from_hf else ()), *tokenizer.encode(config.prompt)]
+    prompt = prompt or [max(tokenizer.eod, 0)]  # characters have no eod
     longest = context - 1 if config.max_new_tokens is None else context
     if len(prompt) > longest:
         raise UserError(

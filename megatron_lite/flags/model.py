@@ -162,7 +162,9 @@ class Architecture(Latent, Experts, Backbone, Positions):
         """With the other's rotary scaling, if that is for a longer context."""
         if other.stretch <= self.stretch:
             return self
-        return replace(self, **{name: getattr(other, name) for name in STRETCHING})
+        is_spared = not self.window_rotary_base and other.window_rotary_base == self.rotary_base
+        names = [*STRETCHING, *["window_rotary_base"] * is_spared]
+        return replace(self, **{name: getattr(other, name) for name in names})
 
     @property
     def activation(self) -> str:

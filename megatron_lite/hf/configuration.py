@@ -87,7 +87,9 @@ def _llama_like_flags(config: Mapping[str, Any], family: Family) -> dict[str, An
         "add_qkv_bias": family is QWEN2 or (family is QWEN2_MOE and config.get("qkv_bias", True)),
     }
     if family is GEMMA3:
-        values["softmax_scale"] = 1 / math.sqrt(config["query_pre_attn_scalar"])
+        if not (scalar := config["query_pre_attn_scalar"]) > 0:
+            raise ValueError(f"its query_pre_attn_scalar is {scalar}, and must be positive")
+        values["softmax_scale"] = scalar**-0.5
         values["final_logit_softcapping"] = float(config.get("final_logit_softcapping") or 0)
     return values
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_lite.flags.model import Architecture
-from megatron_lite.hf.families import GEMMA3, Family, require_values
+from megatron_lite.hf.families import GEMMA3, MIXTRAL, Family, require_values
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
@@ -12,16 +12,18 @@ FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
 
 def position_flags(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if not isinstance(given, dict) or (config.get("rope_scaling") or given) != given:
+        raise ValueError("give its rotary scaling as one table, in rope_parameters or rope_scaling")
     values = _rotary_flags({**config, **given.get(FULL, given)})
     if family is GEMMA3:
         local = {"rope_theta": config["rope_local_base_freq"], **given.get(SLIDING, {})}
         require_values(local, {"rope_type": "default", "partial_rotary_factor": 1.0})
         values["window_rotary_base"] = float(local["rope_theta"])
     if "sliding_window" in family.defaults and config["sliding_window"] is not None:
-        if not isinstance(window := config["sliding_window"], int) or window < 1:
+        if type(window := config["sliding_window"]) is not int or window < 1:
             raise ValueError(f"its sliding_window is {window!r}, where a positive number belongs")
         pattern = [config.get("sliding_window_pattern", 0) if family is GEMMA3 else 0]
-        if kinds := config.get("layer_types"):
+        if family is not MIXTRAL and (kinds := config.get("layer_types")):
             if not set(kinds) <= {*LAYER_TYPES}:
                 raise ValueError(f"its layer_types has others than {FULL} and {SLIDING}")
             pattern = [[LAYER_TYPES.index(kind) for kind in kinds]]
@@ -53,8 +55,6 @@ def _yarn_flags(rope: Mapping[str, Any]) -> dict[str, Any]:
     mscale, everywhere = (float(rope.get(key) or 0) for key in ("mscale", "mscale_all_dim"))
     if everywhere and not mscale:
         raise ValueError("its YaRN has an mscale_all_dim and no mscale")
-    if not rope.get("factor"):
-        raise ValueError("its yarn has no factor")
     context = rope.get("original_max_position_embeddings") or rope["max_position_embeddings"]
     return {
         "rope_type": "yarn",

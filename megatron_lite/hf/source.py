@@ -46,14 +46,9 @@ class HubModel:
             is_a_run = any(path.parent.glob("iter_*"))
             remedy = "--load reads a run's checkpoints" if is_a_run else "give a model folder"
             raise UserError(f"--init-from-hf {name} has no config.json; {remedy}") from None
-        except (
-            ValueError,
-            TypeError,
-            KeyError,
-            AttributeError,
-            ArithmeticError,
-            UserError,
-        ) as error:
+        except KeyError as error:
+            raise UserError(f"--init-from-hf cannot follow {path}: it lacks {error}") from None
+        except (ValueError, TypeError, AttributeError, ArithmeticError, UserError) as error:
             raise UserError(f"--init-from-hf cannot follow {path}: {error}") from None
 
     def join(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -62,8 +57,9 @@ class HubModel:
             "mtp_num_layers",
             *(defaults_of(Experts) if given.get("moe_use_upcycling") else ()),
         }
-        factors = "rotary_scaling_factor", "rotary_seq_len_interpolation_factor"
-        stretches = max(given.get(name, 1) for name in factors) > self.architecture.stretch
+        yarn = given.get("rotary_scaling_factor", 1) * (given.get("rope_type") != "rope")
+        linear = given.get("rotary_seq_len_interpolation_factor", 1)
+        stretches = max(yarn, linear) > self.architecture.stretch
         added |= {*STRETCHING} if stretches and self.architecture.is_rotary else set()
         for item in (item for item in flags_of(Architecture) if item.name not in added):
             if item.name in given and not self._allows(item.name, given):
@@ -83,6 +79,7 @@ class HubModel:
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Refuse one whose ids the model lacks, or reads as other text."""
         config, vocabulary = tokenizer.config, self.architecture.vocabulary
+        tokenizer.fit_within(vocabulary)
         fault = f"has only {vocabulary:,} tokens" if vocabulary < tokenizer.vocab_size else ""
         if config.tokenizer_type != "NullTokenizer" and config.tokenizer_model != self.name:
             with contextlib.suppress(UserError, IndexError):  # a model may come with no tokenizer

@@ -29,6 +29,7 @@ class Tokenizer(ABC):
     vocab_size: int  # unpadded
     eod: int
     pad: int | None = None  # only an id of its own, whose labels training masks
+    start: tuple[int, ...] = ()  # what transformers would put before a prompt, and `encode` omits
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         self.config, self.files = config, files
@@ -57,6 +58,9 @@ class Tokenizer(ABC):
         except UnicodeEncodeError:  # JSON can spell half a surrogate pair; it becomes U+FFFD
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return self._encode(text)
+
+    def fit_within(self, rows: int) -> None:  # noqa: B027
+        """Leave out ids past a model's last row, if no text can give them."""
 
     @cached_property
     def fingerprint(self) -> str:

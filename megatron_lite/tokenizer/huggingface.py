@@ -39,7 +39,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._model.no_padding()
         self._model.no_truncation()
         self._model.encode_special_tokens = True
-        self.vocab_size = max(self._model.get_vocab().values(), default=0) + 1
+        self.vocab_size = self._all_ids = max(self._model.get_vocab().values(), default=0) + 1
         if eod is None:  # GPT-2's files, for one, leave it to the default of a Python class
             added = self._model.get_added_tokens_decoder()
             usual = [number for number, token in added.items() if token.content in _USUAL_ENDS]
@@ -50,6 +50,8 @@ class HuggingFaceTokenizer(Tokenizer):
                 )
             eod = usual[0]
         self.eod, self.pad = eod, None if pad in (eod, bos) else pad
+        if not self._adds_special and self._model.encode("a").ids[:1] == [bos]:
+            self.start = (bos,)  # type: ignore[assignment]
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
@@ -66,6 +68,12 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def fit_within(self, rows: int) -> None:
+        added = self._model.get_added_tokens_decoder()  # Gemma 3's last is for images
+        surplus = range(rows, self.vocab_size)
+        if surplus and self.eod < rows and all(n in added and added[n].special for n in surplus):
+            self.vocab_size = rows
 
     def _special(self, role: str) -> int | None:
         token: Any = None
@@ -97,4 +105,4 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._model.encode(text, add_special_tokens=self._adds_special).ids
 
     def _tokens(self) -> Iterable[str]:
-        return map(self._model.id_to_token, range(self.vocab_size))
+        return map(self._model.id_to_token, range(self._all_ids))

@@ -107,6 +107,10 @@ class _Trial:
         if expected.pop("leak").any():
             cause = "lets a token see an earlier document, which --reset-attention-mask forbids"
             raise self._refusal(cause, "mix tokens only through context.attend, or drop the flag")
+        for key, gradient in expected.items():
+            if key.startswith("gradient") and "_post_norm." in key and not gradient.any():
+                cause = f"leaves out {key.split()[-1]}, which --norm-placement asks for"
+                raise self._refusal(cause, "call that norm in its forward, or drop the flag")
         return self._compare(tensors_of(whole), expected) if self.is_split else set()
 
     def _compare(self, values: dict[str, Tensor], expected: dict[str, Tensor]) -> set[str]:

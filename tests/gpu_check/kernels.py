@@ -16,8 +16,8 @@ FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 _attend = compiler.compiled(attention.attend)
 
 
-def _attention(dtype, groups, masked, head_size):
-    twins.check_attention(dtype, groups, masked, shape=(300, 3, 4, head_size), attend=_attend)
+def _attention(dtype, groups, masked, head_size, window=0):
+    twins.check_attention(dtype, groups, masked, 0.0, (300, 3, 4, head_size), _attend, window)
 
 
 def _linear(dtype, kernel, stale):
@@ -35,13 +35,19 @@ KINDS = {
         partial(_attention, FP16, 1, True, 20),
         partial(_attention, FP32, 2, False, 64),
         partial(_attention, FP32, 4, True, 20),
+        partial(_attention, BF16, 2, False, 64, 5),
+        partial(_attention, FP16, 2, True, 64, 5),
+        partial(_attention, FP32, 2, False, 64, 5),
     ],
     "attention dropout": [
         partial(twins.check_drawn_dropout, dtype, masked)
         for dtype in (BF16, FP16, FP32)
         for masked in (False, True)
     ],
-    "loss": [partial(twins.check_loss, dtype, (1100, 8, 16), 1000) for dtype in (BF16, FP16, FP32)],
+    "loss": [
+        partial(twins.check_loss, dtype, (1100, 8, 16), 1000, *cap_and_z)
+        for dtype, *cap_and_z in ((BF16,), (FP16,), (FP32,), (BF16, 3.0, 0.1))
+    ],
     "linear layers": [
         partial(_linear, BF16, linear.column_linear, True),
         partial(_linear, FP16, linear.column_linear, False),

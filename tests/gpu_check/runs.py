@@ -66,6 +66,10 @@ class Node:
             "gpt2_packed, bf16": half("gpt2_packed", "--bf16"),
             "llama_blend, fp32": partial(follows, "llama_blend"),
             "llama_blend, bf16": half("llama_blend", "--bf16"),
+            "llama_muon, bf16": half("llama_muon", "--bf16 --muon-fp32-matmul-prec medium"),
+            f"llama_muon, TF32 iteration, data 2 {over}": partial(
+                follows, "llama_muon", f"{SHARDED} --no-compile", 2, tolerance=5e-3
+            ),
             "mixtral, fp32": partial(follows, "mixtral"),
             "qwen3_moe, bf16, grouped products": self.grouped,
             f"deepseek, expert 2, compiled, {over}": partial(follows, "deepseek", EXPERT, 2),

@@ -122,6 +122,55 @@ def test_a_hub_model_may_be_stretched_for_a_longer_context_but_not_back(save):
         read_settings(f"{flags} 4".split(), 1)
 
 
+def test_yarn_stretches_a_hub_models_own_context_and_is_never_switched_off(save):
+    flags = f"--init-from-hf {save('llama')[0]} {ONLY_EVALUATE} --rotary-scaling-factor 8"
+    model = read_settings(f"{flags} --rope-type yarn".split(), 1).architecture
+    assert model.is_yarn and model.yarn_original_max_position_embeddings == 64
+    save("llama", rope_parameters=YARN)
+    with pytest.raises(UserError, match="contradicts"):
+        read_settings(f"{flags} --rope-type rope".split(), 1)
+
+
+def test_a_tokenizer_like_gemmas_has_a_start_token_and_one_past_the_last_row(
+    save, tmp_path, capsys
+):
+    tokenizers = pytest.importorskip("tokenizers")
+    folder, theirs = save("gemma3_text", vocab_size=385, **GEMMA3)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<bos>", "<image_soft_token>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<bos> $A", special_tokens=[("<bos>", 384)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    roles = {"bos_token": "<bos>", "eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(roles))
+    ids = tokenizer.encode("the king").ids
+    for _ in range(8):
+        ids.append(int(theirs(torch.tensor([ids])).logits[0, -1].argmax()))
+    words = "--prompt", "the king", "--max-new-tokens", 8, "--temperature", 0, "--ignore-eod"
+    text = call(generate, capsys, "--init-from-hf", folder, *words)
+    assert text == tokenizer.decode(ids[1:], skip_special_tokens=False) + "\n"
+    flags = "--mock-data --seq-length 8 --micro-batch-size 1 --train-iters 1 --lr 0 --eval-iters 0"
+    train(f"--init-from-hf {folder} {flags} --save {tmp_path}/run").succeeded()
+    assert call(generate, capsys, "--load", tmp_path / "run", *words).startswith("the king")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"rope_scaling": YARN}, "one table"),
+        ({"rope_parameters": "yarn"}, "one table"),
+        ({"sliding_window": True}, "sliding_window"),
+        ({"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        ({"layer_types": ["chunked_attention"] * 2}, "layer_types"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+    ],
+)
+def test_an_odd_gemma_is_refused_by_its_key(change, words):
+    with pytest.raises(ValueError, match=words):
+        from_config({"model_type": "gemma3_text"} | SIZES | GEMMA3 | change)
+
+
 @pytest.fixture
 def hub(save):
     """A local server that stands for the hub, with one model, and the requests that it got."""
@@ -280,12 +329,13 @@ def test_a_configuration_that_cannot_be_followed_is_named(change, words, gpt2, c
 
 
 @pytest.mark.parametrize(
-    "change", [{"rope_scaling": {"type": "yarn"}}, {"use_sliding_window": True}, {"mlp_bias": True}]
+    "change",
+    [{"rope_parameters": {"type": "longrope"}}, {"use_sliding_window": True}, {"mlp_bias": True}],
 )
 def test_variants_of_llama_that_are_not_built_are_refused(change, reference, tmp_path):
     config = json.loads((reference / "tiny_llama/config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": None} | change))
-    with pytest.raises(UserError, match=r"yarn|use_sliding_window|mlp_bias"):
+    with pytest.raises(UserError, match=r"longrope|use_sliding_window|mlp_bias"):
         HubModel.open(str(tmp_path))
 
 

@@ -15,11 +15,20 @@ from megatron_lite.model.context import LOGIT_Z_LOSS
 from megatron_lite.pipeline.executor import forward_backward
 from megatron_lite.planning.compute import flops_per_token
 from tests import strict
-from tests.checkpoint.helpers import at
+from tests.checkpoint.helpers import at, read
 from tests.experts.helpers import EXPERT, LATENT, assert_same_curve, slowly
 from tests.models import TINY, initialised, microbatches, settings_of
 from tests.ranks import FROM_SEED, train
-from tests.recipes.helpers import CONTEXT, EXAMPLES, FULL, PIPELINE, SEQUENCE, SHARDED, TENSOR
+from tests.recipes.helpers import (
+    CONTEXT,
+    EXAMPLES,
+    FULL,
+    PIPELINE,
+    SEQUENCE,
+    SHARDED,
+    TENSOR,
+    written,
+)
 
 MODERN = """--num-layers 4 --position-embedding-type rope --no-rope-freq 3 --window-size 4,0
     --window-attn-skip-freq 2 --squared-relu --normalization RMSNorm --disable-bias-linear
@@ -130,13 +139,24 @@ def test_with_projections_at_zero_all_tokens_start_equally_likely_and_all_weight
 
 
 def test_a_checkpoint_holds_its_window_and_a_new_run_may_stretch_it(tmp_path):
-    flags = f"{TINY} {MODERN} --exit-interval 2"
+    flags = f"{TINY} {MODERN} --exit-interval 2 --window-rotary-base 10000"
     train(f"{flags} {at(tmp_path / 'short')}").succeeded()
     train(f"{flags} {at(tmp_path / 'short')} --window-size 5,0").refused("--window-size 4 0")
     flags += " --position-embedding-type yarn --rotary-scaling-factor 4"
     train(f"{flags} {at(tmp_path / 'short')}").refused("--rope-type yarn")
     flags += " --seq-length 64 --finetune"
     train(f"{flags} --load {tmp_path}/short --save {tmp_path}/long").succeeded()
+    assert read(tmp_path / "long", 2).architecture.yarn_original_max_position_embeddings == 16
+
+
+def test_a_recipes_block_may_not_leave_out_the_norms_after(tmp_path):
+    code = """
+        class Parallel(Block):
+            def forward(self, x, context):
+                return x + self.attention(self.attention_norm(x), context) + self.mlp(x)
+        recipe = Recipe(block=Parallel)
+    """
+    train(f"{TINY} {written(tmp_path, code)} --norm-placement after").refused("post_norm.weight")
 
 
 def architecture(layers=6, **flags):
@@ -193,3 +213,5 @@ def test_flags_with_nothing_to_tune_are_reported():
     flags = "--window-attn-skip-freq 2 --no-rope-freq 2 --yarn-beta-fast 4 --dry-run"
     printed = train(f"{TINY} {flags}").succeeded().stdout
     assert all(f": {flag}" in printed for flag in flags.split()[:-1:2])
+    printed = train(f"{TINY} --position-embedding-type yarn --dry-run").succeeded().stdout
+    assert "--rotary-scaling-factor above 1: --position-embedding-type" in printed
