@@ -95,6 +95,6 @@ def _turns(command: Command, result: Measurement, steps: int, stack: ExitStack) 
             yield
             start = time.perf_counter()
             tell_ranks(signal.SIGCONT)
-    if process.wait() or "without compilation" in output:
+    if process.wait() or "running without" in output:
         raise SystemExit(f"{output[-3000:]}\n{command.words[0]} ended with status {process.poll()}")
     result.peak_bytes = max(map(int, re.findall(r"peak bytes: (\d+)", output)))

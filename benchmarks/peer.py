@@ -1,7 +1,8 @@
-"""The peer: transformers' model under torch.compile, with fused AdamW, and DDP for several ranks.
+"""A peer under torch.compile, with fused AdamW, and DDP for several ranks.
 
-It takes the sizes of one of `speed.py`'s rows as JSON, and logs each step's time as we do. A
-Mixtral also takes its mode, as in "grouped_mm compiled", since the quickest depends on the machine.
+It takes the sizes of one of `speed.py`'s rows as JSON, and logs each step's time as we do. The
+model is transformers', or with "plain compiled" that of `plain_gpt.py`. A Mixtral takes its mode
+in the same place, as in "grouped_mm compiled", since the quickest depends on the machine.
 """
 
 import contextlib
@@ -11,13 +12,17 @@ import sys
 import time
 
 import torch
-import transformers
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.plain_gpt import PlainGPT
 from benchmarks.rows import Row
 
 
-def build(row: Row, experts: str = "grouped_mm") -> torch.nn.Module:
+def build(row: Row, kind: str = "grouped_mm") -> torch.nn.Module:
+    if kind == "plain":
+        return PlainGPT(row)
+    import transformers
+
     if row.query_groups:
         sizes = {
             "vocab_size": row.vocabulary,
@@ -34,7 +39,7 @@ def build(row: Row, experts: str = "grouped_mm") -> torch.nn.Module:
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
         mixtral = transformers.MixtralConfig(
             **sizes, num_local_experts=row.experts, output_router_logits=True,
-            experts_implementation=experts,
+            experts_implementation=kind,
         )  # fmt: skip
         return transformers.MixtralForCausalLM(mixtral)
     gpt2 = transformers.GPT2Config(
@@ -55,12 +60,12 @@ def build(row: Row, experts: str = "grouped_mm") -> torch.nn.Module:
 
 def main() -> None:
     row, precision, steps = Row(**json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[-1])
-    experts, mode = sys.argv[3:-1] or ("grouped_mm", "compiled")
+    kind, mode = sys.argv[3:-1] or ("grouped_mm", "compiled")
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    model = build(row, experts).to(device).train()
+    model = build(row, kind).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     is_spread = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if is_spread:
@@ -76,7 +81,7 @@ def main() -> None:
             holds_back = is_spread and m < row.microbatches - 1
             with model.no_sync() if holds_back else contextlib.nullcontext():
                 with torch.autocast(device.type, half, enabled=precision != "fp32"):
-                    loss = compiled(input_ids=tokens, labels=tokens).loss
+                    loss = compiled(input_ids=tokens, labels=tokens)["loss"]
                 scaler.scale(loss / row.microbatches).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

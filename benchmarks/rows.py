@@ -59,6 +59,7 @@ ROWS = {
     "small": Row(4, 256, 4, sequence=256, micro_batch=8, microbatches=2),
     "124m": GPT2,
     "124m-dropout": replace(GPT2, dropout=0.1),
+    "long": Row(8, 512, 8, sequence=4096, micro_batch=1, microbatches=1),
     "llama-135m": Row(30, 576, 9, 1024, 2, 1, vocabulary=49_152, query_groups=3, ffn=1536),
     "experts": Row(
         4, 512, 8, 512, 8, 1, vocabulary=8192, query_groups=8, ffn=512, experts=16, tied=False

@@ -1,4 +1,4 @@
-"""Tokens per second of `pretrain_gpt.py` beside compiled transformers, on the same work.
+"""Tokens per second of `pretrain_gpt.py` beside compiled peers, on the same work.
 
 python -m benchmarks.speed [ROW ...] [--precision bf16|fp16|fp32] [--steps N] [--chart FILE.png]
 """
@@ -20,8 +20,12 @@ from megatron_lite.planning.compute import flops_per_token, matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TO_LOSS = "time-to-loss"
-CPU_ROWS = ["small", "124m", "124m-dropout", "llama-135m", "experts", "scaling", TO_LOSS]
+CPU_ROWS = ["small", "124m", "124m-dropout", "long", "llama-135m", "experts", "scaling", TO_LOSS]
 GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b", "gpu-experts"]
+CHARTED = {
+    "megatron_lite": "#1f6feb", "plain GPT, our allocator": "#57606a",
+    "transformers, our allocator": "#8c959f", "transformers": "#c9d1d9",
+}  # fmt: skip
 
 
 def flops_of_step(row: Row) -> int:
@@ -39,39 +43,47 @@ def flops_of_step(row: Row) -> int:
     return flops_per_token(model, row.sequence) * row.tokens
 
 
+def heats(row: Row, precision: str) -> list[dict[str, Command]]:
+    """The peers that run beside us at one time. All together would not fit in memory."""
+    allocator = OUR_ALLOCATOR if DEVICE.type == "cpu" else {}
+    as_it_comes = {"transformers": Command(peer(row, precision))}
+    tuned = {"transformers, our allocator": []} if allocator else {}
+    if row.experts:
+        for mode in ("grouped_mm eager", "eager compiled", "eager eager"):
+            tuned["  " + mode.replace("eager ", "a loop, ").replace("_mm", ",")] = mode.split()
+    elif not row.query_groups and allocator:
+        tuned["plain GPT, our allocator"] = ["plain", "compiled"]
+    rest = {k: Command([*peer(row, precision), *v], 1, allocator) for k, v in tuned.items()}
+    if row.experts:
+        rest["megatron_lite, dense"] = Command(ours(row.dense, precision))
+    return [rest, as_it_comes] if row.dropout and allocator else [as_it_comes | rest]
+
+
 def compare(name: str, precision: str, steps: int) -> dict[str, float]:
     """Prints one row's table, and returns how many times as quick we are as each contender."""
-    row, dtype = ROWS[name], getattr(torch, DTYPES[precision])
-    commands = {
-        "megatron_lite": Command(ours(row, precision)),
-        "transformers": Command(peer(row, precision)),
-    }
-    limit = matmul_rate(DEVICE, dtype)
-    if DEVICE.type == "cpu":
-        commands["transformers, our allocator"] = Command(peer(row, precision), 1, OUR_ALLOCATOR)
-    if row.experts:
-        allocator = OUR_ALLOCATOR if DEVICE.type == "cpu" else {}
-        for mode in ("grouped_mm eager", "eager compiled", "eager eager"):
-            label = "  " + mode.replace("eager ", "a loop, ").replace("_mm", ",")
-            commands[label] = Command([*peer(row, precision), *mode.split()], 1, allocator)
-        commands["megatron_lite, dense"] = Command(ours(row.dense, precision))
-    if DEVICE.type == "cpu":
-        results = race(list(commands.values()), steps)
-    else:  # a GPU's speed holds steady, and its memory may not hold both
-        results = [race([command], steps)[0] for command in commands.values()]
-    limit = max(limit, matmul_rate(DEVICE, dtype))
-    print(f"\n{name}, {precision}, matmul at {limit / 1e9:,.0f} GFLOP/s: {row}")
-    print(f"{'':30}  tokens/s  of matmul  peak GB  first step at, s  ours over it (least, most)")
-    for label, result in zip(commands, results, strict=True):
+    row, dtype, ratios = ROWS[name], getattr(torch, DTYPES[precision]), {}
+    for peers in heats(row, precision):
+        commands = {"megatron_lite": Command(ours(row, precision))} | peers
+        limit = matmul_rate(DEVICE, dtype)
+        if DEVICE.type == "cpu":
+            results = race(list(commands.values()), steps)
+        else:  # a GPU's speed holds steady, and its memory may not hold both
+            results = [race([command], steps)[0] for command in commands.values()]
+        limit = max(limit, matmul_rate(DEVICE, dtype))
+        print(f"\n{name}, {precision}, matmul at {limit / 1e9:,.0f} GFLOP/s: {row}")
         print(
-            f"{label:30}{row.tokens / result.step_seconds:10,.0f}"
-            f"{flops_of_step(row) / result.step_seconds / limit:11.0%}"
-            f"{result.peak_bytes / 1e9:9.2f}{result.seconds[0]:18.1f}"
-            f"  {spread(results[0], result) if result is not results[0] else ''}",
-            flush=True,
+            f"{'':30}  tokens/s  of matmul  peak GB  first step at, s  ours over it (least, most)"
         )
-    ratios = (statistics.median(results[0].ratios_over(result)) for result in results)
-    return dict(zip(commands, ratios, strict=True))
+        for label, result in zip(commands, results, strict=True):
+            print(
+                f"{label:30}{row.tokens / result.step_seconds:10,.0f}"
+                f"{flops_of_step(row) / result.step_seconds / limit:11.0%}"
+                f"{result.peak_bytes / 1e9:9.2f}{result.seconds[0]:18.1f}"
+                f"  {spread(results[0], result) if result is not results[0] else ''}",
+                flush=True,
+            )
+            ratios[label] = statistics.median(results[0].ratios_over(result))
+    return ratios
 
 
 def scaling(precision: str, steps: int) -> None:
@@ -116,17 +128,19 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3.4), layout="constrained")
-    axes, labels = figure.subplots(), list(next(iter(results.values())))
-    for n, (label, colour) in enumerate(
-        zip(labels, ["#1f6feb", "#8c959f", "#c9d1d9"], strict=False)
-    ):
-        ratios = [over["transformers"] / over[label] for over in results.values()]
-        places = [row + 0.27 * (n - (len(labels) - 1) / 2) for row in range(len(results))]
-        axes.bar_label(axes.bar(places, ratios, 0.25, label=label, color=colour), fmt="%.2f")
+    axes = figure.subplots()
+    for n, (label, colour) in enumerate(CHARTED.items()):
+        bars = {
+            row + 0.22 * (n - 1.5): over["transformers"] / over[label]
+            for row, over in enumerate(results.values())
+            if label in over
+        }
+        drawn = axes.bar(list(bars), list(bars.values()), 0.2, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.2f", fontsize=8)
     axes.set_xticks(range(len(results)), list(results))
     axes.set_ylabel("tokens per second,\nover compiled transformers")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(loc="outside upper center", ncols=4, fontsize=9, frameon=False)
     figure.savefig(path, dpi=110)
 
 
