@@ -1,6 +1,7 @@
 """Every private name of torch that the library uses. `tests/test_torch_internals.py` tries each."""
 
 import contextlib
+import ctypes
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,7 +15,11 @@ from torch.utils._pytree import tree_leaves
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
 foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
 fused_adamw_, assert_on_device = torch._fused_adamw_, torch._assert_async
-cpu_has_bf16 = torch.cpu._is_avx512_bf16_supported
+cpu_has_bf16, cpu_has_amx = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_tile_supported
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 def is_in_backward() -> bool:
@@ -55,6 +60,7 @@ def watching_operators(note: Callable[[str, list[Tensor], list[Tensor]], None]) 
 
 def configure_compiler() -> None:
     import torch._functorch.config
+    import torch._inductor.config
     import torch.fx.experimental._config
 
     # A warning about any policy of checkpointing, which `saved_sum` has.
@@ -66,6 +72,18 @@ def configure_compiler() -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     # A compiler that fails does so in the forward pass, where we can go on without it.
     torch._functorch.config.force_non_lazy_backward_lowering = True
+    # Otherwise each start tries the CPU's vector instructions, in new Python processes.
+    if torch._inductor.config.cpp.vec_isa_ok is None:
+        torch._inductor.config.cpp.vec_isa_ok = True
+
+
+def build_library(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
+    """C++ with OpenMP, built for this CPU by the compiler of graphs, and kept in their cache."""
+    from torch._inductor.codecache import CppCodeCache
+
+    # Machines of several kinds may share the cache.
+    cpu = f"// {torch.backends.cpu.get_cpu_capability()} {cpu_has_bf16()}"
+    return CppCodeCache.load(source + cpu, extra_flags=flags)
 
 
 def compiler_fault() -> type[Exception]:

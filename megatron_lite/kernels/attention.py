@@ -65,7 +65,7 @@ def attend(
     rate, (_, _, heads, d) = dropout if row_keys is not None else 0.0, query.shape
     widest, window = max(d, value.shape[3]), window if window < len(query) else 0
     name = kernel_name(query.device, query.dtype, widest, mask is not None, rate > 0, window > 0)
-    if name != "flash" and heads > key.shape[2]:
+    if name == "efficient" and heads > key.shape[2]:
         key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
     if name == "blocked":
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))

@@ -4,6 +4,8 @@ A tile has a few heads. Forward, it is a block of queries with the keys up to it
 block of keys with the queries from it on, so that only the queries' gradient has to be added up.
 The masked half is never computed, nor what lies outside a window. Backward finds the weights again
 from each query's log-sum-exp, so memory is linear in the sequence, with or without dropout.
+
+The two operators here hand their work to `fused_attention` wherever that suits.
 """
 
 import math
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels import fused_attention
 from megatron_lite.kernels.compiler import exp_, kernel
 from megatron_lite.kernels.dropout import fold, threshold_of
 from megatron_lite.kernels.matmul import product, widened
@@ -30,7 +33,8 @@ def blocked_attention(
     rate: float,
     window: int = 0,
 ) -> Tensor:
-    """q, k, v: [b, heads, s, d]; starts: [b, s]; row_keys: [b, heads, s] -> [s, b, heads, d]"""
+    """q: [b, heads, s, d]; k, v: [b, groups, s, d]; starts: [b, s]; row_keys: [b, heads, s]
+    -> [s, b, heads, d]"""
     b, heads, s, d = q.shape
     last = torch.arange(s, dtype=torch.int32, device=q.device).expand(b, heads, s)
     first = torch.zeros_like(last) if starts is None else starts.unsqueeze(1).expand(b, heads, s)
@@ -98,6 +102,10 @@ def _gradient_by_head(grad: Tensor, output: Tensor, kept: Tensor) -> tuple[Tenso
     return (grad.float() * output).sum(2), (grad / kept).contiguous()
 
 
+def _for_each_head(x: Tensor, heads: int) -> Tensor:
+    return x if len(x) == heads else x.repeat_interleave(heads // len(x), 0)
+
+
 def _cut(tensors: list[Tensor], heads: slice, positions: slice) -> list[Tensor]:
     return [x[heads, positions].clone(memory_format=torch.contiguous_format) for x in tensors]
 
@@ -106,8 +114,10 @@ def _cut(tensors: list[Tensor], heads: slice, positions: slice) -> list[Tensor]:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float, window: int
 ) -> tuple[Tensor, Tensor]:
+    if fused_attention.suits(q):
+        return fused_attention.forward(q, k, v, rules, kept)
     output, log_sum = _empty_results(q, k, v)
-    q, k, v = widened(q), widened(k), widened(v)
+    q, k, v = (widened(_for_each_head(x, len(q))) for x in (q, k, v))
     for heads, queries, keys in _tiles(q, window, backward=False):
         scores = q[heads, queries] @ k[heads, keys].mT
         weights, total, top = _weights(scores, *_cut([*rules], heads, queries))
@@ -130,6 +140,28 @@ def _attention_backward(
     kept: float,
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    given = grad, q, k, v, rules, output, log_sum, kept
+    is_fused = fused_attention.suits(q)
+    terms = fused_attention.backward(*given) if is_fused else _backward_in_tiles(*given, window)
+    grad_q, grad_k, grad_v = (
+        (x if len(x) == len(like) else x.view(len(like), -1, *x.shape[1:]).sum(1)).to(like.dtype)
+        for x, like in zip(terms, (q, k, v), strict=True)
+    )
+    return grad_q, grad_k, grad_v
+
+
+def _backward_in_tiles(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rules: Tensor,
+    output: Tensor,
+    log_sum: Tensor,
+    kept: float,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    k, v = _for_each_head(k, len(q)), _for_each_head(v, len(q))
     grad_q = q.new_zeros(q.shape, dtype=torch.float32)
     grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
     grad_sum, grad = _gradient_by_head(grad, output, log_sum.new_full((), kept))
@@ -140,12 +172,12 @@ def _attention_backward(
         weights, grad_scores = _weights_and_gradient(its_k @ its_q.mT, its_v @ its_grad.mT, *rest)
         grad_k[heads, keys], grad_v[heads, keys] = grad_scores @ its_q, weights @ its_grad
         grad_q[heads, queries].add_(grad_scores.mT @ its_k)
-    return grad_q.to(grad_k.dtype), grad_k, grad_v
+    return grad_q, grad_k, grad_v
 
 
-def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    heads, s, d = v.shape
-    return q.new_empty(s, heads, d), q.new_empty(heads, s, dtype=torch.float32)
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    heads, s, _ = q.shape
+    return q.new_empty(s, heads, v.shape[2]), q.new_empty(heads, s, dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -150,12 +150,12 @@ def _cross(x: Tensor, region: str, leaves: bool) -> Tensor:
 
 @opaque(_entered)
 def _column_forward(x: Tensor, weight: Tensor, bias: Tensor | None, region: str) -> Tensor:
-    return TensorRegion.named(region).enter_and_apply(times(weight, bias), x)[1]
+    return times(finished(TensorRegion.named(region).enter(x)), weight, bias)
 
 
 @opaque(_left)
 def _row_forward(x: Tensor, weight: Tensor, region: str) -> Tensor:
-    return TensorRegion.named(region).apply_and_leave(times(weight), x)
+    return finished(TensorRegion.named(region).leave(times(x, weight)))
 
 
 # The change to main_grad is hidden on purpose. No graph reads it, and the operator is never
@@ -170,7 +170,7 @@ def _column_backward(
     border, grad = TensorRegion.named(region), widened(grad)
     grad = grad.reshape(-1, *x.shape[1:-1], len(weight))
     x, gathering = border.enter(x)
-    grad_x = times(weight.T)(grad)
+    grad_x = times(grad, weight.T)
     gathering.wait()
     grad_x, reducing = border.leave(grad_x)
     _add_weight_gradient(main_grad, grad, x)
@@ -182,9 +182,9 @@ def _column_backward(
 def _row_backward(
     grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str
 ) -> Tensor:
-    grad, grad_x = TensorRegion.named(region).enter_and_apply(times(weight.T), grad)
+    grad = finished(TensorRegion.named(region).enter(grad))
     _add_weight_gradient(main_grad, grad, x)
-    return grad_x
+    return times(grad, weight.T)
 
 
 def _add_weight_gradient(main_grad: Tensor | None, grad: Tensor, x: Tensor) -> None:

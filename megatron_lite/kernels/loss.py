@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels import compiler
+from megatron_lite.kernels import compiler, native
 from megatron_lite.kernels.compiler import exp_, gpu_kernel, kernel
 from megatron_lite.kernels.linear import own_rows
-from megatron_lite.kernels.matmul import add_product, add_rows, cache_sized, widened
+from megatron_lite.kernels.matmul import add_product, add_rows, cache_sized, multiply, widened
 from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.tensor import TensorRegion, finished
 from megatron_lite.state.parameters import Parameter
@@ -23,7 +23,7 @@ EAGER_ROWS = 512  # of logits that a GPU widens at a time, where no kernel is co
 
 def chunk_tokens(device: torch.device, itemsize: int) -> int:
     """Enough that the weight's gradient is not read and written too often."""
-    return (2048 if device.type == "cpu" else 16384) // itemsize
+    return 1024 if device.type == "cpu" else 16384 // itemsize
 
 
 def output_loss(
@@ -71,7 +71,7 @@ class _OutputLoss(torch.autograd.Function):
         buffer, losses, log_sums = x.new_empty(size, len(table)), [], []
         for start in range(0, len(x), size):
             part = slice(start, start + size)
-            logits = torch.mm(x[part], table.T, out=buffer[: len(x[part])])
+            logits = multiply(x[part], table.T, spare=buffer[: len(x[part])])
             # Padding takes no probability. Minus infinity would make NaNs of a shard of padding.
             logits[:, box.shape[0] :] = torch.finfo(logits.dtype).min
             kind = _ChunkOnCpu if x.is_cpu else _ChunkOnGpu
@@ -118,8 +118,11 @@ class _ChunkOnCpu:
         self.label_slope: Any = 1
         if cap:
             label_logit, self.label_slope = capped(label_logit, cap)
-        parts = [_exponentiate(logits[n], *caps) for n in cache_sized(logits)]
-        self.top, total = torch.cat(parts, 1)
+        if not cap and native.takes(logits):
+            self.top, total = native.exponentiate(logits)
+        else:
+            parts = [_exponentiate(logits[n], *caps) for n in cache_sized(logits)]
+            self.top, total = torch.cat(parts, 1)
         local = [self.top + total.log(), label_logit.float().masked_fill(self.elsewhere, 0)]
         self.log_sum, self.losses = _over_ranks(torch.stack(local), group)
 
@@ -135,7 +138,7 @@ class _ChunkOnCpu:
             scale, at_label = scale * (1 + more), at_label + more * (at_label + 1)
         at_label = (weights * ~self.elsewhere * at_label * self.label_slope).unsqueeze(1)
         scale = scale.unsqueeze(1)
-        grad_x.copy_((self.logits @ table).float() * scale + table[self.rows] * at_label)
+        grad_x.copy_(multiply(self.logits, table).float() * scale + table[self.rows] * at_label)
         if grad_table is not None:
             add_product(grad_table, self.logits.T, (x * scale).to(x.dtype))
             add_rows(grad_table, self.rows, x * at_label)

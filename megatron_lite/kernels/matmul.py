@@ -1,7 +1,7 @@
 """Matrix products in the type that the device is quick at, whatever type stores the operands."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,13 +10,21 @@ from torch import Tensor
 
 from megatron_lite.kernels.compiler import kernel
 from megatron_lite.state.gradients import current, take_if_stale
-from megatron_lite.torch_internals import cpu_has_bf16
+from megatron_lite.torch_internals import cpu_has_bf16, onednn_linear
 
 CACHED_ELEMENTS = 3 * 2**20
 _QUICK_ON_THIS_CPU = {
     torch.bfloat16: cpu_has_bf16(),
     torch.float16: False,  # where it exists, its results could overflow before they are widened
 }
+# On AMD's CPUs, MKL leaves AVX-512 unused. Elsewhere it is the quicker of the two. This is not
+# decided by timing, since a resumed run must round as the first did.
+_ONEDNN_IS_QUICKER = (
+    "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+)
+ONEDNN_FROM = 2**26  # multiplications, under which its calls cost more than they save
 
 
 def widened(x: Tensor) -> Tensor:
@@ -30,11 +38,28 @@ def cache_sized(matrix: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(matrix), step)]
 
 
-def times(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-    """x -> x @ weight.T + bias"""
-    if (wide := widened(weight)) is weight:
-        return lambda x: F.linear(x, weight, bias)
-    return lambda x: F.linear(widened(x), wide, bias).to(weight.dtype)
+def multiply(a: Tensor, b: Tensor, spare: Tensor | None = None) -> Tensor:
+    """a @ b for matrices. The result may lie in `spare`."""
+    if not _is_for_onednn(a, b):
+        return torch.mm(a, b, out=spare)
+    if spare is None:
+        return onednn_linear(a, b.T.contiguous())
+    for part in cache_sized(spare.T):  # oneDNN cannot write into a given tensor
+        spare[:, part] = onednn_linear(a, b.T[part])
+    return spare
+
+
+def _is_for_onednn(a: Tensor, b: Tensor) -> bool:
+    is_large = len(a) >= 256 and len(a) * b.numel() >= ONEDNN_FROM
+    return _ONEDNN_IS_QUICKER and a.is_cpu and a.dtype == torch.float32 and is_large
+
+
+def times(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias"""
+    if not x.is_cpu:
+        return F.linear(x, weight, bias)
+    y = multiply(widened(x).reshape(-1, x.shape[-1]), widened(weight).T)
+    return (y if bias is None else y.add_(bias)).to(weight.dtype).view(*x.shape[:-1], len(weight))
 
 
 def times_one_token(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -48,10 +73,10 @@ def times_one_token(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b as fp32, for matrices or batches of them."""
-    multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
+    mm: Any = torch.mm if a.dim() == 2 else torch.bmm
     if a.is_cuda and a.dtype != torch.float32:
-        return multiply(a, b, out_dtype=torch.float32)
-    return multiply(a, b).float()
+        return mm(a, b, out_dtype=torch.float32)
+    return mm(a, b).float()
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -7,6 +7,7 @@ rank a thread watches the store, and answers for its rank even when that is bloc
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import json
 import math
 import os
@@ -51,6 +52,8 @@ class Supervisor:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             # torch's C++ warns of each host name that it cannot look up and each closed socket.
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+            # Full collections find nothing while torch is imported, and take a second in all.
+            gc.set_threshold(*gc.get_threshold()[:2], 500)
         try:
             self.job = Job.find(os.environ)
         except Exception as error:

@@ -5,15 +5,11 @@ slice of the sequence. Inside, it holds the whole sequence and its slice of the 
 border is the other's backward pass.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from megatron_lite.parallel.comm import Group, Work
-
-Layer = Callable[[Tensor], Tensor]
 
 # A compiled graph can hold a name but not a process group.
 _BY_NAME: dict[str, "TensorRegion"] = {}
@@ -52,37 +48,6 @@ class TensorRegion:
             return partial, self.group.all_reduce(partial)
         part = partial.new_empty(len(partial) // self.group.size, *partial.shape[1:])
         return part, self.group.reduce_scatter(part, partial)
-
-    # A message over gloo takes about as long as a slice's matrix product, so the two below do this
-    # rank's own slice while the others travel. `layer` must treat each position on its own.
-
-    def enter_and_apply(self, layer: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
-        """enter(x), and `layer` of that."""
-        whole, gathering = self.enter(x)
-        if not self._goes_slice_by_slice(x):
-            gathering.wait()
-            return whole, layer(whole)
-        own = layer(x)
-        gathering.wait()
-        slices = enumerate(whole.chunk(self.group.size))
-        return whole, torch.cat([own if n == self.group.index else layer(s) for n, s in slices])
-
-    def apply_and_leave(self, layer: Layer, x: Tensor) -> Tensor:
-        """leave(layer(x))"""
-        if not self._goes_slice_by_slice(x):
-            return finished(self.leave(layer(x)))
-        slices = x.chunk(self.group.size)
-        sends = [(peer, layer(slices[peer])) for peer in self.group.peers]
-        receives = [(peer, torch.empty_like(term)) for peer, term in sends]
-        exchanging = self.group.exchange(sends, receives)
-        total = layer(slices[self.group.index])
-        exchanging.wait()
-        for _, term in receives:
-            total.add_(term)
-        return total
-
-    def _goes_slice_by_slice(self, x: Tensor) -> bool:
-        return self.sequence_slices > 1 and self.group.is_gloo and x.is_cpu
 
 
 def finished(started: tuple[Tensor, Work]) -> Tensor:

@@ -6,7 +6,7 @@ import time
 import torch
 
 from megatron_lite.flags.model import Architecture, ModelOptions
-from megatron_lite.kernels.matmul import widened
+from megatron_lite.kernels.matmul import multiply, widened
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.blocks import block_costs
 from megatron_lite.recipe import NO_RECIPE, Recipe
@@ -41,9 +41,9 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> f
     """The best FLOP/s of a large matrix product, in the type that our kernels would use."""
     n = 1536 if device.type == "cpu" else 8192
     a = widened(torch.randn(n, n, device=device).to(dtype))
-    result, times = torch.empty_like(a), []
+    result, times = None if a.is_cpu else torch.empty_like(a), []
     for _ in range(repeats):
         start = time.perf_counter()
-        torch.mm(a, a, out=result)[0, 0].item()
+        multiply(a, a.T, result)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * n**3 / min(times)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_lite import torch_internals
-from megatron_lite.kernels import attention, blocked_attention, linear, loss, matmul
+from megatron_lite.kernels import attention, blocked_attention, linear, loss, matmul, native
 from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.tensor import TensorRegion
 from tests.kernels import twins
@@ -30,7 +30,8 @@ def test_attention(small_tiles, dtype, groups, documents, rate):
     check_attention(dtype, groups, documents, rate)
 
 
-def test_attention_with_documents_and_dropout(small_tiles, either_mode):
+def test_attention_with_documents_and_dropout(small_tiles, either_mode, monkeypatch):
+    monkeypatch.setattr(native, "library", lambda: None)
     check_attention(torch.float32, 3, True, 0.3)
 
 
@@ -90,6 +91,7 @@ def test_loss(dtype, small_chunks, cap, z_coeff):
 
 
 def test_loss_in_native_bf16(either_mode, small_chunks, monkeypatch):
+    monkeypatch.setattr(native, "library", lambda: None)
     monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, torch.bfloat16, True)
     twins.check_loss(torch.bfloat16)
 
@@ -114,6 +116,17 @@ def test_evaluation_computes_no_gradient():
 @pytest.mark.parametrize("kernel", [linear.column_linear, linear.row_linear])
 def test_linear(dtype, kernel, stale):
     twins.check_linear(dtype, kernel, stale)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_large_products_go_through_onednn_where_it_is_quicker(monkeypatch):
+    calls, real = [], matmul.onednn_linear
+    monkeypatch.setattr(matmul, "onednn_linear", lambda *x: calls.append(x) or real(*x))
+    for name, value in (("_ONEDNN_IS_QUICKER", True), ("ONEDNN_FROM", 1), ("CACHED_ELEMENTS", 1)):
+        monkeypatch.setattr(matmul, name, value)
+    twins.check_linear(torch.float32, linear.column_linear, shape=(64, 4, 8))
+    twins.check_loss(torch.float32, shape=(64, 4, 8))
+    assert len(calls) == 2 + 3 + 1  # the logits come in three parts
 
 
 def test_the_gpus_linear_layer_with_its_bias_inside(either_mode):

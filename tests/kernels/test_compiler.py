@@ -16,7 +16,7 @@ def test_a_compiled_run_follows_megatron_with_one_graph_for_all_layers_steps_and
     run = train(recorded("gpt2_packed")["flags"], compiled=True, before=_count_graphs)
     assert_follows(run, "gpt2_packed", tolerance=2e-5)
     assert "without compilation" not in run.stdout
-    assert run.results == [5]  # the block, attention's three kernels, and the loss
+    assert run.results == [1]
 
 
 @pytest.mark.slow
