@@ -15,7 +15,7 @@ from benchmarks.measure import OUR_ALLOCATOR, Command, Measurement, ours, peer, 
 from benchmarks.rows import ROWS, Row
 from megatron_lite.flags.inference import DTYPES
 from megatron_lite.flags.model import Architecture
-from megatron_lite.kernels.matmul import widened
+from megatron_lite.kernels.matmul import product_type
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -135,8 +135,9 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
             for row, over in enumerate(results.values())
             if label in over
         }
-        drawn = axes.bar(list(bars), list(bars.values()), 0.2, label=label, color=colour)
-        axes.bar_label(drawn, fmt="%.2f", fontsize=8)
+        if bars:
+            drawn = axes.bar(list(bars), list(bars.values()), 0.2, label=label, color=colour)
+            axes.bar_label(drawn, fmt="%.2f", fontsize=8)
     axes.set_xticks(range(len(results)), list(results))
     axes.set_ylabel("tokens per second,\nover compiled transformers")
     axes.spines[["top", "right"]].set_visible(False)
@@ -154,7 +155,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.rows) - set(known):
         parser.error(f"no row {', '.join(unknown)}; use {', '.join(known)}")
-    has_bf16 = widened(torch.zeros(1, dtype=torch.bfloat16, device=DEVICE)).dtype == torch.bfloat16
+    has_bf16 = product_type(DEVICE, torch.bfloat16) == torch.bfloat16
     if not args.precision and not has_bf16:
         print("This CPU has no bf16 instructions, so both sides run in fp32.")
     precision, results = args.precision or ("bf16" if has_bf16 else "fp32"), {}

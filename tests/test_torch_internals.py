@@ -32,6 +32,16 @@ def test_an_assertion_on_the_device_gives_its_message():
         internals.assert_on_device(torch.tensor(False), "the reason")
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_onednn_multiplies():
+    assert internals.onednn_linear(torch.ones(2, 3), torch.ones(1, 3)).tolist() == [[3], [3]]
+
+
+def test_a_library_is_built_with_our_flags():
+    source = 'extern "C" int answer() { return ANSWER; }'
+    assert internals.build_library(source, ("-DANSWER=7",)).answer() == 7
+
+
 def test_backward_is_told_from_forward():
     x, seen = torch.ones(1, requires_grad=True), [internals.is_in_backward()]
     x.register_hook(lambda _: seen.append(internals.is_in_backward()))

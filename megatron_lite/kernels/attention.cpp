@@ -154,7 +154,8 @@ struct Rules {
   }
 
   Floats masked(Floats scores, int key, int column) const {
-    return (of[FIRST][column] <= key) & (of[LAST][column] >= key) ? scores : Floats{} - INFINITY;
+    Ints is_seen = (of[FIRST][column] <= key) & (of[LAST][column] >= key);
+    return is_seen ? scores : Floats{} - INFINITY;
   }
 
   // The hash is `fold` of dropout.py.
@@ -264,13 +265,17 @@ template <class T> struct Task {
   }
 };
 
-template <class T> void run(const Call &call) {
-#pragma omp parallel for schedule(dynamic) num_threads(call.threads)
-  for (int64_t number = 0; number < call.heads * call.parts; number++) {
-    Task<T> task(call, number);
-    call.grad ? task.backward() : task.forward();
-  }
+template <class T> int run(const Call &call) {
+  int failures = 0;
+#pragma omp parallel for schedule(dynamic) num_threads(call.threads) reduction(+ : failures)
+  for (int64_t number = 0; number < call.heads * call.parts; number++) try {
+      Task<T> task(call, number);
+      call.grad ? task.backward() : task.forward();
+    } catch (const std::bad_alloc &) {
+      failures++;
+    }
+  return failures;
 }
 
-// Backward if the call has a gradient, or else forward.
-extern "C" void attend(const Call *call) { call->is_bf16 ? run<Bf16>(*call) : run<float>(*call); }
+// Backward if the call has a gradient, or else forward. Returns 0 unless memory ran out.
+extern "C" int attend(Call *call) { return call->is_bf16 ? run<Bf16>(*call) : run<float>(*call); }

@@ -62,10 +62,15 @@ def attend(
     dropout: float = 0.0,
     window: int = 0,  # the most tokens that one sees, with itself
 ) -> Tensor:
-    rate, (_, _, heads, d) = dropout if row_keys is not None else 0.0, query.shape
+    rate, (s, b, heads, d) = dropout if row_keys is not None else 0.0, query.shape
+    if key.shape[3] != d or any(x.shape[:2] != (s, b) or heads % x.shape[2] for x in (key, value)):
+        raise ValueError(
+            f"attention got queries {tuple(query.shape)}, keys {tuple(key.shape)} and values "
+            f"{tuple(value.shape)}; give [s, b, heads, d] and [s, b, a divisor of heads, d]"
+        )
     widest, window = max(d, value.shape[3]), window if window < len(query) else 0
     name = kernel_name(query.device, query.dtype, widest, mask is not None, rate > 0, window > 0)
-    if name == "efficient" and heads > key.shape[2]:
+    if (name == "efficient" and heads > key.shape[2]) or key.shape[2] != value.shape[2]:
         key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
     if name == "blocked":
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))

@@ -62,9 +62,11 @@ def _parts(q: Tensor) -> int:
 
 def _call(kept: float, *tensors: Tensor) -> None:
     q, k, v, rules = tensors[:4]
+    assert rules.dtype == torch.int32 and q.shape[1:] == k.shape[1:] and k.shape[:2] == v.shape[:2]
     assert all(x.dtype == q.dtype for x in (k, v, tensors[4], *tensors[6:]))
     call = _Call(
         torch.get_num_threads(), _parts(q), q.dtype == torch.bfloat16, len(rules),
         (len(q), *k.shape, v.shape[2]), kept, tuple(x.data_ptr() for x in tensors),
     )  # fmt: skip
-    native.library().attend(ctypes.byref(call))
+    if native.library().attend(ctypes.byref(call)):
+        raise MemoryError

@@ -27,9 +27,14 @@ _ONEDNN_IS_QUICKER = (
 ONEDNN_FROM = 2**26  # multiplications, under which its calls cost more than they save
 
 
+def product_type(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """fp32 on a CPU that lacks instructions for `dtype`."""
+    return dtype if device.type != "cpu" or _QUICK_ON_THIS_CPU.get(dtype, True) else torch.float32
+
+
 def widened(x: Tensor) -> Tensor:
-    """`x` in fp32 on a CPU that lacks instructions for its type. Never saved for backward."""
-    return x.float() if x.is_cpu and not _QUICK_ON_THIS_CPU.get(x.dtype, True) else x
+    """`x` in the type of its products. Never saved for backward."""
+    return x.to(product_type(x.device, x.dtype)) if x.is_cpu else x
 
 
 def cache_sized(matrix: Tensor) -> list[slice]:

@@ -52,7 +52,7 @@ class Supervisor:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             # torch's C++ warns of each host name that it cannot look up and each closed socket.
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-            # Full collections find nothing while torch is imported, and take a second in all.
+            # Full collections would take a second of torch's import, and steps make few cycles.
             gc.set_threshold(*gc.get_threshold()[:2], 500)
         try:
             self.job = Job.find(os.environ)

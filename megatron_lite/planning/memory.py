@@ -13,6 +13,7 @@ from megatron_lite.flags.optimizer import OptimizerConfig, PrecisionConfig
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
+from megatron_lite.kernels.matmul import product_type
 from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
@@ -205,7 +206,8 @@ class Workload:
             widened = min(tokens, EAGER_ROWS) * 3 * 4 * is_widened
             multiple = self.model.make_vocab_size_divisible_by * self.layout.tensor
             rows = round_up(architecture.vocabulary, multiple) // self.layout.tensor
-            logits = (tokens * self.itemsize + widened) * rows
+            dtype = product_type(self.device, getattr(torch, self.precision.name))
+            logits = (tokens * dtype.itemsize + widened) * rows
             needs.append(logits + stream + 2 * whole * (whole > stream))
         messages = 3 * stream * (self.layout.pipeline > 1)
         # Ids, positions, labels and weights, of this step and the last.

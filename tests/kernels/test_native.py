@@ -49,7 +49,7 @@ def test_any_shape_gives_plain_attention_and_its_gradients(monkeypatch, any_widt
         dtype=st.sampled_from(list(twins.TOLERANCES)),
         s=st.integers(3, 200),
         b=st.integers(1, 2),
-        heads=st.sampled_from([(1, 1), (2, 1), (4, 2), (3, 3)]),
+        heads=st.sampled_from([(1, 1, 1), (2, 1, 1), (4, 2, 2), (3, 3, 3), (4, 1, 2), (4, 2, 1)]),
         sizes=st.tuples(st.integers(4, 100), st.integers(4, 100)),
         masked=st.booleans(),
         rate=st.sampled_from([0.0, 0.3]),
@@ -61,7 +61,7 @@ def test_any_shape_gives_plain_attention_and_its_gradients(monkeypatch, any_widt
         dtype = dtype if s > 30 else torch.float32
         torch.manual_seed(s)
         torch.set_num_threads(threads)
-        shapes = (heads[0], sizes[0]), (heads[1], sizes[0]), (heads[1], sizes[1])
+        shapes = (heads[0], sizes[0]), (heads[1], sizes[0]), (heads[2], sizes[1])
         pairs = [twins.pair(s, b, *shape, dtype=dtype) for shape in shapes]
         ours, theirs = zip(*pairs, strict=True)
         mask = twins.documents(b, s, ours[0].device) if masked and s > 30 else None
@@ -85,6 +85,14 @@ def test_rows_of_any_length_are_exponentiated(any_width, size):
     set_compilation(False)
     torch.testing.assert_close(native.exponentiate(logits), loss._exponentiate(twin))
     torch.testing.assert_close(logits, twin)
+
+
+@pytest.mark.parametrize(
+    "keys", [(9, 2, 4, 8), (5, 1, 4, 8), (5, 2, 3, 8), (5, 2, 8, 8), (5, 2, 4, 6)]
+)
+def test_shapes_that_do_not_fit_never_reach_it(keys):
+    with pytest.raises(ValueError, match=r"attention got queries \(5, 2, 4, 8\)"):
+        attention.attend(torch.ones(5, 2, 4, 8), torch.ones(keys), torch.ones(keys))
 
 
 def test_it_drops_exactly_the_weights_that_the_hash_names():
