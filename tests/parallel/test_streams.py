@@ -1,7 +1,6 @@
 """Each overlap that the docs promise can happen on NCCL's streams, and no order deadlocks."""
 
 import pytest
-import torch.nn.functional as F
 
 from megatron_lite.kernels import linear
 from tests import strict
@@ -22,7 +21,7 @@ def _record():
 
     at_each_block(lambda: timeline.compute("forward"))
     linear.add_product = marking("weight gradient", linear.add_product)
-    F.linear = marking("product", F.linear)
+    linear.times = marking("product", linear.times)
     return strict.install(timeline=timeline)
 
 

@@ -104,7 +104,7 @@ def _fail_once(rank, name, factor):
         y = real(*given)
         if len(steps) == 25 and os.environ["RANK"] == str(rank):
             steps.append(None)
-            return (lambda x: y(x) * factor) if name == "times" else given[0].mul_(factor)
+            return y * factor if name == "times" else given[0].mul_(factor)
         return y
 
     Batches.for_training = lambda *given: steps.append(None) or take(*given)
