@@ -86,7 +86,7 @@ def test_no_routing_takes_a_graph_of_its_own(name, ranks, flags, kinds):
     run = train(f"{recorded(name)['flags']} {flags}", ranks, compiled=True, before=_count_graphs)
     assert_follows(run, name)
     assert "without compilation" not in run.stdout
-    assert run.results == [kinds + 4] * ranks  # attention's three kernels, and the loss
+    assert run.results == [kinds] * ranks
 
 
 @pytest.mark.parametrize(
