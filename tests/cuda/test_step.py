@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_lite.model.layers import VocabParallelEmbedding
+from megatron_lite.model import gpt
 from tests.cuda import driver, lone_rank
 from tests.cuda.helpers import (
     CONTEXT,
@@ -79,7 +79,7 @@ def test_a_step_of_124m_takes_under_750_launches():
 
 def _note_the_losss_memory():
     lone_rank.leave_the_weights_undrawn()
-    extras, loss = [], VocabParallelEmbedding.loss
+    extras, loss = [], gpt.output_loss
 
     def noting(*given):
         torch.cuda.reset_peak_memory_stats()
@@ -87,7 +87,7 @@ def _note_the_losss_memory():
         extras.append(torch.cuda.max_memory_allocated() - before)
         return result
 
-    VocabParallelEmbedding.loss = noting
+    gpt.output_loss = noting
     return lambda: extras[-1]
 
 
