@@ -3,14 +3,16 @@
 Nothing here imports torch, unless a recipe does, and every rank gets the same answer.
 """
 
+import contextlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.checkpoint.start import saved_run
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.checkpoint.start import find_start, megatron_start, saved_run
 from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.experts import Routing
@@ -68,6 +70,7 @@ class Settings:
     stages: list[list[Chunk]]
     tokenizer: Tokenizer
     hub_model: HubModel | None
+    megatron: MegatronCheckpoint | None  # whose weights a new run takes, before the hub model's
     recipe: Recipe  # with the groups of --freeze and --lr-scale
 
 
@@ -81,8 +84,31 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     preview, routing = build(PreviewConfig, given), build(Routing, given)
     options = build(ModelOptions, given | {"routing": routing})
     hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
-    has_experts = given.get("num_experts") or (hub_model and hub_model.architecture.num_experts)
-    parallel = _parallel(build(ParallelConfig, given), bool(has_experts))
+    if routing.moe_use_upcycling and given.get("load") not in (None, given.get("save")):
+        given["finetune"] = True
+    checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
+    takes_model = (
+        checkpoint.use_checkpoint_args or checkpoint.finetune or checkpoint.pretrained_checkpoint
+    )
+    saved = megatron = None
+    if takes_model or not preview.dry_run:
+        saved = saved_run(checkpoint, trains, given.get("iterations_to_skip", ()))
+        with contextlib.suppress(*[UserError, OSError] * preview.dry_run):
+            megatron = None if saved else megatron_start(checkpoint)
+    if saved and trains:
+        given = _batch_size_of(saved, checkpoint) | given
+    if (stored := saved or megatron) and checkpoint.use_checkpoint_args:
+        given = _inputs_of(stored, given) | given
+    values = hub_model.join(given) if hub_model else dict(given)
+    if stored and takes_model:
+        values = _architecture_of(stored, values.get("seq_length", 1)) | values
+    elif takes_model and "num_layers" not in values:
+        find_start(checkpoint, trains, ())  # it may know why
+        raise UserError(
+            "there is no whole checkpoint to take the architecture from; check --load or "
+            "--pretrained-checkpoint, or give --num-layers and the model's other flags"
+        )
+    parallel = _parallel(build(ParallelConfig, given), bool(values.get("num_experts")))
     if preview.dry_run or preview.build_indexes_only:
         world_size = preview.world_size or Layout.fewest_ranks(parallel)
     elif preview.world_size not in (None, world_size):
@@ -90,17 +116,9 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
             f"--world-size {preview.world_size} starts no ranks, and the launcher started "
             f"{world_size}; remove it, or add --dry-run"
         )
-    if routing.moe_use_upcycling and given.get("load") not in (None, given.get("save")):
-        given["finetune"] = True
     layout = Layout.of(parallel, world_size)
-    checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
-    skips = given.get("iterations_to_skip", ())
-    saved = None if preview.dry_run else saved_run(checkpoint, trains, skips)
-    if saved and trains:
-        given = _batch_size_of(saved, checkpoint) | given
-    values = hub_model.join(given) if hub_model else dict(given)
     values.setdefault("max_position_embeddings", values.get("seq_length", 1))
-    if (origin := saved or hub_model) and YARN_CONTEXT not in given:
+    if (origin := stored or hub_model) and YARN_CONTEXT not in given:
         before = origin.architecture  # YaRN stretches the context that the weights were made for
         values[YARN_CONTEXT] = getattr(before, YARN_CONTEXT if before.is_yarn else LONGEST_CONTEXT)
     if values.get("skip_train"):
@@ -122,7 +140,12 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         values = _join_folder(data.data_dir, given, values, preview.dry_run)
     # A folder that says nothing holds GPT-2's ids, and training needs no more than their number.
     is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
-    tokenizer = _tokenizer(values, preview.dry_run or is_gpt2_folder)
+    if saved and checkpoint.use_checkpoint_args and not values.keys() & NAMES_A_TOKENIZER:
+        tokenizer = saved.read_tokenizer()
+    else:
+        tokenizer = _tokenizer(values, preview.dry_run or is_gpt2_folder)
+    if megatron:
+        megatron.check_tokenizer(tokenizer)
     if hub_model:
         hub_model.check_tokenizer(tokenizer)
     else:  # a run that began from a hub model may have more rows than its tokenizer has tokens
@@ -149,6 +172,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         stages=split_layers(architecture.num_layers, parallel),
         tokenizer=tokenizer,
         hub_model=hub_model,
+        megatron=megatron,
         recipe=recipe,
     )
     if training.seq_length > architecture.max_position_embeddings:
@@ -166,6 +190,25 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     _require_means_to_go_on(settings)
     _report_idle_flags(settings)
     return settings
+
+
+def _architecture_of(stored: Checkpoint | MegatronCheckpoint, seq_length: int) -> dict[str, Any]:
+    """For where the flags are silent. The start refuses those that differ."""
+    theirs = asdict(stored.architecture)
+    del theirs["vocabulary"]
+    if stored.architecture.position_embedding_type != "learned_absolute":
+        theirs[LONGEST_CONTEXT] = max(theirs[LONGEST_CONTEXT], seq_length)
+    return theirs
+
+
+def _inputs_of(stored: Checkpoint | MegatronCheckpoint, given: dict[str, Any]) -> dict[str, Any]:
+    """Its sequence length, and the tokenizer of a checkpoint that does not carry one."""
+    if isinstance(stored, Checkpoint):
+        length, tokenizer = stored.manifest.flags.get("seq_length"), {}
+    else:
+        length = stored.args.get("seq_length")
+        tokenizer = {} if given.keys() & NAMES_A_TOKENIZER else stored.tokenizer_flags
+    return tokenizer | ({"seq_length": length} if isinstance(length, int) and length > 0 else {})
 
 
 def _parallel(config: ParallelConfig, has_experts: bool) -> ParallelConfig:
@@ -186,7 +229,7 @@ def _check_experts(settings: Settings, saved: Checkpoint | None) -> None:
         routing.check()
     if not routing.moe_use_upcycling:
         return
-    origin = saved or settings.hub_model
+    origin = saved or settings.megatron or settings.hub_model
     is_resumed = saved and saved.folder.parent == settings.checkpoint.save
     is_dense = origin and (is_resumed or not origin.architecture.num_experts)
     if not architecture.num_experts or not (is_dense or settings.preview.dry_run):

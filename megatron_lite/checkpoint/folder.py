@@ -35,15 +35,19 @@ class RunFolder:
                 f"{self.path} is one checkpoint; give its parent folder, with --ckpt-step "
                 f"{self.path.name[5:].lstrip('0')}"
             )
-        for folder in [self.path, self.path / "release", *map(self.of, found)]:
-            is_megatrons = (folder / "common.pt").exists() or any(folder.glob("mp_rank_*"))
-            if is_megatrons and not (folder / MANIFEST).exists():
-                raise UserError(
-                    f"{folder} was written by Megatron-LM, whose checkpoints are pickles of its "
-                    "own classes and are never loaded here; convert it to Hugging Face's format "
-                    "for --init-from-hf, and give --save and --load a new folder"
-                )
         return sorted(found, reverse=True)
+
+    def megatrons(self) -> list[Path]:
+        """Those that Megatron-LM wrote, newest first. The folder itself may be one."""
+        folders = [self.path, *map(self.of, self.iterations()), self.path / "release"]
+        return list(filter(is_megatrons, folders))
+
+    def refuse_megatrons(self, option: str = "--save") -> None:
+        if held := self.megatrons():
+            raise UserError(
+                f"{option} {self.path} holds {held[0].name}, which Megatron-LM wrote; to train "
+                "from its weights, give that folder as --load, and a new one as --save"
+            )
 
     def candidates(self, step: int | None = None) -> list[int]:
         """What to resume from, best first: `step` alone, or the tracker's and all before it."""
@@ -96,6 +100,11 @@ class RunFolder:
                 raise UserError(f"{damage}, with no checkpoint; give another folder") from None
             log.warning("%s; going by the checkpoints themselves", damage)
             return None
+
+
+def is_megatrons(folder: Path) -> bool:
+    has_pickles = (folder / "common.pt").exists() or any(folder.glob("mp_rank_*"))
+    return has_pickles and not (folder / MANIFEST).exists()
 
 
 def _read_number(path: Path) -> int:

@@ -26,7 +26,7 @@ class Home:
         self._folder, self._path = folder, folder.path
         try:
             self._path.mkdir(parents=True, exist_ok=True)
-            folder.iterations()  # refuses Megatron's own folder before anything is put there
+            folder.refuse_megatrons()
             self._lock = cleanup.enter_context(open(self._path / LOCK, "ab"))  # noqa: SIM115
             self._descriptor = os.open(self._path, os.O_RDONLY)
         except OSError as error:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint, Damaged
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.flags.checkpoint import CheckpointConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.messages import UserError, log
@@ -41,10 +42,11 @@ def origin_of(config: CheckpointConfig) -> dict[str, Any]:
 
 
 def choose_start(
-    config: CheckpointConfig, training: TrainingConfig, from_hub: bool
+    config: CheckpointConfig, training: TrainingConfig, from_hub: bool, from_megatron: bool
 ) -> Start | None:
     """A new run is refused where a flag counts on a checkpoint."""
-    if start := find_start(config, not training.skip_train, training.iterations_to_skip):
+    start = find_start(config, not training.skip_train, training.iterations_to_skip)
+    if start or from_megatron:
         return start
     if pretrained := config.pretrained_checkpoint:
         raise UserError(f"--pretrained-checkpoint {pretrained} holds no checkpoint; check the path")
@@ -72,9 +74,19 @@ def saved_run(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> C
     return None
 
 
+def megatron_start(config: CheckpointConfig) -> MegatronCheckpoint | None:
+    """For a run that has no checkpoint of ours to start from."""
+    if config.load and config.save and config.load.resolve() == config.save.resolve():
+        RunFolder(config.save).refuse_megatrons()
+    paths = filter(None, (config.load, config.pretrained_checkpoint))
+    found = (MegatronCheckpoint.find(path, config.ckpt_step) for path in paths)
+    return next(filter(None, found), None)
+
+
 def open_checkpoint(load: Path, step: int | None, *, verified: bool = True) -> Checkpoint:
     """For a tool, which is one process and cannot do without one."""
     folder = RunFolder(load)
+    folder.refuse_megatrons("--load")
     if candidates := folder.candidates(step):
         return newest_whole(
             Start(folder, candidates, is_pinned=step is not None), verified=verified
@@ -117,9 +129,12 @@ def find_start(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> 
     """In `--save`, or else `--load`, or else `--pretrained-checkpoint`; None for a new run."""
     if config.save and trains:
         home = RunFolder(config.save)
+        home.refuse_megatrons()
         if candidates := home.candidates():
             return _go_on(home, candidates, config, skips)
     for path, weights_only in (config.load, config.finetune), (config.pretrained_checkpoint, True):
+        if path and RunFolder(path).megatrons():
+            break
         if path and (candidates := RunFolder(path).candidates(config.ckpt_step)):
             return Start(
                 RunFolder(path), candidates, weights_only, is_pinned=bool(config.ckpt_step)

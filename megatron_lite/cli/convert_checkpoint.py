@@ -1,19 +1,32 @@
-"""Export a checkpoint of any layout as a Hugging Face model, for transformers or vLLM."""
+"""Export a checkpoint of any layout as a Hugging Face model, for transformers or vLLM.
+
+Megatron-LM's own checkpoints are read too. The tokenizer's flags are for those."""
 
 from collections.abc import Sequence
 
 from megatron_lite.cli.command import command
-from megatron_lite.flags.flag import build
+from megatron_lite.flags.flag import build, defaults_of
 from megatron_lite.flags.inference import ExportConfig
 from megatron_lite.flags.parser import parse
+from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.messages import UserError
 
 
 @command
 def main(argv: Sequence[str]) -> None:
-    config = build(ExportConfig, parse(argv, __doc__, [ExportConfig]))
+    given = parse(argv, __doc__, [ExportConfig, TokenizerConfig])
+    config = build(ExportConfig, given)
+    tokenizer = {name: given[name] for name in defaults_of(TokenizerConfig) if name in given}
 
     # Only now, so that --help answers at once.
+    from megatron_lite.checkpoint.megatron import MegatronCheckpoint
     from megatron_lite.checkpoint.start import open_checkpoint
-    from megatron_lite.hf.export import export
+    from megatron_lite.hf.export import Exported, export
 
-    export(open_checkpoint(config.load, config.ckpt_step), config.to_hf, config.dtype)
+    if theirs := MegatronCheckpoint.find(config.load, config.ckpt_step):
+        source = Exported.of_megatron(theirs, tokenizer)
+    elif tokenizer:
+        raise UserError(f"{config.load} carries its own tokenizer; remove the tokenizer's flags")
+    else:
+        source = Exported.of(open_checkpoint(config.load, config.ckpt_step))
+    export(source, config.to_hf, config.dtype)

@@ -37,6 +37,9 @@ class CheckpointConfig:
     pretrained_checkpoint: Path | None = flag(
         None, "start a new run from the weights in this folder while --load holds no checkpoint"
     )
+    use_checkpoint_args: bool = flag(
+        False, "take the architecture and tokenizer from the checkpoint, where flags are silent"
+    )
     exit_on_missing_checkpoint: bool = flag(False, "fail if there is no checkpoint to load")
 
     def __post_init__(self) -> None:
@@ -52,8 +55,12 @@ class ExitConfig:
     Each of these finishes the step, saves, and exits with status 0.
     """
 
-    exit_interval: int | None = flag(None, "stop at each multiple of this step", at_least=1)
-    exit_duration_in_mins: float | None = flag(None, "stop this long after the start", above=0)
+    exit_interval: int | None = flag(
+        None, "stop at each multiple of this step", at_least=1, off={"0": None}
+    )
+    exit_duration_in_mins: float | None = flag(
+        None, "stop this long after the start", above=0, off={"0": None}
+    )
     exit_signal_handler: bool = flag(False, "stop when any rank gets --exit-signal")
     exit_signal: str = flag("SIGTERM", "that signal", choices=CATCHABLE_SIGNALS)
 

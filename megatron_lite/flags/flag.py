@@ -31,6 +31,7 @@ class Flag:
     help: str
     names: Sequence[str] = ()  # in place of the field's own name
     choices: Sequence[Any] | None = None
+    off: Mapping[str, Any] = field(default_factory=dict)  # Megatron's words for it; None: not given
     at_least: float | None = None
     at_most: float | None = None
     above: float | None = None

@@ -6,6 +6,8 @@ from pathlib import Path
 from megatron_lite.flags.flag import flag
 from megatron_lite.messages import UserError, log
 
+UNSET = {"": None}  # as Megatron's defaults for Weights & Biases are
+
 
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
@@ -25,11 +27,15 @@ class LogConfig:
         "leave out the loss scale",
         names=("--no-log-loss-scale-to-tensorboard", "--disable-log-loss-scale-to-tensorboard"),
     )
-    wandb_project: str | None = flag(None, "send the same figures to this Weights & Biases project")
-    wandb_exp_name: str | None = flag(None, "the run's name there")
-    wandb_entity: str | None = flag(None, "the user or team that owns the project")
+    wandb_project: str | None = flag(
+        None, "send the same figures to this Weights & Biases project", off=UNSET
+    )
+    wandb_exp_name: str | None = flag(None, "the run's name there", off=UNSET)
+    wandb_entity: str | None = flag(None, "the user or team that owns the project", off=UNSET)
     wandb_save_dir: Path | None = flag(
-        None, "where the client makes its wandb folder; by default --save, or the working folder"
+        None,
+        "where the client makes its wandb folder; by default --save, or the working folder",
+        off=UNSET,
     )
     profile: bool = flag(False, "write a trace to --tensorboard-dir, or else the working folder")
     profile_step_start: int = flag(10, "steps before the trace starts", at_least=0)

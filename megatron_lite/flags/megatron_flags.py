@@ -116,6 +116,7 @@ NO_EFFECT = {
         --distrib-optim-fully-reshardable-mem-efficient --no-ckpt-fully-parallel-save
         --no-use-tokenizer-model-from-checkpoint-args --use-dist-ckpt --use-persistent-ckpt-worker
     """,
+    "weights that are loaded are never drawn first": "--no-initialization",
     "it is for another of Megatron's models or tasks": """
         --bert-embedder-type= --bert-no-binary-head --biencoder-projection-dim=
         --biencoder-shared-query-context-model --block-data-path= --classes-fraction=
@@ -172,8 +173,9 @@ NO_EFFECT = {
     """,
 }
 
+NOT_BUILT = "this variant of the model is not built"
 REFUSED = {
-    "this variant of the model is not built": """
+    NOT_BUILT: """
         --activation-func-clamp-value= --apply-residual-connection-post-layernorm
         --attention-output-gate --experimental-attention-variant= --glu-linear-offset=0.0
         --heterogeneous-layers-config-encoded-json= --heterogeneous-layers-config-path=
@@ -203,7 +205,7 @@ REFUSED = {
         --ckpt-convert-format= --ckpt-convert-save=
     """,
     "weights and dropout follow from --seed and --init-method-std alone": """
-        --data-parallel-random-init --init-method-xavier-uniform --no-initialization
+        --data-parallel-random-init --init-method-xavier-uniform
     """,
     "a pad id that is also another special id is never masked": "--allow-ambiguous-pad-tokens",
     "the batch size is never changed for you": """
@@ -223,8 +225,9 @@ REFUSED = {
     "stages are set by --decoder-first-pipeline-num-layers and its like": """
         --pipeline-model-parallel-layout= --standalone-embedding-stage
     """,
-    "settings come from the command line or --config": """
-        --use-checkpoint-args --use-mp-args-from-checkpoint-args --yaml-cfg=
+    "settings come from the command line or --config": "--yaml-cfg=",
+    "any layout loads a checkpoint, so give the one that you want": """
+        --use-mp-args-from-checkpoint-args
     """,
     "fully sharded parameters are not built; use --use-distributed-optimizer": """
         --use-megatron-fsdp --use-torch-fsdp2
@@ -232,3 +235,4 @@ REFUSED = {
 }
 
 FOREIGN_FLAGS = foreign_flags(NO_EFFECT | tokenizer.NO_EFFECT, REFUSED | tokenizer.REFUSED)
+OTHER_MODELS = [name for name, entry in FOREIGN_FLAGS.items() if entry.reason == NOT_BUILT]

@@ -247,7 +247,7 @@ class ModelOptions:
         "uniform: every block, in runs of N; block: only the first N of each stage",
         choices=("uniform", "block"),
     )
-    recompute_num_layers: int = flag(1, "that N", at_least=1)
+    recompute_num_layers: int = flag(1, "that N; 0 recomputes nothing", at_least=0)
     mtp_loss_scaling_factor: float = flag(
         0.1, "weight of the mean loss of --mtp-num-layers", at_least=0, at_most=limits.FLOAT32
     )
@@ -258,7 +258,7 @@ class ModelOptions:
     def recomputed_runs(self, layers: range) -> list[tuple[range, bool]]:
         """A stage's layers in runs, each with whether only its input is kept for backward."""
         count = self.recompute_num_layers
-        if self.recompute_granularity != "full":
+        if self.recompute_granularity != "full" or not count:
             return [(layers, False)]
         if self.recompute_method == "block":
             return [(layers[i : i + 1], i < count) for i in range(len(layers))]

@@ -26,6 +26,16 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+# What transformers' Trainer and nanoGPT call things, where the spelling would mislead.
+OTHER_TOOLS = {
+    "epochs": "--train-samples", "num-train-epochs": "--train-samples", "steps": "--train-iters",
+    "max-steps": "--train-iters", "max-iters": "--train-iters", "learning-rate": "--lr",
+    "output-dir": "--save", "out-dir": "--save", "warmup-steps": "--lr-warmup-iters",
+    "block-size": "--seq-length", "n-embd": "--hidden-size", "n-head": "--num-attention-heads",
+    "gradient-accumulation-steps": "--global-batch-size", "grad-clip": "--clip-grad",
+    "per-device-train-batch-size": "--micro-batch-size", "max-grad-norm": "--clip-grad",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class ForeignFlag:
@@ -77,6 +87,7 @@ def parse(
         for item in flags_of(section):
             group.add_argument(*names_of(item), dest=item.name, **_options(item))
             known += names_of(item)
+    parser.working = [name for name in known if name not in foreign]
     for name, entry in foreign.items():
         arity: Any = {"nargs": "+"} if entry.takes_values else {"action": "store_true"}
         parser.add_argument(name, dest=name, help=argparse.SUPPRESS, **arity)
@@ -91,7 +102,7 @@ def parse(
             raise UserError(f"--config {path}: {error}") from None
         except RecursionError:
             raise UserError(f"--config {path} nests too deeply; a value is one flat list") from None
-    given |= typed
+    given = {name: value for name, value in (given | typed).items() if value is not None}
     _screen({name: given.pop(name) for name in list(given) if name in foreign}, foreign)
     return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
 
@@ -118,13 +129,21 @@ def help_of(item: Field[Any]) -> str:
 
 
 class _Parser(argparse.ArgumentParser):
+    working: list[str]  # the flags that set something here
+
+    def nearest(self, name: str) -> str:
+        name = name.replace("_", "-")[:99]
+        if (ours := OTHER_TOOLS.get(name.lstrip("-"))) in self.working:
+            return str(ours)
+        return difflib.get_close_matches(name, self.working, n=1, cutoff=0)[0]
+
     def error(self, message: str) -> NoReturn:
         raise UserError(message.removeprefix("argument "))
 
     def read(self, words: list[str], known: list[str]) -> dict[str, Any]:
         namespace, unknown = self.parse_known_args(words)
         if unknown:
-            raise UserError(_explain_unknown(unknown[0], words, known))
+            raise UserError(_explain_unknown(unknown[0], words, known, self.nearest))
         return vars(namespace)
 
     def read_file(self, path: Path, known: list[str], given: dict[str, Any]) -> dict[str, Any]:
@@ -134,10 +153,8 @@ class _Parser(argparse.ArgumentParser):
             if isinstance(value, dict):
                 raise UserError(f"[{key}] is a table; remove that line, and keep its keys")
             if name is None:
-                nearest = difflib.get_close_matches(
-                    key.replace("_", "-")[:99], flags, n=1, cutoff=0
-                )
-                raise UserError(f"unknown key {key}; the nearest known key is {nearest[0]}")
+                nearest = self.nearest(f"--{key}")[2:]
+                raise UserError(f"unknown key {key}; the nearest known key is {nearest}")
             found = self.read(_words_of(name, value), known)
             without = {field: old for field, old in given.items() if field not in found}
             given = without if value is False else given | found
@@ -176,6 +193,8 @@ def _options(item: Field[Any]) -> dict[str, Any]:
 
 def _converter(kind: Any, declared: Flag) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
+        if text in declared.off:
+            return declared.off[text]
         if not text.strip():
             raise argparse.ArgumentTypeError("the value is empty; is a shell variable unset?")
         if kind not in (int, float):
@@ -193,7 +212,9 @@ def _converter(kind: Any, declared: Flag) -> Callable[[str], Any]:
     return convert
 
 
-def _explain_unknown(word: str, words: list[str], known: list[str]) -> str:
+def _explain_unknown(
+    word: str, words: list[str], known: list[str], nearest: Callable[[str], str]
+) -> str:
     if not word.strip():
         return "an argument is blank; is there a space after a line's closing backslash?"
     if not re.match(r"[-\u2010-\u2015]+[A-Za-z]", word):
@@ -201,8 +222,7 @@ def _explain_unknown(word: str, words: list[str], known: list[str]) -> str:
         after = f" after {earlier[-1]}, which takes no such value" if earlier else ""
         return f"unexpected {word!r}{after}; remove it, or put its flag before it"
     name = word.partition("=")[0]
-    nearest = difflib.get_close_matches(name.replace("_", "-"), known, n=1, cutoff=0)
-    return f"unknown flag {name}; the nearest known flag is {nearest[0]}"
+    return f"unknown flag {name}; the nearest known flag is {nearest(name)}"
 
 
 def _screen(given: Mapping[str, Any], foreign: Mapping[str, ForeignFlag]) -> None:

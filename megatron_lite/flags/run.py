@@ -35,7 +35,11 @@ class TrainingConfig:
     )
     eval_interval: int = flag(1000, "steps between validations", at_least=1)
     eval_iters: int = flag(
-        100, "global batches in an evaluation; 0 for none", at_least=0, at_most=limits.STEPS
+        100,
+        "global batches in an evaluation; 0 for none",
+        at_least=0,
+        at_most=limits.STEPS,
+        off={"-1": 0},
     )
     skip_train: bool = flag(False, "only evaluate")
     phase_transition_iterations: tuple[str, ...] = flag(

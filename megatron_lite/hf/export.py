@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,29 +16,75 @@ from typing import Any
 import torch
 
 from megatron_lite.checkpoint.header import safetensors_header
-from megatron_lite.checkpoint.load import SavedState, whole_tensor
+from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.checkpoint.megatron_weights import MegatronWeights
 from megatron_lite.files import publish, write_durably
 from megatron_lite.flags.inference import DTYPES
+from megatron_lite.flags.model import Architecture
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.hf.families import DEEPSEEK_V3, GEMMA3, GPT2, QWEN2, QWEN2_MOE, Family
 from megatron_lite.hf.tokenizer_files import tokenizer_files
 from megatron_lite.layout.shards import Box
 from megatron_lite.limits import parse_json, read_at_most
 from megatron_lite.messages import UserError, log
-from megatron_lite.state.parameters import Piece
+from megatron_lite.model.gpt import outline
+from megatron_lite.recipe import NO_RECIPE
+from megatron_lite.state.parameters import Piece, WeightSource
+from megatron_lite.tokenizer import Tokenizer
 
 RECORD, VERSION, UNFINISHED = "megatron_lite_export.json", 1, ".unfinished-export"
 
 
-def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> None:
-    manifest, architecture = checkpoint.manifest, checkpoint.architecture
-    family, config = to_config(architecture, manifest.recipe)
-    dtype = dtype or next((name for name in DTYPES if manifest.flags.get(name)), "fp32")
-    files, special_ids = tokenizer_files(checkpoint.read_tokenizer())
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    iteration: int | None
+    architecture: Architecture
+    tokenizer: Tokenizer | None
+    flags: Mapping[str, Any]
+    shapes: dict[str, list[int]]
+    weights: WeightSource
+    recipe: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, saved: Checkpoint) -> "Exported":
+        manifest = saved.manifest
+        shapes = {name: each["shape"] for name, each in manifest.tensors.items()}
+        return cls(
+            saved.folder, saved.iteration, saved.architecture, saved.read_tokenizer(),
+            manifest.flags, shapes, SavedState(saved), manifest.recipe,
+        )  # fmt: skip
+
+    @classmethod
+    def of_megatron(cls, saved: MegatronCheckpoint, given: Mapping[str, Any]) -> "Exported":
+        """`given` may name its tokenizer, whose size tells the vocabulary from its padding."""
+        tokenizer, architecture = None, saved.architecture
+        try:
+            tokenizer = saved.read_tokenizer(given)
+            architecture = replace(architecture, vocabulary=tokenizer.vocab_size)
+        except UserError as error:
+            if given:
+                raise
+            log.warning(
+                "the tokenizer of %s is not at hand, so the padding of its vocabulary is exported "
+                "too; the tokenizer's flags can name it: %s", saved.folder, error,
+            )  # fmt: skip
+        weights = MegatronWeights(saved, outline(architecture, NO_RECIPE))
+        shapes = {name: list(shape) for name, shape in weights.names.items()}
+        return cls(saved.folder, None, architecture, tokenizer, saved.args, shapes, weights)
+
+
+def export(source: Checkpoint | Exported, folder: Path, dtype: str | None = None) -> None:
+    checkpoint = Exported.of(source) if isinstance(source, Checkpoint) else source
+    architecture, tokenizer = checkpoint.architecture, checkpoint.tokenizer
+    family, config = to_config(architecture, checkpoint.recipe)
+    dtype = dtype or next((name for name in DTYPES if checkpoint.flags.get(name)), "fp32")
+    files, special_ids = tokenizer_files(tokenizer) if tokenizer else ({}, {})
     config |= special_ids | {"torch_dtype": DTYPES[dtype]}
     if not files:
-        log.warning("the run saw only token ids, so add your tokenizer's files to the export")
+        log.warning("there is no tokenizer to export, so add your tokenizer's files")
     elif family in (QWEN2, QWEN2_MOE) and b"Qwen2Tokenizer" not in files["tokenizer_config.json"]:
         log.warning(
             "AutoTokenizer may split text by Qwen's rule for any %s; load this tokenizer with "
@@ -63,10 +110,10 @@ def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> No
     log.info("wrote %s to %s: %s in %s", checkpoint.folder, folder, family.class_name, dtype)
 
 
-def _shapes(checkpoint: Checkpoint, family: Family) -> dict[str, list[int]]:
+def _shapes(checkpoint: Exported, family: Family) -> dict[str, list[int]]:
     """Of our tensors that are exported, and of the zeros that their model cannot go without."""
     architecture = checkpoint.architecture
-    ours = {name: saved["shape"] for name, saved in checkpoint.manifest.tensors.items()}
+    ours = dict(checkpoint.shapes)
     if architecture.mtp_num_layers:
         log.warning("transformers has no multi-token prediction, so its weights are left out")
         ahead = tuple(
@@ -91,22 +138,21 @@ def _type_of(name: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if name.endswith("expert_bias") else dtype
 
 
-def _tensors(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Iterator[torch.Tensor]:
+def _tensors(checkpoint: Exported, name: str, shape: Sequence[int]) -> Iterator[torch.Tensor]:
     """It, or its experts in turn."""
-    if name not in checkpoint.manifest.tensors:
+    if name not in checkpoint.shapes:
         yield from [torch.zeros(shape)] * all(shape)
-    elif len(shape) < 3:
-        yield whole_tensor(checkpoint, name)
-    else:
-        saved = SavedState(checkpoint)
-        for expert in range(shape[0]):
-            box = Box((expert, 0, 0), (1, *shape[1:]))
-            saved.fill(piece := Piece(name, tuple(shape), box, torch.empty(box.shape)))
-            yield piece.tensor
+        return
+    is_stacked = len(shape) == 3
+    experts = (Box((expert, 0, 0), (1, *shape[1:])) for expert in range(shape[0]))
+    for box in experts if is_stacked else [Box.whole(shape)]:
+        piece = Piece(name, tuple(shape), box, torch.empty(box.shape), is_stacked)
+        checkpoint.weights.fill(piece)
+        yield piece.tensor
 
 
 def _buffers(
-    checkpoint: Checkpoint, family: Family, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype
+    checkpoint: Exported, family: Family, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype
 ) -> Iterator[Any]:
     """Where they split one of our tensors by rows, its bytes are theirs back to back."""
     architecture = checkpoint.architecture
@@ -129,7 +175,7 @@ def _buffers(
 
 
 @contextmanager
-def _replacing(folder: Path, iteration: int) -> Iterator[Path]:
+def _replacing(folder: Path, iteration: int | None) -> Iterator[Path]:
     """An earlier export stays whole until this one is; config.json leaves first and comes last."""
     _earlier_export(folder)  # refuses a folder of other files before anything is written
     unfinished = folder / UNFINISHED

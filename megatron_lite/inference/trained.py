@@ -1,11 +1,12 @@
 """A trained model, from a run of any layout or from Hugging Face, whole in this process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.flags.experts import Routing
 from megatron_lite.flags.flag import build
@@ -28,7 +29,7 @@ class Trained:
     """Opening one reads no weights, so that bad input is refused before they are loaded."""
 
     config: SourceConfig
-    source: Checkpoint | HubModel
+    source: Checkpoint | MegatronCheckpoint | HubModel
     architecture: Architecture
     tokenizer: Tokenizer
     flags: dict[str, Any]  # those that its run was given
@@ -37,6 +38,10 @@ class Trained:
     @classmethod
     def open(cls, config: SourceConfig) -> "Trained":
         recipe = load_recipe(config.recipe)
+        if theirs := config.load and MegatronCheckpoint.find(config.load, config.ckpt_step):
+            tokenizer = theirs.read_tokenizer({})
+            architecture = replace(theirs.architecture, vocabulary=tokenizer.vocab_size)
+            return cls(config, theirs, architecture, tokenizer, {}, recipe)
         if config.load:
             saved = open_checkpoint(config.load, config.ckpt_step)
             saved.require_recipe(recipe.record, resumes=recipe.changes_model)
@@ -56,7 +61,7 @@ class Trained:
             getattr(torch, DTYPES[self.config.dtype]),
         )
         stds = {key: x for key, x in self.flags.items() if key == "init_method_std"}  # for recipes
-        is_wide = "moe_router_dtype" in self.flags or isinstance(self.source, HubModel)
+        is_wide = "moe_router_dtype" in self.flags or not isinstance(self.source, Checkpoint)
         routing, groups = (
             Routing(moe_router_dtype="fp32" if is_wide else None),
             Groups(device=device),

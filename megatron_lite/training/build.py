@@ -6,6 +6,8 @@ import torch
 
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.checkpoint.megatron_weights import MegatronWeights
 from megatron_lite.hf.source import HubModel
 from megatron_lite.hf.weights import HubWeights
 from megatron_lite.messages import UserError, listed, log
@@ -49,7 +51,7 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
 def load_weights(
     model: GPTModel,
     pieces: Iterable[Piece],
-    origin: Checkpoint | HubModel | None,
+    origin: Checkpoint | MegatronCheckpoint | HubModel | None,
     seed: int,
     *,
     is_new_run: bool = False,
@@ -59,6 +61,8 @@ def load_weights(
     source: WeightSource = drawn
     if isinstance(origin, Checkpoint):
         source = SavedState(origin)
+    elif isinstance(origin, MegatronCheckpoint):
+        source = MegatronWeights(origin, outline(origin.architecture, NO_RECIPE))
     elif origin:
         source = HubWeights(origin, outline(origin.architecture, NO_RECIPE))
     if origin and model.architecture.num_experts and not origin.architecture.num_experts:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.folder import RunFolder
@@ -66,6 +67,9 @@ class Checkpoints:
                 self._afresh &= not manifest.has_optimizer_states  # it acted when the command began
             _require_same_model(settings, source, is_new_run=not self.resumed)
             source.require_recipe(settings.recipe.record, resumes=bool(self.resumed))
+        elif megatron := settings.megatron:
+            theirs = replace(megatron.architecture, vocabulary=settings.architecture.vocabulary)
+            _require_architecture(settings, theirs, megatron.folder, is_new_run=True)
         self._loads_moments = not self._afresh and not settings.training.skip_train
         if self.resumed and self._loads_moments and not self.resumed.manifest.has_optimizer_states:
             raise UserError(
@@ -118,16 +122,19 @@ class Checkpoints:
         if self.resumed:
             how = ", with Adam and the schedule afresh" if self._afresh else ""
             return f"resumed at iteration {self.resumed.iteration} from {self.resumed.folder}{how}"
+        if not self._source and (megatron := self._settings.megatron):
+            return (
+                f"new run, from the weights of Megatron-LM's {megatron.folder}; the step count, "
+                "the optimizer, the schedule and the data all start afresh"
+            )
         source = self._source.folder if self._source else self._settings.model.init_from_hf
         return f"new run, from the weights of {source}" if source else "new run"
 
     def load(self, model: GPTModel, optimizer: Optimizer) -> None:
         """Give the model and optimizer their starting values, from wherever those come."""
         settings, store, origin = self._settings, optimizer.store, self._source
-        load_weights(
-            model, store.pieces(WEIGHT), origin or settings.hub_model, settings.training.seed,
-            is_new_run=not self.resumed,
-        )  # fmt: skip
+        weights, seed = origin or settings.megatron or settings.hub_model, settings.training.seed
+        load_weights(model, store.pieces(WEIGHT), weights, seed, is_new_run=not self.resumed)
         if self.resumed and self._loads_moments:
             _require_same_training(settings, optimizer, self.resumed)
             for state in optimizer.states:
@@ -223,7 +230,8 @@ class Checkpoints:
     def _choose_start(self) -> Start | None:
         settings = self._settings
         if self._next is None:
-            return choose_start(self._config, settings.training, bool(settings.hub_model))
+            sources = bool(settings.hub_model), bool(settings.megatron)
+            return choose_start(self._config, settings.training, *sources)
         if self._folder and (earlier := [n for n in self._folder.iterations() if n <= self._next]):
             return Start(self._folder, earlier, is_repeat=True, is_pinned=True)
         return self._first_start
@@ -264,6 +272,13 @@ def _require_same_model(settings: Settings, checkpoint: Checkpoint, is_new_run: 
             f"{theirs.name}, which is not that of {ours.name}; give the flags that it was "
             "trained with"
         )
+    _require_architecture(settings, saved, checkpoint.folder, is_new_run)
+
+
+def _require_architecture(
+    settings: Settings, saved: Architecture, folder: Path, is_new_run: bool
+) -> None:
+    asked = settings.architecture
     if is_new_run:
         saved = saved.stretched_like(asked)
         asked = replace(asked, mtp_num_layers=saved.mtp_num_layers)
@@ -275,6 +290,6 @@ def _require_same_model(settings: Settings, checkpoint: Checkpoint, is_new_run: 
             for architecture in (asked, saved)
         )
         raise UserError(
-            f"this run has {now}, but {checkpoint.folder} has {then}; restore the flag, or "
+            f"this run has {now}, but {folder} has {then}; restore the flag, or "
             "give --load and --save a new folder"
         )

@@ -82,7 +82,9 @@ def announce(
         *datasets.summary(),
     ]
     log.info("%s", "\n".join(lines))
-    if settings.checkpoint.save and not settings.training.skip_train:
+    if not settings.checkpoint.save and not settings.training.skip_train:
+        log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
+    elif not settings.training.skip_train:
         _announce_checkpoints(settings, progress)
     log.info("start: %s", start)
     if settings.model.compile:

@@ -150,10 +150,10 @@ def test_a_hub_model_or_a_file_as_load_begins_no_new_run(load, remedy):
     assert not train(f"{SMALL} --load {load}").refused(load, remedy).losses
 
 
-def test_a_folder_that_megatron_wrote_is_refused_and_left_untouched(tmp_path):
+def test_a_folder_that_megatron_wrote_is_never_saved_to(tmp_path):
     (tmp_path / "iter_0000010/mp_rank_00").mkdir(parents=True)
     (tmp_path / "iter_0000010/mp_rank_00/model_optim_rng.pt").write_bytes(b"a pickle")
     (tmp_path / TRACKER).write_text("10")
     before = contents(tmp_path)
-    train(f"{SMALL} {at(tmp_path)}").refused("Megatron-LM", "--init-from-hf")
+    train(f"{SMALL} {at(tmp_path)}").refused("Megatron-LM", "a new one as --save")
     assert contents(tmp_path) == before

@@ -11,7 +11,7 @@ from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
 from megatron_lite.settings import read_settings
 from tests.models import TINY, settings_of
-from tests.ranks import ROOT, train
+from tests.ranks import FROM_SEED, ROOT, train
 
 OURS = [name for section in TRAINING_SECTIONS for f in flags_of(section) for name in names_of(f)]
 
@@ -136,3 +136,31 @@ def test_help_does_not_wait_for_torch(script):
     assert not any(
         line.endswith("| torch") or line.endswith(" torch") for line in done.stderr.splitlines()
     )
+
+
+def test_megatrons_ways_to_say_off_are_taken():
+    off = "--exit-interval 5 --exit-interval 0 --eval-iters -1 --recompute-granularity full"
+    words = f"{FROM_SEED} {off} --recompute-num-layers 0 --dry-run --wandb-project".split()
+    settings = read_settings([*words, ""], 1)
+    assert settings.exit.exit_interval is settings.log.wandb_project is None
+    assert settings.training.eval_iters == 0
+    assert settings.model.recomputed_runs(range(4)) == [(range(4), False)]
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"), [("--epochs", "--train-samples"), ("--learning_rate", "--lr")]
+)
+def test_a_hint_names_the_flag_that_does_the_job(typed, hint):
+    with pytest.raises(UserError, match=f"nearest known flag is {hint}$"):
+        read_settings([typed, "3"], 1)
+
+
+def test_no_hint_names_a_flag_that_does_nothing():
+    for name in list(FOREIGN_FLAGS)[::25]:
+        with pytest.raises(UserError, match="nearest known flag") as refusal:
+            read_settings([f"{name}x"], 1)
+        assert str(refusal.value).split()[-1] not in FOREIGN_FLAGS
+
+
+def test_a_run_with_no_save_says_that_its_weights_are_discarded():
+    assert "weights will be discarded" in train(f"{FROM_SEED} --exit-interval 1").stdout

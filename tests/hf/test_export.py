@@ -139,7 +139,7 @@ def test_other_folders_and_files_are_never_overwritten(run, reference, tmp_path,
 def test_an_export_that_fails_leaves_the_earlier_one(run, tmp_path, capsys, monkeypatch):
     call(convert_checkpoint, capsys, "--load", run, "--to-hf", tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(export, "whole_tensor", lambda *place: 1e9 * whole_tensor(*place))
+    monkeypatch.setattr(export.SavedState, "fill", lambda _, piece: piece.tensor.fill_(1e9))
     words = "--load", run, "--to-hf", tmp_path, "--dtype", "fp16"
     assert "not finite in torch.float16" in refusal(convert_checkpoint, capsys, *words)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

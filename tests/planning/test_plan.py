@@ -16,6 +16,7 @@ from tests.models import TINY, settings_of
 from tests.ranks import REFERENCE, ROOT, train
 
 PUBLIC = sorted((ROOT.parent / "shared" / "user-scripts" / "public").glob("*.json"))
+RECENT = sorted((ROOT.parent / "shared" / "user-scripts" / "recent").glob("*.json"))
 LLAMA_8B = """--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32
     --group-query-attention --num-query-groups 8 --seq-length 8192 --swiglu --bf16
     --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --hidden-dropout 0
@@ -23,7 +24,7 @@ LLAMA_8B = """--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-a
     --tokenizer-type HuggingFaceTokenizer --tokenizer-model ./absent"""
 
 
-@pytest.mark.parametrize("script", PUBLIC, ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", PUBLIC + RECENT, ids=lambda path: path.stem)
 def test_a_published_script_passes_a_dry_run_unchanged(script, tmp_path):
     script = json.loads(script.read_text())
     flags = f"{script['flags']} --dry-run --world-size {script['world_size']}"

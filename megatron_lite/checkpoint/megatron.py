@@ -1,0 +1,98 @@
+"""One of Megatron-LM's own checkpoints, and the model that its flags describe. No torch here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.folder import TRACKER, RunFolder, is_megatrons
+from megatron_lite.checkpoint.pickles import Archive, decoding
+from megatron_lite.flags.flag import build, flags_of
+from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS, OTHER_MODELS
+from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.limits import read_at_most
+from megatron_lite.messages import UserError
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+
+COMMON, RANK_FILES = "common.pt", "mp_rank_*/model_optim_rng.pt"
+THEIR_NAMES = {
+    "num_layers": ["encoder_num_layers"],
+    "norm_epsilon": ["layernorm_epsilon"],
+    "apply_layernorm_1p": ["layernorm_zero_centered_gamma"],
+    "rotary_base": ["rope_theta", "rotary_theta"],  # as forks have it
+}
+TOKENIZER = "tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"
+
+
+@dataclass(frozen=True)
+class MegatronCheckpoint:
+    folder: Path
+    args: Mapping[str, Any]
+    architecture: Architecture  # its vocabulary counts the padding, which only a tokenizer can tell
+
+    @classmethod
+    def find(cls, path: Path, step: int | None) -> "MegatronCheckpoint | None":
+        """`path` is the folder that Megatron was given as `--save`, or one checkpoint in it."""
+        if not (held := RunFolder(path).megatrons()):
+            return None
+        tracked = read_at_most(path / TRACKER) if (path / TRACKER).exists() else b""
+        name = str(step) if step is not None else tracked.decode("utf-8-sig", "replace").strip()
+        folder = RunFolder(path).of(int(name)) if name.isdecimal() else path / name
+        folder = folder if name else held[0]
+        if not is_megatrons(folder):
+            raise UserError(
+                f"{path / TRACKER if step is None else '--ckpt-step'} asks for {folder}, which is "
+                f"none of Megatron-LM's checkpoints there: {', '.join(x.name for x in held[:8])}"
+            )
+        file = min(folder.glob(RANK_FILES), default=folder / COMMON)
+        with decoding(file), open(file, "rb") as stream:
+            content = Archive(stream).content
+            if content.get("checkpoint_version", 0) < 2:
+                raise UserError(f"{file} is from before 2021; have Megatron-LM save it again")
+            args = content["args"].state or dict(content["args"])
+            try:
+                return cls(folder, args, _architecture_of(args))
+            except UserError as error:
+                raise UserError(f"the model in {file} cannot be built here: {error}") from None
+
+    @property
+    def tokenizer_flags(self) -> dict[str, Any]:
+        """`vocab_size` is often there for a tokenizer that never read it."""
+        is_sized = self.args.get("tokenizer_type") in ("NullTokenizer", "TikTokenizer")
+        names = [*TOKENIZER[: None if is_sized else -1], "tiktoken_pattern"]
+        return {name: self.args[name] for name in names if self.args.get(name)}
+
+    def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
+        """By these flags, or with none from where its run had the files."""
+        tokenizer = build_tokenizer(build(TokenizerConfig, given or self.tokenizer_flags))
+        self.check_tokenizer(tokenizer)
+        return tokenizer
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        tokenizer.fit_within(rows := self.architecture.vocabulary)
+        if tokenizer.vocab_size > rows:
+            raise UserError(
+                f"{tokenizer.name} has {tokenizer.vocab_size:,} tokens, and {self.folder} has "
+                f"rows for only {rows:,}; give the tokenizer that it was trained with"
+            )
+
+
+def _architecture_of(args: Mapping[str, Any]) -> Architecture:
+    for option in [*OTHER_MODELS, "--moe-apply-probs-on-input", "--use-mup"]:
+        value, known = args.get(option[2:].replace("-", "_")), FOREIGN_FLAGS.get(option)
+        if value and not (known and str(value) in known.off_values):
+            raise UserError(f"it has {option}")
+    values: dict[str, Any] = {}
+    for item in flags_of(Architecture):
+        found = (args.get(name) for name in [*THEIR_NAMES.get(item.name, []), item.name])
+        if (value := next((x for x in found if x is not None), None)) is not None:
+            entries = value if isinstance(value, list | tuple) else [value]
+            values[item.name] = tuple(map(str, entries)) if item.default == () else value
+    if args.get("use_rotary_position_embeddings") and "rope_type" not in values:
+        values["position_embedding_type"] = "rope"
+    elif not args.get("add_position_embedding", True):
+        values.setdefault("position_embedding_type", "none")
+    is_tanh = ("bias_gelu_fusion", "openai_gelu", "use_te_activation_func")
+    values |= {"tanh_gelu": any(map(args.get, is_tanh)), "mtp_num_layers": 0}
+    return build(Architecture, values | {"vocabulary": args["padded_vocab_size"]})
