@@ -21,6 +21,7 @@ from megatron_lite.flags.guards import GuardConfig
 from megatron_lite.flags.logging import LogConfig
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.flags.mup import MULTIPLIERS, Mup
 from megatron_lite.flags.optimizer import (
     MuonConfig,
     OptimizerConfig,
@@ -29,9 +30,10 @@ from megatron_lite.flags.optimizer import (
 )
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.parser import parse
+from megatron_lite.flags.positions import inherited
+from megatron_lite.flags.releases import rejected_iterations, translate_release
 from megatron_lite.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.flags.sections import TRAINING_SECTIONS, translate_aliases
-from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.source import HubModel
 from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
@@ -39,15 +41,17 @@ from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.messages import UserError, log, require
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.recipe import ParameterGroup, Recipe, load_recipe
-from megatron_lite.tokenizer import Tokenizer, build_tokenizer
-from megatron_lite.tokenizer.characters import flags_of_folder
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.vocabulary import NAMES_A_TOKENIZER, Origin, choose_vocabulary
 
 DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun for several ranks.
 
 Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
 YARN_CONTEXT, LONGEST_CONTEXT = "yarn_original_max_position_embeddings", "max_position_embeddings"
-ASSUMED_VOCABULARY = 50_257
-NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file"}
+# Which the first release may have taken otherwise from a hub model, or taken for no effect.
+REREAD, ONCE_IDLE = ("untie_embeddings_and_output_weights", YARN_CONTEXT), (
+    "use_te_activation_func", "padded_vocab_size",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +75,7 @@ class Settings:
     tokenizer: Tokenizer
     hub_model: HubModel | None
     megatron: MegatronCheckpoint | None  # whose weights a new run takes, before the hub model's
+    meanings: list[str]  # of the flags that Megatron's releases read differently
     recipe: Recipe  # with the groups of --freeze and --lr-scale
 
 
@@ -80,7 +85,7 @@ def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = 
 
 
 def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None = None) -> Settings:
-    given = translate_aliases(given)
+    given, meanings = translate_release(_with_rejected(translate_aliases(given)))
     preview, routing = build(PreviewConfig, given), build(Routing, given)
     options = build(ModelOptions, given | {"routing": routing})
     hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
@@ -95,13 +100,23 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         saved = saved_run(checkpoint, trains, given.get("iterations_to_skip", ()))
         with contextlib.suppress(*[UserError, OSError] * preview.dry_run):
             megatron = None if saved else megatron_start(checkpoint)
-    if saved and trains:
-        given = _batch_size_of(saved, checkpoint) | given
+    folder = saved.folder.parent if saved else None
+    is_resumed = bool(saved) and (
+        folder == checkpoint.save or (folder == checkpoint.load and not checkpoint.finetune)
+    )
+    if saved and is_resumed:
+        given = _as_resumed(saved, given, trains)
+    if hub_model and saved:
+        hub_model = hub_model.with_values(**{n: getattr(saved.architecture, n) for n in REREAD})
+    elif hub_model and not megatron and not (preview.dry_run and hub_model.folder.model):
+        hub_model = hub_model.with_stored_head()
     if (stored := saved or megatron) and checkpoint.use_checkpoint_args:
         given = _inputs_of(stored, given) | given
-    values = hub_model.join(given) if hub_model else dict(given)
+    mup = build(Mup, given)
+    values = {name: x for name, x in given.items() if mup.use_mup or name not in MULTIPLIERS}
+    values = hub_model.join(values) if hub_model else values
     if stored and takes_model:
-        values = _architecture_of(stored, values.get("seq_length", 1)) | values
+        values = inherited(_architecture_of(stored, values.get("seq_length", 1)), given) | values
     elif takes_model and "num_layers" not in values:
         find_start(checkpoint, trains, ())  # it may know why
         raise UserError(
@@ -125,7 +140,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         values.setdefault("lr", 0.0)
 
     # The flags first, so that a mistake in them does not wait for the tokenizer's files.
-    build(Architecture, values | {"vocabulary": 1})
+    values["width"] = mup.width(build(Architecture, values | {"vocabulary": 1}))
     training = build(TrainingConfig, values | {"data_ranks": layout.data})
     schedule, data = build(ScheduleConfig, values), build(DataConfig, values)
     Schedule.of(schedule, training.global_batch_size, training.planned_samples)
@@ -136,23 +151,9 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
             "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
             "tools/preprocess_data.py, --data-dir with a nanoGPT folder, or --mock-data for a trial"
         )
-    if data.data_dir:
-        values = _join_folder(data.data_dir, given, values, preview.dry_run)
-    # A folder that says nothing holds GPT-2's ids, and training needs no more than their number.
-    is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
-    if saved and checkpoint.use_checkpoint_args and not values.keys() & NAMES_A_TOKENIZER:
-        tokenizer = saved.read_tokenizer()
-    else:
-        tokenizer = _tokenizer(values, preview.dry_run or is_gpt2_folder)
-    if megatron:
-        megatron.check_tokenizer(tokenizer)
-    if hub_model:
-        hub_model.check_tokenizer(tokenizer)
-    else:  # a run that began from a hub model may have more rows than its tokenizer has tokens
-        rows = saved.architecture.vocabulary if saved else tokenizer.vocab_size
-        tokenizer.fit_within(rows)
-        values["vocabulary"] = max(tokenizer.vocab_size, rows)
-    architecture = build(Architecture, values)
+    origins = Origin(saved, is_resumed, megatron, hub_model)
+    tokenizer, values["vocabulary"] = choose_vocabulary(given, values, data, origins)
+    architecture, options = mup.scale(build(Architecture, values), options)
     settings = Settings(
         given=given,
         architecture=architecture,
@@ -173,6 +174,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         tokenizer=tokenizer,
         hub_model=hub_model,
         megatron=megatron,
+        meanings=meanings,
         recipe=recipe,
     )
     if training.seq_length > architecture.max_position_embeddings:
@@ -190,6 +192,18 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     _require_means_to_go_on(settings)
     _report_idle_flags(settings)
     return settings
+
+
+def _with_rejected(given: dict[str, Any]) -> dict[str, Any]:
+    """A run of the first release, which has no name, never read that file."""
+    if not (path := given.get("result_rejected_tracker_filename")):
+        return given
+    saved = saved_run(build(CheckpointConfig, given), True, ())
+    if saved and not saved.manifest.run and not given.get("finetune"):
+        log.warning("--result-rejected-tracker-filename has no effect in this older run")
+        return given
+    skips = *given.get("iterations_to_skip", ()), *rejected_iterations(path)
+    return given | {"iterations_to_skip": tuple(sorted(set(skips)))}
 
 
 def _architecture_of(stored: Checkpoint | MegatronCheckpoint, seq_length: int) -> dict[str, Any]:
@@ -272,6 +286,10 @@ def _recipe(given: Recipe | None, path: Path | None, config: OptimizerConfig) ->
         raise UserError(f"main was given a recipe, and --recipe {path} too; keep one")
     recipe = given or load_recipe(path)
     groups = [*recipe.parameter_groups, *(ParameterGroup(g, frozen=True) for g in config.freeze)]
+    if config.width != 1 and config.optimizer == "adam":  # Muon scales its own steps
+        groups.append(ParameterGroup(role="matrix", lr_scale=1 / config.width))
+    if not config.embedding_weight_decay:
+        groups.append(ParameterGroup("*_embeddings.weight", weight_decay=0.0))
     for word in config.lr_scale:
         try:
             glob, factor = word.rsplit("=", 1)
@@ -296,6 +314,8 @@ def _report_idle_flags(settings: Settings) -> None:
         "--fp16": (precision.fp16, "(initial_|min_)?loss_scale.*|hysteresis"),
         "--bf16": (precision.bf16, "grad_reduce_in_bf16"),
         "--optimizer muon": (settings.optimizer.optimizer == "muon", "muon_.*"),
+        "--use-mup": ("use_mup" in settings.given, "mup_.*"),
+        "--multiple-validation-sets": (settings.data.multiple_validation_sets, "validation_set_.*"),
         "a pipeline": (settings.layout.pipeline > 1, ".*virtual.*"),
         "--group-query-attention": (
             "group_query_attention" in settings.given or settings.hub_model,
@@ -357,47 +377,14 @@ def _needs_of_experts(settings: Settings) -> dict[str, tuple[Any, str]]:
     }
 
 
-def _join_folder(
-    folder: Path, given: dict[str, Any], values: dict[str, Any], dry_run: bool
-) -> dict[str, Any]:
-    """The flags, with the tokenizer of `--data-dir` unless the user named one."""
-    if not dry_run and not folder.is_dir():
-        raise UserError(f"--data-dir {folder} is not a folder; tools/prepare_text.py makes one")
-    implied, named = flags_of_folder(folder), given.keys() & NAMES_A_TOKENIZER
-    if implied.get("tokenizer_type") == "CharacterTokenizer":
-        ends = given.keys() & {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
-        if name := min(named | ends, default=None):
-            raise UserError(
-                f"--data-dir {folder} holds characters, with a vocabulary of its own and no end "
-                f"of document; remove --{name.replace('_', '-')}"
-            )
-    return values if named or not implied else values | {"tokenizer_model": None} | implied
-
-
-def _batch_size_of(saved: Checkpoint, config: CheckpointConfig) -> dict[str, int]:
-    """For a run that resumes: with no flag, its batch would follow the number of data ranks."""
-    folder, manifest = saved.folder.parent, saved.manifest
-    if folder != config.save and (folder != config.load or config.finetune):
-        return {}
-    size = manifest.flags.get("global_batch_size", manifest.progress["schedule_batch_size"])
-    return {"global_batch_size": size}
-
-
-def _tokenizer(values: dict[str, Any], may_assume: bool) -> Tokenizer:
-    config = build(TokenizerConfig, values)
-    if may_assume and config.vocab_size and not values.keys() & NAMES_A_TOKENIZER:
-        return _bare_ids(config.vocab_size)
-    try:
-        return build_tokenizer(config)
-    except UserError:
-        if not may_assume:
-            raise
-    usual = 32_000 if "Llama2" in config.tokenizer_type else ASSUMED_VOCABULARY
-    size = config.vocab_size or values.get("vocabulary") or usual
-    remedy = "" if config.vocab_size else "; --vocab-size sets that"
-    log.warning("with no tokenizer at hand, %d tokens are assumed%s", size, remedy)
-    return _bare_ids(size)
-
-
-def _bare_ids(size: int) -> Tokenizer:
-    return build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=size - 1))
+def _as_resumed(saved: Checkpoint, given: dict[str, Any], trains: bool) -> dict[str, Any]:
+    """With no flag, its batch would follow the number of data ranks."""
+    flags, progress = saved.manifest.flags, saved.manifest.progress
+    if idle := [name for name in ONCE_IDLE if name in given and name not in flags]:
+        options = " ".join(f"--{name.replace('_', '-')}" for name in idle)
+        log.warning("these flags have no effect in a run that began without: %s", options)
+    given = {name: value for name, value in given.items() if name not in idle}
+    if not trains or "step_batch_size_schedule" in given:
+        return given
+    size = flags.get("global_batch_size", progress["schedule_batch_size"])
+    return {"global_batch_size": size} | given

@@ -150,13 +150,17 @@ class Checkpoint:
             )
 
     def read_tokenizer(self) -> Tokenizer:
+        self._verify([name for name in self.manifest.files if not name.endswith(".safetensors")])
         return restore_tokenizer(self.manifest.tokenizer, self.folder)
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Check one share of the files against their checksums."""
+        self._verify(list(self.manifest.files)[share::shares])
+
+    def _verify(self, names: Sequence[str]) -> None:
         buffer = memoryview(bytearray(2**22))
-        for name, saved in list(self.manifest.files.items())[share::shares]:
-            path, checksum, size = self.folder / name, 0, 0
+        for name in names:
+            path, saved, checksum, size = self.folder / name, self.manifest.files[name], 0, 0
             with reading(path), open(path, "rb", buffering=0) as file:
                 if (found := os.fstat(file.fileno()).st_size) != saved["bytes"]:
                     fault = f"it has {found:,} bytes, not {saved['bytes']:,}"

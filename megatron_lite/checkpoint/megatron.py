@@ -10,6 +10,7 @@ from megatron_lite.checkpoint.pickles import Archive, decoding
 from megatron_lite.flags.flag import build, flags_of
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS, OTHER_MODELS
 from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.mup import MULTIPLIERS
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import read_at_most
 from megatron_lite.messages import UserError
@@ -22,6 +23,10 @@ THEIR_NAMES = {
     "apply_layernorm_1p": ["layernorm_zero_centered_gamma"],
     "rotary_base": ["rope_theta", "rotary_theta"],  # as forks have it
 }
+NOT_READ = (
+    "--moe-apply-probs-on-input", "--use-mup", "--moe-mlp-glu-interleave-size",
+    "--moe-shared-expert-glu-interleave-size",
+)  # fmt: skip
 TOKENIZER = "tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"
 
 
@@ -79,7 +84,7 @@ class MegatronCheckpoint:
 
 
 def _architecture_of(args: Mapping[str, Any]) -> Architecture:
-    for option in [*OTHER_MODELS, "--moe-apply-probs-on-input", "--use-mup"]:
+    for option in [*OTHER_MODELS, *NOT_READ]:
         value, known = args.get(option[2:].replace("-", "_")), FOREIGN_FLAGS.get(option)
         if value and not (known and str(value) in known.off_values):
             raise UserError(f"it has {option}")
@@ -95,4 +100,5 @@ def _architecture_of(args: Mapping[str, Any]) -> Architecture:
         values.setdefault("position_embedding_type", "none")
     is_tanh = ("bias_gelu_fusion", "openai_gelu", "use_te_activation_func")
     values |= {"tanh_gelu": any(map(args.get, is_tanh)), "mtp_num_layers": 0}
+    values |= dict.fromkeys(MULTIPLIERS, 1.0)  # which act only with --use-mup
     return build(Architecture, values | {"vocabulary": args["padded_vocab_size"]})

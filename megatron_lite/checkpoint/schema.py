@@ -59,7 +59,8 @@ SCHEMA = {
         mscale_all_dim moe_shared_expert_gate qk_norm_across_heads softmax_scale embedding_norm
         scale_embeddings final_logit_softcapping geglu quick_geglu squared_relu window_rotary_base
         rotary_seq_len_interpolation_factor yarn_original_max_position_embeddings yarn_beta_fast
-        yarn_beta_slow yarn_correction_range_round_to_int""",
+        yarn_beta_slow yarn_correction_range_round_to_int use_te_activation_func mup_output_mult
+        mup_embedding_mult""",
     )
     | _keys(([str], ABSENT), "moe_layer_freq no_rope_freq window_size window_attn_skip_freq")
     | _keys(str | ABSENT, "moe_router_score_function norm_placement")
@@ -80,7 +81,7 @@ SCHEMA = {
     } | _keys(int | NONE, "last_batch good on_trial"),
     # Those that are read again, among all that were given.
     "flags": {str: object, "iterations_to_skip": ([int], ABSENT)}
-    | {"init_method_std": NUMBER | ABSENT}
+    | _keys(NUMBER | ABSENT, "init_method_std hidden_dropout attention_dropout")
     | _keys(int | ABSENT, "global_batch_size seq_length seed save_retain_interval")
     | _keys(([str], ABSENT), "phase_transition_iterations freeze lr_scale"),
     "tensors": {str: {"shape": [int], "rule": str | None, "states": [str], "boxes": [_BOX]}},

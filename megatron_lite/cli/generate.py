@@ -7,7 +7,7 @@ from megatron_lite.cli.command import command
 from megatron_lite.flags.flag import build
 from megatron_lite.flags.inference import GenerationConfig, SourceConfig
 from megatron_lite.flags.parser import parse
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, say
 
 
 @command
@@ -18,10 +18,16 @@ def main(argv: Sequence[str]) -> None:
     # Only now, so that --help answers at once.
     from megatron_lite.inference.generation import generate, stream
     from megatron_lite.inference.trained import Trained
+    from megatron_lite.tokenizer.base import SPELLED
 
     trained = Trained.open(source)
     tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
-    prompt = [*(tokenizer.start if source.init_from_hf else ()), *tokenizer.encode(config.prompt)]
+    start = tokenizer.start if source.init_from_hf else []
+    prompt = start + tokenizer.encode(config.prompt, config.special_tokens_in_text)
+    if max(prompt, default=0) >= tokenizer.vocab_size:
+        raise UserError("--prompt spells a special token that the model has no row for; remove it")
+    if not config.special_tokens_in_text and (count := tokenizer.count_special(config.prompt)):
+        say(f"notice: {SPELLED % f'{count:,}'}")
     prompt = prompt or [max(tokenizer.eod, 0)]  # characters have no eod
     longest = context - 1 if config.max_new_tokens is None else context
     if len(prompt) > longest:

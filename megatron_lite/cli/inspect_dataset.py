@@ -3,8 +3,9 @@
 With --load and --iteration, show the samples that a step of that run trained on.
 """
 
+import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli.command import command
+from megatron_lite.data.flat import Stream, names_shards, shards_of
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.paths import parse_blend
 from megatron_lite.data.plan import cut
@@ -21,6 +23,7 @@ from megatron_lite.data.sources import FlatSource, Source, check_tokens
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, split_bounds
 from megatron_lite.flags.flag import build, flag, flags_of
 from megatron_lite.flags.parser import foreign_flags, parse
+from megatron_lite.flags.releases import Release, translate_release
 from megatron_lite.flags.tokenizer import NO_EFFECT, REFUSED, TokenizerConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer, restore_tokenizer
@@ -34,8 +37,9 @@ class InspectConfig:
     """Inspection."""
 
     data_path: tuple[str, ...] = flag(
-        (), "the prefix of each dataset, or a blend; with --load, those that have moved"
+        (), "prefixes, a blend, or shards with no index; with --load, those that have moved"
     )
+    token_bits: int = flag(0, "of an id in files with no header", choices=(16, 32, 64))
     split: str = flag(DEFAULT_SPLIT, "the split whose sizes to show")
     seq_length: int = flag(1024, "the length at which to count samples", at_least=1)
     document: int = flag(0, "the number of the document to show", at_least=0)
@@ -61,7 +65,8 @@ class InspectConfig:
 @command
 def main(argv: Sequence[str]) -> None:
     foreign = foreign_flags(NO_EFFECT | {"tokens are never mapped": "--no-mmap-bin-files"}, REFUSED)
-    given = parse(argv, __doc__, [InspectConfig, TokenizerConfig], foreign)
+    given = parse(argv, __doc__, [InspectConfig, TokenizerConfig, Release], foreign)
+    given, _ = translate_release(given)
     config = build(InspectConfig, given)
     names_a_tokenizer = any(item.name in given for item in flags_of(TokenizerConfig))
     if config.load and config.iteration:
@@ -71,7 +76,35 @@ def main(argv: Sequence[str]) -> None:
     else:
         named = build_tokenizer(build(TokenizerConfig, given)) if names_a_tokenizer else None
         for prefix in config.prefixes:
-            _show_dataset(IndexedDataset(prefix), named, config)
+            if names_shards(prefix):
+                _show_shards(prefix, named, config)
+            else:
+                _show_dataset(IndexedDataset(prefix), named, config)
+
+
+def _show_shards(name: str, tokenizer: Tokenizer | None, config: InspectConfig) -> None:
+    """Each set on its own, as a folder may hold those of several splits."""
+    vocab_size = tokenizer.vocab_size if tokenizer else None
+    sets: dict[str, list[Stream]] = {}
+    for path in shards_of(name):
+        stream = Stream(str(path), vocab_size or 2**16, config.token_bits)
+        sets.setdefault(str(path.with_name(re.sub(r"\d+(?=\D*$)", "*", path.name))), []).append(
+            stream
+        )
+    for title, streams in sets.items():
+        shards, tokens = [each.shards[0] for each in streams], sum(x.tokens for x in streams)
+        kinds = " and ".join(sorted({f"{shard.format}, {shard.dtype}" for shard in shards}))
+        log.info(
+            "%s\n  %s (%s), %s tokens, %s samples of --seq-length %d", title,
+            f"{len(shards):,} shard{'s' * (len(shards) > 1)}", kinds, f"{tokens:,}",
+            f"{max(tokens - 1, 0) // config.seq_length:,}", config.seq_length,
+        )  # fmt: skip
+        ids = streams[0].read(0, min(streams[0].tokens, config.max_tokens or 100)).astype(np.int64)
+        check_tokens(ids, title, vocab_size or 2**31)
+        log.info("  it begins: %r", tokenizer.decode(ids.tolist()) if tokenizer else ids.tolist())
+        if not config.quick:
+            largest = (_scan(str(x.file.path), x.read, x.tokens, vocab_size) for x in shards)
+            log.info("  check: the files are whole; the largest id is %s", f"{max(largest):,}")
 
 
 def _show_dataset(dataset: IndexedDataset, named: Tokenizer | None, config: InspectConfig) -> None:
@@ -89,7 +122,11 @@ def _show_dataset(dataset: IndexedDataset, named: Tokenizer | None, config: Insp
     if config.quick:
         log.info("  check: the index is whole; the tokens were not read")
     else:
-        log.info("  check: %s", _scan(dataset, known.vocab_size if known else None))
+        size = known.vocab_size if known else None
+        largest = _scan(dataset.prefix, dataset.span, dataset.tokens, size)
+        within = f", within the vocabulary of {size:,}" if size else ""
+        verdict = f"the index and the tokens agree; the largest id is {largest:,}{within}"
+        log.info("  check: %s", verdict)
 
 
 def _show_step(load: Path, iteration: int, config: InspectConfig) -> None:
@@ -122,6 +159,8 @@ def _place(source: Source, sequence: int, start: int, count: int) -> str:
     if isinstance(source, IndexedDataset):  # where a document may be several sequences
         number = bisect_right(source.documents, sequence) - 1
         start += int(source.lengths[source.documents[number] : sequence].sum(dtype=np.int64))
+    elif isinstance(source, FlatSource):
+        start = source.place_of(sequence, start)
     tokens = f"tokens {start} to {start + count - 1}"
     return tokens if isinstance(source, FlatSource) else f"document {number}, {tokens}"
 
@@ -168,13 +207,14 @@ def _document(dataset: IndexedDataset, config: InspectConfig, tokenizer: Tokeniz
     return f"{head}: {tokenizer.decode(ids.tolist())!r}"
 
 
-def _scan(dataset: IndexedDataset, vocab_size: int | None) -> str:
+def _scan(
+    name: str, span: Callable[[int, int], np.ndarray], count: int, vocab_size: int | None
+) -> int:
+    """The largest id."""
     largest = 0
-    with tqdm(total=dataset.tokens, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:
-        for at in range(0, dataset.tokens, _CHUNK):
-            tokens = dataset.read_at(at * dataset.dtype.itemsize, min(_CHUNK, dataset.tokens - at))
-            check_tokens(tokens, dataset.prefix, vocab_size or 2**31)
+    with tqdm(total=count, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:
+        for at in range(0, count, _CHUNK):
+            check_tokens(tokens := span(at, min(_CHUNK, count - at)), name, vocab_size or 2**31)
             largest = max(largest, int(tokens.max()))
             bar.update(len(tokens))
-    within = f", within the vocabulary of {vocab_size:,}" if vocab_size else ""
-    return f"the index and the tokens agree; the largest id is {largest:,}{within}"
+    return largest

@@ -49,7 +49,7 @@ def main(argv: Sequence[str]) -> None:
     cluster, gpus = build(Cluster, given), given.get("world_size", 0)
     if not 0 < gpus <= MOST_GPUS:
         raise UserError(f"give --world-size, the number of GPUs (at most {MOST_GPUS:,})")
-    if "global_batch_size" not in given:
+    if not given.keys() & {"global_batch_size", "step_batch_size_schedule"}:
         raise UserError("give --global-batch-size, on which the pipeline's bubble depends")
     passed_over = {item.name for item in flags_of(ParallelConfig)} | {"rampup_batch_size"}
     values = {"micro_batch_size": 1, "lr": 0.0} | (

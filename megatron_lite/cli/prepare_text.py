@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megatron_lite.cli.command import command
-from megatron_lite.data.sources import FLAT_DTYPE
+from megatron_lite.data.flat import FLAT_DTYPE
 from megatron_lite.files import publish, write_durably
 from megatron_lite.flags.flag import REQUIRED, build, flag
 from megatron_lite.flags.parser import parse

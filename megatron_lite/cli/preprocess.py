@@ -1,6 +1,6 @@
 """Tokenize a corpus into Megatron's .bin and .idx files.
 
-Reads JSON Lines, JSON, plain text and Parquet, compressed or not, and Hugging Face datasets.
+Reads JSON Lines, JSON, plain text, CSV, Parquet and Arrow, packed or not, and hub datasets.
 A job that is run again after being stopped keeps the input files that it had finished.
 """
 
@@ -11,7 +11,9 @@ from megatron_lite.flags import preprocess, tokenizer
 from megatron_lite.flags.flag import build
 from megatron_lite.flags.parser import foreign_flags, parse
 from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
+from megatron_lite.flags.releases import Release, translate_release
 from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.messages import log
 
 
 @command
@@ -19,9 +21,12 @@ def main(argv: Sequence[str]) -> None:
     foreign = foreign_flags(
         preprocess.NO_EFFECT | tokenizer.NO_EFFECT, preprocess.REFUSED | tokenizer.REFUSED
     )
-    given = parse(argv, __doc__, [CorpusConfig, JobConfig, TokenizerConfig], foreign)
+    given = parse(argv, __doc__, [CorpusConfig, JobConfig, TokenizerConfig, Release], foreign)
+    given, meanings = translate_release(given)
     configs = build(CorpusConfig, given), build(JobConfig, given), build(TokenizerConfig, given)
 
     from megatron_lite.preprocess.job import run_job  # only now, so that --help answers at once
 
+    for line in meanings:
+        log.info("%s", line)
     run_job(*configs)

@@ -83,9 +83,10 @@ def open_datasets(
     }
     # A mistake in a later phase's data is found now, and not weeks into the run.
     later = [select(config, n + 1)["train"] for n in range(phase, len(config.phase_data_path))]
-    kinds = {p: each.kind for each in [*selections.values(), *later] for p in each.prefixes}
+    users = {p: each for each in [*selections.values(), *later] for p in each.prefixes}
     sources = {
-        prefix: open_source(kind, prefix, tokenizer, seq_length) for prefix, kind in kinds.items()
+        prefix: open_source(each.kind, prefix, tokenizer, seq_length, bool(each.bounds))
+        for prefix, each in users.items()
     }
 
     for selection in later:

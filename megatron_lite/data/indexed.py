@@ -17,7 +17,8 @@ from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
-_DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
+_FAIRSEQ_HEADER = _HEADER.size - 8  # whose index is the same, but has no boundaries
+DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
 _CHUNK = 1 << 14  # sequences written or checked at once
 REMAKE = "copy it again, or make it again with tools/preprocess_data.py"
 
@@ -36,7 +37,7 @@ def write_index(
     lengths, dtype = np.asarray(lengths), np.dtype(dtype)
     if lengths.max(initial=0) >= 2**31:
         raise UserError(f"a document of {lengths.max():,} tokens is too long for an .idx; split it")
-    code = next(code for code, known in _DTYPES.items() if known == dtype)
+    code = next(code for code, known in DTYPES.items() if known == dtype)
     boundaries = len(lengths) + 1 if documents is None else np.size(documents)
     file.write(_HEADER.pack(_MAGIC, _VERSION, code, len(lengths), boundaries))
     chunks = np.split(lengths, range(_CHUNK, len(lengths), _CHUNK))
@@ -72,6 +73,9 @@ class IndexedDataset:
                 raise UserError(f"{path} does not exist; {_how_to_name(self.prefix)}")
         self.index_file, self.file = DataFile(self.idx_path), DataFile(self.bin_path)
         self.dtype, self.lengths, self.offsets, self.documents = _read_index(self.index_file)
+        self._offsets_at = self.index_file.size - self.offsets.nbytes - self.documents.nbytes
+        if not len(self.documents) and self._offsets_at < _HEADER.size + self.lengths.nbytes:
+            self.documents = np.arange(len(self.lengths) + 1)
         self.size = self._check_index()  # of the .bin, in bytes
         self._check_size(self.file.size)
         self.tokens = self.size // self.dtype.itemsize
@@ -80,12 +84,16 @@ class IndexedDataset:
         """`count` tokens of a sequence from its token `start`; by default, all the rest."""
         if count is None:
             count = int(self.lengths[sequence]) - start
-        entry = self.index_file.read(_HEADER.size + self.lengths.nbytes + 8 * sequence, 8)
+        entry = self.index_file.read(self._offsets_at + 8 * sequence, 8)
         return self.read_at(int.from_bytes(entry, "little") + start * self.dtype.itemsize, count)
 
     def read_at(self, offset: int, count: int) -> np.ndarray:
         """`count` tokens from a byte offset of the .bin."""
         return np.frombuffer(self.file.read(offset, count * self.dtype.itemsize), self.dtype)
+
+    def span(self, first: int, count: int) -> np.ndarray:
+        """`count` tokens from the .bin's token `first`."""
+        return self.read_at(first * self.dtype.itemsize, count)
 
     def check_documents(self) -> None:
         """They must cover the sequences. Training does without that, as some writers do."""
@@ -132,12 +140,15 @@ def _read_index(file: DataFile) -> tuple[np.dtype, np.ndarray, np.ndarray, np.nd
     if len(header) < _HEADER.size:
         raise UserError(f"{path} is truncated: it has {len(header)} bytes; {REMAKE}")
     _, version, code, sequences, boundaries = _HEADER.unpack(header)
-    if version != _VERSION or code not in _DTYPES:
+    if version != _VERSION or code not in DTYPES:
         raise UserError(
             f"{path} has version {version} and token type {code}, and only version {_VERSION} "
-            f"with types 1 to {len(_DTYPES)} is known; {REMAKE}"
+            f"with types 1 to {len(DTYPES)} is known; {REMAKE}"
         )
-    offsets_at = _HEADER.size + 4 * sequences
+    lengths_at = _HEADER.size
+    if file.size == _FAIRSEQ_HEADER + 12 * sequences:
+        lengths_at, boundaries = _FAIRSEQ_HEADER, 0
+    offsets_at = lengths_at + 4 * sequences
     documents_at = offsets_at + 8 * sequences
     size = documents_at + 8 * boundaries
     if file.size != size:
@@ -145,8 +156,8 @@ def _read_index(file: DataFile) -> tuple[np.dtype, np.ndarray, np.ndarray, np.nd
         raise UserError(f"{path} {fault}: it has {file.size:,} bytes, not {size:,}; {REMAKE}")
     data = file.map()
     return (
-        _DTYPES[code],
-        data[_HEADER.size : offsets_at].view("<i4"),
+        DTYPES[code],
+        data[lengths_at:offsets_at].view("<i4"),
         data[offsets_at:documents_at].view("<i8"),
         data[documents_at:].view("<i8"),
     )

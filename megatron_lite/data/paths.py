@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megatron_lite.data.flat import split_in
 from megatron_lite.files import read_text
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
 from megatron_lite.limits import parse_json
@@ -20,7 +21,7 @@ class Selection:
     prefixes: list[str]
     weights: list[float] | None = None
     bounds: list[float] | None = None
-    kind: str = "indexed"  # or flat, or mock
+    kind: str = "indexed"  # or flat, or mock; see `open_source`
     once: bool = False  # each sample exactly once, whatever number is asked
 
 
@@ -32,6 +33,8 @@ def select(config: DataConfig, phase: int = 0) -> dict[str, Selection]:
             flag = f"blend {phase} of --phase-data-path"
             words = config.phase_data_path[phase - 1].split()
             selection = Selection(flag, *parse_blend(words, flag), selection.bounds)
+        if config.token_bits and not config.mock_data:
+            selection = replace(selection, kind=f"{selection.kind} {config.token_bits}")
         selections |= _validation_sets(selection, config) if name == "valid" else {name: selection}
     return selections
 
@@ -64,8 +67,8 @@ def _select_splits(config: DataConfig) -> dict[str, Selection]:
         return dict.fromkeys(SPLITS, mock)
     if config.data_dir:
         return {
-            name: Selection("--data-dir", [str(config.data_dir / file)], kind="flat")
-            for name, file in {"train": "train.bin", "valid": "val.bin"}.items()
+            name: Selection("--data-dir", [split_in(config.data_dir, word)], kind="flat")
+            for name, word in {"train": "train", "valid": "val"}.items()
         }
     if file := config.per_split_data_args_path:
         given = {f'"{name}" in {file}': words for name, words in _read_per_split(file).items()}

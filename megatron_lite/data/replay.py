@@ -37,7 +37,7 @@ def reopen(
     plan = Plan.from_state(phases[-1])
 
     def opened(name: str) -> Source:
-        return open_source(plan.kind, name, tokenizer, plan.seq_length)
+        return open_source(plan.kind, name, tokenizer, plan.seq_length, bool(plan.bounds))
 
     found = {source.fingerprint: source for source in map(opened, moved)}
     for share in plan.sources:

@@ -56,6 +56,14 @@ class Samples:
             check_tokens(row, source.name, self._vocab_size)
         return rows
 
+    def boundaries(self, positions: Iterable[int]) -> np.ndarray:
+        """Where a sequence of the index begins, as bool [len(positions), seq_length + 1]."""
+        rows = []
+        for position in positions:
+            rows.append(row := np.zeros(self.plan.seq_length + 2, bool))
+            row[np.cumsum([count for _, _, count in self.locate(position)[1]])] = True
+        return np.array(rows)[:, :-1]
+
     def locate(self, position: int) -> tuple[Source, list[tuple[int, int, int]]]:
         """A sample's source, and (sequence, first token, count) for each of its parts."""
         if not self.plan.begins <= position < self.plan.ends:
@@ -124,4 +132,5 @@ def _cache_folders(plan: Plan, given: Path | None) -> list[Path]:
     spare = home / "megatron_lite" / "index-cache"
     if not given and plan.kind == "mock":
         return [spare]
-    return [given or Path(plan.sources[0].name).parent / "index-cache", spare]
+    beside = next(filter(Path.is_dir, Path(plan.sources[0].name).parents), Path())  # past a glob
+    return [given or beside / "index-cache", spare]

@@ -2,20 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
 
+from megatron_lite.data.flat import Stream, names_shards
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.data.mapping import DataFile
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer
-from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
-FLAT_DTYPE = np.dtype("<u2")
+_MOST_PARTS, _SAMPLES_OF_A_PART = 1000, 16
 # Checkpoints hold fingerprints, so a change here needs a new version of their format.
 _WHOLE, _PROBES, _PROBE = 1 << 21, 16, 1 << 13
 
@@ -28,11 +26,16 @@ class Source(Protocol):
     def read(self, sequence: int, start: int, count: int) -> np.ndarray: ...
 
 
-def open_source(kind: str, name: str, tokenizer: Tokenizer, seq_length: int) -> Source:
+def open_source(
+    kind: str, name: str, tokenizer: Tokenizer, seq_length: int, is_cut: bool = False
+) -> Source:
+    """`kind` may end in `--token-bits`, as in "flat 32". `is_cut` if --split will cut it."""
+    kind, _, bits = kind.partition(" ")
     if kind == "mock":
         return MockSource(tokenizer.vocab_size, tokenizer.eod)
-    if kind == "flat":
-        return FlatSource(Path(name), tokenizer, seq_length)
+    if kind == "flat" or names_shards(name):
+        width = int(bits) if bits in ("16", "32", "64") else 0
+        return FlatSource(name, tokenizer.vocab_size, seq_length, is_cut, width)
     return IndexedSource(name, tokenizer)
 
 
@@ -43,33 +46,33 @@ class IndexedSource(IndexedDataset):
         super().__init__(prefix)
         check_dataset_tokenizer(self.prefix, tokenizer)
         self.name = self.prefix
-        self.fingerprint = _fingerprint(self, self.file, self.dtype, tokenizer.vocab_size)
+        self.fingerprint = _fingerprint(self, self.span, self.tokens, tokenizer.vocab_size)
 
 
 class FlatSource:
-    """nanoGPT's train.bin or val.bin: one sequence of uint16, with no index.
+    """Shards with no index, as one sequence; or as equal parts, for `--split` to choose among.
 
     An epoch begins where the last ended. Leaving off a few last tokens, so that the length shares
     no factor with `seq_length`, makes each epoch cut its windows at another offset.
     """
 
-    def __init__(self, path: Path, tokenizer: Tokenizer, seq_length: int) -> None:
-        remake = "copy it again, or make the folder with tools/prepare_text.py"
-        if not path.is_file():
-            raise UserError(f"{path} does not exist; check --data-dir, {remake}")
-        self.file = DataFile(path)
-        refuse_lfs_pointer(self.file.read(0, min(self.file.size, 64)), path)
-        count, odd = divmod(self.file.size, FLAT_DTYPE.itemsize)
-        if odd:
-            raise UserError(f"{path} ends in the middle of a 16-bit token; {remake}")
-        self.name, self.lengths = str(path), np.array([count], "<i8")
-        self.fingerprint = _fingerprint(self, self.file, FLAT_DTYPE, tokenizer.vocab_size)
-        while self.lengths[0] and math.gcd(self.lengths[0], seq_length) > 1:
+    def __init__(
+        self, name: str, vocab_size: int, seq_length: int, is_cut: bool = False, bits: int = 0
+    ) -> None:
+        self.name, stream = name, Stream(name, vocab_size, bits)
+        self.span, self.tokens = stream.read, stream.tokens
+        parts = min(_MOST_PARTS, self.tokens // (_SAMPLES_OF_A_PART * seq_length)) * is_cut or 1
+        self._starts = np.arange(parts + 1, dtype="<i8") * self.tokens // parts
+        self.lengths = np.diff(self._starts)
+        self.fingerprint = _fingerprint(self, self.span, self.tokens, vocab_size)
+        while parts == 1 and self.lengths[0] and math.gcd(self.lengths[0], seq_length) > 1:
             self.lengths -= 1
 
+    def place_of(self, sequence: int, start: int) -> int:
+        return int(self._starts[sequence] + start)
+
     def read(self, sequence: int, start: int, count: int) -> np.ndarray:
-        width = FLAT_DTYPE.itemsize
-        return np.frombuffer(self.file.read(start * width, count * width), FLAT_DTYPE)
+        return self.span(self.place_of(sequence, start), int(count))
 
 
 class MockSource:
@@ -88,13 +91,14 @@ class MockSource:
         return tokens
 
 
-def _fingerprint(source: Source, file: DataFile, dtype: np.dtype, vocab_size: int) -> str:
+def _fingerprint(
+    source: Source, span: Callable[[int, int], np.ndarray], tokens: int, vocab_size: int
+) -> str:
     """Of every length, and of the tokens that are probed, whose ids are checked on the way."""
     digest = hashlib.sha256(source.lengths.data)
-    for start, count in _probes(file.size // dtype.itemsize):
-        probed = file.read(start * dtype.itemsize, count * dtype.itemsize)
-        check_tokens(np.frombuffer(probed, dtype), source.name, vocab_size)
-        digest.update(probed)
+    for start, count in _probes(tokens):
+        check_tokens(probed := span(start, count), source.name, vocab_size)
+        digest.update(probed.tobytes())
     return digest.hexdigest()[:32]
 
 

@@ -33,12 +33,16 @@ class DataConfig:
         (), 'a quoted blend for each transition, as in "0.7 web 0.3 code"; the run then goes on'
     )
     data_dir: Path | None = flag(
-        None, "a folder with nanoGPT's train.bin and val.bin; it needs no tokenizer flags"
+        None, "a folder with nanoGPT's train.bin and val.bin, or with shards named for those splits"
+    )
+    token_bits: int | None = flag(
+        None, "of an id in files with no header; by default the ids tell", choices=(16, 32, 64)
     )
     mock_data: bool = flag(False, "train on made-up documents that count upwards")
     multiple_validation_sets: bool = flag(
         False, "give each dataset of the validation blend a loss of its own"
     )
+    validation_set_names: tuple[str, ...] = flag((), "what the log calls them, in place of numbers")
     full_validation: bool = flag(
         False, "validate on every validation sample once, in place of --eval-iters batches"
     )

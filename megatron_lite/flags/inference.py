@@ -32,6 +32,7 @@ class GenerationConfig:
     """Generation."""
 
     prompt: str = flag("", "the text to continue; by default a new document begins")
+    special_tokens_in_text: bool = flag(False, "turn special tokens that it spells into their ids")
     max_new_tokens: int | None = flag(
         None, "the most tokens to add; by default until the context is full", at_least=0
     )
@@ -39,7 +40,7 @@ class GenerationConfig:
     top_k: int = flag(0, "draw from only this many of the likeliest tokens", at_least=0)
     top_p: float = flag(1.0, "draw from the fewest that hold this probability", above=0, at_most=1)
     seed: int = flag(1234, "seeds the draws", at_least=0, below=2**63)
-    ignore_eod: bool = flag(False, "go on past an end-of-document token")
+    ignore_eod: bool = flag(False, "go on past the end of a document, and other stop ids")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class ScoringConfig:
     """What to score."""
 
     input: Path | None = flag(None, "a text file, read as one document")
-    data_path: str | None = flag(None, "a dataset's prefix, or nanoGPT's val.bin")
+    data_path: str | None = flag(None, "a dataset's prefix, or shards such as nanoGPT's val.bin")
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
     seq_length: int | None = flag(
         None,

@@ -18,7 +18,7 @@ from megatron_lite.flags.flag import (
     spell,
 )
 from megatron_lite.flags.latent import Latent
-from megatron_lite.flags.positions import STRETCHING, Positions
+from megatron_lite.flags.positions import ROTATION, Positions
 from megatron_lite.messages import UserError
 
 NOT_WITH_LATENT = (
@@ -73,6 +73,12 @@ class Backbone:
     )
     embedding_norm: bool = flag(False, "a norm after the embedding")
     scale_embeddings: bool = flag(False, "multiply word embeddings by sqrt(hidden)")
+    mup_embedding_mult: float = flag(
+        1.0, "with --use-mup, multiplies the embeddings", above=0, at_most=limits.WIDTH
+    )
+    mup_output_mult: float = flag(
+        1.0, "and the logits, in place of 1 / m", above=0, at_most=limits.WIDTH
+    )
     final_logit_softcapping: float = flag(
         0.0, "C: logits become C x tanh(logit / C)", at_least=0, at_most=10_000
     )
@@ -87,6 +93,7 @@ class Backbone:
     add_bias_linear: bool = flag(
         True, "no biases in linear layers, and the exact GELU", names=("--disable-bias-linear",)
     )
+    use_te_activation_func: bool = flag(False, "the tanh GELU, in spite of those two")
     add_qkv_bias: bool = flag(False, "keep the QKV bias under --disable-bias-linear")
     untie_embeddings_and_output_weights: bool = flag(False, "give the output its own weights")
     mtp_num_layers: int = flag(
@@ -119,12 +126,15 @@ class Architecture(Latent, Experts, Backbone, Positions):
             raise UserError(f"--swiglu at --hidden-size {hidden} needs an --ffn-hidden-size")
         groups = self.num_query_groups if self.group_query_attention else heads
         require_divisible("--num-attention-heads", heads, "--num-query-groups", groups)
+        has_no_gelu = self.swiglu or self.quick_geglu or self.squared_relu
+        is_tanh = has_no_gelu or self.use_te_activation_func
         canonical: dict[str, Any] = {
             "num_query_groups": groups,
             "group_query_attention": groups != heads,
             "add_qkv_bias": self.add_qkv_bias or self.add_bias_linear,
-            "tanh_gelu": (self.swiglu or self.quick_geglu or self.squared_relu)
-            or (self.tanh_gelu and (self.add_bias_linear or self.geglu)),
+            "tanh_gelu": is_tanh or (self.tanh_gelu and (self.add_bias_linear or self.geglu)),
+            "use_te_activation_func": self.use_te_activation_func
+            and not (self.add_bias_linear or any(getattr(self, name) for name in ACTIVATIONS)),
             "qk_layernorm": self.qk_layernorm or self.qk_norm_across_heads,
         }
         if math.isclose(self.softmax_scale**2 * self.kv_channels, 1, rel_tol=1e-6):
@@ -158,13 +168,11 @@ class Architecture(Latent, Experts, Backbone, Positions):
         has_table = self.position_embedding_type == "learned_absolute"
         return [name for name in names if has_table or name != "max_position_embeddings"]
 
-    def stretched_like(self, other: "Architecture") -> "Architecture":
-        """With the other's rotary scaling, if that is for a longer context."""
-        if other.stretch <= self.stretch:
+    def rotated_like(self, other: "Architecture") -> "Architecture":
+        """With the other's rotary base and scaling, which a new run may change."""
+        if not (self.is_rotary and other.is_rotary):
             return self
-        is_spared = not self.window_rotary_base and other.window_rotary_base == self.rotary_base
-        names = [*STRETCHING, *["window_rotary_base"] * is_spared]
-        return replace(self, **{name: getattr(other, name) for name in names})
+        return replace(self, **{name: getattr(other, name) for name in ROTATION})
 
     @property
     def activation(self) -> str:
@@ -231,6 +239,9 @@ class ModelOptions:
     )
     hidden_dropout: float = flag(0.1, "dropout on the residual branches", at_least=0, below=1)
     attention_dropout: float = flag(0.1, "dropout on attention weights", at_least=0, below=1)
+    padded_vocab_size: int | None = flag(
+        None, "rows of the embedding, if more than the tokenizer has", at_least=1, below=2**31
+    )
     make_vocab_size_divisible_by: int = flag(
         128,
         "pad each rank's vocabulary to this multiple; padding takes no probability",
@@ -253,6 +264,7 @@ class ModelOptions:
     )
     compile: bool = flag(True, "run eagerly: slower steps, quicker start", names=("--no-compile",))
 
+    output_layer_std: float | None = None  # if not `init_method_std`
     routing: Routing = field(default_factory=Routing)
 
     def recomputed_runs(self, layers: range) -> list[tuple[range, bool]]:

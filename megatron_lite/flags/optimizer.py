@@ -53,7 +53,11 @@ class OptimizerConfig:
     adam_impl: str = flag("torch", "whose fused kernel steps the shard", choices=("torch", "apex"))
     freeze: tuple[str, ...] = flag((), "globs on the names of parameters that do not train")
     lr_scale: tuple[str, ...] = flag((), "GLOB=FACTOR ...: multiply those parameters' rate")
+    embedding_weight_decay: bool = flag(
+        True, "no decay for the embeddings", names=("--no-embedding-weight-decay",)
+    )
 
+    width: float = 1.0  # over that of --use-mup's base
     muon: MuonConfig = field(default_factory=MuonConfig)
 
 

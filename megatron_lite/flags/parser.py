@@ -89,7 +89,7 @@ def parse(
             known += names_of(item)
     parser.working = [name for name in known if name not in foreign]
     for name, entry in foreign.items():
-        arity: Any = {"nargs": "+"} if entry.takes_values else {"action": "store_true"}
+        arity: Any = {"nargs": "*"} if entry.takes_values else {"action": "store_true"}
         parser.add_argument(name, dest=name, help=argparse.SUPPRESS, **arity)
 
     # A script saved on Windows leaves a carriage return at the end of a word.
@@ -195,7 +195,7 @@ def _converter(kind: Any, declared: Flag) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         if text in declared.off:
             return declared.off[text]
-        if not text.strip():
+        if not text.strip(" \t\r"):
             raise argparse.ArgumentTypeError("the value is empty; is a shell variable unset?")
         if kind not in (int, float):
             return kind(os.path.expanduser(text) if kind is Path else text)

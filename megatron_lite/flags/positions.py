@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,9 @@ YARN_SHAPE = (
     "yarn_correction_range_round_to_int",
 )  # fmt: skip
 YARN = ("rope_type", "rotary_scaling_factor", "mscale", "mscale_all_dim", *YARN_SHAPE)
-STRETCHING = (*YARN, "rotary_seq_len_interpolation_factor")  # a new run may stretch further
+STRETCHING = (*YARN, "rotary_seq_len_interpolation_factor")
+ROTATION = (*STRETCHING, "use_rope_scaling", "rope_scaling_factor", "rotary_base",
+            "window_rotary_base")  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +165,16 @@ class Positions:
             "window_size": (str(int(found[1])), "0"),
             "window_attn_skip_freq": pattern if "0" in pattern else (),
         }
+
+
+def inherited(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's flags, less its own way to stretch where `given` asks for another."""
+    linear, llama3 = ways = "rotary_seq_len_interpolation_factor", "use_rope_scaling"
+    has_yarn = given.get("rotary_scaling_factor", 1) > 1
+    if has_yarn or given.get(linear, 1) > 1 or given.get(llama3):
+        names = [*ways, *(() if has_yarn else YARN)]
+        return values | {name: getattr(Positions, name) for name in names}
+    return values
 
 
 def _is_last_of(layer: int, n: int) -> bool:

@@ -27,14 +27,20 @@ class CorpusConfig:
 
     input: tuple[str, ...] = flag((), "files, folders or globs; - is standard input")
     json_keys: tuple[str, ...] = flag(
-        ("text",), "the keys or columns that hold text; each makes a dataset"
+        ("text",), "the keys or columns that hold text, as in meta.text; each makes a dataset"
     )
     input_format: str | None = flag(
-        None, "for files whose names do not say; a folder gives all files", choices=("json", "text")
+        None,
+        "for files whose names do not say; a folder gives all files",
+        choices=("json", "text", "csv"),
     )
     text_document: str = flag(
         "file", "what makes one document of plain text", choices=("file", "paragraph", "line")
     )
+    document_separator: str | None = flag(
+        None, "or what stands between documents, such as '<|endoftext|>'; \\n is a newline"
+    )
+    special_tokens_in_text: bool = flag(False, "turn spelled-out special tokens into their ids")
     encoding: str = flag("utf-8", "of files that have no byte-order mark")
     skip_bad_lines: bool = flag(False, "count bad records and go on, instead of stopping")
     max_record_mb: int = flag(256, "longest record, in millions of characters", at_least=1)
@@ -50,7 +56,16 @@ class CorpusConfig:
         keys = self.json_keys
         if len({key.lower() for key in keys}) < len(keys) or "/" in "".join(keys):
             raise UserError("--json-keys become file names, so they must differ and have no /")
+        is_text = not self.hf_dataset and self.input_format in (None, "text")
+        if self.document_separator and (self.text_document != "file" or not is_text):
+            raise UserError(
+                "--document-separator is for plain text, in place of --text-document; remove one"
+            )
         check_encoding(self.encoding)
+
+    @property
+    def separator(self) -> str:
+        return (self.document_separator or "").replace("\\n", "\n")
 
     @property
     def max_record_characters(self) -> int:

@@ -12,7 +12,7 @@ INTRODUCTION = """# Flags of `pretrain_gpt.py`
 
 `make docs` writes this page from the declarations in `megatron_lite/flags/`.
 
-Each flag of Megatron-LM 23.06 and Core 0.16.1 works, or is named in one notice as having
+Each flag of Megatron-LM from 23.06 to August 2026 works, or is named in one notice as having
 [no effect](#no-effect), or is [refused](#refused). The families that are refused are FP8
 and fully sharded parameters. When a flag is given twice, the last one wins.
 `--config FILE.toml` reads flags from a file; see [launching](launching.md). A whole number with no

@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 from megatron_lite import limits
 from megatron_lite.flags.flag import REQUIRED, at_most_one, derive, flag, require_divisible
@@ -29,6 +31,9 @@ class TrainingConfig:
         at_least=1,
         at_most=limits.SAMPLES,
     )
+    step_batch_size_schedule: tuple[str, ...] = flag(
+        (), "TOKENS:BATCH ..., as in 0:768 250B:1536: the global batch from those tokens on"
+    )
     train_iters: int | None = flag(None, "steps in the whole run", at_least=0, at_most=limits.STEPS)
     train_samples: int | None = flag(
         None, "samples in the whole run", at_least=0, at_most=limits.SAMPLES
@@ -41,6 +46,13 @@ class TrainingConfig:
         at_most=limits.STEPS,
         off={"-1": 0},
     )
+    eval_global_batch_size: int = flag(
+        0, "samples in each of those; by default as in training", at_least=1, at_most=limits.LENGTH
+    )
+    eval_micro_batch_size: int = flag(
+        0, "and in each of its forward passes", at_least=1, at_most=limits.LENGTH
+    )
+    start_eval_at_iter: int = flag(0, "no validation before this step", at_least=0)
     skip_train: bool = flag(False, "only evaluate")
     phase_transition_iterations: tuple[str, ...] = flag(
         (), "steps, as in 100,250, at which to save and exit for a new blend; see --phase-data-path"
@@ -48,10 +60,16 @@ class TrainingConfig:
     iterations_to_skip: tuple[int, ...] = flag(
         (), "use up, without training on it, the batch that follows each of these steps", at_least=0
     )
+    result_rejected_tracker_filename: Path | None = flag(
+        None, "also skip the steps that failed twice in this file, which only Megatron writes"
+    )
     seed: int = flag(1234, "seeds weights, sample order and dropout", at_least=0, below=2**32)
     eod_mask_loss: bool = flag(False, "no loss where the input is the end-of-document token")
     reset_position_ids: bool = flag(False, "learned positions start again with each document")
     reset_attention_mask: bool = flag(False, "a token attends only within its document")
+    dataloader_inter_document_masking: bool = flag(
+        False, "both of those, also where a document of the index has no end token"
+    )
 
     data_ranks: int = 1
 
@@ -60,6 +78,15 @@ class TrainingConfig:
         if self.train_iters is None and self.train_samples is None and not self.skip_train:
             raise UserError("give the length of the run, with --train-iters or --train-samples")
         parse_transitions(self.phase_transition_iterations)
+        for _, size in self._steps:
+            self._require_whole_microbatches("--step-batch-size-schedule's batch", size)
+        if self._steps:
+            derive(self, "global_batch_size", self._steps[-1][1])
+            if self.rampup_batch_size or self.global_batch_size != self._steps[-1][1]:
+                raise UserError(
+                    "--step-batch-size-schedule sets the batch by itself; remove "
+                    "--global-batch-size and --rampup-batch-size"
+                )
         derive(self, "global_batch_size", self._at_once)
         self._require_whole_microbatches("--global-batch-size", self.global_batch_size)
         first, increment, _ = self._ramp
@@ -70,8 +97,25 @@ class TrainingConfig:
             require_divisible(
                 "the batch's growth", growth, "--rampup-batch-size's increment", increment
             )
+        derive(self, "eval_global_batch_size", self.global_batch_size)
+        derive(self, "eval_micro_batch_size", self.micro_batch_size)
+        require_divisible(
+            "--eval-global-batch-size", self.eval_global_batch_size,
+            "--eval-micro-batch-size x the data ranks,",
+            self.eval_micro_batch_size * self.data_ranks,
+        )  # fmt: skip
+
+    def validations_until(self, iteration: int) -> int:
+        """How many are due from the start up to this step."""
+        before = max(self.start_eval_at_iter - 1, 0) // self.eval_interval
+        return max(0, iteration // self.eval_interval - before)
+
+    def is_validated(self, iteration: int) -> bool:
+        return iteration % self.eval_interval == 0 and iteration >= self.start_eval_at_iter
 
     def batch_size_at(self, consumed: int) -> int:
+        if self._steps:
+            return next(size for start, size in reversed(self._steps) if start <= consumed)
         (first, increment, length), full = self._ramp, self.global_batch_size
         if first == full or consumed > length:
             return full
@@ -93,7 +137,9 @@ class TrainingConfig:
                 return [*changes, (iteration, consumed, 0)]
             if not changes or changes[-1][2] != size:
                 changes.append((iteration, consumed, size))
-            if size != self.global_batch_size:
+            if later := [start for start, _ in self._steps if start > consumed]:
+                steps = min(steps, -((consumed - later[0]) // size))
+            elif size != self.global_batch_size:
                 starts = range(consumed, consumed + steps * size, size)
                 steps = bisect_right(starts, size, key=self.batch_size_at)
             iteration, consumed = iteration + steps, consumed + steps * size
@@ -122,6 +168,23 @@ class TrainingConfig:
     def _at_once(self) -> int:
         return self.micro_batch_size * self.data_ranks
 
+    @cached_property
+    def _steps(self) -> list[tuple[int, int]]:
+        """(samples used, batch size from then on)"""
+        text = " ".join(self.step_batch_size_schedule)
+        try:
+            pairs = (map(_amount, entry.split(":")) for entry in text.replace(",", " ").split())
+            steps = sorted((tokens // self.seq_length, size) for tokens, size in pairs)
+        except (ValueError, OverflowError):
+            steps = []
+        is_whole = len(dict(steps)) == len(steps) and all(0 < n <= limits.LENGTH for _, n in steps)
+        if text and not (steps and steps[0][0] == 0 and is_whole):
+            raise UserError(
+                f"--step-batch-size-schedule {text:.80} is no schedule; give TOKENS:BATCH from 0 "
+                "up, a sample or more apart, as in 0:768 250B:1536"
+            )
+        return steps
+
     @property
     def _ramp(self) -> tuple[int, int, int]:
         first, increment, length = self.rampup_batch_size or (self.global_batch_size, 0, 0)
@@ -135,6 +198,11 @@ class TrainingConfig:
                 f"{self.data_ranks} data ranks; use {f'{lower} or ' if lower else ''}"
                 f"{lower + self._at_once}"
             )
+
+
+def _amount(text: str) -> int:
+    power = "KMBT".find(text[-1:].upper() or "?") + 1
+    return int(float(text[:-1] if power else text) * 1000**power)
 
 
 def parse_transitions(words: Sequence[str]) -> list[int]:

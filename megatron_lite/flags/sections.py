@@ -12,6 +12,7 @@ from megatron_lite.flags.guards import GuardConfig
 from megatron_lite.flags.latent import Latent
 from megatron_lite.flags.logging import LogConfig
 from megatron_lite.flags.model import ACTIVATIONS, Backbone, ModelOptions
+from megatron_lite.flags.mup import Mup
 from megatron_lite.flags.optimizer import (
     MuonConfig,
     OptimizerConfig,
@@ -20,6 +21,7 @@ from megatron_lite.flags.optimizer import (
 )
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.positions import Positions
+from megatron_lite.flags.releases import Release
 from megatron_lite.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
@@ -37,6 +39,7 @@ class Aliases:
     openai_gelu: bool = flag(False, "the tanh GELU, even with --no-bias-gelu-fusion")
     checkpoint_activations: bool = flag(False, "--recompute-granularity full")
     recompute_activations: bool = flag(False, "--recompute-granularity selective")
+    exit_signal_handler_for_training: bool = flag(False, "--exit-signal-handler")
     encoder_num_layers: int | None = flag(None, "--num-layers", at_least=1, at_most=limits.LAYERS)
     encoder_seq_length: int | None = flag(None, "--seq-length", at_least=1, at_most=limits.LENGTH)
 
@@ -52,6 +55,7 @@ TRAINING_SECTIONS = (
     ScheduleConfig,
     OptimizerConfig,
     MuonConfig,
+    Mup,
     PrecisionConfig,
     ParallelConfig,
     DataConfig,
@@ -61,6 +65,7 @@ TRAINING_SECTIONS = (
     LogConfig,
     GuardConfig,
     PreviewConfig,
+    Release,
     Aliases,
 )
 
@@ -81,6 +86,10 @@ def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
         values["tanh_gelu"] = True
     if values.get("optimizer") == "dist_muon":
         values |= {"optimizer": "muon", "use_distributed_optimizer": True}
+    if values.pop("exit_signal_handler_for_training", False):
+        values["exit_signal_handler"] = True
+    if values.get("dataloader_inter_document_masking"):
+        values |= {"reset_attention_mask": True, "reset_position_ids": True}
     if values.pop("recompute_activations", False):
         values.setdefault("recompute_granularity", "selective")
     if values.pop("checkpoint_activations", False):

@@ -17,13 +17,20 @@ TOKENIZER_TYPES = (
 )
 
 NO_EFFECT = {
-    "Hugging Face tokenizers are always the fast ones": "--tokenizer-hf-use-fast",
+    "Hugging Face tokenizers are always the fast ones": (
+        "--tokenizer-hf-use-fast --tokenizer-hf-no-use-fast --use-gigatoken"
+    ),
+    "padding takes no probability": "--no-pad-vocab-size --disable-pad-vocab-size",
     "no code from a model's repository is ever run": "--trust-remote-code",
 }
 REFUSED = {
     "it adds tokens that the vocabulary does not have": (
         "--vocab-extra-ids=0 --tokenizer-sentencepiece-legacy"
     ),
+    "SentencePiece treats spaces as its model says": """
+        --no-tokenizer-sentencepiece-ignore-extra-whitespaces
+        --disable-tokenizer-sentencepiece-ignore-extra-whitespaces
+    """,
     "--tokenizer-type alone chooses the tokenizer": "--tokenizer-metadata=",
 }
 
@@ -45,6 +52,12 @@ class TokenizerConfig:
         "NullTokenizer: the ids before the end of document; TikTokenizer: the ids to keep",
         at_least=1,
         below=2**31,
+    )
+    null_tokenizer_eod_id: int | None = flag(
+        None, "NullTokenizer's end of document, if not its last id", at_least=0
+    )
+    null_tokenizer_pad_id: int | None = flag(
+        None, "an id of NullTokenizer whose labels have no loss", at_least=0, off={"-1": None}
     )
     tiktoken_pattern: str = flag("v2", "how TikTokenizer splits words", choices=("v1", "v2"))
     tiktoken_num_special_tokens: int = flag(

@@ -36,6 +36,11 @@ GATED_ACTIVATIONS = {
     "silu": {"swiglu": True}, "gelu_pytorch_tanh": {"geglu": True}, "gelu_new": {"geglu": True},
     "gelu": {"geglu": True, "tanh_gelu": False}, "quick_gelu": {"quick_geglu": True},
 }  # fmt: skip
+GPT2_SYNONYMS = {
+    "hidden_size": "n_embd", "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head", "num_hidden_layers": "n_layer",
+}  # fmt: skip
+DERIVED = "n_inner", "num_key_value_heads", "head_dim"  # from other sizes, where they are null
 
 
 def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
@@ -45,9 +50,15 @@ def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
         raise ValueError(
             f"its model_type is {config.get('model_type')!r}; use one of {', '.join(FAMILIES)}"
         )
-    config = {**family.defaults, **config}
+    config = dict(config)
     if experts := family.sizes.get("num_experts"):  # transformers reads it under any of its names
-        config.setdefault(experts, config.get("num_local_experts") or config.get("num_experts"))
+        for name in config.keys() & {"num_local_experts", "num_experts"}:
+            config.setdefault(experts, config[name])
+    if family is GPT2:
+        config |= {own: config[usual] for usual, own in GPT2_SYNONYMS.items() if usual in config}
+    if family in (QWEN2, QWEN3) and config.get("num_attention_heads", 0) > 32:
+        config.setdefault("num_key_value_heads", 32)
+    config = {**family.defaults, **config}
     require_values(config, family.required)
     values = {
         **family.implied,
@@ -55,7 +66,7 @@ def from_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
     }
     for ours, theirs in family.sizes.items():
         value = config.get(theirs)
-        if value is None and theirs in family.defaults:
+        if value is None and theirs in DERIVED:
             continue
         if not isinstance(value, float if ours == "norm_epsilon" else int) or value <= 0:
             raise ValueError(f"its {theirs} is {value!r}, where a positive number belongs")

@@ -22,7 +22,7 @@ from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.megatron_weights import MegatronWeights
 from megatron_lite.files import publish, write_durably
 from megatron_lite.flags.inference import DTYPES
-from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.hf.families import DEEPSEEK_V3, GEMMA3, GPT2, QWEN2, QWEN2_MOE, Family
 from megatron_lite.hf.tokenizer_files import tokenizer_files
@@ -81,8 +81,10 @@ def export(source: Checkpoint | Exported, folder: Path, dtype: str | None = None
     architecture, tokenizer = checkpoint.architecture, checkpoint.tokenizer
     family, config = to_config(architecture, checkpoint.recipe)
     dtype = dtype or next((name for name in DTYPES if checkpoint.flags.get(name)), "fp32")
-    files, special_ids = tokenizer_files(tokenizer) if tokenizer else ({}, {})
-    config |= special_ids | {"torch_dtype": DTYPES[dtype]}
+    # What a model of Megatron's or of the hub saw before is not on record.
+    keeps_start = checkpoint.iteration is None or "init_from_hf" in checkpoint.flags
+    files, special_ids = tokenizer_files(tokenizer, keeps_start) if tokenizer else ({}, {})
+    config |= special_ids | _dropout(checkpoint.flags, family) | {"torch_dtype": DTYPES[dtype]}
     if not files:
         log.warning("there is no tokenizer to export, so add your tokenizer's files")
     elif family in (QWEN2, QWEN2_MOE) and b"Qwen2Tokenizer" not in files["tokenizer_config.json"]:
@@ -92,7 +94,9 @@ def export(source: Checkpoint | Exported, folder: Path, dtype: str | None = None
         )  # fmt: skip
 
     # Without a length, transformers' pipeline would generate past the last position.
-    generation = special_ids | {"max_length": architecture.max_position_embeddings}
+    generation: dict[str, Any] = special_ids | {"max_length": architecture.max_position_embeddings}
+    if tokenizer and len(tokenizer.stops) > 1:
+        generation["eos_token_id"] = tokenizer.stops
     files |= {"config.json": _json(config), "generation_config.json": _json(generation)}
 
     ours, kind = _shapes(checkpoint, family), getattr(torch, DTYPES[dtype])
@@ -108,6 +112,16 @@ def export(source: Checkpoint | Exported, folder: Path, dtype: str | None = None
         for name, content in files.items():
             write_durably(unfinished / name, [content])
     log.info("wrote %s to %s: %s in %s", checkpoint.folder, folder, family.class_name, dtype)
+
+
+def _dropout(flags: Mapping[str, Any], family: Family) -> dict[str, float]:
+    hidden, attention = (
+        flags.get(name, getattr(ModelOptions, name))
+        for name in ("hidden_dropout", "attention_dropout")
+    )
+    if family is GPT2:
+        return {"embd_pdrop": hidden, "resid_pdrop": hidden, "attn_pdrop": attention}
+    return {"attention_dropout": attention}
 
 
 def _shapes(checkpoint: Exported, family: Family) -> dict[str, list[int]]:

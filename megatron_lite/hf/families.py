@@ -7,6 +7,27 @@ from typing import Any
 
 from megatron_lite.flags.model import Architecture
 
+# What torch.compile, DDP, FSDP, checkpointing and PEFT put into the names of a model's tensors.
+WRAPPERS = re.compile(
+    r"\b(_orig_mod|module|_(fsdp|checkpoint)_wrapped_module|_forward_module|base_model\.model)\."
+)
+DENSE_SIZES = (
+    "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
+    "max_position_embeddings"
+)
+DEFAULT_SIZES = {
+    "llama": (32000, 4096, 11008, 32, 32, 2048),
+    "qwen2": (151936, 4096, 22016, 32, 32, 32768),
+    "qwen3": (151936, 4096, 22016, 32, 32, 32768),
+    "mistral": (32000, 4096, 14336, 32, 32, 131072),
+    "olmo2": (50304, 4096, 11008, 32, 32, 2048),
+    "gemma3_text": (262208, 2304, 9216, 26, 8, 131072),
+    "mixtral": (32000, 4096, 14336, 32, 32, 131072),
+    "qwen2_moe": (151936, 2048, 5632, 24, 16, 32768),
+    "qwen3_moe": (151936, 2048, 6144, 24, 32, 32768),
+    "deepseek_v3": (129280, 7168, 18432, 61, 128, 4096),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
@@ -27,6 +48,11 @@ class Family:
         layer, theirs = re.findall(r"\d+", module), self.modules[re.sub(r"\d+", "{}", module)]
         kind = "e_score_correction_bias" if kind == "expert_bias" else kind
         return [f"{self.prefix}{name.format(*layer, expert)}.{kind}" for name in theirs]
+
+    def readings(self, key: str) -> list[str]:
+        """The names that a stored tensor may stand for."""
+        key = WRAPPERS.sub("", key)
+        return [key, self.prefix + key, key.removeprefix("model.")]
 
     def shapes(
         self, ours: str, shape: Sequence[int], architecture: Architecture, expert: int | None = None
@@ -76,6 +102,11 @@ GPT2 = Family(
     },
     defaults={
         "tie_word_embeddings": True,
+        "vocab_size": 50257,
+        "n_positions": 1024,
+        "n_embd": 768,
+        "n_layer": 12,
+        "n_head": 12,
         "n_inner": None,
         "layer_norm_epsilon": 1e-5,
         "activation_function": "gelu_new",
@@ -125,6 +156,7 @@ def _llama_like(model_type: str, class_name: str, qk_layernorm: bool = False) ->
             "rotary_interleaved": False,
         },
         defaults={
+            **dict(zip(DENSE_SIZES.split(), DEFAULT_SIZES[model_type], strict=True)),
             "tie_word_embeddings": False,
             "num_key_value_heads": None,
             "head_dim": 128 if qk_layernorm else None,
@@ -209,6 +241,8 @@ MIXTRAL = _with_experts(
         "rope_theta": 1e6,
         "num_key_value_heads": 8,
         "sliding_window": None,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
     },
     required={"router_jitter_noise": 0.0},
 )
@@ -216,12 +250,18 @@ QWEN2_MOE = _with_experts(
     _llama_like("qwen2_moe", "Qwen2MoeForCausalLM"),
     sizes={"moe_shared_expert_intermediate_size": "shared_expert_intermediate_size"},
     implied={"moe_shared_expert_gate": True},
-    defaults={"num_key_value_heads": 16},
-)
+    defaults={
+        "num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632,
+    },
+)  # fmt: skip
 QWEN3_MOE = _with_experts(
     _llama_like("qwen3_moe", "Qwen3MoeForCausalLM", qk_layernorm=True),
-    defaults={"head_dim": None, "num_key_value_heads": 4},
-)
+    defaults={
+        "head_dim": None, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
+)  # fmt: skip
 _LATENT = {
     "query.down": "q_a_proj", "query.norm": "q_a_layernorm", "query.up": "q_b_proj",
     "query": "q_proj", "latent_down": "kv_a_proj_with_mqa", "latent_norm": "kv_a_layernorm",
@@ -250,6 +290,8 @@ DEEPSEEK_V3 = _with_experts(
     defaults={
         "q_lora_rank": 1536, "first_k_dense_replace": 3, "n_shared_experts": 1, "n_group": 8,
         "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True,
+        "n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048,
+        "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
     },
     required={
         "rms_norm_eps": 1e-6,  # which transformers gives the latents' norms in any case

@@ -5,18 +5,29 @@ from typing import Any
 
 from megatron_lite.flags.model import Architecture
 from megatron_lite.hf.families import GEMMA3, MIXTRAL, Family, require_values
+from megatron_lite.messages import log
 
-LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+ORIGINAL = "original_max_position_embeddings"
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
 
 
 def position_flags(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
-    given = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if not isinstance(given, dict) or (config.get("rope_scaling") or given) != given:
+    new, old = (config.get(key) or {} for key in ("rope_parameters", "rope_scaling"))
+    if not isinstance(new, dict) or not isinstance(old, dict):
         raise ValueError("give its rotary scaling as one table, in rope_parameters or rope_scaling")
-    values = _rotary_flags({**config, **given.get(FULL, given)})
+    given = {**new, FULL: (new.get(FULL) or {}) | old} if family is GEMMA3 else old or new
+    rope = {**config, **given.get(FULL, given)}
+    if (context := config.get(ORIGINAL)) and family is not GEMMA3:
+        rope[ORIGINAL] = context
+    values = _rotary_flags(rope)
+    if (base := new.get("rope_theta", values["rotary_base"])) != values["rotary_base"]:
+        log.warning(
+            "config.json's rope_scaling replaces its rope_parameters, as in transformers, so the "
+            "base is %g; to keep %s, put rope_theta into rope_scaling", values["rotary_base"], base,
+        )  # fmt: skip
     if family is GEMMA3:
-        local = {"rope_theta": config["rope_local_base_freq"], **given.get(SLIDING, {})}
+        local = {"rope_theta": config["rope_local_base_freq"], **(given.get(SLIDING) or {})}
         require_values(local, {"rope_type": "default", "partial_rotary_factor": 1.0})
         values["window_rotary_base"] = float(local["rope_theta"])
     if "sliding_window" in family.defaults and config["sliding_window"] is not None:
@@ -40,7 +51,7 @@ def _rotary_flags(rope: Mapping[str, Any]) -> dict[str, Any]:
         case "linear":
             return values | {"rotary_seq_len_interpolation_factor": float(rope["factor"])}
         case "llama3":
-            require_values(rope, LLAMA3)
+            require_values({ORIGINAL: rope["max_position_embeddings"], **rope}, LLAMA3)
             return values | {"use_rope_scaling": True, "rope_scaling_factor": float(rope["factor"])}
         case "yarn":
             return values | _yarn_flags(rope)
@@ -55,10 +66,10 @@ def _yarn_flags(rope: Mapping[str, Any]) -> dict[str, Any]:
     mscale, everywhere = (float(rope.get(key) or 0) for key in ("mscale", "mscale_all_dim"))
     if everywhere and not mscale:
         raise ValueError("its YaRN has an mscale_all_dim and no mscale")
-    context = rope.get("original_max_position_embeddings") or rope["max_position_embeddings"]
+    context = rope.get(ORIGINAL) or rope["max_position_embeddings"]
     return {
         "rope_type": "yarn",
-        "rotary_scaling_factor": float(rope["factor"]),
+        "rotary_scaling_factor": float(rope["factor"] or rope["max_position_embeddings"] / context),
         "mscale": mscale if everywhere else 1.0,  # as transformers reads it
         "mscale_all_dim": everywhere,
         "yarn_original_max_position_embeddings": context,

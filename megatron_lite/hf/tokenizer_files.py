@@ -5,9 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from megatron_lite.messages import log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer, spelling_of
 from megatron_lite.tokenizer.characters import CharacterTokenizer
+from megatron_lite.tokenizer.folder import GENERAL_CLASS, GENERATION
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
 from megatron_lite.tokenizer.sources import import_extra
@@ -19,18 +21,29 @@ PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 USUAL_NAMES = {"bos_token": "<s>", "unk_token": "<unk>"}
 
 
-def tokenizer_files(tokenizer: Tokenizer) -> tuple[dict[str, bytes], dict[str, int | None]]:
+def tokenizer_files(
+    tokenizer: Tokenizer, keeps_start: bool = False
+) -> tuple[dict[str, bytes], dict[str, int | None]]:
     """The files by name, none for bare ids; and the special ids for config.json."""
-    files, special = dict(tokenizer.files), {}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    files, special = {name: x for name, x in tokenizer.files.items() if name != GENERATION}, {}
+    settings: dict[str, Any] = {
+        "tokenizer_class": GENERAL_CLASS,
+        "clean_up_tokenization_spaces": False,
+    }
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        added = json.loads(files["tokenizer.json"]).get("added_tokens", [])
+        content = json.loads(files["tokenizer.json"])
+        added = content.get("added_tokens", [])
         special = {tokenizer.eod: tokenizer.decode([tokenizer.eod])}
         special |= {token["id"]: token["content"] for token in added}
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
             settings |= json.loads(files.get(name, "{}"))
         if settings.pop("auto_map", None):  # which names code that is not exported
-            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+            settings["tokenizer_class"] = GENERAL_CLASS
+        if tokenizer.omitted and not keeps_start:
+            unseen = tokenizer.decode(tokenizer.omitted)
+            log.warning("training saw no %s around its texts, so the export adds none", unseen)
+            files["tokenizer.json"] = json.dumps(content | {"post_processor": _template()}).encode()
+            settings |= {"add_bos_token": False, "add_eos_token": False}
     elif convert := CONVERTERS.get(type(tokenizer)):
         parts, special = convert(tokenizer)
         added = [{"id": n, "content": s, "special": True, **PLAIN} for n, s in special.items()]
@@ -92,7 +105,7 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> Parts:
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
     if start := tokenizer.encode(""):  # only if documents were given a start token
-        parts["post_processor"] = _starting_with(special[start[0]], start[0])
+        parts["post_processor"] = _template((special[start[0]], start[0]))
     return parts, special
 
 
@@ -108,14 +121,15 @@ def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     return [(left, right) for left, right in cuts if left in ranks and right in ranks]
 
 
-def _starting_with(name: str, number: int) -> dict[str, Any]:
-    start = {"SpecialToken": {"id": name, "type_id": 0}}
+def _template(*before: tuple[str, int]) -> dict[str, Any]:
+    """A post-processor that puts these tokens, by name and id, before each text."""
+    start = [{"SpecialToken": {"id": name, "type_id": 0}} for name, _ in before]
     first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
     return {
         "type": "TemplateProcessing",
-        "single": [start, first],
-        "pair": [start, first, start, second],
-        "special_tokens": {name: {"id": name, "ids": [number], "tokens": [name]}},
+        "single": [*start, first],
+        "pair": [*start, first, *start, second],
+        "special_tokens": {name: {"id": name, "ids": [n], "tokens": [name]} for name, n in before},
     }
 
 

@@ -26,8 +26,12 @@ class HubWeights(WeightSource):
                     f"{path} is not a whole safetensors file ({error}); fetch it again"
                 ) from None
             for key in file.keys():  # noqa: SIM118
-                self._places[key] = self._places[self._family.prefix + key] = file, key
+                self._places |= dict.fromkeys(self._family.readings(key), (file, key))
         architecture = source.architecture
+        if not architecture.untie_embeddings_and_output_weights:  # either name may have been saved
+            table = self._family.names("word_embeddings.weight")[0]
+            if head := self._places.get("lm_head.weight"):
+                self._places.setdefault(table, head)
         self.names = {name: tuple(x.shape) for name, x in tensors_of(model).items()}
         for name, shape in self.names.items():
             for key, wanted in self._family.shapes(name, shape, architecture).items():

@@ -63,7 +63,7 @@ def next_logits(
     inputs = model.inputs_of(Microbatch(ids, places, ids, ids), cache.length, cache)
     x, _ = model.run(range(model.architecture.num_layers), model.embed(ids, places), inputs)
     cache.advance(len(tokens))
-    logits = times_one_token(model.final_norm(x)[-1, 0].to(x.dtype), table)
+    logits = times_one_token(model.for_logits(model.final_norm(x)[-1, 0].to(x.dtype)), table)
     cap = model.architecture.final_logit_softcapping
     return capped(logits, cap)[0] if cap else logits
 
@@ -102,7 +102,7 @@ def generate(
 ) -> Iterator[int]:
     """The new tokens. Past the end of the context, it goes on from the later half of it."""
     context, count = model.architecture.max_position_embeddings, config.max_new_tokens
-    generator = torch.Generator().manual_seed(config.seed)
+    generator, stops = torch.Generator().manual_seed(config.seed), tokenizer.stops
     tokens, cache, is_cached = list(prompt), KeyValueCache(), can_cache(model)
     for _ in range(context - len(prompt) if count is None else count):
         if len(tokens) > context:
@@ -111,7 +111,7 @@ def generate(
         # Some models have more rows than their tokenizer has tokens.
         logits = next_logits(model, tokens[cache.length :], cache)[: tokenizer.vocab_size]
         tokens.append(draw(logits, config, generator))
-        if tokens[-1] == tokenizer.eod and not config.ignore_eod:
+        if tokens[-1] in stops and not config.ignore_eod:
             return
         yield tokens[-1]
 

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from tqdm import trange
 
-from megatron_lite.data.sources import FLAT_DTYPE, FlatSource, IndexedSource, check_tokens
+from megatron_lite.data.flat import names_shards
+from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
 from megatron_lite.files import read_text
 from megatron_lite.flags.inference import ScoringConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.inference.trained import Trained
-from megatron_lite.limits import TABLE_BYTES
+from megatron_lite.limits import TABLE_BYTES, making_room
 from megatron_lite.messages import UserError
 from megatron_lite.pipeline.executor import forward_only
 from megatron_lite.tokenizer import Tokenizer
@@ -21,7 +21,6 @@ from megatron_lite.tokenizer.base import UnencodableText
 from megatron_lite.training.batches import Batches
 
 HUB_WINDOW, DECODED_AT_ONCE = 2048, 2**20
-NANOGPT = ("train.bin", "val.bin")
 
 
 @dataclass(frozen=True)
@@ -90,15 +89,18 @@ def _read(config: ScoringConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]
         if not end or end >= len(tokens):
             return tokens, len(text.encode())
     else:
-        tokens = _tokens_of(Path(str(config.data_path)), tokenizer)
+        tokens = _tokens_of(str(config.data_path), tokenizer, end)
     check_tokens(tokens[:end], str(config.input or config.data_path), tokenizer.vocab_size)
     return tokens[:end], _bytes_in(tokens[:end], tokenizer)
 
 
-def _tokens_of(path: Path, tokenizer: Tokenizer) -> np.ndarray:
-    if path.name in NANOGPT and not path.with_suffix(".idx").exists():
-        return FlatSource(path, tokenizer, seq_length=1).file.map().view(FLAT_DTYPE)
-    dataset = IndexedSource(str(path), tokenizer)
+def _tokens_of(name: str, tokenizer: Tokenizer, end: int | None) -> np.ndarray:
+    if names_shards(name):
+        shards = FlatSource(name, tokenizer.vocab_size, seq_length=1)
+        count = min(shards.tokens, end or shards.tokens)
+        with making_room(name, 8 * count, "give --max-tokens"):
+            return shards.span(0, count)
+    dataset = IndexedSource(name, tokenizer)
     return dataset.file.map().view(dataset.dtype)
 
 

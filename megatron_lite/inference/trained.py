@@ -47,7 +47,7 @@ class Trained:
             saved.require_recipe(recipe.record, resumes=recipe.changes_model)
             tokenizer = saved.read_tokenizer()
             return cls(config, saved, saved.architecture, tokenizer, saved.manifest.flags, recipe)
-        hub = HubModel.open(str(config.init_from_hf))
+        hub = HubModel.open(str(config.init_from_hf)).with_stored_head()
         tokenizer = build_tokenizer(build(TokenizerConfig, hub.join({})))
         hub.check_tokenizer(tokenizer)
         return cls(config, hub, hub.architecture, tokenizer, {}, recipe)

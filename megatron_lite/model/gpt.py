@@ -101,9 +101,9 @@ class GPTModel(nn.Module):
             if last:
                 self.final_norm = self.make_layer(architecture.num_blocks)
             if last and not self.tied:
-                self.output_layer = table(
-                    options.init_method_std * (not options.zero_init_projections)
-                )
+                std = options.output_layer_std
+                std = options.init_method_std if std is None else std
+                self.output_layer = table(std * (not options.zero_init_projections))
         name_parameters(self, groups.sequence_parallel)
         self._region = ContextRegion(groups.context)
         self._frequencies = rotary.frequencies(architecture).to(groups.device)
@@ -198,7 +198,11 @@ class GPTModel(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         table, cap = self.output_table, self.architecture.final_logit_softcapping
         labels, token_weights = self._in_context(labels), self._in_context(token_weights)
+        x = self.for_logits(x)
         return output_loss(x, table.weight, labels, token_weights, table.region, cap, z_coeff)
+
+    def for_logits(self, x: Tensor) -> Tensor:
+        return x if (gain := self.architecture.mup_output_mult) == 1 else x * gain
 
     def embed(self, tokens: Tensor, positions: Tensor, depth: int = 0) -> Tensor:
         """A depth of multi-token prediction has a norm of its own."""
@@ -207,6 +211,8 @@ class GPTModel(nn.Module):
             x = x * architecture.hidden_size**0.5
         if architecture.position_embedding_type == "learned_absolute":
             x = x + self.position_embeddings(positions)
+        if architecture.mup_embedding_mult != 1:
+            x = x * architecture.mup_embedding_mult
         return self.embedding_norm(x) if architecture.embedding_norm and not depth else x
 
     def run(

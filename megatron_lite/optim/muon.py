@@ -132,6 +132,9 @@ def rule_of(config: OptimizerConfig) -> UpdateRule:
     kind = ApexAdamW if config.adam_impl == "apex" else AdamW
     adam = kind(config.adam_beta1, config.adam_beta2, config.adam_eps)
     if config.optimizer == "adam":
+        if config.width != 1:
+            eps = config.adam_eps / config.width
+            adam._for_matrices = kind(config.adam_beta1, config.adam_beta2, eps)
         return adam
     muon = Muon()
     muon._config, muon._others = config.muon, adam

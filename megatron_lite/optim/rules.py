@@ -99,6 +99,7 @@ _compiled_update = compiler.compiled(guarded_update, tuned=False)
 
 class AdamW(UpdateRule):
     states = ("exp_avg", "exp_avg_sq")
+    _for_matrices: UpdateRule | None = None
 
     def __init__(self, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8) -> None:
         config = section_from_keywords(
@@ -106,6 +107,9 @@ class AdamW(UpdateRule):
         )
         self.betas, self.eps = (config.adam_beta1, config.adam_beta2), config.adam_eps
         self._log_betas = [math.log(beta or 1e-30) for beta in self.betas]
+
+    def _rule_for(self, spec: ParameterSpec) -> UpdateRule:
+        return self._for_matrices if self._for_matrices and spec.role == "matrix" else self
 
     def update(
         self,

@@ -1,27 +1,29 @@
-"""One input file as records: JSON, plain text or Parquet."""
+"""One input file as records: JSON, plain text, or the rows of a table."""
 
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, TextIO
 
 from megatron_lite.flags.preprocess import CorpusConfig
-from megatron_lite.messages import UserError, first_line
+from megatron_lite.messages import UserError
 from megatron_lite.preprocess.json_records import JsonRecords
-from megatron_lite.preprocess.records import bad_bytes, keys_found, too_long
+from megatron_lite.preprocess.records import bad_bytes, too_long
 from megatron_lite.preprocess.streams import UNDECODED, Stream, unpacked
-from megatron_lite.tokenizer.sources import import_extra
+from megatron_lite.preprocess.tables import COLUMNAR, columnar_rows, csv_rows
 
 STANDARD_INPUT = "-"
 _PACKED = r"\.(gz|gzip|xz|bz2|zst|zstd)"
 _TEXT_NAME = re.compile(rf"\.(txt|text|md)({_PACKED})?$", re.IGNORECASE)
-_NEVER_EMPTY = re.compile(rf"({_PACKED}|\.parquet)$", re.IGNORECASE)
-CORPUS_NAME = re.compile(rf"\.(jsonl?|ndjson|txt|text|parquet|pq)({_PACKED})?$", re.IGNORECASE)
+_TABLE_NAME = re.compile(rf"\.[ct]sv({_PACKED})?$", re.IGNORECASE)
+_NEVER_EMPTY = re.compile(rf"({_PACKED}|\.parquet|\.arrow)$", re.IGNORECASE)
+CORPUS_NAME = re.compile(rf"(?i)\.(jsonl?|ndjson|txt|text|parquet|pq)({_PACKED})?$")
+OTHER_CORPUS_NAME = re.compile(rf"(?i)\.([ct]sv|arrow)({_PACKED})?$")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -39,6 +41,7 @@ class FileSource:
             self.identity = f"{Path(path).resolve()} {self.size} {status.st_mtime_ns}"
 
     def records(self) -> Iterator[tuple[int, Any]]:
+        keys = self._corpus.json_keys
         with ExitStack() as stack:
             piped = self.path == STANDARD_INPUT
             file = sys.stdin.buffer if piped else stack.enter_context(open(self.path, "rb"))
@@ -46,30 +49,51 @@ class FileSource:
             if len(raw.head) < 10 and _NEVER_EMPTY.search(self.path):
                 raise UserError(f"{self.name} is truncated to {raw.position} bytes; fetch it again")
             stream = unpacked(raw)
-            if re.match(rb"PAR1[\0-\x1f]", stream.head):
+            if COLUMNAR.match(stream.head):
+                self._refuse_separator()
                 if stream is not raw or self.size is None:  # its index is at its end
                     file = stack.enter_context(tempfile.TemporaryFile())
                     shutil.copyfileobj(stream, file)
-                yield from self._parquet_rows(file)
+                self.unit, rows = "row", columnar_rows(file, self.name, keys)
+                for number, (row, share) in enumerate(rows, 1):
+                    self.position = int((self.size or 0) * share)
+                    yield number, row
                 return
             text = stream.text(self._corpus.encoding)
-            is_text = self._is_text(stream.head.decode(text.encoding, "ignore"))
-            records = self._plain(text) if is_text else JsonRecords(text, self.name, self._limit)
+            records: Iterable[tuple[int, Any]]
+            match self._format(stream.head.decode(text.encoding, "ignore")):
+                case "text":
+                    records = self._plain(text)
+                case "csv":
+                    records = csv_rows(text, self.name, keys, self._limit)
+                case _:
+                    records = JsonRecords(text, self.name, self._limit)
             for record in records:
                 self.position = raw.position
                 yield record
 
-    def _is_text(self, start: str) -> bool:
+    def _format(self, start: str) -> str:
         if self._corpus.input_format:
-            return self._corpus.input_format == "text"
-        if not _TEXT_NAME.search(self.path):
-            return False
+            return self._corpus.input_format
+        if _TABLE_NAME.search(self.path) and not _STARTS_AS_JSON.match(start):
+            self._refuse_separator()
+            return "csv"
+        if not _TEXT_NAME.search(self.path) and not self._corpus.separator:
+            return "json"
         if _STARTS_AS_JSON.match(start):
+            self._refuse_separator()
             raise UserError(
                 f"{self.name} is named as plain text but starts as JSON; "
                 "give --input-format json or --input-format text"
             )
-        return True
+        return "text"
+
+    def _refuse_separator(self) -> None:
+        if self._corpus.separator:
+            raise UserError(
+                f"{self.name} has records of its own; remove --document-separator, or give "
+                "--input-format text"
+            )
 
     def _plain(self, file: TextIO) -> Iterator[tuple[int, Any]]:
         key, *others = self._corpus.json_keys
@@ -84,6 +108,9 @@ class FileSource:
                 yield line, {key: text}
 
     def _plain_documents(self, file: TextIO) -> Iterator[tuple[int, str]]:
+        if self._corpus.separator:
+            yield from self._separated(file, self._corpus.separator)
+            return
         if self._corpus.text_document == "file":
             yield 1, file.read(self._limit + 1)
             return
@@ -102,21 +129,15 @@ class FileSource:
         if held:
             yield start, "".join(held).removesuffix("\n")
 
-    def _parquet_rows(self, file: BinaryIO) -> Iterator[tuple[int, Any]]:
-        self.unit, keys = "row", list(self._corpus.json_keys)
-        arrow, parquet = (import_extra(name, self.name) for name in ("pyarrow", "pyarrow.parquet"))
-        try:
-            table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            columns = table.schema_arrow.names
-            if missing := [key for key in keys if key not in columns]:
-                raise UserError(f"{self.name} has no column {missing[0]!r} ({keys_found(columns)})")
-            batches = table.iter_batches(256, columns=keys, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            total = table.metadata.num_rows
-            for number, row in enumerate(rows, 1):
-                self.position = (self.size or 0) * number // total
-                yield number, row
-        except (arrow.ArrowException, OSError, UnicodeError) as error:
-            raise UserError(
-                f"{self.name} is truncated or damaged ({first_line(error)}); fetch it again"
-            ) from None
+    def _separated(self, file: TextIO, separator: str) -> Iterator[tuple[int, str]]:
+        """A newline on either side of the separator belongs to it."""
+        line, rest, more = 1, "", "more"
+        while more:
+            more = file.read(max(2**16, min(len(rest), self._limit)))
+            texts = (rest + more).split(separator)
+            is_too_long = len(texts[-1]) > self._limit + 2 + len(separator)  # the caller says so
+            rest = texts.pop() if more and not is_too_long else ""
+            for text in texts:
+                if text.strip():
+                    yield line + text.startswith("\n"), text.removeprefix("\n").removesuffix("\n")
+                line += text.count("\n") + separator.count("\n")

@@ -18,6 +18,7 @@ from megatron_lite.preprocess.sources import Source, find_sources, share_of
 from megatron_lite.preprocess.workers import Run, encode_batches
 from megatron_lite.preprocess.writer import DOCUMENTS, TOKENS, Writer
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer.base import SPELLED
 from megatron_lite.tokenizer.record import record_of
 
 BATCH_CHARACTERS = 2**19
@@ -39,8 +40,9 @@ def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerCon
         if done:
             log.info("resuming: %d of %d files were finished before", done, len(sources))
         batches = _batches(sources[done:], corpus)
-        with closing(encode_batches(batches, tokenizer, job.append_eod, job.workers)) as encoded:
-            _write(encoded, sources[done:], writer, corpus)
+        special = corpus.special_tokens_in_text
+        with closing(encode_batches(batches, tokenizer, job, special)) as encoded:
+            spelled = _write(encoded, sources[done:], writer, corpus)
         for dataset, (documents, _, empty, bad) in zip(datasets, writer.totals, strict=True):
             if not documents:
                 writer.discard()
@@ -54,6 +56,8 @@ def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerCon
     for dataset, totals in zip(datasets, writer.totals, strict=True):
         summary = "{:,} documents, {:,} tokens; skipped {:,} empty documents, {:,} bad records"
         log.info("%s: %s", dataset, summary.format(*totals))
+    if spelled and not special:
+        log.warning(SPELLED, f"{spelled:,}")
     if writer.totals[0, DOCUMENTS] == 1:
         log.warning("--split cannot divide one document; --text-document cuts up plain text")
     if not job.task_count:
@@ -63,7 +67,8 @@ def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerCon
 def _settings(corpus: CorpusConfig, job: JobConfig, tokenizer: Tokenizer) -> str:
     """Stands for all that decides the bytes, but the sources themselves."""
     reading = corpus.json_keys, corpus.input_format, corpus.text_document, corpus.encoding
-    return hashlib.sha256(repr((reading, job.append_eod, tokenizer.export())).encode()).hexdigest()
+    writing = job.append_eod, corpus.separator, corpus.special_tokens_in_text
+    return hashlib.sha256(repr((reading, writing, tokenizer.export())).encode()).hexdigest()
 
 
 def _batches(sources: Sequence[Source], corpus: CorpusConfig) -> Iterator[list[Run]]:
@@ -97,8 +102,9 @@ def _batches(sources: Sequence[Source], corpus: CorpusConfig) -> Iterator[list[R
 
 def _write(
     batches: Iterator[list[Run]], sources: Sequence[Source], writer: Writer, corpus: CorpusConfig
-) -> None:
-    finished = shown = 0
+) -> int:
+    """Returns how many special tokens the texts spelled."""
+    finished = shown = spelled = 0
     with _progress_bar(sources, "file" if corpus.hf_dataset else "B") as bar:
         for batch in batches:
             for run in batch:
@@ -112,12 +118,13 @@ def _write(
                     raise run.error
                 for fault in faults[: max(0, _FAULTS_SHOWN - shown)]:
                     log.warning("skipped %s", fault)
-                shown += len(faults)
+                shown, spelled = shown + len(faults), spelled + run.spelled
                 writer.append(run, source.identity)
                 bar.set_postfix_str(f"{writer.totals[:, TOKENS].sum():,} tokens", refresh=False)
                 bar.update(finished + run.position - bar.n)
                 finished += run.position if run.is_last else 0
             writer.record_finished_sources()
+    return spelled
 
 
 def _progress_bar(sources: Sequence[Source], unit: str) -> tqdm:

@@ -1,6 +1,6 @@
 """What a record must be, in any format: text under each key, of a bounded size."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from megatron_lite.messages import UserError
@@ -19,11 +19,29 @@ def texts_of(record: Any, keys: Sequence[str]) -> list[str] | Bad:
         return record
     if not isinstance(record, dict):
         return Bad(f"the record is {_kind(record)}, not an object with the key {keys[0]!r}")
-    for key in keys:
-        if not isinstance(record.get(key), str):
-            fault = f"is {_kind(record[key])}, not text" if key in record else "is missing"
-            return Bad(f"{key!r} {fault} ({keys_found(list(record))})")
-    return [record[key] for key in keys]
+    texts = [_value_at(record, key) for key in keys]
+    for key, text in zip(keys, texts, strict=True):
+        if not isinstance(text, str):
+            fault = "is missing" if text is ... else f"is {_kind(text)}, not text"
+            return Bad(f"{key!r} {fault} ({keys_found(list(_paths_in(record)))})")
+    return texts
+
+
+def _value_at(value: Any, key: str) -> Any:
+    """Dots lead into objects and lists, unless a key has them in its own name."""
+    if isinstance(value, dict) and key in value:
+        return value[key]
+    if isinstance(value, list):
+        return _value_at({str(number): each for number, each in enumerate(value)}, key)
+    first, dot, rest = key.partition(".")
+    is_nested = dot and isinstance(value, dict) and first in value
+    return _value_at(value[first], rest) if is_nested else ...
+
+
+def _paths_in(record: dict[str, Any]) -> Iterator[str]:
+    for key, value in record.items():
+        is_nested = isinstance(value, dict) and value
+        yield from (f"{key}.{path}" for path in _paths_in(value)) if is_nested else [key]
 
 
 def keys_found(keys: Sequence[str]) -> str:

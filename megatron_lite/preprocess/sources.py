@@ -9,7 +9,12 @@ from typing import Any, Protocol
 
 from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.messages import UserError, log
-from megatron_lite.preprocess.files import CORPUS_NAME, STANDARD_INPUT, FileSource
+from megatron_lite.preprocess.files import (
+    CORPUS_NAME,
+    OTHER_CORPUS_NAME,
+    STANDARD_INPUT,
+    FileSource,
+)
 from megatron_lite.preprocess.hub import hub_sources
 from megatron_lite.preprocess.output import SUFFIXES, UNFINISHED
 
@@ -34,7 +39,7 @@ def find_sources(corpus: CorpusConfig) -> Sequence[Source]:
         found = _expand(given, take_any=bool(corpus.input_format))
         if not found:
             raise UserError(
-                f"--input {given} holds no .jsonl, .json, .txt or .parquet file; "
+                f"--input {given} holds no .jsonl, .json, .txt, .csv, .parquet or .arrow file; "
                 "give the files themselves, or --input-format text or json"
             )
         for path in found:
@@ -67,16 +72,25 @@ def _expand(given: str, take_any: bool) -> list[str]:
 
 
 def _files_in(folder: str, take_any: bool) -> list[str]:
-    files = [path for path in _walk(Path(folder), ()) if path.suffix not in SUFFIXES]
-    taken = {
-        path
-        for path in files
-        if (take_any or CORPUS_NAME.search(path.name))
-        and not _ABOUT_THE_CORPUS.fullmatch(path.name)
-    }
+    if Path(folder, "dataset_dict.json").exists():
+        splits = [str(path.parent) for path in sorted(Path(folder).glob("*/state.json"))]
+        if len(splits) > 1:
+            raise UserError(f"--input {folder} holds several splits; give {' or '.join(splits)}")
+    files = [p for p in _walk(Path(folder), ()) if p.suffix not in SUFFIXES and not _is_aside(p)]
+    named = [path for path in files if not _ABOUT_THE_CORPUS.fullmatch(path.name)]
+    # Beside a corpus of another kind, a table is more likely to describe it.
+    taken = {path for path in named if take_any or CORPUS_NAME.search(path.name)}
+    taken = taken or {path for path in named if OTHER_CORPUS_NAME.search(path.name)}
     if taken and (left := [str(path) for path in files if path not in taken]):
         log.warning("%d left out of %s, by name: %s", len(left), folder, " ".join(left[:5]))
     return sorted(map(str, taken))
+
+
+def _is_aside(path: Path) -> bool:
+    """What the datasets library keeps beside the rows that it has saved."""
+    is_its = re.fullmatch(r"state\.json|dataset_info\.json|cache-.*\.arrow", path.name)
+    marks = (path.with_name(name).exists() for name in ("state.json", "dataset_info.json"))
+    return bool(is_its and all(marks)) or path.name == "dataset_dict.json"
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:

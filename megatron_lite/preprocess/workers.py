@@ -12,14 +12,14 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
-from functools import cache
 
 import numpy as np
 
 from megatron_lite.data.indexed import token_dtype
+from megatron_lite.flags.preprocess import JobConfig
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log_to_console
-from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText
 
 
@@ -35,23 +35,25 @@ class Run:
     faults: list[tuple[int, str]] = field(default_factory=list)  # place, and reason
     tokens: list[np.ndarray] = field(default_factory=list)  # for each key
     lengths: list[np.ndarray] = field(default_factory=list)  # for each key; 0 if empty
+    spelled: int = 0  # special tokens, whether or not they became their ids
 
 
 def encode_batches(
-    batches: Iterator[list[Run]], tokenizer: Tokenizer, append_eod: bool, workers: int | None
+    batches: Iterator[list[Run]], tokenizer: Tokenizer, job: JobConfig, special: bool
 ) -> Generator[list[Run], None, None]:
     _return_freed_memory()
     first = list(itertools.islice(batches, 2))
     batches = itertools.chain(first, batches)
-    workers = workers or _cores()
+    workers, options = job.workers or _cores(), (job.append_eod, special)
     if workers == 1 or len(first) == 1:  # one batch is done before a worker has started
-        yield from (_encode(batch, tokenizer, append_eod) for batch in batches)
+        yield from (_encode(batch, tokenizer, *options) for batch in batches)
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    parts = type(tokenizer), tokenizer.config, tokenizer.files
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, parts)
     pending: deque[Future[list[Run]]] = deque()
     try:
         for batch in batches:
-            pending.append(pool.submit(_encode_in_worker, batch, tokenizer.config, append_eod))
+            pending.append(pool.submit(_encode_in_worker, batch, *options))
             while pending and (len(pending) > 3 * workers or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
@@ -62,13 +64,13 @@ def encode_batches(
         pool.shutdown(cancel_futures=True)
 
 
-def _encode(batch: list[Run], tokenizer: Tokenizer, append_eod: bool) -> list[Run]:
+def _encode(batch: list[Run], tokenizer: Tokenizer, append_eod: bool, special: bool) -> list[Run]:
     dtype = token_dtype(tokenizer.vocab_size)
     end = np.array([tokenizer.eod] if append_eod else [], dtype)
     empty = np.empty(0, dtype)
 
     def document(text: str) -> np.ndarray:
-        ids = tokenizer.encode_array(text) if text else empty
+        ids = tokenizer.encode_array(text, special) if text else empty
         return np.concatenate([ids, end], dtype=dtype, casting="unsafe") if len(ids) else empty
 
     for run in batch:
@@ -76,6 +78,7 @@ def _encode(batch: list[Run], tokenizer: Tokenizer, append_eod: bool) -> list[Ru
         for place, texts in run.rows:
             try:
                 documents.append([document(text) for text in texts])
+                run.spelled += sum(map(tokenizer.count_special, texts))
             except UnencodableText as error:
                 run.faults.append((place, str(error)))
         run.rows = []
@@ -85,14 +88,16 @@ def _encode(batch: list[Run], tokenizer: Tokenizer, append_eod: bool) -> list[Ru
     return batch
 
 
-_worker_tokenizer = cache(build_tokenizer)
+_worker_tokenizer: Tokenizer
 
 
-def _encode_in_worker(batch: list[Run], config: TokenizerConfig, append_eod: bool) -> list[Run]:
-    return _encode(batch, _worker_tokenizer(config), append_eod)
+def _encode_in_worker(batch: list[Run], append_eod: bool, special: bool) -> list[Run]:
+    return _encode(batch, _worker_tokenizer, append_eod, special)
 
 
-def _start_worker() -> None:
+def _start_worker(kind: type[Tokenizer], config: TokenizerConfig, files: dict[str, bytes]) -> None:
+    global _worker_tokenizer
+
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
@@ -101,6 +106,7 @@ def _start_worker() -> None:
     log_to_console(speaks=False)
     _return_freed_memory()
     threading.Thread(target=end_with_parent, daemon=True).start()
+    _worker_tokenizer = kind(config, files)
 
 
 def _return_freed_memory() -> None:

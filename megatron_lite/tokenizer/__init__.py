@@ -13,6 +13,7 @@ from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
+from megatron_lite.tokenizer.sources import read_file
 
 __all__ = ["Tokenizer", "build_tokenizer", "restore_tokenizer"]
 
@@ -49,7 +50,11 @@ def restore_tokenizer(settings: dict[str, Any], folder: str | Path) -> Tokenizer
     paths = {
         name: str(Path(folder, str(settings[name]))) for name in PATH_FIELDS if name in settings
     }
-    return build_tokenizer(config_from(settings | paths))
+    config = config_from(settings | paths)
+    if not (names := (kind := _KINDS[config.tokenizer_type]).stored_names):
+        return build_tokenizer(config)
+    stored = [names[0], *(name for name in names[1:] if Path(folder, name).exists())]
+    return kind(config, {name: read_file(Path(folder, name), "the saved") for name in stored})
 
 
 def config_from(settings: dict[str, Any]) -> TokenizerConfig:

@@ -1,13 +1,15 @@
 """What every tokenizer offers. Each is a pure function of its flags and its files' bytes.
 
-Text is always text: the spelling of a special token inside a document never becomes its id.
+The spelling of a special token inside a text stays text, unless the caller asks for its id.
 """
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +18,7 @@ from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 
 PATH_FIELDS = ("vocab_file", "merge_file", "tokenizer_model")
+SPELLED = "special tokens that are spelled out stay text (%s seen); see --special-tokens-in-text"
 
 
 class UnencodableText(UserError):
@@ -25,11 +28,11 @@ class UnencodableText(UserError):
 class Tokenizer(ABC):
     reads: ClassVar[tuple[str, ...]]  # the fields of TokenizerConfig that have an effect
     exported_paths: ClassVar[dict[str, str]] = {}  # each path field, within an exported folder
+    stored_names: ClassVar[tuple[str, ...]] = ()  # where those are not what `read_files` takes
 
     vocab_size: int  # unpadded
     eod: int
     pad: int | None = None  # only an id of its own, whose labels training masks
-    start: tuple[int, ...] = ()  # what transformers would put before a prompt, and `encode` omits
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         self.config, self.files = config, files
@@ -49,15 +52,45 @@ class Tokenizer(ABC):
     def _tokens(self) -> Iterable[str]:
         """Each token's spelling, in the order of the ids."""
 
-    def encode(self, text: str) -> list[int]:
-        return self.encode_array(text).tolist()
+    @property
+    def start(self) -> list[int]:
+        """What transformers would put before a prompt, and `encode` omits."""
+        return []
 
-    def encode_array(self, text: str) -> np.ndarray:
+    @property
+    def stops(self) -> list[int]:
+        """The ids that end generation."""
+        return [self.eod]
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return {}
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        return self.encode_array(text, special).tolist()
+
+    def encode_array(self, text: str, special: bool = False) -> np.ndarray:
         try:
             text.encode()
         except UnicodeEncodeError:  # JSON can spell half a surrogate pair; it becomes U+FFFD
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return self._encode(text)
+        return self._encode_with_special(text) if special else self._encode(text)
+
+    def count_special(self, text: str) -> int:
+        return len(self._spellings.findall(text)) if self.special_tokens else 0
+
+    def _encode_with_special(self, text: str) -> np.ndarray:
+        first, *rest = self._spellings.split(text) if self.special_tokens else [text]
+        parts: list[Any] = [self._encode(first)]
+        start_tokens = len(self._encode(""))
+        for name, after in zip(rest[::2], rest[1::2], strict=True):
+            parts += [[self.special_tokens[name]], self._encode(after)[start_tokens:]]
+        return np.concatenate(parts).astype(np.int32)
+
+    @cached_property
+    def _spellings(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_tokens, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def fit_within(self, rows: int) -> None:  # noqa: B027
         """Leave out ids past a model's last row, if no text can give them."""
@@ -65,7 +98,15 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """The identity of the mapping from tokens to ids, wherever its files lie."""
-        return hashlib.sha256(json.dumps(list(self._tokens())).encode()).hexdigest()[:16]
+        return self.fingerprint_of_first(None)
+
+    def fingerprint_of_first(self, count: int | None) -> str:
+        tokens = list(islice(self._tokens(), count))
+        return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether it has each of the other's tokens at the same id. It may have more."""
+        return self.fingerprint_of_first(len(list(other._tokens()))) == other.fingerprint
 
     @property
     def name(self) -> str:
@@ -77,7 +118,8 @@ class Tokenizer(ABC):
     def settings(self) -> dict[str, Any]:
         """The flags that are set and have an effect, as JSON holds them."""
         values = {name: getattr(self.config, name) for name in ("tokenizer_type", *self.reads)}
-        return json.loads(json.dumps({k: v for k, v in values.items() if v}, default=str))
+        values = {name: value for name, value in values.items() if value or type(value) is int}
+        return json.loads(json.dumps(values, default=str))
 
     def export(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         """Settings, and files by name, from which `restore_tokenizer` builds it again."""

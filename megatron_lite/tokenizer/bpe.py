@@ -15,7 +15,7 @@ from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
-from megatron_lite.tokenizer.sources import download, read_file
+from megatron_lite.tokenizer.sources import download, read_file, refuse_rank_file
 
 GPT2_ON_HUB = "openai-community/gpt2"
 END_OF_TEXT = "<|endoftext|>"
@@ -91,7 +91,7 @@ class GPT2BPETokenizer(_OnTiktoken):
                 f" with {END_OF_TEXT} among them; give GPT-2's vocab.json, or another "
                 "--tokenizer-type (HuggingFaceTokenizer reads tokenizer.json)"
             ) from None
-        self.vocab_size = len(self.tokens)
+        self.vocab_size, self.special_tokens = len(self.tokens), {END_OF_TEXT: self.eod}
         # By rank: the bytes, then what each merge makes. Ids need not follow this order.
         self._ranked = list(dict.fromkeys([*_BYTE_OF, *map("".join, self.merges())]))
         self._id_of_rank = np.array([self._ids.get(token, -1) for token in self._ranked], np.int32)
@@ -162,6 +162,7 @@ class TikTokenizer(_OnTiktoken):
         self.eod = names.index("</s>")
         self.pad = names.index("<pad>") if "<pad>" in names else None
         names += [f"<SPECIAL_{number}>" for number in range(len(names), reserved)]
+        self.special_tokens = {name: number for number, name in enumerate(names)}
         self._bytes = [name.encode() for name in names] + self._ranked_tokens()
         self.vocab_size = config.vocab_size or min(len(self._bytes), 2**17)
         if not reserved + 256 <= self.vocab_size <= len(self._bytes):
@@ -179,6 +180,7 @@ class TikTokenizer(_OnTiktoken):
         return b"".join(self._bytes[token] for token in ids).decode(errors="replace")
 
     def _ranked_tokens(self) -> list[bytes]:
+        refuse_rank_file(self.files["tiktoken.json"], self.config.tokenizer_model)
         try:
             content = parse_json(self.files["tiktoken.json"])
             entries = content["vocab"] if isinstance(content, dict) else content

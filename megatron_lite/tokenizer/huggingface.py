@@ -1,8 +1,8 @@
-"""A Hugging Face tokenizer, from its tokenizer.json: no code runs, and torch is not imported."""
+"""A Hugging Face tokenizer, from a tokenizer.json and the settings that name its end token."""
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from megatron_lite.files import decode
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import parse_json
-from megatron_lite.messages import UserError, first_line
+from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.sources import download, import_extra, read_file
+from megatron_lite.tokenizer.folder import GENERATION, resolve, unreadable
+from megatron_lite.tokenizer.sources import import_extra
 
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
@@ -23,19 +24,18 @@ _BETWEEN_WORDS = re.compile(r"(?<=\w) \w")
 class HuggingFaceTokenizer(Tokenizer):
     reads = ("tokenizer_model", "tokenizer_hf_include_special_tokens", "legacy_tokenizer")
     exported_paths: ClassVar = {"tokenizer_model": "."}
+    stored_names = ("tokenizer.json", *_SETTINGS_FILES, GENERATION)
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
         library = import_extra("tokenizers", config.tokenizer_type)
-        self._adds_special = config.tokenizer_hf_include_special_tokens or config.legacy_tokenizer
         try:
             self._model = library.Tokenizer.from_str(decode(files["tokenizer.json"]))
             eod, pad, bos = (self._special(role) for role in ("eos", "pad", "bos"))
+            stops = parse_json(files.get(GENERATION, b"{}")).get("eos_token_id")
+            self._stops = [] if stops is None else np.ravel(stops).astype(int).tolist()
         except Exception as error:  # the library raises nothing narrower
-            raise UserError(
-                f"--tokenizer-model {config.tokenizer_model} cannot be read ({first_line(error)}); "
-                "give a folder that save_pretrained wrote, or another --tokenizer-type"
-            ) from None
+            raise unreadable(config.tokenizer_model, error) from None
         self._model.no_padding()
         self._model.no_truncation()
         self._model.encode_special_tokens = True
@@ -46,25 +46,44 @@ class HuggingFaceTokenizer(Tokenizer):
             if len(usual) != 1:
                 raise UserError(
                     f"--tokenizer-model {config.tokenizer_model} does not say which token ends a "
-                    'document; set "eos_token" in a tokenizer_config.json beside tokenizer.json'
+                    'document; set "eos_token" in a tokenizer_config.json beside its file'
                 )
             eod = usual[0]
         self.eod, self.pad = eod, None if pad in (eod, bos) else pad
-        if not self._adds_special and self._model.encode("a").ids[:1] == [bos]:
-            self.start = (bos,)  # type: ignore[assignment]
+        self._bos = bos
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
-        given = config.tokenizer_model or ""
-        path = Path(given).expanduser()
-        if not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
-            remedy = "it is no folder here either; check --tokenizer-model"
-            names = ("tokenizer.json", "tokenizer_config.json")
-            return {name: download(given, name, remedy).read_bytes() for name in names}
-        path = path / "tokenizer.json" if path.is_dir() else path
-        paths = {name: path.with_name(name) for name in _SETTINGS_FILES}
-        paths = {"tokenizer.json": path} | {name: p for name, p in paths.items() if p.exists()}
-        return {name: read_file(p, "--tokenizer-model") for name, p in paths.items()}
+        return resolve(config.tokenizer_model or "")
+
+    @property
+    def adds_special(self) -> bool:
+        return self.config.tokenizer_hf_include_special_tokens or self.config.legacy_tokenizer
+
+    @property
+    def omitted(self) -> list[int]:
+        """What transformers would put around any text, and `encode` does not."""
+        return [] if self.adds_special else self._model.encode("").ids
+
+    @property
+    def start(self) -> list[int]:
+        return self.omitted[:1] if self.omitted[:1] == [self._bos] else []
+
+    @property
+    def stops(self) -> list[int]:
+        return [n for n in dict.fromkeys([*self._stops, self.eod]) if 0 <= n < self.vocab_size]
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        added = self._model.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.special}
+
+    def _encode_with_special(self, text: str) -> np.ndarray:
+        self._model.encode_special_tokens = False
+        try:
+            return self._encode(text)
+        finally:
+            self._model.encode_special_tokens = True
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode([int(token) for token in ids], skip_special_tokens=False)
@@ -102,7 +121,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return np.concatenate(stretches)
 
     def _ids(self, text: str) -> list[int]:
-        return self._model.encode(text, add_special_tokens=self._adds_special).ids
+        return self._model.encode(text, add_special_tokens=self.adds_special).ids
 
     def _tokens(self) -> Iterable[str]:
         return map(self._model.id_to_token, range(self._all_ids))

@@ -5,16 +5,20 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 
 
 class NullTokenizer(Tokenizer):
-    reads = ("vocab_size",)
+    reads = ("vocab_size", "null_tokenizer_eod_id", "null_tokenizer_pad_id")
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
-        self.eod = config.vocab_size or 0
-        self.vocab_size = self.eod + 1
+        self._last = config.vocab_size or 0
+        self.vocab_size, end = self._last + 1, config.null_tokenizer_eod_id
+        self.eod, self.pad = self._last if end is None else end, config.null_tokenizer_pad_id
+        if self.eod > self._last:
+            raise UserError(f"--null-tokenizer-eod-id {end} is no id; give 0 to {self._last}")
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
@@ -26,11 +30,12 @@ class NullTokenizer(Tokenizer):
     def _encode(self, text: str) -> np.ndarray:
         words = text.split()
         for word in words:
-            if not word.isdecimal() or len(word) > 20 or int(word) > self.eod:
+            if not word.isdecimal() or len(word) > 20 or int(word) > self._last:
                 raise UnencodableText(
-                    f"NullTokenizer reads ids from 0 to --vocab-size {self.eod}, not {word[:30]!r}"
+                    f"NullTokenizer reads ids from 0 to --vocab-size {self._last}, "
+                    f"not {word[:30]!r}"
                 )
         return np.fromiter(map(int, words), np.int32, len(words))
 
     def _tokens(self) -> Iterable[str]:
-        return [f"the numbers up to {self.eod}"]
+        return [f"the numbers up to {self._last}"]

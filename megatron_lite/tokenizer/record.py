@@ -34,7 +34,14 @@ class TokenizerRecord:
             tokenizer = build_tokenizer(config_from(self.settings))
         except UserError:
             return None
-        return tokenizer if tokenizer.fingerprint == self.fingerprint else None
+        return tokenizer if self.is_read_by(tokenizer) else None
+
+    def is_read_by(self, tokenizer: Tokenizer) -> bool:
+        """Further tokens, past those that wrote the dataset, change none of its ids."""
+        return self.fingerprint == tokenizer.fingerprint or (
+            0 < self.vocab_size < 2**31
+            and self.fingerprint == tokenizer.fingerprint_of_first(self.vocab_size)
+        )
 
 
 def record_of(tokenizer: Tokenizer) -> TokenizerRecord:
@@ -76,7 +83,7 @@ def read_record(prefix: str | Path) -> TokenizerRecord | None:
 
 def check_dataset_tokenizer(prefix: str | Path, tokenizer: Tokenizer) -> None:
     record = read_record(prefix) if tokenizer.fingerprint else None  # none: ids of any tokenizer
-    if record and record.fingerprint != tokenizer.fingerprint:
+    if record and not record.is_read_by(tokenizer):
         raise UserError(
             f"{prefix} was written with {record.name}, whose ids mean other tokens than those of "
             f"{tokenizer.name}; give that tokenizer, preprocess again with this one, or delete "

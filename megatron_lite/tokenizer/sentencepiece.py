@@ -1,6 +1,7 @@
 """SentencePiece models, under each of Megatron's three names for them."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.sources import import_extra, read_file
+from megatron_lite.tokenizer.sources import import_extra, read_file, refuse_rank_file
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -19,6 +20,7 @@ class SentencePieceTokenizer(Tokenizer):
         super().__init__(config, files)
         self._model = import_extra("sentencepiece", config.tokenizer_type).SentencePieceProcessor()
         self._add_bos = config.legacy_tokenizer and config.tokenizer_type == "Llama2Tokenizer"
+        refuse_rank_file(files["tokenizer.model"], config.tokenizer_model)
         try:
             self._model.load_from_serialized_proto(files["tokenizer.model"])
         except (RuntimeError, ValueError, OSError):
@@ -38,6 +40,11 @@ class SentencePieceTokenizer(Tokenizer):
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
         return {"tokenizer.model": read_file(config.tokenizer_model, "--tokenizer-model")}
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        controls = filter(self._model.is_control, range(self.vocab_size))
+        return {self._model.id_to_piece(number): number for number in controls}
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode([int(token) for token in ids])

@@ -2,14 +2,47 @@
 
 import importlib
 import os
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from megatron_lite.limits import TABLE_BYTES, read_at_most
-from megatron_lite.messages import UserError, first_line
+from megatron_lite.messages import UserError, first_line, log
 
 LFS_POINTER = b"version https://git-lfs"
+HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+RANK_FILE = re.compile(rb"(\xef\xbb\xbf)?([A-Za-z0-9+/]+=* \d+\r?\n){8}")
+
+
+class Absent(UserError):
+    """The hub, or a mirror of it, says that it has no such file."""
+
+
+@dataclass
+class ModelFolder:
+    """A user's folder, or one revision of a hub model, whose files are fetched as they are used."""
+
+    path: Path
+    model: str | None = None  # its name on the hub
+    _is_unreachable: bool = field(default=False, compare=False)
+
+    def first_of(self, *names: str) -> Path | None:
+        """The first of these files that is at hand, or else the first that the hub has."""
+        found = next((path for name in names if (path := self.path / name).exists()), None)
+        if found or not self.model or self._is_unreachable:
+            return found
+        for name in names:
+            try:
+                return download(self.model, name, "going on with its cached files", self.path.name)
+            except Absent:
+                continue
+            except UserError as error:
+                log.warning("%s", error)
+                self._is_unreachable = True
+                break
+        return None
 
 
 def import_extra(module: str, purpose: str) -> ModuleType:
@@ -24,6 +57,15 @@ def import_extra(module: str, purpose: str) -> ModuleType:
 def refuse_lfs_pointer(start: bytes, name: object) -> None:
     if start.startswith(LFS_POINTER):
         raise UserError(f"{name} is a Git LFS pointer, and not the file; run: git lfs pull")
+
+
+def refuse_rank_file(content: bytes, path: object) -> None:
+    if RANK_FILE.match(content):
+        raise UserError(
+            f"--tokenizer-model {path} is a tiktoken file of base64 ranks, like Llama 3's, whose "
+            "special tokens follow its ranks; give --tokenizer-type HuggingFaceTokenizer. "
+            "TikTokenizer reads a JSON list, and puts special tokens first"
+        )
 
 
 def read_file(path: str | Path | None, flag: str, most: int = TABLE_BYTES) -> bytes:
@@ -50,11 +92,12 @@ def download(model: str, name: str, remedy: str, revision: str | None = None) ->
             lock.parent.mkdir(parents=True, exist_ok=True)
             with hub.utils.WeakFileLock(lock):
                 found = cached() or hub.hf_hub_download(model, name, revision=revision)
-        if isinstance(found, str):
-            return Path(found)
     except Exception as error:  # the client passes on those of its HTTP library, which changes
-        if not revision or getattr(getattr(error, "response", None), "status_code", None) != 404:
-            raise UserError(
-                f"cannot get {name} of {model} from the hub ({first_line(error)}); {remedy}"
-            ) from None
-    raise FileNotFoundError(f"{model} has no {name} at revision {revision}")
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        is_absent = any(getattr(each, "status_code", None) == 404 for each in responses)
+        raise (Absent if is_absent else UserError)(
+            f"cannot get {name} of {model} from the hub ({first_line(error)}); {remedy}"
+        ) from None
+    if not isinstance(found, str):
+        raise Absent(f"{model} has no {name} at revision {revision}")
+    return Path(found)

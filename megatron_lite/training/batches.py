@@ -24,8 +24,10 @@ class Batches:
         tokenizer: Tokenizer,
         groups: Groups,
         reader: ThreadPoolExecutor | None = None,
+        micro_batch_size: int = 0,
     ) -> None:
         self._samples, self._config, self._groups = samples, config, groups
+        self._micro_batch_size = micro_batch_size or config.micro_batch_size
         self._eod, self._pad, self._vocabulary = tokenizer.eod, tokenizer.pad, tokenizer.vocab_size
         self.waiting = Stopwatch()  # for data
         self._reader = reader or ThreadPoolExecutor(1, "batches")
@@ -39,7 +41,7 @@ class Batches:
         world.all_reduce(count).wait()
         count = (count // (world.size // self._groups.data_size)).clamp(min=1).float()
         batch["token_weights"] = batch["token_weights"] * (loss_scale / count)
-        parts = size // self._config.micro_batch_size * self._groups.sequence_slices
+        parts = size // self._micro_batch_size * self._groups.sequence_slices
         return self._microbatches(batch, first, loss_scale / parts)
 
     def for_evaluation(self, first: int, size: int) -> tuple[list[Microbatch], Tensor]:
@@ -55,7 +57,7 @@ class Batches:
 
     def blank(self) -> Microbatch:
         """One that looks like those of training to the compiler, and reads no data."""
-        shape = 1, self._config.micro_batch_size, self._config.seq_length + 1
+        shape = 1, self._micro_batch_size, self._config.seq_length + 1
         rows = np.arange(np.prod(shape)).reshape(shape) % self._vocabulary
         return self._microbatches(self._on_device(self._arrange(rows, rows[..., 0])), 0)[0]
 
@@ -90,12 +92,18 @@ class Batches:
         ]
 
     def _read(self, first: int, size: int) -> dict[str, Tensor]:
-        shape = -1, self._config.data_ranks, self._config.micro_batch_size
+        shape = -1, self._config.data_ranks, self._micro_batch_size
         numbers = np.arange(first, first + size).reshape(shape)[:, self._groups.data_rank]
-        rows = self._samples.read((numbers * (numbers < len(self._samples))).ravel())
-        return self._arrange(rows.reshape(*numbers.shape, -1), numbers)
+        positions = (numbers * (numbers < len(self._samples))).ravel()
+        rows = self._samples.read(positions).reshape(*numbers.shape, -1)
+        if self._config.dataloader_inter_document_masking and isinstance(self._samples, Samples):
+            boundaries = self._samples.boundaries(positions).reshape(rows.shape)
+            return self._arrange(rows, numbers, boundaries[..., :-1])
+        return self._arrange(rows, numbers)
 
-    def _arrange(self, rows: np.ndarray, numbers: np.ndarray) -> dict[str, Tensor]:
+    def _arrange(
+        self, rows: np.ndarray, numbers: np.ndarray, boundaries: np.ndarray | bool = False
+    ) -> dict[str, Tensor]:
         # Only the last batch of a full pass goes past the end; that part has no weight.
         config, exists = self._config, numbers < len(self._samples)
         tokens, labels = rows[..., :-1], rows[..., 1:]  # [microbatches, b, s]
@@ -103,7 +111,7 @@ class Batches:
         if config.eod_mask_loss:
             counted &= tokens != self._eod
         positions = np.broadcast_to(np.arange(config.seq_length), tokens.shape)
-        begins_document = np.roll(tokens == self._eod, 1, -1)
+        begins_document = np.roll(tokens == self._eod, 1, -1) | boundaries
         starts = np.maximum.accumulate(positions * begins_document, -1)
         keys = [_hash(config.seed, number) - 2**31 for number in numbers.ravel().tolist()]
         batch = {

@@ -8,10 +8,14 @@ from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.megatron_weights import MegatronWeights
+from megatron_lite.flags.flag import spell
+from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.positions import ROTATION
 from megatron_lite.hf.source import HubModel
 from megatron_lite.hf.weights import HubWeights
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, outline
+from megatron_lite.model.growing import Grown
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.model.upcycling import Upcycled
 from megatron_lite.optim.muon import rule_of
@@ -67,6 +71,19 @@ def load_weights(
         source = HubWeights(origin, outline(origin.architecture, NO_RECIPE))
     if origin and model.architecture.num_experts and not origin.architecture.num_experts:
         source = Upcycled(source, drawn, model.architecture)
+    if origin and is_new_run:
+        before, now = origin.architecture, model.architecture
+        for name in (name for name in before.differences(now) if name in ROTATION):
+            new_flag, old_flag = (
+                spell(Architecture, name, getattr(x, name)) for x in (now, before)
+            )
+            log.warning("this run has %s, and its weights were made for %s", new_flag, old_flag)
+        if now.vocabulary > before.vocabulary:
+            source = Grown(source, before.vocabulary)
+            log.warning(
+                "the vocabulary grows from %d to %d tokens; each new row starts as the mean of the "
+                "old", before.vocabulary, now.vocabulary,
+            )  # fmt: skip
     whole, theirs = outline(model.architecture, model.recipe), set(source.names)
     ours = tensors_of(whole).keys() & whole.state_dict().keys()
     new, unused = sorted(ours - theirs), sorted(theirs - ours)

@@ -266,7 +266,9 @@ def _require_same_model(settings: Settings, checkpoint: Checkpoint, is_new_run: 
     by_ids_alone = "NullTokenizer" in (ours.config.tokenizer_type, theirs.config.tokenizer_type)
     same_tokens = by_ids_alone or ours.fingerprint == theirs.fingerprint
     same_size = settings.hub_model or ours.vocab_size in (theirs.vocab_size, saved.vocabulary)
-    if saved.vocabulary != asked.vocabulary or not same_tokens or not same_size:
+    if is_new_run and ours.extends(theirs):
+        saved = replace(saved, vocabulary=asked.vocabulary)
+    elif saved.vocabulary != asked.vocabulary or not same_tokens or not same_size:
         raise UserError(
             f"{checkpoint.folder} has a vocabulary of {saved.vocabulary:,} tokens from "
             f"{theirs.name}, which is not that of {ours.name}; give the flags that it was "
@@ -280,7 +282,8 @@ def _require_architecture(
 ) -> None:
     asked = settings.architecture
     if is_new_run:
-        saved = saved.stretched_like(asked)
+        if settings.checkpoint.finetune or settings.checkpoint.pretrained_checkpoint:
+            saved = saved.rotated_like(asked)
         asked = replace(asked, mtp_num_layers=saved.mtp_num_layers)
         asked = replace(asked, num_experts=0) if settings.model.routing.moe_use_upcycling else asked
     if differences := saved.differences(asked):

@@ -20,8 +20,8 @@ def open_data(
     last, consumed = config.end(now, progress.consumed_samples)
     transition = config.next_transition(now, last)
     stretches = config.stretches(now, progress.consumed_samples, transition)
-    evaluation, interval = config.eval_iters * config.global_batch_size, config.eval_interval
-    evaluations_left = last // interval - now // interval + 1
+    evaluation = config.eval_iters * config.eval_global_batch_size
+    evaluations_left = config.validations_until(last) - config.validations_until(now) + 1
     samples = {
         "train": stretches[-1][1] if transition else max(config.planned_samples, consumed),
         "valid": evaluation and progress.consumed_valid_samples + evaluations_left * evaluation,
@@ -61,6 +61,9 @@ def open_data(
                 "old blend; start it yourself, with the next phase's data or the same, or give "
                 "--phase-data-path"
             )
+    names, sets = settings.data.validation_set_names, [n for n in datasets.splits if "-" in n]
+    if names and sets and len(names) <= max(int(name.partition("-")[2]) for name in sets):
+        raise UserError("--validation-set-names has too few; give one for each validation dataset")
     # Which samples each step took, and will take, for tools/inspect_dataset.py.
     past = [each for each in datasets.saved.get("stretches", []) if each[0] < now]
     return replace(datasets, saved={**datasets.saved, "stretches": past + stretches})

@@ -26,10 +26,11 @@ class Evaluator:
     ) -> None:
         self._config, self._model, self._reporter = settings.training, model, reporter
         self._stop_signal, reader = stop_signal, ThreadPoolExecutor(1, "evaluation")
-        self._count = self._config.eval_iters * self._config.global_batch_size
+        self._count = self._config.eval_iters * self._config.eval_global_batch_size
+        at_once = self._config.eval_micro_batch_size
         self._whole = {name: len(each) for name, each in datasets.splits.items() if each.once}
         self._batches = {
-            name: Batches(samples, settings.training, settings.tokenizer, model.groups, reader)
+            name: Batches(samples, self._config, settings.tokenizer, model.groups, reader, at_once)
             for name, samples in datasets.splits.items()
             if name != "train"
         }
@@ -37,7 +38,7 @@ class Evaluator:
 
     def reserve(self, progress: Progress) -> int | None:
         """The first sample of the validation that is due, if any. The save comes before it."""
-        if progress.iteration % self._config.eval_interval or not self._validation_sets:
+        if not self._config.is_validated(progress.iteration) or not self._validation_sets:
             return None
         first = progress.consumed_valid_samples
         progress.consumed_valid_samples += 0 if self._whole else self._count
@@ -62,7 +63,7 @@ class Evaluator:
             return not (stop := self._stop_signal())
 
         self._reporter.flush()
-        size = self._config.global_batch_size
+        size = self._config.eval_global_batch_size
         first, end = (0, self._whole[name]) if name in self._whole else (first, first + self._count)
         starts = takewhile(goes_on, range(first, end, size))
         loss = mean_loss(self._model, self._batches[name], starts, size)

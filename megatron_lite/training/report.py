@@ -135,13 +135,15 @@ class Reporter:
         kind, suffix = (
             ("test", "") if name == "test" else ("validation", name.removeprefix("valid"))
         )
+        if suffix and (names := self._settings.data.validation_set_names):
+            suffix = f"-{names[int(suffix[1:])]}"
         perplexity, training = math.exp(min(20, loss)), self._settings.training
         log.info(
             " validation%s loss at iteration %d%s | lm loss value: %.6E | lm loss PPL: %.6E |",
             suffix, progress.iteration, f" on {kind} set" * is_final, loss, perplexity,
         )  # fmt: skip
         setattr(self.result, f"{kind}_loss", loss)
-        was_due = progress.iteration % training.eval_interval == 0 and not training.skip_train
+        was_due = training.is_validated(progress.iteration) and not training.skip_train
         if not (kind == "validation" and is_final and was_due):  # one point for each iteration
             scalars = {f"lm loss {kind}{suffix}": loss}
             if self._settings.log.log_validation_ppl_to_tensorboard:

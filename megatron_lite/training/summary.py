@@ -55,6 +55,7 @@ def describe_run(settings: Settings) -> list[str]:
         f"{training.microbatches} x {training.micro_batch_size} samples on each data rank; "
         f"{last:,} steps, "
         f"{samples * training.seq_length:,} tokens",
+        *settings.meanings,
     ]
 
 

@@ -86,7 +86,7 @@ def test_each_of_megatrons_formats_is_recognised(tmp_path, file):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).touch()
     with pytest.raises(UserError, match="Megatron-LM"):
-        RunFolder(tmp_path).candidates()
+        RunFolder(tmp_path).refuse_megatrons()
 
 
 def test_one_checkpoint_given_as_a_run_points_to_its_parent(finished):

@@ -31,8 +31,9 @@ def test_each_flag_is_declared_once():
     assert len(fields) == len(set(fields))
 
 
-def test_every_flag_of_megatron_is_known_with_its_arity():
-    table = ROOT.parent / "shared" / "megatron-flags.tsv"
+@pytest.mark.parametrize("file", ["megatron-flags.tsv", "megatron-flags-later.tsv"])
+def test_every_flag_of_megatron_is_known_with_its_arity(file):
+    table = ROOT.parent / "shared" / file
     if not table.exists():
         pytest.skip("the table of Megatron's flags is not at hand")
     switches = {

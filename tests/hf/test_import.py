@@ -158,7 +158,6 @@ def test_a_tokenizer_like_gemmas_has_a_start_token_and_one_past_the_last_row(
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"rope_scaling": YARN}, "one table"),
         ({"rope_parameters": "yarn"}, "one table"),
         ({"sliding_window": True}, "sliding_window"),
         ({"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
@@ -186,7 +185,7 @@ def hub(save):
             self.send_header("X-Repo-Commit", "c" * 40)
             self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
             self.send_header("Content-Length", len(content))
-            if not content:
+            if not content and "a plain mirror" not in requests:
                 self.send_header("X-Error-Code", "EntryNotFound" if is_ours else "RepoNotFound")
             self.end_headers()
             return content
@@ -225,6 +224,16 @@ def test_many_ranks_ask_the_hub_once_for_each_file_and_then_never_again(hub):
     assert again.evaluations == pytest.approx(first.evaluations, abs=1e-5)
     wrong = train(flags.replace("team/model", "team/typo"), environment=environment)
     wrong.refused("team/typo", "check the name")
+
+
+def test_absent_optional_files_matter_neither_behind_a_mirror_nor_offline(hub):
+    environment, requests = hub
+    requests["a plain mirror"] = 1
+    flags = f"--init-from-hf team/model {ONLY_EVALUATE}"
+    first = train(flags, environment=environment).succeeded()
+    assert "notice" not in first.stdout
+    again = train(flags, environment=environment | {"HF_HUB_OFFLINE": 1}).succeeded()
+    assert again.evaluations == first.evaluations
 
 
 def test_ranks_share_a_download_and_ask_again_for_a_file_that_was_absent(hub, tmp_path):

@@ -57,7 +57,7 @@ def test_the_first_fault_is_the_one_named_with_several_workers(tool, monkeypatch
         ("in.txt", b"a\nb\ncaf\xe9\n", "in.txt, line 3: the bytes are not utf-8"),
         ("in.jsonl", '{"text": "a"}'.encode("utf-16")[:-1], "in.jsonl, line 1: the bytes"),
         ("in.jsonl.txt", b'{"text": "a"}', "give --input-format json or"),
-        ("in.csv", b"id,text\n1,a\n", "--input-format text"),
+        ("in.dat", b"id,text\n1,a\n", "--input-format text"),
         ("in.jsonl", b"", "no document"),
         ("in.jsonl.gz", b"", "in.jsonl.gz is truncated"),
         ("in.parquet", b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),

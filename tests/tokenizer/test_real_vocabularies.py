@@ -67,7 +67,8 @@ def test_hugging_face_gives_its_librarys_ids_even_in_stretches(
     name, size, eod, pad, special, monkeypatch, reference
 ):
     theirs = library_tokenizer(name)
-    ours = make("HuggingFaceTokenizer", name, tokenizer_hf_include_special_tokens=special)
+    file = from_hub(name, "tokenizer.json")  # which runs as it is written
+    ours = make("HuggingFaceTokenizer", file, tokenizer_hf_include_special_tokens=special)
     assert (ours.vocab_size, ours.eod, ours.pad) == (size, eod, pad)
     agree(ours, lambda text: theirs.encode(text, add_special_tokens=special).ids)
     monkeypatch.setattr(huggingface, "_STRETCH", 50)

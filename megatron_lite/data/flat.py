@@ -1,0 +1,161 @@
+"""Tokens with no index, as nanoGPT, llm.c and their kin write them: one file, or many in a row."""
+
+import glob
+import io
+import os
+import re
+import struct
+from bisect import bisect_right
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.data.indexed import DTYPES, prefix_of
+from megatron_lite.data.mapping import DataFile
+from megatron_lite.messages import UserError, first_line, listed, log
+from megatron_lite.tokenizer.sources import refuse_lfs_pointer
+
+FLAT_DTYPE = np.dtype("<u2")
+SUFFIXES = ".bin", ".npy", ".ds"
+SPLIT_WORDS = {
+    "train": re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE),
+    "val": re.compile(r"(?<![a-z])val(id(ation)?)?(?![a-z])", re.IGNORECASE),
+}
+REMAKE = "copy it again, or make the folder with tools/prepare_text.py"
+_LLMC_HEADER, _LLMC_WIDTHS = 1024, {20240520: 2, 20240801: 4}  # bytes of an id, by magic number
+_PACKED = re.compile(rb"PK\x03\x04|\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ")
+_PROBED_BYTES, _FEWEST_PROBED, _LARGEST_VOCABULARY = 2**16, 16, 2**20
+
+
+class Shard:
+    """`bits` is the size of an id in a file that has no header, or 0 to tell it from the ids."""
+
+    def __init__(self, path: Path, vocab_size: int, bits: int) -> None:
+        self.file = DataFile(path)
+        head = self.file.read(0, min(self.file.size, _PROBED_BYTES))
+        refuse_lfs_pointer(head, path)
+        if _PACKED.match(head):
+            raise UserError(f"{path} is compressed, or from torch.save; give the bare tokens")
+        stated = None
+        if head.startswith(b"\x93NUMPY"):
+            self.format, (self.start, self.dtype, stated) = "NumPy", _numpy_header(head, path)
+        elif head.startswith(b"LITPKDS") and len(head) > 24 and head[15] in DTYPES:
+            self.format, self.start, self.dtype = "lit-gpt", 24, DTYPES[head[15]]
+        elif len(head) >= _LLMC_HEADER and any(head[2:4]) and not any(head[64:_LLMC_HEADER]):
+            magic, _, stated = struct.unpack_from("<3I", head)
+            is_wide = self.file.size == _LLMC_HEADER + 4 * stated
+            width = _LLMC_WIDTHS.get(magic, 4 if is_wide else 2)
+            self.format, self.start, self.dtype = "llm.c", _LLMC_HEADER, np.dtype(f"<u{width}")
+        else:
+            width = bits // 8 or _width_of(head, self.file.size, vocab_size)
+            self.format, self.start, self.dtype = "headerless", 0, np.dtype(f"<u{width}")
+        self.tokens, odd = divmod(self.file.size - self.start, self.dtype.itemsize)
+        if stated not in (None, self.tokens):
+            raise UserError(
+                f"{path} is truncated, or is no shard of tokens: its {self.format} header counts "
+                f"{stated:,}, and it has room for {self.tokens:,}; copy it again"
+            )
+        if odd:
+            bits = 8 * self.dtype.itemsize
+            raise UserError(f"{path} ends in the middle of a {bits}-bit token; {REMAKE}")
+
+    def read(self, first: int, count: int) -> np.ndarray:
+        width = self.dtype.itemsize
+        return np.frombuffer(self.file.read(self.start + first * width, count * width), self.dtype)
+
+
+class Stream:
+    """The shards that a file's name, a folder or a glob stands for, back to back."""
+
+    def __init__(self, name: str, vocab_size: int, bits: int = 0) -> None:
+        if not (paths := shards_of(name)):
+            raise UserError(f"{name} does not exist; check --data-dir, {REMAKE}")
+        if len(paths) > 1 and (indexed := [p for p in paths if p.with_suffix(".idx").exists()]):
+            raise UserError(f"{name} takes in {indexed[0]}, which has an index; list each prefix")
+        if len({tuple(bool(w.search(p.name)) for w in SPLIT_WORDS.values()) for p in paths}) > 1:
+            raise UserError(
+                f"{name} mixes the shards of several splits; give their folder as "
+                "--data-dir, or a glob for each as --train-data-path and --valid-data-path"
+            )
+        self.shards = [Shard(path, vocab_size, bits) for path in paths]
+        self._starts = [0, *accumulate(shard.tokens for shard in self.shards)]
+        self.tokens = self._starts[-1]
+        guessed = (each for each in self.shards if each.format == "headerless" and not bits)
+        if wide := next((each for each in guessed if each.dtype != FLAT_DTYPE), None):
+            log.warning(
+                "%s has no header, and is read as %d-bit ids: as 16-bit ones, every second would "
+                "be about 0. --token-bits overrules that", wide.file.path, 8 * wide.dtype.itemsize,
+            )  # fmt: skip
+
+    def read(self, first: int, count: int) -> np.ndarray:
+        number = min(bisect_right(self._starts, first), len(self.shards)) - 1
+        parts: list[np.ndarray] = []
+        while count or not parts:
+            shard, at = self.shards[number], first - self._starts[number]
+            parts.append(shard.read(at, taken := min(count, shard.tokens - at)))
+            number, first, count = number + 1, first + taken, count - taken
+        return np.concatenate(parts)
+
+
+def shards_of(name: str) -> list[Path]:
+    """In the order of their names, with numbers by their value."""
+    if Path(name).is_file():
+        return [Path(name)]
+    found = Path(name).iterdir() if Path(name).is_dir() else map(Path, glob.glob(name))
+    paths = [p for p in found if p.suffix.lower() in SUFFIXES and not p.name.startswith(".")]
+    return sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), str(p)))
+
+
+def names_shards(name: str) -> bool:
+    """And not a .bin and .idx pair, even one that has lost its index."""
+    prefix = prefix_of(name)
+    beside = (os.path.exists(prefix + suffix) for suffix in (".idx", ".tokenizer"))
+    if prefix.endswith("_document") or any(beside):
+        return False
+    paths = shards_of(name)
+    return bool(paths) and not (Path(name).is_dir() and any(Path(name).glob("*.idx")))
+
+
+def split_in(folder: Path, split: str) -> str:
+    """A name for those of a folder's shards that are for "train" or for "val"."""
+    usual, word = folder / f"{split}.bin", SPLIT_WORDS[split]
+    if usual.exists() or not folder.is_dir():
+        return str(usual)
+    if inner := [path for path in sorted(folder.iterdir()) if word.fullmatch(path.name)]:
+        return str(inner[0])
+    paths = [path for path in shards_of(str(folder)) if word.search(path.name)]
+    if len(paths) < 2:
+        return str(paths[0] if paths else usual)
+    shared = os.path.commonprefix([p.name for p in paths]).rstrip("0123456789")  # noqa: RUF071
+    name = glob.escape(str(folder / shared)) + "*"
+    if not word.search(shared) or shards_of(name) != paths:
+        raise UserError(
+            f"--data-dir {folder} holds several sets of shards ({listed([p.name for p in paths])});"
+            " give a glob for each split, as --train-data-path and --valid-data-path"
+        )
+    return name
+
+
+def _numpy_header(head: bytes, path: Path) -> tuple[int, np.dtype, int]:
+    file, formats = io.BytesIO(head), np.lib.format
+    try:
+        is_first = formats.read_magic(file) == (1, 0)
+        read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        shape, by_columns, dtype = read(file)
+        if dtype.kind not in "iu" or by_columns:
+            raise ValueError(f"it holds {dtype}{' by columns' * by_columns}")
+    except Exception as error:  # a damaged header can raise anything
+        raise UserError(f"{path} is no array of ids ({first_line(error)}); save integers") from None
+    return file.tell(), dtype, int(np.prod(shape, dtype=object))
+
+
+def _width_of(head: bytes, size: int, vocab_size: int) -> int:
+    """Two 16-bit ids of a text, read as one, make a number far past any vocabulary."""
+    for width in (8, 4):
+        if size % width == 0 and size >= _FEWEST_PROBED * width:
+            ids = np.frombuffer(head, f"<u{width}")
+            has_few_tokens = np.frombuffer(head, FLAT_DTYPE).max() < 256
+            if 0 < ids.max() < (vocab_size if has_few_tokens else _LARGEST_VOCABULARY):
+                return width
+    return FLAT_DTYPE.itemsize

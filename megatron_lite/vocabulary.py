@@ -1,0 +1,145 @@
+"""Which tokenizer a run takes, and how many tokens its model has."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.data.indexed import prefix_of
+from megatron_lite.data.paths import select
+from megatron_lite.flags.data import DataConfig
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.hf.source import HubModel
+from megatron_lite.messages import UserError, log
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer.characters import flags_of_folder
+from megatron_lite.tokenizer.record import TokenizerRecord, read_record
+
+ASSUMED_VOCABULARY = 50_257
+NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file"}
+HUGGING_FACE, ADDS_START = "HuggingFaceTokenizer", "tokenizer_hf_include_special_tokens"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a run's weights come from. A checkpoint of ours comes first, and the hub last."""
+
+    saved: Checkpoint | None
+    is_resumed: bool
+    megatron: MegatronCheckpoint | None
+    hub_model: HubModel | None
+
+
+def choose_vocabulary(
+    given: dict[str, Any], values: dict[str, Any], data: DataConfig, origin: Origin
+) -> tuple[Tokenizer, int]:
+    """`values` are the flags that were `given`, with what the origin supplies."""
+    saved, is_dry, earlier = origin.saved, bool(given.get("dry_run")), None
+    with contextlib.suppress(UserError):  # the start reports damage, and goes back past it
+        earlier = saved.read_tokenizer() if saved else None
+    if data.data_dir:
+        values = _join_folder(data.data_dir, given, values, is_dry)
+    record, tokenizer = _record_of(data), None
+    if not values.keys() & {*NAMES_A_TOKENIZER, "vocab_size"}:
+        prefers_saved = earlier and (origin.is_resumed or given.get("use_checkpoint_args"))
+        tokenizer = (record.rebuild() if record and not prefers_saved else None) or earlier
+    # A folder that says nothing holds GPT-2's ids, and training needs no more than their number.
+    is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
+    tokenizer = tokenizer or _by_flags(values, is_dry or is_gpt2_folder)
+    if tokenizer.config.tokenizer_type == HUGGING_FACE:
+        if origin.is_resumed and earlier and tokenizer.extends(earlier):
+            tokenizer = _as_it_was(earlier, tokenizer)
+        else:
+            _note_start_token(tokenizer, record, earlier, origin)
+    return tokenizer, _rows(tokenizer, earlier, origin, given.get("padded_vocab_size"))
+
+
+def _rows(
+    tokenizer: Tokenizer, earlier: Tokenizer | None, origin: Origin, padded: int | None
+) -> int:
+    """A model from the hub may have more rows than its tokenizer has tokens."""
+    rows = 0
+    if origin.megatron:
+        origin.megatron.check_tokenizer(tokenizer)
+    if origin.hub_model:
+        origin.hub_model.check_tokenizer(tokenizer, may_grow=True)
+        rows = origin.hub_model.architecture.vocabulary
+    if origin.saved:
+        rows = origin.saved.architecture.vocabulary
+        if not earlier or earlier.extends(tokenizer):
+            tokenizer.fit_within(rows)
+    if padded and padded < tokenizer.vocab_size:
+        raise UserError(f"--padded-vocab-size {padded} is too small for {tokenizer.name}; raise it")
+    return max(tokenizer.vocab_size, rows, padded or 0)
+
+
+def _as_it_was(saved: Tokenizer, now: Tokenizer) -> Tokenizer:
+    """A folder may have gained tokens, or have been read by other rules."""
+    if (now.eod, now.pad) != (saved.eod, saved.pad) or not saved.extends(now):
+        log.warning(
+            "%s now has other added or special tokens than the checkpoint, and the run keeps its "
+            "own; --finetune begins a run with the new ones", now.config.tokenizer_model,
+        )  # fmt: skip
+    return saved
+
+
+def _note_start_token(
+    tokenizer: Tokenizer, record: TokenizerRecord | None, earlier: Tokenizer | None, origin: Origin
+) -> None:
+    """In its settings, whether the model sees start tokens. Prompts and the export follow that."""
+    sees = tokenizer.config.tokenizer_hf_include_special_tokens
+    if record:
+        sees = bool(record.settings.get(ADDS_START) or record.settings.get("legacy_tokenizer"))
+    if origin.saved and earlier:
+        sees |= bool(earlier.settings.get(ADDS_START) or earlier.settings.get("legacy_tokenizer"))
+        sees |= "init_from_hf" in origin.saved.manifest.flags
+    sees |= bool(origin.hub_model or origin.megatron)
+    tokenizer.config = replace(tokenizer.config, tokenizer_hf_include_special_tokens=sees)
+
+
+def _record_of(data: DataConfig) -> TokenizerRecord | None:
+    """That of the training dataset with the most tokens to its vocabulary, among the first few."""
+    with contextlib.suppress(UserError, OSError):  # opening the data reports its faults
+        records = (read_record(prefix_of(name)) for name in select(data)["train"].prefixes[:16])
+        return max(filter(None, records), key=lambda each: each.vocab_size, default=None)
+    return None
+
+
+def _join_folder(
+    folder: Path, given: dict[str, Any], values: dict[str, Any], dry_run: bool
+) -> dict[str, Any]:
+    """The flags, with the tokenizer of `--data-dir` unless the user named one."""
+    if not dry_run and not folder.is_dir():
+        raise UserError(f"--data-dir {folder} is not a folder; tools/prepare_text.py makes one")
+    implied, named = flags_of_folder(folder), given.keys() & NAMES_A_TOKENIZER
+    if implied.get("tokenizer_type") == "CharacterTokenizer":
+        ends = given.keys() & {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
+        if name := min(named | ends, default=None):
+            raise UserError(
+                f"--data-dir {folder} holds characters, with a vocabulary of its own and no end "
+                f"of document; remove --{name.replace('_', '-')}"
+            )
+    return values if named or not implied else values | {"tokenizer_model": None} | implied
+
+
+def _by_flags(values: dict[str, Any], may_assume: bool) -> Tokenizer:
+    config = build(TokenizerConfig, values)
+    if may_assume and config.vocab_size and not values.keys() & NAMES_A_TOKENIZER:
+        return _bare_ids(config.vocab_size)
+    try:
+        return build_tokenizer(config)
+    except UserError:
+        if not may_assume:
+            raise
+    usual = 32_000 if "Llama2" in config.tokenizer_type else ASSUMED_VOCABULARY
+    size = config.vocab_size or values.get("vocabulary") or usual
+    remedy = "" if config.vocab_size else "; --vocab-size sets that"
+    log.warning("with no tokenizer at hand, %d tokens are assumed%s", size, remedy)
+    return _bare_ids(size)
+
+
+def _bare_ids(size: int) -> Tokenizer:
+    return build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=size - 1))
