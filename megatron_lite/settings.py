@@ -30,7 +30,7 @@ from megatron_lite.flags.optimizer import (
 )
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.parser import parse
-from megatron_lite.flags.positions import inherited
+from megatron_lite.flags.positions import ROTATION, inherited
 from megatron_lite.flags.releases import rejected_iterations, translate_release
 from megatron_lite.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.flags.sections import TRAINING_SECTIONS, translate_aliases
@@ -48,10 +48,9 @@ DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun fo
 
 Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
 YARN_CONTEXT, LONGEST_CONTEXT = "yarn_original_max_position_embeddings", "max_position_embeddings"
-# Which the first release may have taken otherwise from a hub model, or taken for no effect.
-REREAD, ONCE_IDLE = ("untie_embeddings_and_output_weights", YARN_CONTEXT), (
-    "use_te_activation_func", "padded_vocab_size",
-)  # fmt: skip
+# What the first release may have read otherwise in a hub model, and what it took for no effect.
+REREAD = "untie_embeddings_and_output_weights", *ROTATION
+ONCE_IDLE = "use_te_activation_func", "padded_vocab_size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +103,8 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     is_resumed = bool(saved) and (
         folder == checkpoint.save or (folder == checkpoint.load and not checkpoint.finetune)
     )
-    if saved and is_resumed:
-        given = _as_resumed(saved, given, trains)
+    if saved and (is_resumed or not saved.manifest.run):
+        given = _as_it_began(saved, given, keeps_batch=is_resumed and trains)
     if hub_model and saved:
         hub_model = hub_model.with_values(**{n: getattr(saved.architecture, n) for n in REREAD})
     elif hub_model and not megatron and not (preview.dry_run and hub_model.folder.model):
@@ -377,14 +376,14 @@ def _needs_of_experts(settings: Settings) -> dict[str, tuple[Any, str]]:
     }
 
 
-def _as_resumed(saved: Checkpoint, given: dict[str, Any], trains: bool) -> dict[str, Any]:
-    """With no flag, its batch would follow the number of data ranks."""
+def _as_it_began(saved: Checkpoint, given: dict[str, Any], keeps_batch: bool) -> dict[str, Any]:
+    """With no flag, a resumed run's batch would follow the number of data ranks."""
     flags, progress = saved.manifest.flags, saved.manifest.progress
     if idle := [name for name in ONCE_IDLE if name in given and name not in flags]:
         options = " ".join(f"--{name.replace('_', '-')}" for name in idle)
         log.warning("these flags have no effect in a run that began without: %s", options)
     given = {name: value for name, value in given.items() if name not in idle}
-    if not trains or "step_batch_size_schedule" in given:
+    if not keeps_batch or "step_batch_size_schedule" in given:
         return given
     size = flags.get("global_batch_size", progress["schedule_batch_size"])
     return {"global_batch_size": size} | given

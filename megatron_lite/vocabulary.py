@@ -11,16 +11,17 @@ from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.paths import select
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.flag import build
+from megatron_lite.flags.releases import ADDS_START
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import flags_of_folder
+from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record
 
 ASSUMED_VOCABULARY = 50_257
 NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file"}
-HUGGING_FACE, ADDS_START = "HuggingFaceTokenizer", "tokenizer_hf_include_special_tokens"
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ def choose_vocabulary(
     record, tokenizer = _record_of(data), None
     if not values.keys() & {*NAMES_A_TOKENIZER, "vocab_size"}:
         prefers_saved = earlier and (origin.is_resumed or given.get("use_checkpoint_args"))
-        tokenizer = (record.rebuild() if record and not prefers_saved else None) or earlier
+        tokenizer = (_of_record(record) if record and not prefers_saved else None) or earlier
+        values = values | (origin.megatron.tokenizer_flags if origin.megatron else {})
     # A folder that says nothing holds GPT-2's ids, and training needs no more than their number.
     is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
     tokenizer = tokenizer or _by_flags(values, is_dry or is_gpt2_folder)
-    if tokenizer.config.tokenizer_type == HUGGING_FACE:
+    if isinstance(tokenizer, HuggingFaceTokenizer):
         if origin.is_resumed and earlier and tokenizer.extends(earlier):
             tokenizer = _as_it_was(earlier, tokenizer)
         else:
@@ -98,6 +100,14 @@ def _note_start_token(
         sees |= "init_from_hf" in origin.saved.manifest.flags
     sees |= bool(origin.hub_model or origin.megatron)
     tokenizer.config = replace(tokenizer.config, tokenizer_hf_include_special_tokens=sees)
+
+
+def _of_record(record: TokenizerRecord) -> Tokenizer | None:
+    """With the end token that is in the data, though its folder may now name another."""
+    tokenizer = record.rebuild()
+    if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.eod != record.eod:
+        return tokenizer.ending_with(record.eod)
+    return tokenizer
 
 
 def _record_of(data: DataConfig) -> TokenizerRecord | None:

@@ -103,7 +103,8 @@ class RunFolder:
 
 
 def is_megatrons(folder: Path) -> bool:
-    has_pickles = (folder / "common.pt").exists() or any(folder.glob("mp_rank_*"))
+    is_torch_dist = all((folder / name).exists() for name in (".metadata", "metadata.json"))
+    has_pickles = is_torch_dist or (folder / "common.pt").exists() or any(folder.glob("mp_rank_*"))
     return has_pickles and not (folder / MANIFEST).exists()
 
 

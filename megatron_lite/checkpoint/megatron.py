@@ -1,22 +1,23 @@
 """One of Megatron-LM's own checkpoints, and the model that its flags describe. No torch here."""
 
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder, is_megatrons
-from megatron_lite.checkpoint.pickles import Archive, decoding
+from megatron_lite.checkpoint.pickles import Archive, decoding, unpickle
 from megatron_lite.flags.flag import build, flags_of
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS, OTHER_MODELS
 from megatron_lite.flags.model import Architecture
 from megatron_lite.flags.mup import MULTIPLIERS
 from megatron_lite.flags.tokenizer import TokenizerConfig
-from megatron_lite.limits import read_at_most
+from megatron_lite.limits import MANIFEST_BYTES, read_at_most
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 
-COMMON, RANK_FILES = "common.pt", "mp_rank_*/model_optim_rng.pt"
+COMMON, METADATA, RANK_FILES = "common.pt", ".metadata", "mp_rank_*/model_optim_rng.pt"
 THEIR_NAMES = {
     "num_layers": ["encoder_num_layers"],
     "norm_epsilon": ["layernorm_epsilon"],
@@ -27,7 +28,13 @@ NOT_READ = (
     "--moe-apply-probs-on-input", "--use-mup", "--moe-mlp-glu-interleave-size",
     "--moe-shared-expert-glu-interleave-size",
 )  # fmt: skip
-TOKENIZER = "tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"
+TOKENIZER = "tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "legacy_tokenizer"
+OF_ONE_TOKENIZER = {
+    "NullTokenizer": "vocab_size null_tokenizer_eod_id null_tokenizer_pad_id",
+    "TikTokenizer": """vocab_size tiktoken_pattern tiktoken_num_special_tokens
+        tiktoken_special_tokens""",
+}
+SPARE_ROWS = 0.05  # beyond the padding, as a model that came from the hub may have
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,9 @@ class MegatronCheckpoint:
                 f"none of Megatron-LM's checkpoints there: {', '.join(x.name for x in held[:8])}"
             )
         file = min(folder.glob(RANK_FILES), default=folder / COMMON)
-        with decoding(file), open(file, "rb") as stream:
-            content = Archive(stream).content
+        file = file if file.exists() else folder / METADATA
+        with decoding(file):
+            content = _common_state(file)
             if content.get("checkpoint_version", 0) < 2:
                 raise UserError(f"{file} is from before 2021; have Megatron-LM save it again")
             args = content["args"].state or dict(content["args"])
@@ -64,9 +72,13 @@ class MegatronCheckpoint:
     @property
     def tokenizer_flags(self) -> dict[str, Any]:
         """`vocab_size` is often there for a tokenizer that never read it."""
-        is_sized = self.args.get("tokenizer_type") in ("NullTokenizer", "TikTokenizer")
-        names = [*TOKENIZER[: None if is_sized else -1], "tiktoken_pattern"]
-        return {name: self.args[name] for name in names if self.args.get(name)}
+        args, kind = self.args, self.args.get("tokenizer_type")
+        names = [*TOKENIZER, *OF_ONE_TOKENIZER.get(str(kind), "").split()]
+        found = {name: args[name] for name in names if args.get(name) not in (None, -1, "", [])}
+        # That flag came with 0.18, whose --vocab-size counts the end of document.
+        if kind == "NullTokenizer" and "null_tokenizer_eod_id" in args and "vocab_size" in found:
+            found["vocab_size"] -= 1
+        return {name: tuple(x) if isinstance(x, list) else x for name, x in found.items()}
 
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
         """By these flags, or with none from where its run had the files."""
@@ -76,11 +88,35 @@ class MegatronCheckpoint:
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         tokenizer.fit_within(rows := self.architecture.vocabulary)
-        if tokenizer.vocab_size > rows:
+        padding = self.args.get("make_vocab_size_divisible_by", 128)
+        padding *= self.args.get("tensor_model_parallel_size", 1)
+        if not (1 - SPARE_ROWS) * rows - padding < tokenizer.vocab_size <= rows:
+            only = "only " * (rows < tokenizer.vocab_size)
             raise UserError(
                 f"{tokenizer.name} has {tokenizer.vocab_size:,} tokens, and {self.folder} has "
-                f"rows for only {rows:,}; give the tokenizer that it was trained with"
+                f"rows for {only}{rows:,}; give the tokenizer that it was trained with"
             )
+
+
+def read_metadata(folder: Path) -> dict[str, Any]:
+    """Of the `torch_dist` format: what it holds, and where each part lies."""
+    return unpickle(read_at_most(folder / METADATA, MANIFEST_BYTES)).state
+
+
+def read_part(folder: Path, place: Mapping[str, Any]) -> io.BytesIO:
+    with open(path := folder / Path(place["relative_path"]).name, "rb") as file:
+        file.seek(place["offset"])
+        return io.BytesIO(file.read(min(place["length"], path.stat().st_size)))
+
+
+def _common_state(file: Path) -> Any:
+    """From 0.19 it has no file of its own."""
+    if file.name != METADATA:
+        with open(file, "rb") as stream:
+            return Archive(stream).content
+    stored = read_metadata(file.parent)["storage_data"].items()
+    places = {index.state["fqn"]: place.state for index, place in stored}
+    return Archive(read_part(file.parent, places["common_state/shard_0_1"])).content[0]
 
 
 def _architecture_of(args: Mapping[str, Any]) -> Architecture:
@@ -98,6 +134,8 @@ def _architecture_of(args: Mapping[str, Any]) -> Architecture:
         values["position_embedding_type"] = "rope"
     elif not args.get("add_position_embedding", True):
         values.setdefault("position_embedding_type", "none")
+    if args.get("multi_latent_attention") and args.get("original_max_position_embeddings"):
+        values["yarn_original_max_position_embeddings"] = args["original_max_position_embeddings"]
     is_tanh = ("bias_gelu_fusion", "openai_gelu", "use_te_activation_func")
     values |= {"tanh_gelu": any(map(args.get, is_tanh)), "mtp_num_layers": 0}
     values |= dict.fromkeys(MULTIPLIERS, 1.0)  # which act only with --use-mup

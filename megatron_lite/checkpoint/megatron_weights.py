@@ -1,6 +1,5 @@
 """Our global tensors out of Megatron-LM's two formats, one tensor or one expert at a time."""
 
-import io
 import math
 import re
 from collections import defaultdict
@@ -12,10 +11,14 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.checkpoint.megatron import COMMON, RANK_FILES, MegatronCheckpoint
-from megatron_lite.checkpoint.pickles import Archive, Inert, decoding, unpickle
+from megatron_lite.checkpoint.megatron import (
+    RANK_FILES,
+    MegatronCheckpoint,
+    read_metadata,
+    read_part,
+)
+from megatron_lite.checkpoint.pickles import Archive, Inert, decoding
 from megatron_lite.layout.shards import Box
-from megatron_lite.limits import MANIFEST_BYTES, read_at_most
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.state.parameters import Piece, WeightSource, tensors_of
 
@@ -61,7 +64,7 @@ class MegatronWeights(WeightSource):
         """`model` has the checkpoint's architecture. Its names are checked before any is read."""
         self._source, self._architecture = source, source.architecture
         self.names = {name: tuple(x.shape) for name, x in tensors_of(model).items()}
-        self._is_global = (source.folder / COMMON).exists()
+        self._is_global = not any(source.folder.glob(RANK_FILES))
         self._chunks: Chunks = defaultdict(list)
         for name, expert, chunk in (self._of_torch_dist if self._is_global else self._of_torch)():
             self._chunks[name, expert].append(chunk)
@@ -118,7 +121,7 @@ class MegatronWeights(WeightSource):
         """Layers are stacked, unless they differ, and experts are stacked within them."""
         folder = self._source.folder
         with decoding(folder / ".metadata"):
-            metadata = unpickle(read_at_most(folder / ".metadata", MANIFEST_BYTES)).state
+            metadata = read_metadata(folder)
             places = {
                 (index.state["fqn"], _size(index.state["offset"])): place.state
                 for index, place in metadata["storage_data"].items()
@@ -210,10 +213,8 @@ def _read(path: Path, archive: Archive, stored: Inert) -> Tensor:
 
 
 def _read_range(folder: Path, place: Mapping[str, Any], shape: Sequence[int]) -> Tensor:
-    path = folder / Path(place["relative_path"]).name
-    with decoding(path), open(path, "rb") as file:
-        file.seek(place["offset"])
-        part = io.BytesIO(file.read(min(place["length"], path.stat().st_size)))
+    with decoding(folder / Path(place["relative_path"]).name):
+        part = read_part(folder, place)
         return _tensor(part, archive := Archive(part), archive.content).reshape(shape)
 
 

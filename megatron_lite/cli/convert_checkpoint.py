@@ -5,10 +5,10 @@ Megatron-LM's own checkpoints are read too. The tokenizer's flags are for those.
 from collections.abc import Sequence
 
 from megatron_lite.cli.command import command
-from megatron_lite.flags.flag import build, defaults_of
+from megatron_lite.flags.flag import build
 from megatron_lite.flags.inference import ExportConfig
 from megatron_lite.flags.parser import parse
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
 from megatron_lite.messages import UserError
 
 
@@ -16,7 +16,7 @@ from megatron_lite.messages import UserError
 def main(argv: Sequence[str]) -> None:
     given = parse(argv, __doc__, [ExportConfig, TokenizerConfig])
     config = build(ExportConfig, given)
-    tokenizer = {name: given[name] for name in defaults_of(TokenizerConfig) if name in given}
+    tokenizer = tokenizer_flags_in(given)
 
     # Only now, so that --help answers at once.
     from megatron_lite.checkpoint.megatron import MegatronCheckpoint

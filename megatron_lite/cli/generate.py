@@ -7,12 +7,13 @@ from megatron_lite.cli.command import command
 from megatron_lite.flags.flag import build
 from megatron_lite.flags.inference import GenerationConfig, SourceConfig
 from megatron_lite.flags.parser import parse
+from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, say
 
 
 @command
 def main(argv: Sequence[str]) -> None:
-    given = parse(argv, __doc__, [SourceConfig, GenerationConfig])
+    given = parse(argv, __doc__, [SourceConfig, GenerationConfig, TokenizerConfig])
     source, config = build(SourceConfig, given), build(GenerationConfig, given)
 
     # Only now, so that --help answers at once.
@@ -20,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
     from megatron_lite.inference.trained import Trained
     from megatron_lite.tokenizer.base import SPELLED
 
-    trained = Trained.open(source)
+    trained = Trained.open(source, given)
     tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
     start = tokenizer.start if source.init_from_hf else []
     prompt = start + tokenizer.encode(config.prompt, config.special_tokens_in_text)

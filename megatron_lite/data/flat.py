@@ -21,6 +21,7 @@ SUFFIXES = ".bin", ".npy", ".ds"
 SPLIT_WORDS = {
     "train": re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE),
     "val": re.compile(r"(?<![a-z])val(id(ation)?)?(?![a-z])", re.IGNORECASE),
+    "test": re.compile(r"(?<![a-z])test(?![a-z])", re.IGNORECASE),
 }
 REMAKE = "copy it again, or make the folder with tools/prepare_text.py"
 _LLMC_HEADER, _LLMC_WIDTHS = 1024, {20240520: 2, 20240801: 4}  # bytes of an id, by magic number
@@ -42,14 +43,12 @@ class Shard:
             self.format, (self.start, self.dtype, stated) = "NumPy", _numpy_header(head, path)
         elif head.startswith(b"LITPKDS") and len(head) > 24 and head[15] in DTYPES:
             self.format, self.start, self.dtype = "lit-gpt", 24, DTYPES[head[15]]
-        elif len(head) >= _LLMC_HEADER and any(head[2:4]) and not any(head[64:_LLMC_HEADER]):
-            magic, _, stated = struct.unpack_from("<3I", head)
-            is_wide = self.file.size == _LLMC_HEADER + 4 * stated
-            width = _LLMC_WIDTHS.get(magic, 4 if is_wide else 2)
-            self.format, self.start, self.dtype = "llm.c", _LLMC_HEADER, np.dtype(f"<u{width}")
+        elif header := _llmc_header(head, self.file.size):
+            self.format, self.start, (self.dtype, stated) = "llm.c", _LLMC_HEADER, header
         else:
             width = bits // 8 or _width_of(head, self.file.size, vocab_size)
-            self.format, self.start, self.dtype = "headerless", 0, np.dtype(f"<u{width}")
+            self.format, self.start = "headerless", 0
+            self.dtype = FLAT_DTYPE if width == 2 else np.dtype(f"<i{width}")
         self.tokens, odd = divmod(self.file.size - self.start, self.dtype.itemsize)
         if stated not in (None, self.tokens):
             raise UserError(
@@ -71,14 +70,23 @@ class Stream:
     def __init__(self, name: str, vocab_size: int, bits: int = 0) -> None:
         if not (paths := shards_of(name)):
             raise UserError(f"{name} does not exist; check --data-dir, {REMAKE}")
-        if len(paths) > 1 and (indexed := [p for p in paths if p.with_suffix(".idx").exists()]):
-            raise UserError(f"{name} takes in {indexed[0]}, which has an index; list each prefix")
-        if len({tuple(bool(w.search(p.name)) for w in SPLIT_WORDS.values()) for p in paths}) > 1:
+        for path in paths:
+            if path.with_suffix(".idx").exists() and path.name not in ("train.bin", "val.bin"):
+                raise UserError(f"{path} has an index; give its prefix to --data-path")
+        shared = os.path.commonpath(paths)
+        inner = [str(path.relative_to(shared)) for path in paths]
+        if len({tuple(bool(w.search(each)) for w in SPLIT_WORDS.values()) for each in inner}) > 1:
             raise UserError(
                 f"{name} mixes the shards of several splits; give their folder as "
                 "--data-dir, or a glob for each as --train-data-path and --valid-data-path"
             )
-        self.shards = [Shard(path, vocab_size, bits) for path in paths]
+        if len(kinds := sorted({re.sub(r"\d+", "*", path.name) for path in paths})) > 1:
+            log.warning(
+                "%s is read as one stream, though its names differ: %s", name, listed(kinds)
+            )
+        first = Shard(paths[0], vocab_size, bits)  # a last shard may be too short to tell its width
+        width = bits or 8 * first.dtype.itemsize * (first.format == "headerless")
+        self.shards = [first, *(Shard(path, vocab_size, width) for path in paths[1:])]
         self._starts = [0, *accumulate(shard.tokens for shard in self.shards)]
         self.tokens = self._starts[-1]
         guessed = (each for each in self.shards if each.format == "headerless" and not bits)
@@ -120,11 +128,13 @@ def names_shards(name: str) -> bool:
 def split_in(folder: Path, split: str) -> str:
     """A name for those of a folder's shards that are for "train" or for "val"."""
     usual, word = folder / f"{split}.bin", SPLIT_WORDS[split]
+    paths = [path for path in shards_of(str(folder)) if word.search(path.name)]
+    if usual.exists() and (others := [path.name for path in paths if path != usual]):
+        log.warning("%s is read, and these are not: %s", usual, listed(others))
     if usual.exists() or not folder.is_dir():
         return str(usual)
     if inner := [path for path in sorted(folder.iterdir()) if word.fullmatch(path.name)]:
         return str(inner[0])
-    paths = [path for path in shards_of(str(folder)) if word.search(path.name)]
     if len(paths) < 2:
         return str(paths[0] if paths else usual)
     shared = os.path.commonprefix([p.name for p in paths]).rstrip("0123456789")  # noqa: RUF071
@@ -135,6 +145,16 @@ def split_in(folder: Path, split: str) -> str:
             " give a glob for each split, as --train-data-path and --valid-data-path"
         )
     return name
+
+
+def _llmc_header(head: bytes, size: int) -> tuple[np.dtype, int] | None:
+    """The ids' type and number. A fork has a magic number of its own, so its count must fit."""
+    if len(head) < _LLMC_HEADER or any(head[64:_LLMC_HEADER]):
+        return None
+    magic, _, count = struct.unpack_from("<3I", head)
+    fits = (width for width in (2, 4) if count and size == _LLMC_HEADER + width * count)
+    width = _LLMC_WIDTHS.get(magic) or next(fits, 2 * (magic // 10_000 == 2024))
+    return (np.dtype(f"<u{width}"), count) if width else None
 
 
 def _numpy_header(head: bytes, path: Path) -> tuple[int, np.dtype, int]:
@@ -154,7 +174,7 @@ def _width_of(head: bytes, size: int, vocab_size: int) -> int:
     """Two 16-bit ids of a text, read as one, make a number far past any vocabulary."""
     for width in (8, 4):
         if size % width == 0 and size >= _FEWEST_PROBED * width:
-            ids = np.frombuffer(head, f"<u{width}")
+            ids = np.abs(np.frombuffer(head, f"<i{width}").astype(float))  # -100 is a mask
             has_few_tokens = np.frombuffer(head, FLAT_DTYPE).max() < 256
             if 0 < ids.max() < (vocab_size if has_few_tokens else _LARGEST_VOCABULARY):
                 return width

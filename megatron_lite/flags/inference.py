@@ -49,6 +49,7 @@ class ScoringConfig:
 
     input: Path | None = flag(None, "a text file, read as one document")
     data_path: str | None = flag(None, "a dataset's prefix, or shards such as nanoGPT's val.bin")
+    token_bits: int = flag(0, "of an id in files with no header", choices=(16, 32, 64))
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
     seq_length: int | None = flag(
         None,

@@ -6,7 +6,7 @@ from pathlib import Path
 from megatron_lite.flags.flag import flag
 from megatron_lite.messages import UserError, log
 
-UNSET = {"": None}  # as Megatron's defaults for Weights & Biases are
+UNSET = {"": None}  # as Megatron takes an empty value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class LogConfig:
     log_interval: int = flag(100, "steps between log lines", at_least=1)
     log_throughput: bool = flag(False, "log TFLOP/s, tokens per second and utilisation")
     log_params_norm: bool = flag(False, "log the norm of the weights")
-    tensorboard_dir: Path | None = flag(None, "folder for TensorBoard's events")
+    tensorboard_dir: Path | None = flag(None, "folder for TensorBoard's events", off=UNSET)
     tensorboard_log_interval: int = flag(1, "steps between its points", at_least=1)
     log_timers_to_tensorboard: bool = flag(False, "add the time of a step")
     log_memory_to_tensorboard: bool = flag(False, "add the memory in use")

@@ -28,6 +28,7 @@ else:
 
 # What transformers' Trainer and nanoGPT call things, where the spelling would mislead.
 OTHER_TOOLS = {
+    "num-epochs": "--train-samples", "batch": "--micro-batch-size", "seq-len": "--seq-length",
     "epochs": "--train-samples", "num-train-epochs": "--train-samples", "steps": "--train-iters",
     "max-steps": "--train-iters", "max-iters": "--train-iters", "learning-rate": "--lr",
     "output-dir": "--save", "out-dir": "--save", "warmup-steps": "--lr-warmup-iters",
@@ -193,8 +194,9 @@ def _options(item: Field[Any]) -> dict[str, Any]:
 
 def _converter(kind: Any, declared: Flag) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
-        if text in declared.off:
-            return declared.off[text]
+        for word, meaning in declared.off.items():
+            if text == word or _is_among(text, [word]):
+                return meaning
         if not text.strip(" \t\r"):
             raise argparse.ArgumentTypeError("the value is empty; is a shell variable unset?")
         if kind not in (int, float):

@@ -1,6 +1,7 @@
 """The flags of the tools that write datasets."""
 
 import io
+import re
 from dataclasses import dataclass
 
 from megatron_lite.flags.flag import REQUIRED, flag
@@ -31,8 +32,8 @@ class CorpusConfig:
     )
     input_format: str | None = flag(
         None,
-        "for files whose names do not say; a folder gives all files",
-        choices=("json", "text", "csv"),
+        "for files whose names do not say; a folder gives all files. In tsv, quotes are text",
+        choices=("json", "text", "csv", "tsv"),
     )
     text_document: str = flag(
         "file", "what makes one document of plain text", choices=("file", "paragraph", "line")
@@ -65,7 +66,9 @@ class CorpusConfig:
 
     @property
     def separator(self) -> str:
-        return (self.document_separator or "").replace("\\n", "\n")
+        escapes = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\f": "\f"}
+        text = re.sub(r"\\[nrtf]", lambda found: escapes[found[0]], self.document_separator or "")
+        return re.sub("\r\n?", "\n", text)  # as the files are read
 
     @property
     def max_record_characters(self) -> int:

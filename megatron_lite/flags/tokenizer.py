@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from megatron_lite.flags.flag import check_values, flag
+from megatron_lite.flags.flag import check_values, defaults_of, flag
 from megatron_lite.messages import UserError
 
 TOKENIZER_TYPES = (
@@ -101,3 +102,7 @@ class TokenizerConfig:
                 f"--legacy-tokenizer is refused with {kind}: it adds tokens that the vocabulary "
                 "does not have; remove it, or use GPTSentencePieceTokenizer"
             )
+
+
+def tokenizer_flags_in(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in defaults_of(TokenizerConfig) if name in given}

@@ -89,14 +89,14 @@ def _read(config: ScoringConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]
         if not end or end >= len(tokens):
             return tokens, len(text.encode())
     else:
-        tokens = _tokens_of(str(config.data_path), tokenizer, end)
+        tokens = _tokens_of(str(config.data_path), tokenizer, end, config.token_bits)
     check_tokens(tokens[:end], str(config.input or config.data_path), tokenizer.vocab_size)
     return tokens[:end], _bytes_in(tokens[:end], tokenizer)
 
 
-def _tokens_of(name: str, tokenizer: Tokenizer, end: int | None) -> np.ndarray:
+def _tokens_of(name: str, tokenizer: Tokenizer, end: int | None, bits: int) -> np.ndarray:
     if names_shards(name):
-        shards = FlatSource(name, tokenizer.vocab_size, seq_length=1)
+        shards = FlatSource(name, tokenizer.vocab_size, seq_length=1, bits=bits)
         count = min(shards.tokens, end or shards.tokens)
         with making_room(name, 8 * count, "give --max-tokens"):
             return shards.span(0, count)

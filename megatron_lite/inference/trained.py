@@ -13,7 +13,7 @@ from megatron_lite.flags.flag import build
 from megatron_lite.flags.inference import DTYPES, SourceConfig
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.flags.run import TrainingConfig
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import GPTModel
@@ -36,12 +36,15 @@ class Trained:
     recipe: Recipe
 
     @classmethod
-    def open(cls, config: SourceConfig) -> "Trained":
-        recipe = load_recipe(config.recipe)
+    def open(cls, config: SourceConfig, given: dict[str, Any] | None = None) -> "Trained":
+        """`given` may name the tokenizer of a checkpoint of Megatron's."""
+        recipe, named = load_recipe(config.recipe), tokenizer_flags_in(given or {})
         if theirs := config.load and MegatronCheckpoint.find(config.load, config.ckpt_step):
-            tokenizer = theirs.read_tokenizer({})
+            tokenizer = theirs.read_tokenizer(named)
             architecture = replace(theirs.architecture, vocabulary=tokenizer.vocab_size)
             return cls(config, theirs, architecture, tokenizer, {}, recipe)
+        if named:
+            raise UserError("the model carries its own tokenizer; remove the tokenizer's flags")
         if config.load:
             saved = open_checkpoint(config.load, config.ckpt_step)
             saved.require_recipe(recipe.record, resumes=recipe.changes_model)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_lite.flags.preprocess import CorpusConfig
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, log
 from megatron_lite.preprocess.json_records import JsonRecords
 from megatron_lite.preprocess.records import bad_bytes, too_long
 from megatron_lite.preprocess.streams import UNDECODED, Stream, unpacked
@@ -64,8 +64,8 @@ class FileSource:
             match self._format(stream.head.decode(text.encoding, "ignore")):
                 case "text":
                     records = self._plain(text)
-                case "csv":
-                    records = csv_rows(text, self.name, keys, self._limit)
+                case "csv" | "tsv" as kind:
+                    records = csv_rows(text, self.name, keys, self._limit, kind == "csv")
                 case _:
                     records = JsonRecords(text, self.name, self._limit)
             for record in records:
@@ -131,10 +131,13 @@ class FileSource:
 
     def _separated(self, file: TextIO, separator: str) -> Iterator[tuple[int, str]]:
         """A newline on either side of the separator belongs to it."""
-        line, rest, more = 1, "", "more"
+        line, rest, more, has_separator = 1, "", "more", False
         while more:
             more = file.read(max(2**16, min(len(rest), self._limit)))
             texts = (rest + more).split(separator)
+            if not more and not has_separator:
+                log.warning("a file has no separator %r, so it is one document", separator)
+            has_separator |= len(texts) > 1
             is_too_long = len(texts[-1]) > self._limit + 2 + len(separator)  # the caller says so
             rest = texts.pop() if more and not is_too_long else ""
             for text in texts:

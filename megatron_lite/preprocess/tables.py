@@ -4,6 +4,7 @@ import csv
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, BinaryIO, TextIO
 
 from megatron_lite.messages import UserError, first_line
@@ -16,39 +17,59 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 
 
-def csv_rows(file: TextIO, name: str, keys: Sequence[str], limit: int) -> Iterator[tuple[int, Any]]:
+def csv_rows(
+    file: TextIO, name: str, keys: Sequence[str], limit: int, has_quotes: bool
+) -> Iterator[tuple[int, Any]]:
     """Each with the line where it starts. The header's own delimiter is the file's."""
     csv.field_size_limit(min(limit, 2**31 - 1))
-    line, header = 0, "\n"
-    while header.isspace() or re.fullmatch(r'"?sep=."?\s*', header):  # a hint that Excel reads
-        line, header = line + 1, file.readline(limit)
-    if not header:
+    before, top = -1, "\n"
+    while top.isspace() or re.fullmatch(r'"?sep=."?\s*', top):  # a hint that Excel reads
+        before, top = before + 1, file.readline(limit)
+    if not top:
         return
-    first, lines_before = line, line
+    first = before + 1
     try:
         readings = {
-            delimiter: [cell.strip() for cell in next(csv.reader([header], delimiter=delimiter))]
+            delimiter: _names(next(csv.reader([top], delimiter=delimiter, skipinitialspace=True)))
             for delimiter in (_NO_DELIMITER, *_DELIMITERS)
         }
         delimiter = max(readings, key=lambda d: (keys[0] in readings[d], len(readings[d])))
-        columns = readings[delimiter]
+        reader = csv.reader(
+            chain([top], file), delimiter=delimiter, strict=True,
+            quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=0 < top.count(delimiter) == top.count(f"{delimiter} "),
+        )  # fmt: skip
+        columns = _names(next(reader))
         _require_columns(name, keys, columns)
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
-        first += 1
+        named = max(number for number, column in enumerate(columns, 1) if column or number == 1)
+        first = before + reader.line_num + 1
         for cells in reader:
+            lines = delimiter.join(cells).split("\n") if delimiter == "\t" else []
+            if lines[1:] and all(line.count("\t") == len(columns) - 1 for line in lines):
+                raise UserError(
+                    f"{name}, line {first}: this is one row with a cell in quotes, or {len(lines)} "
+                    "rows in which quotes are text; for the second, give --input-format tsv"
+                )
             if any(UNDECODED in cell for cell in cells):
                 yield first, bad_bytes(file.encoding)
-            elif any(cells[len(columns) :]):
-                count = f"{len(cells)} cells, and the header {len(columns)}"
-                yield first, Bad(f"the row has {count}; put text with a {delimiter!r} in quotes")
-            elif cells:
+            elif not any(map(str.strip, cells)) or (named > 1 and _names(cells) == columns):
+                pass  # a blank row, or the header of a file that was joined on
+            elif not named <= len(cells) <= len(columns) or any(cells[named:]):
+                count = f"{len(cells)} cells, and the header {named}"
+                yield first, Bad(f"the row has {count}; is text with a {delimiter!r} in quotes?")
+            else:
                 yield first, dict(zip(columns, cells, strict=False))
-            first = lines_before + reader.line_num + 1
+            first = before + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{name}, line {first}: the row is not CSV ({error}); put a cell with a quote in "
-            "quotes and double that quote, or for a long cell raise --max-record-mb"
+            "quotes and double that quote, give --input-format tsv if quotes are only text, or for "
+            "a long cell raise --max-record-mb"
         ) from None
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.removeprefix("\ufeff").strip() for cell in cells]
 
 
 def columnar_rows(file: BinaryIO, name: str, keys: Sequence[str]) -> Iterator[tuple[Any, float]]:

@@ -1,5 +1,6 @@
 """A Hugging Face tokenizer, from a tokenizer.json and the settings that name its end token."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,7 +13,7 @@ from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.folder import GENERATION, resolve, unreadable
+from megatron_lite.tokenizer.folder import GENERATION, SETTINGS, resolve, unreadable
 from megatron_lite.tokenizer.sources import import_extra
 
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
@@ -55,6 +56,10 @@ class HuggingFaceTokenizer(Tokenizer):
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
         return resolve(config.tokenizer_model or "")
+
+    def ending_with(self, eod: int) -> "HuggingFaceTokenizer":
+        settings = parse_json(self.files[SETTINGS]) | {"eos_token": self._model.id_to_token(eod)}
+        return type(self)(self.config, self.files | {SETTINGS: json.dumps(settings).encode()})
 
     @property
     def adds_special(self) -> bool:

@@ -27,6 +27,9 @@ class NullTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(str(int(token)) for token in ids)
 
+    def extends(self, other: Tokenizer) -> bool:
+        return isinstance(other, NullTokenizer) and self.vocab_size >= other.vocab_size
+
     def _encode(self, text: str) -> np.ndarray:
         words = text.split()
         for word in words:

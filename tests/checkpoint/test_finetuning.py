@@ -63,3 +63,10 @@ def test_only_a_new_run_may_grow_the_vocabulary(first, tmp_path):
         torch.testing.assert_close(new, torch.cat([old, old.mean(0).expand(2, -1)]))
     files = f"--vocab-file {tmp_path}/vocab.json --merge-file merges.txt"
     train(f"{MODEL} {flags} {files}", 2).refused("a vocabulary of 384 tokens")
+
+
+def test_a_run_on_bare_ids_grows_too(tmp_path):
+    flags = f"{MODEL} {STEP} --mock-data --tokenizer-type NullTokenizer"
+    train(f"{flags} --vocab-size 99 --save {tmp_path}").succeeded()
+    run = train(f"{flags} --vocab-size 109 --pretrained-checkpoint {tmp_path}").succeeded()
+    assert "grows from 100 to 110" in run.stdout

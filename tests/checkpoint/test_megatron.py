@@ -5,10 +5,11 @@ import os
 import pickle
 import re
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.megatron import MegatronCheckpoint
@@ -254,3 +255,31 @@ def test_a_file_that_was_cut_short_is_named(tmp_path, name):
     os.truncate(path, path.stat().st_size // 2)
     with pytest.raises(UserError, match=re.escape(f"{path} is not as Megatron-LM writes it")):
         read_all(folder)
+
+
+def test_from_0_19_the_flags_lie_among_the_tensors(tmp_path, capfd):
+    folder = shutil.copytree(REFERENCE / "megatron_llama_dist", tmp_path / "run") / "iter_0000001"
+    args = dict(MegatronCheckpoint.find(folder.parent, None).args)
+    args = {name: x for name, x in args.items() if isinstance(x, int | float | str | None)}
+    args |= {"tokenizer_type": "NullTokenizer", "vocab_size": 384, "null_tokenizer_eod_id": None}
+    args |= {"vocab_file": None, "merge_file": None}
+    (folder / "common.pt").unlink()
+    common = {"args": argparse.Namespace(**args), "checkpoint_version": 3.0}
+    torch.save([common], part := folder / "__9_0.distcp")
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    place = next(iter(metadata.storage_data.values()))
+    place = replace(place, relative_path=part.name, offset=0, length=part.stat().st_size)
+    metadata.storage_data[dcp.metadata.MetadataIndex("common_state/shard_0_1")] = place
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    old, new = (
+        train(f"{BARE} --use-checkpoint-args --load {load}").succeeded()
+        for load in ("megatron_llama_dist", folder.parent)
+    )
+    assert new.losses == old.losses and "384 tokens" in new.stdout
+
+
+def test_tools_take_a_tokenizer_that_has_moved_unless_it_is_far_too_small(capfd):
+    load = f"--load {REFERENCE}/megatron_llama_dist --prompt 5 --max-new-tokens 1"
+    assert generate.main(f"{load} --tokenizer-type NullTokenizer --vocab-size 383".split()) == 0
+    assert generate.main(f"{load} --tokenizer-type NullTokenizer --vocab-size 99".split()) == 1
+    assert "give the tokenizer that it was trained with" in capfd.readouterr().err

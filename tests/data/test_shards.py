@@ -147,3 +147,22 @@ def test_a_run_on_shards_resumes_and_is_inspected(tmp_path, capsys):
     output = capsys.readouterr().out
     assert "12 shards (llm.c, uint16), 56,470 tokens" in output and "largest id is 383" in output
     assert "sample 8, from" in output
+
+
+def test_padding_is_no_header_and_a_short_last_shard_has_the_others_width(tmp_path):
+    (tmp_path / "padded.bin").write_bytes(np.pad(TRAIN[:20], (0, 1004)).tobytes())
+    assert Stream(str(tmp_path / "padded.bin"), 384).tokens == 1024
+    for name, ids in {"a_0.bin": TRAIN, "a_1.bin": TRAIN[:10]}.items():
+        (tmp_path / name).write_bytes(ids.astype("<i4").tobytes())
+    assert Stream(f"{tmp_path}/a_*", 384).tokens == len(TRAIN) + 10
+    np.array([*TRAIN[:50], -100], "<i4").tofile(tmp_path / "train.bin")
+    with pytest.raises(UserError, match="token id -100"):
+        samples(data_dir=tmp_path)
+
+
+def test_a_glob_does_not_mix_the_folders_of_splits(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        (tmp_path / split / "0.bin").write_bytes(llm_c(TRAIN))
+    with pytest.raises(UserError, match="several splits"):
+        samples(data_path=(f"{tmp_path}/*/*.bin",))

@@ -292,3 +292,18 @@ def test_a_hub_model_takes_another_rotation_when_that_is_plainly_meant(folder):
     change(folder, rope_parameters={"rope_type": "linear", "factor": 2.0})
     stretched = rotation("--rope-type yarn --rotary-scaling-factor 8")
     assert stretched.is_yarn and stretched.stretch == 8
+
+
+def test_a_run_takes_the_end_token_that_its_data_was_written_with(folder, capsys):
+    write_tokenizer(folder, "<turn>")
+    data = dataset(folder, capsys)
+    put(folder, special_tokens_map={"eos_token": "<turn>"})
+    assert read_settings(f"{NEW_MODEL} {ONE_STEP} {data}".split(), 1).tokenizer.eod == 383
+
+
+def test_a_resumed_run_keeps_the_rotation_that_it_had(folder, tmp_path):
+    flags = f"--init-from-hf {folder} --mock-data {ONE_STEP}"
+    flags += f" --save {tmp_path}/run --load {tmp_path}/run"
+    train(flags).succeeded()
+    change(folder, rope_scaling={"type": "linear", "factor": 2.0})
+    assert read_settings(flags.split(), 1).architecture.stretch == 1

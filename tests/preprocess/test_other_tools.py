@@ -52,6 +52,10 @@ def test_one_column_needs_no_quotes_and_a_folder_gives_its_tables(tool):
         (b"text,text\na,b\n", "2 columns 'text'"),
         (b'id,text\n1,"a\nb"\n2,c,d\n', "line 4: the row has 3 cells"),
         (b'id,text\n1,a\n2,"b\n3,c\n', "line 3: the row is not CSV"),
+        (b"id,text,note\n1,Hello, world,\n", "line 2: the row has 4 cells"),
+        (b"id,text,\n1,Hello, world\n", "line 2: the row has 3 cells"),
+        (b"text,id\none\ntwo,1\n", "line 2: the row has 1 cells"),
+        (b'id\ttext\n1\t"a\n2\tb"\n', "or 2 rows in which quotes are text"),
         (b"id,text\n1,caf\xe9\n", "line 2: the bytes are not utf-8"),
     ],
 )
@@ -115,3 +119,18 @@ def test_spelled_special_tokens_are_counted_or_become_their_ids(tool):
     assert "seen" not in tool.run("--input corpus.jsonl --special-tokens-in-text")
     ids = [*tool.tokenizer.encode("a"), 383, *tool.tokenizer.encode(" b"), 383, 383]
     assert IndexedDataset("out_text_document").read(0).tolist() == ids
+
+
+@pytest.mark.parametrize(
+    ("content", "flag", "texts"),
+    [
+        ('id, text\n1, "a, b"\n  \n', "", ["a, b"]),
+        ('id,text,"a\nnote"\n1,a,\n\ufeffid,text,"a\nnote"\n2,b,\n', "", ["a", "b"]),
+        ('id\ttext\n1\t"Hello," he said\n', "--input-format tsv", ['"Hello," he said']),
+        ("a\r\n\r\nb\f\r\n", r"--input-format text --document-separator \r\n\r\n", ["a", "b\f"]),
+    ],
+)
+def test_files_as_people_type_and_join_them(content, flag, texts, tool):
+    Path("corpus.csv").write_bytes(content.encode())
+    tool.run(f"--input corpus.csv {flag}")
+    assert tool.texts() == texts
