@@ -6,6 +6,7 @@ A flag's declaration names its limit from here, and the same bounds hold for val
 import contextlib
 import json
 import os
+import pickletools
 import re
 import resource
 from collections.abc import Iterator
@@ -44,6 +45,35 @@ def parse_json(content: str | bytes) -> Any:
         return json.loads(content)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def require_modest_pickle(content: bytes) -> None:
+    """A few bytes can ask for gigabytes of memo, or for a tuple that takes years to hash."""
+    stack: list[int] = []  # for each object on the pickle's stack, the steps that hashing it takes
+    marks: list[int] = []
+    memo: dict[int, int] = {}
+    allowance = 32 * len(content)
+    for opcode, argument, _ in pickletools.genops(content):
+        name, number = opcode.name, argument if isinstance(argument, int) else len(memo)
+        if name == "MARK":
+            marks.append(len(stack))
+        elif name.endswith(("PUT", "MEMOIZE")):
+            memo[number] = stack[-1]
+            allowance = allowance if number <= len(content) else -1
+        elif name.endswith(("GET", "DUP")):
+            stack.append(stack[-1] if name == "DUP" else memo[number])
+            allowance -= stack[-1]
+        else:
+            taken = opcode.stack_before
+            first = len(stack) - len(taken)
+            if pickletools.markobject in taken:
+                first = marks.pop() - taken.index(pickletools.markobject)
+            steps = 1 + sum(stack[first:]) if name.startswith("TUPLE") else 1
+            kept = name.startswith(("APPEND", "SETITEM", "ADDITEMS", "BUILD"))
+            stack[first:] = [stack[first] if kept else steps] * len(opcode.stack_after)
+            allowance -= steps
+        if allowance < 0:
+            raise ValueError("it is nested or repeated beyond reason")
 
 
 def host_memory(processes: int = 1) -> int:

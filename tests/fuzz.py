@@ -40,7 +40,8 @@ def fuzz(name, seconds, folder):
                 return with_an_odd_value(content, chance)[:most]
         return atheris.Mutate(content, most)
 
-    limits = f"-max_total_time={seconds} -timeout=10 -rss_limit_mb=2000 -max_len=8192"
+    longest = max(8192, *map(len, reader.seeds))
+    limits = f"-max_total_time={seconds} -timeout=10 -rss_limit_mb=2000 -max_len={longest}"
     words = [*limits.split(), f"-artifact_prefix=crash-{name}-", str(corpus)]
     atheris.Setup([sys.argv[0], *words], read, custom_mutator=mutate)
     atheris.Fuzz()

@@ -1,24 +1,36 @@
 """The readers that we wrote, for fuzzing. Each takes any bytes, and may raise only a refusal."""
 
+import io
 import json
 import pickle
 import random
 import re
 import shutil
+import struct
+import zipfile
 import zlib
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
-from megatron_lite.data import cache
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.checkpoint.megatron_weights import MegatronWeights
+from megatron_lite.data import cache, flat
 from megatron_lite.data.indexed import IndexedDataset, write_index
 from megatron_lite.data.paths import select
 from megatron_lite.data.replay import positions_of
 from megatron_lite.flags.data import DataConfig
+from megatron_lite.flags.preprocess import CorpusConfig
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError
+from megatron_lite.model.gpt import outline
+from megatron_lite.preprocess.files import FileSource
+from megatron_lite.preprocess.records import Bad
+from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.settings import read_settings
+from megatron_lite.state.parameters import Piece
 from megatron_lite.tokenizer import build_tokenizer, config_from
 from megatron_lite.tokenizer.characters import flags_of_folder, meta_of
 from megatron_lite.tokenizer.record import read_record, record_of, write_record
@@ -29,6 +41,9 @@ TESTS = Path(__file__).parent
 REFERENCE = TESTS / "reference"
 FLAGS = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 8 --lr 0.01
     --micro-batch-size 1 --train-iters 9 --tokenizer-type NullTokenizer --vocab-size 383"""
+SMALL_TOKENIZER = build_tokenizer(
+    config_from({"tokenizer_type": "NullTokenizer", "vocab_size": 383})
+)
 REFUSALS = UserError, OSError  # each becomes one message
 ODD_VALUES = [None, True, -1, 0, 1, 0.5, 2**31, 10**20, 10**400, 1e308, np.nan, np.inf, "", "\0"]
 ODD_VALUES += ["..", "\ud800", "x" * 300, [], [[]], [0], ["x"], {}, {"": 0}]
@@ -179,10 +194,70 @@ class Configs:
             read_settings(words, 1).training.end()
 
 
+class Shards:
+    def __init__(self, folder):
+        self.path, ids, array = folder / "train.bin", np.arange(40), io.BytesIO()
+        np.save(array, ids.reshape(4, 10))
+        bare, wide = ids.astype("<u2").tobytes(), ids.astype("<u4").tobytes()
+        llmc = struct.pack("<3I", 20240520, 1, len(ids)).ljust(1024, b"\0")
+        self.seeds = [bare, wide, array.getvalue(), llmc + bare]
+        self.seeds.append(b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(ids)) + bare)
+
+    def read(self, content):
+        self.path.write_bytes(content)
+        stream = flat.Stream(str(self.path), vocab_size=50)
+        ids = stream.read(0, stream.tokens)
+        assert len(ids) == stream.tokens and content.endswith(ids.tobytes())
+
+
+class Tables:
+    def __init__(self, folder):
+        self.path, rows = folder / "a.csv", 'id,text\r\n1,"a ""b"",\nc"\r\n2,é\r\n'
+        self.seeds = [rows.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")]
+        self.seeds += [b"sep=;\ntext;id\na;1\n", b"id\ttext\n1\ta\n"]
+
+    def read(self, content):
+        self.path.write_bytes(content)
+        source = FileSource(str(self.path), CorpusConfig(input=(str(self.path),)))
+        for line, record in source.records():
+            if isinstance(record, Bad):
+                raise UserError(f"line {line}: {record}")
+
+
+class MegatronCheckpoints:
+    """The pickle of where the tensors lie, or the one of its flags in a sound archive."""
+
+    def __init__(self, folder):
+        self.folder = shutil.copytree(REFERENCE / "megatron_llama_dist/iter_0000001", folder / "a")
+        with zipfile.ZipFile(self.folder / "common.pt") as archive:
+            self.seeds = [archive.read(archive.namelist()[0])]
+        self.seeds.append((self.folder / ".metadata").read_bytes())
+        self.architecture = MegatronCheckpoint.find(self.folder, None).architecture
+        self.model = outline(self.architecture, NO_RECIPE)
+
+    def read(self, content):
+        is_flags = b"Namespace" in content
+        flags, metadata = (content, self.seeds[1]) if is_flags else (self.seeds[0], content)
+        (self.folder / ".metadata").write_bytes(metadata)
+        with zipfile.ZipFile(self.folder / "common.pt", "w") as archive:
+            archive.writestr("common/data.pkl", flags)
+        saved = MegatronCheckpoint.find(self.folder, None)
+        if is_flags:
+            if saved.tokenizer_flags:
+                saved.check_tokenizer(SMALL_TOKENIZER)
+            return
+        weights = MegatronWeights(saved, self.model)
+        for name, shape in weights.names.items():
+            assert weights.whole(Piece.whole(name, torch.empty(shape)), None).shape == shape
+
+
 READERS = {
     "manifests": Manifests,
     "indexes": Indexes,
     "tokenizer-records": TokenizerRecords,
     "meta-pickles": MetaPickles,
     "configs": Configs,
+    "shards": Shards,
+    "tables": Tables,
+    "megatron-checkpoints": MegatronCheckpoints,
 }

@@ -25,7 +25,7 @@ def test_a_changed_file_is_read_or_refused_and_never_crashes(name, tmp_path):
     assert refusals > 10
 
 
-@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("name", sorted(READERS.keys() - {"shards"}))  # where any bytes are ids
 def test_deep_nesting_is_refused(name, tmp_path):
     with pytest.raises(UserError):
         READERS[name](tmp_path).read(b'{"a": ' * 100_000)
@@ -41,9 +41,10 @@ def test_deep_nesting_is_refused(name, tmp_path):
     ],
     ids=["a huge memo", "a doubled key", "the same through the memo", "a deep key"],
 )
-def test_a_pickle_that_would_hang_or_exhaust_us_is_refused(tmp_path, content):
+@pytest.mark.parametrize("name", ["meta-pickles", "megatron-checkpoints"])
+def test_a_pickle_that_would_hang_or_exhaust_us_is_refused(tmp_path, name, content):
     with pytest.raises(UserError, match="beyond reason"):
-        READERS["meta-pickles"](tmp_path).read(content)
+        READERS[name](tmp_path).read(content)
 
 
 @pytest.mark.parametrize(

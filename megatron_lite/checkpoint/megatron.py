@@ -34,6 +34,11 @@ OF_ONE_TOKENIZER = {
     "TikTokenizer": """vocab_size tiktoken_pattern tiktoken_num_special_tokens
         tiktoken_special_tokens""",
 }
+COUNTS = {  # with what each is when it is absent or None
+    "tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1,
+    "expert_model_parallel_size": 1, "make_vocab_size_divisible_by": 128,
+    "vocab_size": -1, "seq_length": 0,
+}  # fmt: skip
 SPARE_ROWS = 0.05  # beyond the padding, as a model that came from the hub may have
 
 
@@ -64,6 +69,7 @@ class MegatronCheckpoint:
             if content.get("checkpoint_version", 0) < 2:
                 raise UserError(f"{file} is from before 2021; have Megatron-LM save it again")
             args = content["args"].state or dict(content["args"])
+            args |= {name: int(args.get(name) or usual) for name, usual in COUNTS.items()}
             try:
                 return cls(folder, args, _architecture_of(args))
             except UserError as error:
@@ -88,8 +94,9 @@ class MegatronCheckpoint:
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         tokenizer.fit_within(rows := self.architecture.vocabulary)
-        padding = self.args.get("make_vocab_size_divisible_by", 128)
-        padding *= self.args.get("tensor_model_parallel_size", 1)
+        padding = (
+            self.args["make_vocab_size_divisible_by"] * self.args["tensor_model_parallel_size"]
+        )
         if not (1 - SPARE_ROWS) * rows - padding < tokenizer.vocab_size <= rows:
             only = "only " * (rows < tokenizer.vocab_size)
             raise UserError(

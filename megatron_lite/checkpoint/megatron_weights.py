@@ -149,10 +149,9 @@ class MegatronWeights(WeightSource):
         """Each file numbers its own layers and experts from 0."""
         source = self._source
         stages: dict[tuple[int, int], list[tuple[int, int, str, Chunk]]] = defaultdict(list)
-        with decoding(source.folder):
-            has_stages = source.args.get("pipeline_model_parallel_size", 1) > 1
-            ranks = source.args.get("expert_model_parallel_size", 1)
-            local_experts = self._architecture.num_experts // ranks
+        has_stages = source.args["pipeline_model_parallel_size"] > 1
+        ranks = source.args["expert_model_parallel_size"]
+        local_experts = self._architecture.num_experts // ranks
         for path in sorted(source.folder.glob(RANK_FILES)):
             with decoding(path), open(path, "rb") as file:
                 archive, (tensor, *rest) = Archive(file), map(int, path.parent.name.split("_")[2:])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from megatron_lite.limits import MANIFEST_BYTES
+from megatron_lite.limits import MANIFEST_BYTES, require_modest_pickle
 from megatron_lite.messages import UserError, first_line
 
 
@@ -48,6 +48,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(content: bytes) -> Any:
+    require_modest_pickle(content)
     return _Unpickler(io.BytesIO(content)).load()
 
 

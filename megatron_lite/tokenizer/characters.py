@@ -6,7 +6,6 @@ That pickle is read as plain data, with nothing imported or called. Checkpoints 
 import io
 import json
 import pickle
-import pickletools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -14,7 +13,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from megatron_lite.flags.tokenizer import TokenizerConfig
-from megatron_lite.limits import SETTINGS_BYTES, parse_json
+from megatron_lite.limits import SETTINGS_BYTES, parse_json, require_modest_pickle
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 from megatron_lite.tokenizer.sources import read_file
@@ -80,26 +79,11 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it would run {f'{module}.{name}'[:80]!r}")
 
 
-def _require_modest(content: bytes) -> None:
-    """A few bytes of pickle can ask for gigabytes of memo, or a key that takes years to hash."""
-    memo: dict[int, bool] = {}  # whether each entry is a tuple
-    tuples, is_tuple = 0, False
-    for opcode, argument, _ in pickletools.genops(content):
-        name, number = opcode.name, argument if isinstance(argument, int) else len(memo)
-        if name.endswith(("PUT", "MEMOIZE")):
-            memo[number] = is_tuple
-        is_tuple = name.startswith(("TUPLE", "FROZENSET")) or (is_tuple and name.endswith("PUT"))
-        tuples += is_tuple
-        is_shared = name == "DUP" or (name.endswith("GET") and memo.get(number))
-        if is_shared or tuples > MOST_TOKENS or (name.endswith("PUT") and number > len(content)):
-            raise ValueError("it is nested or repeated beyond reason")
-
-
 def read_meta(path: Path) -> tuple[int, list[str] | None]:
     """The size of the vocabulary, and its tokens if each is one character."""
     content = read_file(path, "--data-dir", SETTINGS_BYTES)
     try:
-        _require_modest(content)
+        require_modest_pickle(content)
         meta = _PlainData(io.BytesIO(content)).load()
         size = meta["vocab_size"] if "vocab_size" in meta else len(meta["itos"])
         if not isinstance(size, int) or not 1 < size <= MOST_TOKENS:

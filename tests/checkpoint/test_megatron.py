@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.checkpoint.megatron import COUNTS, MegatronCheckpoint
 from megatron_lite.checkpoint.megatron_weights import MegatronWeights
 from megatron_lite.checkpoint.pickles import unpickle
 from megatron_lite.cli import convert_checkpoint, generate
@@ -221,6 +221,13 @@ def edited(tmp_path, **args):
     return folder
 
 
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_count_may_be_none(tmp_path, name):
+    saved = MegatronCheckpoint.find(edited(tmp_path, **{name: None}), None)
+    tokenizer = saved.read_tokenizer({"tokenizer_type": "NullTokenizer", "vocab_size": 383})
+    assert tokenizer.vocab_size == 384
+
+
 def test_a_pickle_that_names_os_system_runs_nothing(tmp_path):
     assert read_all(edited(tmp_path, from_a_fork=Runs(tmp_path / "ran")))
     for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
@@ -234,6 +241,7 @@ def test_a_pickle_that_names_os_system_runs_nothing(tmp_path):
         ({"qk_l2_norm": True}, "cannot be built here: it has --qk-l2-norm"),
         ({"softmax_type": "learnable"}, "it has --softmax-type"),
         ({"hidden_size": "wide"}, "--hidden-size wide is not a whole number"),
+        ({"vocab_size": "many"}, "is not as Megatron-LM writes it"),
         ({"encoder_num_layers": 3}, "no place for: blocks.3"),
         ({"qk_layernorm": True}, "lacks: blocks.0.attention.key_norm"),
         ({"ffn_hidden_size": 48}, "do not make up the shape"),
