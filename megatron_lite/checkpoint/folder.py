@@ -103,9 +103,10 @@ class RunFolder:
 
 
 def is_megatrons(folder: Path) -> bool:
+    if (folder / MANIFEST).exists():
+        return False
     is_torch_dist = all((folder / name).exists() for name in (".metadata", "metadata.json"))
-    has_pickles = is_torch_dist or (folder / "common.pt").exists() or any(folder.glob("mp_rank_*"))
-    return has_pickles and not (folder / MANIFEST).exists()
+    return is_torch_dist or (folder / "common.pt").exists() or any(folder.glob("mp_rank_*"))
 
 
 def _read_number(path: Path) -> int:

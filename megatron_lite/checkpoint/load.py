@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from megatron_lite.checkpoint.manifest import Checkpoint, Damaged, key_of, reading
@@ -42,9 +41,3 @@ class SavedState(WeightSource):
                 filled += overlap.size
         if filled != piece.box.size:
             raise Damaged(f"{folder} is damaged: it holds only part of {piece.name}")
-
-
-def whole_tensor(checkpoint: Checkpoint, name: str, state: str = "weight") -> torch.Tensor:
-    tensor = torch.empty(checkpoint.manifest.tensors[name]["shape"])
-    SavedState(checkpoint, state).fill(Piece.whole(name, tensor))
-    return tensor

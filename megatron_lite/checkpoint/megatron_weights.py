@@ -20,7 +20,7 @@ from megatron_lite.checkpoint.megatron import (
 from megatron_lite.checkpoint.pickles import Archive, Inert, decoding
 from megatron_lite.layout.shards import Box
 from megatron_lite.messages import UserError, listed, log
-from megatron_lite.state.parameters import Piece, WeightSource, tensors_of
+from megatron_lite.state.parameters import TABLES, Piece, WeightSource, tensors_of
 
 # From their names to ours, in this order: those of 23.06, of Core, and of Transformer Engine.
 RENAMED = {
@@ -46,7 +46,6 @@ RENAMED = {
     r"local_experts\.(\d+)\.(.*)": r"\2\1",  # the expert's number goes last
 }
 NOT_WEIGHTS = re.compile(r"_extra_state|inv_freq|tokens_per_expert|word_embeddings_for_head")
-TABLES = "word_embeddings.weight", "output_layer.weight"
 TYPES = {"Double": torch.float64, "Float": torch.float32, "Half": torch.float16}
 TYPES |= {"BFloat16": torch.bfloat16}
 

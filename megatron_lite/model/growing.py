@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_lite.state.parameters import Piece, WeightSource
+from megatron_lite.state.parameters import TABLES, Piece, WeightSource
 
 
 class Grown(WeightSource):
@@ -13,7 +13,7 @@ class Grown(WeightSource):
         self._source, self._rows, self.names = source, rows, source.names
 
     def fill(self, piece: Piece) -> None:
-        if piece.name in ("word_embeddings.weight", "output_layer.weight"):
+        if piece.name in TABLES:
             return super().fill(piece)
         self._source.fill(piece)
 

@@ -21,6 +21,9 @@ class Parameter(nn.Parameter):
     drawn: int  # the checksum of its first values, to tell whether a constructor changed them
 
 
+TABLES = "word_embeddings.weight", "output_layer.weight"  # with a row for each token
+
+
 @dataclass(frozen=True)
 class Piece:
     """One box of a global tensor, and the memory on this rank that holds it."""

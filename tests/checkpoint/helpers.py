@@ -11,8 +11,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
-from megatron_lite.checkpoint.load import whole_tensor
+from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.state.parameters import Piece
 from tests.ranks import FROM_SEED
 
 SMALL = f"{FROM_SEED} --num-layers 2 --global-batch-size 4 --train-iters 8 --eval-iters 0"
@@ -90,3 +91,9 @@ def die_at_rename(number):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(hook)
+
+
+def whole_tensor(checkpoint, name, state="weight"):
+    tensor = torch.empty(checkpoint.manifest.tensors[name]["shape"])
+    SavedState(checkpoint, state).fill(Piece.whole(name, tensor))
+    return tensor

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli import preprocess
+from tests.checkpoint.helpers import whole_tensor
 from tests.ranks import REFERENCE, train
 
 STEP = """--seq-length 16 --micro-batch-size 2 --train-iters 1 --lr 0 --eval-iters 0

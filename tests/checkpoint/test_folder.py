@@ -12,11 +12,10 @@ from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.home import Home
-from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer
-from tests.checkpoint.helpers import WEIGHTS, flip, read, saved
+from tests.checkpoint.helpers import WEIGHTS, flip, read, saved, whole_tensor
 from tests.readers import with_checksum
 
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from megatron_lite.api import GPTDataset
-from megatron_lite.checkpoint.load import whole_tensor
-from tests.checkpoint.helpers import read
+from tests.checkpoint.helpers import read, whole_tensor
 from tests.experts.helpers import CONTEXT, EXPERT, FULL, PIPELINE, SEQUENCE, SHARDED, SHARDS, slowly
 from tests.experts.plain import Plain
 from tests.ranks import REFERENCE, train

@@ -8,10 +8,9 @@ from functools import partial
 import pytest
 import torch
 
-from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.model.router import Router
 from tests import strict
-from tests.checkpoint.helpers import assert_same_state, at, curve, read
+from tests.checkpoint.helpers import assert_same_state, at, curve, read, whole_tensor
 from tests.experts.helpers import (
     CONTEXT,
     DEEPSEEK,

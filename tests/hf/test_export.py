@@ -5,13 +5,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli import convert_checkpoint
 from megatron_lite.flags.model import Architecture
 from megatron_lite.hf import export
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.messages import UserError
+from tests.checkpoint.helpers import whole_tensor
 from tests.hf.helpers import (
     FILES,
     LLAMA,

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import pretrain_gpt
-from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.start import open_checkpoint
+from tests.checkpoint.helpers import whole_tensor
 from tests.ranks import Job
 from tests.recipes.every_example import recipe
 from tests.recipes.helpers import PIPELINE, SEQUENCE, SHARDED, SHORT

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.start import open_checkpoint
 from tests import strict
+from tests.checkpoint.helpers import whole_tensor
 from tests.ranks import train
 from tests.recipes.helpers import PIPELINE, SEQUENCE, SHARDED, SHORT, at, written
 

@@ -8,10 +8,18 @@ from functools import partial
 
 import pytest
 
-from megatron_lite.checkpoint.load import whole_tensor
 from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.checkpoint.start import open_checkpoint
-from tests.checkpoint.helpers import ENDLESS, SMALL, WEIGHTS, at, contents, read, saved
+from tests.checkpoint.helpers import (
+    ENDLESS,
+    SMALL,
+    WEIGHTS,
+    at,
+    contents,
+    read,
+    saved,
+    whole_tensor,
+)
 from tests.launch.test_failing_together import mistake, plant
 from tests.ranks import start, train
 from tests.readers import with_checksum
