@@ -72,3 +72,16 @@ class ExportConfig:
     to_hf: Path = flag(REQUIRED, "a new or empty folder, or an earlier export to replace")
     ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
     dtype: str | None = flag(None, "the weights' type; by default the run's", choices=tuple(DTYPES))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AverageConfig:
+    """Averaging."""
+
+    load: tuple[Path, ...] = flag(REQUIRED, "the folder of a run, or several")
+    ckpt_step: tuple[int, ...] = flag((), "each run's steps; by default its newest", at_least=0)
+    last: int | None = flag(None, "take this many of each run's newest checkpoints", at_least=1)
+    save: Path = flag(REQUIRED, "a folder that holds no checkpoint yet")
+
+    def __post_init__(self) -> None:
+        at_most_one(self, "ckpt_step", "last")

@@ -1,0 +1,110 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_lite.checkpoint.start import open_checkpoint
+from megatron_lite.cli import average_checkpoints as tool
+from megatron_lite.cli import convert_checkpoint, generate
+from tests.checkpoint.helpers import SMALL, WEIGHTS, at, contents, flip, whole_tensor
+from tests.hf.helpers import call, refusal
+from tests.ranks import REFERENCE, ROOT, Job, train
+from tests.recipes.helpers import PIPELINE, SHARDED, SHORT, TENSOR, written
+from tests.recipes.test_parts import OWN_ATTENTION
+
+
+def assert_is_mean(folder, sources):
+    made = open_checkpoint(folder, None)
+    assert made.manifest.tensors.keys() == sources[0].manifest.tensors.keys()
+    for name in made.manifest.tensors:
+        mean = torch.stack([whole_tensor(each, name) for each in sources]).double().mean(0)
+        assert torch.equal(whole_tensor(made, name), mean.float()), name
+    name = "word_embeddings.weight"
+    assert not torch.equal(whole_tensor(made, name), whole_tensor(sources[-1], name))
+
+
+def test_three_layouts_average_to_the_mean_which_loads_like_any_other(halfway, tmp_path, capsys):
+    train(f"{SMALL} {at(halfway)} {TENSOR} {SHARDED} --exit-interval 6", 4).succeeded()
+    train(f"{SMALL} {at(halfway)} {PIPELINE}", 2).succeeded()
+    mean = tmp_path / "mean"
+    call(tool, capsys, "--load", halfway, "--last", 3, "--save", mean)
+    assert_is_mean(mean, [open_checkpoint(halfway, step) for step in (4, 6, 8)])
+
+    assert call(generate, capsys, "--load", mean, "--prompt", "The").startswith("The")
+    call(convert_checkpoint, capsys, "--load", mean, "--to-hf", tmp_path / "hf")
+    again = train(f"{SMALL} {at(mean)} --train-iters 9 --no-load-optim {TENSOR}", 2)
+    assert list(again.succeeded().losses) == [9]
+
+
+def test_a_buffer_of_whole_numbers_keeps_its_type_and_values(tmp_path, capsys):
+    run, mean, recipe = tmp_path / "run", tmp_path / "mean", written(tmp_path, OWN_ATTENTION)
+    train(f"{SHORT} {recipe} {at(run)} --train-iters 2 --save-interval 1").succeeded()
+    call(tool, capsys, "--load", run, "--ckpt-step", 1, 2, "--save", mean)
+    assert_is_mean(mean, [open_checkpoint(run, step) for step in (1, 2)])
+    assert b'.order/0":{"dtype":"I64"' in (mean / "iter_0000002" / WEIGHTS).read_bytes()
+
+
+def test_the_first_releases_checkpoint_is_averaged_too(tmp_path, capsys):
+    old = next((ROOT / "tests/fixtures/v1").rglob("manifest.json")).parents[1]
+    copy = shutil.copytree(old, tmp_path / "copy")
+    call(tool, capsys, "--load", old, copy, "--save", tmp_path / "mean")
+    one, mean = open_checkpoint(old, None), open_checkpoint(tmp_path / "mean", None)
+    assert all(
+        torch.equal(whole_tensor(one, n), whole_tensor(mean, n)) for n in one.manifest.tensors
+    )
+
+
+def _growth(words):
+    """Of this process's peak memory, once the code that it needs has run."""
+
+    def status(key):
+        return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    assert tool.main(words[0].split()) == 0
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    start = status("VmRSS")
+    assert tool.main(words[1].split()) == 0
+    return status("VmHWM") - start
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's figures")
+def test_the_memory_is_under_twice_the_largest_tensors(trunk, tmp_path):
+    rows, width = 200_000, 64
+    train(
+        f"--num-layers 1 --hidden-size {width} --num-attention-heads 1 --seq-length 4 --lr 0.1 "
+        f"--tokenizer-type NullTokenizer --vocab-size {rows - 1} --micro-batch-size 1 --mock-data "
+        f"--untie-embeddings-and-output-weights --train-iters 3 --eval-iters 0 --no-save-optim "
+        f"--save {tmp_path}/run --save-interval 1"
+    ).succeeded()
+    runs = enumerate([trunk[0], tmp_path / "run"])
+    commands = [f"--load {run} --last 3 --save {tmp_path}/{n}" for n, run in runs]
+    growth, largest = Job(1, _growth, commands).wait().succeeded().results[0], 4 * rows * width
+    print(f"{growth / 1e6:.1f} MB above start-up; the largest tensor has {largest / 1e6:.1f} MB")
+    assert growth < 2 * largest
+
+
+def test_bad_input_is_named_and_nothing_is_written(finished, tmp_path, capsys):
+    deeper, renamed, out = tmp_path / "deeper", tmp_path / "renamed", tmp_path / "out"
+    train(f"{SMALL} {at(deeper)} --train-iters 1 --num-layers 3").succeeded()
+    vocabulary = (REFERENCE / "vocab.json").read_text()
+    swapped = re.sub('"([ab])":', lambda m: '"b":' if m[1] == "a" else '"a":', vocabulary)
+    (tmp_path / "vocab.json").write_text(swapped)
+    train(f"{SMALL} {at(renamed)} --train-iters 1 --vocab-file {tmp_path}/vocab.json").succeeded()
+    flip(finished / "iter_0000002" / WEIGHTS)
+    before = contents(finished)
+    for words, expected in [
+        ([finished], "two checkpoints or more"),
+        ([finished, "--ckpt-step", 4, 6, 4], "each named once"),
+        ([finished, "--last", 5], "give 4"),
+        ([finished, "--ckpt-step", 4, 5], "one of 2, 4, 6, 8"),
+        ([finished, "--ckpt-step", 2, 4], "iter_0000002/rank_00000.safetensors is damaged"),
+        ([finished, "--ckpt-step", 4, 6, "--last", 2], "exclude each other"),
+        ([finished, tmp_path / "none", "--last", 2], "none holds no checkpoint"),
+        ([deeper, finished], "deeper/iter_0000001 has --num-layers 3, unlike"),
+        ([renamed, finished], "has a vocabulary of"),
+        ([finished, "--last", 2, "--save", finished], "give a new folder"),
+    ]:
+        assert expected in refusal(tool, capsys, "--save", out, "--load", *words)
+    assert not out.exists() and contents(finished) == before
