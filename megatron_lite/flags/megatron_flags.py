@@ -170,7 +170,7 @@ NO_EFFECT = {
     "weights that are loaded are never drawn first": "--no-initialization",
     "it is for another of Megatron's models or tasks": """
         --bert-embedder-type= --bert-no-binary-head --biencoder-projection-dim=
-        --biencoder-shared-query-context-model --block-data-path= --chat-template=
+        --biencoder-shared-query-context-model --block-data-path=
         --classes-fraction= --data-per-class-fraction= --decode-only-cuda-graphs
         --dino-bottleneck-size= --dino-freeze-last-layer= --dino-head-hidden-size=
         --dino-local-crops-number= --dino-local-img-size= --dino-norm-last-layer

@@ -75,6 +75,9 @@ class TokenizerConfig:
     legacy_tokenizer: bool = flag(
         False, "as older Megatron: Llama2Tokenizer and HuggingFaceTokenizer add start tokens"
     )
+    chat_template: str | None = flag(
+        None, "a Jinja template for conversations, or its file, in place of the tokenizer's own"
+    )
 
     def __post_init__(self) -> None:
         check_values(self, "CharacterTokenizer")  # which --data-dir brings

@@ -33,6 +33,7 @@ from megatron_lite.model.gpt import outline
 from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.state.parameters import Piece, WeightSource
 from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.chat import Chat
 
 RECORD, VERSION, UNFINISHED = "megatron_lite_export.json", 1, ".unfinished-export"
 
@@ -95,8 +96,9 @@ def export(source: Checkpoint | Exported, folder: Path, dtype: str | None = None
 
     # Without a length, transformers' pipeline would generate past the last position.
     generation: dict[str, Any] = special_ids | {"max_length": architecture.max_position_embeddings}
-    if tokenizer and len(tokenizer.stops) > 1:
-        generation["eos_token_id"] = tokenizer.stops
+    chat = Chat(tokenizer) if tokenizer and tokenizer.config.chat_template else tokenizer
+    if chat and len(chat.stops) > 1:
+        generation["eos_token_id"] = chat.stops
     files |= {"config.json": _json(config), "generation_config.json": _json(generation)}
 
     ours, kind = _shapes(checkpoint, family), getattr(torch, DTYPES[dtype])

@@ -55,6 +55,8 @@ def tokenizer_files(
     start: Any = settings.get("bos_token")
     start = start["content"] if isinstance(start, dict) else start
     ids["bos"] = next((n for n in special if special[n] == start), ids["eos"])
+    if (template := tokenizer.config.chat_template) and template != tokenizer.own_template:
+        settings["chat_template"] = template
     if files:
         files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
     return files, {f"{role}_token_id": number for role, number in ids.items()}

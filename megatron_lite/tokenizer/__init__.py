@@ -7,13 +7,13 @@ from typing import Any
 from megatron_lite.flags.flag import flags_of, names_of
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
-from megatron_lite.tokenizer.base import PATH_FIELDS, Tokenizer
+from megatron_lite.tokenizer.base import COMMON_FIELDS, PATH_FIELDS, Tokenizer
 from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
-from megatron_lite.tokenizer.sources import read_file
+from megatron_lite.tokenizer.sources import read_file, read_template
 
 __all__ = ["Tokenizer", "build_tokenizer", "restore_tokenizer"]
 
@@ -34,7 +34,7 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
     idle = [
         item
         for item in flags_of(config)
-        if item.name not in ("tokenizer_type", *kind.reads)
+        if item.name not in (*COMMON_FIELDS, *kind.reads)
         and getattr(config, item.name) != item.default
     ]
     if idle:
@@ -42,7 +42,11 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
         log.warning("these flags have no effect with %s: %s", config.tokenizer_type, names)
         defaults: dict[str, Any] = {item.name: item.default for item in idle}
         config = replace(config, **defaults)
-    return kind(config, kind.read_files(config))
+    given = config.chat_template
+    tokenizer = kind(replace(config, chat_template=read_template(given)), kind.read_files(config))
+    if given != tokenizer.config.chat_template:
+        tokenizer.template_name = f"--chat-template {given}"
+    return tokenizer
 
 
 def restore_tokenizer(settings: dict[str, Any], folder: str | Path) -> Tokenizer:

@@ -18,11 +18,22 @@ from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 
 PATH_FIELDS = ("vocab_file", "merge_file", "tokenizer_model")
+_USUAL_ROLES = {"bos": "<s>", "unk": "<unk>"}
+COMMON_FIELDS = ("tokenizer_type", "chat_template")
 SPELLED = "special tokens that are spelled out stay text (%s seen); see --special-tokens-in-text"
 
 
 class UnencodableText(UserError):
     """A fault of one text, and not of the tokenizer."""
+
+
+def whole_characters(text: str) -> str:
+    """JSON can spell half a surrogate pair; it becomes U+FFFD."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 class Tokenizer(ABC):
@@ -33,6 +44,7 @@ class Tokenizer(ABC):
     vocab_size: int  # unpadded
     eod: int
     pad: int | None = None  # only an id of its own, whose labels training masks
+    template_name = "the chat template"  # for messages
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         self.config, self.files = config, files
@@ -66,21 +78,38 @@ class Tokenizer(ABC):
     def special_tokens(self) -> dict[str, int]:
         return {}
 
+    @property
+    def roles(self) -> dict[str, str]:
+        """The special tokens that transformers knows by role, as in {"eos_token": "</s>"}."""
+        ids = {role: self.special_tokens.get(name) for role, name in _USUAL_ROLES.items()}
+        return self._spelled(ids)
+
+    def _spelled(self, ids: dict[str, int | None]) -> dict[str, str]:
+        names = {number: name for name, number in self.special_tokens.items()}
+        ids = {"pad": self.pad, **ids, "eos": self.eod}
+        return {f"{role}_token": names[n] for role, n in ids.items() if n in names}
+
+    @property
+    def own_template(self) -> str | None:
+        """The chat template in its files."""
+        return None
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.config.chat_template or self.own_template
+
     def encode(self, text: str, special: bool = False) -> list[int]:
         return self.encode_array(text, special).tolist()
 
     def encode_array(self, text: str, special: bool = False) -> np.ndarray:
-        try:
-            text.encode()
-        except UnicodeEncodeError:  # JSON can spell half a surrogate pair; it becomes U+FFFD
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = whole_characters(text)
         return self._encode_with_special(text) if special else self._encode(text)
 
     def count_special(self, text: str) -> int:
-        return len(self._spellings.findall(text)) if self.special_tokens else 0
+        return len(self.spellings.findall(text)) if self.special_tokens else 0
 
     def _encode_with_special(self, text: str) -> np.ndarray:
-        first, *rest = self._spellings.split(text) if self.special_tokens else [text]
+        first, *rest = self.spellings.split(text) if self.special_tokens else [text]
         parts: list[Any] = [self._encode(first)]
         start_tokens = len(self._encode(""))
         for name, after in zip(rest[::2], rest[1::2], strict=True):
@@ -88,7 +117,7 @@ class Tokenizer(ABC):
         return np.concatenate(parts).astype(np.int32)
 
     @cached_property
-    def _spellings(self) -> re.Pattern[str]:
+    def spellings(self) -> re.Pattern[str]:
         longest_first = sorted(self.special_tokens, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
@@ -117,7 +146,7 @@ class Tokenizer(ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """The flags that are set and have an effect, as JSON holds them."""
-        values = {name: getattr(self.config, name) for name in ("tokenizer_type", *self.reads)}
+        values = {name: getattr(self.config, name) for name in (*COMMON_FIELDS, *self.reads)}
         values = {name: value for name, value in values.items() if value or type(value) is int}
         return json.loads(json.dumps(values, default=str))
 

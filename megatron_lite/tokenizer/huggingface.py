@@ -52,6 +52,8 @@ class HuggingFaceTokenizer(Tokenizer):
             eod = usual[0]
         self.eod, self.pad = eod, None if pad in (eod, bos) else pad
         self._bos = bos
+        if not config.chat_template:
+            self.template_name = f"the chat template of {config.tokenizer_model}"
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
@@ -82,6 +84,17 @@ class HuggingFaceTokenizer(Tokenizer):
     def special_tokens(self) -> dict[str, int]:
         added = self._model.get_added_tokens_decoder()
         return {token.content: number for number, token in added.items() if token.special}
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return self._spelled({role: self._special(role) for role in ("bos", "unk", "pad")})
+
+    @property
+    def own_template(self) -> str | None:
+        own = parse_json(self.files.get(SETTINGS, b"{}")).get("chat_template")
+        if isinstance(own, list):
+            return {each["name"]: each["template"] for each in own}.get("default")
+        return own
 
     def _encode_with_special(self, text: str) -> np.ndarray:
         self._model.encode_special_tokens = False

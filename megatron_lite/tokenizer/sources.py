@@ -8,12 +8,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from megatron_lite.files import read_text
 from megatron_lite.limits import TABLE_BYTES, read_at_most
 from megatron_lite.messages import UserError, first_line, log
 
 LFS_POINTER = b"version https://git-lfs"
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 RANK_FILE = re.compile(rb"(\xef\xbb\xbf)?([A-Za-z0-9+/]+=* \d+\r?\n){8}")
+_JINJA = re.compile(r"\{[{%]")
 
 
 class Absent(UserError):
@@ -75,6 +77,19 @@ def read_file(path: str | Path | None, flag: str, most: int = TABLE_BYTES) -> by
         raise UserError(f"{flag} {path}: {error.strerror}; give the tokenizer's file") from None
     refuse_lfs_pointer(content, f"{flag} {path}")
     return content
+
+
+def read_template(given: str | None) -> str | None:
+    """`--chat-template` gives a template itself, as in Megatron, or its file."""
+    if not given or _JINJA.search(given):
+        return given
+    try:
+        template = read_text(Path(given).expanduser())
+    except OSError as error:
+        raise UserError(f"--chat-template {given}: {error.strerror}; give a Jinja file") from None
+    if not _JINJA.search(template) or given.endswith(".json"):
+        raise UserError(f"--chat-template {given} is no Jinja template; give a file of just that")
+    return template
 
 
 def download(model: str, name: str, remedy: str, revision: str | None = None) -> Path:
