@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite import limits
+from megatron_lite.flags.data import SPLITS, split_bounds
 from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
 from megatron_lite.messages import UserError
 
@@ -49,6 +50,9 @@ class ScoringConfig:
 
     input: Path | None = flag(None, "a text file, read as one document")
     data_path: str | None = flag(None, "a dataset's prefix, or shards such as nanoGPT's val.bin")
+    split: tuple[str, ...] = flag(
+        (), "its part: train, valid (the default) or test; and shares, by default the run's"
+    )
     token_bits: int = flag(0, "of an id in files with no header", choices=(16, 32, 64))
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
     seq_length: int | None = flag(
@@ -62,6 +66,20 @@ class ScoringConfig:
     def __post_init__(self) -> None:
         if bool(self.input) == bool(self.data_path):
             raise UserError("give either --input with a text file, or --data-path with a dataset")
+        if self.split and self.input:
+            raise UserError("--split cuts a --data-path, and not an --input; remove it")
+        parts = [word for word in self.split if word in SPLITS]
+        if len(parts) > 1 or len(self.split) > len(parts) + 1 or self.shares.isalpha():
+            raise UserError("--split takes train, valid or test, and shares: --split test 949,50,1")
+        split_bounds(self.shares or "1")
+
+    @property
+    def part(self) -> str:
+        return next((word for word in self.split if word in SPLITS), "valid")
+
+    @property
+    def shares(self) -> str:
+        return next((word for word in self.split if word not in SPLITS), "")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,19 +8,21 @@ import numpy as np
 from tqdm import trange
 
 from megatron_lite.data.flat import names_shards
+from megatron_lite.data.plan import cut
 from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
 from megatron_lite.files import read_text
+from megatron_lite.flags.data import DEFAULT_SPLIT, split_bounds
 from megatron_lite.flags.inference import ScoringConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.inference.trained import Trained
 from megatron_lite.limits import TABLE_BYTES, making_room
 from megatron_lite.messages import UserError
 from megatron_lite.pipeline.executor import forward_only
-from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText
+from megatron_lite.tokenizer.sizes import token_bytes
 from megatron_lite.training.batches import Batches
 
-HUB_WINDOW, DECODED_AT_ONCE = 2048, 2**20
+HUB_WINDOW, COUNTED_AT_ONCE = 2048, 2**20
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,11 @@ def score(trained: Trained, config: ScoringConfig) -> Score:
     length = config.seq_length or trained.flags.get("seq_length") or min(context, HUB_WINDOW)
     if length > context:
         raise UserError(f"--seq-length {length} is past the model's context; give up to {context}")
-    tokens, size = _read(config, tokenizer)
+    tokens, size = _read(config, trained)
     if len(tokens) < 2:
-        raise UserError(f"{config.input or config.data_path} has under two tokens; give more text")
+        part = f"the {config.part} split of " * bool(config.split)
+        name = config.input or config.data_path
+        raise UserError(f"{part}{name} has under two tokens; give more text")
     length = min(length, len(tokens) - 1)
     windows = _Windows(tokens, length, -1 if tokenizer.pad is None else tokenizer.pad)
     at_once, model = min(config.micro_batch_size, len(windows)), trained.model()
@@ -73,38 +77,52 @@ def score(trained: Trained, config: ScoringConfig) -> Score:
     for first in trange(0, len(windows), at_once, unit="batch", leave=False, disable=None):
         microbatches, counted = batches.for_evaluation(first, at_once)
         nats, count = nats + float(forward_only(model, microbatches)), count + float(counted)
-    has_text = tokenizer.config.tokenizer_type != "NullTokenizer"
-    return Score(nats, int(count), size - _bytes_in(tokens[:1], tokenizer) if has_text else 0)
+    return Score(nats, int(count), size)
 
 
-def _read(config: ScoringConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
-    """The tokens, and the size of their text in UTF-8."""
-    end = config.max_tokens and config.max_tokens + 1
+def _read(config: ScoringConfig, trained: Trained) -> tuple[np.ndarray, int]:
+    """The tokens, and the size in UTF-8 of the text that all but the first stand for."""
+    tokenizer, end = trained.tokenizer, config.max_tokens and config.max_tokens + 1
+    sizes = token_bytes(tokenizer)
     if config.input:
         text = read_text(config.input, "save it so, or give a dataset as --data-path", TABLE_BYTES)
         try:
             tokens = tokenizer.encode_array(text)
         except UnencodableText as error:
             raise UserError(f"--input {config.input}: {error}") from None
-        if not end or end >= len(tokens):
-            return tokens, len(text.encode())
+        if sizes.any() and (not end or end >= len(tokens)):
+            return tokens, len(text.encode()) - int(sizes[tokens[:1]].sum())
     else:
-        tokens = _tokens_of(str(config.data_path), tokenizer, end, config.token_bits)
-    check_tokens(tokens[:end], str(config.input or config.data_path), tokenizer.vocab_size)
-    return tokens[:end], _bytes_in(tokens[:end], tokenizer)
+        tokens = _tokens_of(config, trained, end)
+    tokens = tokens[:end]
+    check_tokens(tokens, str(config.input or config.data_path), tokenizer.vocab_size)
+    parts = np.split(tokens[1:], range(COUNTED_AT_ONCE, len(tokens), COUNTED_AT_ONCE))
+    return tokens, sum(int(sizes[part.astype(int)].sum()) for part in parts)
 
 
-def _tokens_of(name: str, tokenizer: Tokenizer, end: int | None, bits: int) -> np.ndarray:
+def _tokens_of(config: ScoringConfig, trained: Trained, end: int | None) -> np.ndarray:
+    """A part of the dataset is cut just as training cuts it."""
+    name, tokenizer, bounds = str(config.data_path), trained.tokenizer, _bounds(config, trained)
     if names_shards(name):
-        shards = FlatSource(name, tokenizer.vocab_size, seq_length=1, bits=bits)
-        count = min(shards.tokens, end or shards.tokens)
+        length = trained.flags.get("seq_length") or config.seq_length or HUB_WINDOW
+        shards = FlatSource(name, tokenizer.vocab_size, length, bool(bounds), config.token_bits)
+        first, last, _ = cut(shards.lengths, bounds, config.part)
+        start, stop = shards.place_of(first, 0), shards.place_of(last, 0)
+        count = min(stop - start, end or stop)
         with making_room(name, 8 * count, "give --max-tokens"):
-            return shards.span(0, count)
+            return shards.span(start, count)
     dataset = IndexedSource(name, tokenizer)
-    return dataset.file.map().view(dataset.dtype)
+    first, _, count = cut(dataset.lengths, bounds, config.part)
+    start = int(dataset.lengths[:first].sum(dtype=np.int64))
+    return dataset.file.map().view(dataset.dtype)[start : start + count]
 
 
-def _bytes_in(tokens: np.ndarray, tokenizer: Tokenizer) -> int:
-    parts = np.split(tokens, range(DECODED_AT_ONCE, len(tokens), DECODED_AT_ONCE))
-    texts = (tokenizer.decode(part[part != tokenizer.eod].astype(int).tolist()) for part in parts)
-    return sum(len(text.encode()) for text in texts)
+def _bounds(config: ScoringConfig, trained: Trained) -> list[float] | None:
+    if not config.split:
+        return None
+    if not config.shares and not trained.flags.keys() & {"data_path", "data_args_path"}:
+        raise UserError(
+            f"no run is known to have cut this model's data; give the shares too, as in --split "
+            f"{config.part} {DEFAULT_SPLIT}"
+        )
+    return split_bounds(config.shares or trained.flags.get("split", DEFAULT_SPLIT))

@@ -1,15 +1,19 @@
 """Validation and test loss: the mean over the tokens of `--eval-iters` batches, or of all."""
 
+import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from itertools import takewhile
 
 import torch
+from torch import Tensor
 
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.pipeline.executor import forward_only
 from megatron_lite.settings import Settings
+from megatron_lite.tokenizer.sizes import token_bytes
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.report import Reporter
@@ -25,6 +29,7 @@ class Evaluator:
         stop_signal: Callable[[], str | None],
     ) -> None:
         self._config, self._model, self._reporter = settings.training, model, reporter
+        self._tokenizer = settings.tokenizer
         self._stop_signal, reader = stop_signal, ThreadPoolExecutor(1, "evaluation")
         self._count = self._config.eval_iters * self._config.eval_global_batch_size
         at_once = self._config.eval_micro_batch_size
@@ -66,22 +71,31 @@ class Evaluator:
         size = self._config.eval_global_batch_size
         first, end = (0, self._whole[name]) if name in self._whole else (first, first + self._count)
         starts = takewhile(goes_on, range(first, end, size))
-        loss = mean_loss(self._model, self._batches[name], starts, size)
+        loss, bits = mean_loss(self._model, self._batches[name], starts, size, self._token_bytes)
         if not stop:
-            self._reporter.evaluation(progress, name, loss, is_final)
+            self._reporter.evaluation(progress, name, loss, bits, is_final)
         return stop
 
+    @cached_property
+    def _token_bytes(self) -> Tensor:
+        return torch.from_numpy(token_bytes(self._tokenizer)).to(self._model.groups.device)
 
-def mean_loss(model: GPTModel, batches: Batches, starts: Iterable[int], size: int) -> float:
+
+def mean_loss(
+    model: GPTModel, batches: Batches, starts: Iterable[int], size: int, sizes: Tensor | None = None
+) -> tuple[float, float | None]:
+    """In nats a token; and in bits a byte, if the tokens' `sizes` add up to any text."""
     groups = model.groups
-    totals = torch.zeros(2, dtype=torch.float64, device=groups.device)
+    totals = torch.zeros(3, dtype=torch.float64, device=groups.device)
     for start in starts:
         microbatches, count = batches.for_evaluation(start, size)
-        totals += torch.stack([forward_only(model, microbatches), count])
+        totals[:2] += torch.stack([forward_only(model, microbatches), count])
+        if sizes is not None:
+            totals[2] += sum((sizes[m.labels] * m.token_weights).sum() for m in microbatches)
     groups.world.all_reduce(totals).wait()
-    loss, tokens = totals.tolist()
-    tokens /= groups.world.size // groups.data_size  # each of those ranks counted them
-    return loss / max(tokens, 1)
+    totals[1:] /= groups.world.size // groups.data_size  # each of those ranks counted them
+    nats, tokens, text = totals.tolist()
+    return nats / max(tokens, 1), nats / math.log(2) / text if text else None
 
 
 def loss_on_last_batch(
@@ -90,4 +104,4 @@ def loss_on_last_batch(
     """How today's weights do on a batch that was ordinary."""
     first = at.health.last_batch
     assert batches and first is not None
-    return mean_loss(model, batches, [first], settings.training.batch_size_at(first))
+    return mean_loss(model, batches, [first], settings.training.batch_size_at(first))[0]

@@ -130,7 +130,14 @@ class Reporter:
         for (step, _, metrics), row in zip(steps, rows, strict=True):
             self._record(step, seconds, self._means(metrics), *row)
 
-    def evaluation(self, progress: Progress, name: str, loss: float, is_final: bool) -> None:
+    def evaluation(
+        self,
+        progress: Progress,
+        name: str,
+        loss: float,
+        bits_per_byte: float | None,
+        is_final: bool,
+    ) -> None:
         """`name` is the split's: "test", "valid", or one of several as "valid-0"."""
         kind, suffix = (
             ("test", "") if name == "test" else ("validation", name.removeprefix("valid"))
@@ -138,14 +145,18 @@ class Reporter:
         if suffix and (names := self._settings.data.validation_set_names):
             suffix = f"-{names[int(suffix[1:])]}"
         perplexity, training = math.exp(min(20, loss)), self._settings.training
+        when = f"at iteration {progress.iteration}" + f" on {kind} set" * is_final
         log.info(
-            " validation%s loss at iteration %d%s | lm loss value: %.6E | lm loss PPL: %.6E |",
-            suffix, progress.iteration, f" on {kind} set" * is_final, loss, perplexity,
+            " validation%s loss %s | lm loss value: %.6E | lm loss PPL: %.6E |",
+            suffix, when, loss, perplexity,
         )  # fmt: skip
+        scalars = {f"lm loss {kind}{suffix}": loss}
+        if bits_per_byte is not None:  # a line of its own, so that Megatron's stays as it is
+            log.info(" validation%s bits per byte %s: %.6f", suffix, when, bits_per_byte)
+            scalars[f"bits per byte {kind}{suffix}"] = bits_per_byte
         setattr(self.result, f"{kind}_loss", loss)
         was_due = training.is_validated(progress.iteration) and not training.skip_train
         if not (kind == "validation" and is_final and was_due):  # one point for each iteration
-            scalars = {f"lm loss {kind}{suffix}": loss}
             if self._settings.log.log_validation_ppl_to_tensorboard:
                 scalars[f"lm loss {kind}{suffix} ppl"] = perplexity
             self.charts.add(scalars, progress.iteration, progress.consumed_samples)

@@ -6,6 +6,7 @@ import pytest
 from megatron_lite.cli import evaluate
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.hf.export import export
+from tests.data.helpers import write_dataset
 from tests.hf.helpers import call, opened, refusal, their_loss, their_model
 from tests.ranks import GPT2, recorded, train
 
@@ -65,7 +66,44 @@ def test_a_dataset_is_scored_in_order_and_its_ends_of_document_have_no_bytes(
     assert found["bytes"] == len(tokenizer.decode(tokens[1:]).replace("<|endoftext|>", "").encode())
 
 
-def test_bad_input_is_named(run, tmp_path, capsys):
+@pytest.mark.parametrize(
+    "words, first, last",
+    [("valid", 1080, 1164), ("test", 1164, 1200), ("98,1,1", 1176, 1188), ("1,99 train", 0, 12)],
+)
+def test_a_split_is_scored_like_a_dataset_of_its_documents_alone(
+    words, first, last, run, reference, tmp_path, capsys
+):
+    whole = IndexedDataset(reference / "a_text_document")
+    part = write_dataset(tmp_path / "part", [whole.read(n) for n in range(first, last)])
+    found = figures(capsys, "--load", run, "--data-path", whole.prefix, "--split", *words.split())
+    assert found == figures(capsys, "--load", run, "--data-path", part)
+
+
+def test_a_shard_is_split_as_in_training(run, reference, tmp_path, capsys):
+    tokens = IndexedDataset(reference / "a_text_document").read_at(0, 5120)  # ten parts
+    tokens.tofile(tmp_path / "all.bin")
+    tokens[-1024:].tofile(tmp_path / "end.bin")
+    found = figures(capsys, "--load", run, "--data-path", tmp_path / "all.bin", "--split", "8,2")
+    assert found == figures(capsys, "--load", run, "--data-path", tmp_path / "end.bin")
+
+
+@pytest.mark.parametrize(
+    "ranks, layout", [(1, ""), (4, "--pipeline-model-parallel-size 2 --micro-batch-size 1")]
+)
+def test_validation_logs_the_tools_bits_per_byte(ranks, layout, run, tmp_path, capsys):
+    tokenizer = opened(load=run).tokenizer
+    tokens = [*tokenizer.encode(TEXT)[:60], tokenizer.eod, *tokenizer.encode(TEXT)[:100]]
+    prefix = write_dataset(tmp_path / "valid", [tokens])
+    data = f"--train-data-path {prefix} --valid-data-path {prefix} --full-validation"
+    flags = GPT2.replace("--data-path a_text_document --split 90,7,3", data)
+    log = train(f"{flags} {layout} --load {run} --skip-train", ranks).succeeded().stdout
+    (logged,) = re.findall(r" validation bits per byte at iteration 4 .*: (\S+)", log)
+    expected = figures(capsys, "--load", run, "--data-path", prefix)["bits per byte"]
+    assert float(logged) == pytest.approx(expected, abs=1e-4)
+
+
+def test_bad_input_is_named(run, reference, tmp_path, capsys):
+    data = "--data-path", reference / "a_text_document"
     (tmp_path / "empty").touch()
     (tmp_path / "latin").write_bytes(b"well\ncaf\xe9 au lait")
     for words, expected in [
@@ -74,6 +112,9 @@ def test_bad_input_is_named(run, tmp_path, capsys):
         (["--input", tmp_path / "none"], "none: No such file"),
         (["--data-path", tmp_path / "none"], "none.idx does not exist"),
         (["--input", tmp_path / "empty", "--seq-length", 33], "give up to 32"),
+        ([*data, "--split", "validation"], "takes train, valid or test"),
+        ([*data, "--split", "test", "1,1"], "the test split of"),
+        (["--input", tmp_path / "empty", "--split", "test"], "cuts a --data-path"),
         ([], "--input"),
     ]:
         assert expected in refusal(evaluate, capsys, "--load", run, *words)

@@ -52,7 +52,7 @@ def test_a_file_gets_megatrons_lines_once_and_no_bar(watched):
 def test_tensorboard_gets_each_steps_own_values_under_megatrons_tags(watched):
     found = charts(watched[1])
     tags = {"lm loss", "learning-rate", "grad-norm", "loss-scale", "batch-size"}
-    tags |= {"lm loss validation", "lm loss test"}
+    tags |= {"lm loss validation", "lm loss test", "bits per byte validation", "bits per byte test"}
     assert set(found) == tags | {f"{tag} vs samples" for tag in tags}
     assert found["lm loss"] == pytest.approx(dict(enumerate(LOSSES, 1)), abs=1e-4)
     assert found["lm loss vs samples"] == {8 * n: x for n, x in found["lm loss"].items()}
