@@ -3,6 +3,7 @@
 import numpy as np
 
 from megatron_lite.tokenizer.base import Tokenizer
+from megatron_lite.tokenizer.bpe import TikTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 
 CUT = "\N{REPLACEMENT CHARACTER}"
@@ -20,7 +21,9 @@ def token_bytes(tokenizer: Tokenizer) -> np.ndarray:
         if token in special or token == tokenizer.eod:
             continue
         text = tokenizer.decode([word, token])[start:]
-        if CUT in text and CUT not in spelling:  # part of a character: <0xE6>, or a letter a byte
+        if isinstance(tokenizer, TikTokenizer):
+            sizes[token] = len(bytes.fromhex(spelling))
+        elif CUT in text and CUT not in spelling:  # part of a character: <0xE6>, or a letter a byte
             sizes[token] = 1 if spelling.startswith("<0x") else len(spelling)
         else:
             sizes[token] = len(text.encode(errors="replace"))
