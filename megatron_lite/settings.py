@@ -340,6 +340,7 @@ def _report_idle_flags(settings: Settings) -> None:
         ),
         "--mtp-num-layers": (architecture.mtp_num_layers, "mtp_loss_.*"),
         "--dataloader-type cyclic": (settings.data.dataloader_type == "cyclic", "data_sharding"),
+        "--sft": (settings.data.sft, "sft_packing"),
         "--rollback-on-spike": (settings.guards.rollback_on_spike, "max_rollbacks"),
         "--lr-decay-style WSD": (settings.schedule.lr_decay_style == "WSD", "lr_wsd_.*"),
         "data files, which the recipe's dataset replaces": (

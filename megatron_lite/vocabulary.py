@@ -17,6 +17,7 @@ from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import flags_of_folder
+from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record
 
@@ -56,6 +57,10 @@ def choose_vocabulary(
             tokenizer = _as_it_was(earlier, tokenizer)
         else:
             _note_start_token(tokenizer, record, earlier, origin)
+    before = earlier.config.chat_template if earlier else None
+    tokenizer.use_template(given.get("chat_template") or _template_of(data) or before)
+    if "chat_template" in given:
+        Chat(tokenizer)  # a fault is found now, and not by the export
     return tokenizer, _rows(tokenizer, earlier, origin, given.get("padded_vocab_size"))
 
 
@@ -118,6 +123,16 @@ def _record_of(data: DataConfig) -> TokenizerRecord | None:
     return None
 
 
+def _template_of(data: DataConfig) -> str | None:
+    """The chat template that wrote the run's conversations."""
+    with contextlib.suppress(UserError, OSError):
+        phases = range(len(data.phase_data_path) + 1) if data.sft else ()
+        names = (p for n in phases for each in select(data, n).values() for p in each.prefixes)
+        records = filter(None, (read_record(prefix_of(name)) for name in names))
+        return next((each.chat_template for each in records if each.chat_template), None)
+    return None
+
+
 def _join_folder(
     folder: Path, given: dict[str, Any], values: dict[str, Any], dry_run: bool
 ) -> dict[str, Any]:
@@ -127,7 +142,7 @@ def _join_folder(
     implied, named = flags_of_folder(folder), given.keys() & NAMES_A_TOKENIZER
     if implied.get("tokenizer_type") == "CharacterTokenizer":
         ends = given.keys() & {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
-        if name := min(named | ends, default=None):
+        if name := min(given.keys() & {"sft"} or named | ends, default=None):
             raise UserError(
                 f"--data-dir {folder} holds characters, with a vocabulary of its own and no end "
                 f"of document; remove --{name.replace('_', '-')}"

@@ -16,6 +16,7 @@ from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli.command import command
 from megatron_lite.data.flat import Stream, names_shards, shards_of
 from megatron_lite.data.indexed import IndexedDataset
+from megatron_lite.data.packing import Packs
 from megatron_lite.data.paths import parse_blend
 from megatron_lite.data.plan import cut
 from megatron_lite.data.replay import positions_of, reopen
@@ -189,6 +190,8 @@ def _splits(dataset: IndexedDataset, config: InspectConfig) -> Iterator[str]:
     for name in SPLITS:
         first, last, tokens = cut(dataset.lengths, split_bounds(config.split), name)
         samples = max(tokens - 1, 0) // config.seq_length
+        if dataset.holds_conversations:
+            samples = Packs(dataset.lengths[first:last], config.seq_length + 1).count
         yield f"  {name}: {last - first:,} sequences, {tokens:,} tokens, {samples:,} samples"
 
 
@@ -204,7 +207,11 @@ def _document(dataset: IndexedDataset, config: InspectConfig, tokenizer: Tokeniz
     if tokenizer is None:
         return f"{head} (give the tokenizer's flags to see text): {ids.tolist()}"
     check_tokens(ids, dataset.prefix, tokenizer.vocab_size)
-    return f"{head}: {tokenizer.decode(ids.tolist())!r}"
+    text = repr(tokenizer.decode(ids.tolist()))
+    if dataset.holds_conversations:
+        answers = ids[dataset.answers(int(first))[: len(ids)]]
+        text += f"\n  of those, the loss is on: {tokenizer.decode(answers.tolist())!r}"
+    return f"{head}: {text}"
 
 
 def _scan(

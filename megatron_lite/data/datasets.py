@@ -21,7 +21,7 @@ from megatron_lite.data.plan import (
     weigh,
 )
 from megatron_lite.data.samples import Samples
-from megatron_lite.data.sources import open_source
+from megatron_lite.data.sources import Conversations, open_source
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
@@ -88,6 +88,12 @@ def open_datasets(
         prefix: open_source(each.kind, prefix, tokenizer, seq_length, bool(each.bounds))
         for prefix, each in users.items()
     }
+    has_conversations = any(isinstance(source, Conversations) for source in sources.values())
+    if config.sft and "train" in selections and not has_conversations:
+        raise UserError(
+            "--sft is given, but the data is plain text, in which every token counts; remove it, "
+            "or make a dataset of conversations with tools/preprocess_data.py --sft"
+        )
 
     for selection in later:
         shares = [share_of(sources[p], selection.bounds, "train") for p in selection.prefixes]
@@ -195,9 +201,13 @@ def _describe(split: Samples) -> list[str]:
         (share.used + taken) * plan.seq_length / share.tokens
         for taken, share in zip(split.taken(len(split)), shares, strict=True)
     ]
+    amounts = [f"{share.tokens:,} tokens" for share in shares]
+    for n, packs in split.packs.items():
+        held = f"{packs.conversations:,} conversations"
+        amounts[n] = f"{held} in {packs.count:,} samples, {packs.fill:.1%} full"
     lines = [
-        f"{share.name}, {share.tokens:,} tokens, {passes:,.{2 if passes >= 0.1 else 4}f} epochs"
-        for share, passes in zip(shares, epochs, strict=True)
+        f"{share.name}, {amount}, {passes:,.{2 if passes >= 0.1 else 4}f} epochs"
+        for share, amount, passes in zip(shares, amounts, epochs, strict=True)
     ]
     phase = f", in the phase after iteration {plan.iteration}" if plan.iteration else ""
     head = f"{split.name}{phase}: {len(split) - plan.begins:,} samples from"

@@ -1,6 +1,7 @@
 """Megatron's indexed dataset: PREFIX.bin holds the tokens, PREFIX.idx says where each sequence is.
 
 Opening one checks that both files are whole and belong together.
+Conversations are int32, and a token that does not count, as the first never does, is `~id`.
 """
 
 import struct
@@ -23,8 +24,8 @@ _CHUNK = 1 << 14  # sequences written or checked at once
 REMAKE = "copy it again, or make it again with tools/preprocess_data.py"
 
 
-def token_dtype(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size < 65_500 else "<i4")
+def token_dtype(vocab_size: int, conversations: bool = False) -> np.dtype:
+    return np.dtype("<u2" if vocab_size < 65_500 and not conversations else "<i4")
 
 
 def write_index(
@@ -79,17 +80,23 @@ class IndexedDataset:
         self.size = self._check_index()  # of the .bin, in bytes
         self._check_size(self.file.size)
         self.tokens = self.size // self.dtype.itemsize
+        is_signed = self.tokens > 0 and self.dtype == "<i4"
+        self.holds_conversations = is_signed and bool(self._stored(0, 1)[0] < 0)
 
     def read(self, sequence: int, start: int = 0, count: int | None = None) -> np.ndarray:
         """`count` tokens of a sequence from its token `start`; by default, all the rest."""
         if count is None:
             count = int(self.lengths[sequence]) - start
-        entry = self.index_file.read(self._offsets_at + 8 * sequence, 8)
-        return self.read_at(int.from_bytes(entry, "little") + start * self.dtype.itemsize, count)
+        return self.read_at(self._offset_of(sequence) + start * self.dtype.itemsize, count)
+
+    def answers(self, sequence: int) -> np.ndarray:
+        """Whether each token of a conversation counts."""
+        return self._stored(self._offset_of(sequence), int(self.lengths[sequence])) >= 0
 
     def read_at(self, offset: int, count: int) -> np.ndarray:
         """`count` tokens from a byte offset of the .bin."""
-        return np.frombuffer(self.file.read(offset, count * self.dtype.itemsize), self.dtype)
+        tokens = self._stored(offset, count)
+        return np.maximum(tokens, ~tokens) if self.holds_conversations else tokens
 
     def span(self, first: int, count: int) -> np.ndarray:
         """`count` tokens from the .bin's token `first`."""
@@ -99,6 +106,12 @@ class IndexedDataset:
         """They must cover the sequences. Training does without that, as some writers do."""
         if [*self.documents[:1], *self.documents[-1:]] != [0, len(self.lengths)]:
             raise UserError(f"{self.idx_path} is damaged in its document boundaries; {REMAKE}")
+
+    def _offset_of(self, sequence: int) -> int:
+        return int.from_bytes(self.index_file.read(self._offsets_at + 8 * sequence, 8), "little")
+
+    def _stored(self, offset: int, count: int) -> np.ndarray:
+        return np.frombuffer(self.file.read(offset, count * self.dtype.itemsize), self.dtype)
 
     def _check_index(self) -> int:
         """Sequences must lie back to back, and documents in order. Returns where the last ends."""

@@ -35,6 +35,9 @@ def select(config: DataConfig, phase: int = 0) -> dict[str, Selection]:
             selection = Selection(flag, *parse_blend(words, flag), selection.bounds)
         if config.token_bits and not config.mock_data:
             selection = replace(selection, kind=f"{selection.kind} {config.token_bits}")
+        if config.sft and not config.mock_data:
+            words = [selection.kind, "sft", *["unpacked"] * (not config.sft_packing)]
+            selection = replace(selection, kind=" ".join(words))
         selections |= _validation_sets(selection, config) if name == "valid" else {name: selection}
     return selections
 

@@ -16,7 +16,7 @@ import numpy as np
 from megatron_lite.data.cyclic import Cycle
 from megatron_lite.data.order import count_epochs
 from megatron_lite.data.paths import Selection
-from megatron_lite.data.sources import Source
+from megatron_lite.data.sources import Conversations, Source
 from megatron_lite.flags.data import SPLITS
 from megatron_lite.messages import UserError
 
@@ -78,7 +78,11 @@ def cut(lengths: np.ndarray, bounds: Sequence[float] | None, split: str) -> tupl
 
 
 def share_of(source: Source, bounds: Sequence[float] | None, split: str) -> Share:
-    return Share(source.name, source.fingerprint, *cut(source.lengths, bounds, split))
+    first, last, tokens = cut(source.lengths, bounds, split)
+    if isinstance(source, Conversations):  # as many as the text that would give as many samples
+        samples = source.packs(first, last).count
+        tokens = samples and samples * source.seq_length + 1
+    return Share(source.name, source.fingerprint, first, last, tokens)
 
 
 def weigh(
@@ -142,6 +146,8 @@ def difference(saved: Plan, new: Plan) -> str | None:
     for old, now in zip(saved.sources, new.sources, strict=True):
         if (old.first, old.last) != (now.first, now.last):
             return split
+        if old.tokens != now.tokens and ("unpacked" in saved.kind) != ("unpacked" in new.kind):
+            return f"--no-sft-packing was {'added' if 'unpacked' in new.kind else 'removed'}"
         if old.tokens != now.tokens:
             return f"{now.name} has {now.tokens:,} tokens, and had {old.tokens:,}"
         if not math.isclose(old.weight, now.weight, rel_tol=1e-12):

@@ -12,7 +12,7 @@ from megatron_lite.data.blend import Blend, OneSource, build_blend
 from megatron_lite.data.cache import Build, Index, cached
 from megatron_lite.data.order import Order, build_order, count_epochs, order_bytes
 from megatron_lite.data.plan import Plan
-from megatron_lite.data.sources import Source, check_tokens
+from megatron_lite.data.sources import Conversations, Source, check_tokens
 from megatron_lite.limits import making_room
 
 # Below these an index builds in a fraction of a second, and is kept only on request.
@@ -39,7 +39,13 @@ class Samples:
         self._reach = plan.cycle.reach(plan.ends) if plan.cycle else plan.ends
         self._indexes: list[Index] = []
         self.blend = self._open_blend() if len(plan.sources) > 1 else OneSource()
-        self._orders = self._open_orders()
+        self.packs = {
+            n: source.packs(share.first, share.last)
+            for n, (source, share) in enumerate(zip(self._sources, plan.sources, strict=True))
+            if isinstance(source, Conversations)
+        }
+        texts = [n for n in range(len(plan.sources)) if n not in self.packs]
+        self._orders = dict(zip(texts, self._open_orders(texts), strict=True)) if texts else {}
 
     def __len__(self) -> int:
         return self.plan.ends
@@ -52,7 +58,8 @@ class Samples:
             for index in self._indexes:
                 index.require_unchanged()
             source, pieces = self.locate(position)
-            np.concatenate([source.read(*piece) for piece in pieces], out=row, casting="unsafe")
+            # Conversations are padded with their own tokens; one pad id would flood an expert.
+            row[:] = np.resize(np.concatenate([source.read(*piece) for piece in pieces]), len(row))
             check_tokens(row, source.name, self._vocab_size)
         return rows
 
@@ -64,6 +71,16 @@ class Samples:
             row[np.cumsum([count for _, _, count in self.locate(position)[1]])] = True
         return np.array(rows)[:, :-1]
 
+    def answers(self, positions: Iterable[int]) -> np.ndarray:
+        """The tokens of answers, as bool [len(positions), seq_length + 1]. Plain text has none."""
+        rows = []
+        for source, pieces in map(self.locate, positions):
+            rows.append(row := np.zeros(self.plan.seq_length + 1, bool))
+            if isinstance(source, Conversations):
+                counted = np.concatenate([source.answers(number) for number, _, _ in pieces])
+                row[: len(counted)] = counted
+        return np.array(rows)
+
     def locate(self, position: int) -> tuple[Source, list[tuple[int, int, int]]]:
         """A sample's source, and (sequence, first token, count) for each of its parts."""
         if not self.plan.begins <= position < self.plan.ends:
@@ -71,9 +88,11 @@ class Samples:
         position = self.plan.cycle.sample_at(position) if self.plan.cycle else position
         number, taken = self.blend.locate(position - self.plan.begins)
         share = self.plan.sources[number]
-        pieces = self._orders[number].pieces(
-            (share.used + taken) % self._period, self.plan.seq_length
-        )
+        place = (share.used + taken) % self._period
+        if number in self.packs:
+            pieces = self.packs[number].pieces(place, self.plan.seed)
+        else:
+            pieces = self._orders[number].pieces(place, self.plan.seq_length)
         return self._sources[number], [(share.first + n, at, count) for n, at, count in pieces]
 
     def taken(self, position: int) -> list[int]:
@@ -89,11 +108,14 @@ class Samples:
 
         return Blend(*self._cached("blend", size > _SMALL_BLEND, [weights, size], 4 * size, build))
 
-    def _open_orders(self) -> list[Order]:
-        plan, shares, most = self.plan, self.plan.sources, self._period
+    def _open_orders(self, numbers: list[int]) -> list[Order]:
+        plan, most, taken = self.plan, self._period, self.taken(self._reach)
+        shares = [plan.sources[n] for n in numbers]
         epochs = [
-            count_epochs(s.tokens, plan.seq_length, min(s.planned, most), min(s.used + n, most))
-            for s, n in zip(shares, self.taken(self._reach), strict=True)
+            count_epochs(
+                s.tokens, plan.seq_length, min(s.planned, most), min(s.used + taken[n], most)
+            )
+            for s, n in zip(shares, numbers, strict=True)
         ]
         sizes = [order_bytes(s.last - s.first, e) for s, e in zip(shares, epochs, strict=True)]
 
@@ -102,8 +124,8 @@ class Samples:
                 progress((done + part * size) / total)
 
             done, total = 0, sum(sizes)
-            for source, share, each, size in zip(self._sources, shares, epochs, sizes, strict=True):
-                lengths = source.lengths[share.first : share.last]
+            for n, share, each, size in zip(numbers, shares, epochs, sizes, strict=True):
+                lengths = self._sources[n].lengths[share.first : share.last]
                 yield from build_order(lengths, each, plan.seed, report)
                 done += size
 

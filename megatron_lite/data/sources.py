@@ -3,15 +3,17 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Protocol
 
 import numpy as np
 
 from megatron_lite.data.flat import Stream, names_shards
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.messages import UserError
+from megatron_lite.data.packing import Packs
+from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.tokenizer.record import check_dataset_tokenizer
+from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
 
 _MOST_PARTS, _SAMPLES_OF_A_PART = 1000, 16
 # Checkpoints hold fingerprints, so a change here needs a new version of their format.
@@ -29,13 +31,15 @@ class Source(Protocol):
 def open_source(
     kind: str, name: str, tokenizer: Tokenizer, seq_length: int, is_cut: bool = False
 ) -> Source:
-    """`kind` may end in `--token-bits`, as in "flat 32". `is_cut` if --split will cut it."""
-    kind, _, bits = kind.partition(" ")
+    """Options follow the `kind`: "flat 32", "indexed sft unpacked". --split cuts it if `is_cut`."""
+    kind, *options = kind.split(" ")
     if kind == "mock":
         return MockSource(tokenizer.vocab_size, tokenizer.eod)
     if kind == "flat" or names_shards(name):
-        width = int(bits) if bits in ("16", "32", "64") else 0
+        width = next((int(bits) for bits in options if bits in ("16", "32", "64")), 0)
         return FlatSource(name, tokenizer.vocab_size, seq_length, is_cut, width)
+    if "sft" in options and IndexedDataset(name).holds_conversations:
+        return Conversations(name, tokenizer, seq_length, "unpacked" not in options)
     return IndexedSource(name, tokenizer)
 
 
@@ -44,9 +48,32 @@ class IndexedSource(IndexedDataset):
 
     def __init__(self, prefix: str, tokenizer: Tokenizer) -> None:
         super().__init__(prefix)
+        if self.holds_conversations and not isinstance(self, Conversations):
+            raise UserError(f"{self.prefix} holds conversations; give them to a run with --sft")
         check_dataset_tokenizer(self.prefix, tokenizer)
         self.name = self.prefix
         self.fingerprint = _fingerprint(self, self.span, self.tokens, tokenizer.vocab_size)
+
+
+class Conversations(IndexedSource):
+    """`--split` cuts among the conversations, and each part is then packed by itself."""
+
+    def __init__(self, prefix: str, tokenizer: Tokenizer, seq_length: int, is_packed: bool) -> None:
+        super().__init__(prefix, tokenizer)
+        record = read_record(self.prefix)
+        if record and record.chat_template != tokenizer.chat_template:
+            raise UserError(
+                f"{self.name} was written with another chat template than the run has, from "
+                "--chat-template or its first conversations; use one template for all"
+            )
+        self.seq_length, room = seq_length, seq_length + 1  # the last token is only a label
+        self.packs = cache(lambda first, last: Packs(self.lengths[first:last], room, is_packed))
+        if left_out := np.count_nonzero(self.lengths > room):
+            log.warning(
+                "%s: %s of %s conversations are too long for --seq-length %d, and are left out; "
+                "%d would hold all", self.name, f"{left_out:,}", f"{len(self.lengths):,}",
+                seq_length, self.lengths.max() - 1,
+            )  # fmt: skip
 
 
 class FlatSource:

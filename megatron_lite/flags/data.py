@@ -39,6 +39,12 @@ class DataConfig:
         None, "of an id in files with no header; by default the ids tell", choices=(16, 32, 64)
     )
     mock_data: bool = flag(False, "train on made-up documents that count upwards")
+    sft: bool = flag(
+        False, "read conversations too, with the loss on their answers; no document sees another"
+    )
+    sft_packing: bool = flag(
+        True, "give each conversation a sample of its own", names=("--no-sft-packing",)
+    )
     multiple_validation_sets: bool = flag(
         False, "give each dataset of the validation blend a loss of its own"
     )

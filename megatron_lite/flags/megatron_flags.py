@@ -118,7 +118,7 @@ NO_EFFECT = {
         --qk-clip-alpha= --qk-clip-threshold= --relative-attention-max-distance=
         --relative-attention-num-buckets= --replication-factor= --replication-jump=
         --reuse-grad-buf-for-mxfp8-param-ag --rl-inference-expert-tensor-model-parallel-size=
-        --sft-tokenizer-prompt-format= --sgd-momentum= --suggested-communication-unit-size=
+        --sgd-momentum= --suggested-communication-unit-size=
         --torch-fsdp2-no-reshard-after-forward --use-torch-optimizer-for-cpu-offload
     """,
     "this is always how it works here": """
@@ -273,6 +273,9 @@ REFUSED = {
     "a run goes on where it was; --ckpt-step goes back, and --finetune starts at 0": """
         --override-ckpt-iteration=
     """,
+    "conversations are rendered by tools/preprocess_data.py, which takes a --chat-template": """
+        --sft-tokenizer-prompt-format=nemotron-h-aligned
+    """,
     "parts of the model are swapped by --recipe": "--spec=",
     "one-dimensional parameters decay only by a --recipe": """
         --apply-wd-to-qk-layernorm --no-weight-decay-cond-type=
@@ -280,10 +283,10 @@ REFUSED = {
     "it is now --micro-batch-size": "--batch-size=",
     "it is now --tensor-model-parallel-size": "--model-parallel-size=",
     "it is now --lr-warmup-fraction": "--warmup=",
-    "only pretraining of GPT models is built": """
+    "only pretraining and fine-tuning of GPT models are built": """
         --bert-load= --decoder-num-layers= --decoder-seq-length= --fim-data --freeze-all-layers
         --ict-load= --logits-load-dir= --logits-save-dir= --perform-rl-step
-        --pipeline-model-parallel-split-rank= --retro-add-retriever --sft --vision-pretraining
+        --pipeline-model-parallel-split-rank= --retro-add-retriever --vision-pretraining
     """,
     "tools/convert_checkpoint.py converts checkpoints": """
         --ckpt-convert-format= --ckpt-convert-save=

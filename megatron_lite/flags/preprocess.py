@@ -30,6 +30,9 @@ class CorpusConfig:
     json_keys: tuple[str, ...] = flag(
         ("text",), "the keys or columns that hold text, as in meta.text; each makes a dataset"
     )
+    sft: bool = flag(
+        False, "the records are conversations: one key has messages, or two a prompt and its answer"
+    )
     input_format: str | None = flag(
         None,
         "for files whose names do not say; a folder gives all files. In tsv, quotes are text",
@@ -62,6 +65,12 @@ class CorpusConfig:
             raise UserError(
                 "--document-separator is for plain text, in place of --text-document; remove one"
             )
+        if self.sft and (len(keys) > 2 or self.special_tokens_in_text):
+            raise UserError(
+                "conversations have one or two --json-keys, and no --special-tokens-in-text"
+            )
+        if self.sft and keys == ("text",):
+            object.__setattr__(self, "json_keys", ("messages",))
         check_encoding(self.encoding)
 
     @property

@@ -88,6 +88,8 @@ def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
         values |= {"optimizer": "muon", "use_distributed_optimizer": True}
     if values.pop("exit_signal_handler_for_training", False):
         values["exit_signal_handler"] = True
+    if values.get("sft"):
+        values["dataloader_inter_document_masking"] = True
     if values.get("dataloader_inter_document_masking"):
         values |= {"reset_attention_mask": True, "reset_position_ids": True}
     if values.pop("recompute_activations", False):

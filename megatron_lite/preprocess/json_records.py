@@ -17,7 +17,8 @@ _CHUNK = 2**16
 _MARGIN = 256  # longer than any indent, and than any token but a string
 _GAP = re.compile(r"[\s,\ufeff]*")  # `cat` leaves byte-order marks between files
 _TOO_DEEP = Bad(f"the record is nested more than {MAX_DEPTH} deep")
-_decode = json.JSONDecoder(parse_int=float).raw_decode  # int() refuses very long numbers
+# int() refuses very long numbers. Others stay whole, as a chat template may write them.
+_decode = json.JSONDecoder(parse_int=lambda text: int(text[:4000])).raw_decode
 
 
 class JsonRecords:

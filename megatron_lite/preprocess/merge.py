@@ -84,6 +84,10 @@ def _check_tasks(prefixes: Sequence[str]) -> None:
 
 def _common_record(parts: Sequence[IndexedDataset]) -> TokenizerRecord | None:
     records = {part.prefix: record for part in parts if (record := read_record(part.prefix))}
+    if len({part.holds_conversations for part in parts}) > 1:
+        raise UserError("the parts are conversations and plain text; blend those in --data-path")
+    if len({record.chat_template for record in records.values()}) > 1:
+        raise UserError("the parts have several chat templates; make all with one --chat-template")
     kinds = {(r.fingerprint, r.eod): f"{prefix} has {r.name}" for prefix, r in records.items()}
     types = {part.dtype: f"{part.prefix} has {part.dtype} tokens" for part in parts}
     for differences in (list(kinds.values()), list(types.values())):

@@ -14,17 +14,19 @@ class Bad(NamedTuple):
     reason: str
 
 
-def texts_of(record: Any, keys: Sequence[str]) -> list[str] | Bad:
+def texts_of(record: Any, keys: Sequence[str], sft: bool = False) -> list[Any] | Bad:
+    """With `sft`, a value may also be a list of messages, and the record's tools follow."""
     if isinstance(record, Bad):
         return record
     if not isinstance(record, dict):
         return Bad(f"the record is {_kind(record)}, not an object with the key {keys[0]!r}")
     texts = [_value_at(record, key) for key in keys]
     for key, text in zip(keys, texts, strict=True):
-        if not isinstance(text, str):
+        if not isinstance(text, str | list if sft else str):
             fault = "is missing" if text is ... else f"is {_kind(text)}, not text"
+            fault += "; for messages, give --sft" * isinstance(text, list)
             return Bad(f"{key!r} {fault} ({keys_found(list(_paths_in(record)))})")
-    return texts
+    return [*texts, record.get("tools") or None] if sft else texts
 
 
 def _value_at(value: Any, key: str) -> Any:

@@ -115,4 +115,4 @@ def _require_columns(
             raise UserError(f"{name} has no column {column!r} ({keys_found(columns)})")
         if columns.count(column) > 1:
             raise UserError(f"{name} has {columns.count(column)} columns {column!r}; rename one")
-    return list(dict.fromkeys(wanted))
+    return list(dict.fromkeys(wanted + ["tools"] * ("tools" in columns)))  # of a conversation

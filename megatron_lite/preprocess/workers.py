@@ -7,20 +7,23 @@ import os
 import platform
 import signal
 import threading
-from collections import deque
-from collections.abc import Generator, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from megatron_lite.data.indexed import token_dtype
-from megatron_lite.flags.preprocess import JobConfig
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.messages import UserError, log_to_console
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText
+from megatron_lite.tokenizer.chat import Chat
+from megatron_lite.tokenizer.conversation import conversation_of
 
 
 @dataclass
@@ -31,29 +34,76 @@ class Run:
     position: int = 0  # how much of the source has been read
     is_last: bool = False
     error: UserError | None = None  # ends the job, once all before it is written
-    rows: list[tuple[int, list[str]]] = field(default_factory=list)  # place, and each key's text
+    rows: list[tuple[int, list[Any]]] = field(default_factory=list)  # place, and each key's text
     faults: list[tuple[int, str]] = field(default_factory=list)  # place, and reason
     tokens: list[np.ndarray] = field(default_factory=list)  # for each key
     lengths: list[np.ndarray] = field(default_factory=list)  # for each key; 0 if empty
-    spelled: int = 0  # special tokens, whether or not they became their ids
+    fatal: tuple[int, str] | None = None  # a fault that --skip-bad-lines does not pass
+    tally: Counter[Any] = field(default_factory=Counter)  # for the summary
+
+
+class Encoder:
+    """Turns the rows of each run into its tokens. Each process has one."""
+
+    def __init__(self, tokenizer: Tokenizer, corpus: CorpusConfig, job: JobConfig) -> None:
+        self.tokenizer, self.corpus, self.job = tokenizer, corpus, job
+        self.chat = Chat(tokenizer) if corpus.sft else None
+        self.dtype = token_dtype(tokenizer.vocab_size, corpus.sft)
+        self._end = np.array([tokenizer.eod] if job.append_eod else [], self.dtype)
+
+    def __call__(self, batch: list[Run]) -> list[Run]:
+        for run in batch:
+            documents = []  # [row, key]
+            for place, values in run.rows:
+                try:
+                    documents.append(self._documents(values, run.tally))
+                except UnencodableText as error:
+                    run.faults.append((place, str(error)))
+                except UserError as error:
+                    run.fatal = place, str(error)
+                    return batch
+            run.rows = []
+            for key, column in enumerate(zip(*documents, strict=True)):
+                run.tokens.append(np.concatenate(column))
+                run.lengths.append(np.array([len(ids) for ids in column]))
+                run.tally["tokens", key] += len(run.tokens[-1])
+        return batch
+
+    def _documents(self, values: list[Any], tally: Counter[Any]) -> list[np.ndarray]:
+        if self.chat:
+            ids, counted = self.chat.encode(*conversation_of(values))
+            tally["answers"] += int(counted.sum())
+            return [np.where(counted, ids, ~ids)]
+        documents = list(map(self._document, values))
+        for key, text in enumerate(values):
+            tally["spelled"] += self.tokenizer.count_special(text)
+            tally["bytes", key] += len(text.encode(errors="surrogatepass"))
+        return documents
+
+    def _document(self, text: str) -> np.ndarray:
+        special = self.corpus.special_tokens_in_text
+        ids = self.tokenizer.encode_array(text, special) if text else self._end[:0]
+        parts = [ids, self._end[: len(ids)]]  # an empty document gets no end either
+        return np.concatenate(parts, dtype=self.dtype, casting="unsafe")
 
 
 def encode_batches(
-    batches: Iterator[list[Run]], tokenizer: Tokenizer, job: JobConfig, special: bool
+    batches: Iterator[list[Run]], encoder: Encoder
 ) -> Generator[list[Run], None, None]:
     _return_freed_memory()
     first = list(itertools.islice(batches, 2))
     batches = itertools.chain(first, batches)
-    workers, options = job.workers or _cores(), (job.append_eod, special)
+    workers, tokenizer = encoder.job.workers or _cores(), encoder.tokenizer
     if workers == 1 or len(first) == 1:  # one batch is done before a worker has started
-        yield from (_encode(batch, tokenizer, *options) for batch in batches)
+        yield from map(encoder, batches)
         return
-    parts = type(tokenizer), tokenizer.config, tokenizer.files
+    make = partial(type(tokenizer), tokenizer.config, tokenizer.files)
+    parts = make, tokenizer.template_name, encoder.corpus, encoder.job
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, parts)
     pending: deque[Future[list[Run]]] = deque()
     try:
         for batch in batches:
-            pending.append(pool.submit(_encode_in_worker, batch, *options))
+            pending.append(pool.submit(_encode_in_worker, batch))
             while pending and (len(pending) > 3 * workers or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
@@ -64,39 +114,17 @@ def encode_batches(
         pool.shutdown(cancel_futures=True)
 
 
-def _encode(batch: list[Run], tokenizer: Tokenizer, append_eod: bool, special: bool) -> list[Run]:
-    dtype = token_dtype(tokenizer.vocab_size)
-    end = np.array([tokenizer.eod] if append_eod else [], dtype)
-    empty = np.empty(0, dtype)
-
-    def document(text: str) -> np.ndarray:
-        ids = tokenizer.encode_array(text, special) if text else empty
-        return np.concatenate([ids, end], dtype=dtype, casting="unsafe") if len(ids) else empty
-
-    for run in batch:
-        documents = []  # [row, key]
-        for place, texts in run.rows:
-            try:
-                documents.append([document(text) for text in texts])
-                run.spelled += sum(map(tokenizer.count_special, texts))
-            except UnencodableText as error:
-                run.faults.append((place, str(error)))
-        run.rows = []
-        for column in zip(*documents, strict=True):
-            run.tokens.append(np.concatenate(column))
-            run.lengths.append(np.array([len(ids) for ids in column]))
-    return batch
+_worker_encoder: Encoder
 
 
-_worker_tokenizer: Tokenizer
+def _encode_in_worker(batch: list[Run]) -> list[Run]:
+    return _worker_encoder(batch)
 
 
-def _encode_in_worker(batch: list[Run], append_eod: bool, special: bool) -> list[Run]:
-    return _encode(batch, _worker_tokenizer, append_eod, special)
-
-
-def _start_worker(kind: type[Tokenizer], config: TokenizerConfig, files: dict[str, bytes]) -> None:
-    global _worker_tokenizer
+def _start_worker(
+    make: Callable[[], Tokenizer], template_name: str, corpus: CorpusConfig, job: JobConfig
+) -> None:
+    global _worker_encoder
 
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
@@ -106,7 +134,9 @@ def _start_worker(kind: type[Tokenizer], config: TokenizerConfig, files: dict[st
     log_to_console(speaks=False)
     _return_freed_memory()
     threading.Thread(target=end_with_parent, daemon=True).start()
-    _worker_tokenizer = kind(config, files)
+    tokenizer = make()
+    tokenizer.template_name = template_name
+    _worker_encoder = Encoder(tokenizer, corpus, job)
 
 
 def _return_freed_memory() -> None:

@@ -13,7 +13,7 @@ from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
-from megatron_lite.tokenizer.sources import read_file, read_template
+from megatron_lite.tokenizer.sources import read_file
 
 __all__ = ["Tokenizer", "build_tokenizer", "restore_tokenizer"]
 
@@ -42,10 +42,8 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
         log.warning("these flags have no effect with %s: %s", config.tokenizer_type, names)
         defaults: dict[str, Any] = {item.name: item.default for item in idle}
         config = replace(config, **defaults)
-    given = config.chat_template
-    tokenizer = kind(replace(config, chat_template=read_template(given)), kind.read_files(config))
-    if given != tokenizer.config.chat_template:
-        tokenizer.template_name = f"--chat-template {given}"
+    tokenizer = kind(config, kind.read_files(config))
+    tokenizer.use_template(config.chat_template)
     return tokenizer
 
 

@@ -8,6 +8,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ import numpy as np
 
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
+from megatron_lite.tokenizer.sources import read_template
 
 PATH_FIELDS = ("vocab_file", "merge_file", "tokenizer_model")
 _USUAL_ROLES = {"bos": "<s>", "unk": "<unk>"}
@@ -97,6 +99,13 @@ class Tokenizer(ABC):
     @property
     def chat_template(self) -> str | None:
         return self.config.chat_template or self.own_template
+
+    def use_template(self, given: str | None) -> None:
+        """A chat template, or its file. From now on it is among the settings."""
+        if given:
+            template = read_template(given)
+            self.config = replace(self.config, chat_template=template)
+            self.template_name = "the chat template" + f" {given}" * (given != template)
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         return self.encode_array(text, special).tolist()

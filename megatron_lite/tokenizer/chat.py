@@ -80,6 +80,8 @@ class Chat:
         counted = np.zeros(len(ids), bool)
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             counted[max(start, 1) : end] = True  # nothing predicts the first token
+        if not counted.any():
+            raise UnencodableText(f"{self.name} marks no token of the conversation as an answer")
         return np.array(ids, np.int32), counted
 
     def _marked_answers(self, marked: str, messages: list[Message]) -> list[tuple[int, int]]:

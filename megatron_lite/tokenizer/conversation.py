@@ -1,7 +1,9 @@
 """What a conversation must be, in the forms that datasets give it."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from megatron_lite.limits import parse_json
 from megatron_lite.tokenizer.base import UnencodableText
 
 Message = dict[str, Any]
@@ -15,6 +17,26 @@ def messages_of(value: Any) -> list[Message]:
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise UnencodableText('a conversation is a list of objects with "role" and "content"')
     return [_message(each, f"message {number}") for number, each in enumerate(value, 1)]
+
+
+def conversation_of(values: Sequence[Any]) -> tuple[Any, Any]:
+    """The messages and tools of a record: from [messages, tools] or [prompt, completion, tools]."""
+    *parts, tools = values
+    if len(parts) == 1:
+        return _parsed(parts[0]), _parsed(tools)
+    prompt, completion = (
+        [{"role": role, "content": part}] if isinstance(part, str) else messages_of(part)
+        for role, part in zip(("user", "assistant"), parts, strict=True)
+    )
+    return [*(each | {"weight": 0} for each in prompt), *completion], _parsed(tools)
+
+
+def _parsed(value: Any) -> Any:
+    """A table's cell may hold a list as JSON."""
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except ValueError:
+        raise UnencodableText(f"{value[:30]!r} is text, and not a list of objects") from None
 
 
 def is_answer(message: Message) -> bool:

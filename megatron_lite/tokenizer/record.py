@@ -16,7 +16,7 @@ from megatron_lite.tokenizer import Tokenizer, build_tokenizer, config_from
 from megatron_lite.tokenizer.base import PATH_FIELDS
 
 SUFFIX = ".tokenizer"
-VERSION = 1
+VERSION = 2  # which adds the chat template, and conversations; plain text is written as 1
 _SIGNED_BYTES = 2**16
 
 
@@ -27,6 +27,10 @@ class TokenizerRecord:
     vocab_size: int
     eod: int
     settings: dict[str, Any]
+
+    @property
+    def chat_template(self) -> str:
+        return str(self.settings.get("chat_template", ""))
 
     def rebuild(self) -> Tokenizer | None:
         """The tokenizer, if its files are still where they were and as they were."""
@@ -55,7 +59,10 @@ def record_of(tokenizer: Tokenizer) -> TokenizerRecord:
 
 
 def write_record(prefix: str | Path, record: TokenizerRecord) -> None:
-    content = {"version": VERSION, "dataset": _signature(prefix)} | asdict(record)
+    content = {
+        "version": VERSION if record.chat_template else 1,
+        "dataset": _signature(prefix),
+    } | asdict(record)
     Path(f"{prefix}{SUFFIX}").write_text(json.dumps(content, indent=2) + "\n")
 
 
@@ -66,7 +73,7 @@ def read_record(prefix: str | Path) -> TokenizerRecord | None:
         return None
     try:
         content = parse_json(read_at_most(path))
-        if content["version"] != VERSION:
+        if content["version"] not in (1, VERSION):
             raise UserError(f"{path} has version {content['version']}; upgrade megatron_lite")
         if content["dataset"] != _signature(prefix):
             return None

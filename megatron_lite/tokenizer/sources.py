@@ -79,9 +79,9 @@ def read_file(path: str | Path | None, flag: str, most: int = TABLE_BYTES) -> by
     return content
 
 
-def read_template(given: str | None) -> str | None:
+def read_template(given: str) -> str:
     """`--chat-template` gives a template itself, as in Megatron, or its file."""
-    if not given or _JINJA.search(given):
+    if _JINJA.search(given):
         return given
     try:
         template = read_text(Path(given).expanduser())

@@ -98,20 +98,29 @@ class Batches:
         rows = self._samples.read(positions).reshape(*numbers.shape, -1)
         if self._config.dataloader_inter_document_masking and isinstance(self._samples, Samples):
             boundaries = self._samples.boundaries(positions).reshape(rows.shape)
-            return self._arrange(rows, numbers, boundaries[..., :-1])
+            answers = self._samples.answers(positions).reshape(rows.shape)
+            return self._arrange(rows, numbers, boundaries[..., :-1], answers[..., 1:])
         return self._arrange(rows, numbers)
 
     def _arrange(
-        self, rows: np.ndarray, numbers: np.ndarray, boundaries: np.ndarray | bool = False
+        self,
+        rows: np.ndarray,
+        numbers: np.ndarray,
+        boundaries: np.ndarray | bool = False,
+        answers: np.ndarray | None = None,
     ) -> dict[str, Tensor]:
         # Only the last batch of a full pass goes past the end; that part has no weight.
         config, exists = self._config, numbers < len(self._samples)
         tokens, labels = rows[..., :-1], rows[..., 1:]  # [microbatches, b, s]
-        counted = exists[..., None] & (labels != (-1 if self._pad is None else self._pad))
+        counted, ends = labels != (-1 if self._pad is None else self._pad), tokens == self._eod
         if config.eod_mask_loss:
-            counted &= tokens != self._eod
+            counted &= ~ends
+        if answers is not None:  # within a conversation, the end token may close a turn
+            is_text = ~answers.any(-1, keepdims=True)
+            counted, ends = np.where(is_text, counted, answers), ends & is_text
+        counted &= exists[..., None]
         positions = np.broadcast_to(np.arange(config.seq_length), tokens.shape)
-        begins_document = np.roll(tokens == self._eod, 1, -1) | boundaries
+        begins_document = np.roll(ends, 1, -1) | boundaries
         starts = np.maximum.accumulate(positions * begins_document, -1)
         keys = [_hash(config.seed, number) - 2**31 for number in numbers.ravel().tolist()]
         batch = {

@@ -8,6 +8,7 @@ from megatron_lite.hf.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer, template
 from megatron_lite.tokenizer.chat import DEFAULT_TEMPLATE, Chat
+from tests.conversations import turns
 from tests.tokenizer.helpers import any_text, from_hub, make
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,12 +16,6 @@ UNMARKED = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
 )
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
-
-
 TALK = turns("Is it  warm? ", "It is 12 °C.", "And tomorrow?\n", "\nRain, they say.")
 
 

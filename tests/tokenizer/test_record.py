@@ -48,7 +48,7 @@ def test_the_record_rebuilds_its_tokenizer_while_the_files_last(prefix, referenc
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("{", "damaged"), ("[]", "damaged"), ('{"version": 2}', "version 2")]
+    ("content", "message"), [("{", "damaged"), ("[]", "damaged"), ('{"version": 3}', "version 3")]
 )
 def test_an_unreadable_record_is_named(prefix, tiny, content, message):
     prefix.with_suffix(".tokenizer").write_text(content)
