@@ -1,7 +1,9 @@
-"""Continue a prompt with a trained model, and print the text as it comes."""
+"""Continue a prompt with a trained model, or talk to it, and print the text as it comes."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from megatron_lite.cli.command import command
 from megatron_lite.flags.flag import build
@@ -10,20 +12,27 @@ from megatron_lite.flags.parser import parse
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, say
 
+if TYPE_CHECKING:
+    from megatron_lite.inference.trained import Trained
+
 
 @command
 def main(argv: Sequence[str]) -> None:
     given = parse(argv, __doc__, [SourceConfig, GenerationConfig, TokenizerConfig])
     source, config = build(SourceConfig, given), build(GenerationConfig, given)
 
-    # Only now, so that --help answers at once.
+    from megatron_lite.inference.trained import Trained  # only now, so that --help is quick
+
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    (_talk if config.chat else _continue)(Trained.open(source, given), config)
+
+
+def _continue(trained: "Trained", config: GenerationConfig) -> None:
     from megatron_lite.inference.generation import generate, stream
-    from megatron_lite.inference.trained import Trained
     from megatron_lite.tokenizer.base import SPELLED
 
-    trained = Trained.open(source, given)
     tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
-    start = tokenizer.start if source.init_from_hf else []
+    start = tokenizer.start if trained.config.init_from_hf else []
     prompt = start + tokenizer.encode(config.prompt, config.special_tokens_in_text)
     if max(prompt, default=0) >= tokenizer.vocab_size:
         raise UserError("--prompt spells a special token that the model has no row for; remove it")
@@ -37,8 +46,35 @@ def main(argv: Sequence[str]) -> None:
             f"{context:,}; shorten it"
         )
     new = generate(trained.model(), tokenizer, prompt, config)
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     print(config.prompt, end="", flush=True)
-    for text in stream(tokenizer, prompt, new):
-        print(text, end="", flush=True)
+    _show(stream(tokenizer, prompt, new))
+
+
+def _talk(trained: "Trained", config: GenerationConfig) -> None:
+    from megatron_lite.inference.chat import Conversation
+
+    conversation = Conversation(trained, config)
+    if config.prompt:
+        return _show(conversation.answer(config.prompt))
+    if sys.stdin is None:
+        raise UserError("standard input is closed; pipe the turns into it, or give --prompt")
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")  # type: ignore[union-attr]
+    if not sys.stdin.isatty():
+        for text in filter(None, map(str.strip, sys.stdin)):
+            _show(conversation.answer(text))
+        return
+    say("A line is a turn. Ctrl-C cuts an answer short, and Ctrl-D ends the conversation.")
+    with contextlib.suppress(EOFError):
+        while True:
+            if text := input("> ").strip():
+                try:
+                    _show(conversation.answer(text))
+                except (UserError, KeyboardInterrupt) as fault:
+                    say(f"error: {fault}" if isinstance(fault, UserError) else "")
     print()
+
+
+def _show(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print(flush=True)

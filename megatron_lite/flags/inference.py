@@ -33,6 +33,8 @@ class GenerationConfig:
     """Generation."""
 
     prompt: str = flag("", "the text to continue; by default a new document begins")
+    chat: bool = flag(False, "answer each line of standard input in turn, or else --prompt alone")
+    system_prompt: str = flag("", "with --chat, the system's message that comes first")
     special_tokens_in_text: bool = flag(False, "turn special tokens that it spells into their ids")
     max_new_tokens: int | None = flag(
         None, "the most tokens to add; by default until the context is full", at_least=0
@@ -43,6 +45,11 @@ class GenerationConfig:
     seed: int = flag(1234, "seeds the draws", at_least=0, below=2**63)
     ignore_eod: bool = flag(False, "go on past the end of a document, and other stop ids")
 
+    def __post_init__(self) -> None:
+        at_most_one(self, "chat", "special_tokens_in_text")
+        if self.system_prompt and not self.chat:
+            raise UserError("--system-prompt is part of a conversation; give --chat too")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringConfig:
@@ -50,6 +57,7 @@ class ScoringConfig:
 
     input: Path | None = flag(None, "a text file, read as one document")
     data_path: str | None = flag(None, "a dataset's prefix, or shards such as nanoGPT's val.bin")
+    tasks: tuple[str, ...] = flag((), "lm-eval's tasks by name, or YAML files of your own")
     split: tuple[str, ...] = flag(
         (), "its part: train, valid (the default) or test; and shares, by default the run's"
     )
@@ -57,17 +65,19 @@ class ScoringConfig:
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
     seq_length: int | None = flag(
         None,
-        "tokens in a window; by default the run's, or for a hub model up to 2048",
+        "tokens in a window; by default the run's, up to 2048 of a hub model's, or all for --tasks",
         at_least=1,
         at_most=limits.LENGTH,
     )
     micro_batch_size: int = flag(4, "windows in one forward pass", at_least=1)
 
     def __post_init__(self) -> None:
-        if bool(self.input) == bool(self.data_path):
-            raise UserError("give either --input with a text file, or --data-path with a dataset")
-        if self.split and self.input:
-            raise UserError("--split cuts a --data-path, and not an --input; remove it")
+        if sum(map(bool, [self.input, self.data_path, self.tasks])) != 1:
+            raise UserError("give one of --input with a text file, --data-path and --tasks")
+        if self.split and not self.data_path:
+            raise UserError("--split cuts a --data-path; remove it")
+        if self.tasks and (self.max_tokens or self.token_bits):
+            raise UserError("--max-tokens and --token-bits are not for --tasks; see --limit")
         parts = [word for word in self.split if word in SPLITS]
         if len(parts) > 1 or len(self.split) > len(parts) + 1 or self.shares.isalpha():
             raise UserError("--split takes train, valid or test, and shares: --split test 949,50,1")
@@ -80,6 +90,23 @@ class ScoringConfig:
     @property
     def shares(self) -> str:
         return next((word for word in self.split if word not in SPLITS), "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig:
+    """With --tasks."""
+
+    include_path: Path | None = flag(None, "a folder of further tasks and groups")
+    trust_tasks: bool = flag(False, "let your own tasks, and those such as HumanEval, run code")
+    num_fewshot: int | None = flag(None, "examples in a prompt; by default the task's", at_least=0)
+    limit: int | None = flag(None, "score only this many of each task's documents", at_least=1)
+    chat: bool = flag(False, "put each prompt in the chat template")
+    output: Path | None = flag(None, "a file for lm-eval's results as JSON")
+    log_samples: bool = flag(False, "add each prompt and the model's answer to --output")
+
+    def __post_init__(self) -> None:
+        if self.log_samples and not self.output:
+            raise UserError("--log-samples adds to the file of --output; give that too")
 
 
 @dataclass(frozen=True, kw_only=True)

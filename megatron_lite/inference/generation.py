@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from megatron_lite.flags.inference import GenerationConfig
 from megatron_lite.kernels.attention import attend
 from megatron_lite.kernels.loss import capped
-from megatron_lite.kernels.matmul import times_one_token
+from megatron_lite.kernels.matmul import times, times_one_token
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.tokenizer import Tokenizer
@@ -22,34 +23,62 @@ TRIED_TOKENS = 256
 
 
 class KeyValueCache:
-    """Attends for a whole prompt first, and then for single tokens."""
+    """Attends for new tokens, which follow the `tokens` whose keys and values it holds."""
 
     def __init__(self) -> None:
-        self.length, self._calls = 0, 0
+        self.tokens: list[int] = []
+        self._calls = 0
         self._stores: dict[int, Tensor] = {}  # by call in a pass: [2 or 1, b, groups, room, d]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor | None, window: int) -> Tensor:
         """With no value, the key is a latent that serves as both."""
         new = torch.stack([key] if value is None else [key, value]).permute(0, 2, 3, 1, 4)
-        start, end, store = self.length, self.length + len(query), new
+        start, end, store = len(self.tokens), len(self.tokens) + len(query), new
         if start:
             store = self._stores[self._calls]
-            if end > store.shape[3]:
+            while end > store.shape[3]:
                 store = torch.cat([store, torch.empty_like(store)], 3)
             store[:, :, :, start:end] = new
         self._stores[self._calls], self._calls = store, self._calls + 1
-        if 0 < window < len(query):
+        if 0 < window < len(query) and not start:
             return attend(query, key, key if value is None else value, window=window)
-        seen = store[:, :, :, max(0, end - (window or end)) : end]
+        seen, mask = store[:, :, :, max(0, start + 1 - (window or end)) : end], None
         q, k, v = query.permute(1, 2, 0, 3), seen[0], seen[-1]
+        if start and len(query) > 1:
+            old = k.shape[2] - len(query)
+            mask = q.new_ones(len(query), k.shape[2], dtype=torch.bool).tril(old)
+            mask = mask.triu(old + 1 - (window or end))
         if value is None:  # no fused kernel groups heads as large as a latent
             k = v = k.expand(-1, q.shape[1], -1, -1)
         with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
-            y = F.scaled_dot_product_attention(q, k, v, is_causal=not start, enable_gqa=True)
+            y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not start, enable_gqa=True)
         return y.permute(2, 0, 1, 3)
 
-    def advance(self, tokens: int) -> None:
-        self.length, self._calls = self.length + tokens, 0
+    def advance(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self._calls = 0
+
+    def rewind(self, text: Sequence[int]) -> None:
+        """Keep only what `text` begins with."""
+        pairs = enumerate(zip(self.tokens, text, strict=False))
+        shared = next((n for n, (held, wanted) in pairs if held != wanted), len(text))
+        self.tokens, self._calls = self.tokens[:shared], 0
+
+
+def hidden_states(model: GPTModel, ids: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+    """From [s, b] to what the output layer takes, [s, b, h]."""
+    start = len(cache.tokens) if cache else 0
+    places = torch.arange(start, start + len(ids), device=ids.device).unsqueeze(1).expand_as(ids)
+    inputs = model.inputs_of(Microbatch(ids, places, ids, ids), start, cache)
+    x, _ = model.run(range(model.architecture.num_layers), model.embed(ids, places), inputs)
+    return model.for_logits(model.final_norm(x).to(x.dtype))
+
+
+def logits_of(model: GPTModel, x: Tensor) -> Tensor:
+    """For one hidden state, or a row of them."""
+    logits = (times_one_token if x.dim() == 1 else times)(x, model.output_table.weight)
+    cap = model.architecture.final_logit_softcapping
+    return capped(logits, cap)[0] if cap else logits
 
 
 @torch.inference_mode()
@@ -57,17 +86,13 @@ def next_logits(
     model: GPTModel, tokens: Sequence[int], cache: KeyValueCache | None = None
 ) -> Tensor:
     """After `tokens`, which follow those in the cache."""
-    cache, table = cache or KeyValueCache(), model.output_table.weight
-    positions = range(cache.length, cache.length + len(tokens))
-    ids, places = torch.tensor([tokens, positions], device=table.device).unsqueeze(2)
-    inputs = model.inputs_of(Microbatch(ids, places, ids, ids), cache.length, cache)
-    x, _ = model.run(range(model.architecture.num_layers), model.embed(ids, places), inputs)
-    cache.advance(len(tokens))
-    logits = times_one_token(model.for_logits(model.final_norm(x)[-1, 0].to(x.dtype)), table)
-    cap = model.architecture.final_logit_softcapping
-    return capped(logits, cap)[0] if cap else logits
+    cache, ids = cache or KeyValueCache(), torch.tensor(tokens, device=model.groups.device)
+    x = hidden_states(model, ids.unsqueeze(1), cache)
+    cache.advance(tokens)
+    return logits_of(model, x[-1, 0])
 
 
+@lru_cache(maxsize=1)
 def can_cache(model: GPTModel) -> bool:
     """Not if a recipe's part looks at earlier tokens other than through `context.attend`."""
     if not model.recipe.changes_model:
@@ -98,18 +123,24 @@ def draw(logits: Tensor, config: GenerationConfig, generator: torch.Generator) -
 
 
 def generate(
-    model: GPTModel, tokenizer: Tokenizer, prompt: Sequence[int], config: GenerationConfig
+    model: GPTModel,
+    tokenizer: Tokenizer,
+    prompt: Sequence[int],
+    config: GenerationConfig,
+    cache: KeyValueCache | None = None,
+    stops: Sequence[int] = (),
 ) -> Iterator[int]:
     """The new tokens. Past the end of the context, it goes on from the later half of it."""
     context, count = model.architecture.max_position_embeddings, config.max_new_tokens
-    generator, stops = torch.Generator().manual_seed(config.seed), tokenizer.stops
-    tokens, cache, is_cached = list(prompt), KeyValueCache(), can_cache(model)
+    generator, stops = torch.Generator().manual_seed(config.seed), stops or tokenizer.stops
+    tokens, cache, is_cached = list(prompt), cache or KeyValueCache(), can_cache(model)
+    cache.rewind(tokens[:-1])  # the last must pass again, for its logits
     for _ in range(context - len(prompt) if count is None else count):
         if len(tokens) > context:
             tokens, cache = tokens[-(context // 2 or 1) :], KeyValueCache()
         cache = cache if is_cached else KeyValueCache()
         # Some models have more rows than their tokenizer has tokens.
-        logits = next_logits(model, tokens[cache.length :], cache)[: tokenizer.vocab_size]
+        logits = next_logits(model, tokens[len(cache.tokens) :], cache)[: tokenizer.vocab_size]
         tokens.append(draw(logits, config, generator))
         if tokens[-1] in stops and not config.ignore_eod:
             return

@@ -60,8 +60,6 @@ class _Windows:
 def score(trained: Trained, config: ScoringConfig) -> Score:
     tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
     length = config.seq_length or trained.flags.get("seq_length") or min(context, HUB_WINDOW)
-    if length > context:
-        raise UserError(f"--seq-length {length} is past the model's context; give up to {context}")
     tokens, size = _read(config, trained)
     if len(tokens) < 2:
         part = f"the {config.part} split of " * bool(config.split)

@@ -15,12 +15,13 @@ from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
 from megatron_lite.hf.source import HubModel
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, say
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import Recipe, load_recipe
 from megatron_lite.state.parameters import move_into, tensors_of, weights_of
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.training.build import load_weights
 
 
@@ -54,6 +55,12 @@ class Trained:
         tokenizer = build_tokenizer(build(TokenizerConfig, hub.join({})))
         hub.check_tokenizer(tokenizer)
         return cls(config, hub, hub.architecture, tokenizer, {}, recipe)
+
+    def chat(self) -> Chat:
+        chat = Chat(self.tokenizer)
+        if not self.tokenizer.chat_template and not self.flags.get("sft"):
+            say("notice: this model has no chat template, so it gets one that it never saw")
+        return chat
 
     def model(self) -> GPTModel:
         on_gpu = self.config.device != "cpu" and torch.cuda.is_available()

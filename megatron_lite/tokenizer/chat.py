@@ -64,6 +64,10 @@ class Chat:
         text = self._render(self._escaped(messages_of(messages)), self._escaped(tools), True)
         return self._ids(_unmarked(text), [])[0]
 
+    def text(self, messages: list[Message], prompts: bool) -> str:
+        """For a caller that encodes it itself, and so cannot tell markers from their spelling."""
+        return _unmarked(self._render(messages, None, prompts))
+
     def encode(self, messages: Any, tools: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and whether each counts: an answer does, with the token that ends it."""
         messages, tools = self._escaped(messages_of(messages)), self._escaped(tools)

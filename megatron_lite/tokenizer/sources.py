@@ -47,12 +47,12 @@ class ModelFolder:
         return None
 
 
-def import_extra(module: str, purpose: str) -> ModuleType:
+def import_extra(module: str, purpose: str, extra: str = "data") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f"{purpose} needs {module} ({error}); run: pip install 'megatron_lite[data]'"
+            f"{purpose} needs {module} ({error}); run: pip install 'megatron_lite[{extra}]'"
         ) from None
 
 

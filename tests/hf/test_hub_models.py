@@ -1,5 +1,6 @@
 """Real models: 800 MB to download and a few minutes, so only with MEGATRON_LITE_HUB_TESTS=1."""
 
+import io
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import torch
 from megatron_lite.cli import convert_checkpoint, generate
 from megatron_lite.data.indexed import write_index
 from tests.hf.helpers import call, their_loss, their_model, transformers
+from tests.inference.test_chat import their_answers
 from tests.ranks import ROOT, train
 
 pytestmark = pytest.mark.skipif(
@@ -57,6 +59,18 @@ def test_two_ranks_give_transformers_loss_and_generation_its_tokens(name, tmp_pa
         tokenizer.chat_template,
     )
     print(f"{name}: loss {run.losses[1]} against {expected}; {printed!r}")
+
+
+def test_greedy_chat_gives_transformers_answers(monkeypatch, capsys):
+    name, texts = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        ["What is the capital of France?", "And of Italy?"],
+    )
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(texts).encode())))
+    words = "--chat", "--temperature", 0, "--max-new-tokens", 100
+    printed = call(generate, capsys, "--init-from-hf", name, *words)
+    assert printed == "".join(f"{each}\n" for each in their_answers(name, texts, most=100))
+    print(printed)
 
 
 @pytest.mark.parametrize("script, ranks", [("pretrain_llama", 1), ("continue_from_hub", 2)])

@@ -1,0 +1,129 @@
+import json
+import shutil
+import sys
+
+import pytest
+
+from megatron_lite.cli import evaluate
+from megatron_lite.hf.export import export
+from tests.hf.helpers import call, opened, refusal
+from tests.inference.test_chat import talker  # noqa: F401
+from tests.ranks import REFERENCE
+
+lm_eval = pytest.importorskip("lm_eval")
+
+CHOICE = {"doc_to_text": "{{start}}", "doc_to_choice": "choices", "doc_to_target": "label"}
+TASKS = {
+    "choice": {"output_type": "multiple_choice", **CHOICE},
+    "perplexity": {"output_type": "loglikelihood_rolling", "doc_to_target": "text"},
+    "ending": {"output_type": "loglikelihood", "doc_to_text": "{{maybe}}", "doc_to_target": " the"},
+    "writing": {
+        "output_type": "generate_until", "doc_to_text": "start", "doc_to_target": "start",
+        "generation_kwargs": {"until": ["e"], "max_gen_toks": 6}, "gen_prefix": "So",
+    },
+}  # fmt: skip
+
+
+@pytest.fixture
+def tasks(tmp_path, monkeypatch):
+    """Their files. Some texts are longer than a window, and some choices share their input."""
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # which runs pip
+    texts = [json.loads(line)["text"] for line in (REFERENCE / "b.jsonl").open()][:12]
+    with (tmp_path / "data.jsonl").open("w") as file:
+        for n, text in enumerate(texts):
+            choices = ["a", "the", texts[n - 1][:20], "café <|endoftext|>"]
+            start, long = text[: 9 + 12 * n], text * (1 + n % 4)
+            record = {"start": start, "maybe": start * (n % 3), "text": long, "choices": choices}
+            print(json.dumps(record | {"label": n % 4}), file=file)
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": str(tmp_path / "data.jsonl")}}
+    for name, task in TASKS.items():
+        content = {"task": name, "test_split": "train", "doc_to_text": "", **data, **task}
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(content))
+    return [str(tmp_path / f"{name}.yaml") for name in TASKS]
+
+
+def flat(value):
+    return [x for each in value for x in flat(each)] if isinstance(value, list | tuple) else [value]
+
+
+def assert_as_on_the_export(source, exported, tasks, out, capsys, *words, **options):
+    words += "--trust-tasks", "--output", out, "--log-samples"
+    table = call(evaluate, capsys, *source, "--tasks", *tasks, *words)
+    ours = json.loads(out.read_text())
+    theirs = lm_eval.simple_evaluate(
+        "hf", {"pretrained": str(exported), "dtype": "float32"}, tasks, device="cpu",
+        task_manager=lm_eval.tasks.TaskManager(include_defaults=False), **options,
+    )  # fmt: skip
+    assert ours["results"].keys() == theirs["results"].keys() == TASKS.keys()
+    for name, scores in theirs["results"].items():
+        found, wanted = ([x["resps"] for x in each["samples"][name]] for each in (ours, theirs))
+        close = [pytest.approx(x, 1e-5) if isinstance(x, float) else x for x in flat(wanted)]
+        assert flat(found) == close, name
+        figures = {key: x for key, x in scores.items() if not isinstance(x, str)}
+        assert {key: ours["results"][name][key] for key in figures} == pytest.approx(figures, 1e-4)
+    assert f"{theirs['results']['perplexity']['bits_per_byte,none']:.4f}" in table
+    print(table, lm_eval.utils.make_table(theirs), sep="\n")
+
+
+def test_each_kind_of_task_scores_as_lm_eval_does_the_export(run, tasks, tmp_path, capsys):
+    export(opened(load=run).source, tmp_path / "hf")
+    assert_as_on_the_export(["--load", run], tmp_path / "hf", tasks, tmp_path / "out", capsys)
+
+
+def test_so_do_examples_in_a_chat_template(talker, tasks, tmp_path, capsys):  # noqa: F811
+    assert_as_on_the_export(
+        ["--load", talker / "run"], talker / "hf", tasks, tmp_path / "new/out", capsys,
+        "--chat", "--num-fewshot", 1, "--limit", 5,
+        apply_chat_template=True, num_fewshot=1, limit=5,
+    )  # fmt: skip
+
+
+def test_so_does_a_hub_model_whose_texts_get_a_start_token(talker, tasks, tmp_path, capsys):  # noqa: F811
+    tokenizers, folder = pytest.importorskip("tokenizers"), tmp_path / "hf"
+    path = str(shutil.copytree(talker / "hf", folder) / "tokenizer.json")
+    model, start = tokenizers.Tokenizer.from_file(path), "<|endoftext|>"
+    model.post_processor = tokenizers.processors.TemplateProcessing(
+        f"{start} $A", special_tokens=[(start, model.token_to_id(start))]
+    )
+    model.save(path)
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"bos_token": start}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert opened(init_from_hf=str(folder)).tokenizer.start
+    assert_as_on_the_export(["--init-from-hf", folder], folder, tasks, tmp_path / "out", capsys)
+
+
+def test_a_task_file_runs_code_only_when_it_is_trusted(run, tasks, tmp_path, capsys):
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ntext = str")
+    (tmp_path / "own.yaml").write_text("include: choice.yaml\ndoc_to_text: !function code.text")
+    for words in [tmp_path / "own.yaml"], ["choice", "--include-path", tmp_path]:
+        assert "--trust-tasks" in refusal(evaluate, capsys, "--load", run, "--tasks", *words)
+    assert not (tmp_path / "ran").exists()
+    call(evaluate, capsys, "--load", run, "--tasks", tmp_path / "own.yaml", "--trust-tasks")
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_tasks_are_found_by_name(run, tasks, tmp_path, capsys):
+    words = "--load", run, "--trust-tasks", "--include-path", tmp_path, "--tasks"
+    table = call(evaluate, capsys, *words, "choice,perplexity")
+    assert "acc_norm" in table and "bits_per_byte" in table
+    assert "nearest tasks are hellaswag" in refusal(evaluate, capsys, *words, "helaswag")
+
+
+def test_bad_input_is_named(run, tasks, tmp_path, capsys, monkeypatch):
+    (tmp_path / "broken.yaml").write_text("task: [")
+    (tmp_path / "data.jsonl").unlink()
+    for words, expected in [
+        (["--tasks", tmp_path / "broken.yaml"], "broken.yaml (ParserError"),
+        (["--tasks", tasks[0]], "data.jsonl"),
+        (["--tasks", tasks[0], "--output", tmp_path], "is a folder"),
+        (["--tasks", "piqa", "--include-path", tasks[0]], "is not a folder"),
+        (["--tasks", "piqa", "--max-tokens", 9], "see --limit"),
+        (["--tasks", "piqa", "--input", tasks[0]], "give one of"),
+        (["--input", tasks[0]], "--trust-tasks goes with --tasks"),
+    ]:
+        assert expected in refusal(evaluate, capsys, "--load", run, "--trust-tasks", *words)
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
+    assert "megatron_lite[eval]" in refusal(evaluate, capsys, "--load", run, "--tasks", "piqa")
