@@ -3,6 +3,7 @@
 import io
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from megatron_lite.flags.flag import REQUIRED, flag
 from megatron_lite.messages import UserError
@@ -115,6 +116,28 @@ class JobConfig:
         if not self.task_count:
             return self.output_prefix
         return f"{self.output_prefix}-{self.task_index:05}-of-{self.task_count:05}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabularyConfig:
+    """The tokenizer to train."""
+
+    output: Path = flag(REQUIRED, "a new folder for it")
+    vocab_size: int = flag(32768, "its tokens, with the bytes and the special ones", at_most=2**24)
+    special_tokens: tuple[str, ...] = flag((), "more of them, after the end token and the roles")
+    sample_mb: int = flag(200, "the most text to learn from, drawn from all the corpus", at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.vocab_size < (least := 256 + len(self.reserved)):
+            raise UserError(f"--vocab-size must be at least {least}, for bytes and special tokens")
+        if any(len(name) < 2 or name.isalpha() for name in self.special_tokens):
+            raise UserError("--special-tokens must differ from ordinary ones; write <|name|>")
+
+    @property
+    def reserved(self) -> list[str]:
+        """The end of document, and what the default chat template begins a turn with."""
+        usual = "<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>"
+        return list(dict.fromkeys([*usual, *self.special_tokens]))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,26 +19,11 @@ import numpy as np
 from megatron_lite.data.indexed import token_dtype
 from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.messages import UserError, log_to_console
+from megatron_lite.preprocess.runs import Run
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tokenizer.conversation import conversation_of
-
-
-@dataclass
-class Run:
-    """Consecutive records of one source. A worker turns its `rows` into tokens and lengths."""
-
-    source: int
-    position: int = 0  # how much of the source has been read
-    is_last: bool = False
-    error: UserError | None = None  # ends the job, once all before it is written
-    rows: list[tuple[int, list[Any]]] = field(default_factory=list)  # place, and each key's text
-    faults: list[tuple[int, str]] = field(default_factory=list)  # place, and reason
-    tokens: list[np.ndarray] = field(default_factory=list)  # for each key
-    lengths: list[np.ndarray] = field(default_factory=list)  # for each key; 0 if empty
-    fatal: tuple[int, str] | None = None  # a fault that --skip-bad-lines does not pass
-    tally: Counter[Any] = field(default_factory=Counter)  # for the summary
 
 
 class Encoder:

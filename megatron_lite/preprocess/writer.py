@@ -14,7 +14,7 @@ import numpy as np
 from megatron_lite.data.indexed import write_index
 from megatron_lite.files import flush
 from megatron_lite.preprocess.output import JOURNAL, publish_datasets
-from megatron_lite.preprocess.workers import Run
+from megatron_lite.preprocess.runs import Run
 from megatron_lite.tokenizer.record import TokenizerRecord, write_record
 
 DOCUMENTS, TOKENS, EMPTY, BAD = range(4)

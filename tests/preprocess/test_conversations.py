@@ -7,7 +7,7 @@ import pytest
 
 from megatron_lite.cli import inspect_dataset, merge_datasets
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.preprocess import job
+from megatron_lite.preprocess import runs
 from megatron_lite.tokenizer.chat import DEFAULT_TEMPLATE, Chat
 from megatron_lite.tokenizer.record import read_record
 from tests.conversations import TEMPLATE, made_up, turns, write_lines
@@ -52,7 +52,7 @@ def test_every_form_and_any_number_of_workers_give_the_same_bytes(tool, monkeypa
     Path("pairs.csv").write_text("q;a\n" + "".join(";".join(x.values()) + "\n" for x in pairs))
     parquet.write_table(arrow.table({"messages": conversations}), "in.parquet")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
-    monkeypatch.setattr(job, "BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(runs, "BATCH_CHARACTERS", 1000)
     for flags in (
         "pairs.jsonl --sft --json-keys prompt completion",
         "lists.jsonl --sft --json-keys q a",

@@ -1,0 +1,21 @@
+"""Train a byte-level BPE tokenizer, into a folder that transformers loads too.
+
+Reads all that tools/preprocess_data.py reads, and learns from an even sample of a fixed size.
+"""
+
+from collections.abc import Sequence
+
+from megatron_lite.cli.command import command
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.parser import parse
+from megatron_lite.flags.preprocess import CorpusConfig, VocabularyConfig
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    given = parse(argv, __doc__, [CorpusConfig, VocabularyConfig])
+    configs = build(CorpusConfig, given), build(VocabularyConfig, given)
+
+    from megatron_lite.preprocess.bpe import train_tokenizer  # only now: --help answers at once
+
+    train_tokenizer(*configs)
