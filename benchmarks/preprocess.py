@@ -1,4 +1,4 @@
-"""Preprocessing against bare tiktoken, and its growth in time and memory with the input.
+"""Preprocessing against bare tiktoken and with gigatoken, and its growth with the input.
 
 The text is the source and documentation of this Python and its packages, and the vocabulary is
 GPT-2's, from the hub. The tool is timed as a user runs it, from start to exit. tiktoken is timed
@@ -6,8 +6,10 @@ with its encoder built and the text in memory, and writes nothing. Memory is rea
 """
 
 import argparse
+import filecmp
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -49,11 +51,11 @@ def time_tiktoken(encode: Callable[[str], int], documents: list[str], threads: i
     return time.perf_counter() - started
 
 
-def run_tool(corpus: Path, flags: list[str]) -> tuple[float, int, int]:
-    """Seconds, and peak resident bytes: of the largest process, and added up over all."""
+def run_tool(corpus: Path, flags: list[str]) -> tuple[float, int, int, float]:
+    """Seconds; peak resident bytes, of the largest process and added up over all; CPU seconds."""
     command = [sys.executable, str(TOOL), "--input", str(corpus), "--append-eod", *flags]
     peaks: dict[str, int] = {}
-    started = time.perf_counter()
+    started, before = time.perf_counter(), os.times()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(OSError, IndexError):
@@ -64,7 +66,8 @@ def run_tool(corpus: Path, flags: list[str]) -> tuple[float, int, int]:
         time.sleep(0.05)
     if process.returncode:
         sys.exit(process.returncode)
-    return time.perf_counter() - started, max(peaks.values(), default=0), sum(peaks.values())
+    cpu, largest = sum(os.times()[2:4]) - sum(before[2:4]), max(peaks.values(), default=0)
+    return time.perf_counter() - started, largest, sum(peaks.values()), cpu
 
 
 def main() -> None:
@@ -96,22 +99,31 @@ def main() -> None:
         corpus.write_bytes(lines)
         flags = ["--vocab-file", vocab, "--merge-file", merges, "--workers", str(args.workers)]
         flags += ["--output-prefix", f"{folder}/out"]
-        runs, bare = [], {name: list[float]() for name in peers}
+        with_gigatoken = [*flags, "--use-gigatoken", "--output-prefix", f"{folder}/fast"]
+        runs, fast_runs, bare = [], [], {name: list[float]() for name in peers}
         for _ in range(args.repeats):
             runs.append(run_tool(corpus, flags))
+            fast_runs.append(run_tool(corpus, with_gigatoken))
             for name, encode in peers.items():
                 bare[name].append(time_tiktoken(encode, documents, args.workers))
-        seconds, one, memory = (statistics.median(column) for column in zip(*runs, strict=True))
+        seconds, one, memory, cpu = map(statistics.median, zip(*runs, strict=True))
         print(f"tool: {seconds:.1f} s, {args.megabytes / seconds:.1f} MB/s, {memory / MB:.0f} MB")
         for name, times in bare.items():
             peer = statistics.median(times)
             print(f"tiktoken {name}: {peer:.1f} s; the tool has {peer / seconds:.0%} of its speed")
+        fast, _, fast_memory, fast_cpu = map(statistics.median, zip(*fast_runs, strict=True))
+        for suffix in ("_text_document.bin", "_text_document.idx"):
+            assert filecmp.cmp(f"{folder}/out{suffix}", f"{folder}/fast{suffix}", shallow=False)
+        print(
+            f"--use-gigatoken: {fast:.1f} s, {seconds / fast:.2f} times as fast, the same bytes, "
+            f"{fast_memory / MB:.0f} MB; {fast_cpu:.1f} CPU seconds against {cpu:.1f}"
+        )
 
         if args.scale > 1:
             small_index = index.stat().st_size
             with corpus.open("ab") as file:
                 file.writelines([lines] * (args.scale - 1))
-            large_seconds, large_one, large_memory = run_tool(corpus, flags)
+            large_seconds, large_one, large_memory, _ = run_tool(corpus, flags)
             print(
                 f"{args.scale} times the input: {large_seconds:.1f} s, "
                 f"{large_seconds / seconds:.1f} times as long; memory grew by "
@@ -119,6 +131,8 @@ def main() -> None:
                 f"{(large_memory - memory) / MB:.1f} MB in all, and the index by "
                 f"{(index.stat().st_size - small_index) / MB:.1f} MB"
             )
+            fast, _, fast_memory, _ = run_tool(corpus, with_gigatoken)
+            print(f"that with --use-gigatoken: {fast:.1f} s, {fast_memory / MB:.0f} MB")
 
 
 if __name__ == "__main__":

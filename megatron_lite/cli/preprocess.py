@@ -21,6 +21,7 @@ def main(argv: Sequence[str]) -> None:
     foreign = foreign_flags(
         preprocess.NO_EFFECT | tokenizer.NO_EFFECT, preprocess.REFUSED | tokenizer.REFUSED
     )
+    del foreign["--use-gigatoken"]  # here it has an effect
     given = parse(argv, __doc__, [CorpusConfig, JobConfig, TokenizerConfig, Release], foreign)
     given, meanings = translate_release(given)
     configs = build(CorpusConfig, given), build(JobConfig, given), build(TokenizerConfig, given)

@@ -99,6 +99,7 @@ class JobConfig:
     output_prefix: str = flag(REQUIRED, "writes PREFIX_KEY_document.bin and .idx")
     append_eod: bool = flag(False, "end each document with the end-of-document token")
     workers: int | None = flag(None, "tokenizing processes (default: one a core)", at_least=1)
+    use_gigatoken: bool = flag(False, "the same ids, faster, for byte-level BPE; it is an extra")
     task_count: int | None = flag(None, "share the files among this many tasks", at_least=1)
     task_index: int | None = flag(None, "which of those tasks this is, from 0", at_least=0)
 

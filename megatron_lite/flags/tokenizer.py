@@ -19,8 +19,9 @@ TOKENIZER_TYPES = (
 
 NO_EFFECT = {
     "Hugging Face tokenizers are always the fast ones": (
-        "--tokenizer-hf-use-fast --tokenizer-hf-no-use-fast --use-gigatoken"
+        "--tokenizer-hf-use-fast --tokenizer-hf-no-use-fast"
     ),
+    "only tools/preprocess_data.py tokenizes a corpus": "--use-gigatoken",
     "padding takes no probability": "--no-pad-vocab-size --disable-pad-vocab-size",
     "no code from a model's repository is ever run": "--trust-remote-code",
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_lite.messages import log
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer, spelling_of
+from megatron_lite.tokenizer.bpe import BYTES, GPT2BPETokenizer, TikTokenizer, spelling_of
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.folder import GENERAL_CLASS, GENERATION
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
@@ -16,7 +16,6 @@ from megatron_lite.tokenizer.sources import import_extra
 
 Parts = tuple[dict[str, Any], dict[int, str]]  # of a tokenizer.json; its special tokens by id
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
-BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 USUAL_NAMES = {"bos_token": "<s>", "unk_token": "<unk>"}
 
@@ -63,10 +62,7 @@ def tokenizer_files(
 
 
 def _gpt2(tokenizer: GPT2BPETokenizer) -> Parts:
-    vocab = {token: n for n, token in enumerate(tokenizer.tokens)}
-    model = {"type": "BPE", "vocab": vocab, "merges": list(tokenizer.merges())}
-    special = {tokenizer.eod: tokenizer.tokens[tokenizer.eod]}
-    return {"model": model, "pre_tokenizer": BYTES, "decoder": BYTES}, special
+    return tokenizer.description, {tokenizer.eod: tokenizer.tokens[tokenizer.eod]}
 
 
 def _tiktoken(tokenizer: TikTokenizer) -> Parts:

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
+from megatron_lite.preprocess.gigatoken import import_library
 from megatron_lite.preprocess.output import refuse_overwriting, staging
 from megatron_lite.preprocess.runs import checked, open_corpus, read_batches
 from megatron_lite.preprocess.sources import share_of
@@ -32,9 +33,11 @@ def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerCon
         log.info("conversations are written by %s", encoder.chat.name)
         tokenizer.use_template(encoder.chat.template)  # for the record
         tokenizer.template_name = encoder.chat.name
-        if job.append_eod:
-            log.warning("--append-eod has no effect: the template ends a conversation")
-    elif corpus.json_keys == ("prompt", "completion"):
+        if job.append_eod or job.use_gigatoken:
+            log.warning("--append-eod and --use-gigatoken have no effect on conversations")
+    elif job.use_gigatoken:
+        import_library()
+    if not corpus.sft and corpus.json_keys == ("prompt", "completion"):
         log.warning("each key makes a dataset of plain text; --sft makes one of conversations")
     dtype, settings = encoder.dtype, _settings(corpus, job, tokenizer)
 

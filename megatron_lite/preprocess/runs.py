@@ -33,6 +33,7 @@ class Run:
     tokens: list[np.ndarray] = field(default_factory=list)  # for each key
     lengths: list[np.ndarray] = field(default_factory=list)  # for each key; 0 if empty
     fatal: tuple[int, str] | None = None  # a fault that --skip-bad-lines does not pass
+    notice: str = ""  # a worker cannot speak
     tally: Counter[Any] = field(default_factory=Counter)  # for the summary
 
 
@@ -92,6 +93,8 @@ def checked(
                 if run.error:
                     yield batch[:number]
                     raise run.error
+                if run.notice:
+                    log.warning("%s", run.notice)
                 for fault in faults[: max(0, _FAULTS_SHOWN - shown)]:
                     log.warning("skipped %s", fault)
                 shown, tokens = shown + len(faults), tokens + sum(map(len, run.tokens))

@@ -11,14 +11,15 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from megatron_lite.data.indexed import token_dtype
 from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
-from megatron_lite.messages import UserError, log_to_console
+from megatron_lite.messages import UserError, first_line, log_to_console
+from megatron_lite.preprocess.gigatoken import Gigatoken
 from megatron_lite.preprocess.runs import Run
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText
@@ -32,8 +33,17 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, corpus: CorpusConfig, job: JobConfig) -> None:
         self.tokenizer, self.corpus, self.job = tokenizer, corpus, job
         self.chat = Chat(tokenizer) if corpus.sft else None
+        self._notice = ""
         self.dtype = token_dtype(tokenizer.vocab_size, corpus.sft)
         self._end = np.array([tokenizer.eod] if job.append_eod else [], self.dtype)
+
+    @cached_property
+    def _gigatoken(self) -> Gigatoken | None:
+        try:
+            return Gigatoken(self.tokenizer) if self.job.use_gigatoken else None
+        except (ValueError, RuntimeError) as error:
+            self._notice = f"--use-gigatoken has no effect with this tokenizer: {first_line(error)}"
+            return None
 
     def __call__(self, batch: list[Run]) -> list[Run]:
         for run in batch:
@@ -46,7 +56,7 @@ class Encoder:
                 except UserError as error:
                     run.fatal = place, str(error)
                     return batch
-            run.rows = []
+            run.rows, run.notice = [], self._notice
             for key, column in enumerate(zip(*documents, strict=True)):
                 run.tokens.append(np.concatenate(column))
                 run.lengths.append(np.array([len(ids) for ids in column]))
@@ -65,9 +75,12 @@ class Encoder:
         return documents
 
     def _document(self, text: str) -> np.ndarray:
-        special = self.corpus.special_tokens_in_text
-        ids = self.tokenizer.encode_array(text, special) if text else self._end[:0]
-        parts = [ids, self._end[: len(ids)]]  # an empty document gets no end either
+        if not text:
+            return self._end[:0]
+        ids = self._gigatoken.encode(text) if self._gigatoken else None
+        if ids is None:
+            ids = self.tokenizer.encode_array(text, self.corpus.special_tokens_in_text)
+        parts = [ids, self._end[: len(ids)]]  # a document of no tokens gets no end either
         return np.concatenate(parts, dtype=self.dtype, casting="unsafe")
 
 

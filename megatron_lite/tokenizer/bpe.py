@@ -4,7 +4,7 @@ import base64
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import regex
@@ -19,6 +19,7 @@ from megatron_lite.tokenizer.sources import download, read_file, refuse_rank_fil
 
 GPT2_ON_HUB = "openai-community/gpt2"
 END_OF_TEXT = "<|endoftext|>"
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 RESERVED_NAMES = ("<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>")
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -124,6 +125,12 @@ class GPT2BPETokenizer(_OnTiktoken):
                     f"make a token of {self.config.vocab_file}; give two files of one tokenizer"
                 )
             yield pair
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """As the parts of a tokenizer.json."""
+        model = {"type": "BPE", "vocab": self._ids, "merges": list(self.merges())}
+        return {"model": model, "pre_tokenizer": BYTES, "decoder": BYTES}
 
     def ranks(self) -> dict[bytes, int]:
         return {bytes_of(token): rank for rank, token in enumerate(self._ranked)}
