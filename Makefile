@@ -35,7 +35,7 @@ lint: $(call needs,dev) ## ruff, mypy, and the order of imports
 bench: $(call needs,bench) ## tokens per second beside transformers; ROWS=small picks rows
 	$(PYTHON) -m benchmarks.speed $(ROWS)
 
-parity: $(call needs,dev) ## 1,000 steps in fp32, in bf16 on four ranks, and in transformers
+parity: $(call needs,dev) ## 1,000 steps in each precision, on four ranks, and in transformers
 	$(PYTHON) -m benchmarks.parity
 
 soak: $(call needs,dev) fuzz ## fuzz, then put runs through 1,000 faults and compare their weights

@@ -104,7 +104,7 @@ def train(
         samples = datasets.train  # None under --skip-train
         batches = Batches(samples, config, settings.tokenizer, groups) if samples else None
         if batches and settings.model.compile and groups.world.size > 1:
-            warm_up(model, batches.blank())
+            warm_up(model, optimizer.store, batches.blank())
 
     guards = Guards(settings, optimizer.store, batches, progress.health)
     balancer = Balancer(model)

@@ -1,4 +1,4 @@
-"""One training, three ways: fp32 on one process, bf16 on tensor 2 x pipeline 2, and transformers.
+"""One training in fp32, in bf16 on one and four ranks, in FP8, with bf16 moments, and by a peer.
 
 python -m benchmarks.parity [--steps N] [--plot FILE.png]
 
@@ -29,6 +29,7 @@ Curves = dict[str, dict[int, float]]  # "lm loss" and "validation", by iteration
 LARGEST_GAP = 0.03
 LENGTH, BATCH, RATE, DECAY, SPLIT = 64, 8, 2e-3, 0.1, "90,10"
 EVALUATIONS, EVAL_BATCHES, WARMUP_SHARE = 10, 10, 0.05
+BF16, PEER = "one process, bf16", "transformers, fp32"
 LAYOUTS = {
     "one process, fp32": (1, "--micro-batch-size 8"),
     "tensor 2 x pipeline 2, bf16": (
@@ -36,7 +37,16 @@ LAYOUTS = {
         "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2 "
         "--micro-batch-size 4 --bf16",
     ),
+    BF16: (1, "--micro-batch-size 8 --bf16"),
+    "FP8": (1, "--micro-batch-size 8 --bf16 --fp8-format hybrid"),
+    "moments in bf16": (
+        1,
+        "--micro-batch-size 8 --bf16 --use-precision-aware-optimizer --exp-avg-dtype bf16 "
+        "--exp-avg-sq-dtype bf16",
+    ),
 }
+# The runs of each set must end close together.
+SETS = [[*list(LAYOUTS)[:3], PEER], [BF16, "FP8"], [BF16, "moments in bf16"]]
 
 
 def prepare(folder: Path) -> None:
@@ -113,8 +123,8 @@ def theirs(folder: Path, steps: int) -> Curves:
 def draw(runs: dict[str, Curves], path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    peer = runs["transformers, fp32"]["validation"]
-    for (label, curves), style in zip(runs.items(), ["-", "--", ":"], strict=True):
+    peer = runs[PEER]["validation"]
+    for (label, curves), style in zip(runs.items(), ["-", "--", ":"] * 2, strict=True):
         steps, losses = [*curves["lm loss"]], torch.tensor([*curves["lm loss"].values()])
         left.plot(
             steps[9::10], losses[: len(steps) // 10 * 10].view(-1, 10).mean(1), style, label=label
@@ -135,7 +145,7 @@ def main() -> None:
     runs = {}
     with tempfile.TemporaryDirectory() as name:
         prepare(folder := Path(name))
-        for label in [*LAYOUTS, "transformers, fp32"]:
+        for label in [*LAYOUTS, PEER]:
             print(f"training {args.steps} steps: {label}", flush=True)
             layout = LAYOUTS.get(label)
             runs[label] = (
@@ -143,9 +153,12 @@ def main() -> None:
             )
             print(f"  validation loss {runs[label]['validation'][args.steps]:.4f}", flush=True)
     draw(runs, args.plot)
-    ends = [curves["validation"][args.steps] for curves in runs.values()]
-    print(f"the largest gap is {max(ends) - min(ends):.4f}; wrote {args.plot}")
-    if not max(ends) - min(ends) <= LARGEST_GAP:
+    ends = [[runs[label]["validation"][args.steps] for label in labels] for labels in SETS]
+    gaps = [max(each) - min(each) for each in ends]
+    for labels, gap in zip(SETS, gaps, strict=True):
+        print(f"a gap of {gap:.4f} among: {'; '.join(labels)}")
+    print(f"wrote {args.plot}")
+    if not all(gap <= LARGEST_GAP for gap in gaps):
         sys.exit(f"error: that is more than {LARGEST_GAP}")
 
 

@@ -65,6 +65,7 @@ ROWS = {
         4, 512, 8, 512, 8, 1, vocabulary=8192, query_groups=8, ffn=512, experts=16, tied=False
     ),
     "scaling": Row(8, 512, 8, sequence=256, micro_batch=2, microbatches=8, vocabulary=384),
+    "schedules": Row(8, 512, 8, sequence=256, micro_batch=2, microbatches=4, vocabulary=384),
     # GPT-2's batch and that of examples/pretrain_gpt_700m.sh, as one of eight ranks sees them.
     "gpu-124m": replace(GPT2, micro_batch=16, microbatches=4),
     "gpu-700m": Row(24, 1536, 16, 2048, 4, 16, dropout=0.1, gpu_precision="fp16"),

@@ -16,11 +16,22 @@ from benchmarks.rows import ROWS, Row
 from megatron_lite.flags.inference import DTYPES
 from megatron_lite.flags.model import Architecture
 from megatron_lite.kernels.matmul import product_type
+from megatron_lite.pipeline.schedule import SCHEDULES
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TO_LOSS = "time-to-loss"
-CPU_ROWS = ["small", "124m", "124m-dropout", "long", "llama-135m", "experts", "scaling", TO_LOSS]
+CPU_ROWS = [
+    "small",
+    "124m",
+    "124m-dropout",
+    "long",
+    "llama-135m",
+    "experts",
+    "scaling",
+    "schedules",
+    TO_LOSS,
+]
 GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b", "gpu-experts"]
 CHARTED = {
     "megatron_lite": "#1f6feb", "plain GPT, our allocator": "#57606a",
@@ -84,6 +95,20 @@ def compare(name: str, precision: str, steps: int) -> dict[str, float]:
             )
             ratios[label] = statistics.median(results[0].ratios_over(result))
     return ratios
+
+
+def schedules(precision: str, steps: int) -> None:
+    """A pipeline of two ranks of one core (or one GPU) each, under each schedule."""
+    row, pipeline = ROWS["schedules"], "--pipeline-model-parallel-size 2 --pipeline-schedule"
+    words = [ours(row, precision, f"{pipeline} {name}") for name in SCHEDULES]
+    results = race([Command(each, 2, {"OMP_NUM_THREADS": "1"}) for each in words], steps)
+    print(f"\nschedules, {precision}: {row}\n{'':16}  tokens/s  peak GB  over 1F1B (least, most)")
+    for name, result in zip(SCHEDULES, results, strict=True):
+        ratios = result.ratios_over(results[0])
+        print(
+            f"{name:16}{row.tokens / result.step_seconds:10,.0f}{result.peak_bytes / 1e9:9.2f}  "
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f}, {max(ratios):.2f})"
+        )
 
 
 def scaling(precision: str, steps: int) -> None:
@@ -161,7 +186,7 @@ def main() -> None:
     precision, results = args.precision or ("bf16" if has_bf16 else "fp32"), {}
     names = args.rows or (CPU_ROWS if DEVICE.type == "cpu" else GPU_ROWS)
     for name in names:
-        if name not in ("scaling", TO_LOSS):
+        if name not in ("scaling", "schedules", TO_LOSS):
             its_own = ROWS[name].gpu_precision if DEVICE.type == "cuda" else precision
             results[name] = compare(name, args.precision or its_own, args.steps)
     if args.chart and results:
@@ -170,6 +195,8 @@ def main() -> None:
         time_to_loss.compare()
     if "scaling" in names:
         scaling(precision, args.steps)
+    if "schedules" in names:
+        schedules(precision, args.steps)
 
 
 if __name__ == "__main__":

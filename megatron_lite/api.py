@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig
 from megatron_lite.flags.optimizer import OptimizerConfig, ScheduleConfig
-from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.parallel import SHARDS_OPTIMIZER, ParallelConfig
 from megatron_lite.flags.parser import section_from_keywords
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.launch.supervisor import Supervisor
@@ -145,7 +145,7 @@ class DistributedOptimizer:
             holders.all_reduce(parameter.data.mul_(holders.index == 0)).wait()
         self._store = store = ParameterStore(
             model, [], groups, rule_of(config), parameter_groups,
-            dtype=torch.bfloat16 if bf16 else torch.float32, distributed=True,
+            dtype=torch.bfloat16 if bf16 else torch.float32, zero_stage=SHARDS_OPTIMIZER,
         )  # fmt: skip
         self._optimizer, self._weight_decay = Optimizer(store, config.clip_grad), weight_decay
         self._states = {

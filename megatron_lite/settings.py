@@ -17,6 +17,7 @@ from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.experts import Routing
 from megatron_lite.flags.flag import build, require_divisible
+from megatron_lite.flags.fp8 import Fp8Config
 from megatron_lite.flags.guards import GuardConfig
 from megatron_lite.flags.logging import LogConfig
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
@@ -86,7 +87,7 @@ def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = 
 def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None = None) -> Settings:
     given, meanings = translate_release(_with_rejected(translate_aliases(given)))
     preview, routing = build(PreviewConfig, given), build(Routing, given)
-    options = build(ModelOptions, given | {"routing": routing})
+    options = build(ModelOptions, given | {"routing": routing, "fp8": build(Fp8Config, given)})
     hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
     if routing.moe_use_upcycling and given.get("load") not in (None, given.get("save")):
         given["finetune"] = True
@@ -169,7 +170,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         guards=build(GuardConfig, values),
         preview=preview,
         layout=layout,
-        stages=split_layers(architecture.num_layers, parallel),
+        stages=split_layers(architecture.num_layers, parallel, architecture.mtp_num_layers),
         tokenizer=tokenizer,
         hub_model=hub_model,
         megatron=megatron,
@@ -190,6 +191,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     _check_experts(settings, saved)
     _require_means_to_go_on(settings)
     _report_idle_flags(settings)
+    _report_substitutes(settings)
     return settings
 
 
@@ -303,6 +305,7 @@ def _recipe(given: Recipe | None, path: Path | None, config: OptimizerConfig) ->
 def _report_idle_flags(settings: Settings) -> None:
     """Flags that tune something which this run does not use."""
     architecture, precision = settings.architecture, settings.precision
+    parallel, optimizer, fp8 = settings.parallel, settings.optimizer, settings.model.fp8
     kinds = "rope_type", "position_embedding_type"
     asks_for_yarn = [name for name in kinds if settings.given.get(name) == "yarn"]
     needs = {
@@ -312,10 +315,23 @@ def _report_idle_flags(settings: Settings) -> None:
         ),
         "--fp16": (precision.fp16, "(initial_|min_)?loss_scale.*|hysteresis"),
         "--bf16": (precision.bf16, "grad_reduce_in_bf16"),
-        "--optimizer muon": (settings.optimizer.optimizer == "muon", "muon_.*"),
+        "--optimizer muon": (optimizer.optimizer == "muon", "muon_.*"),
         "--use-mup": ("use_mup" in settings.given, "mup_.*"),
         "--multiple-validation-sets": (settings.data.multiple_validation_sets, "validation_set_.*"),
-        "a pipeline": (settings.layout.pipeline > 1, ".*virtual.*"),
+        "a pipeline": (settings.layout.pipeline > 1, ".*virtual.*|pipeline_(schedule|.*_layout)"),
+        "--use-megatron-fsdp": (parallel.use_megatron_fsdp, ".*_sharding_strategy"),
+        "--use-torch-fsdp2": (False, "torch_fsdp2_.*"),
+        "a distributed optimizer": (parallel.zero_stage, ".*_optimizer_instances"),
+        "--fp8-format": (fp8.fp8_format, "fp8_.*|.*_layers_.*bf16"),
+        "--first-last-layers-bf16": (
+            fp8.first_last_layers_bf16 or not fp8.fp8_format,
+            ".*_at_.*_bf16",
+        ),
+        "--use-precision-aware-optimizer": (optimizer.use_precision_aware_optimizer, "exp_avg_.*"),
+        "bf16 for --exp-avg-dtype or --exp-avg-sq-dtype": (
+            optimizer.bf16_states,
+            "use_precision_.*",
+        ),
         "--group-query-attention": (
             "group_query_attention" in settings.given or settings.hub_model,
             "num_query_groups",
@@ -354,6 +370,32 @@ def _report_idle_flags(settings: Settings) -> None:
         idle = [f"--{n.replace('_', '-')}" for n in settings.given if re.fullmatch(pattern, n)]
         if idle and not is_met:
             log.warning("these flags have no effect without %s: %s", need, " ".join(idle))
+
+
+def _report_substitutes(settings: Settings) -> None:
+    """What is asked for and met in another way."""
+    parallel, optimizer, fp8 = settings.parallel, settings.optimizer, settings.model.fp8
+    is_piped, instances = settings.layout.pipeline > 1, settings.layout.instances
+    moments = {optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype}
+    notices = {
+        "FP8's scales come from each tensor's current values, and are not delayed; "
+        "--fp8-recipe tensorwise says so": fp8.fp8_format and fp8.fp8_recipe == "delayed",
+        "in a pipeline a stage's weights stay gathered, as with optim_grads": is_piped
+        and parallel.use_megatron_fsdp
+        and parallel.data_parallel_sharding_strategy == "optim_grads_params",
+        f"--num-distributed-optimizer-instances must divide the data ranks, so it is {instances}": (
+            parallel.zero_stage and instances != parallel.num_distributed_optimizer_instances
+        ),
+        "multi-token prediction runs in the last chunk, with the loss": is_piped
+        and re.search(r"m.*\|", parallel.pipeline_model_parallel_layout or ""),
+        "a moment that is asked for in fp16 or fp8 is kept in fp32; bf16 would halve it": (
+            optimizer.use_precision_aware_optimizer and moments & {"fp16", "fp8"}
+        ),
+        "--adam-impl apex has no effect on moments in bf16": optimizer.bf16_states
+        and optimizer.adam_impl == "apex",
+    }
+    for notice in filter(notices.get, notices):
+        log.warning("%s", notice)
 
 
 def _needs_of_experts(settings: Settings) -> dict[str, tuple[Any, str]]:

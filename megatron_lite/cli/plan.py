@@ -1,4 +1,4 @@
-"""List the layouts that fit a model on some GPUs, least overhead first.
+"""List the layouts that fit a model on some GPUs, the quickest first.
 
 Give the flags of your training script, with --world-size and --gpu-memory-gb. Its own layout flags
 are passed over, and it needs no data, tokenizer or GPU.
@@ -7,28 +7,30 @@ are passed over, and it needs no data, tokenizer or GPU.
 import atexit
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from megatron_lite.cli.command import command
-from megatron_lite.flags.flag import REQUIRED, build, flag, flags_of
+from megatron_lite.flags.flag import build, flag, flags_of
+from megatron_lite.flags.hardware import Hardware
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.parser import parse
 from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
-from megatron_lite.settings import settings_from
+from megatron_lite.settings import Settings, settings_from
 
 MOST_GPUS = 2**20
+BF16_MOMENTS = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cluster:
-    """The cluster."""
+class Output:
+    """What to show."""
 
-    gpu_memory_gb: float = flag(REQUIRED, "memory of one GPU", above=0)
-    gpus_per_node: int = flag(8, "tensor parallelism stays within these", at_least=1, at_most=1024)
     top: int = flag(8, "layouts to list", at_least=1)
+    timeline: bool = flag(False, "search nothing, and draw the pipeline of the flags as they are")
 
 
 @contextmanager
@@ -45,28 +47,66 @@ def _without_collecting() -> Iterator[None]:
 @command
 @_without_collecting()
 def main(argv: Sequence[str]) -> None:
-    given = parse(argv, __doc__, [Cluster, *TRAINING_SECTIONS], FOREIGN_FLAGS)
-    cluster, gpus = build(Cluster, given), given.get("world_size", 0)
-    if not 0 < gpus <= MOST_GPUS:
-        raise UserError(f"give --world-size, the number of GPUs (at most {MOST_GPUS:,})")
+    given = parse(argv, __doc__, [Hardware, Output, *TRAINING_SECTIONS], FOREIGN_FLAGS)
+    hardware, output = build(Hardware, given), build(Output, given)
     if not given.keys() & {"global_batch_size", "step_batch_size_schedule"}:
         raise UserError("give --global-batch-size, on which the pipeline's bubble depends")
-    passed_over = {item.name for item in flags_of(ParallelConfig)} | {"rampup_batch_size"}
-    values = {"micro_batch_size": 1, "lr": 0.0} | (
-        {} if "train_samples" in given else {"train_iters": 0}
-    )
+    values = {"micro_batch_size": 1, "lr": 0.0, "dry_run": True}
+    values |= {} if "train_samples" in given else {"train_iters": 0}
+    if output.timeline:
+        return _draw(settings_from(values | given, 1))
+    if not 0 < (gpus := given.get("world_size", 0)) <= MOST_GPUS:
+        raise UserError(f"give --world-size, the number of GPUs (at most {MOST_GPUS:,})")
+    if not hardware.gpu_memory_gb:
+        raise UserError("--gpu-memory-gb must be given, unless --timeline is")
+    passed_over = {item.name for item in flags_of(ParallelConfig)}
+    passed_over |= {"rampup_batch_size", "use_torch_fsdp2", "torch_fsdp2_no_reshard_after_forward"}
     values |= {name: value for name, value in given.items() if name not in passed_over}
-    settings = settings_from(values | {"dry_run": True, "world_size": 1}, 1)
+    _search(settings_from(values | {"world_size": 1}, 1), gpus, hardware, output.top)
 
+
+def _draw(settings: Settings) -> None:
     import torch
 
-    from megatron_lite.planning.search import search, table, timeline
+    from megatron_lite.planning.timing import bubble, timeline
+    from megatron_lite.training.memory import workload_of
+    from megatron_lite.training.summary import describe_run
+
+    work = workload_of(settings, torch.device("cuda"))
+    log.info("%s\n\n%s", describe_run(settings)[1], timeline(work.pipeline))
+    log.info("bubble: %.1f%% of the time spent computing", 100 * bubble(work))
+
+
+def _search(settings: Settings, gpus: int, hardware: Hardware, top: int) -> None:
+    import torch
+
+    from megatron_lite.planning.search import search, table
+    from megatron_lite.planning.timing import assumptions, gpu_hours, timeline
     from megatron_lite.training.memory import workload_of
     from megatron_lite.training.summary import describe_run
 
     log.info("%s", describe_run(settings)[0])
     work = workload_of(settings, torch.device("cuda"))
-    found = search(work, gpus, cluster.gpus_per_node, cluster.gpu_memory_gb * 1e9)
+    found = list(islice(search(work, gpus, hardware), top))
     best = found[0]
-    log.info("\n%s\n\nflags of the first:\n  %s", table(found[: cluster.top]), best.flags)
-    log.info("\n%s", timeline(best.work))
+    log.info("\n%s\n\nflags of the first:\n  %s", table(found), best.flags)
+    purpose = gpu_hours(best.work, best.seconds)[1]
+    log.info("\nassumed: %s. GPU-hours are for %s", assumptions(work, hardware), purpose)
+    # These two change the run's rounding, so they are offered and not chosen.
+    narrow = replace(
+        work.optimizer,
+        use_precision_aware_optimizer=True,
+        exp_avg_dtype="bf16",
+        exp_avg_sq_dtype="bf16",
+    )
+    fp8 = replace(
+        work.model, fp8=replace(work.model.fp8, fp8_format="hybrid", fp8_recipe="tensorwise")
+    )
+    for flags, other in (
+        ("--fp8-format hybrid", replace(work, model=fp8)),
+        (BF16_MOMENTS, replace(work, optimizer=narrow)),
+    ):
+        with suppress(UserError):
+            if (rival := next(search(other, gpus, hardware))).seconds < 0.99 * best.seconds:
+                log.info("with %s, %.3g s a step:\n  %s", flags, rival.seconds, rival.flags)
+    log.info("\n%s", timeline(best.work.pipeline))

@@ -37,11 +37,10 @@ NO_EFFECT = {
         --no-overlap-p2p-communication --no-persist-layer-norm --no-rope-fusion
         --no-scatter-gather-tensors-in-pipeline --no-tp-comm-bulk-dgrad --no-tp-comm-bulk-wgrad
         --no-tp-comm-overlap-ag --no-tp-comm-overlap-rs --no-tp-comm-split-ag --no-tp-comm-split-rs
-        --no-use-layer-wise-param-layout --num-distributed-optimizer-instances=
-        --optimizer-cpu-offload --optimizer-cuda-graph --pipeline-model-parallel-comm-backend=
-        --recompute-modules= --sharp-enabled-group= --symmetric-ar-type= --te-rng-tracker
-        --tp-comm-bootstrap-backend= --tp-comm-overlap --tp-comm-overlap-cfg=
-        --tp-comm-overlap-rs-dgrad --train-sync-interval= --transformer-impl=
+        --no-use-layer-wise-param-layout --optimizer-cpu-offload --optimizer-cuda-graph
+        --pipeline-model-parallel-comm-backend= --recompute-modules= --sharp-enabled-group=
+        --symmetric-ar-type= --te-rng-tracker --tp-comm-bootstrap-backend= --tp-comm-overlap
+        --tp-comm-overlap-cfg= --tp-comm-overlap-rs-dgrad --train-sync-interval= --transformer-impl=
         --use-fused-weighted-squared-relu --use-grouped-gemm-for-dense-mlp --use-kitchen-attention
         --use-legacy-models --use-mcore-models --use-nccl-ub --use-ring-exchange-p2p --use-sharp
         --use-tp-pp-dp-mapping --use-transformer-engine-op-fuser --wgrad-deferral-limit=
@@ -64,62 +63,63 @@ NO_EFFECT = {
         --overlap-dispatch-backward-with-experts-wgrad --overlap-moe-expert-parallel-comm
         --use-grouped-gemm-for-shared-expert
     """,
-    "sums, gradients, Adam's states and softmax are always in fp32": """
+    "it tunes Megatron's own way of sharding parameters": """
+        --disable-strict-fsdp-dtensor-load --enable-full-sharding-in-hsdp
+        --fsdp-db-use-persist-buf-on-alloc-fail --fsdp-double-buffer --fsdp-manual-registration
+        --megatron-fsdp-enable-fine-grained-param-gather --megatron-fsdp-max-pool-double-buffer
+        --megatron-fsdp-version= --no-strict-fsdp-dtensor-load --outer-dp-sharding-strategy=
+        --suggested-communication-unit-size=
+    """,
+    "an operand is scaled by its current values and rounded to FP8 for each product": """
+        --fp8-amax-compute-algo= --fp8-amax-history-len= --fp8-interval= --fp8-margin=
+        --fp8-param-gather --keep-fp8-transpose-cache
+    """,
+    "sums, gradients, master weights and softmax are always in fp32": """
         --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling
-        --attention-softmax-in-fp32
-        --disable-bf16-reduced-precision-matmul --exp-avg-dtype= --exp-avg-sq-dtype=
-        --fp16-lm-cross-entropy --load-main-params-from-ckpt --main-grads-dtype=
-        --main-params-dtype= --no-query-key-layer-scaling --use-precision-aware-optimizer
+        --attention-softmax-in-fp32 --disable-bf16-reduced-precision-matmul --fp16-lm-cross-entropy
+        --load-main-params-from-ckpt --main-grads-dtype= --main-params-dtype=
+        --megatron-fsdp-grad-comm-dtype= --megatron-fsdp-main-grads-dtype=
+        --megatron-fsdp-main-params-dtype= --no-query-key-layer-scaling
     """,
     "it tunes a feature that is off here, and refused when asked for": """
-        --adlr-autoresume-interval= --calc-ft-timeouts --data-parallel-sharding-strategy=
-        --disable-dsa-indexer-rotate-activation --disable-dsa-indexer-scoring-relu
-        --disable-fp8-wgrad --disable-mamba-mem-eff-path --disable-strict-fsdp-dtensor-load
-        --dsa-indexer-head-dim= --dsa-indexer-k-norm-epsilon= --dsa-indexer-k-norm-fp32
-        --dsa-indexer-loss-coeff= --dsa-indexer-n-heads= --dsa-indexer-rope-interleaved
-        --dsa-indexer-skip-topk-offset= --dsa-indexer-topk-freq= --dsa-indexer-topk=
-        --dsa-indexer-use-sparse-loss --dsa-kernel-backend= --enable-full-sharding-in-hsdp
-        --error-injection-type= --fault-injector-delay-start-iteration=
+        --adlr-autoresume-interval= --calc-ft-timeouts --disable-dsa-indexer-rotate-activation
+        --disable-dsa-indexer-scoring-relu --disable-mamba-mem-eff-path --dsa-indexer-head-dim=
+        --dsa-indexer-k-norm-epsilon= --dsa-indexer-k-norm-fp32 --dsa-indexer-loss-coeff=
+        --dsa-indexer-n-heads= --dsa-indexer-rope-interleaved --dsa-indexer-skip-topk-offset=
+        --dsa-indexer-topk-freq= --dsa-indexer-topk= --dsa-indexer-use-sparse-loss
+        --dsa-kernel-backend= --error-injection-type= --fault-injector-delay-start-iteration=
         --fault-injector-fault-delay= --fault-injector-fault-probabilities=
         --fault-injector-fault-types= --fault-injector-mtti-seconds=
         --fault-injector-offset-seconds= --fault-injector-seed= --fim-eod-token=
         --fim-fragment-rate= --fim-middle-token= --fim-no-prefix= --fim-pad-token=
         --fim-prefix-token= --fim-rate= --fim-split-sample= --fim-spm-rate= --fim-suffix-token=
-        --first-last-layers-bf16 --fp4-quantizer-factory= --fp4-recipe= --fp8-amax-compute-algo=
-        --fp8-amax-history-len= --fp8-interval= --fp8-margin= --fp8-output-proj
-        --fp8-quantizer-factory= --fp8-recipe= --fsdp-db-use-persist-buf-on-alloc-fail
-        --fsdp-double-buffer --fsdp-manual-registration --ft-num-warmup-iters= --gdp-cutedsl-kernel
-        --gdp-num-chunk-states-to-recompute= --gdp-num-householder= --gtp-expert-remat-nccl-ub
-        --gtp-remat-nccl-ub --gtp-remat-opt-in-modules=
+        --fp4-quantizer-factory= --fp4-recipe= --fp8-quantizer-factory= --ft-num-warmup-iters=
+        --gdp-cutedsl-kernel --gdp-num-chunk-states-to-recompute= --gdp-num-householder=
+        --gtp-expert-remat-nccl-ub --gtp-remat-nccl-ub --gtp-remat-opt-in-modules=
         --gtp-remat-reduce-scatter-with-fp32-accumulation --inprocess-active-world-size=
         --inprocess-barrier-timeout= --inprocess-completion-timeout= --inprocess-empty-cuda-cache
         --inprocess-granularity= --inprocess-hard-timeout= --inprocess-heartbeat-interval=
         --inprocess-heartbeat-timeout= --inprocess-last-call-wait= --inprocess-max-iterations=
         --inprocess-monitor-process-interval= --inprocess-monitor-thread-interval=
         --inprocess-progress-watchdog-interval= --inprocess-soft-timeout=
-        --inprocess-termination-grace-time= --keep-fp8-transpose-cache --kitchen-attention-backend=
-        --linear-conv-kernel-dim= --linear-key-head-dim= --linear-num-key-heads=
-        --linear-num-value-heads= --linear-value-head-dim= --lion-beta1= --lion-beta2=
-        --logits-load-decode-threads= --logits-load-ignore-errors --logits-load-kd-loss-alpha=
-        --logits-load-msc-prefetch-depth= --logits-load-prefetch-factor= --logits-save-dtype=
-        --logits-save-top-k= --logits-save-top-p-min-k= --logits-save-top-p= --mamba-head-dim=
-        --mamba-num-groups= --mamba-num-heads= --mamba-state-dim= --mamba-training-ssm-states-dtype=
-        --max-seqlen-per-dp-cp-rank= --megatron-fsdp-enable-fine-grained-param-gather
-        --megatron-fsdp-grad-comm-dtype= --megatron-fsdp-main-grads-dtype=
-        --megatron-fsdp-main-params-dtype= --megatron-fsdp-max-pool-double-buffer
-        --megatron-fsdp-version= --mhc-init-gating-factor= --mhc-num-residual-streams=
+        --inprocess-termination-grace-time= --kitchen-attention-backend= --linear-conv-kernel-dim=
+        --linear-key-head-dim= --linear-num-key-heads= --linear-num-value-heads=
+        --linear-value-head-dim= --lion-beta1= --lion-beta2= --logits-load-decode-threads=
+        --logits-load-ignore-errors --logits-load-kd-loss-alpha= --logits-load-msc-prefetch-depth=
+        --logits-load-prefetch-factor= --logits-save-dtype= --logits-save-top-k=
+        --logits-save-top-p-min-k= --logits-save-top-p= --mamba-head-dim= --mamba-num-groups=
+        --mamba-num-heads= --mamba-state-dim= --mamba-training-ssm-states-dtype=
+        --max-seqlen-per-dp-cp-rank= --mhc-init-gating-factor= --mhc-num-residual-streams=
         --mhc-recompute-layer-num= --mhc-sinkhorn-iterations= --min-offloaded-tensor-size=
         --moe-router-quantile-balancing-ema= --mrope-section= --no-dsa-indexer-rotate-activation
-        --no-dsa-indexer-scoring-relu --no-fp8-wgrad --no-pin-cpu-grads --no-pin-cpu-params
-        --no-strict-fsdp-dtensor-load --non-persistent-global-ckpt-dir=
-        --non-persistent-local-ckpt-algo= --non-persistent-local-ckpt-dir=
-        --num-layers-at-end-in-bf16= --num-layers-at-start-in-bf16= --offload-modules=
-        --optimizer-offload-fraction= --outer-dp-sharding-strategy= --overlap-cpu-optimizer-d2h-h2d
-        --qk-clip-alpha= --qk-clip-threshold= --relative-attention-max-distance=
-        --relative-attention-num-buckets= --replication-factor= --replication-jump=
-        --reuse-grad-buf-for-mxfp8-param-ag --rl-inference-expert-tensor-model-parallel-size=
-        --sgd-momentum= --suggested-communication-unit-size=
-        --torch-fsdp2-no-reshard-after-forward --use-torch-optimizer-for-cpu-offload
+        --no-dsa-indexer-scoring-relu --no-pin-cpu-grads --no-pin-cpu-params
+        --non-persistent-global-ckpt-dir= --non-persistent-local-ckpt-algo=
+        --non-persistent-local-ckpt-dir= --offload-modules= --optimizer-offload-fraction=
+        --overlap-cpu-optimizer-d2h-h2d --qk-clip-alpha= --qk-clip-threshold=
+        --relative-attention-max-distance= --relative-attention-num-buckets= --replication-factor=
+        --replication-jump= --reuse-grad-buf-for-mxfp8-param-ag
+        --rl-inference-expert-tensor-model-parallel-size= --sgd-momentum=
+        --use-torch-optimizer-for-cpu-offload
     """,
     "this is always how it works here": """
         --calculate-per-token-loss --cross-entropy-loss-fusion
@@ -170,13 +170,13 @@ NO_EFFECT = {
     "weights that are loaded are never drawn first": "--no-initialization",
     "it is for another of Megatron's models or tasks": """
         --bert-embedder-type= --bert-no-binary-head --biencoder-projection-dim=
-        --biencoder-shared-query-context-model --block-data-path=
-        --classes-fraction= --data-per-class-fraction= --decode-only-cuda-graphs
-        --dino-bottleneck-size= --dino-freeze-last-layer= --dino-head-hidden-size=
-        --dino-local-crops-number= --dino-local-img-size= --dino-norm-last-layer
-        --dino-teacher-temp= --dino-warmup-teacher-temp-epochs= --dino-warmup-teacher-temp=
-        --disable-chunked-prefill --embedding-path= --enable-chunked-prefill --evidence-data-path=
-        --flash-decode --grpo-clamp-eps-lower= --grpo-clamp-eps-upper= --grpo-entropy-term-weight=
+        --biencoder-shared-query-context-model --block-data-path= --classes-fraction=
+        --data-per-class-fraction= --decode-only-cuda-graphs --dino-bottleneck-size=
+        --dino-freeze-last-layer= --dino-head-hidden-size= --dino-local-crops-number=
+        --dino-local-img-size= --dino-norm-last-layer --dino-teacher-temp=
+        --dino-warmup-teacher-temp-epochs= --dino-warmup-teacher-temp= --disable-chunked-prefill
+        --embedding-path= --enable-chunked-prefill --evidence-data-path= --flash-decode
+        --grpo-clamp-eps-lower= --grpo-clamp-eps-upper= --grpo-entropy-term-weight=
         --grpo-filter-groups-with-same-reward --grpo-group-size= --grpo-iterations= --grpo-kl-beta=
         --grpo-prompts-per-step= --head-lr-mult= --ict-head-size= --img-h= --img-w=
         --indexer-batch-size= --indexer-log-interval= --inference-batch-times-seqlen-threshold=
@@ -304,24 +304,23 @@ REFUSED = {
     "--dry-run plans a run without its ranks": """
         --fake-process-group
     """,
-    "FP8 and FP4 are not built; use --bf16": """
-        --fp4-format= --fp4-param-gather --fp8-e4m3 --fp8-format= --fp8-hybrid --fp8-param-gather
-        --moe-combine-bwd-dtype=bf16 --moe-dispatch-fwd-dtype=bf16 --te-precision-config-file=
+    "only the blocks' products have a type under 16 bits, which is --fp8-format": """
+        --fp4-format= --fp4-param-gather --fp8-output-proj --moe-combine-bwd-dtype=bf16
+        --moe-dispatch-fwd-dtype=bf16 --te-precision-config-file=
     """,
     "only checkpoints are written to files": """
         --save-activations-interval= --save-dgrads-interval= --save-params-interval=
         --save-tokens-per-expert-interval= --save-wgrads-interval=
     """,
-    "stages are set by --decoder-first-pipeline-num-layers and its like": """
-        --pipeline-model-parallel-layout= --standalone-embedding-stage
+    "stages are set by --pipeline-model-parallel-layout": """
+        --standalone-embedding-stage
     """,
     "settings come from the command line or --config": "--yaml-cfg=",
     "any layout loads a checkpoint, so give the one that you want": """
         --use-mp-args-from-checkpoint-args
     """,
-    "fully sharded parameters are not built; use --use-distributed-optimizer": """
+    "weights are sharded over the data ranks, by --use-megatron-fsdp": """
         --expert-tensor-parallel-num-weight-shards=1 --tensor-parallel-num-weight-shards=1
-        --use-megatron-fsdp --use-torch-fsdp2
     """,
 }
 

@@ -17,6 +17,7 @@ from megatron_lite.flags.flag import (
     require_divisible,
     spell,
 )
+from megatron_lite.flags.fp8 import Fp8Config
 from megatron_lite.flags.latent import Latent
 from megatron_lite.flags.positions import ROTATION, Positions
 from megatron_lite.messages import UserError
@@ -266,6 +267,7 @@ class ModelOptions:
 
     output_layer_std: float | None = None  # if not `init_method_std`
     routing: Routing = field(default_factory=Routing)
+    fp8: Fp8Config = field(default_factory=Fp8Config)
 
     def recomputed_runs(self, layers: range) -> list[tuple[range, bool]]:
         """A stage's layers in runs, each with whether only its input is kept for backward."""

@@ -6,6 +6,8 @@ from megatron_lite import limits
 from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
 from megatron_lite.messages import UserError
 
+MOMENT_TYPES = "fp32", "bf16", "fp16", "fp8"
+
 
 @dataclass(frozen=True, kw_only=True)
 class MuonConfig:
@@ -56,9 +58,18 @@ class OptimizerConfig:
     embedding_weight_decay: bool = flag(
         True, "no decay for the embeddings", names=("--no-embedding-weight-decay",)
     )
+    use_precision_aware_optimizer: bool = flag(False, "keep Adam's moments in the next two types")
+    exp_avg_dtype: str = flag("fp32", "of the first; fp16 and fp8 mean fp32", choices=MOMENT_TYPES)
+    exp_avg_sq_dtype: str = flag("fp32", "of the second", choices=MOMENT_TYPES)
 
     width: float = 1.0  # over that of --use-mup's base
     muon: MuonConfig = field(default_factory=MuonConfig)
+
+    @property
+    def bf16_states(self) -> tuple[str, ...]:
+        types = {"exp_avg": self.exp_avg_dtype, "exp_avg_sq": self.exp_avg_sq_dtype}
+        names = (name for name, kind in types.items() if kind == "bf16")
+        return tuple(names) if self.use_precision_aware_optimizer else ()
 
 
 @dataclass(frozen=True, kw_only=True)

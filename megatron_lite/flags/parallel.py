@@ -4,6 +4,12 @@ from dataclasses import dataclass
 
 from megatron_lite import limits
 from megatron_lite.flags.flag import at_most_one, flag
+from megatron_lite.messages import UserError
+
+ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V = "1f1b", "zero-bubble", "zero-bubble-v"
+# By ZeRO's stage: what the data ranks share out among themselves.
+SHARDING_STRATEGIES = "no_shard", "optim", "optim_grads", "optim_grads_params"
+SHARDS_OPTIMIZER, SHARDS_GRADIENTS, SHARDS_WEIGHTS = 1, 2, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +47,25 @@ class ParallelConfig:
     decoder_last_pipeline_num_layers: int | None = flag(
         None, "layers of the last stage", at_least=0
     )
+    pipeline_model_parallel_layout: str | None = flag(
+        None, "each chunk's parts, as in Et*3|(tt|)*2tL: embedding, transformer layer, MTP and loss"
+    )
+    pipeline_schedule: str = flag(
+        ONE_F_ONE_B,
+        "the zero-bubble ones fill idle time with the weights' gradients; a V has 2 chunks a stage",
+        choices=(ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V),
+    )
     use_distributed_optimizer: bool = flag(
         False, "shard master weights and Adam's moments over the data ranks"
+    )
+    use_megatron_fsdp: bool = flag(False, "shard what --data-parallel-sharding-strategy names")
+    data_parallel_sharding_strategy: str = flag(
+        SHARDING_STRATEGIES[SHARDS_WEIGHTS],
+        "nothing; the optimizer's states; the blocks' gradients too; or their weights as well",
+        choices=SHARDING_STRATEGIES,
+    )
+    num_distributed_optimizer_instances: int = flag(
+        1, "shard within each of this many groups of data ranks", at_least=1, at_most=limits.RANKS
     )
     overlap: bool = flag(
         True,
@@ -63,10 +86,27 @@ class ParallelConfig:
     )
 
     def __post_init__(self) -> None:
-        at_most_one(
-            self, "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"
-        )
-        at_most_one(
-            self, "decoder_first_pipeline_num_layers", "account_for_embedding_in_pipeline_split"
-        )
-        at_most_one(self, "decoder_last_pipeline_num_layers", "account_for_loss_in_pipeline_split")
+        layout = "pipeline_model_parallel_layout"
+        virtual = "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"
+        at_most_one(self, *virtual, layout)
+        for end, part in (("first", "embedding"), ("last", "loss")):
+            names = f"decoder_{end}_pipeline_num_layers", f"account_for_{part}_in_pipeline_split"
+            at_most_one(self, *names, layout)
+        ends = self.decoder_first_pipeline_num_layers, self.decoder_last_pipeline_num_layers
+        if self.schedule == ZERO_BUBBLE_V and ends != (None, None):
+            raise UserError(
+                "--pipeline-schedule zero-bubble-v has both ends of the model on the first stage; "
+                "replace --decoder-{first,last}-pipeline-num-layers by "
+                "--pipeline-model-parallel-layout"
+            )
+
+    @property
+    def schedule(self) -> str:
+        return self.pipeline_schedule if self.pipeline_model_parallel_size > 1 else ONE_F_ONE_B
+
+    @property
+    def zero_stage(self) -> int:
+        asked = SHARDING_STRATEGIES.index(self.data_parallel_sharding_strategy)
+        # A pipeline uses its weights for microbatch after microbatch, so they stay gathered.
+        most = SHARDS_GRADIENTS if self.pipeline_model_parallel_size > 1 else SHARDS_WEIGHTS
+        return max(min(asked, most) * self.use_megatron_fsdp, int(self.use_distributed_optimizer))

@@ -8,6 +8,7 @@ from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.experts import Experts, Routing
 from megatron_lite.flags.flag import flag
+from megatron_lite.flags.fp8 import Fp8Config
 from megatron_lite.flags.guards import GuardConfig
 from megatron_lite.flags.latent import Latent
 from megatron_lite.flags.logging import LogConfig
@@ -40,6 +41,10 @@ class Aliases:
     checkpoint_activations: bool = flag(False, "--recompute-granularity full")
     recompute_activations: bool = flag(False, "--recompute-granularity selective")
     exit_signal_handler_for_training: bool = flag(False, "--exit-signal-handler")
+    use_torch_fsdp2: bool = flag(False, "--use-megatron-fsdp, with optim_grads_params")
+    torch_fsdp2_no_reshard_after_forward: bool = flag(False, "with that, optim_grads")
+    fp8_hybrid: bool = flag(False, "--fp8-format hybrid")
+    fp8_e4m3: bool = flag(False, "--fp8-format e4m3")
     encoder_num_layers: int | None = flag(None, "--num-layers", at_least=1, at_most=limits.LAYERS)
     encoder_seq_length: int | None = flag(None, "--seq-length", at_least=1, at_most=limits.LENGTH)
 
@@ -57,6 +62,7 @@ TRAINING_SECTIONS = (
     MuonConfig,
     Mup,
     PrecisionConfig,
+    Fp8Config,
     ParallelConfig,
     DataConfig,
     TokenizerConfig,
@@ -86,6 +92,13 @@ def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
         values["tanh_gelu"] = True
     if values.get("optimizer") == "dist_muon":
         values |= {"optimizer": "muon", "use_distributed_optimizer": True}
+    if values.pop("use_torch_fsdp2", False):
+        keeps = values.pop("torch_fsdp2_no_reshard_after_forward", False)
+        strategy = "optim_grads" if keeps else "optim_grads_params"
+        values |= {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": strategy}
+    for name in ("hybrid", "e4m3"):
+        if values.pop(f"fp8_{name}", False) and values.setdefault("fp8_format", name) != name:
+            raise UserError(f"--fp8-{name} and the format {values['fp8_format']} differ; keep one")
     if values.pop("exit_signal_handler_for_training", False):
         values["exit_signal_handler"] = True
     if values.get("sft"):

@@ -1,38 +1,44 @@
 """Tensor-parallel linear layers and embeddings, which add their own weight gradients in fp32.
 
 Each direction is one operator that the compiler cannot see into. So a collective can overlap a
-matrix product, and a gathered sequence is gathered again in backward, never kept.
+matrix product, and a gathered sequence is gathered again in backward, never kept. `fp8` is the
+mode of their products, or empty.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels import fp8 as in_fp8
 from megatron_lite.kernels.compiler import is_enabled, opaque, traced
 from megatron_lite.kernels.matmul import add_product, add_rows, times, times_one_token, widened
 from megatron_lite.parallel.tensor import TensorRegion, finished
+from megatron_lite.state.gradients import is_deferring, now_or_later
 from megatron_lite.state.parameters import Parameter
 
 SUMMED_AT_ONCE = 64  # tokens
 
 
 def column_linear(
-    x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion
+    x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion, fp8: str = ""
 ) -> Tensor:
     """enter(x) @ weight.T + bias: [s / slices, b, in] -> [s, b, out / ranks]"""
-    if _is_one_token(x, region):
+    if _is_one_token(x, region) and not fp8:
         return times_one_token(x, weight, bias)
-    inside = None if x.is_cpu else bias  # cuBLAS adds a bias for nothing
-    y = _column(tracked(x), weight.detach(), inside, weight.main_grad, region.name)
+    inside = None if x.is_cpu or fp8 else bias  # cuBLAS adds a bias for nothing
+    y = _column(tracked(x), weight.detach(), inside, weight.main_grad, region.name, fp8)
     return y if inside is bias else y + bias
 
 
-def row_linear(x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion) -> Tensor:
+def row_linear(
+    x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion, fp8: str = ""
+) -> Tensor:
     """leave(x @ weight.T) + bias: [s, b, in / ranks] -> [s / slices, b, out]"""
-    if _is_one_token(x, region):
+    if _is_one_token(x, region) and not fp8:
         return times_one_token(x, weight, bias)
-    y = _row(tracked(x), weight.detach(), weight.main_grad, region.name)
+    y = _row(tracked(x), weight.detach(), weight.main_grad, region.name, fp8)
     return y if bias is None else y + bias
 
 
@@ -62,14 +68,14 @@ class _Column(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.main_grad, ctx.region = rest
-        return _column_forward(x, weight, bias, ctx.region)
+        ctx.main_grad, *ctx.names = rest
+        return _column_forward(x, weight, bias, *ctx.names)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad, grad_bias = _and_its_sum(grad) if ctx.needs_input_grad[2] else (grad, None)
-        grad_x = _column_backward(grad, *ctx.saved_tensors, ctx.main_grad, ctx.region)
-        return grad_x, None, grad_bias, None, None
+        grad_x = _column_backward(grad, *ctx.saved_tensors, ctx.main_grad, *ctx.names)
+        return grad_x, None, grad_bias, None, None, None
 
 
 class _Row(torch.autograd.Function):
@@ -78,12 +84,12 @@ class _Row(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.main_grad, ctx.region = rest
-        return _row_forward(x, weight, ctx.region)
+        ctx.main_grad, *ctx.names = rest
+        return _row_forward(x, weight, *ctx.names)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _row_backward(grad, *ctx.saved_tensors, ctx.main_grad, ctx.region), None, None, None
+        return _row_backward(grad, *ctx.saved_tensors, ctx.main_grad, *ctx.names), *[None] * 4
 
 
 class _Crossing(torch.autograd.Function):
@@ -104,14 +110,14 @@ def _crossing(x: Tensor, region: str, leaves: bool) -> Tensor:
 
 @traced
 def _column(
-    x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None, region: str
+    x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None, region: str, fp8: str
 ) -> Tensor:
-    return _Column.apply(x, weight, bias, main_grad, region)
+    return _Column.apply(x, weight, bias, main_grad, region, fp8)
 
 
 @traced
-def _row(x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str) -> Tensor:
-    return _Row.apply(x, weight, main_grad, region)
+def _row(x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str, fp8: str) -> Tensor:
+    return _Row.apply(x, weight, main_grad, region, fp8)
 
 
 def _and_its_sum(grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,12 +129,12 @@ def _and_its_sum(grad: Tensor) -> tuple[Tensor, Tensor]:
     return runs, runs.sum(1, dtype=torch.float32).sum(0).to(grad.dtype)
 
 
-def _entered(x: Tensor, weight: Tensor, _: Tensor | None, region: str) -> Tensor:
+def _entered(x: Tensor, weight: Tensor, _: Tensor | None, region: str, fp8: str) -> Tensor:
     length = len(x) * TensorRegion.named(region).sequence_slices
     return x.new_empty(length, *x.shape[1:-1], len(weight))
 
 
-def _left(x: Tensor, weight: Tensor, region: str) -> Tensor:
+def _left(x: Tensor, weight: Tensor, region: str, fp8: str) -> Tensor:
     length = len(x) // TensorRegion.named(region).sequence_slices
     return x.new_empty(length, *x.shape[1:-1], len(weight))
 
@@ -149,13 +155,17 @@ def _cross(x: Tensor, region: str, leaves: bool) -> Tensor:
 
 
 @opaque(_entered)
-def _column_forward(x: Tensor, weight: Tensor, bias: Tensor | None, region: str) -> Tensor:
-    return times(finished(TensorRegion.named(region).enter(x)), weight, bias)
+def _column_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, region: str, fp8: str
+) -> Tensor:
+    x = finished(TensorRegion.named(region).enter(x))
+    return in_fp8.output(x, weight, fp8) if fp8 else times(x, weight, bias)
 
 
 @opaque(_left)
-def _row_forward(x: Tensor, weight: Tensor, region: str) -> Tensor:
-    return finished(TensorRegion.named(region).leave(times(x, weight)))
+def _row_forward(x: Tensor, weight: Tensor, region: str, fp8: str) -> Tensor:
+    y = in_fp8.output(x, weight, fp8) if fp8 else times(x, weight)
+    return finished(TensorRegion.named(region).leave(y))
 
 
 # The change to main_grad is hidden on purpose. No graph reads it, and the operator is never
@@ -165,31 +175,50 @@ def _row_forward(x: Tensor, weight: Tensor, region: str) -> Tensor:
 
 @opaque(_like_input)
 def _column_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str
+    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str, fp8: str
 ) -> Tensor:
-    border, grad = TensorRegion.named(region), widened(grad)
-    grad = grad.reshape(-1, *x.shape[1:-1], len(weight))
-    x, gathering = border.enter(x)
-    grad_x = times(grad, weight.T)
+    border, grad = TensorRegion.named(region), grad.reshape(-1, *x.shape[1:-1], len(weight))
+    if is_deferring():
+        defer(lambda grad, x: _add(main_grad, grad, finished(border.enter(x)), fp8), grad, x)
+        return finished(border.leave(_input_gradient(grad, weight, fp8)))
+    grad, (x, gathering) = widened(grad), border.enter(x)
+    grad_x = _input_gradient(grad, weight, fp8)
     gathering.wait()
     grad_x, reducing = border.leave(grad_x)
-    _add_weight_gradient(main_grad, grad, x)
+    _add(main_grad, grad, x, fp8)
     reducing.wait()
     return grad_x
 
 
 @opaque(_like_input)
 def _row_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str
+    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str, fp8: str
 ) -> Tensor:
-    grad = finished(TensorRegion.named(region).enter(grad))
-    _add_weight_gradient(main_grad, grad, x)
-    return times(grad, weight.T)
+    border = TensorRegion.named(region)
+    whole = widened(finished(border.enter(grad)))
+    if is_deferring():
+        defer(lambda grad, x: _add(main_grad, finished(border.enter(grad)), x, fp8), grad, x)
+    else:
+        _add(main_grad, whole, x, fp8)
+    return _input_gradient(whole, weight, fp8)
 
 
-def _add_weight_gradient(main_grad: Tensor | None, grad: Tensor, x: Tensor) -> None:
-    if main_grad is not None:
-        add_product(main_grad.data, widened(grad).flatten(0, -2).T, widened(x).flatten(0, -2))
+def defer(function: Callable[..., None], *tensors: Tensor) -> None:
+    """Compiled code writes over an operator's arguments once it returns, so they are copied."""
+    now_or_later(function, *(x.detach().clone() if is_enabled() else x.detach() for x in tensors))
+
+
+def _input_gradient(grad: Tensor, weight: Tensor, fp8: str) -> Tensor:
+    return in_fp8.input_gradient(grad, weight, fp8) if fp8 else times(grad, weight.T)
+
+
+def _add(main_grad: Tensor | None, grad: Tensor, x: Tensor, fp8: str) -> None:
+    """The weight's gradient, unless it is frozen."""
+    grad, x = grad.flatten(0, -2), x.flatten(0, -2)
+    if main_grad is not None and "wgrad" in fp8:
+        in_fp8.add_weight_gradient(main_grad.data, grad, x, fp8)
+    elif main_grad is not None:
+        add_product(main_grad.data, widened(grad).T, widened(x))
 
 
 class VocabParallelLookup(torch.autograd.Function):

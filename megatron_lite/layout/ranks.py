@@ -6,6 +6,7 @@ For the experts, a stage's ranks are cut a second time: expert tensor, expert, e
 import math
 from dataclasses import dataclass
 
+from megatron_lite.flags.flag import require_divisible
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.messages import UserError
 
@@ -18,6 +19,7 @@ class Layout:
     pipeline: int = 1
     expert: int = 1
     expert_tensor: int = 0  # for a model without experts
+    instances: int = 1  # groups of replicas, each with all of the optimizer's states between them
 
     @classmethod
     def of(cls, config: ParallelConfig, world_size: int) -> "Layout":
@@ -36,7 +38,14 @@ class Layout:
                     "sizes"
                 )
         data = world_size // (tensor * context * pipeline)
-        return cls(tensor, context, data, pipeline, expert, shards)
+        instances = config.num_distributed_optimizer_instances if config.zero_stage else 1
+        if config.use_megatron_fsdp:  # without it, the first release took any number
+            name = "--num-distributed-optimizer-instances"
+            require_divisible(
+                "the count of data and context ranks", data * context, name, instances
+            )
+        instances = math.gcd(instances, data * context)
+        return cls(tensor, context, data, pipeline, expert, shards, instances)
 
     @staticmethod
     def fewest_ranks(config: ParallelConfig) -> int:
@@ -44,6 +53,9 @@ class Layout:
             config.tensor_model_parallel_size * config.context_parallel_size,
             config.expert_model_parallel_size * (config.expert_tensor_parallel_size or 1),
         )
+        if config.use_megatron_fsdp:
+            instances = config.num_distributed_optimizer_instances
+            within_stage = math.lcm(within_stage, config.tensor_model_parallel_size * instances)
         return within_stage * config.pipeline_model_parallel_size
 
     @property
@@ -55,7 +67,8 @@ class Layout:
 
         "replicas" joins context and data: those ranks hold the same weights. "experts" joins expert
         tensor and expert: those hold one set of experts between them. "ends" pairs a pipeline's
-        first stage with its last, and leaves each other stage alone.
+        first stage with its last, and leaves each other stage alone. Replicas of either kind are
+        cut again, "within" and "across" the optimizer's instances.
         """
         if axis == "ends":
             stages = self.groups("pipeline")
@@ -67,6 +80,11 @@ class Layout:
 
     def span(self, axis: str) -> tuple[int, int]:
         """The distance between neighbouring ranks of a group, and their number."""
+        if " " in axis:
+            side, replicas = axis.split()
+            stride, size = self.span(replicas)
+            within = size // math.gcd(size, self.instances)
+            return (stride, within) if side == "within" else (stride * within, size // within)
         stage, experts = self.world_size // self.pipeline, self.expert * self.expert_tensor
         return {
             "tensor": (1, self.tensor),

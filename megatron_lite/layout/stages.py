@@ -1,11 +1,16 @@
 """Which layers each pipeline stage holds."""
 
+import re
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
+from megatron_lite import limits
 from megatron_lite.flags.flag import require_divisible
-from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.parallel import ZERO_BUBBLE_V, ParallelConfig
 from megatron_lite.messages import UserError
+
+LAYOUT = "--pipeline-model-parallel-layout"
 
 
 @dataclass(frozen=True)
@@ -17,27 +22,83 @@ class Chunk:
     is_last: bool = True
 
 
-def split_layers(num_layers: int, config: ParallelConfig) -> list[list[Chunk]]:
-    """The chunks of each stage. An interleaved pipeline deals them out in rounds."""
+@cache
+def stages_by_depth(stages: int, chunks: int, schedule: str) -> tuple[int, ...]:
+    """The stage of each of the model's chunks. They are dealt out in rounds, or down and back."""
+    down = tuple(range(stages))
+    return down + down[::-1] if schedule == ZERO_BUBBLE_V else down * chunks
+
+
+def split_layers(num_layers: int, config: ParallelConfig, mtp_layers: int = 0) -> list[list[Chunk]]:
+    """The chunks of each stage."""
     stages = config.pipeline_model_parallel_size
+    if config.pipeline_model_parallel_layout and stages > 1:
+        counts = _counts_of_layout(config.pipeline_model_parallel_layout, num_layers, mtp_layers)
+        require_divisible(f"{LAYOUT}'s count of chunks", len(counts), "the stages,", stages)
+    else:
+        counts = _even_counts(num_layers, config)
+    holders = stages_by_depth(stages, len(counts) // stages, config.schedule)
+    if len(holders) != len(counts):
+        raise UserError(f"zero-bubble-v has 2 chunks a stage; give {LAYOUT} {len(holders)} chunks")
+    split: list[list[Chunk]] = [[] for _ in range(stages)]
+    for depth, end in enumerate(accumulate(counts)):
+        chunk = Chunk(range(end - counts[depth], end), depth == 0, depth == len(counts) - 1)
+        split[holders[depth]].append(chunk)
+    for stage, chunks in enumerate(split):
+        if not any(chunk.layers or chunk.is_first or chunk.is_last for chunk in chunks):
+            raise UserError(f"stage {stage} would hold nothing; give it a layer by {LAYOUT}")
+    return split
+
+
+def _counts_of_layout(layout: str, num_layers: int, mtp_layers: int) -> list[int]:
+    """Megatron's notation: | ends a chunk, *N repeats a letter or a bracket."""
+    text, length = "", 0
+    for group, letter, times in re.findall(
+        r"(?:\(([^()]*)\)|(.))(?:\*(\d{1,9}))?", re.sub(r"[\s,'\"]", "", layout)
+    ):
+        length += len(group + letter) * int(times or 1)
+        if length > 4 * limits.LAYERS:
+            raise UserError(f"{LAYOUT} has over {4 * limits.LAYERS:,} parts; repeat them less")
+        text += (group + letter) * int(times or 1)
+    if not re.fullmatch(r"E[t|]*(m[m|]*)?L", text):
+        raise UserError(
+            f"{LAYOUT} {layout:.80} is not E, then t for each layer, m for each of MTP, and L, "
+            "with | between chunks; write it in quotes, as in 'Et*3|(tt|)*2tL'"
+        )
+    for letter, name, count in (("t", "num", num_layers), ("m", "mtp-num", mtp_layers)):
+        if text.count(letter) != count:
+            raise UserError(
+                f"{LAYOUT} has {text.count(letter)} of {letter}, but --{name}-layers is {count}; "
+                "change one of them"
+            )
+    return [chunk.count("t") for chunk in text.split("|")]
+
+
+def _even_counts(num_layers: int, config: ParallelConfig) -> list[int]:
     # The embedding and the loss may each take the place of a layer.
     before = int(config.account_for_embedding_in_pipeline_split)
     after = int(config.account_for_loss_in_pipeline_split)
     places = _places_of_stages(num_layers + before + after, config)
-    rounds = _rounds(sum(places), config)
+    rounds, is_v = _rounds(sum(places), config), config.schedule == ZERO_BUBBLE_V
+    if is_v and rounds > 2:
+        raise UserError(
+            f"zero-bubble-v has 2 virtual stages, not {rounds}; remove the flag for those"
+        )
     if min(places) < rounds and rounds > 1:
         raise UserError(
             f"a stage of {min(places)} layers cannot be cut into {rounds} virtual stages; "
             f"use --num-virtual-stages-per-pipeline-rank {max(1, min(places))} or fewer stages"
         )
-    counts = [(total + i) // rounds for i in range(rounds) for total in places]
+    rounds = 2 if is_v else rounds
+    holders = stages_by_depth(len(places), rounds, config.schedule)
+    counts = [(places[n] + depth // len(places)) // rounds for depth, n in enumerate(holders)]
     counts[0] -= before
     counts[-1] -= after
-    chunks = [
-        Chunk(range(end - count, end), index == 0, index == len(counts) - 1)
-        for index, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True))
-    ]
-    return [chunks[stage::stages] for stage in range(stages)]
+    if counts[0] < 0:
+        raise UserError(
+            f"the first chunk has no room to count the embedding as a layer; use {LAYOUT}"
+        )
+    return counts
 
 
 def _rounds(places: int, config: ParallelConfig) -> int:

@@ -46,6 +46,8 @@ class MixtureOfExperts(nn.Module):
 class Experts(nn.Module):
     """This rank's experts, or its shard of each. The shards' results add up to the whole."""
 
+    fp8 = ""
+
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
         architecture, groups = layer.architecture, layer.groups
@@ -81,12 +83,13 @@ class Experts(nn.Module):
         def weighed(inner: Tensor) -> Tensor:
             return (activate(inner, self.kind) * weights).to(inner.dtype)
 
-        inner = grouped_linear(x, self.up.weight, ends)
+        inner = grouped_linear(x, self.up.weight, ends, self.fp8)
         if self.up.bias is None:
-            return grouped_linear(recomputed_on_cpu(weighed, inner), self.down.weight, ends)
+            inner = recomputed_on_cpu(weighed, inner)
+            return grouped_linear(inner, self.down.weight, ends, self.fp8)
         # By a product, since an index's backward pass would add in no fixed order on a GPU.
         numbers = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
         is_own = ((numbers < ends) & (numbers >= F.pad(ends, (1, -1)))).to(x.dtype)
         inner = recomputed_on_cpu(weighed, inner + is_own @ self.up.bias)
         bias = (is_own * weights).to(x.dtype) @ F.pad(self.down.bias, self.padding)
-        return grouped_linear(inner, self.down.weight, ends) + bias
+        return grouped_linear(inner, self.down.weight, ends, self.fp8) + bias

@@ -4,7 +4,7 @@ Its parameters have the same names on every layout.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.flags.experts import BALANCING_LOSSES
 from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.flags.parallel import ONE_F_ONE_B
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
@@ -34,12 +35,19 @@ from megatron_lite.model.context import (
     run_block,
     run_compiled_block,
 )
-from megatron_lite.model.layers import PositionEmbedding, VocabParallelEmbedding
+from megatron_lite.model.experts import Experts
+from megatron_lite.model.layers import (
+    ColumnParallelLinear,
+    PositionEmbedding,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+)
 from megatron_lite.model.parts import LayerConfig, Norm
 from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.groups import Groups, groups_without_ranks
 from megatron_lite.recipe import NO_RECIPE, Recipe
 from megatron_lite.state.parameters import name_parameters, tensors_of
+from megatron_lite.state.store import ParameterStore
 
 NO_LAYERS, ONE_RANK = (Chunk(range(0), False, False),), Layout()
 _OF_EVERY_MODULE = set(vars(nn.Module()))
@@ -68,11 +76,13 @@ class GPTModel(nn.Module):
         groups: Groups,
         chunks: Sequence[Chunk] = (),
         recipe: Recipe = NO_RECIPE,
+        schedule: str = ONE_F_ONE_B,
     ) -> None:
         super().__init__()
         self.architecture, self.options, self.groups = architecture, options, groups
         self.chunks, self.recipe = list(chunks) or [Chunk(range(architecture.num_layers))], recipe
-        self.acquire: Callable[[nn.Module, Tensor], None] = lambda *_: None  # the store's, if any
+        self.schedule = schedule  # of the pipeline that the chunks are in
+        self.store: ParameterStore | None = None
         self.tied = not architecture.untie_embeddings_and_output_weights
         first, last = self.chunks[0].is_first, self.chunks[-1].is_last
         layers = [layer for chunk in self.chunks for layer in chunk.layers]
@@ -127,6 +137,8 @@ class GPTModel(nn.Module):
         for module in made.modules():
             forward = getattr(module.forward, "__func__", module.forward)
             vars(module)["_takes_context"] = "context" in _signature(forward).parameters
+            if isinstance(module, ColumnParallelLinear | RowParallelLinear | Experts):
+                module.fp8 = self.options.fp8.mode_of(number, self.architecture.num_layers)
         if self.recipe.changes_model:
             _require_own_tensors(made, number)
         name_parameters(made, self.groups.sequence_parallel)
@@ -225,7 +237,8 @@ class GPTModel(nn.Module):
         drops = inputs.attention_dropout and inputs.sample_keys is not None
         for layer in layers:
             block = self.blocks[str(layer)]
-            self.acquire(block, x)
+            if self.store:
+                self.store.acquire(block)
             # Flash attention draws its own masks, and a recipe may draw too.
             if self.recipe.runs_in_blocks or (x.is_cuda and drops):
                 self._seed_torch(seed, layer)
@@ -233,6 +246,7 @@ class GPTModel(nn.Module):
                 inputs = inputs._replace(so_far=(so_far or {}).get(layer, self._no_counts))
             its_inputs = self.inputs_for(layer, inputs)
             x, more = run(block, x, its_inputs, self._layer_keys[layer], after_block)
+            x = self.store.release(block, x) if self.store else x
             metrics += [each._replace(layer=layer) for each in more]
         return x, metrics
 

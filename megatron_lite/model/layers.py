@@ -26,6 +26,8 @@ def _region_of(groups: Groups, **split_sizes: int) -> TensorRegion:
 class ColumnParallelLinear(nn.Module):
     """[..., inputs] -> [..., outputs / ranks]. Several `outputs`, as for QKV, are each split."""
 
+    fp8 = ""  # the mode of its products, which the model sets
+
     def __init__(
         self,
         inputs: int,
@@ -45,11 +47,13 @@ class ColumnParallelLinear(nn.Module):
         self.bias = sharded_parameter(shards.split_rows(sections, (), *place)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return column_linear(x, self.weight, self.bias, self.region)
+        return column_linear(x, self.weight, self.bias, self.region, self.fp8)
 
 
 class RowParallelLinear(nn.Module):
     """[..., inputs / ranks] -> [..., outputs]"""
+
+    fp8 = ""
 
     def __init__(
         self, inputs: int, outputs: int, groups: Groups, *, bias: bool = True, std: float = 0.02
@@ -63,7 +67,7 @@ class RowParallelLinear(nn.Module):
         self.bias = sharded_parameter(bias_spec) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return row_linear(x, self.weight, self.bias, self.region)
+        return row_linear(x, self.weight, self.bias, self.region, self.fp8)
 
 
 class Linear(nn.Module):

@@ -19,6 +19,9 @@ from megatron_lite.state.owners import MatrixOwners
 from megatron_lite.state.parameters import parameters_of
 from megatron_lite.torch_internals import fused_adamw_, mark_length_dynamic
 
+ROWS_AT_ONCE = {"cpu": 2**11, "cuda": 2**17}  # uncompiled, an update makes several copies of them
+GOLDEN_STEP = 40_503  # of 2**16; its multiples cover that range as evenly as any can
+
 
 class Step(NamedTuple):
     number: Tensor  # from 1, without those that overflowed
@@ -75,8 +78,16 @@ class UpdateRule:
             if step.number.is_cuda and compiler.is_enabled() and not self.needs_whole_matrices:
                 mark_length_dynamic(*run.states.values(), *published)
                 _compiled_update(self, run.states, published, *numbers)
-            else:
-                guarded_update(self, run.states, published, *numbers)
+                continue
+            rows = len(run.published) if run.published.dim() else 1
+            size = (
+                rows
+                if self.needs_whole_matrices
+                else ROWS_AT_ONCE.get(step.number.device.type, rows)
+            )
+            for part in (slice(n, n + size) if size < rows else ... for n in range(0, rows, size)):
+                states = {name: x[part] for name, x in run.states.items()}
+                guarded_update(self, states, [x[part] for x in published], *numbers)
 
 
 def guarded_update(
@@ -84,14 +95,25 @@ def guarded_update(
 ) -> None:
     """With no wait for the host. Compiled, it is one kernel, and the copies are never made."""
     lr, weight_decay, number, divisor, overflow = numbers
-    new = {name: states[name].clone() for name in (WEIGHT, *rule.states)}
+    new = {name: states[name].to(torch.float32, copy=True) for name in (WEIGHT, *rule.states)}
     weight = new.pop(WEIGHT)
     gradient = (states[GRADIENT] / divisor).where(overflow == 0, 0)
     rule.update(weight, gradient, new, lr, weight_decay, number.clamp(min=1))
     for name, value in (new | {WEIGHT: weight}).items():
+        if states[name].dtype == torch.bfloat16:
+            value = dithered(value, number)
         states[name].copy_(value.where(overflow == 0, states[name]))
     for each in published:
         each.copy_(states[WEIGHT])
+
+
+def dithered(x: Tensor, step: Tensor) -> Tensor:
+    """x with bf16's digits, rounded up on that share of the steps which keeps its mean.
+
+    Rounded to the nearest, a moment that is to decay by a thousandth would never change.
+    """
+    offset = (step.long() * GOLDEN_STEP % 2**16).int()
+    return ((x.view(torch.int32) + offset) & -(2**16)).view(torch.float32)
 
 
 _compiled_update = compiler.compiled(guarded_update, tuned=False)
@@ -128,7 +150,8 @@ class AdamW(UpdateRule):
 
     def _apply(self, runs: list[Run], step: Step) -> None:
         # torch's kernel writes the gradients back, and leaves the weights for another pass.
-        if type(self) is not AdamW or (step.number.is_cuda and compiler.is_enabled()):
+        is_compiled = step.number.is_cuda and compiler.is_enabled()
+        if type(self) is not AdamW or is_compiled or _has_bf16_states(runs):
             return super()._apply(runs, step)
         masters, gradients, first, second = _columns(runs)
         fused_adamw_(
@@ -146,6 +169,8 @@ class ApexAdamW(AdamW):
     def _apply(self, runs: list[Run], step: Step) -> None:
         from apex.optimizers import FusedAdam
 
+        if _has_bf16_states(runs):
+            return super()._apply(runs, step)
         if step.overflow.item():
             return
         columns, decay = _columns(runs), step.weight_decay
@@ -232,6 +257,10 @@ def publish(runs: list[Run]) -> None:
     for run in runs:
         if run.published.dtype != torch.float32:
             run.published.copy_(run.states[WEIGHT])
+
+
+def _has_bf16_states(runs: list[Run]) -> bool:
+    return any(x.dtype == torch.bfloat16 for x in runs[0].states.values())
 
 
 def _columns(runs: list[Run]) -> list[list[Tensor]]:

@@ -10,6 +10,12 @@ from megatron_lite.layout.ranks import Layout
 from megatron_lite.parallel.comm import Group, new_handle
 
 AXES = ("tensor", "context", "replicas", "experts", "expert_replicas", "pipeline", "ends", "world")
+INSTANCE_AXES = (
+    "within replicas",
+    "across replicas",
+    "within expert_replicas",
+    "across expert_replicas",
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,15 @@ class Groups:
     expert_replicas: Group = field(default_factory=Group)  # they hold the same part of a set
     expert_shards: int = 1  # neighbours in `experts` that share each expert
     stage: Group = field(default_factory=Group)  # all that hold the same layers
+    instances: dict[str, Group] = field(default_factory=dict, compare=False)  # if there are several
+
+    def within_instance(self, replicas: str) -> Group:
+        """Those of the replicas that shard the optimizer's states among themselves."""
+        return self.instances.get(f"within {replicas}") or getattr(self, replicas)
+
+    def across_instances(self, replicas: str) -> Group:
+        """Those that hold the same shard."""
+        return self.instances.get(f"across {replicas}", Group())
 
     @property
     def sequence_slices(self) -> int:
@@ -77,7 +92,7 @@ def make_groups(
 
     def join(axis: str, backend: str) -> Group:
         mine = Group((dist.get_rank(),))
-        is_unused = axis.startswith("expert") and not layout.expert_tensor
+        is_unused = "expert" in axis and not layout.expert_tensor
         for ranks in layout.groups(axis):  # every rank creates every group, in one order
             if len(ranks) > 1 or not (skip_lone_groups or is_unused):
                 handle = new_handle(ranks, backend, timeout, device)
@@ -88,12 +103,13 @@ def make_groups(
     groups, host = {axis: join(axis, backend) for axis in AXES}, join("world", "gloo")
     alike = (x for x in ("world", "replicas", "tensor") if layout.span(x) == layout.span("stage"))
     groups["stage"] = groups.get(next(alike, "")) or join("stage", backend)
+    instances = {axis: join(axis, backend) for axis in INSTANCE_AXES if layout.instances > 1}
     # NCCL needs all of a group's ranks in its first call, which an exchange does not have.
     groups["pipeline"].all_reduce(torch.zeros(1, device=device)).wait()
     sequence_parallel = sequence_parallel and layout.tensor > 1
     return Groups(
         **groups, host=host, device=device, sequence_parallel=sequence_parallel,
-        expert_shards=layout.expert_tensor or 1,
+        expert_shards=layout.expert_tensor or 1, instances=instances,
     )  # fmt: skip
 
 

@@ -24,15 +24,16 @@ from megatron_lite.optim.rules import check_groups
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.recipe import NO_RECIPE, Recipe
-from megatron_lite.state.bucket import divide, round_up
+from megatron_lite.state.bucket import divide, round_up, state_types
 from megatron_lite.state.parameters import parameters_of
 from megatron_lite.torch_internals import tensors_without_memory
 
 
 class BucketSize(NamedTuple):
     elements: int
-    states: float | None  # of the update rules, for each element; None if it is frozen
+    state_bytes: float | None  # of the update rules, for each element; None if it is frozen
     trained_over: str
+    in_block: bool
     stepped_whole: int  # its elements under rules of whole matrices
     largest: int  # of those matrices
 
@@ -54,16 +55,17 @@ def bucket_sizes(
         if getattr(architecture, name) and not any(isinstance(m, kind) for m in model.modules()):
             flag = "--" + name.replace("_", "-")
             raise UserError(f"the recipe {recipe.title} replaces all that {flag} builds; remove it")
-    for _, members in divide(model, blocks, groups, rule_of(optimizer)):
+    for block, members in divide(model, blocks, groups, rule_of(optimizer)):
         ranks = layout.expert if members[0][0].spec.is_stacked else 1
         held = [(round_up(p.numel() // ranks), its) for p, its in members]
         elements = sum(size for size, _ in held)
-        states = [size * len(its.rule.states) for size, its in held if its]
+        types = [(n, state_types(its.rule, optimizer.bf16_states)) for n, its in held if its]
+        states = [size * sum(dtype.itemsize for dtype in each.values()) for size, each in types]
         owner = re.sub(r"^blocks\.", "", members[0][0].spec.name).partition(".")[0]
         whole = [(p, its.rule) for p, its in members if its and its.rule.needs_whole_matrices]
         size = BucketSize(
             elements, sum(states) / elements if states else None, members[0][0].spec.trained_over,
-            sum(p.numel() for p, _ in whole) // ranks,
+            block is not None, sum(p.numel() for p, _ in whole) // ranks,
             max((x.size for p, rule in whole for x in rule._matrices(p.spec)), default=0),
         )  # fmt: skip
         sizes[owner] = (*sizes.get(owner, ()), size)

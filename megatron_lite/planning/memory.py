@@ -3,14 +3,15 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 
+from megatron_lite.flags.fp8 import Fp8Config
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.flags.optimizer import OptimizerConfig, PrecisionConfig
-from megatron_lite.flags.parallel import ParallelConfig
+from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS, ParallelConfig
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
 from megatron_lite.kernels.matmul import product_type
@@ -19,7 +20,7 @@ from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.limits import host_memory
 from megatron_lite.parallel.groups import groups_without_ranks
-from megatron_lite.pipeline.schedule import in_flight
+from megatron_lite.pipeline.schedule import Pipeline, in_flight
 from megatron_lite.planning.blocks import (
     BucketSize,
     block_costs,
@@ -70,64 +71,98 @@ class Workload:
     @cached_property
     def stages(self) -> list[list[Chunk]]:
         """With the blocks of multi-token prediction in the last chunk."""
-        stages = split_layers(self.architecture.num_layers, self.parallel)
-        last = stages[-1][-1]
-        stages[-1][-1] = replace(
-            last, layers=range(last.layers.start, self.architecture.num_blocks)
-        )
-        return stages
+        architecture = self.architecture
+        return _stages(architecture.num_layers, self.parallel, architecture.mtp_num_layers)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        sizes = self.layout.pipeline, len(self.stages[0]), self.training.microbatches
+        return Pipeline(*sizes, self.parallel.schedule)
 
     def fullest_stage(self) -> tuple[int, Memory]:
-        firsts: dict[tuple[Any, ...], int] = {}  # of stages that are alike, the first holds most
+        alike: dict[tuple[Any, ...], list[int]] = {}  # the first or the last of these holds most
         for stage, chunks in enumerate(self.stages):
             sizes = [
                 [(self._blocks[n].saved, self._buckets.get(str(n))) for n in c.layers]
                 for c in chunks
             ]
-            firsts.setdefault((chunks[0].is_first, chunks[-1].is_last, *map(tuple, sizes)), stage)
-        memories = ((stage, self.memory(stage)) for stage in firsts.values())
+            kind = chunks[0].is_first, chunks[-1].is_last, *map(tuple, sizes)
+            alike.setdefault(kind, []).append(stage)
+        ends = [0, -1] if self.pipeline.defers_weights else [0]
+        memories = (
+            (n, self.memory(n)) for n in {each[end] for each in alike.values() for end in ends}
+        )
         return max(memories, key=lambda pair: pair[1].total)
 
     def memory(self, stage: int) -> Memory:
-        chunks, buckets = self.stages[stage], self.buckets(stage)
-        masters = self.itemsize < 4  # in fp32 the weights are their own
-        trained = [(size, ranks) for size, states, ranks in buckets if states is not None]
-        optimizer = sum(
-            4
-            * size
-            // (ranks if self.parallel.use_distributed_optimizer else 1)
-            * ((states or 0) + masters)
-            for size, states, ranks in buckets
+        chunks, buckets, zero_stage = (
+            self.stages[stage],
+            self.buckets(stage),
+            self.parallel.zero_stage,
         )
-        workspace = self._workspace(chunks)
+        masters = 4 * (self.itemsize < 4)  # in fp32 the weights are their own
+        weights = gradients = optimizer = 0.0
+        for bucket, size, ranks in buckets:
+            share, is_trained = size // ranks, bucket.state_bytes is not None
+            weights += share if bucket.in_block and zero_stage >= SHARDS_WEIGHTS else size
+            gradients += is_trained * (
+                share if bucket.in_block and zero_stage >= SHARDS_GRADIENTS else size
+            )
+            optimizer += (share if zero_stage else size) * ((bucket.state_bytes or 0) + masters)
+        # Whole for a while: two blocks' weights, and the gradient of one that is being reduced.
+        weights += self._largest_blocks(chunks, 2, SHARDS_WEIGHTS)
+        gradients += (reduced := self._largest_blocks(chunks, 1, SHARDS_GRADIENTS))
+        workspace = self._workspace(
+            chunks, 4 * (self._largest_blocks(chunks, 2, SHARDS_GRADIENTS) - reduced)
+        )
         if self.precision.reduces_in_bf16:  # what is sent, and what arrives
-            sent = sorted(size for size, ranks in trained if ranks > 1)
+            sent = sorted(
+                size for b, size, ranks in buckets if ranks > 1 and b.state_bytes is not None
+            )
             workspace += 4 * sum(sent[-REDUCTIONS_IN_FLIGHT:])
-        activations = self._most_held(stage, [self._chunk_bytes(chunk) for chunk in chunks])
+        activations = self._most_held(stage)
         return Memory(
-            self.itemsize * sum(size for size, *_ in buckets),
-            4 * sum(size for size, _ in trained),
+            int(self.itemsize * weights),
+            int(4 * gradients),
             int(optimizer),
             activations,
             max(workspace, self._round_bytes(stage) - activations),
         )
 
-    def buckets(self, stage: int, axis: str = "") -> list[tuple[int, float | None, int]]:
-        """Each one's elements, its states, and the ranks that train it together."""
+    def buckets(self, stage: int) -> list[tuple[BucketSize, int, int]]:
+        """Each with its padded elements, and the ranks that shard it."""
         return [
-            (round_up(bucket.elements, ALIGNMENT * ranks), bucket.states, ranks)
+            (bucket, round_up(bucket.elements, ALIGNMENT * ranks), ranks)
             for bucket, ranks in self._on_stage(stage)
-            if axis in ("", bucket.trained_over)
         ]
+
+    def _largest_blocks(self, chunks: list[Chunk], count: int, zero_stage: int) -> int:
+        """Their elements, in the buckets that this stage of ZeRO frees."""
+        if self.parallel.zero_stage < zero_stage:
+            return 0
+        blocks = (self._buckets.get(str(layer), ()) for chunk in chunks for layer in chunk.layers)
+        sizes = (
+            sum(
+                bucket.elements
+                for bucket in block
+                if self._ranks[bucket.trained_over] > 1
+                and (bucket.state_bytes is not None or zero_stage == SHARDS_WEIGHTS)
+            )
+            for block in blocks
+        )
+        return sum(sorted(sizes)[-count:])
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {
+            axis: self.layout.span(f"within {axis}")[1] for axis in ("replicas", "expert_replicas")
+        }
 
     def stepped_whole(self, stage: int) -> tuple[int, int]:
         """The elements of matrices, such as Muon's, that a rank steps, and those that it holds."""
         sizes = [(bucket.stepped_whole, ranks) for bucket, ranks in self._on_stage(stage)]
-        owned, sharded = (
-            sum(n // ranks for n, ranks in sizes),
-            self.parallel.use_distributed_optimizer,
-        )
-        return owned, owned if sharded else sum(n for n, _ in sizes)
+        owned = sum(n // ranks for n, ranks in sizes)
+        return owned, owned if self.parallel.zero_stage else sum(n for n, _ in sizes)
 
     def _on_stage(self, stage: int) -> list[tuple[BucketSize, int]]:
         chunks, architecture = self.stages[stage], self.architecture
@@ -137,9 +172,8 @@ class Workload:
         if chunks[-1].is_last:
             owners |= {"final_norm", "output_layer"}
             owners |= {"word_embeddings"} if architecture.embeds_at_the_end else set()
-        ranks = {name: self.layout.span(name)[1] for name in ("replicas", "expert_replicas")}
         buckets = (bucket for owner in owners for bucket in self._buckets.get(owner, ()))
-        return [(bucket, ranks[bucket.trained_over]) for bucket in buckets]
+        return [(bucket, self._ranks[bucket.trained_over]) for bucket in buckets]
 
     def _round_bytes(self, stage: int) -> int:
         """An owner's matrices with the iteration's copies of them, or with the messages."""
@@ -170,11 +204,13 @@ class Workload:
     def tokens(self) -> int:
         return self.training.micro_batch_size * self.training.seq_length // self.layout.context
 
-    def _most_held(self, stage: int, chunk_bytes: Sequence[int]) -> int:
-        stages = self.layout.pipeline
-        microbatches = min(self.training.microbatches, 4 * stages)  # the steady state by then
-        states = in_flight(stage, stages, len(chunk_bytes), microbatches)
-        return max(sum(map(operator.mul, held, chunk_bytes)) for held in states)
+    def _most_held(self, stage: int) -> int:
+        pipeline, chunks = self.pipeline, self.stages[stage]
+        sizes = [self._chunk_bytes(chunk) for chunk in chunks]
+        sizes += [sum(self._blocks[n].deferred for n in chunk.layers) for chunk in chunks]
+        steady = min(pipeline.microbatches, 4 * pipeline.stages)
+        states = in_flight(pipeline._replace(microbatches=steady), stage)
+        return max(sum(map(operator.mul, held, sizes)) for held in states)
 
     def _chunk_bytes(self, chunk: Chunk) -> int:
         stream = self.activation_bytes
@@ -187,7 +223,7 @@ class Workload:
         at_the_end = self._final_norm_bytes + 2 * stream * self.architecture.mtp_num_layers
         return blocks + mask + stream + at_the_end * chunk.is_last
 
-    def _workspace(self, chunks: list[Chunk]) -> int:
+    def _workspace(self, chunks: list[Chunk], gradient_bytes: int) -> int:
         architecture, stream, training = self.architecture, self.activation_bytes, self.training
         whole = (
             self.tokens * architecture.hidden_size * self.itemsize
@@ -195,7 +231,11 @@ class Workload:
         runs = [run for c in chunks for run, again in self.model.recomputed_runs(c.layers) if again]
         working, recomputed = max(each.working for each in self._blocks), map(self._saved_by, runs)
         working = self._with_experts(working) if architecture.num_experts else working
-        needs = [working + max(recomputed, default=0)]
+        needs = [working + max(recomputed, default=0) + gradient_bytes]
+        if (
+            self.model.fp8.fp8_format
+        ):  # the operands in FP8, and a weight's gradient before it is added
+            needs[0] += max(each.largest_product for each in self._blocks)
         if whole > stream:  # a linear layer's gathered input, and its term of the sum
             needs[0] += 2 * whole
         if chunks[0].is_first:
@@ -240,7 +280,7 @@ class Workload:
     @cached_property
     def _buckets(self) -> dict[str, tuple[BucketSize, ...]]:
         pad_to = self.model.make_vocab_size_divisible_by
-        layout = replace(self.layout, context=1, data=1, pipeline=1)
+        layout = replace(self.layout, context=1, data=1, pipeline=1, instances=1)
         return bucket_sizes(self.architecture, self.recipe, self.optimizer, layout, pad_to)
 
     @cached_property
@@ -250,11 +290,11 @@ class Workload:
         expert = next(
             (n for n in range(2, self.layout.expert + 1) if self.layout.expert % n == 0), 1
         )
-        layout = replace(self.layout, data=1, pipeline=1, expert=expert)
+        layout = replace(self.layout, data=1, pipeline=1, expert=expert, instances=1)
         return block_costs(
             self.architecture,
             self.recipe,
-            replace(self.model, recompute_granularity=None),
+            replace(self.model, recompute_granularity=None, fp8=Fp8Config()),
             groups_without_ranks(layout, self.parallel.sequence_parallel, device),
             (training.seq_length, training.micro_batch_size),
             training.reset_attention_mask,
@@ -263,6 +303,15 @@ class Workload:
 
     def _saved_by(self, layers: range) -> int:
         return sum(self._blocks[layer].saved for layer in layers)
+
+
+@lru_cache(maxsize=256)
+def _stages(layers: int, parallel: ParallelConfig, mtp_layers: int) -> list[list[Chunk]]:
+    def with_mtp(chunk: Chunk) -> Chunk:
+        return replace(chunk, layers=range(chunk.layers.start, layers + mtp_layers))
+
+    stages = split_layers(layers, parallel, mtp_layers)
+    return [[with_mtp(chunk) if chunk.is_last else chunk for chunk in each] for each in stages]
 
 
 def available_bytes(device: torch.device, local_ranks: int) -> int:

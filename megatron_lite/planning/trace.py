@@ -24,6 +24,8 @@ class BlockCost:
     saved: int  # bytes that wait for backward, the input among them
     working: int  # the most that either pass holds beside those
     flops: int  # of the forward pass
+    deferred: int  # bytes that wait for the weights' pass of a zero-bubble schedule
+    largest_product: int  # in FP8: the bytes of its operands, and of its weight's gradient
 
 
 @dataclass(eq=False)
@@ -55,13 +57,19 @@ def block_cost(
         return sum(b.size for b in trace.buffers if b.is_stored and b.born <= moment <= b.died)
 
     saved = held(turn) - y.nbytes - grad.nbytes
-    return BlockCost(saved, max(map(held, range(len(trace.operators)))) - saved, flops)
+    return BlockCost(
+        saved,
+        max(map(held, range(len(trace.operators)))) - saved,
+        flops,
+        trace.deferred,
+        trace.largest,
+    )
 
 
 class _Trace:
     def __init__(self, span: int) -> None:
         """`span` is twice the keys that a query sees, in the mean."""
-        self.span, self.flops = span, 0
+        self.span, self.flops, self.deferred, self.largest = span, 0, 0, 0
         self.operators: list[tuple[bool, list[_Buffer], list[_Buffer]]] = []  # opaque, in, out
         self.buffers: list[_Buffer] = []
         self._by_storage: weakref.WeakKeyDictionary[Any, _Buffer] = weakref.WeakKeyDictionary()
@@ -84,6 +92,10 @@ class _Trace:
         if re.search(r"(mm|::_(column|row|grouped)_forward)$", name):
             depth = arguments[-2 if name.endswith("mm") else 0].shape[-1]
             self.flops += 2 * results[0].numel() * depth
+            if name.endswith("_forward"):
+                ends, weight = (arguments[0], results[0]), math.prod(arguments[1].shape[-2:])
+                self.deferred += sum(x.nbytes for x in ends)
+                self.largest = max(self.largest, sum(x.numel() for x in ends) + 4 * weight)
         elif name == "aten::convolution":
             self.flops += 2 * results[0].numel() * math.prod(arguments[1].shape[1:])
         elif "attention" in name:  # two products

@@ -1,27 +1,7 @@
-"""What a layout costs besides the model's own arithmetic: idle time and bytes sent."""
+"""The bytes that a layout's ranks send."""
 
-from functools import cache
-
-from megatron_lite.pipeline.schedule import BACKWARD_TIME, FORWARD_TIME, pass_times
+from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS, ZERO_BUBBLE_V
 from megatron_lite.planning.memory import Workload
-
-
-def bubble(work: Workload) -> float:
-    """A stage's idle time over its busy time, if all chunks take equally long."""
-    chunks, microbatches = len(work.stages[0]), work.training.microbatches
-    stages = work.layout.pipeline
-    if chunks == 1 or microbatches % stages == 0:
-        return (stages - 1) / (chunks * microbatches)
-    # Each whole round past the second adds busy time alone, so a long step need not be played.
-    played = min(microbatches, 2 * stages + microbatches % stages)
-    return _idle(stages, chunks, played) / microbatches
-
-
-@cache
-def _idle(stages: int, chunks: int, microbatches: int) -> float:
-    """In units of one microbatch's time on a stage."""
-    end = max(pass_times(stages, chunks, microbatches, True).values())
-    return end / (chunks * (FORWARD_TIME + BACKWARD_TIME)) - microbatches
 
 
 def traffic(work: Workload, stage: int) -> dict[str, float]:
@@ -35,28 +15,32 @@ def traffic(work: Workload, stage: int) -> dict[str, float]:
         return (ranks - 1) / ranks
 
     # Each region of a block has an all-reduce in a pass: a reduce-scatter and an all-gather.
-    # Sequence parallelism gathers its input again in backward.
+    # Sequence parallelism gathers its input again in backward, and its gradient again for a
+    # deferred pass.
+    regathers = work.parallel.sequence_parallel * (1 + work.pipeline.defers_weights)
     passes = {layer: 2 + again for run, again in runs for layer in run}
     sparse = [layer for layer in passes if architecture.has_experts(layer)]
     has_one_region = () if architecture.moe_shared_expert_intermediate_size else sparse
     halves = 2 * (first + last) + sum(
-        (2 - (layer in has_one_region)) * (2 * count + work.parallel.sequence_parallel)
-        for layer, count in passes.items()
+        (2 - (layer in has_one_region)) * (2 * count + regathers) for layer, count in passes.items()
     )
     values = architecture.num_attention_heads * architecture.value_size
     attention_features = (sum(architecture.qkv_sizes) + values) / layout.tensor
     routed = 2 * sum(passes[layer] for layer in sparse) * architecture.moe_router_topk
     routed *= layout.expert_tensor * work.activation_bytes * work.training.microbatches
-    replicas, sharded = layout.context * layout.data, work.parallel.use_distributed_optimizer
-    reduced = 2 if work.precision.reduces_in_bf16 else 4
-    each = reduced + (work.itemsize if sharded else reduced)
-
-    def of_weights(axis: str) -> float:
-        buckets = work.buckets(stage, axis)
-        return sum(
-            others(ranks) * size * each for size, states, ranks in buckets if states is not None
-        )
-
+    replicas, zero_stage = layout.span("within replicas")[1], work.parallel.zero_stage
+    reduced, sharded = 2 if work.precision.reduces_in_bf16 else 4, zero_stage > 0
+    of_weights = dict.fromkeys(["replicas", "expert_replicas", "instances"], 0.0)
+    for bucket, size, ranks in work.buckets(stage):
+        is_trained, often = bucket.state_bytes is not None, work.training.microbatches
+        reductions = often if bucket.in_block and zero_stage >= SHARDS_GRADIENTS else 1
+        gathers: float = is_trained
+        if bucket.in_block and zero_stage >= SHARDS_WEIGHTS:  # two stay from one pass to the next
+            gathers = 2 * often - min(2 * often - 1, (4 * often - 2) / architecture.num_blocks)
+        each = reductions * reduced * is_trained + gathers * (work.itemsize if sharded else reduced)
+        of_weights[bucket.trained_over] += others(ranks) * size * each
+        instances = layout.span(f"across {bucket.trained_over}")[1]
+        of_weights["instances"] += 2 * others(instances) * 4 * size / ranks * is_trained
     shares_embedding = first != last and architecture.embeds_at_the_end
     embedding = (
         4
@@ -65,7 +49,8 @@ def traffic(work: Workload, stage: int) -> dict[str, float]:
         / layout.tensor
         / (replicas if sharded else 1)
     )
-    messages = (2 * len(chunks) - first - last) * work.training.microbatches
+    turns = 2 * (work.parallel.schedule == ZERO_BUBBLE_V and stage == layout.pipeline - 1)
+    messages = (2 * len(chunks) - first - last - turns) * work.training.microbatches
     # A matrix goes to its owner, which may hold it already, and back to all that hold it.
     owned, held = work.stepped_whole(stage)
     gathered = owned * others(layout.tensor * (replicas if sharded else 1))
@@ -75,7 +60,8 @@ def traffic(work: Workload, stage: int) -> dict[str, float]:
         + to_owners * (replicas == 1),
         "context": sum(passes.values()) * others(layout.context) * per_feature * attention_features,
         "pipeline": messages * work.activation_bytes + embedding * shares_embedding,
-        "data": of_weights("replicas") + to_owners * (replicas > 1),
+        "data": of_weights["replicas"] + to_owners * (replicas > 1),
         "expert": others(layout.span("experts")[1]) * routed,
-        "expert data": of_weights("expert_replicas"),
+        "expert data": of_weights["expert_replicas"],
+        "instances": of_weights["instances"],
     }

@@ -122,7 +122,7 @@ def _timeout(config: ParallelConfig, supervisor: Supervisor) -> timedelta:
 
 
 def _connected(groups: Groups) -> list[Group]:
-    every = (getattr(groups, name) for name in (*AXES, "host"))
+    every = *(getattr(groups, name) for name in (*AXES, "host")), *groups.instances.values()
     return [group for group in every if group.handle is not None]
 
 

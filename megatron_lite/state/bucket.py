@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.layout.shards import ParameterSpec
 from megatron_lite.parallel.comm import Group, Work
 from megatron_lite.parallel.groups import Groups
@@ -16,7 +17,7 @@ from megatron_lite.recipe import ParameterGroup, Treatment, treatment_of
 from megatron_lite.state.parameters import Parameter, move_into, parameters_of
 
 ALIGNMENT = 128  # elements, so at least 256 bytes
-WEIGHT, GRADIENT = "weight", "gradient"  # the states of every rule, in fp32
+WEIGHT, GRADIENT = "weight", "gradient"  # the states of every rule, always in fp32
 
 Member = tuple[Parameter, Treatment | None]
 
@@ -57,40 +58,55 @@ def divide(
 
 
 class Bucket:
+    """ZeRO's three stages. A rank owns its share of the optimizer's states; from the second stage,
+    a block's whole gradient has memory only for its backward pass; and from the third, its whole
+    weights only while it runs. Views of those two stay valid, as the storage under them refills."""
+
     def __init__(
         self,
         block: nn.Module | None,
         members: list[Member],
         dtype: torch.dtype,
         groups: Groups,
-        distributed: bool,
+        zero_stage: int,
+        bf16_states: Sequence[str],
     ) -> None:
         self.block, self.specs = block, {p.spec.name: p.spec for p, _ in members}
         self.treatments = {p.spec.name: treatment for p, treatment in members}
-        self.group: Group = getattr(groups, members[0][0].spec.trained_over)
-        self.is_trained, self.gathering = members[0][1] is not None, Work()
+        self.axis, self._bf16_states = members[0][0].spec.trained_over, bf16_states
+        self.group: Group = groups.within_instance(self.axis)
+        self.copies: Group = groups.across_instances(self.axis)
+        self.is_trained = members[0][1] is not None
+        self.gathering, self.reducing, self.summing_copies = Work(), Work(), Work()
+        may_free = block is not None and self.group.handle is not None
+        self.shards_gradients = may_free and zero_stage >= SHARDS_GRADIENTS
+        self.shards_weights = may_free and zero_stage >= SHARDS_WEIGHTS
         ranks, rank = self.group.size, self.group.index
         size = round_up(sum(round_up(p.numel()) for p, _ in members), ALIGNMENT * ranks)
         # A rank measures and saves its share, and steps what it owns.
         self.share = slice(rank * size // ranks, (rank + 1) * size // ranks)
-        self.owned = self.share if distributed else slice(0, size)
+        self.owned = self.share if zero_stage else slice(0, size)
         self.weights = torch.zeros(size, dtype=dtype, device=groups.device)
         self.gradients = self.weights.new_zeros(size * self.is_trained, dtype=torch.float32)
-        self._spans, start = [], 0
+        self.spans, start = [], 0
         for parameter, _ in members:
             place, shape = slice(start, start + parameter.numel()), parameter.shape
-            self._spans.append(Span(parameter.spec, 0, place))
+            self.spans.append(Span(parameter.spec, 0, place))
             start += round_up(parameter.numel())
             move_into(parameter.requires_grad_(self.is_trained), self.weights[place].view(shape))
             parameter.main_grad = (
                 self.gradients[place].view(shape).data if self.is_trained else None
             )
+        self.own_weights = _part_of(self.weights, self.owned, alone=self.shards_weights)
+        self.masters = self.own_weights.float()  # in fp32, the weights themselves
+        # A step writes its first term over the first of these, and zeroes the second.
         self.matrix_gradients: list[Any] = [p.main_grad for p, _ in members if p.dim() > 1]
-        matrices = sum(round_up(p.numel()) for p, _ in members if p.dim() > 1)
-        self.vector_gradients = self.gradients[matrices:]
-        self.masters = self.weights[self.owned].float()  # in fp32, the weights themselves
+        self.zeroed = self.gradients[sum(round_up(p.numel()) for p, _ in members if p.dim() > 1) :]
+        self.own_gradients = _part_of(self.gradients, self.owned, alone=self.shards_gradients)
+        if self.shards_gradients:
+            self.matrix_gradients, self.zeroed = [], self.own_gradients
         self.runs: dict[str, Run] = {}  # by the name of each parameter in it
-        edges = [*(span.place.start for span in self._spans), size]
+        edges = [*(span.place.start for span in self.spans), size]
         edges = [min(max(edge, self.owned.start), self.owned.stop) for edge in edges]
         for treatment, alike in groupby(range(len(members)), lambda n: members[n][1]):
             numbers = list(alike)
@@ -104,8 +120,37 @@ class Bucket:
                 start, stop = span.place.start - run.start, span.place.stop - run.start
                 yield span, run.states[state].view(-1)[start:stop]
 
-    def reduce(self, sent_as: torch.dtype) -> Work:
-        """Sum the gradients over the group, in fp32, into what each rank owns."""
+    def gather_weights(self) -> None:
+        if self.shards_weights and not _allocate(self.weights):
+            return
+        self.gathering = self.group.all_gather(self.weights, self.own_weights)
+
+    def free_weights(self) -> None:
+        self.gathering.wait()
+        self.weights.untyped_storage().resize_(0)
+
+    def allocate_gradients(self) -> None:
+        self.reducing.wait()
+        if _allocate(self.gradients):
+            self.gradients.zero_()
+
+    def reduce(self, sent_as: torch.dtype, is_last: bool) -> None:
+        """Start to sum the gradients into what each rank owns: over the group, and after a step's
+        last term over the instances."""
+        summing = self._sum(sent_as)
+
+        def finish() -> None:
+            summing.wait()
+            if self.shards_gradients:
+                self.own_gradients += self.gradients[self.share]
+                self.gradients.untyped_storage().resize_(0)
+            if is_last:
+                self.summing_copies = self.copies.all_reduce(self.own_gradients)
+
+        self.reducing = Work(then=finish)
+
+    def _sum(self, sent_as: torch.dtype) -> Work:
+        """In fp32, whatever type travels."""
         group, gradients, is_sharded = self.group, self.gradients, self.owned is self.share
         if sent_as == gradients.dtype or group.handle is None:
             if is_sharded:
@@ -124,20 +169,42 @@ class Bucket:
         return Work(group.all_to_all(terms, sent), then=add_up)
 
     def _within(self, part: slice) -> Iterator[Span]:
-        for span in self._spans:
+        for span in self.spans:
             start, stop = max(span.place.start, part.start), min(span.place.stop, part.stop)
             if start < stop:
                 yield Span(span.spec, start - span.place.start, slice(start, stop))
 
     def _new_run(self, treatment: Treatment | None, start: int, stop: int) -> Run:
-        def rows(flat: Tensor, offset: int = 0) -> Tensor:
-            return flat[start - offset : stop - offset].view(-1, ALIGNMENT).data
+        def rows(own: Tensor) -> Tensor:
+            return own[start - self.owned.start : stop - self.owned.start].view(-1, ALIGNMENT).data
 
-        states = {WEIGHT: rows(self.masters, self.owned.start)}
+        states = {WEIGHT: rows(self.masters)}
         if treatment:
-            states[GRADIENT] = rows(self.gradients)
-            states |= {name: torch.zeros_like(states[WEIGHT]) for name in treatment.rule.states}
-        return Run(treatment, start, states, rows(self.weights))
+            states[GRADIENT] = rows(self.own_gradients)
+            for name, dtype in state_types(treatment.rule, self._bf16_states).items():
+                states[name] = torch.zeros_like(states[WEIGHT], dtype=dtype)
+        return Run(treatment, start, states, rows(self.own_weights))
+
+
+def state_types(rule: Any, bf16_states: Sequence[str]) -> dict[str, torch.dtype]:
+    narrow = () if rule.needs_whole_matrices else bf16_states
+    return {name: torch.bfloat16 if name in narrow else torch.float32 for name in rule.states}
+
+
+def _part_of(whole: Tensor, part: slice, *, alone: bool) -> Tensor:
+    """`alone`, the part gets memory of its own and the whole gives up its."""
+    if not alone:
+        return whole[part]
+    copy = whole[part].clone()
+    whole.untyped_storage().resize_(0)
+    return copy
+
+
+def _allocate(whole: Tensor) -> bool:
+    """Whether it had no memory."""
+    if was_free := whole.untyped_storage().nbytes() < whole.nbytes:
+        whole.untyped_storage().resize_(whole.nbytes)
+    return was_free
 
 
 def round_up(value: int, multiple: int = ALIGNMENT) -> int:

@@ -1,10 +1,13 @@
 """Adding to fp32 gradients with no more passes and launches than that needs.
 
 A matrix's gradient is not zeroed before a step: its first term is written over the old one. The
-gradients of gains and biases are added many at a time.
+gradients of gains and biases are added many at a time. A zero-bubble schedule puts all of this off.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +18,32 @@ from megatron_lite.torch_internals import foreach_add_
 
 # By address, since a compiled graph hands an operator nothing but the tensor.
 _stale: set[int] = set()
+
+Deferred = deque[Callable[[], None]]
+_deferred: Deferred | None = None  # not for each thread, since backward runs on the device's own
+
+
+@contextlib.contextmanager
+def deferring(is_on: bool) -> Iterator[Deferred]:
+    """Collects, in order, all that a backward pass would do to the weights' gradients."""
+    global _deferred
+    collected: Deferred = deque()
+    _deferred = collected if is_on else None
+    try:
+        yield collected
+    finally:
+        _deferred = None
+
+
+def is_deferring() -> bool:
+    return _deferred is not None
+
+
+def now_or_later(function: Callable[..., None], *arguments: Any) -> None:
+    if _deferred is None:
+        function(*arguments)
+    else:
+        _deferred.append(partial(function, *arguments))
 
 
 def mark_stale(gradients: Iterable[Tensor]) -> None:
@@ -46,8 +75,10 @@ class Accumulator:
 
     def take(self, parameter: Any) -> None:
         term, parameter.grad = parameter.grad, None
-        if term is None:
-            return
+        if term is not None:
+            now_or_later(self._add, parameter, term)
+
+    def _add(self, parameter: Any, term: Tensor) -> None:
         if term.dim() != 1 or term.is_cpu:
             current(parameter.main_grad).add_(term)
             return

@@ -3,21 +3,26 @@
 Parameters live in flat buckets, one for each block. A block's gradients are reduced while the
 blocks before it run their last backward pass. With the distributed optimizer a rank keeps only its
 share of that sum, and the shares of the updated weights are gathered while the next forward pass
-runs. Which rank owns which elements is decided here alone.
+runs. Fully sharded, a block's weights are gathered while the block before it runs, and its
+gradients are reduced after each backward pass. Which rank owns which elements is decided here
+alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.parallel.comm import Work
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import ParameterGroup
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, Bucket, Span, divide
-from megatron_lite.state.gradients import Accumulator, current, mark_stale
+from megatron_lite.state.gradients import Accumulator, current, mark_stale, now_or_later
 from megatron_lite.state.parameters import Piece, move_into, parameters_of, pieces_of
 from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
 
@@ -38,15 +43,16 @@ class ParameterStore:
         parameter_groups: Sequence[ParameterGroup] = (),
         *,
         dtype: torch.dtype = torch.float32,
-        distributed: bool = False,
+        zero_stage: int = 0,
+        bf16_states: Sequence[str] = (),
         overlap: bool = True,
         reduce_dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.groups, self._distributed, self._overlap = groups, distributed, overlap
+        self.groups, self.zero_stage, self._overlap = groups, zero_stage, overlap
         self._reduce_dtype, self._accumulator = reduce_dtype, Accumulator()
         self.in_last_backward = False  # set by whoever runs the backward passes
         self.buckets = [
-            Bucket(block, members, dtype, groups, distributed)
+            Bucket(block, members, dtype, groups, zero_stage, bf16_states)
             for block, members in divide(model, blocks, parameter_groups, rule)
         ]
         self._trained = [bucket for bucket in self.buckets if bucket.is_trained]
@@ -64,18 +70,30 @@ class ParameterStore:
             axis: [view for span, view in self.views(GRADIENT) if axis in span.spec.summed_over]
             for axis in ("tensor", "ends")
         }
-        self._reductions: dict[Bucket, Work] = {}
+        self._blocks, self._in_backward = list(blocks), None  # the block whose turn it is
+        self._gathered: list[Bucket] = []  # of those that shard their weights
+        self._reductions: deque[Work] = deque()
+        self._finished: set[Bucket] = set()  # the last reduction of the step has begun
         self.first_fault = torch.full((), torch.inf, device=groups.device)
 
-    def acquire(self, block: nn.Module, x: Tensor) -> None:
-        """Before a block runs on `x`: wait for its weights, and arrange for its gradients."""
+    def acquire(self, block: nn.Module) -> None:
+        """Before a block runs. Where weights are sharded, a rank holds its and the next one's."""
+        if self.zero_stage >= SHARDS_WEIGHTS:
+            number, step = self._blocks.index(block), -1 if block is self._in_backward else 1
+            ahead = number + step if 0 <= number + step < len(self._blocks) else number - step
+            self._hold(block, self._blocks[ahead % len(self._blocks)] if self._overlap else block)
         for bucket in self._by_block[block]:
             bucket.gathering.wait()
-        # A block is done once its input has a gradient. A leaf's hook may run before those of the
-        # block's parameters, so the first block of a later stage waits for `finish_gradients`.
+
+    def release(self, block: nn.Module, y: Tensor) -> Tensor:
+        """After it has run: its result, which tells us when backward gets there."""
         is_shared = self.groups.replicas.handle or self.groups.expert_replicas.handle
-        if self._overlap and is_shared and x.grad_fn is not None:
-            x.register_hook(lambda _: self._gradients_are_ready(block))
+        if not (is_shared and y.requires_grad):
+            return y
+        return _BeforeBackward.apply(y, partial(now_or_later, self._turn_to, block))
+
+    def end_backward(self) -> None:
+        now_or_later(self._turn_to, None)
 
     def watch(self, values: Tensor, moment: int) -> None:
         """Note the earliest moment of a step with a value that is not finite, before it spreads."""
@@ -85,18 +103,23 @@ class ParameterStore:
 
     def zero_gradients(self) -> None:
         self._accumulator.flush()
+        self._await_reductions(0)
         self.first_fault = torch.full((), torch.inf, device=self.groups.device)
         mark_stale(x for bucket in self._trained for x in bucket.matrix_gradients)
-        if vectors := [bucket.vector_gradients for bucket in self._trained]:
-            foreach_zero_(vectors)
+        if zeroed := [bucket.zeroed for bucket in self._trained]:
+            foreach_zero_(zeroed)
 
     def finish_gradients(self) -> None:
         """Leave, in what this rank owns, the gradient summed over everything that adds to it."""
+        self._hold()
+        self.in_last_backward = True
         for bucket in reversed(self._trained):
-            self._start_reduction(bucket)
-        while self._reductions:
-            self._reductions.popitem()[1].wait()
-        self.in_last_backward = False
+            if bucket not in self._finished:
+                self._start_reduction(bucket)
+        self._await_reductions(0)
+        for bucket in self._trained:
+            bucket.summing_copies.wait()
+        self.in_last_backward, self._finished = False, set()
         for axis, parts in self._summed.items():
             if len(parts) == 1:
                 getattr(self.groups, axis).all_reduce(parts[0]).wait()
@@ -109,19 +132,21 @@ class ParameterStore:
         """Make the model's weights those of the masters, after a load."""
         for bucket in self.buckets:
             if bucket.weights.dtype != bucket.masters.dtype:
-                bucket.weights[bucket.owned] = bucket.masters
+                bucket.own_weights.copy_(bucket.masters)
         self.gather_weights(self.buckets)
 
     def take_changed_weights(self) -> None:
         """Where something else has written the model's weights, make them the masters."""
         for bucket in self.buckets:
-            masters, weights = bucket.masters, bucket.weights[bucket.owned]
+            masters, weights = bucket.masters, bucket.own_weights
             masters.copy_(masters.where(masters.to(weights.dtype) == weights, weights))
 
     def gather_weights(self, buckets: Sequence[Bucket] = ()) -> None:
         """Start to spread each rank's share of the weights. A block waits for its own."""
-        for bucket in (buckets or self._trained) if self._distributed else ():
-            bucket.gathering = bucket.group.all_gather(bucket.weights, bucket.weights[bucket.share])
+        self._hold()
+        for bucket in (buckets or self._trained) if self.zero_stage else ():
+            if not bucket.shards_weights:
+                bucket.gather_weights()
         for bucket in self.buckets:
             if bucket.block is None or not self._overlap:
                 bucket.gathering.wait()
@@ -130,6 +155,13 @@ class ParameterStore:
         for bucket in self.buckets:
             bucket.gathering.wait()
 
+    def whole_buckets(self) -> Iterator[Bucket]:
+        """Each in turn, with all its weights. Every rank goes through all of them."""
+        for bucket in self.buckets:
+            self._hold(*[bucket.block] if bucket.block else [])
+            bucket.gathering.wait()
+            yield bucket
+
     def views(
         self, state: str, *, once: bool = False, name: str | None = None
     ) -> Iterator[tuple[Span, Tensor]]:
@@ -137,7 +169,10 @@ class ParameterStore:
         for bucket in [self._by_name[name]] if name else self.buckets:
             for span, view in bucket.views(state, bucket.share if once else bucket.owned):
                 is_copy = any(getattr(self.groups, a).index for a in span.spec.replicated_over)
-                if not (once and is_copy) and name in (None, span.spec.name):
+                if not (once and (is_copy or bucket.copies.index)) and name in (
+                    None,
+                    span.spec.name,
+                ):
                     yield span, view
 
     def pieces(self, state: str, *, once: bool = False, name: str | None = None) -> Iterator[Piece]:
@@ -145,11 +180,28 @@ class ParameterStore:
         for span, view in self.views(state, once=once, name=name):
             yield from pieces_of(span.spec, view, span.first)
         if state == WEIGHT and not name:
-            is_copy = self.groups.replicas.index or self.groups.tensor.index
-            saved = {} if is_copy else self._model.state_dict()
-            for key, buffer in self._model.named_buffers():
-                if key in saved or not once:
-                    yield Piece.whole(key, buffer.data)
+            yield from self._buffers(once)
+
+    def pieces_to_draw(self) -> Iterator[Piece]:
+        """The weights, for a source that has to make a whole tensor to give any of it. With sharded
+        gradients, each rank fills some buckets whole, at the same time, and deals them out."""
+        if self.zero_stage < SHARDS_GRADIENTS:
+            yield from self.pieces(WEIGHT)
+            return
+        for axis in ("replicas", "expert_replicas"):
+            group = self.groups.within_instance(axis)
+            buckets = [bucket for bucket in self.buckets if bucket.axis == axis]
+            for turn in (buckets[n : n + group.size] for n in range(0, len(buckets), group.size)):
+                for own in turn[group.index :][:1]:
+                    drawn = torch.zeros(len(own.weights))
+                    for span in own.spans:
+                        yield from pieces_of(span.spec, drawn[span.place])
+                for owner, bucket in enumerate(turn):
+                    term = bucket.masters.new_zeros(len(bucket.weights))
+                    if owner == group.index:
+                        term.copy_(drawn)
+                    group.reduce_scatter(bucket.masters, term).wait()
+        yield from self._buffers(once=False)
 
     def whole(self, state: str, name: str) -> Tensor:
         """A copy of a global tensor. Each rank with a part of it calls this."""
@@ -162,18 +214,64 @@ class ParameterStore:
             getattr(self.groups, axis).all_reduce(whole).wait()
         return whole
 
-    def _gradients_are_ready(self, block: nn.Module) -> None:
-        for bucket in self._by_block[block]:
-            if self.in_last_backward and bucket.is_trained:
+    def _buffers(self, once: bool) -> Iterator[Piece]:
+        is_copy = self.groups.replicas.index or self.groups.tensor.index
+        saved = {} if is_copy else self._model.state_dict()
+        for key, buffer in self._model.named_buffers():
+            if key in saved or not once:
+                yield Piece.whole(key, buffer.data)
+
+    def _hold(self, *blocks: nn.Module) -> None:
+        """Of the sharded weights, free all but these blocks', and start to gather those."""
+        wanted = [each for block in blocks for each in self._by_block[block] if each.shards_weights]
+        for bucket in self._gathered:
+            if bucket not in wanted:
+                bucket.free_weights()
+        for bucket in wanted:
+            bucket.gather_weights()
+        self._gathered = wanted
+
+    def _turn_to(self, block: Any) -> None:
+        """Autograd runs the latest operators first, so the block after this one is done."""
+        done, self._in_backward = self._in_backward, block
+        if block is not None:
+            self.acquire(block)
+        if self.zero_stage >= SHARDS_GRADIENTS:  # so that no more than two blocks' are whole
+            self._await_reductions(0)
+        for bucket in self._by_block.get(done, ()):  # type: ignore[call-overload]
+            is_due = bucket.shards_gradients or (self.in_last_backward and self._overlap)
+            if is_due and bucket.is_trained:
                 self._start_reduction(bucket)
+        for bucket in self._by_block.get(block, ()):
+            if bucket.shards_gradients:
+                bucket.allocate_gradients()
 
     def _start_reduction(self, bucket: Bucket) -> None:
-        if bucket in self._reductions:
-            return
-        if len(self._reductions) >= REDUCTIONS_IN_FLIGHT:
-            list(self._reductions.values())[-REDUCTIONS_IN_FLIGHT].wait()
+        self._await_reductions(REDUCTIONS_IN_FLIGHT - 1)
         self._accumulator.flush()
         for gradient in bucket.matrix_gradients:
             current(gradient)
         self.watch(bucket.gradients, BACKWARD_MOMENT - self.groups.pipeline.index)
-        self._reductions[bucket] = bucket.reduce(self._reduce_dtype)
+        bucket.reduce(self._reduce_dtype, self.in_last_backward)
+        self._reductions.append(bucket.reducing)
+        self._finished |= {bucket} if self.in_last_backward else set()
+        if not self._overlap:
+            self._await_reductions(0)
+
+    def _await_reductions(self, left: int) -> None:
+        while len(self._reductions) > left:
+            self._reductions.popleft().wait()
+
+
+class _BeforeBackward(torch.autograd.Function):
+    """Unlike a hook on the result, this comes before any loss that the block made after it."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, callback: Callable[[], None]) -> Tensor:
+        ctx.callback = callback
+        return y.data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.callback()
+        return grad, None

@@ -13,6 +13,7 @@ from megatron_lite.flags.model import Architecture
 from megatron_lite.flags.positions import ROTATION
 from megatron_lite.hf.source import HubModel
 from megatron_lite.hf.weights import HubWeights
+from megatron_lite.kernels.fp8 import require_fp8
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, outline
 from megatron_lite.model.growing import Grown
@@ -32,9 +33,13 @@ from megatron_lite.training.trial import try_recipe
 def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer]:
     parallel, precision, recipe = settings.parallel, settings.precision, settings.recipe
     chunks = settings.stages[groups.pipeline.index]
-    model = GPTModel(settings.architecture, settings.model, groups, chunks, recipe)
+    model = GPTModel(
+        settings.architecture, settings.model, groups, chunks, recipe, parallel.schedule
+    )
     if settings.optimizer.adam_impl == "apex":
         require_apex(groups.device)
+    if settings.model.fp8.fp8_format:
+        require_fp8(groups.device)
     if recipe.runs_in_blocks:
         try_recipe(model, settings)
     store = ParameterStore(
@@ -44,11 +49,12 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
         rule_of(settings.optimizer),
         recipe.parameter_groups,
         dtype=getattr(torch, precision.name),
-        distributed=parallel.use_distributed_optimizer,
+        zero_stage=parallel.zero_stage,
+        bf16_states=settings.optimizer.bf16_states,
         overlap=parallel.overlap,
         reduce_dtype=torch.bfloat16 if precision.reduces_in_bf16 else torch.float32,
     )
-    model.acquire = store.acquire
+    model.store = store
     return model, Optimizer(store, settings.optimizer.clip_grad)
 
 

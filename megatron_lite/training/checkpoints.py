@@ -134,7 +134,8 @@ class Checkpoints:
         """Give the model and optimizer their starting values, from wherever those come."""
         settings, store, origin = self._settings, optimizer.store, self._source
         weights, seed = origin or settings.megatron or settings.hub_model, settings.training.seed
-        load_weights(model, store.pieces(WEIGHT), weights, seed, is_new_run=not self.resumed)
+        pieces = store.pieces(WEIGHT) if origin else store.pieces_to_draw()
+        load_weights(model, pieces, weights, seed, is_new_run=not self.resumed)
         if self.resumed and self._loads_moments:
             _require_same_training(settings, optimizer, self.resumed)
             for state in optimizer.states:

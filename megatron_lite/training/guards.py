@@ -76,8 +76,7 @@ class Guards:
             )
 
     def _origin(self, moment: float) -> str:
-        self._store.finish_weights()
-        if not all(bucket.weights.isfinite().all() for bucket in self._store.buckets):
+        if sum(not bucket.weights.isfinite().all() for bucket in self._store.whole_buckets()):
             moment = -1
         reports = self._host.share((moment, self._name))
         first = min(moment for moment, _ in reports)
@@ -90,11 +89,12 @@ class Guards:
         return f"in the {direction} pass of {listed(names)}"
 
     def _compare_replicas(self, iteration: int) -> None:
-        self._store.finish_weights()
+        # Of a copy, since memory that numpy has seen can no longer be freed.
+        sums = [
+            (b.axis, checksum(b.weights.to("cpu", copy=True))) for b in self._store.whole_buckets()
+        ]
         for axis in ("replicas", "expert_replicas"):
-            group = getattr(self._store.groups, axis)
-            held = [bucket.weights for bucket in self._store.buckets if bucket.group is group]
-            reports = self._host.share((tuple(map(checksum, held)), self._name))
+            reports = self._host.share((tuple(n for its, n in sums if its == axis), self._name))
             self._require_agreement(iteration, reports, self._settings.layout.groups(axis))
 
     def _require_agreement(self, iteration: int, reports: list[Any], groups: list[Any]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from megatron_lite.flags.parallel import ONE_F_ONE_B
 from megatron_lite.launch.job import Job
 from megatron_lite.limits import lack_of_memory
 from megatron_lite.messages import UserError, size
@@ -66,21 +67,27 @@ def require_memory(settings: Settings, groups: Groups, job: Job) -> None:
 
 
 def _advice(settings: Settings, device: torch.device, stage: int) -> str:
-    memory, layout = workload_of(settings, device).memory(stage), settings.layout
-    remedies = {
-        "--use-distributed-optimizer": layout.data * layout.context > 1
-        and not settings.parallel.use_distributed_optimizer,
-        "a larger --expert-model-parallel-size": layout.span("expert_replicas")[1] > 1,
-        "--moe-expert-capacity-factor, if a few experts get most tokens": layout.expert > 1,
-        "--sequence-parallel": layout.tensor > 1 and not settings.parallel.sequence_parallel,
-        "--recompute-granularity full": settings.model.recompute_granularity != "full",
-        "a smaller --micro-batch-size": settings.training.micro_batch_size > 1,
-        "more devices with --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
-    }
+    memory = workload_of(settings, device).memory(stage)
     return (
         f"This run needs about {size(memory.total)}: "
         f"{size(memory.weights + memory.gradients + memory.optimizer)} for weights, gradients and "
         f"the optimizer, and {size(memory.activations + memory.workspace)} for activations. Try "
-        f"{', '.join(filter(remedies.get, remedies))}, or a smaller model: `make demo` trains one "
-        "that fits any laptop"
+        f"{remedies(settings)}, or a smaller model: `make demo` trains one that fits any laptop"
     )
+
+
+def remedies(settings: Settings) -> str:
+    layout, parallel = settings.layout, settings.parallel
+    has_replicas = layout.data * layout.context > 1
+    would_help = {
+        "--use-distributed-optimizer": has_replicas and not parallel.zero_stage,
+        "--use-megatron-fsdp": has_replicas and not parallel.use_megatron_fsdp,
+        "a larger --expert-model-parallel-size": layout.span("expert_replicas")[1] > 1,
+        "--moe-expert-capacity-factor, if a few experts get most tokens": layout.expert > 1,
+        "--sequence-parallel": layout.tensor > 1 and not parallel.sequence_parallel,
+        "--pipeline-schedule 1f1b": parallel.schedule != ONE_F_ONE_B,
+        "--recompute-granularity full": settings.model.recompute_granularity != "full",
+        "a smaller --micro-batch-size": settings.training.micro_batch_size > 1,
+        "more devices with --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
+    }
+    return ", ".join(filter(would_help.get, would_help))

@@ -3,10 +3,13 @@
 from dataclasses import asdict
 
 from megatron_lite.checkpoint.start import find_start
+from megatron_lite.flags.hardware import Hardware
 from megatron_lite.messages import log, size
 from megatron_lite.settings import Settings
 from megatron_lite.training.data import open_data
 from megatron_lite.training.progress import Progress
+
+LARGEST_GPU_BYTES = 432e9
 
 
 def preview(settings: Settings) -> None:
@@ -33,8 +36,9 @@ def _costs(settings: Settings) -> list[str]:
     import torch  # which building the indexes does without
 
     from megatron_lite.planning.compute import flops_per_token
-    from megatron_lite.planning.traffic import bubble, traffic
-    from megatron_lite.training.memory import workload_of
+    from megatron_lite.planning.timing import assumptions, bubble, gpu_hours, step_seconds
+    from megatron_lite.planning.traffic import traffic
+    from megatron_lite.training.memory import remedies, workload_of
     from megatron_lite.training.summary import describe_run
 
     device, training = "cpu" if settings.parallel.device == "cpu" else "cuda", settings.training
@@ -46,6 +50,14 @@ def _costs(settings: Settings) -> list[str]:
     kinds = ", ".join(f"{kind} {size(count)}" for kind, count in asdict(memory).items() if count)
     sent = [f"{kind} {size(count)}" for kind, count in traffic(work, fullest).items() if count]
     stage = f" of stage {fullest}, the fullest" if settings.layout.pipeline > 1 else ""
+    if device == "cuda" and memory.total > LARGEST_GPU_BYTES:
+        log.warning(
+            "a rank needs %s, and no GPU holds that. Try %s; tools/plan.py lists layouts that fit",
+            size(memory.total), remedies(settings),
+        )  # fmt: skip
+    seconds = step_seconds(work, fullest, Hardware())
+    hours, purpose = gpu_hours(work, seconds)
+    timing = f"time: about {seconds:.3g} s a step, and {hours:,.0f} GPU-hours for {purpose}, if "
     return [
         *describe_run(settings),
         f"compute: {per_sample * training.global_batch_size:.3e} FLOPs a step, "
@@ -53,6 +65,7 @@ def _costs(settings: Settings) -> list[str]:
         f"memory of a rank{stage}: {size(memory.total)} = {kinds}",
         f"pipeline bubble: {bubble(work):.1%} of the time spent computing",
         f"traffic of that rank in a step: {', '.join(sent) or 'none'}",
+        *[timing + assumptions(work, Hardware())] * (device == "cuda"),
         f"assumed: {'CPUs' if device == 'cpu' else 'GPUs'}, the full batch size, and that the data "
         "and any checkpoint fit these flags; neither was opened",
         *["a recipe's layers are tried on the layout only when a run starts"]

@@ -7,6 +7,12 @@ from collections import Counter
 import torch
 
 from megatron_lite.data.datasets import Datasets
+from megatron_lite.flags.parallel import (
+    ONE_F_ONE_B,
+    SHARDS_GRADIENTS,
+    SHARDS_OPTIMIZER,
+    SHARDS_WEIGHTS,
+)
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.kernels.attention import kernel_name
 from megatron_lite.messages import UserError, log, size
@@ -17,7 +23,7 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.blocks import parameter_count, parameters_in_use
 from megatron_lite.recipe import Treatment
 from megatron_lite.settings import Settings
-from megatron_lite.state.bucket import divide
+from megatron_lite.state.bucket import divide, state_types
 from megatron_lite.training.progress import Progress
 
 
@@ -27,9 +33,14 @@ def describe_run(settings: Settings) -> list[str]:
         export = f"exports to {to_config(architecture, settings.recipe.record)[0].class_name}"
     except UserError as obstacle:
         export = f"no export to Hugging Face: {obstacle}"
+    parallel = settings.parallel
     extras = {
-        "sequence parallel": settings.parallel.sequence_parallel and layout.tensor > 1,
-        "distributed optimizer": settings.parallel.use_distributed_optimizer,
+        "sequence parallel": parallel.sequence_parallel and layout.tensor > 1,
+        "distributed optimizer": parallel.zero_stage == SHARDS_OPTIMIZER,
+        "sharded optimizer and gradients": parallel.zero_stage == SHARDS_GRADIENTS,
+        "sharded optimizer, gradients and weights": parallel.zero_stage == SHARDS_WEIGHTS,
+        f"{layout.instances} instances": layout.instances > 1,
+        f"{parallel.schedule} schedule": parallel.schedule != ONE_F_ONE_B,
         f"{len(settings.stages[0])} virtual stages": len(settings.stages[0]) > 1,
     }
     layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
@@ -75,6 +86,11 @@ def announce(
         settings.model.attention_dropout > 0,
         bool(settings.architecture.window_size),
     )
+    if (fp8 := settings.model.fp8).fp8_format:
+        dtype += f", with {fp8.fp8_format} FP8 products" + " emulated" * (device.type == "cpu")
+    dtype += (
+        f", {' and '.join(narrow)} in bf16" if (narrow := settings.optimizer.bf16_states) else ""
+    )
     lines = [
         *describe_run(settings),
         f"device: {torch.cuda.get_device_name() if device.type == 'cuda' else name}; {dtype}; "
@@ -114,10 +130,11 @@ def _describe_groups(settings: Settings) -> list[str]:
 def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
     config, first = settings.checkpoint, progress.iteration
     assert config.save
-    each = sum(
-        4 * count * (1 + len(its.rule.states if its and not config.no_save_optim else ()))
-        for count, its in _trained(settings)
-    )
+    each = 0
+    for count, its in _trained(settings):
+        is_saved = its and not config.no_save_optim
+        types = state_types(its.rule, settings.optimizer.bf16_states) if its and is_saved else {}
+        each += count * (4 + sum(dtype.itemsize for dtype in types.values()))
     last = settings.training.end(first, progress.consumed_samples)[0]
     interval, milestone = config.save_interval, config.save_retain_interval
 

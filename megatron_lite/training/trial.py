@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.data.custom import global_generators
+from megatron_lite.flags.fp8 import Fp8Config
 from megatron_lite.kernels import compiler
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.messages import UserError, first_line
@@ -54,16 +55,16 @@ def try_recipe(model: GPTModel, settings: Settings) -> None:
 
 
 def _without_choices(model: GPTModel) -> GPTModel:
-    """Few experts, which take every token: rounding could change a choice, and a split a drop."""
+    """With no FP8, and few experts, which take every token: rounding could change a choice, and a
+    split a scale or a drop."""
     architecture, groups = model.architecture, model.groups
-    if not architecture.num_experts:
-        return model
-    count = max(2, groups.experts.size // groups.expert_shards)
-    architecture = replace(
-        architecture, num_experts=count, moe_router_topk=count, moe_router_group_topk=0
-    )
+    if architecture.num_experts:
+        count = max(2, groups.experts.size // groups.expert_shards)
+        architecture = replace(
+            architecture, num_experts=count, moe_router_topk=count, moe_router_group_topk=0
+        )
     routing = replace(model.options.routing, moe_expert_capacity_factor=-1)
-    options = replace(model.options, routing=routing)
+    options = replace(model.options, routing=routing, fp8=Fp8Config())
     return GPTModel(architecture, options, groups, NO_LAYERS, model.recipe)
 
 

@@ -18,6 +18,8 @@ GPT_124M = f"""{MOCK} --num-layers 12 --hidden-size 768 --num-attention-heads 12
 TENSOR, PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 CONTEXT, SHARDED = "--context-parallel-size", "--use-distributed-optimizer"
 SEQUENCE, FULL = f"{TENSOR} 2 --sequence-parallel", "--recompute-granularity full"
+FSDP, ZERO_BUBBLE = "--use-megatron-fsdp", "--pipeline-schedule zero-bubble"
+BF16_MOMENTS = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
 EAGER, MASKED = "--no-compile", "--reset-attention-mask"
 
 

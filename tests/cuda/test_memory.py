@@ -6,8 +6,10 @@ import torch
 from megatron_lite.training.memory import workload_of
 from tests.cuda import lone_rank
 from tests.cuda.helpers import (
+    BF16_MOMENTS,
     CONTEXT,
     EAGER,
+    FSDP,
     FULL,
     GPT_124M,
     LLAMA_8B,
@@ -17,6 +19,7 @@ from tests.cuda.helpers import (
     PIPELINE,
     SHARDED,
     TENSOR,
+    ZERO_BUBBLE,
     at_each_step,
     on_the_gpu,
     train,
@@ -27,6 +30,7 @@ GPT_700M = f"""{MOCK} --num-layers 24 --hidden-size 1536 --num-attention-heads 1
     --vocab-size 50256 --micro-batch-size 4 --fp16 --loss-scale 1024"""
 LLAMA_70B = f"""{LLAMA_8B} --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672
     --num-attention-heads 64 {TENSOR} 8 --sequence-parallel {SHARDED} --global-batch-size 16"""
+SHARDED_70B = f"""{LLAMA_70B} {TENSOR} 1 {FSDP} --global-batch-size 128"""
 INTERLEAVED = "--num-layers-per-virtual-pipeline-stage"
 LAYOUTS = {  # flags, rank, world size
     "124M": (f"{GPT_124M} {NO_DROPOUT}", 0, 1),
@@ -43,6 +47,12 @@ LAYOUTS = {  # flags, rank, world size
     "70B, first stage": (f"{LLAMA_70B} {PIPELINE} 4", 0, 64),
     "70B, interleaved": (f"{LLAMA_70B} {PIPELINE} 4 {INTERLEAVED} 5", 24, 64),
     "70B, last stage, eager": (f"{LLAMA_70B} {PIPELINE} 4 {EAGER}", 63, 64),
+    "70B, fully sharded": (f"{SHARDED_70B} {FULL}", 5, 64),
+    "70B, fully sharded, tensor 8, FP8": (
+        f"{LLAMA_70B} {FSDP} {FULL} --fp8-format hybrid {BF16_MOMENTS}", 9, 64,
+    ),
+    "70B, zero bubble": (f"{LLAMA_70B} {PIPELINE} 4 {ZERO_BUBBLE} {FSDP}", 40, 64),
+    "70B, zero bubble in a V": (f"{LLAMA_70B} {PIPELINE} 4 {ZERO_BUBBLE}-v", 0, 64),
 }  # fmt: skip
 
 
@@ -58,6 +68,7 @@ def test_the_plan_is_at_most_5_percent_above_the_peak_and_never_under_it(name):
     plan, peak = on_the_gpu(Job(1, _plan_and_peak, *LAYOUTS[name]).wait(900)).results[0]
     print(f"{name}: plan {plan.total / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB; {plan}")
     assert peak <= plan.total <= 1.05 * peak
+    assert "sharded" not in name or peak < 80e9
 
 
 def _count_allocations():

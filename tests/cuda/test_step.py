@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_lite.model import gpt
 from tests.cuda import driver, lone_rank
 from tests.cuda.helpers import (
+    BF16_MOMENTS,
     CONTEXT,
     EAGER,
+    FSDP,
     GPT_124M,
     MASKED,
     NO_DROPOUT,
@@ -19,6 +21,7 @@ from tests.cuda.helpers import (
     SEQUENCE,
     SHARDED,
     SMALL,
+    ZERO_BUBBLE,
     at_each_step,
     train,
 )
@@ -46,6 +49,12 @@ def in_each_step(name, flags, ranks=1):
         (1, f"--fp16 {EAGER} {MASKED}", 1),
         (1, f"{EAGER} {MASKED} --attention-dropout 0 --log-params-norm", 0),
         (2, f"--bf16 {SHARDED}", 0),
+        (2, f"--bf16 {FSDP} --fp8-format hybrid {BF16_MOMENTS}", 0),
+        (
+            4,
+            f"--bf16 {EAGER} {FSDP} {PIPELINE} 2 {ZERO_BUBBLE}-v --fp8-e4m3 --fp8-recipe rowwise",
+            0,
+        ),
         (8, f"--bf16 {EAGER} {SEQUENCE} {CONTEXT} 2 {PIPELINE} 2 {SHARDED} {MASKED}", 0),
     ],
 )

@@ -88,7 +88,11 @@ def test_derived_sizes_are_megatrons():
         ("\u2013-bf16", 1, "nearest known flag is --bf16"),
         ("--bf16 true", 1, "unexpected 'true' after --bf16"),
         ("--qk-l2-norm", 1, "--qk-l2-norm is refused: this variant"),
-        ("--fp8-format hybrid", 1, "refused: FP8"),
+        ("--fp4-format e2m1", 1, "refused: only the blocks' products"),
+        ("--fp8-format e5m2", 1, "--fp8-format"),
+        ("--fp8-format e4m3 --fp8-recipe mxfp8", 1, "mxfp8 is not built; use tensorwise"),
+        ("--fp8-format e4m3 --fp8-hybrid", 1, "keep one"),
+        ("--use-megatron-fsdp --num-distributed-optimizer-instances 3", 4, "use 1, 2 or 4"),
         ("--optimizer sgd", 1, "--optimizer"),
         ("--lr nan", 1, "not a finite number"),
         ("--num-layers 2.5", 1, "not a whole number"),
@@ -165,3 +169,20 @@ def test_no_hint_names_a_flag_that_does_nothing():
 
 def test_a_run_with_no_save_says_that_its_weights_are_discarded():
     assert "weights will be discarded" in train(f"{FROM_SEED} --exit-interval 1").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--data-parallel-sharding-strategy optim_grads", "without --use-megatron-fsdp"),
+        ("--use-distributed-optimizer --num-distributed-optimizer-instances 3", "so it is 1"),
+        ("--use-precision-aware-optimizer", "no effect without bf16 for --exp-avg-dtype"),
+        ("--exp-avg-dtype bf16", "no effect without --use-precision-aware-optimizer"),
+        ("--use-precision-aware-optimizer --exp-avg-dtype fp8", "is kept in fp32"),
+        ("--fp8-recipe mxfp8 --first-last-layers-bf16", "no effect without --fp8-format"),
+        ("--pipeline-schedule zero-bubble-v", "no effect without a pipeline"),
+        ("--use-torch-fsdp2 --pipeline-model-parallel-size 2", "weights stay gathered"),
+    ],
+)
+def test_a_flag_of_scale_that_is_idle_or_met_otherwise_is_reported(flags, words):
+    assert words in train(f"{TINY} {flags} --build-indexes-only --world-size 2").succeeded().stdout

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from megatron_lite.kernels import attention, compiler, grouped, linear
+from megatron_lite.kernels import attention, compiler, fp8, grouped, linear
 from tests.kernels import twins
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -26,6 +26,22 @@ def _linear(dtype, kernel, stale):
 
 def _grouped(dtype, stale):
     twins.check_grouped(dtype, compiler.compiled(grouped.grouped_linear), stale)
+
+
+def _fp8(mode, tokens, inputs, outputs):
+    """Against the CPU's emulation, which the tests hold to torchao's."""
+
+    def products(x, weight, grad):
+        total = torch.ones_like(weight, dtype=FP32)
+        fp8.add_weight_gradient(total, grad, x, mode)
+        return fp8.output(x, weight, mode), fp8.input_gradient(grad, weight, mode), total
+
+    sizes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
+    operands = [torch.randn(size).to(BF16) for size in sizes]
+    ours = products(*operands)
+    with torch.device("cpu"):
+        for actual, expected in zip(ours, products(*(x.cpu() for x in operands)), strict=True):
+            twins.assert_near(actual, expected, BF16)
 
 
 KINDS = {
@@ -55,6 +71,11 @@ KINDS = {
         partial(_linear, FP32, linear.row_linear, True),
     ],
     "experts": [partial(_grouped, *case) for case in ((BF16, True), (BF16, False), (FP32, True))],
+    "FP8": [
+        partial(_fp8, mode, *sizes)
+        for mode in ("hybrid tensorwise", "e4m3 rowwise", "hybrid rowwise")
+        for sizes in ((256, 64, 128), (37, 24, 10))
+    ],
     "embedding, gains and Adam": [
         partial(check, dtype)
         for check in (twins.check_embedding, twins.check_accumulator, twins.check_adam)

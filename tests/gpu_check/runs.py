@@ -10,13 +10,14 @@ import tempfile
 from dataclasses import dataclass
 from functools import partial
 
+from tests.cuda.helpers import BF16_MOMENTS
 from tests.gpu_check.kernels import KINDS
 from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, free_port, recorded
 
 CHECK_SECONDS, BENCHMARK_SECONDS = 400, 600
 TENSOR = "--tensor-model-parallel-size 2 --sequence-parallel"
 PIPELINE, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optimizer"
-EXPERT = "--expert-model-parallel-size 2"
+EXPERT, FSDP = "--expert-model-parallel-size 2", "--use-megatron-fsdp"
 FURTHER = f"""{recorded("deepseek")["flags"]} --mtp-num-layers 1 --moe-expert-capacity-factor 1
     --moe-router-load-balancing-type global_aux_loss --exit-interval 5"""
 GUARDS = "--log-straggler --check-weight-hash-across-dp-replicas-interval 5 --log-throughput"
@@ -26,6 +27,9 @@ LAYOUTS = {
     "interleaved pipeline 2": f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1",
     "context 2": "--context-parallel-size 2",
     "data 2, no overlap": f"{SHARDED} --no-overlap",
+    "sharded gradients": f"{FSDP} --data-parallel-sharding-strategy optim_grads",
+    "zero bubble": f"{PIPELINE} --pipeline-schedule zero-bubble",
+    "a pipeline's own layout": f"{PIPELINE} --pipeline-model-parallel-layout Et|t*3L",
 }
 
 
@@ -78,6 +82,18 @@ class Node:
             ),
             "prediction and dropping, beside the CPU": partial(self.beside_the_cpu, FURTHER),
             "attention dropout under recomputation": self.dropout,
+            f"fully sharded, compiled, {over}": partial(follows, "gpt2", FSDP, 2),
+            f"two sharded instances {over if self.gpus > 3 else 'over gloo'}": partial(
+                follows, "gpt2", f"{FSDP} --num-distributed-optimizer-instances 2 --no-compile", 4
+            ),
+            f"zero bubble in a V, compiled, {over}": partial(
+                follows, "gpt2", f"{PIPELINE} --pipeline-schedule zero-bubble-v", 2
+            ),
+            "gpt2, FP8 by tensor": half("gpt2", "--bf16 --fp8-format hybrid"),
+            "llama_blend, FP8 by row": half(
+                "llama_blend", "--bf16 --fp8-e4m3 --fp8-recipe rowwise"
+            ),
+            "gpt2, moments in bf16": partial(follows, "gpt2", BF16_MOMENTS, tolerance=2e-3),
             f"tensor 2, compiled, {over}": partial(follows, "gpt2", TENSOR, 2),
             **{
                 f"{label} {over}": partial(follows, "gpt2", f"{flags} --no-compile", 2)
@@ -85,9 +101,9 @@ class Node:
             },
             **{
                 f"{name}, one rank with every collective": partial(
-                    follows, name, f"--no-compile {SHARDED}", module=__name__
+                    follows, name, f"--no-compile {sharding}", module=__name__
                 )
-                for name in ("gpt2", "mixtral")
+                for name, sharding in (("gpt2", SHARDED), ("mixtral", FSDP))
             },
             "save, resume on tensor 2, generate": self.resume,
             "guards": partial(follows, "gpt2", f"--no-compile {GUARDS}", 2),

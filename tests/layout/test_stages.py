@@ -7,6 +7,8 @@ from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import split_layers
 from megatron_lite.messages import UserError
 
+LAYOUT, V = "pipeline_model_parallel_layout", {"pipeline_schedule": "zero-bubble-v"}
+
 
 def counts(layers, stages, **flags):
     split = split_layers(layers, ParallelConfig(pipeline_model_parallel_size=stages, **flags))
@@ -28,6 +30,32 @@ def test_chunks_hold_each_layer_once_in_order_and_stages_differ_by_one(stages, r
     assert max(totals) - min(totals) <= 1
 
 
+@given(st.integers(2, 16), st.integers(0, 40))
+def test_a_v_holds_each_layer_once_down_the_stages_and_back(stages, spare):
+    split = split_layers(stages + spare, ParallelConfig(pipeline_model_parallel_size=stages, **V))
+    down, up = zip(*split, strict=True)
+    assert [n for chunk in down + up[::-1] for n in chunk.layers] == list(range(stages + spare))
+    assert down[0].is_first and up[0].is_last
+
+
+@given(st.integers(2, 4), st.integers(1, 3), st.data())
+def test_a_layout_gives_each_chunk_its_layers_however_it_is_spelled(stages, rounds, data):
+    sizes = data.draw(
+        st.lists(st.integers(1, 4), min_size=stages * rounds, max_size=stages * rounds)
+    )
+    words = [data.draw(st.sampled_from(["t" * n, f"t*{n}", f"(t,)*{n}"])) for n in sizes]
+    layout = data.draw(st.sampled_from(["E{}L", "'E, {}, L'"])).format("|".join(words))
+    assert counts(sum(sizes), stages, **{LAYOUT: layout}) == [
+        sizes[n::stages] for n in range(stages)
+    ]
+
+
+def test_deepseek_v3s_layout_is_that_of_megatrons_manual():
+    config = ParallelConfig(pipeline_model_parallel_size=16, **{LAYOUT: "Et*3|(tt|)*29,m|L"})
+    sizes = [[len(chunk.layers) for chunk in stage] for stage in split_layers(61, config, 1)]
+    assert sizes == [[3, 2], *[[2, 2]] * 13, [2, 0], [2, 0]]
+
+
 def test_megatrons_flags_lighten_the_first_and_last_stage():
     ends = {"decoder_first_pipeline_num_layers": 1, "decoder_last_pipeline_num_layers": 3}
     assert counts(12, 4, **ends) == [[1], [4], [4], [3]]
@@ -46,6 +74,17 @@ def test_megatrons_flags_lighten_the_first_and_last_stage():
         (8, 2, {"decoder_first_pipeline_num_layers": 9}, "with 9 at its ends"),
         (12, 2, {"num_layers_per_virtual_pipeline_stage": 4}, "use 1, 2, 3 or 6"),
         (4, 2, {"num_virtual_stages_per_pipeline_rank": 3}, "rank 2"),
+        (8, 2, {"num_virtual_stages_per_pipeline_rank": 4, **V}, "2 virtual stages, not 4"),
+        (8, 2, {"decoder_last_pipeline_num_layers": 1, **V}, "both ends of the model"),
+        (4, 2, {LAYOUT: "Ett|ttL", **V}, "4 chunks"),
+        (4, 2, {LAYOUT: "Ett|tL"}, "has 3 of t, but --num-layers is 4"),
+        (4, 2, {LAYOUT: "Ett|ttmL"}, "has 1 of m, but --mtp-num-layers is 0"),
+        (4, 2, {LAYOUT: "Et|t|ttL"}, "chunks 3 is not divisible"),
+        (4, 3, {LAYOUT: "Ett||ttL"}, "stage 1 would hold nothing"),
+        (4, 2, {LAYOUT: "tt|ttEL"}, "is not E, then t"),
+        (4, 2, {LAYOUT: "E((t)*2|)*2L"}, "is not E, then t"),
+        (4, 2, {LAYOUT: "E(t|)*999999999L"}, "repeat them less"),
+        (4, 2, {LAYOUT: "Ett|ttL", "account_for_loss_in_pipeline_split": True}, "keep one"),
     ],
 )
 def test_a_split_that_cannot_work_is_refused(layers, stages, flags, words):

@@ -6,13 +6,14 @@ from torch import nn
 
 from megatron_lite import api
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.rules import AdamW
+from megatron_lite.optim.rules import AdamW, dithered
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.pipeline.executor import forward_backward
 from megatron_lite.state.parameters import name_parameters, weights_of
 from megatron_lite.state.store import ParameterStore
+from tests.checkpoint.helpers import at
 from tests.models import TINY, initialised, microbatches, settings_of
-from tests.ranks import Job, train
+from tests.ranks import GPT2, Job, assert_follows, train
 
 
 def adam_for(model, dtype=torch.float32):
@@ -128,7 +129,7 @@ def _reduce_one_large_and_many_small_terms(distributed):
     with api.parallel_groups(device="cpu") as groups:
         name_parameters(model := nn.Linear(128, 4, bias=False))
         store = ParameterStore(
-            model, [], groups, AdamW(), distributed=distributed, reduce_dtype=torch.bfloat16
+            model, [], groups, AdamW(), zero_stage=int(distributed), reduce_dtype=torch.bfloat16
         )
         model.weight.main_grad.fill_(1 if groups.rank else 256)
         store.finish_gradients()
@@ -144,3 +145,22 @@ def test_gradients_sent_in_bf16_are_summed_in_fp32(distributed, total):
 
 def test_apex_that_is_not_built_is_refused_with_the_way_to_get_it():
     train(f"{TINY} --adam-impl apex").refused("--adam-impl", "torch")
+
+
+def test_a_moment_in_bf16_decays_though_each_step_is_under_its_last_digit():
+    exact = kept = nearest = torch.linspace(1, 2, 64).bfloat16().float()
+    for step in torch.arange(1.0, 1001):
+        exact, nearest = 0.999 * exact, (0.999 * nearest).bfloat16().float()
+        kept = dithered(0.999 * kept, step)
+        assert torch.equal(kept, kept.bfloat16().float())
+    # Random rounding would stray by about this in the mean.
+    assert (kept / exact - 1).abs().max() < 0.05 and (nearest / exact).min() > 2
+
+
+def test_moments_in_bf16_stay_near_megatron_and_move_to_and_from_fp32(tmp_path):
+    narrow = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
+    for flags, first, last in ((narrow, 1, 7), ("", 8, 14), (narrow, 15, 20)):
+        run = train(f"{GPT2} {at(tmp_path)} --exit-interval 7 {flags}")
+        assert_follows(run, "gpt2", tolerance=2e-3, steps=range(first, last + 1))
+    small, large = (next(tmp_path.glob(f"*{n}/rank*")).stat().st_size for n in ("07", 14))
+    assert small / large == pytest.approx(8 / 12, abs=0.02)

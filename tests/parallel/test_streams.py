@@ -43,6 +43,14 @@ def test_a_blocks_reduction_overlaps_the_backward_pass_of_the_block_before(flag,
         assert in_flight == [n for n in (0, 1, 2, 2) for _ in range(4)] * STEPS
 
 
+def test_a_sharded_block_runs_while_the_next_is_gathered_and_the_last_is_reduced():
+    for timeline in timelines("--use-megatron-fsdp", 2):
+        assert timeline.overlapping("forward", "all_gather") == [1, 1, 1, 0] * STEPS
+        for name, counts in (("all_gather", (0, 1, 1, 0)), ("reduce_scatter", (0, 1, 1, 1))):
+            in_flight = timeline.overlapping("weight gradient", name)
+            assert in_flight == [n for n in counts for _ in range(4)] * STEPS
+
+
 def test_without_overlap_nothing_is_in_flight_beside_any_arithmetic():
     for timeline in timelines(f"{SHARDED} --no-overlap", 2):
         assert timeline.beside and not any(calls for _, calls in timeline.beside)

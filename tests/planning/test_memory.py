@@ -72,6 +72,7 @@ def measured(flags, ranks=1):
         (2, "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"),
         (2, "--context-parallel-size 2 --use-distributed-optimizer"),
         (1, "--recompute-granularity full"),
+        (1, "--use-precision-aware-optimizer --exp-avg-dtype bf16 --bf16"),
     ],
 )
 def test_states_are_estimated_exactly_and_activations_within_15_percent(ranks, flags):

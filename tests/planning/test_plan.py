@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.cli import plan
+from megatron_lite.flags.hardware import Hardware
 from megatron_lite.parallel.comm import Group
-from megatron_lite.pipeline.schedule import pass_times
-from megatron_lite.planning.traffic import bubble, traffic
+from megatron_lite.pipeline.schedule import SCHEDULES, pass_times
+from megatron_lite.planning import search
+from megatron_lite.planning.compute import flops_per_token
+from megatron_lite.planning.timing import bubble, least_bubble, step_seconds
+from megatron_lite.planning.traffic import traffic
+from megatron_lite.state.store import ParameterStore
 from megatron_lite.training.memory import workload_of
 from tests.models import TINY, settings_of
 from tests.ranks import REFERENCE, ROOT, train
@@ -66,13 +72,16 @@ def test_a_dry_run_needs_no_data_or_tokenizer_and_says_what_it_assumed(tmp_path)
     train(f"{flags} --world-size 6", cwd=tmp_path).refused("--global-batch-size 64", "use 60 or 72")
 
 
-@given(st.integers(2, 6), st.integers(1, 3), st.integers(1, 40))
-def test_the_estimated_bubble_is_the_schedules(stages, chunks, microbatches):
+@given(st.integers(2, 6), st.integers(1, 3), st.integers(1, 40), st.sampled_from([*SCHEDULES]))
+def test_the_estimated_bubble_is_the_schedules(stages, chunks, microbatches, schedule):
+    chunks = 2 if schedule == "zero-bubble-v" else chunks
     flags = f"""--num-layers 18 --pipeline-model-parallel-size {stages} --micro-batch-size 1
-        --num-virtual-stages-per-pipeline-rank {chunks} --global-batch-size {microbatches}"""
-    whole = max(pass_times(stages, chunks, microbatches, True).values())
+        --num-virtual-stages-per-pipeline-rank {chunks} --global-batch-size {microbatches}
+        --pipeline-schedule {schedule}"""
     work = workload_of(settings_of(flags, stages), torch.device("cpu"))
+    whole = max(pass_times(work.pipeline).values())
     assert bubble(work) == pytest.approx(whole / (3 * chunks * microbatches) - 1)
+    assert bubble(work) >= least_bubble(work.pipeline) - 1e-9
 
 
 def _count_bytes():
@@ -91,6 +100,8 @@ def _count_bytes():
 
         setattr(Group, name, call)
 
+    publish = ParameterStore.publish_weights  # which ends the start
+    ParameterStore.publish_weights = lambda store: publish(store) or sent.clear()
     counting("all_reduce", lambda others, x: 2 * others * x.nbytes)
     counting("all_gather", lambda others, whole, _: others * whole.nbytes)
     counting("reduce_scatter", lambda others, _, whole: others * whole.nbytes)
@@ -106,6 +117,9 @@ def _count_bytes():
         "--tensor-model-parallel-size 2 --sequence-parallel",
         "--context-parallel-size 2 --use-distributed-optimizer --bf16",
         "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
+        "--pipeline-model-parallel-size 2 --pipeline-schedule zero-bubble-v",
+        "--use-megatron-fsdp",
+        "--use-distributed-optimizer --num-distributed-optimizer-instances 2",
     ],
 )
 def test_the_estimated_traffic_is_what_ranks_send(flags):
@@ -125,6 +139,44 @@ def test_the_first_planned_layout_fits_and_passes_a_dry_run(capsys):
     dry_run = "--lr 1 --train-iters 1 --device auto --dry-run --world-size 16"
     run = train(f"{LLAMA_8B} {flags} {dry_run}", compiled=True)
     assert f": {rows[0][6]} GB = weights" in run.succeeded().stdout
+
+
+def test_the_search_finds_the_quickest_of_all_forms():
+    work = workload_of(
+        settings_of(f"{LLAMA_8B} --num-layers 16 --micro-batch-size 1 --dry-run"),
+        torch.device("cuda"),
+    )
+    hardware, best = Hardware(gpu_memory_gb=24, gpus_per_node=4), {}
+    for form in (f for split in search._splits(work, 8, 4) for f in search._forms(split, 4)):
+        stage, memory = form.fullest_stage()
+        if memory.total <= search.USABLE_SHARE * 24e9:
+            best.setdefault(replace(form.layout, instances=1), []).append(
+                step_seconds(form, stage, hardware)
+            )
+    found = [each.seconds for each in search.search(work, 8, hardware)]
+    assert len(found) > 5 and found == sorted(map(min, best.values()))
+
+
+def test_the_step_time_follows_the_assumed_rate(capsys):
+    flags = f"{LLAMA_8B} --num-layers 2 --world-size 1 --gpu-memory-gb 80 --gpu-tflops 100"
+    assert plan.main(f"{flags} --train-iters 3600".split()) == 0
+    output, settings = capsys.readouterr().out, settings_of(f"{LLAMA_8B} --num-layers 2 --dry-run")
+    seconds = flops_per_token(settings.architecture, 8192) * 128 * 8192 / 100e12
+    assert f" {seconds:.3g}  {seconds:9.0f} " in output and "sustains 100 TFLOP/s" in output
+    assert f"with --fp8-format hybrid, {seconds / 1.3:.3g} s a step" in output
+
+
+def test_any_schedules_timeline_is_drawn(capsys):
+    flags = f"{TINY} --global-batch-size 8 --pipeline-model-parallel-size 2 --timeline"
+    assert plan.main(f"{flags} --pipeline-schedule zero-bubble".split()) == 0
+    assert "   0 FF.BWFBWFBWBW\n   1 .FBFBWFBWFBWW\n" in capsys.readouterr().out
+
+
+def test_a_dry_run_that_no_gpu_holds_warns_and_exits_0():
+    flags = f"{LLAMA_8B} --num-layers 300 --lr 1 --train-iters 1 --micro-batch-size 1 --dry-run"
+    output = train(f"{flags} --device auto").succeeded().stdout
+    assert re.search(r"needs 1\.\d TB, and no GPU holds that", output)
+    assert "GPU-hours for the run" in output and "the flags are valid" in output
 
 
 def test_a_model_that_fits_nowhere_is_told_what_it_needs(capsys):

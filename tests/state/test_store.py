@@ -26,7 +26,7 @@ def _record_reductions_and_backward_passes():
 
 
 @pytest.mark.parametrize(
-    ("flag", "first"), [("", "b2 b1 b0 b2 b1 R b0"), ("--no-overlap", "b2 b1 b0 " * 2)]
+    ("flag", "first"), [("", "b2 b1 b0 b2 R b1 R b0"), ("--no-overlap", "b2 b1 b0 " * 2)]
 )
 def test_a_blocks_gradient_is_reduced_once_during_the_last_backward_pass(flag, first):
     flags = (

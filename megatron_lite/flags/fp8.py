@@ -1,0 +1,46 @@
+"""Which products are made in FP8, and how their operands are scaled."""
+
+from dataclasses import dataclass
+
+from megatron_lite.flags.flag import flag
+from megatron_lite.messages import UserError
+
+RECIPES = "delayed", "tensorwise", "rowwise"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8Config:
+    """FP8."""
+
+    fp8_format: str | None = flag(
+        None,
+        "the blocks' linear layers multiply in e4m3; hybrid has e5m2 for gradients",
+        choices=("e4m3", "hybrid"),
+    )
+    fp8_recipe: str = flag(
+        "delayed",
+        "one scale for each tensor, or for each row; delayed is met by tensorwise, and the other "
+        "three are refused",
+        choices=(*RECIPES, "blockwise", "mxfp8", "custom"),
+    )
+    fp8_wgrad: bool = flag(
+        True,
+        "make the weights' gradients without FP8",
+        names=("--no-fp8-wgrad", "--disable-fp8-wgrad"),
+    )
+    first_last_layers_bf16: bool = flag(False, "no FP8 in the first and last layers")
+    num_layers_at_start_in_bf16: int = flag(1, "how many of the first", at_least=0)
+    num_layers_at_end_in_bf16: int = flag(1, "how many of the last", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.fp8_format and self.fp8_recipe not in RECIPES:
+            raise UserError(
+                f"--fp8-recipe {self.fp8_recipe} is not built; use tensorwise or rowwise"
+            )
+
+    def mode_of(self, layer: int, layers: int) -> str:
+        """As text, which a compiled graph can hold. It is empty for a layer without FP8."""
+        inner = range(self.num_layers_at_start_in_bf16, layers - self.num_layers_at_end_in_bf16)
+        if not self.fp8_format or (self.first_last_layers_bf16 and layer not in inner):
+            return ""
+        return f"{self.fp8_format} {self.fp8_recipe}" + " wgrad" * self.fp8_wgrad

@@ -1,0 +1,101 @@
+"""FP8 products against torchao's emulation, and in real runs."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from megatron_lite.flags.fp8 import Fp8Config
+from megatron_lite.kernels import fp8, grouped, linear
+from megatron_lite.parallel.tensor import TensorRegion
+from tests.experts.helpers import MIXTRAL, PIPELINE, SEQUENCE, assert_same_curve, slowly
+from tests.kernels import twins
+from tests.models import initialised, settings_of
+from tests.ranks import FROM_SEED, GPT2, ROOT, assert_follows, train
+
+MODES = {"tensorwise": "hybrid tensorwise wgrad", "rowwise": "e4m3 rowwise wgrad"}
+
+
+def theirs(recipe, weight, x, grad):
+    float8 = pytest.importorskip("torchao.float8")
+    config = float8.Float8LinearConfig.from_recipe_name(recipe)
+    object.__setattr__(config, "emulate", True)
+    model = torch.nn.Sequential(torch.nn.Linear(*weight.shape[::-1], False, dtype=weight.dtype))
+    model[0].weight.data = weight.detach().clone()
+    x = x.detach().clone().requires_grad_()
+    y = float8.convert_to_float8_training(model, config=config)(x)
+    y.backward(grad)
+    return y, x.grad, model[0].weight.grad
+
+
+def assert_agree(ours, expected):
+    """To the rounding of the result's own type, which is far finer than FP8's."""
+    for one, other in zip(ours, expected, strict=True):
+        digits = 2**-7 if other.dtype == torch.bfloat16 else 0
+        assert_close(one.float(), other.float(), rtol=digits, atol=1e-5 * other.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("recipe", MODES)
+@pytest.mark.parametrize("layer", [linear.column_linear, linear.row_linear])
+def test_a_layer_agrees_with_torchaos_emulation(layer, recipe, dtype):
+    torch.manual_seed(0)
+    (weight, _), (x, _) = twins.table(48, 32, dtype), twins.pair(16, 4, 32, dtype=dtype)
+    x.data *= torch.logspace(-3, 2, 16, dtype=dtype).view(-1, 1, 1)
+    weight.main_grad.zero_()
+    y = layer(x, weight, None, TensorRegion(), MODES[recipe])
+    y.backward(grad := 1e-4 * torch.randn_like(y))
+    assert_agree((y, x.grad, weight.main_grad), theirs(recipe, weight, x, grad))
+    assert (y - x @ weight.T).norm() > 0.01 * y.norm()  # it did round
+
+
+@pytest.mark.parametrize("recipe", MODES)
+def test_each_expert_agrees_with_torchaos_emulation(recipe):
+    torch.manual_seed(0)
+    weight, x = torch.randn(3, 48, 32), torch.randn(37, 32, requires_grad=True)
+    weight.main_grad = torch.zeros_like(weight)
+    y = grouped.grouped_linear(x, weight, torch.tensor([5, 5, 37]).int(), MODES[recipe])
+    y.backward(grad := torch.randn_like(y))
+    for n, rows in ((0, slice(5)), (2, slice(5, 37))):
+        ours = y[rows], x.grad[rows], weight.main_grad[n]
+        assert_agree(ours, theirs(recipe, weight[n], x[rows], grad[rows]))
+    assert not weight.main_grad[1].any()
+
+
+def test_zeros_stay_zeros_and_an_overflow_is_not_hidden():
+    weight, mode = torch.ones(16, 16), MODES["tensorwise"]
+    assert not fp8.output(torch.zeros(2, 16), weight, mode).any()
+    for mode in MODES.values():
+        grad = torch.ones(2, 16).index_fill(1, torch.tensor([3]), torch.inf)
+        assert not fp8.input_gradient(grad, weight, mode).isfinite().any()
+
+
+def test_without_fp8_for_the_weights_their_gradient_is_exact():
+    (weight, _), (x, _) = twins.table(48, 32, torch.float32), twins.pair(8, 32, dtype=torch.float32)
+    mode = Fp8Config(fp8_format="hybrid", fp8_wgrad=False).mode_of(0, 1)
+    linear.row_linear(x, weight, None, TensorRegion(), mode).backward(grad := torch.randn(8, 48))
+    assert_close(weight.main_grad, 1 + grad.T @ x.detach())
+
+
+def test_the_first_and_last_layers_are_spared_when_asked():
+    flags = "--num-layers 5 --fp8-hybrid --first-last-layers-bf16 --num-layers-at-end-in-bf16 2"
+    blocks = initialised(settings_of(flags))[0].blocks.values()
+    assert [bool(block.mlp.up.fp8) for block in blocks] == [False, True, True, False, False]
+
+
+def test_a_run_stays_near_megatrons_and_says_how_it_scales():
+    run = train(f"{GPT2} --fp8-format hybrid --fp8-amax-history-len 1024")
+    assert_follows(run, "gpt2", tolerance=0.05)
+    assert "are not delayed" in run.stdout and "FP8 products emulated" in run.stdout
+    assert abs(run.losses[1] - train(f"{GPT2} --exit-interval 1").losses[1]) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "flags"),
+    [
+        (MIXTRAL, 2, f"{PIPELINE} --pipeline-schedule zero-bubble-v"),
+        slowly(f"{FROM_SEED} --recipe {ROOT}/tests/recipes/every_example.py", 2, SEQUENCE),
+    ],
+)
+def test_rowwise_scales_give_nearly_the_curve_of_one_process(model, ranks, flags):
+    short = f"{model} --fp8-format e4m3 --fp8-recipe rowwise --exit-interval 2"
+    assert_same_curve(train(f"{short} {flags}", ranks), train(short), tolerance=1e-3)
