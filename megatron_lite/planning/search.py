@@ -83,13 +83,14 @@ def search(work: Workload, gpus: int, hardware: Hardware) -> Iterator[Candidate]
         if layout in listed:
             continue
         if kind == "split":
-            forms = list(_forms(entry, hardware.gpus_per_node))
-            leanest = min(form.fullest_stage()[1].total for form in forms if _is_lean(form))
-            least = min(least, leanest)
-            for form in forms if leanest <= usable else ():
+            leanest = min(form.memory(0).total for form in _forms(entry, hardware, only_lean=True))
+            least = min(least, leanest if leanest > usable else math.inf)
+            for form in _forms(entry, hardware) if leanest <= usable else ():
                 push(seconds * slowdown(form) * (1 + least_bubble(form.pipeline)), "form", form)
         elif kind == "form":
-            stage, memory = entry.fullest_stage()
+            stage, memory = 0, entry.memory(0)
+            stage, memory = entry.fullest_stage() if memory.total <= usable else (stage, memory)
+            least = min(least, memory.total)
             if memory.total <= usable:
                 seconds = step_seconds(entry, stage, hardware)
                 push(seconds, "fits", Candidate(entry, stage, memory.total, seconds))
@@ -98,7 +99,7 @@ def search(work: Workload, gpus: int, hardware: Hardware) -> Iterator[Candidate]
             yield entry
     if not listed:
         raise UserError(
-            f"no layout fits: the leanest needs {least / 1e9:,.1f} GB, which may be "
+            f"no layout fits: the leanest needs {least / 1e9:,.1f} GB or more, which may be "
             f"{USABLE_SHARE:.0%} of --gpu-memory-gb at most; use more GPUs, "
             f"{'--bf16, ' * (work.itemsize == 4)}or a smaller --micro-batch-size or --seq-length"
         )
@@ -148,8 +149,9 @@ def _splits(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workload]
                 yield replace(work, parallel=parallel, layout=layout, training=training)
 
 
-def _forms(split: Workload, gpus_per_node: int) -> Iterator[Workload]:
-    """With each schedule, way of sharding, and with and without recomputation."""
+def _forms(split: Workload, hardware: Hardware, only_lean: bool = False) -> Iterator[Workload]:
+    """With each schedule, way of sharding, and with and without recomputation. If none of the lean
+    ones fits, then no other does."""
     stages, layers = split.layout.pipeline, split.architecture.num_layers
     rounds = [n for n in range(2, MOST_VIRTUAL_STAGES + 1) if layers % (stages * n) == 0]
     schedules: list[dict[str, Any]] = [
@@ -160,17 +162,20 @@ def _forms(split: Workload, gpus_per_node: int) -> Iterator[Workload]:
     ]
     shardings: list[dict[str, Any]] = [{"use_distributed_optimizer": True}]
     stride, replicas = split.layout.span("replicas")
-    nodes = math.gcd(replicas, max(1, stride * replicas // gpus_per_node))
+    nodes = math.gcd(replicas, max(1, stride * replicas // hardware.gpus_per_node))
     strategies = SHARDING_STRATEGIES[SHARDS_GRADIENTS : SHARDS_WEIGHTS + (stages == 1)]
     shardings += [
         {
             "use_megatron_fsdp": True, "data_parallel_sharding_strategy": strategy,
             "num_distributed_optimizer_instances": instances,
         }
-        for strategy, instances in product(strategies, {1, nodes})
+        for strategy, instances in product(strategies, {1, 1 if only_lean else nodes})
         if instances < replicas
     ]  # fmt: skip
-    for schedule, sharding, granularity in product(schedules, shardings, (None, "full")):
+    schedules, granularities = (
+        (schedules[:1], ["full"]) if only_lean else (schedules, [None, "full"])
+    )
+    for schedule, sharding, granularity in product(schedules, shardings, granularities):
         parallel = replace(split.parallel, **schedule, **sharding)
         model = replace(
             split.model,
@@ -180,9 +185,3 @@ def _forms(split: Workload, gpus_per_node: int) -> Iterator[Workload]:
         )
         layout = Layout.of(parallel, split.layout.world_size)
         yield replace(split, parallel=parallel, layout=layout, model=model)
-
-
-def _is_lean(form: Workload) -> bool:
-    """If none of these forms fits, then no other does."""
-    is_plain = form.pipeline.chunks == 1 and form.pipeline.schedule == ONE_F_ONE_B
-    return is_plain and bool(form.model.recompute_granularity) and form.layout.instances == 1

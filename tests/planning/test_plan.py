@@ -147,7 +147,7 @@ def test_the_search_finds_the_quickest_of_all_forms():
         torch.device("cuda"),
     )
     hardware, best = Hardware(gpu_memory_gb=24, gpus_per_node=4), {}
-    for form in (f for split in search._splits(work, 8, 4) for f in search._forms(split, 4)):
+    for form in (f for split in search._splits(work, 8, 4) for f in search._forms(split, hardware)):
         stage, memory = form.fullest_stage()
         if memory.total <= search.USABLE_SHARE * 24e9:
             best.setdefault(replace(form.layout, instances=1), []).append(
