@@ -131,7 +131,7 @@ def test_large_products_go_through_onednn_where_it_is_quicker(monkeypatch):
 
 def test_the_gpus_linear_layer_with_its_bias_inside(either_mode):
     def with_bias_inside(x, weight, bias, region):
-        return linear._column(x, weight.detach(), bias, weight.main_grad, region.name)
+        return linear._column(x, weight.detach(), bias, weight.main_grad, region.name, "")
 
     twins.check_linear(torch.float32, with_bias_inside)
 
