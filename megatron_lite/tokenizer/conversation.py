@@ -47,9 +47,9 @@ def is_answer(message: Message) -> bool:
 def _message(given: Message, name: str) -> Message:
     # A table gives every message every key, with null where it had none.
     message = {_SHAREGPT.get(key, key): x for key, x in given.items() if x is not None}
-    role = _SHAREGPT_ROLES.get(str(message.get("role")), message.get("role"))
-    if role not in ROLES:
-        fault = "no role" if role is None else f"the unknown role {str(role)[:40]!r}"
+    role = str(message.get("role", "")).strip().lower()
+    if (role := _SHAREGPT_ROLES.get(role, role)) not in ROLES:
+        fault = f"the unknown role {role[:40]!r}" if role else "no role"
         raise UnencodableText(f"{name} has {fault} (roles are {', '.join(ROLES)})")
     content = message.get("content", "" if message.get("tool_calls") else None)
     if isinstance(content, list):

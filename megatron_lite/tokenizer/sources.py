@@ -87,7 +87,7 @@ def read_template(given: str) -> str:
         template = read_text(Path(given).expanduser())
     except OSError as error:
         raise UserError(f"--chat-template {given}: {error.strerror}; give a Jinja file") from None
-    if not _JINJA.search(template) or given.endswith(".json"):
+    if not _JINJA.search(template) or "\0" in template or given.endswith(".json"):
         raise UserError(f"--chat-template {given} is no Jinja template; give a file of just that")
     return template
 

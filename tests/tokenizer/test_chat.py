@@ -92,7 +92,7 @@ def test_a_turn_of_weight_0_does_not_count(source, with_template):
 
 
 def test_the_forms_of_other_datasets_give_the_same_ids(tiny):
-    shared = [{"from": "human", "value": "a b"}, {"from": "gpt", "value": "c", "name": None}]
+    shared = [{"from": "Human ", "value": "a b"}, {"from": "gpt", "value": "c", "name": None}]
     parts = turns([{"type": "text", "text": "a"}, {"type": "text", "text": " b"}], "c")
     ids = [Chat(tiny).encode(each)[0].tolist() for each in (turns("a b", "c"), shared, parts)]
     assert ids[0] == ids[1] == ids[2]
