@@ -167,6 +167,7 @@ NO_EFFECT = {
         --no-save-tokenizer-assets --no-use-tokenizer-model-from-checkpoint-args --use-dist-ckpt
         --use-persistent-ckpt-worker
     """,
+    "preprocessing renders conversations, by a --chat-template": "--sft-tokenizer-prompt-format=",
     "weights that are loaded are never drawn first": "--no-initialization",
     "it is for another of Megatron's models or tasks": """
         --bert-embedder-type= --bert-no-binary-head --biencoder-projection-dim=
@@ -272,9 +273,6 @@ REFUSED = {
     """,
     "a run goes on where it was; --ckpt-step goes back, and --finetune starts at 0": """
         --override-ckpt-iteration=
-    """,
-    "conversations are rendered by tools/preprocess_data.py, which takes a --chat-template": """
-        --sft-tokenizer-prompt-format=nemotron-h-aligned
     """,
     "parts of the model are swapped by --recipe": "--spec=",
     "one-dimensional parameters decay only by a --recipe": """
