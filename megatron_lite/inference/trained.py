@@ -38,8 +38,16 @@ class Trained:
 
     @classmethod
     def open(cls, config: SourceConfig, given: dict[str, Any] | None = None) -> "Trained":
-        """`given` may name the tokenizer of a checkpoint of Megatron's."""
-        recipe, named = load_recipe(config.recipe), tokenizer_flags_in(given or {})
+        """`given` may name a chat template, and the tokenizer of a checkpoint of Megatron's."""
+        named = tokenizer_flags_in(given or {})
+        template = named.pop("chat_template", None)
+        trained = cls._open(config, named)
+        trained.tokenizer.use_template(template)
+        return trained
+
+    @classmethod
+    def _open(cls, config: SourceConfig, named: dict[str, Any]) -> "Trained":
+        recipe = load_recipe(config.recipe)
         if theirs := config.load and MegatronCheckpoint.find(config.load, config.ckpt_step):
             tokenizer = theirs.read_tokenizer(named)
             architecture = replace(theirs.architecture, vocabulary=tokenizer.vocab_size)

@@ -122,6 +122,14 @@ def test_a_model_with_no_template_gets_the_default_and_a_notice(run, capfd):
     assert "no chat template" in capfd.readouterr().err
 
 
+def test_a_given_template_takes_the_place_of_the_models(talker, capsys):
+    def answer(prompt, *words):
+        return call(tool, capsys, "--load", talker / "run", *GREEDY, "--prompt", prompt, *words)
+
+    other = TEMPLATE.replace("m.content", "'the ' + m.content")
+    assert answer("king", "--chat-template", other) == answer("the king") != answer("king")
+
+
 def test_bad_input_is_named(talker, capsys):
     for words, expected in [
         (["--chat", "--prompt", "~" * 93], "96 tokens with its template"),
