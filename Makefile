@@ -20,6 +20,9 @@ help:
 demo: $(call needs,plot) ## train a small model on two ranks, in about two minutes
 	PYTHON=$(PYTHON) bash examples/demo.sh
 
+chat: $(call needs,data) $(call needs,eval) $(call needs,plot) ## from raw text to a scored model to talk to
+	PYTHON=$(PYTHON) bash examples/from_text_to_chat.sh
+
 test: $(call needs,dev) lint ## lint, then run the tests
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow'
 
@@ -73,4 +76,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo test test-slow lint bench parity soak fuzz test-launchers test-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench parity soak fuzz test-launchers test-cuda bench-cuda-model gpu-check docs

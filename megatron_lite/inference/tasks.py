@@ -7,9 +7,10 @@ own is opened without `--trust-tasks`.
 import difflib
 import json
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
-from megatron_lite.files import publish, write_durably
+from megatron_lite.files import publish, write_durably, writing
 from megatron_lite.flags.inference import ScoringConfig, TaskConfig
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, first_line, listed
@@ -26,10 +27,12 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
         )
     if folder and not folder.is_dir():
         raise UserError(f"--include-path {folder} is not a folder; give a task's file as --tasks")
-    if config.output:
-        if config.output.is_dir():
-            raise UserError(f"--output {config.output} is a folder; name a file in it")
-        config.output.parent.mkdir(parents=True, exist_ok=True)
+    if output := config.output and config.output.resolve():
+        if output.exists() and not output.is_file():
+            raise UserError(f"--output {config.output} is a folder or a device; name a file")
+        with writing(output):  # found out now, and not after hours of scoring
+            output.parent.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=output.parent).close()
     lm_eval = import_extra("lm_eval", "--tasks", "eval")
 
     from lm_eval.tasks import TaskManager
@@ -50,17 +53,16 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
     except UserError:
         raise
     except Exception as error:  # a task may raise anything
+        cause = first_line(error).replace("Set confirm_run_unsafe_code=True", "Give --trust-tasks")
         raise UserError(
-            f"lm-eval failed on {listed(names)} ({type(error).__name__}: {first_line(error)}); "
+            f"lm-eval failed on {listed(names)} ({type(error).__name__}: {cause}); "
             "mend the task, or see that its dataset can be read"
         ) from None
     print(make_table(results), end="", flush=True)
-    if config.output:
-        staged = config.output.with_name(f".{config.output.name}.unfinished")
-        write_durably(
-            staged, [json.dumps(results, indent=1, default=handle_non_serializable).encode()]
-        )
-        publish({staged: config.output})
+    if output:
+        text = json.dumps(results, indent=1, default=handle_non_serializable)
+        write_durably(staged := output.with_name(f".{output.name}.unfinished"), [text.encode()])
+        publish({staged: output})
 
 
 def _names_in(word: str) -> list[str]:

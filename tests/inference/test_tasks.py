@@ -3,11 +3,15 @@ import shutil
 import sys
 
 import pytest
+import torch
 
 from megatron_lite.cli import evaluate
 from megatron_lite.hf.export import export
+from megatron_lite.inference.generation import hidden_states, logits_of, next_logits
+from tests.experts.helpers import LATENT
 from tests.hf.helpers import call, opened, refusal
 from tests.inference.test_chat import talker  # noqa: F401
+from tests.models import TINY, initialised, settings_of
 from tests.ranks import REFERENCE
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -104,6 +108,16 @@ def test_a_task_file_runs_code_only_when_it_is_trusted(run, tasks, tmp_path, cap
     assert (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("flags", [f"{TINY} --num-experts 4 --final-logit-softcapping 2", LATENT])
+def test_a_padded_batch_gives_each_row_the_logits_that_it_has_alone(flags):
+    model, _ = initialised(settings_of(f"{flags} --init-method-std 0.3"))
+    with torch.inference_mode():
+        x = hidden_states(model, torch.tensor([[1, 2, 3, 4], [5, 6, 0, 0]]).T)
+        found = logits_of(model, torch.stack([x[3, 0], x[1, 1]]))
+    alone = torch.stack([next_logits(model, [1, 2, 3, 4]), next_logits(model, [5, 6])])
+    assert torch.allclose(found, alone, atol=1e-5)
+
+
 @pytest.mark.slow
 def test_tasks_are_found_by_name(run, tasks, tmp_path, capsys):
     words = "--load", run, "--trust-tasks", "--include-path", tmp_path, "--tasks"
@@ -119,6 +133,7 @@ def test_bad_input_is_named(run, tasks, tmp_path, capsys, monkeypatch):
         (["--tasks", tmp_path / "broken.yaml"], "broken.yaml (ParserError"),
         (["--tasks", tasks[0]], "data.jsonl"),
         (["--tasks", tasks[0], "--output", tmp_path], "is a folder"),
+        (["--tasks", tasks[0], "--output", f"{tasks[0]}/out"], "cannot write"),
         (["--tasks", "piqa", "--include-path", tasks[0]], "is not a folder"),
         (["--tasks", "piqa", "--max-tokens", 9], "see --limit"),
         (["--tasks", "piqa", "--input", tasks[0]], "give one of"),
