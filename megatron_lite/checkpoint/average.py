@@ -29,7 +29,7 @@ from megatron_lite.messages import UserError, listed, log
 from megatron_lite.state.parameters import Piece
 
 WEIGHTS = "rank_00000.safetensors"
-PARTS = 16  # of the largest tensor: a part, its fp64 sum and their copies then take under one
+PARTS = 32  # of the largest tensor; a part, its fp64 sum and their copies take ten parts or so
 
 
 def average(checkpoints: Sequence[Checkpoint], path: Path) -> None:
