@@ -1,8 +1,12 @@
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from tests.ranks import ROOT
+from tests.ranks import ROOT, Run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,3 +30,21 @@ def test_each_link_and_each_named_file_of_the_project_exists(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_written(tmp_path):
+    """But for sbatch, whose script `make test-launchers` submits."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    for name in ("examples", "tools", "pretrain_gpt.py"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    script = "".join(block for block in blocks if "sbatch" not in block)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script], cwd=tmp_path, capture_output=True, text=True,
+        env=os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"},
+    )  # fmt: skip
+    assert not done.returncode, done.stdout[-2000:] + done.stderr[-2000:]
+    losses = Run((tmp_path / "runs/tutorial/base.log").read_text(), "", [0], []).losses
+    assert losses[1] == pytest.approx(7.6, abs=0.1) and losses[300] < losses[100] < 6
+    assert "the flags are valid" in done.stdout and "no effect" not in done.stdout, done.stdout
