@@ -41,8 +41,9 @@ bench: $(call needs,bench) ## tokens per second beside transformers; ROWS=small 
 parity: $(call needs,dev) ## 1,000 steps in each precision, on four ranks, and in transformers
 	$(PYTHON) -m benchmarks.parity
 
-soak: $(call needs,dev) fuzz ## fuzz, then put runs through 1,000 faults and compare their weights
+soak: $(call needs,dev) fuzz ## fuzz, put runs through 1,000 faults, and try 200 draws of features
 	$(PYTHON) -m tests.soak
+	$(PYTHON) -m tests.together
 
 fuzz: $(call needs,fuzz) ## ten minutes of atheris for each reader of files
 	$(PYTHON) -m tests.fuzz $(READERS)

@@ -48,3 +48,13 @@ def test_the_tutorial_runs_as_written(tmp_path):
     losses = Run((tmp_path / "runs/tutorial/base.log").read_text(), "", [0], []).losses
     assert losses[1] == pytest.approx(7.6, abs=0.1) and losses[300] < losses[100] < 6
     assert "the flags are valid" in done.stdout and "no effect" not in done.stdout, done.stdout
+
+
+def test_each_name_that_the_architecture_gives_for_a_paper_is_in_its_file():
+    table = (ROOT / "docs/architecture.md").read_text().partition("## Where the papers are")[2]
+    places = re.findall(r"((?:`[\w.]+`[, and]*)+) in `([\w/]+\.py)`", table.partition("\n## ")[0])
+    assert len(places) > 10
+    for names, path in places:
+        source = (ROOT / "megatron_lite" / path).read_text()
+        for name in re.findall(r"(\w+)`", names):
+            assert re.search(rf"(def|class) {name}\b", source), (name, path)

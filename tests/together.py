@@ -11,9 +11,12 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tests.data.helpers import write_dataset
 from tests.ranks import ROOT, train
 
 STEPS = 4
@@ -21,6 +24,7 @@ BASE = f"""--hidden-size 32 --num-attention-heads 4 --seq-length 16 --micro-batc
     --global-batch-size 8 --train-iters {STEPS} --lr 0.003 --log-interval 1 --eval-iters 1
     --eval-interval {STEPS} --vocab-file vocab.json --merge-file merges.txt --split 90,10"""
 RECIPES = ROOT / "examples/recipes"
+DATA = "a_text_document", "2 a_text_document 1 b_text_document", "1 a_text_document 2 CHAT --sft"
 LATENT = "--multi-latent-attention --kv-lora-rank 16 --qk-head-dim 8 --qk-pos-emb-head-dim 4"
 
 
@@ -64,7 +68,7 @@ def _model(dice, layers):
         ("--normalization RMSNorm", "--apply-layernorm-1p"),
         ("--disable-bias-linear", "--disable-bias-linear --add-qkv-bias"),
         ("--norm-placement after", "--norm-placement both", "--zero-init-projections"),
-        ("--embedding-norm", "--scale-embeddings", "--use-mup --mup-base-hidden-size 16"),
+        ("--embedding-norm", "--scale-embeddings"),
         ("--final-logit-softcapping 5", "--z-loss-coeff 0.01"),
         "--untie-embeddings-and-output-weights",
     )
@@ -84,7 +88,7 @@ def _model(dice, layers):
         "--group-query-attention --num-query-groups 2",
         ("--qk-layernorm", "--qk-norm-across-heads --normalization RMSNorm"),
         ("--window-size 5,0", "--window-size 3,0 --window-attn-skip-freq 2"),
-        "--kv-channels 12",
+        ("--kv-channels 12", "--use-mup --mup-base-hidden-size 16"),
         rotary if positions == "rope" else "",
     )
 
@@ -115,7 +119,7 @@ def _training(dice):
     recipes = (f"--recipe {path}" for path in sorted(RECIPES.glob("*.py")))
     return [
         *dropouts,
-        "--data-path " + dice.choice(["a_text_document", "2 a_text_document 1 b_text_document"]),
+        "--data-path " + dice.choice(DATA),
         *dice.some(
             0.25,
             "--optimizer muon --muon-fp32-matmul-prec high",
@@ -191,12 +195,19 @@ def _depths(run):
     return int(run.partition("--mtp-num-layers ")[2][:1] or 0)
 
 
+def _write_conversations(prefix):
+    """Of 2 to 14 tokens, of which the later half is the answer."""
+    ids = (np.arange(n, n + 2 + n % 13) for n in range(300))
+    write_dataset(prefix, [np.where(x < x.mean(), ~x, x) for x in ids], "<i4")
+
+
 def check(seed):
     """Returns the reason if a run was refused, and nothing if the curves agree."""
     drawn = draw(seed)
-    flags = f"{BASE} {drawn.run}"
     with tempfile.TemporaryDirectory() as folder:
-        saving = f"--save {folder} --load {folder} --exit-interval {STEPS // 2}"
+        _write_conversations(chat := Path(folder, "chat"))
+        flags = f"{BASE} {drawn.run}".replace("CHAT", str(chat))
+        saving = f"--save {folder}/run --load {folder}/run --exit-interval {STEPS // 2}"
         runs = []
         for ranks, more in [(1, ""), *((n, f"{own} {saving}") for n, own in drawn.layouts)]:
             runs.append(run := train(f"{flags} {more}", ranks))

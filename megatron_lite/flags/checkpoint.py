@@ -47,6 +47,11 @@ class CheckpointConfig:
             if value := getattr(self, name):
                 log.warning("%s has no effect without --save", spell(type(self), name, value))
 
+    @property
+    def takes_model(self) -> bool:
+        """Whether a checkpoint gives the architecture, where the flags are silent."""
+        return bool(self.use_checkpoint_args or self.finetune or self.pretrained_checkpoint)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExitConfig:

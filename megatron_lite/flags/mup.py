@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from megatron_lite import limits
 from megatron_lite.flags.flag import flag
 from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.messages import UserError
 
 MULTIPLIERS = "mup_embedding_mult", "mup_output_mult"
 
@@ -37,6 +38,8 @@ class Mup:
     ) -> tuple[Architecture, ModelOptions]:
         if not self.use_mup:
             return model, options
+        if model.multi_latent_attention:
+            raise UserError("--use-mup does not go with --multi-latent-attention; remove one")
         scores = self.mup_base_head_dim**0.5 / model.kv_channels**self.mup_attn_scale_power
         logits = 1 / self.width(model) if model.mup_output_mult == 1 else model.mup_output_mult
         std, tables = options.init_method_std, options.embedding_init_method_std

@@ -89,6 +89,7 @@ def test_derived_sizes_are_megatrons():
         ("--bf16 true", 1, "unexpected 'true' after --bf16"),
         ("--qk-l2-norm", 1, "--qk-l2-norm is refused: this variant"),
         ("--fp4-format e2m1", 1, "refused: only the blocks' products"),
+        ("--use-mup --multi-latent-attention", 1, "--use-mup does not go with --multi-latent"),
         ("--fp8-format e5m2", 1, "--fp8-format"),
         ("--fp8-format e4m3 --fp8-recipe mxfp8", 1, "mxfp8 is not built; use tensorwise"),
         ("--fp8-format e4m3 --fp8-hybrid", 1, "keep one"),

@@ -1,0 +1,114 @@
+"""The checkpoint or hub model that a run starts from, and the flags that it fills in."""
+
+import contextlib
+from dataclasses import asdict
+from typing import Any
+
+from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.checkpoint.start import find_start, megatron_start, saved_run
+from megatron_lite.flags.checkpoint import CheckpointConfig
+from megatron_lite.flags.flag import build
+from megatron_lite.flags.model import ModelOptions
+from megatron_lite.flags.positions import ROTATION, inherited
+from megatron_lite.flags.releases import rejected_iterations
+from megatron_lite.hf.source import HubModel
+from megatron_lite.messages import UserError, log
+from megatron_lite.vocabulary import NAMES_A_TOKENIZER, Origin
+
+YARN_CONTEXT, LONGEST_CONTEXT = "yarn_original_max_position_embeddings", "max_position_embeddings"
+# What the first release may have read otherwise in a hub model, and what it took for no effect.
+REREAD = "untie_embeddings_and_output_weights", *ROTATION
+ONCE_IDLE = "use_te_activation_func", "padded_vocab_size"
+
+
+def find_origin(
+    given: dict[str, Any], options: ModelOptions, dry_run: bool
+) -> tuple[Origin, dict[str, Any]]:
+    """Also the flags, with those that a saved run keeps."""
+    hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
+    if options.routing.moe_use_upcycling and given.get("load") not in (None, given.get("save")):
+        given["finetune"] = True
+    checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
+    saved = megatron = None
+    if checkpoint.takes_model or not dry_run:
+        saved = saved_run(checkpoint, trains, given.get("iterations_to_skip", ()))
+        with contextlib.suppress(*[UserError, OSError] * dry_run):
+            megatron = None if saved else megatron_start(checkpoint)
+    folder = saved.folder.parent if saved else None
+    is_resumed = bool(saved) and (
+        folder == checkpoint.save or (folder == checkpoint.load and not checkpoint.finetune)
+    )
+    if saved and (is_resumed or not saved.manifest.run):
+        given = _as_it_began(saved, given, keeps_batch=is_resumed and trains)
+    if hub_model and saved:
+        hub_model = hub_model.with_values(**{n: getattr(saved.architecture, n) for n in REREAD})
+    elif hub_model and not megatron and not (dry_run and hub_model.folder.model):
+        hub_model = hub_model.with_stored_head()
+    if (stored := saved or megatron) and checkpoint.use_checkpoint_args:
+        given = _inputs_of(stored, given) | given
+    return Origin(saved, is_resumed, megatron, hub_model), given
+
+
+def with_model_of(origin: Origin, values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The origin's architecture, where the flags are silent."""
+    checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
+    stored, hub_model = origin.saved or origin.megatron, origin.hub_model
+    values = hub_model.join(values) if hub_model else values
+    if stored and checkpoint.takes_model:
+        values = inherited(_architecture_of(stored, values.get("seq_length", 1)), given) | values
+    elif checkpoint.takes_model and "num_layers" not in values:
+        find_start(checkpoint, trains, ())  # it may know why
+        raise UserError(
+            "there is no whole checkpoint to take the architecture from; check --load or "
+            "--pretrained-checkpoint, or give --num-layers and the model's other flags"
+        )
+    values.setdefault("max_position_embeddings", values.get("seq_length", 1))
+    if (source := stored or hub_model) and YARN_CONTEXT not in given:
+        before = source.architecture  # YaRN stretches the context that the weights were made for
+        values[YARN_CONTEXT] = getattr(before, YARN_CONTEXT if before.is_yarn else LONGEST_CONTEXT)
+    return values
+
+
+def with_rejected(given: dict[str, Any]) -> dict[str, Any]:
+    """A run of the first release, which has no name, never read that file."""
+    if not (path := given.get("result_rejected_tracker_filename")):
+        return given
+    saved = saved_run(build(CheckpointConfig, given), True, ())
+    if saved and not saved.manifest.run and not given.get("finetune"):
+        log.warning("--result-rejected-tracker-filename has no effect in this older run")
+        return given
+    skips = *given.get("iterations_to_skip", ()), *rejected_iterations(path)
+    return given | {"iterations_to_skip": tuple(sorted(set(skips)))}
+
+
+def _architecture_of(stored: Checkpoint | MegatronCheckpoint, seq_length: int) -> dict[str, Any]:
+    """For where the flags are silent. The start refuses those that differ."""
+    theirs = asdict(stored.architecture)
+    del theirs["vocabulary"]
+    if stored.architecture.position_embedding_type != "learned_absolute":
+        theirs[LONGEST_CONTEXT] = max(theirs[LONGEST_CONTEXT], seq_length)
+    return theirs
+
+
+def _inputs_of(stored: Checkpoint | MegatronCheckpoint, given: dict[str, Any]) -> dict[str, Any]:
+    """Its sequence length, and the tokenizer of a checkpoint that does not carry one."""
+    if isinstance(stored, Checkpoint):
+        length, tokenizer = stored.manifest.flags.get("seq_length"), {}
+    else:
+        length = stored.args.get("seq_length")
+        tokenizer = {} if given.keys() & NAMES_A_TOKENIZER else stored.tokenizer_flags
+    return tokenizer | ({"seq_length": length} if isinstance(length, int) and length > 0 else {})
+
+
+def _as_it_began(saved: Checkpoint, given: dict[str, Any], keeps_batch: bool) -> dict[str, Any]:
+    """With no flag, a resumed run's batch would follow the number of data ranks."""
+    flags, progress = saved.manifest.flags, saved.manifest.progress
+    if idle := [name for name in ONCE_IDLE if name in given and name not in flags]:
+        options = " ".join(f"--{name.replace('_', '-')}" for name in idle)
+        log.warning("these flags have no effect in a run that began without: %s", options)
+    given = {name: value for name, value in given.items() if name not in idle}
+    if not keeps_batch or "step_batch_size_schedule" in given:
+        return given
+    size = flags.get("global_batch_size", progress["schedule_batch_size"])
+    return {"global_batch_size": size} | given
