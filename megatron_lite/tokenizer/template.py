@@ -14,8 +14,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
 from megatron_lite.messages import UserError, first_line, size
 from megatron_lite.tokenizer.base import UnencodableText
 
@@ -27,6 +25,8 @@ _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
 
 class Template:
     def __init__(self, source: str, name: str) -> None:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment  # plain text starts without it
+
         self.name = name
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
