@@ -14,6 +14,7 @@ from tests.ranks import REFERENCE, train
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN = "--hidden-dropout 0 --attention-dropout 0 --log-interval 1 --lr-decay-style constant"
 TINY = f"{FILES} {PLAIN} --sft --seq-length 32 --micro-batch-size 2"
+SHARDED = "--use-torch-fsdp2 --pipeline-model-parallel-size 2 --pipeline-schedule zero-bubble-v"
 GRID = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
 
 
@@ -58,6 +59,7 @@ def examples():
         ("tiny_llama", "--no-sft-packing", 1, 12),
         ("tiny_llama", GRID, 4, 8),
         pytest.param("tiny_gpt2", f"{GRID} --no-sft-packing", 4, 12, marks=pytest.mark.slow),
+        pytest.param("tiny_llama", SHARDED, 4, 8, marks=pytest.mark.slow),
         pytest.param("tiny_llama", "--context-parallel-size 2", 4, 8, marks=pytest.mark.slow),
         pytest.param(
             "tiny_mixtral", "--expert-model-parallel-size 2", 2, 8, marks=pytest.mark.slow
