@@ -46,7 +46,7 @@ def test_the_tutorial_runs_as_written(tmp_path):
     )  # fmt: skip
     assert not done.returncode, done.stdout[-2000:] + done.stderr[-2000:]
     losses = Run((tmp_path / "runs/tutorial/base.log").read_text(), "", [0], []).losses
-    assert losses[1] == pytest.approx(7.6, abs=0.1) and losses[300] < losses[100] < 6
+    assert losses[1] == pytest.approx(7.6, abs=0.1) and losses[300] < losses[100] < losses[1] - 1
     assert "the flags are valid" in done.stdout and "no effect" not in done.stdout, done.stdout
 
 

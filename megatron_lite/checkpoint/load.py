@@ -9,12 +9,15 @@ from megatron_lite.layout.shards import Box
 from megatron_lite.messages import UserError
 from megatron_lite.state.parameters import Piece, WeightSource
 
+MAPPED_BYTES = 2**25  # what an open file has given stays in memory, so it is then opened anew
+
 
 class SavedState(WeightSource):
     """A checkpoint's weights, or another of its states. It reads only the boxes that it must."""
 
     def __init__(self, checkpoint: Checkpoint, state: str = "weight") -> None:
         self._folder, self._state = checkpoint.folder, state
+        self._mapped = 0
         self.names = checkpoint.manifest.tensors
         self._open = lru_cache(16)(lambda name: safe_open(checkpoint.folder / name, "pt"))
 
@@ -39,5 +42,9 @@ class SavedState(WeightSource):
                     break
                 piece.tensor[overlap.index(piece.box)] = stored[overlap.index(box) or ...]
                 filled += overlap.size
+        self._mapped += piece.tensor.nbytes
+        if self._mapped > MAPPED_BYTES:
+            self._mapped = 0
+            self._open.cache_clear()
         if filled != piece.box.size:
             raise Damaged(f"{folder} is damaged: it holds only part of {piece.name}")

@@ -95,7 +95,12 @@ def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
     if values.pop("use_torch_fsdp2", False):
         keeps = values.pop("torch_fsdp2_no_reshard_after_forward", False)
         strategy = "optim_grads" if keeps else "optim_grads_params"
-        values |= {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": strategy}
+        values["use_megatron_fsdp"] = True
+        if values.setdefault("data_parallel_sharding_strategy", strategy) != strategy:
+            raise UserError(
+                f"--use-torch-fsdp2 means {strategy}; for another "
+                "--data-parallel-sharding-strategy give --use-megatron-fsdp in its place"
+            )
     for name in ("hybrid", "e4m3"):
         if values.pop(f"fp8_{name}", False) and values.setdefault("fp8_format", name) != name:
             raise UserError(f"--fp8-{name} and the format {values['fp8_format']} differ; keep one")

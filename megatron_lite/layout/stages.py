@@ -34,7 +34,10 @@ def split_layers(num_layers: int, config: ParallelConfig, mtp_layers: int = 0) -
     stages = config.pipeline_model_parallel_size
     if config.pipeline_model_parallel_layout and stages > 1:
         counts = _counts_of_layout(config.pipeline_model_parallel_layout, num_layers, mtp_layers)
-        require_divisible(f"{LAYOUT}'s count of chunks", len(counts), "the stages,", stages)
+        if len(counts) % stages:
+            raise UserError(
+                f"{LAYOUT} has {len(counts)} chunks; give as many to each of {stages} stages"
+            )
     else:
         counts = _even_counts(num_layers, config)
     holders = stages_by_depth(stages, len(counts) // stages, config.schedule)
@@ -46,7 +49,10 @@ def split_layers(num_layers: int, config: ParallelConfig, mtp_layers: int = 0) -
         split[holders[depth]].append(chunk)
     for stage, chunks in enumerate(split):
         if not any(chunk.layers or chunk.is_first or chunk.is_last for chunk in chunks):
-            raise UserError(f"stage {stage} would hold nothing; give it a layer by {LAYOUT}")
+            raise UserError(
+                f"stage {stage} would hold nothing, since any m runs with the loss; "
+                f"give it a t in {LAYOUT}"
+            )
     return split
 
 
@@ -80,7 +86,10 @@ def _even_counts(num_layers: int, config: ParallelConfig) -> list[int]:
     after = int(config.account_for_loss_in_pipeline_split)
     places = _places_of_stages(num_layers + before + after, config)
     rounds, is_v = _rounds(sum(places), config), config.schedule == ZERO_BUBBLE_V
-    if is_v and rounds > 2:
+    is_asked = (
+        config.num_layers_per_virtual_pipeline_stage or config.num_virtual_stages_per_pipeline_rank
+    )
+    if is_v and is_asked and rounds != 2:
         raise UserError(
             f"zero-bubble-v has 2 virtual stages, not {rounds}; remove the flag for those"
         )

@@ -246,7 +246,9 @@ class GPTModel(nn.Module):
                 inputs = inputs._replace(so_far=(so_far or {}).get(layer, self._no_counts))
             its_inputs = self.inputs_for(layer, inputs)
             x, more = run(block, x, its_inputs, self._layer_keys[layer], after_block)
-            x = self.store.release(block, x) if self.store else x
+            if self.store:
+                x, *losses = self.store.release(block, x, *(m.value for m in more if m.loss_weight))
+                more = [m._replace(value=losses.pop(0)) if m.loss_weight else m for m in more]
             metrics += [each._replace(layer=layer) for each in more]
         return x, metrics
 

@@ -1,6 +1,7 @@
 """A rank's memory, from the same model, shard specs and schedule that training uses."""
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, lru_cache
@@ -110,12 +111,9 @@ class Workload:
                 share if bucket.in_block and zero_stage >= SHARDS_GRADIENTS else size
             )
             optimizer += (share if zero_stage else size) * ((bucket.state_bytes or 0) + masters)
-        # Whole for a while: two blocks' weights, and the gradient of one that is being reduced.
-        weights += self._largest_blocks(chunks, 2, SHARDS_WEIGHTS)
-        gradients += (reduced := self._largest_blocks(chunks, 1, SHARDS_GRADIENTS))
-        workspace = self._workspace(
-            chunks, 4 * (self._largest_blocks(chunks, 2, SHARDS_GRADIENTS) - reduced)
-        )
+        weights += self._in_slots(chunks, SHARDS_WEIGHTS)
+        gradients += self._in_slots(chunks, SHARDS_GRADIENTS)
+        workspace = self._workspace(chunks)
         if self.precision.reduces_in_bf16:  # what is sent, and what arrives
             sent = sorted(
                 size for b, size, ranks in buckets if ranks > 1 and b.state_bytes is not None
@@ -137,21 +135,17 @@ class Workload:
             for bucket, ranks in self._on_stage(stage)
         ]
 
-    def _largest_blocks(self, chunks: list[Chunk], count: int, zero_stage: int) -> int:
-        """Their elements, in the buckets that this stage of ZeRO frees."""
-        if self.parallel.zero_stage < zero_stage:
-            return 0
-        blocks = (self._buckets.get(str(layer), ()) for chunk in chunks for layer in chunk.layers)
-        sizes = (
-            sum(
-                bucket.elements
-                for bucket in block
-                if self._ranks[bucket.trained_over] > 1
-                and (bucket.state_bytes is not None or zero_stage == SHARDS_WEIGHTS)
-            )
-            for block in blocks
-        )
-        return sum(sorted(sizes)[-count:])
+    def _in_slots(self, chunks: list[Chunk], zero_stage: int) -> int:
+        """The elements in which even and odd blocks take turns, from this stage of ZeRO on."""
+        slots: Counter[Any] = Counter()
+        layers = [n for chunk in chunks for n in chunk.layers]
+        for place, layer in enumerate(layers if self.parallel.zero_stage >= zero_stage else ()):
+            for bucket in self._buckets.get(str(layer), ()):
+                ranks, is_trained = self._ranks[bucket.trained_over], bucket.state_bytes is not None
+                if ranks > 1 and (is_trained or zero_stage == SHARDS_WEIGHTS):
+                    kind = place % 2, bucket.trained_over, is_trained
+                    slots[kind] = max(slots[kind], round_up(bucket.elements, ALIGNMENT * ranks))
+        return slots.total()
 
     @cached_property
     def _ranks(self) -> dict[str, int]:
@@ -224,7 +218,7 @@ class Workload:
         at_the_end = self._final_norm_bytes + 2 * stream * self.architecture.mtp_num_layers
         return blocks + mask + stream + at_the_end * chunk.is_last
 
-    def _workspace(self, chunks: list[Chunk], gradient_bytes: int) -> int:
+    def _workspace(self, chunks: list[Chunk]) -> int:
         architecture, stream, training = self.architecture, self.activation_bytes, self.training
         whole = (
             self.tokens * architecture.hidden_size * self.itemsize
@@ -232,7 +226,7 @@ class Workload:
         runs = [run for c in chunks for run, again in self.model.recomputed_runs(c.layers) if again]
         working, recomputed = max(each.working for each in self._blocks), map(self._saved_by, runs)
         working = self._with_experts(working) if architecture.num_experts else working
-        needs = [working + max(recomputed, default=0) + gradient_bytes]
+        needs = [working + max(recomputed, default=0)]
         if (
             self.model.fp8.fp8_format
         ):  # the operands in FP8, and a weight's gradient before it is added

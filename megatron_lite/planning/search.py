@@ -92,7 +92,7 @@ def search(work: Workload, gpus: int, hardware: Hardware) -> Iterator[Candidate]
             stage, memory = entry.fullest_stage() if memory.total <= usable else (stage, memory)
             least = min(least, memory.total)
             if memory.total <= usable:
-                seconds = step_seconds(entry, stage, hardware)
+                seconds = step_seconds(entry, hardware)
                 push(seconds, "fits", Candidate(entry, stage, memory.total, seconds))
         else:
             listed.add(layout)

@@ -26,7 +26,14 @@ def assumptions(work: Workload, hardware: Hardware) -> str:
     )
 
 
-def step_seconds(work: Workload, stage: int, hardware: Hardware) -> float:
+def step_seconds(work: Workload, hardware: Hardware) -> float:
+    """That of the slowest kind of stage: the first, an inner one or the last."""
+    stages = work.layout.pipeline
+    slowest = max(_stage_seconds(work, stage, hardware) for stage in {0, stages // 2, stages - 1})
+    return slowest * (1 + bubble(work))
+
+
+def _stage_seconds(work: Workload, stage: int, hardware: Hardware) -> float:
     """Only the data ranks' traffic hides behind arithmetic."""
     computing = _computing_seconds(work, hardware) * slowdown(work)
     sending = _sending_seconds(work, stage, hardware)
@@ -34,7 +41,7 @@ def step_seconds(work: Workload, stage: int, hardware: Hardware) -> float:
     is_spread = work.parallel.zero_stage >= SHARDS_GRADIENTS
     cover = computing / (1 if is_spread else work.training.microbatches)
     exposed = sum(sending.values()) + max(COST_OF_HIDDEN * hidden, hidden - cover)
-    return (computing + exposed) * (1 + bubble(work))
+    return computing + exposed
 
 
 def least_seconds(work: Workload, hardware: Hardware) -> float:
@@ -45,7 +52,9 @@ def least_seconds(work: Workload, hardware: Hardware) -> float:
 
 
 def slowdown(work: Workload) -> float:
-    recomputing = 1 + RECOMPUTATION * (work.model.recompute_granularity == "full")
+    runs = [run for chunk in work.stages[0] for run in work.model.recomputed_runs(chunk.layers)]
+    layers, again = sum(len(run) for run, _ in runs), sum(len(run) * its for run, its in runs)
+    recomputing = 1 + RECOMPUTATION * again / max(layers, 1)
     return recomputing * (1 + DEFERRAL * work.pipeline.defers_weights)
 
 
@@ -56,7 +65,9 @@ def _computing_seconds(work: Workload, hardware: Hardware) -> float:
     flops *= training.global_batch_size * training.seq_length / work.layout.world_size
     layers = max(sum(len(chunk.layers) for chunk in chunks) for chunks in work.stages)
     flops *= layers * work.layout.pipeline / architecture.num_blocks
-    return flops / (1e12 * hardware.gpu_tflops * (FP8_SPEEDUP if work.model.fp8.fp8_format else 1))
+    in_fp8 = work.model.fp8.layers(architecture.num_layers)
+    flops *= 1 - (1 - 1 / FP8_SPEEDUP) * len(in_fp8) / architecture.num_layers
+    return flops / (1e12 * hardware.gpu_tflops)
 
 
 _flops_per_token = cache(flops_per_token)

@@ -3,8 +3,12 @@
 import re
 from typing import Any
 
+from megatron_lite.flags.flag import flags_of, names_of
+from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.messages import log
 from megatron_lite.settings.frozen import Settings
+
+OPTIONS = {item.name: names_of(item)[0] for each in TRAINING_SECTIONS for item in flags_of(each)}
 
 
 def report_idle_flags(settings: Settings) -> None:
@@ -72,7 +76,7 @@ def report_idle_flags(settings: Settings) -> None:
     if architecture.num_experts:
         needs |= _needs_of_experts(settings)
     for need, (is_met, pattern) in needs.items():
-        idle = [f"--{n.replace('_', '-')}" for n in settings.given if re.fullmatch(pattern, n)]
+        idle = [OPTIONS[name] for name in settings.given if re.fullmatch(pattern, name)]
         if idle and not is_met:
             log.warning("these flags have no effect without %s: %s", need, " ".join(idle))
 
@@ -85,6 +89,8 @@ def report_substitutes(settings: Settings) -> None:
     notices = {
         "FP8's scales come from each tensor's current values, and are not delayed; "
         "--fp8-recipe tensorwise says so": fp8.fp8_format and fp8.fp8_recipe == "delayed",
+        "--first-last-layers-bf16 leaves no layer with FP8": fp8.fp8_format
+        and not fp8.layers(settings.architecture.num_layers),
         "in a pipeline a stage's weights stay gathered, as with optim_grads": is_piped
         and parallel.use_megatron_fsdp
         and parallel.data_parallel_sharding_strategy == "optim_grads_params",

@@ -1,6 +1,7 @@
 """A bucket: some parameters back to back, so that one collective or kernel serves them all."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -57,10 +58,31 @@ def divide(
         yield from ((block, members) for members in kinds.values())
 
 
+class Slot:
+    """Memory in which every other block takes its turn. The blocks' views of it never change."""
+
+    def __init__(self) -> None:
+        self.holder: Bucket | None = None
+        self.work = Work()  # the last that was begun on it
+        self._memory: Tensor | None = None
+
+    def view(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if self._memory is None:
+            self._memory = torch.empty(size, dtype=dtype, device=device)
+        return self._memory.resize_(max(size, len(self._memory)))[:size]
+
+    def give_to(self, bucket: "Bucket | None") -> bool:
+        """Whether it held something else."""
+        if is_new := self.holder is not bucket:
+            self.work.wait()
+            self.holder = bucket
+        return is_new
+
+
 class Bucket:
-    """ZeRO's three stages. A rank owns its share of the optimizer's states; from the second stage,
-    a block's whole gradient has memory only for its backward pass; and from the third, its whole
-    weights only while it runs. Views of those two stay valid, as the storage under them refills."""
+    """ZeRO's three stages. A rank owns its share of the optimizer's states. From the second stage
+    that goes for a block's gradient too, which is whole only in a slot, for its backward pass; and
+    from the third for its weights, while it runs."""
 
     def __init__(
         self,
@@ -70,6 +92,7 @@ class Bucket:
         groups: Groups,
         zero_stage: int,
         bf16_states: Sequence[str],
+        slots: defaultdict[Any, Slot],
     ) -> None:
         self.block, self.specs = block, {p.spec.name: p.spec for p, _ in members}
         self.treatments = {p.spec.name: treatment for p, treatment in members}
@@ -77,17 +100,32 @@ class Bucket:
         self.group: Group = groups.within_instance(self.axis)
         self.copies: Group = groups.across_instances(self.axis)
         self.is_trained = members[0][1] is not None
-        self.gathering, self.reducing, self.summing_copies = Work(), Work(), Work()
-        may_free = block is not None and self.group.handle is not None
-        self.shards_gradients = may_free and zero_stage >= SHARDS_GRADIENTS
-        self.shards_weights = may_free and zero_stage >= SHARDS_WEIGHTS
+        self.gathering, self.summing_copies = Work(), Work()
+        takes_turns = block is not None and self.group.handle is not None
+        self.shards_gradients = takes_turns and self.is_trained and zero_stage >= SHARDS_GRADIENTS
+        self.shards_weights = takes_turns and zero_stage >= SHARDS_WEIGHTS
+        self.weight_slot, self._gradient_slot = (
+            slots[self.axis, self.is_trained, state] for state in (WEIGHT, GRADIENT)
+        )
         ranks, rank = self.group.size, self.group.index
         size = round_up(sum(round_up(p.numel()) for p, _ in members), ALIGNMENT * ranks)
         # A rank measures and saves its share, and steps what it owns.
         self.share = slice(rank * size // ranks, (rank + 1) * size // ranks)
         self.owned = self.share if zero_stage else slice(0, size)
-        self.weights = torch.zeros(size, dtype=dtype, device=groups.device)
-        self.gradients = self.weights.new_zeros(size * self.is_trained, dtype=torch.float32)
+
+        def memory(slot: Slot | None, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+            """The whole, and the part that this rank owns."""
+            own = torch.zeros(size // (ranks if slot else 1), dtype=dtype, device=groups.device)
+            return (slot.view(size, dtype, groups.device), own) if slot else (own, own[self.owned])
+
+        self.weights, self.own_weights = memory(
+            self.weight_slot if self.shards_weights else None, size, dtype
+        )
+        self.gradients, self.own_gradients = memory(
+            self._gradient_slot if self.shards_gradients else None,
+            size * self.is_trained,
+            torch.float32,
+        )
         self.spans, start = [], 0
         for parameter, _ in members:
             place, shape = slice(start, start + parameter.numel()), parameter.shape
@@ -97,12 +135,10 @@ class Bucket:
             parameter.main_grad = (
                 self.gradients[place].view(shape).data if self.is_trained else None
             )
-        self.own_weights = _part_of(self.weights, self.owned, alone=self.shards_weights)
         self.masters = self.own_weights.float()  # in fp32, the weights themselves
         # A step writes its first term over the first of these, and zeroes the second.
         self.matrix_gradients: list[Any] = [p.main_grad for p, _ in members if p.dim() > 1]
         self.zeroed = self.gradients[sum(round_up(p.numel()) for p, _ in members if p.dim() > 1) :]
-        self.own_gradients = _part_of(self.gradients, self.owned, alone=self.shards_gradients)
         if self.shards_gradients:
             self.matrix_gradients, self.zeroed = [], self.own_gradients
         self.runs: dict[str, Run] = {}  # by the name of each parameter in it
@@ -121,20 +157,19 @@ class Bucket:
                 yield span, run.states[state].view(-1)[start:stop]
 
     def gather_weights(self) -> None:
-        if self.shards_weights and not _allocate(self.weights):
-            return
-        self.gathering = self.group.all_gather(self.weights, self.own_weights)
+        if not self.shards_weights:
+            self.gathering = self.group.all_gather(self.weights, self.own_weights)
+        elif self.weight_slot.give_to(self):
+            self.gathering = self.weight_slot.work = self.group.all_gather(
+                self.weights, self.own_weights
+            )
 
-    def free_weights(self) -> None:
-        self.gathering.wait()
-        self.weights.untyped_storage().resize_(0)
-
-    def allocate_gradients(self) -> None:
-        self.reducing.wait()
-        if _allocate(self.gradients):
+    def open_gradients(self) -> None:
+        """Before a backward pass adds to them."""
+        if self.shards_gradients and self._gradient_slot.give_to(self):
             self.gradients.zero_()
 
-    def reduce(self, sent_as: torch.dtype, is_last: bool) -> None:
+    def reduce(self, sent_as: torch.dtype, is_last: bool) -> Work:
         """Start to sum the gradients into what each rank owns: over the group, and after a step's
         last term over the instances."""
         summing = self._sum(sent_as)
@@ -143,11 +178,13 @@ class Bucket:
             summing.wait()
             if self.shards_gradients:
                 self.own_gradients += self.gradients[self.share]
-                self.gradients.untyped_storage().resize_(0)
             if is_last:
                 self.summing_copies = self.copies.all_reduce(self.own_gradients)
 
-        self.reducing = Work(then=finish)
+        work = Work(then=finish)
+        if self.shards_gradients:
+            self._gradient_slot.holder, self._gradient_slot.work = None, work
+        return work
 
     def _sum(self, sent_as: torch.dtype) -> Work:
         """In fp32, whatever type travels."""
@@ -189,22 +226,6 @@ class Bucket:
 def state_types(rule: Any, bf16_states: Sequence[str]) -> dict[str, torch.dtype]:
     narrow = () if rule.needs_whole_matrices else bf16_states
     return {name: torch.bfloat16 if name in narrow else torch.float32 for name in rule.states}
-
-
-def _part_of(whole: Tensor, part: slice, *, alone: bool) -> Tensor:
-    """`alone`, the part gets memory of its own and the whole gives up its."""
-    if not alone:
-        return whole[part]
-    copy = whole[part].clone()
-    whole.untyped_storage().resize_(0)
-    return copy
-
-
-def _allocate(whole: Tensor) -> bool:
-    """Whether it had no memory."""
-    if was_free := whole.untyped_storage().nbytes() < whole.nbytes:
-        whole.untyped_storage().resize_(whole.nbytes)
-    return was_free
 
 
 def round_up(value: int, multiple: int = ALIGNMENT) -> int:

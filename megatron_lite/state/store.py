@@ -8,9 +8,10 @@ gradients are reduced after each backward pass. Which rank owns which elements i
 alone.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.parallel.comm import Work
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import ParameterGroup
-from megatron_lite.state.bucket import GRADIENT, WEIGHT, Bucket, Span, divide
+from megatron_lite.state.bucket import GRADIENT, WEIGHT, Bucket, Slot, Span, divide
 from megatron_lite.state.gradients import Accumulator, current, mark_stale, now_or_later
 from megatron_lite.state.parameters import Piece, move_into, parameters_of, pieces_of
 from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
@@ -51,8 +52,10 @@ class ParameterStore:
         self.groups, self.zero_stage, self._overlap = groups, zero_stage, overlap
         self._reduce_dtype, self._accumulator = reduce_dtype, Accumulator()
         self.in_last_backward = False  # set by whoever runs the backward passes
+        even, odd = defaultdict[Any, Slot](Slot), defaultdict[Any, Slot](Slot)
+        slots = dict(zip(blocks, cycle([even, odd])))
         self.buckets = [
-            Bucket(block, members, dtype, groups, zero_stage, bf16_states)
+            Bucket(block, members, dtype, groups, zero_stage, bf16_states, slots.get(block, even))  # type: ignore[arg-type]
             for block, members in divide(model, blocks, parameter_groups, rule)
         ]
         self._trained = [bucket for bucket in self.buckets if bucket.is_trained]
@@ -71,7 +74,6 @@ class ParameterStore:
             for axis in ("tensor", "ends")
         }
         self._blocks, self._in_backward = list(blocks), None  # the block whose turn it is
-        self._gathered: list[Bucket] = []  # of those that shard their weights
         self._reductions: deque[Work] = deque()
         self._finished: set[Bucket] = set()  # the last reduction of the step has begun
         self.first_fault = torch.full((), torch.inf, device=groups.device)
@@ -81,16 +83,18 @@ class ParameterStore:
         if self.zero_stage >= SHARDS_WEIGHTS:
             number, step = self._blocks.index(block), -1 if block is self._in_backward else 1
             ahead = number + step if 0 <= number + step < len(self._blocks) else number - step
-            self._hold(block, self._blocks[ahead % len(self._blocks)] if self._overlap else block)
+            for each in [block, *self._blocks[ahead:][:1] * self._overlap]:
+                for bucket in filter(lambda each: each.shards_weights, self._by_block[each]):
+                    bucket.gather_weights()
         for bucket in self._by_block[block]:
             bucket.gathering.wait()
 
-    def release(self, block: nn.Module, y: Tensor) -> Tensor:
-        """After it has run: its result, which tells us when backward gets there."""
+    def release(self, block: nn.Module, *results: Tensor) -> Sequence[Tensor]:
+        """After it has run: its output and its losses, which tell us when backward gets there."""
         is_shared = self.groups.replicas.handle or self.groups.expert_replicas.handle
-        if not (is_shared and y.requires_grad):
-            return y
-        return _BeforeBackward.apply(y, partial(now_or_later, self._turn_to, block))
+        if not (is_shared and torch.is_grad_enabled()):
+            return results
+        return _BeforeBackward.apply(partial(now_or_later, self._turn_to, block), *results)
 
     def end_backward(self) -> None:
         now_or_later(self._turn_to, None)
@@ -111,10 +115,11 @@ class ParameterStore:
 
     def finish_gradients(self) -> None:
         """Leave, in what this rank owns, the gradient summed over everything that adds to it."""
-        self._hold()
+        self._forget_gathered()
         self.in_last_backward = True
         for bucket in reversed(self._trained):
             if bucket not in self._finished:
+                bucket.open_gradients()  # if no gradient has reached its block
                 self._start_reduction(bucket)
         self._await_reductions(0)
         for bucket in self._trained:
@@ -143,7 +148,7 @@ class ParameterStore:
 
     def gather_weights(self, buckets: Sequence[Bucket] = ()) -> None:
         """Start to spread each rank's share of the weights. A block waits for its own."""
-        self._hold()
+        self._forget_gathered()
         for bucket in (buckets or self._trained) if self.zero_stage else ():
             if not bucket.shards_weights:
                 bucket.gather_weights()
@@ -158,7 +163,8 @@ class ParameterStore:
     def whole_buckets(self) -> Iterator[Bucket]:
         """Each in turn, with all its weights. Every rank goes through all of them."""
         for bucket in self.buckets:
-            self._hold(*[bucket.block] if bucket.block else [])
+            if bucket.shards_weights:
+                bucket.gather_weights()
             bucket.gathering.wait()
             yield bucket
 
@@ -221,30 +227,24 @@ class ParameterStore:
             if key in saved or not once:
                 yield Piece.whole(key, buffer.data)
 
-    def _hold(self, *blocks: nn.Module) -> None:
-        """Of the sharded weights, free all but these blocks', and start to gather those."""
-        wanted = [each for block in blocks for each in self._by_block[block] if each.shards_weights]
-        for bucket in self._gathered:
-            if bucket not in wanted:
-                bucket.free_weights()
-        for bucket in wanted:
-            bucket.gather_weights()
-        self._gathered = wanted
+    def _forget_gathered(self) -> None:
+        """Before or after the shards change."""
+        for bucket in self.buckets:
+            bucket.weight_slot.give_to(None)
 
     def _turn_to(self, block: Any) -> None:
         """Autograd runs the latest operators first, so the block after this one is done."""
         done, self._in_backward = self._in_backward, block
         if block is not None:
             self.acquire(block)
-        if self.zero_stage >= SHARDS_GRADIENTS:  # so that no more than two blocks' are whole
+        if self.zero_stage >= SHARDS_GRADIENTS:  # its slot is needed now in any case
             self._await_reductions(0)
         for bucket in self._by_block.get(done, ()):  # type: ignore[call-overload]
             is_due = bucket.shards_gradients or (self.in_last_backward and self._overlap)
             if is_due and bucket.is_trained:
                 self._start_reduction(bucket)
         for bucket in self._by_block.get(block, ()):
-            if bucket.shards_gradients:
-                bucket.allocate_gradients()
+            bucket.open_gradients()
 
     def _start_reduction(self, bucket: Bucket) -> None:
         self._await_reductions(REDUCTIONS_IN_FLIGHT - 1)
@@ -252,8 +252,7 @@ class ParameterStore:
         for gradient in bucket.matrix_gradients:
             current(gradient)
         self.watch(bucket.gradients, BACKWARD_MOMENT - self.groups.pipeline.index)
-        bucket.reduce(self._reduce_dtype, self.in_last_backward)
-        self._reductions.append(bucket.reducing)
+        self._reductions.append(bucket.reduce(self._reduce_dtype, self.in_last_backward))
         self._finished |= {bucket} if self.in_last_backward else set()
         if not self._overlap:
             self._await_reductions(0)
@@ -264,14 +263,15 @@ class ParameterStore:
 
 
 class _BeforeBackward(torch.autograd.Function):
-    """Unlike a hook on the result, this comes before any loss that the block made after it."""
+    """Calls back before any gradient enters a block, by its output or by one of its losses."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, callback: Callable[[], None]) -> Tensor:
+    def forward(ctx: Any, callback: Callable[[], None], *results: Tensor) -> tuple[Tensor, ...]:
         ctx.callback = callback
-        return y.data
+        ctx.set_materialize_grads(False)
+        return tuple(x.data for x in results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.callback()
-        return grad, None
+        return None, *grads

@@ -89,10 +89,7 @@ class Guards:
         return f"in the {direction} pass of {listed(names)}"
 
     def _compare_replicas(self, iteration: int) -> None:
-        # Of a copy, since memory that numpy has seen can no longer be freed.
-        sums = [
-            (b.axis, checksum(b.weights.to("cpu", copy=True))) for b in self._store.whole_buckets()
-        ]
+        sums = [(bucket.axis, checksum(bucket.weights)) for bucket in self._store.whole_buckets()]
         for axis in ("replicas", "expert_replicas"):
             reports = self._host.share((tuple(n for its, n in sums if its == axis), self._name))
             self._require_agreement(iteration, reports, self._settings.layout.groups(axis))

@@ -55,7 +55,7 @@ def _costs(settings: Settings) -> list[str]:
             "a rank needs %s, and no GPU holds that. Try %s; tools/plan.py lists layouts that fit",
             size(memory.total), remedies(settings),
         )  # fmt: skip
-    seconds = step_seconds(work, fullest, Hardware())
+    seconds = step_seconds(work, Hardware())
     hours, purpose = gpu_hours(work, seconds)
     timing = f"time: about {seconds:.3g} s a step, and {hours:,.0f} GPU-hours for {purpose}, if "
     return [

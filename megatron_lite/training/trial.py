@@ -162,6 +162,8 @@ class _Trial:
         after_block = own.recipe.after_block if self.number < own.architecture.num_blocks else None
         inputs = model.inputs_for(self.number, model.inputs_of(self.batch))
         y, metrics = run_block(layer, x, inputs, self.keys[0], after_block)
+        if not y.requires_grad:
+            raise self._refusal("gives a result with no gradient", "do not detach all of it")
 
         def joined(part: Tensor) -> Tensor:
             whole = torch.zeros_like(self.x)

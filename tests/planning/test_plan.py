@@ -148,13 +148,21 @@ def test_the_search_finds_the_quickest_of_all_forms():
     )
     hardware, best = Hardware(gpu_memory_gb=24, gpus_per_node=4), {}
     for form in (f for split in search._splits(work, 8, 4) for f in search._forms(split, hardware)):
-        stage, memory = form.fullest_stage()
+        _, memory = form.fullest_stage()
         if memory.total <= search.USABLE_SHARE * 24e9:
             best.setdefault(replace(form.layout, instances=1), []).append(
-                step_seconds(form, stage, hardware)
+                step_seconds(form, hardware)
             )
     found = [each.seconds for each in search.search(work, 8, hardware)]
     assert len(found) > 5 and found == sorted(map(min, best.values()))
+
+
+def test_recomputation_is_not_chosen_where_memory_is_to_spare(capsys):
+    flags = """--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024 --bf16
+        --vocab-size 50257 --global-batch-size 32 --world-size 16 --gpu-memory-gb 80
+        --network-gb-per-s 3 --node-gb-per-s 12"""
+    assert plan.main(flags.split()) == 0
+    assert " full " not in capsys.readouterr().out
 
 
 def test_the_step_time_follows_the_assumed_rate(capsys):

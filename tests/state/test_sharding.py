@@ -4,9 +4,11 @@ from functools import partial
 from itertools import product
 
 import pytest
+import torch
 
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.training import build
+from megatron_lite.training.memory import workload_of
 from tests import strict
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read
 from tests.experts.helpers import (
@@ -21,7 +23,7 @@ from tests.experts.helpers import (
     from_seed,
     slowly,
 )
-from tests.models import TINY, at_each_block
+from tests.models import TINY, settings_of
 from tests.ranks import FROM_SEED, GPT2, ROOT, assert_follows, recorded, train
 
 WEIGHTS = "--use-megatron-fsdp"
@@ -117,28 +119,53 @@ def test_a_sharded_run_with_moments_in_bf16_resumes_bit_for_bit(tmp_path):
     assert_same_state(read(tmp_path / "broken", 8), read(tmp_path / "whole", 8))
 
 
-def _watch_what_is_whole():
-    built, build_model, most, drawn, draw = [], build.build_model, [0, 0], [], SeedWeights.whole
-
-    def look(*_):
-        buckets = [bucket for bucket in built[0][1].store.buckets if bucket.block]
-        for n, name in enumerate(("weights", "gradients")):
-            held = sum(getattr(bucket, name).untyped_storage().nbytes() > 0 for bucket in buckets)
-            most[n] = max(most[n], held)
-
+def _count_bytes_and_draws():
+    built, build_model, drawn, draw = [], build.build_model, [], SeedWeights.whole
     build.build_model = lambda *given: built.append(build_model(*given)) or built[-1]
-    SeedWeights.whole = lambda *given: look() or drawn.append(given[1].name) or draw(*given)
-    at_each_block(look, lambda _, y: y.register_hook(look) and None)
-    return lambda: look() or (most, drawn)
+    SeedWeights.whole = lambda *given: drawn.append(given[1].name) or draw(*given)
+
+    def held(*names):
+        tensors = [getattr(bucket, name) for bucket in built[0][1].store.buckets for name in names]
+        return sum(
+            {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values()
+        )
+
+    return lambda: ([held("weights", "own_weights"), held("gradients", "own_gradients")], drawn)
 
 
-@pytest.mark.parametrize(("flags", "whole"), [(WEIGHTS, [2, 2]), (GRADIENTS, [6, 2])])
-def test_two_blocks_are_whole_at_most_and_one_rank_draws_each_tensor(flags, whole):
-    flags += " --num-layers 6 --global-batch-size 8 --eval-iters 1"
-    first, second = train(f"{TINY} {flags}", 2, before=_watch_what_is_whole).succeeded().results
-    assert first[0] == second[0] == whole
+@pytest.mark.parametrize(("flags", "blocks"), [(WEIGHTS, [6, 6]), (GRADIENTS, [8, 6])])
+def test_a_rank_holds_its_shards_and_two_blocks_and_one_rank_draws_each_tensor(flags, blocks):
+    flags += " --num-layers 8 --hidden-size 64 --train-iters 1"
+    first, second = train(f"{TINY} {flags}", 2, before=_count_bytes_and_draws).succeeded().results
+    plan = workload_of(settings_of(flags, 2), torch.device("cpu")).memory(0)
+    assert first[0] == second[0] == [plan.weights, plan.gradients]
+    assert [n // (4 * 12 * 64**2) for n in first[0]] == blocks
     drawn = first[1] + second[1]
-    assert len(drawn) == len(set(drawn)) == 6 * 12 + 4 and min(len(first[1]), len(second[1])) > 36
+    assert len(drawn) == len(set(drawn)) == 8 * 12 + 4 and min(len(first[1]), len(second[1])) > 48
+
+
+CUT = """
+from megatron_lite.api import Block, Recipe
+
+class Cut(Block):
+    def __init__(self, layer):
+        super().__init__(layer)
+        self.cuts = layer.number == 3
+
+    def forward(self, x, context):
+        y = super().forward(x.detach() if self.cuts else x, context)
+        {}
+        return y
+
+recipe = Recipe(block=Cut)
+"""
+
+
+@pytest.mark.parametrize("loss", ["", "context.add_loss('size', self.mlp(y).square())"])
+def test_blocks_that_the_gradient_reaches_by_their_own_loss_or_not_at_all(loss, tmp_path):
+    (tmp_path / "cut.py").write_text(CUT.format(loss))
+    flags = f"{TINY} --num-layers 5 --global-batch-size 8 --recipe {tmp_path}/cut.py"
+    assert_same_curve(train(f"{flags} {WEIGHTS}", 2), train(flags))
 
 
 def _spoil_the_second_instance(rank):
