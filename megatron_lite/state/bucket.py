@@ -59,7 +59,7 @@ def divide(
 
 
 class Slot:
-    """Memory in which every other block takes its turn. The blocks' views of it never change."""
+    """Memory in which blocks take turns. Their views of it never change."""
 
     def __init__(self) -> None:
         self.holder: Bucket | None = None
@@ -93,6 +93,7 @@ class Bucket:
         zero_stage: int,
         bf16_states: Sequence[str],
         slots: defaultdict[Any, Slot],
+        turn: int | None,
     ) -> None:
         self.block, self.specs = block, {p.spec.name: p.spec for p, _ in members}
         self.treatments = {p.spec.name: treatment for p, treatment in members}
@@ -105,7 +106,11 @@ class Bucket:
         self.shards_gradients = takes_turns and self.is_trained and zero_stage >= SHARDS_GRADIENTS
         self.shards_weights = takes_turns and zero_stage >= SHARDS_WEIGHTS
         self.weight_slot, self._gradient_slot = (
-            slots[self.axis, self.is_trained, state] for state in (WEIGHT, GRADIENT)
+            slots[turn, self.axis, self.is_trained, state] for state in (WEIGHT, GRADIENT)
+        )
+        # gloo needs room for the other ranks' terms. Allocated each time, it breaks up the heap.
+        self._terms_slot = (
+            slots[self.axis] if self.shards_gradients and self.group.is_gloo else None
         )
         ranks, rank = self.group.size, self.group.index
         size = round_up(sum(round_up(p.numel()) for p, _ in members), ALIGNMENT * ranks)
@@ -189,12 +194,14 @@ class Bucket:
     def _sum(self, sent_as: torch.dtype) -> Work:
         """In fp32, whatever type travels."""
         group, gradients, is_sharded = self.group, self.gradients, self.owned is self.share
-        if sent_as == gradients.dtype or group.handle is None:
+        if (sent_as == gradients.dtype and not self._terms_slot) or group.handle is None:
             if is_sharded:
                 return group.reduce_scatter(gradients[self.share], gradients)
             return group.all_reduce(gradients)
         sent = gradients.to(sent_as)
-        terms = torch.empty_like(sent)
+        slot = self._terms_slot or Slot()
+        slot.work.wait()
+        terms = slot.view(len(sent), sent_as, sent.device)
 
         def add_up() -> None:
             share = gradients[self.share]
@@ -203,7 +210,8 @@ class Bucket:
                 group.all_gather(terms, sent[self.share].copy_(share)).wait()
                 gradients.copy_(terms)
 
-        return Work(group.all_to_all(terms, sent), then=add_up)
+        slot.work = Work(group.all_to_all(terms, sent), then=add_up)
+        return slot.work
 
     def _within(self, part: slice) -> Iterator[Span]:
         for span in self.spans:

@@ -52,10 +52,9 @@ class ParameterStore:
         self.groups, self.zero_stage, self._overlap = groups, zero_stage, overlap
         self._reduce_dtype, self._accumulator = reduce_dtype, Accumulator()
         self.in_last_backward = False  # set by whoever runs the backward passes
-        even, odd = defaultdict[Any, Slot](Slot), defaultdict[Any, Slot](Slot)
-        slots = dict(zip(blocks, cycle([even, odd])))
+        slots, turns = defaultdict[Any, Slot](Slot), dict(zip(blocks, cycle([0, 1])))
         self.buckets = [
-            Bucket(block, members, dtype, groups, zero_stage, bf16_states, slots.get(block, even))  # type: ignore[arg-type]
+            Bucket(block, members, dtype, groups, zero_stage, bf16_states, slots, turns.get(block))  # type: ignore[arg-type]
             for block, members in divide(model, blocks, parameter_groups, rule)
         ]
         self._trained = [bucket for bucket in self.buckets if bucket.is_trained]
