@@ -1,4 +1,4 @@
-"""When a run saves, what it loads, and when it stops early."""
+"""What keeps a long run safe: saving and loading, stopping early, and checks on its health."""
 
 import signal
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class CheckpointConfig:
     )
     no_save_optim: bool = flag(False, "save no Adam moments")
     load: Path | None = flag(None, "folder to resume from; with no checkpoint there, a new run")
-    ckpt_step: int | None = flag(None, "roll back, once, to this step", at_least=0)
+    ckpt_step: int | None = flag(None, "roll back, once, to this step")
     no_load_optim: bool = flag(False, "resume with Adam and the schedule afresh")
     finetune: bool = flag(False, "start a new run from the weights in --load")
     pretrained_checkpoint: Path | None = flag(
@@ -69,6 +69,29 @@ class ExitConfig:
     exit_signal_handler: bool = flag(False, "stop when any rank gets --exit-signal")
     exit_signal: str = flag("SIGTERM", "that signal", choices=CATCHABLE_SIGNALS)
 
-    def __post_init__(self) -> None:
-        if self.exit_signal != "SIGTERM" and not self.exit_signal_handler:
-            log.warning("--exit-signal has no effect without --exit-signal-handler")
+
+@dataclass(frozen=True, kw_only=True)
+class GuardConfig:
+    """Guards."""
+
+    check_for_spiky_loss: bool = flag(False, "report a loss 1.25 times the recent median")
+    check_for_large_grads: bool = flag(False, "report a gradient norm 10 times the recent median")
+    rollback_on_spike: bool = flag(
+        False, "pass over a batch whose loss spikes; if the weights are harmed, roll back first"
+    )
+    max_rollbacks: int = flag(10, "how often a run may do either, before it stops")
+    rerun_mode: str = flag(
+        "disabled",
+        "repeat a suspect step, to tell a bad device from bad data",
+        choices=("disabled", "validate_results"),
+    )
+    check_weight_hash_across_dp_replicas_interval: int | None = flag(
+        None, "steps between checks that data ranks hold the same weights", at_least=1
+    )
+    log_straggler: bool = flag(False, "name the slowest ranks at each log line")
+    straggler_minmax_count: int = flag(1, "how many of them", at_least=1)
+
+    @property
+    def look_before_update(self) -> bool:
+        """Whether a guard must see each step's loss before the weights change."""
+        return self.rollback_on_spike or self.rerun_mode != "disabled"

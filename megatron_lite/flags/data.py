@@ -42,9 +42,7 @@ class DataConfig:
     sft: bool = flag(
         False, "read conversations too, with the loss on their answers; no document sees another"
     )
-    sft_packing: bool = flag(
-        True, "give each conversation a sample of its own", names=("--no-sft-packing",)
-    )
+    sft_packing: bool = flag(True, "give each conversation a sample of its own")
     multiple_validation_sets: bool = flag(
         False, "give each dataset of the validation blend a loss of its own"
     )
@@ -57,16 +55,13 @@ class DataConfig:
         "cyclic shuffles the samples once more, as Megatron would on the run's first layout",
         choices=("single", "cyclic"),
     )
-    data_sharding: bool = flag(
-        True, "shuffle them all together, not each data rank's part", names=("--no-data-sharding",)
-    )
+    data_sharding: bool = flag(True, "shuffle them all together, not each data rank's part")
     data_cache_path: Path | None = flag(
         None, "the folder for the sample order (default: index-cache beside the first dataset)"
     )
     mid_level_dataset_surplus: float = flag(
         0.005,
         "plan each source of a weighted blend for this much more than its share",
-        at_least=0,
         at_most=1000,
     )
 

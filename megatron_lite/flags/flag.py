@@ -1,11 +1,11 @@
 """Declaring a flag: a dataclass field whose name, type, default and help make the command line.
 
-`num_layers: int = flag(REQUIRED, "...")` is `--num-layers N`. A `bool` is a switch that flips its
-default, a `tuple[X, ...]` takes one value or more, and the class's docstring heads its `--help`.
+`num_layers: int = flag(REQUIRED, "...")` is `--num-layers N`. A `bool` is a switch, which is
+`--no-name` if its default is true. A `tuple[X, ...]` takes one value or more. A number is at least
+0 unless its flag says otherwise. The dataclass is a section, and its docstring heads its `--help`.
 """
 
 import math
-import operator
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
@@ -13,17 +13,18 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args
 
-from megatron_lite.limits import COUNT
+from megatron_lite import limits
 from megatron_lite.messages import UserError
 
 Section = TypeVar("Section")
 REQUIRED: Any = MISSING
-_BOUNDS = {
-    "at_least": operator.ge,
-    "at_most": operator.le,
-    "above": operator.gt,
-    "below": operator.lt,
-}
+
+# The usual bounds, as in `flag(1, "pipeline stages", **RANKS)`.
+WIDTH = {"at_least": 1, "at_most": limits.WIDTH}
+LENGTH = {"at_least": 1, "at_most": limits.LENGTH}
+RANKS = {"at_least": 1, "at_most": limits.RANKS}
+INT32 = {"at_least": 1, "at_most": 2**31}
+FLOAT32 = {"at_most": limits.FLOAT32}
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,24 @@ class Flag:
     names: Sequence[str] = ()  # in place of the field's own name
     choices: Sequence[Any] | None = None
     off: Mapping[str, Any] = field(default_factory=dict)  # Megatron's words for it; None: not given
-    at_least: float | None = None
-    at_most: float | None = None
-    above: float | None = None
-    below: float | None = None
+    at_least: float = 0
+    at_most: float = math.inf
+    above: float = -math.inf
+    below: float = math.inf
 
     def fault(self, value: Any, kind: type) -> str | None:
         """What is wrong with a number, from the command line or from a file."""
-        is_number = isinstance(value, int | float) and -math.inf < value < math.inf
-        if not is_number or (kind is int and not isinstance(value, int)):
+        is_number = isinstance(value, int) or (kind is float and isinstance(value, float))
+        if not is_number or not -math.inf < value < math.inf:
             return "is not a whole number" if kind is int else "is not a finite number"
-        for bound, holds in _BOUNDS.items():
-            if (limit := getattr(self, bound)) is not None and not holds(value, limit):
-                return f"must be {bound.replace('_', ' ')} {limit}"
-        most = COUNT if kind is int else sys.float_info.max
-        return f"must be at most {most}" if abs(value) > most else None
+        most = min(self.at_most, limits.COUNT if kind is int else sys.float_info.max)
+        bounds = {
+            f"must be above {self.above}": value > self.above,
+            f"must be at least {self.at_least}": value >= self.at_least,
+            f"must be below {self.below}": value < self.below,
+            f"must be at most {most}": value <= most,
+        }
+        return next((fault for fault, holds in bounds.items() if not holds), None)
 
 
 def flag(default: Any, help: str, **details: Any) -> Any:
@@ -62,7 +66,8 @@ def defaults_of(section: Any) -> dict[str, Any]:
 
 
 def names_of(item: Field[Any]) -> list[str]:
-    return list(item.metadata["flag"].names) or ["--" + item.name.replace("_", "-")]
+    prefix = "--no-" if item.default is True else "--"
+    return list(item.metadata["flag"].names) or [prefix + item.name.replace("_", "-")]
 
 
 def kind_of(item: Field[Any]) -> Any:
@@ -83,21 +88,33 @@ def spell(section: Any, name: str, value: Any) -> str:
 
 def build(section: type[Section], values: Mapping[str, Any]) -> Section:
     """The section, from those of `values` that are its fields."""
-    items = fields(section)  # type: ignore[arg-type]
-    missing = [
-        names_of(item)[0]
-        for item in flags_of(section)
-        if item.default is REQUIRED and item.name not in values
-    ]
-    if missing:
+    required = [item for item in flags_of(section) if item.default is REQUIRED]
+    if missing := [names_of(item)[0] for item in required if item.name not in values]:
         raise UserError(f"{', '.join(missing)} must be given; --help describes each flag")
+    items = fields(section)  # type: ignore[arg-type]
     return section(**{item.name: values[item.name] for item in items if item.name in values})
+
+
+def assign(section: Any, **values: Any) -> None:
+    """In `__post_init__`, set fields of the frozen section."""
+    vars(section).update(values)
+
+
+def derive(section: Any, name: str, value: Any) -> None:
+    """In `__post_init__`, fill in a field whose default follows from the others."""
+    assign(section, **{name: getattr(section, name) or value})
+
+
+def reset(section: Any, *names: str) -> None:
+    """In `__post_init__`, give their defaults back to flags that have no effect."""
+    assign(section, **{name: getattr(type(section), name) for name in names})
 
 
 def check_values(section: Any, *more_choices: str) -> None:
     """In `__post_init__`, for a section that files fill too: the command line's own checks."""
     for item in flags_of(section):
         value, declared, kind = getattr(section, item.name), item.metadata["flag"], kind_of(item)
+        entries = value if isinstance(value, tuple) and get_args(kind) else [value]
         fault = None
         if value == item.default:
             continue
@@ -105,9 +122,7 @@ def check_values(section: Any, *more_choices: str) -> None:
             fault = declared.fault(value, kind)
         elif kind is bool:
             fault = None if value in (False, True) else "is not true or false"
-        elif not all(
-            map(_is_text, value if isinstance(value, tuple) and get_args(kind) else [value])
-        ):
+        elif not all(isinstance(entry, str | Path) and "\0" not in str(entry) for entry in entries):
             fault = "is not text"
         elif declared.choices and value not in (*declared.choices, *more_choices):
             fault = f"is not one of {', '.join(declared.choices)}"
@@ -115,25 +130,20 @@ def check_values(section: Any, *more_choices: str) -> None:
             raise UserError(f"{names_of(item)[0]} {str(value)[:40]} {fault}")
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str | Path) and "\0" not in str(value)
-
-
-def derive(section: Any, name: str, value: Any) -> None:
-    """In `__post_init__`, fill in a field whose default follows from the others."""
-    if not getattr(section, name):
-        object.__setattr__(section, name, value)
-
-
 def at_most_one(section: Any, *names: str) -> None:
-    given = [
-        spell(section, name, getattr(section, name)) for name in names if getattr(section, name)
-    ]
+    given = [spell(section, name, value) for name in names if (value := getattr(section, name))]
     if len(given) > 1:
         raise UserError(f"{' and '.join(given)} exclude each other; keep one")
 
 
+def require_order(section: Any, lower: str, upper: str) -> None:
+    if getattr(section, lower) > getattr(section, upper):
+        one, other = (spell(section, name, getattr(section, name)) for name in (lower, upper))
+        raise UserError(f"{one} is above {other}; lower the one or raise the other")
+
+
 def require_divisible(name: str, value: int, divisor_name: str, divisor: int) -> None:
+    """The refusal offers the six nearest divisors."""
     if value % divisor:
         small = [n for n in range(1, math.isqrt(min(value, 2**40)) + 1) if value % n == 0]
         divisors = sorted({*small, *(value // n for n in small)})

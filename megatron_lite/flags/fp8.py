@@ -29,8 +29,8 @@ class Fp8Config:
         names=("--no-fp8-wgrad", "--disable-fp8-wgrad"),
     )
     first_last_layers_bf16: bool = flag(False, "no FP8 in the first and last layers")
-    num_layers_at_start_in_bf16: int = flag(1, "how many of the first", at_least=0)
-    num_layers_at_end_in_bf16: int = flag(1, "how many of the last", at_least=0)
+    num_layers_at_start_in_bf16: int = flag(1, "how many of the first")
+    num_layers_at_end_in_bf16: int = flag(1, "how many of the last")
 
     def __post_init__(self) -> None:
         if self.fp8_format and self.fp8_recipe not in RECIPES:
@@ -39,7 +39,7 @@ class Fp8Config:
             )
 
     def layers(self, count: int) -> range:
-        """Those with FP8."""
+        """Which of `count` layers multiply in FP8."""
         if self.fp8_format and self.first_last_layers_bf16:
             return range(self.num_layers_at_start_in_bf16, count - self.num_layers_at_end_in_bf16)
         return range(count if self.fp8_format else 0)

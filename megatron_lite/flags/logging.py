@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.flags.flag import flag
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError
 
 UNSET = {"": None}  # as Megatron takes an empty value
 
@@ -38,15 +38,11 @@ class LogConfig:
         off=UNSET,
     )
     profile: bool = flag(False, "write a trace to --tensorboard-dir, or else the working folder")
-    profile_step_start: int = flag(10, "steps before the trace starts", at_least=0)
+    profile_step_start: int = flag(10, "steps before the trace starts")
     profile_step_end: int = flag(12, "the last step that is traced", at_least=1)
-    profile_ranks: tuple[int, ...] = flag((0,), "the ranks that are traced", at_least=0)
+    profile_ranks: tuple[int, ...] = flag((0,), "the ranks that are traced")
 
     def __post_init__(self) -> None:
-        if not self.wandb_project and (
-            self.wandb_exp_name or self.wandb_entity or self.wandb_save_dir
-        ):
-            log.warning("the other --wandb flags have no effect without --wandb-project")
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise UserError(
                 f"--profile-step-end {self.profile_step_end} must be above "

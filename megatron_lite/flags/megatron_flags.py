@@ -293,15 +293,11 @@ REFUSED = {
         --data-parallel-random-init --init-method-xavier-uniform
     """,
     "a pad id that is also another special id is never masked": "--allow-ambiguous-pad-tokens",
-    "the batch size is never changed for you": """
-        --decrease-batch-size-if-needed
-    """,
+    "the batch size is never changed for you": "--decrease-batch-size-if-needed",
     "weights, activations and their residual stream share one type": """
         --embedding-weights-in-fp32 --fp32-residual-connection --output-logit-dtype=bf16
     """,
-    "--dry-run plans a run without its ranks": """
-        --fake-process-group
-    """,
+    "--dry-run plans a run without its ranks": "--fake-process-group",
     "only the blocks' products have a type under 16 bits, which is --fp8-format": """
         --fp4-format= --fp4-param-gather --fp8-output-proj --moe-combine-bwd-dtype=bf16
         --moe-dispatch-fwd-dtype=bf16 --te-precision-config-file=
@@ -310,9 +306,7 @@ REFUSED = {
         --save-activations-interval= --save-dgrads-interval= --save-params-interval=
         --save-tokens-per-expert-interval= --save-wgrads-interval=
     """,
-    "stages are set by --pipeline-model-parallel-layout": """
-        --standalone-embedding-stage
-    """,
+    "stages are set by --pipeline-model-parallel-layout": "--standalone-embedding-stage",
     "settings come from the command line or --config": "--yaml-cfg=",
     "any layout loads a checkpoint, so give the one that you want": """
         --use-mp-args-from-checkpoint-args

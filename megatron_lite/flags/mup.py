@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from megatron_lite import limits
-from megatron_lite.flags.flag import flag
+from megatron_lite.flags.flag import WIDTH, flag
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.messages import UserError
 
@@ -20,14 +20,12 @@ class Mup:
 
     use_mup: bool = flag(False, "scale first weights, rates, attention and logits with the width")
     mup_base_hidden_size: int = flag(
-        0, "the width that was tuned; by default this model's", at_least=1, at_most=limits.WIDTH
+        0, "the width that was tuned; by default this model's", **WIDTH
     )
     mup_base_head_dim: float = flag(
         1.0, "attention's scores are multiplied by its root", at_least=1e-6, at_most=limits.WIDTH
     )
-    mup_attn_scale_power: float = flag(
-        1.0, "and divided by a head's size to this power", at_least=0, at_most=2
-    )
+    mup_attn_scale_power: float = flag(1.0, "and divided by a head's size to this power", at_most=2)
 
     def width(self, model: Architecture) -> float:
         has_base = self.use_mup and self.mup_base_hidden_size

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from megatron_lite import limits
-from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
+from megatron_lite.flags.flag import FLOAT32, REQUIRED, at_most_one, flag, require_order
 from megatron_lite.messages import UserError
 
 MOMENT_TYPES = "fp32", "bf16", "fp16", "fp8"
@@ -13,7 +12,7 @@ MOMENT_TYPES = "fp32", "bf16", "fp16", "fp8"
 class MuonConfig:
     """Muon."""
 
-    muon_momentum: float = flag(0.9, "decay of the momentum", at_least=0, below=1)
+    muon_momentum: float = flag(0.9, "decay of the momentum", below=1)
     muon_use_nesterov: bool = flag(
         False, "look one step ahead", names=("--muon-use-nesterov", "--muon-nesterov")
     )
@@ -23,7 +22,7 @@ class MuonConfig:
         "an update grows by the root of max(out, in), of max(1, out / in), or of out / in",
         choices=("spectral", "shape_scaling", "unit_rms_norm"),
     )
-    muon_extra_scale_factor: float = flag(1.0, "and by this", at_least=0, at_most=limits.FLOAT32)
+    muon_extra_scale_factor: float = flag(1.0, "and by this", **FLOAT32)
     muon_split_qkv: bool = flag(
         True, "take Q, K and V as one matrix", names=("--muon-no-split-qkv",)
     )
@@ -48,21 +47,19 @@ class OptimizerConfig:
         "AdamW, or Muon for the matrices; dist_muon adds --use-distributed-optimizer",
         choices=("adam", "muon", "dist_muon"),
     )
-    adam_beta1: float = flag(0.9, "decay of the first moment", at_least=0, below=1)
-    adam_beta2: float = flag(0.999, "decay of the second moment", at_least=0, below=1)
-    adam_eps: float = flag(1e-8, "added to the denominator", above=0, at_most=limits.FLOAT32)
-    clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping", at_least=0)
+    adam_beta1: float = flag(0.9, "decay of the first moment", below=1)
+    adam_beta2: float = flag(0.999, "decay of the second moment", below=1)
+    adam_eps: float = flag(1e-8, "added to the denominator", above=0, **FLOAT32)
+    clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping")
     adam_impl: str = flag("torch", "whose fused kernel steps the shard", choices=("torch", "apex"))
     freeze: tuple[str, ...] = flag((), "globs on the names of parameters that do not train")
     lr_scale: tuple[str, ...] = flag((), "GLOB=FACTOR ...: multiply those parameters' rate")
-    embedding_weight_decay: bool = flag(
-        True, "no decay for the embeddings", names=("--no-embedding-weight-decay",)
-    )
+    embedding_weight_decay: bool = flag(True, "no decay for the embeddings")
     use_precision_aware_optimizer: bool = flag(False, "keep Adam's moments in the next two types")
     exp_avg_dtype: str = flag("fp32", "of the first; fp16 and fp8 mean fp32", choices=MOMENT_TYPES)
     exp_avg_sq_dtype: str = flag("fp32", "of the second", choices=MOMENT_TYPES)
 
-    width: float = 1.0  # over that of --use-mup's base
+    width: float = 1.0  # the hidden size over that of --use-mup's base
     muon: MuonConfig = field(default_factory=MuonConfig)
 
     @property
@@ -78,12 +75,8 @@ class PrecisionConfig:
 
     bf16: bool = flag(False, "weights and activations in bfloat16, with fp32 masters")
     fp16: bool = flag(False, "weights and activations in float16, with fp32 masters")
-    loss_scale: float | None = flag(
-        None, "a constant loss scale for --fp16", at_least=0, at_most=limits.FLOAT32
-    )
-    initial_loss_scale: float = flag(
-        2.0**32, "where the dynamic scale starts", above=0, at_most=limits.FLOAT32
-    )
+    loss_scale: float | None = flag(None, "a constant loss scale for --fp16", **FLOAT32)
+    initial_loss_scale: float = flag(2.0**32, "where the dynamic scale starts", above=0, **FLOAT32)
     min_loss_scale: float = flag(1.0, "the dynamic scale's floor", above=0)
     loss_scale_window: float = flag(1000, "good steps after which it doubles", at_least=1)
     hysteresis: int = flag(2, "overflows after which it halves", at_least=1)
@@ -97,13 +90,9 @@ class PrecisionConfig:
     )
 
     def __post_init__(self) -> None:
-        if self.fp16 and self.bf16:
-            raise UserError("--fp16 and --bf16 exclude each other; remove one")
-        if self.dynamic and self.initial_loss_scale < self.min_loss_scale:
-            raise UserError(
-                f"--initial-loss-scale {self.initial_loss_scale:g} is under --min-loss-scale "
-                f"{self.min_loss_scale:g}; raise the one or lower the other"
-            )
+        at_most_one(self, "fp16", "bf16")
+        if self.dynamic:
+            require_order(self, "min_loss_scale", "initial_loss_scale")
 
     @property
     def name(self) -> str:
@@ -122,8 +111,8 @@ class PrecisionConfig:
 class ScheduleConfig:
     """Learning rate and weight decay."""
 
-    lr: float = flag(REQUIRED, "peak learning rate", at_least=0, at_most=limits.FLOAT32)
-    min_lr: float = flag(0.0, "the rate after the decay", at_least=0)
+    lr: float = flag(REQUIRED, "peak learning rate", **FLOAT32)
+    min_lr: float = flag(0.0, "the rate after the decay")
     lr_decay_style: str = flag(
         "linear",
         "shape of the decay",
@@ -133,10 +122,10 @@ class ScheduleConfig:
         None, "step at which the decay ends; by default the run's last", at_least=1
     )
     lr_decay_samples: int | None = flag(None, "the same, in samples", at_least=1)
-    lr_warmup_iters: int = flag(0, "steps of linear warm-up", at_least=0)
-    lr_warmup_samples: int = flag(0, "the same, in samples", at_least=0)
-    lr_warmup_fraction: float = flag(0.0, "the same, as a share of the decay", at_least=0, below=1)
-    lr_warmup_init: float = flag(0.0, "the rate at which the warm-up starts", at_least=0)
+    lr_warmup_iters: int = flag(0, "steps of linear warm-up")
+    lr_warmup_samples: int = flag(0, "the same, in samples")
+    lr_warmup_fraction: float = flag(0.0, "the same, as a share of the decay", below=1)
+    lr_warmup_init: float = flag(0.0, "the rate at which the warm-up starts")
     lr_wsd_decay_style: str = flag(
         "exponential",
         "shape of WSD's last part",
@@ -145,26 +134,15 @@ class ScheduleConfig:
     lr_wsd_decay_iters: int | None = flag(None, "steps of WSD's last part", at_least=1)
     lr_wsd_decay_samples: int | None = flag(None, "the same, in samples", at_least=1)
     decoupled_lr: float | None = flag(
-        None,
-        "peak rate of the word embedding and output weights; by default --lr",
-        at_least=0,
-        at_most=limits.FLOAT32,
+        None, "peak rate of the word embedding and output weights; by default --lr", **FLOAT32
     )
-    decoupled_min_lr: float | None = flag(
-        None, "their floor; by default --min-lr", at_least=0, at_most=limits.FLOAT32
-    )
-    weight_decay: float = flag(
-        0.01, "weight decay of matrices and embeddings", at_least=0, at_most=limits.FLOAT32
-    )
+    decoupled_min_lr: float | None = flag(None, "their floor; by default --min-lr", **FLOAT32)
+    weight_decay: float = flag(0.01, "weight decay of matrices and embeddings", **FLOAT32)
     weight_decay_incr_style: str = flag(
         "constant", "how it moves over the run", choices=("constant", "linear", "cosine")
     )
-    start_weight_decay: float | None = flag(
-        None, "where it starts, if it moves", at_least=0, at_most=limits.FLOAT32
-    )
-    end_weight_decay: float | None = flag(
-        None, "where it ends, if it moves", at_least=0, at_most=limits.FLOAT32
-    )
+    start_weight_decay: float | None = flag(None, "where it starts, if it moves", **FLOAT32)
+    end_weight_decay: float | None = flag(None, "where it ends, if it moves", **FLOAT32)
     override_scheduler: bool = flag(
         False,
         "on resuming, take the schedule from the flags",
@@ -177,9 +155,9 @@ class ScheduleConfig:
     )
 
     def __post_init__(self) -> None:
-        for name, value in (("--min-lr", self.min_lr), ("--lr-warmup-init", self.lr_warmup_init)):
-            if value > self.lr > 0:
-                raise UserError(f"{name} {value} is above --lr {self.lr}; lower it")
+        if self.lr:
+            require_order(self, "min_lr", "lr")
+            require_order(self, "lr_warmup_init", "lr")
         at_most_one(self, "lr_decay_iters", "lr_decay_samples")
         at_most_one(self, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
         at_most_one(self, "lr_wsd_decay_iters", "lr_wsd_decay_samples")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_lite import limits
-from megatron_lite.flags.flag import at_most_one, flag
+from megatron_lite.flags.flag import RANKS, at_most_one, flag
 from megatron_lite.messages import UserError
 
 ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V = "1f1b", "zero-bubble", "zero-bubble-v"
@@ -16,21 +16,16 @@ SHARDS_OPTIMIZER, SHARDS_GRADIENTS, SHARDS_WEIGHTS = 1, 2, 3
 class ParallelConfig:
     """Parallelism and devices."""
 
-    tensor_model_parallel_size: int = flag(
-        1, "ranks that share each matrix", at_least=1, at_most=limits.RANKS
-    )
+    tensor_model_parallel_size: int = flag(1, "ranks that share each matrix", **RANKS)
     sequence_parallel: bool = flag(False, "also split norms and dropout along the sequence")
-    context_parallel_size: int = flag(
-        1, "ranks that share each sequence", at_least=1, at_most=limits.RANKS
-    )
-    pipeline_model_parallel_size: int = flag(1, "pipeline stages", at_least=1, at_most=limits.RANKS)
+    context_parallel_size: int = flag(1, "ranks that share each sequence", **RANKS)
+    pipeline_model_parallel_size: int = flag(1, "pipeline stages", **RANKS)
     expert_model_parallel_size: int = flag(
-        1, "ranks that a layer's experts are dealt out to", at_least=1, at_most=limits.RANKS
+        1, "ranks that a layer's experts are dealt out to", **RANKS
     )
     expert_tensor_parallel_size: int = flag(
         0,
         "ranks that share each expert; by default --tensor-model-parallel-size",
-        at_least=0,
         at_most=limits.RANKS,
     )
     num_layers_per_virtual_pipeline_stage: int | None = flag(
@@ -41,12 +36,8 @@ class ParallelConfig:
     )
     account_for_embedding_in_pipeline_split: bool = flag(False, "count the embedding as a layer")
     account_for_loss_in_pipeline_split: bool = flag(False, "count the loss as a layer")
-    decoder_first_pipeline_num_layers: int | None = flag(
-        None, "layers of the first stage", at_least=0
-    )
-    decoder_last_pipeline_num_layers: int | None = flag(
-        None, "layers of the last stage", at_least=0
-    )
+    decoder_first_pipeline_num_layers: int | None = flag(None, "layers of the first stage")
+    decoder_last_pipeline_num_layers: int | None = flag(None, "layers of the last stage")
     pipeline_model_parallel_layout: str | None = flag(
         None, "each chunk's parts, as in Et*3|(tt|)*2tL: embedding, transformer layer, MTP and loss"
     )
@@ -65,12 +56,10 @@ class ParallelConfig:
         choices=SHARDING_STRATEGIES,
     )
     num_distributed_optimizer_instances: int = flag(
-        1, "shard within each of this many groups of data ranks", at_least=1, at_most=limits.RANKS
+        1, "shard within each of this many groups of data ranks", **RANKS
     )
     overlap: bool = flag(
-        True,
-        "reduce gradients after backward and gather weights before forward, not during them",
-        names=("--no-overlap",),
+        True, "reduce gradients after backward and gather weights before forward, not during them"
     )
     device: str = flag(
         "auto", "auto takes GPUs where there are any", choices=("auto", "cpu", "cuda")

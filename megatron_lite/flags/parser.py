@@ -11,8 +11,9 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
@@ -51,13 +52,13 @@ class ForeignFlag:
 def foreign_flags(
     no_effect: Mapping[str, str], refused: Mapping[str, str]
 ) -> dict[str, ForeignFlag]:
-    """Read tables of `reason: "--switch --takes-values= --is-off-at=0|none"`."""
+    """Read tables of `reason: "--switch --takes-values= --is-off-at=0"`."""
     flags = {}
     for table in (no_effect, refused):
         for reason, entries in table.items():
             for entry in entries.split():
                 name, equals, off = entry.partition("=")
-                flags[name] = ForeignFlag(reason, bool(equals), table is refused, off.split("|"))
+                flags[name] = ForeignFlag(reason, bool(equals), table is refused, off.split())
     return flags
 
 
@@ -67,38 +68,14 @@ def parse(
     sections: Sequence[type],
     foreign: Mapping[str, ForeignFlag] = types.MappingProxyType({}),
 ) -> dict[str, Any]:
-    """The flags that were given, by field name; `config.flag.build` makes sections of them."""
-    parser = _Parser(
-        usage="%(prog)s [flags]",
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-    )
-    parser.add_argument(
-        "--config",
-        action="append",
-        type=Path,
-        metavar="FILE",
-        help="a TOML file whose keys are flags; later files and the command line override it",
-    )
-    known = ["--config", *foreign]
-    for section in sections:
-        group = parser.add_argument_group(title_of(section))
-        for item in flags_of(section):
-            group.add_argument(*names_of(item), dest=item.name, **_options(item))
-            known += names_of(item)
-    parser.working = [name for name in known if name not in foreign]
-    for name, entry in foreign.items():
-        arity: Any = {"nargs": "*"} if entry.takes_values else {"action": "store_true"}
-        parser.add_argument(name, dest=name, help=argparse.SUPPRESS, **arity)
-
+    """The flags that were given, by field name; `flag.build` makes sections of them."""
+    parser = _Parser(description, sections, foreign)
     # A script saved on Windows leaves a carriage return at the end of a word.
-    typed = parser.read([word.rstrip("\r") for word in argv], known)
+    typed = parser.read([word.rstrip("\r") for word in argv])
     given: dict[str, Any] = {}
     for path in typed.pop("config", []):
         try:
-            given = parser.read_file(path, known[1:], given)
+            given |= parser.read_file(path)
         except (UserError, ValueError) as error:
             raise UserError(f"--config {path}: {error}") from None
         except RecursionError:
@@ -130,36 +107,68 @@ def help_of(item: Field[Any]) -> str:
 
 
 class _Parser(argparse.ArgumentParser):
-    working: list[str]  # the flags that set something here
-
-    def nearest(self, name: str) -> str:
-        name = name.replace("_", "-")[:99]
-        if (ours := OTHER_TOOLS.get(name.lstrip("-"))) in self.working:
-            return str(ours)
-        return difflib.get_close_matches(name, self.working, n=1, cutoff=0)[0]
+    def __init__(
+        self, description: str, sections: Sequence[type], foreign: Mapping[str, ForeignFlag]
+    ) -> None:
+        super().__init__(
+            usage="%(prog)s [flags]",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        text = "a TOML file whose keys are flags; later files and the command line override it"
+        self.add_argument("--config", action="append", type=Path, metavar="FILE", help=text)
+        self._working = ["--config"]  # the flags that set something here
+        for section in sections:
+            group = self.add_argument_group(title_of(section))
+            for item in flags_of(section):
+                group.add_argument(*names_of(item), dest=item.name, **_options(item))
+                self._working += names_of(item)
+        for name, entry in foreign.items():
+            arity: Any = {"nargs": "*"} if entry.takes_values else {"action": "store_true"}
+            self.add_argument(name, dest=name, help=argparse.SUPPRESS, **arity)
+        self._known = [*self._working, *foreign]
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message.removeprefix("argument "))
 
-    def read(self, words: list[str], known: list[str]) -> dict[str, Any]:
+    def read(self, words: list[str]) -> dict[str, Any]:
         namespace, unknown = self.parse_known_args(words)
         if unknown:
-            raise UserError(_explain_unknown(unknown[0], words, known, self.nearest))
+            raise UserError(self._explain_unknown(unknown[0], words))
         return vars(namespace)
 
-    def read_file(self, path: Path, known: list[str], given: dict[str, Any]) -> dict[str, Any]:
-        flags = {name[2:].replace("_", "-"): name for name in known}
+    def read_file(self, path: Path) -> dict[str, Any]:
+        """A switch that is false gives None, which takes back that of an earlier file."""
+        given: dict[str, Any] = {}
+        flags = {name[2:].replace("_", "-"): name for name in self._known if name != "--config"}
         for key, value in tomllib.loads(decode(read_at_most(path))).items():
             name = flags.get(key.replace("_", "-"))
             if isinstance(value, dict):
                 raise UserError(f"[{key}] is a table; remove that line, and keep its keys")
             if name is None:
-                nearest = self.nearest(f"--{key}")[2:]
+                nearest = self._nearest(f"--{key}")[2:]
                 raise UserError(f"unknown key {key}; the nearest known key is {nearest}")
-            found = self.read(_words_of(name, value), known)
-            without = {field: old for field, old in given.items() if field not in found}
-            given = without if value is False else given | found
+            found = self.read(_words_of(name, value))
+            given |= dict.fromkeys(found) if value is False else found
         return given
+
+    def _explain_unknown(self, word: str, words: list[str]) -> str:
+        if not word.strip():
+            return "an argument is blank; is there a space after a line's closing backslash?"
+        if not re.match(r"[-\u2010-\u2015]+[A-Za-z]", word):
+            earlier = [other for other in words[: words.index(word)] if other in self._known]
+            after = f" after {earlier[-1]}, which takes no such value" if earlier else ""
+            return f"unexpected {word!r}{after}; remove it, or put its flag before it"
+        name = word.partition("=")[0]
+        return f"unknown flag {name}; the nearest known flag is {self._nearest(name)}"
+
+    def _nearest(self, name: str) -> str:
+        name = name.replace("_", "-")[:99]
+        if (ours := OTHER_TOOLS.get(name.lstrip("-"))) in self._working:
+            return str(ours)
+        return difflib.get_close_matches(name, self._working, n=1, cutoff=0)[0]
 
 
 def _words_of(name: str, value: Any) -> list[str]:
@@ -189,54 +198,35 @@ def _options(item: Field[Any]) -> dict[str, Any]:
         kind = get_args(kind)[0]
     if not declared.choices:
         options["metavar"] = {int: "N", float: "X", str: "TEXT"}.get(kind, "PATH")
-    return options | {"type": _converter(kind, declared), "choices": declared.choices}
+    return options | {"type": partial(_convert, kind, declared), "choices": declared.choices}
 
 
-def _converter(kind: Any, declared: Flag) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        for word, meaning in declared.off.items():
-            if text == word or _is_among(text, [word]):
-                return meaning
-        if not text.strip(" \t\r"):
-            raise argparse.ArgumentTypeError("the value is empty; is a shell variable unset?")
-        if kind not in (int, float):
-            return kind(os.path.expanduser(text) if kind is Path else text)
-        try:
-            value = kind(text)
-        except ValueError:
-            value = None
-        if fault := declared.fault(value, kind):
-            raise argparse.ArgumentTypeError(
-                f"{text if fault.startswith('must') else repr(text):.60} {fault}"
-            )
-        return value
-
-    return convert
-
-
-def _explain_unknown(
-    word: str, words: list[str], known: list[str], nearest: Callable[[str], str]
-) -> str:
-    if not word.strip():
-        return "an argument is blank; is there a space after a line's closing backslash?"
-    if not re.match(r"[-\u2010-\u2015]+[A-Za-z]", word):
-        earlier = [other for other in words[: words.index(word)] if other in known]
-        after = f" after {earlier[-1]}, which takes no such value" if earlier else ""
-        return f"unexpected {word!r}{after}; remove it, or put its flag before it"
-    name = word.partition("=")[0]
-    return f"unknown flag {name}; the nearest known flag is {nearest(name)}"
+def _convert(kind: Any, declared: Flag, text: str) -> Any:
+    for word, meaning in declared.off.items():
+        if _is_same(text, word):
+            return meaning
+    if not text.strip(" \t\r"):
+        raise argparse.ArgumentTypeError("the value is empty; is a shell variable unset?")
+    if kind not in (int, float):
+        return kind(os.path.expanduser(text) if kind is Path else text)
+    try:
+        value, shown = kind(text), text
+    except ValueError:
+        value, shown = None, repr(text)
+    if fault := declared.fault(value, kind):
+        raise argparse.ArgumentTypeError(f"{shown:.60} {fault}")
+    return value
 
 
 def _screen(given: Mapping[str, Any], foreign: Mapping[str, ForeignFlag]) -> None:
+    """Refuse the foreign flags that ask for what we lack, and name the others in one notice."""
     refusals = []
     for name, values in given.items():
         entry = foreign[name]
         words = values if entry.takes_values else []
-        is_off = bool(words) and all(_is_among(word, entry.off_values) for word in words)
+        is_off = words and any(all(_is_same(w, off) for w in words) for off in entry.off_values)
         if entry.refused and not is_off:
-            remedy = (
-                f"give {entry.off_values[0]} or remove it" if entry.off_values[0] else "remove it"
-            )
+            remedy = f"give {entry.off_values[0]} or remove it" if entry.off_values else "remove it"
             refusals.append(f"{' '.join([name, *words])} is refused: {entry.reason}; {remedy}")
     if refusals:
         raise UserError("\n       ".join(refusals))
@@ -244,8 +234,9 @@ def _screen(given: Mapping[str, Any], foreign: Mapping[str, ForeignFlag]) -> Non
         log.warning("these flags have no effect here: %s", " ".join(given))
 
 
-def _is_among(word: str, values: Sequence[str]) -> bool:
+def _is_same(one: str, other: str) -> bool:
+    """The same number, as 0 and 0.0 are, or else the same word."""
     try:
-        return any(float(word) == float(value) for value in values)
+        return float(one) == float(other)
     except ValueError:
-        return bool(word) and word in values
+        return one == other

@@ -30,7 +30,7 @@ def layer_pattern(
 
 
 def is_marked(pattern: Sequence[str], layer: int, if_empty: bool) -> bool:
-    """A layer of multi-token prediction is like the last."""
+    """Whether the pattern has a 1 for the layer. Prediction's blocks go by the last layer."""
     return pattern[min(layer, len(pattern) - 1)] == "1" if pattern else if_empty
 
 

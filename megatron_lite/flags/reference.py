@@ -1,5 +1,6 @@
 """Writes docs/flags.md from the flags' declarations."""
 
+import math
 import textwrap
 from collections import defaultdict
 
@@ -13,8 +14,7 @@ INTRODUCTION = """# Flags of `pretrain_gpt.py`
 `make docs` writes this page from the declarations in `megatron_lite/flags/`.
 
 Each flag of Megatron-LM from 23.06 to August 2026 works, or is named in one notice as having
-[no effect](#no-effect), or is [refused](#refused). The families that are refused are FP8
-and fully sharded parameters. When a flag is given twice, the last one wins.
+[no effect](#no-effect), or is [refused](#refused). When a flag is given twice, the last one wins.
 `--config FILE.toml` reads flags from a file; see [launching](launching.md). A whole number with no
 limit of its own is below 2^63. The same limits hold for what a checkpoint or a hub model gives. A
 file of settings may have 16.8 MB, a vocabulary 268 MB, and a manifest 2.1 GB.
@@ -30,15 +30,15 @@ def reference() -> str:
             values = f" ({', '.join(map(str, choices))})" if 0 < len(choices) < 10 else ""
             names = ", ".join(f"`{name}`" for name in names_of(item))
             meaning = help_of(item).replace("|", "\\|").replace("<", "&lt;")
-            most = item.metadata["flag"].at_most or 0
-            meaning += f"; at most {most:,}" * (most > 1)
+            most = item.metadata["flag"].at_most
+            meaning += f"; at most {most:,}" if 1 < most < math.inf else ""
             lines.append(f"| {names}{values} | {meaning} |")
         lines.append("")
     for title, refused in (("Refused", True), ("No effect", False)):
         by_reason = defaultdict(list)
         for name, entry in FOREIGN_FLAGS.items():
             if entry.refused == refused:
-                off = f" (but for {entry.off_values[0]})" if entry.off_values[0] else ""
+                off = f" (but for {entry.off_values[0]})" if entry.off_values else ""
                 by_reason[entry.reason].append(f"`{name}`{off}")
         lines += [f"## {title}", ""]
         for reason, entries in by_reason.items():

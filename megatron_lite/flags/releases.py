@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,25 +56,19 @@ def translate_release(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]
         values |= {"embedding_weight_decay": False} if release in (14, 15) else {}
         verb = "turns off" if release in (14, 15) else "keeps"
         meanings["--embedding-init-method-std"] = f"{verb} the embeddings' weight decay"
-    if "rampup_batch_size" in values:
+    if "rampup_batch_size" in values and release < 18:
         meanings["--rampup-batch-size"] = "grows the batch"
-        if release >= 18:
-            del values["rampup_batch_size"], meanings["--rampup-batch-size"]
-            log.warning(
-                "--rampup-batch-size has no effect in Megatron %s; see --step-batch-size-schedule",
-                name,
-            )
+    elif values.pop("rampup_batch_size", None):
+        remedy = "see --step-batch-size-schedule"
+        log.warning("--rampup-batch-size has no effect in Megatron %s; %s", name, remedy)
     return values, [f"as in Megatron {name}: {each} {does}" for each, does in meanings.items()]
 
 
 def rejected_iterations(path: Path) -> list[int]:
     """From Megatron's tracker file: those that failed twice on one rank, and in no job on two."""
     reports = _REJECTED.findall(read_text(path)) if path.exists() else []
-    ranks: dict[tuple[str, str], set[str]] = {}
-    seen, repeated = set(), set()
-    for job, rank, iteration in reports:
-        repeated |= {iteration} if (rank, iteration) in seen else set()
-        seen.add((rank, iteration))
-        ranks.setdefault((job, iteration), set()).add(rank)
-    widespread = {iteration for (_, iteration), those in ranks.items() if len(those) > 1}
+    failures = Counter((iteration, rank) for _, rank, iteration in reports)
+    ranks = Counter((iteration, job) for job, _, iteration in set(reports))
+    repeated = {iteration for (iteration, _), count in failures.items() if count > 1}
+    widespread = {iteration for (iteration, _), count in ranks.items() if count > 1}
     return sorted(map(int, repeated - widespread))

@@ -7,7 +7,16 @@ from functools import cached_property
 from pathlib import Path
 
 from megatron_lite import limits
-from megatron_lite.flags.flag import REQUIRED, at_most_one, derive, flag, require_divisible
+from megatron_lite.flags.flag import (
+    LENGTH,
+    RANKS,
+    REQUIRED,
+    at_most_one,
+    derive,
+    flag,
+    require_divisible,
+    spell,
+)
 from megatron_lite.messages import UserError
 
 
@@ -15,15 +24,12 @@ from megatron_lite.messages import UserError
 class TrainingConfig:
     """Batches and the length of the run."""
 
-    seq_length: int = flag(REQUIRED, "tokens in a sample", at_least=1, at_most=limits.LENGTH)
-    micro_batch_size: int = flag(
-        REQUIRED, "samples in one forward pass of a rank", at_least=1, at_most=limits.LENGTH
-    )
+    seq_length: int = flag(REQUIRED, "tokens in a sample", **LENGTH)
+    micro_batch_size: int = flag(REQUIRED, "samples in one forward pass of a rank", **LENGTH)
     global_batch_size: int = flag(
         0,
         "samples in a step; by default a resumed run's, or a microbatch for each data rank",
-        at_least=1,
-        at_most=limits.LENGTH,
+        **LENGTH,
     )
     rampup_batch_size: tuple[int, int, int] | None = flag(
         None,
@@ -34,36 +40,28 @@ class TrainingConfig:
     step_batch_size_schedule: tuple[str, ...] = flag(
         (), "TOKENS:BATCH ..., as in 0:768 250B:1536: the global batch from those tokens on"
     )
-    train_iters: int | None = flag(None, "steps in the whole run", at_least=0, at_most=limits.STEPS)
-    train_samples: int | None = flag(
-        None, "samples in the whole run", at_least=0, at_most=limits.SAMPLES
-    )
+    train_iters: int | None = flag(None, "steps in the whole run", at_most=limits.STEPS)
+    train_samples: int | None = flag(None, "samples in the whole run", at_most=limits.SAMPLES)
     eval_interval: int = flag(1000, "steps between validations", at_least=1)
     eval_iters: int = flag(
-        100,
-        "global batches in an evaluation; 0 for none",
-        at_least=0,
-        at_most=limits.STEPS,
-        off={"-1": 0},
+        100, "global batches in an evaluation; 0 for none", at_most=limits.STEPS, off={"-1": 0}
     )
     eval_global_batch_size: int = flag(
-        0, "samples in each of those; by default as in training", at_least=1, at_most=limits.LENGTH
+        0, "samples in each of those; by default as in training", **LENGTH
     )
-    eval_micro_batch_size: int = flag(
-        0, "and in each of its forward passes", at_least=1, at_most=limits.LENGTH
-    )
-    start_eval_at_iter: int = flag(0, "no validation before this step", at_least=0)
+    eval_micro_batch_size: int = flag(0, "and in each of its forward passes", **LENGTH)
+    start_eval_at_iter: int = flag(0, "no validation before this step")
     skip_train: bool = flag(False, "only evaluate")
     phase_transition_iterations: tuple[str, ...] = flag(
         (), "steps, as in 100,250, at which to save and exit for a new blend; see --phase-data-path"
     )
     iterations_to_skip: tuple[int, ...] = flag(
-        (), "use up, without training on it, the batch that follows each of these steps", at_least=0
+        (), "use up, without training on it, the batch that follows each of these steps"
     )
     result_rejected_tracker_filename: Path | None = flag(
         None, "also skip the steps that failed twice in this file, which only Megatron writes"
     )
-    seed: int = flag(1234, "seeds weights, sample order and dropout", at_least=0, below=2**32)
+    seed: int = flag(1234, "seeds weights, sample order and dropout", below=2**32)
     eod_mask_loss: bool = flag(False, "no loss where the input is the end-of-document token")
     reset_position_ids: bool = flag(False, "learned positions start again with each document")
     reset_attention_mask: bool = flag(False, "a token attends only within its document")
@@ -87,7 +85,7 @@ class TrainingConfig:
                     "--step-batch-size-schedule sets the batch by itself; remove "
                     "--global-batch-size and --rampup-batch-size"
                 )
-        derive(self, "global_batch_size", self._at_once)
+        derive(self, "global_batch_size", self.micro_batch_size * self.data_ranks)
         self._require_whole_microbatches("--global-batch-size", self.global_batch_size)
         first, increment, _ = self._ramp
         self._require_whole_microbatches("--rampup-batch-size's start", first)
@@ -99,11 +97,8 @@ class TrainingConfig:
             )
         derive(self, "eval_global_batch_size", self.global_batch_size)
         derive(self, "eval_micro_batch_size", self.micro_batch_size)
-        require_divisible(
-            "--eval-global-batch-size", self.eval_global_batch_size,
-            "--eval-micro-batch-size x the data ranks,",
-            self.eval_micro_batch_size * self.data_ranks,
-        )  # fmt: skip
+        size = self.eval_global_batch_size
+        self._require_whole_microbatches("--eval-global-batch-size", size, "eval_micro_batch_size")
 
     def validations_until(self, iteration: int) -> int:
         """How many are due from the start up to this step."""
@@ -162,15 +157,11 @@ class TrainingConfig:
 
     @property
     def microbatches(self) -> int:
-        return self.global_batch_size // self._at_once
-
-    @property
-    def _at_once(self) -> int:
-        return self.micro_batch_size * self.data_ranks
+        return self.global_batch_size // (self.micro_batch_size * self.data_ranks)
 
     @cached_property
     def _steps(self) -> list[tuple[int, int]]:
-        """(samples used, batch size from then on)"""
+        """Of --step-batch-size-schedule: (samples used, batch size from then on)."""
         text = " ".join(self.step_batch_size_schedule)
         try:
             pairs = (map(_amount, entry.split(":")) for entry in text.replace(",", " ").split())
@@ -190,17 +181,21 @@ class TrainingConfig:
         first, increment, length = self.rampup_batch_size or (self.global_batch_size, 0, 0)
         return min(first, self.global_batch_size), increment, length
 
-    def _require_whole_microbatches(self, name: str, size: int) -> None:
-        if size % self._at_once:
-            lower = size - size % self._at_once
+    def _require_whole_microbatches(
+        self, name: str, size: int, micro: str = "micro_batch_size"
+    ) -> None:
+        at_once = getattr(self, micro) * self.data_ranks
+        if size % at_once:
+            lower = size - size % at_once
+            nearest = f"{lower} or {lower + at_once}" if lower else at_once
             raise UserError(
-                f"{name} {size} is not divisible by --micro-batch-size {self.micro_batch_size} x "
-                f"{self.data_ranks} data ranks; use {f'{lower} or ' if lower else ''}"
-                f"{lower + self._at_once}"
+                f"{name} {size} is not divisible by {spell(self, micro, getattr(self, micro))} x "
+                f"{self.data_ranks} data ranks; use {nearest}"
             )
 
 
 def _amount(text: str) -> int:
+    """A count such as 768 or 250B."""
     power = "KMBT".find(text[-1:].upper() or "?") + 1
     return int(float(text[:-1] if power else text) * 1000**power)
 
@@ -225,8 +220,5 @@ class PreviewConfig:
     dry_run: bool = flag(False, "check the flags and print the run's costs; needs no data or GPU")
     build_indexes_only: bool = flag(False, "build and cache the sample order, then exit")
     world_size: int | None = flag(
-        None,
-        "the ranks that those two assume; by default the fewest that fit",
-        at_least=1,
-        at_most=limits.RANKS,
+        None, "the ranks that those two assume; by default the fewest that fit", **RANKS
     )

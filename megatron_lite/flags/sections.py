@@ -4,15 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_lite import limits
-from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
+from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.experts import Experts, Routing
-from megatron_lite.flags.flag import flag
+from megatron_lite.flags.flag import LENGTH, flag
 from megatron_lite.flags.fp8 import Fp8Config
-from megatron_lite.flags.guards import GuardConfig
-from megatron_lite.flags.latent import Latent
 from megatron_lite.flags.logging import LogConfig
-from megatron_lite.flags.model import ACTIVATIONS, Backbone, ModelOptions
+from megatron_lite.flags.model import ACTIVATIONS, Backbone, Latent, ModelOptions
 from megatron_lite.flags.mup import Mup
 from megatron_lite.flags.optimizer import (
     MuonConfig,
@@ -46,7 +44,7 @@ class Aliases:
     fp8_hybrid: bool = flag(False, "--fp8-format hybrid")
     fp8_e4m3: bool = flag(False, "--fp8-format e4m3")
     encoder_num_layers: int | None = flag(None, "--num-layers", at_least=1, at_most=limits.LAYERS)
-    encoder_seq_length: int | None = flag(None, "--seq-length", at_least=1, at_most=limits.LENGTH)
+    encoder_seq_length: int | None = flag(None, "--seq-length", **LENGTH)
 
 
 TRAINING_SECTIONS = (

@@ -4,16 +4,16 @@ Nothing here imports torch, unless a recipe does, and every rank gets the same a
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.experts import Routing
 from megatron_lite.flags.flag import build
 from megatron_lite.flags.fp8 import Fp8Config
-from megatron_lite.flags.guards import GuardConfig
 from megatron_lite.flags.logging import LogConfig
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.flags.model import Architecture, ModelOptions
@@ -29,20 +29,47 @@ from megatron_lite.flags.parser import parse
 from megatron_lite.flags.releases import translate_release
 from megatron_lite.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.flags.sections import TRAINING_SECTIONS, translate_aliases
+from megatron_lite.hf.source import HubModel
 from megatron_lite.layout.ranks import Layout
-from megatron_lite.layout.stages import split_layers
+from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.messages import UserError, require
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.recipe import ParameterGroup, Recipe, load_recipe
-from megatron_lite.settings.checks import check_together
-from megatron_lite.settings.frozen import Settings
-from megatron_lite.settings.notices import report_idle_flags, report_substitutes
 from megatron_lite.settings.origin import find_origin, with_model_of, with_rejected
+from megatron_lite.settings.relations import check_together, report_idle_flags, report_substitutes
+from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.vocabulary import choose_vocabulary
 
 DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun for several ranks.
 
 Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All that a run was asked to do, as one value that every part may read."""
+
+    given: dict[str, Any]  # the flags that were given, by field name
+    architecture: Architecture
+    model: ModelOptions
+    parallel: ParallelConfig
+    training: TrainingConfig
+    optimizer: OptimizerConfig
+    precision: PrecisionConfig
+    schedule: ScheduleConfig
+    data: DataConfig
+    checkpoint: CheckpointConfig
+    exit: ExitConfig
+    log: LogConfig
+    guards: GuardConfig
+    preview: PreviewConfig
+    layout: Layout
+    stages: list[list[Chunk]]
+    tokenizer: Tokenizer
+    hub_model: HubModel | None
+    megatron: MegatronCheckpoint | None  # whose weights a new run takes, before the hub model's
+    meanings: list[str]  # of the flags that Megatron's releases read differently
+    recipe: Recipe  # with the groups of --freeze and --lr-scale
 
 
 def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = None) -> Settings:
@@ -57,7 +84,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     origin, given = find_origin(given, options, preview.dry_run)
     mup = build(Mup, given)
     values = {name: x for name, x in given.items() if mup.use_mup or name not in MULTIPLIERS}
-    values = with_model_of(origin, values, given)
+    values = with_model_of(origin, values)
     parallel = _parallel(build(ParallelConfig, given), bool(values.get("num_experts")))
     if preview.dry_run or preview.build_indexes_only:
         world_size = preview.world_size or Layout.fewest_ranks(parallel)
@@ -114,7 +141,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
 
 
 def _parallel(config: ParallelConfig, has_experts: bool) -> ParallelConfig:
-    """With an expert tensor size exactly if there are experts."""
+    """Fills in the expert tensor size, which is 0 for a model with no experts."""
     if not has_experts and (size := config.expert_model_parallel_size) > 1:
         raise UserError(
             f"--expert-model-parallel-size {size} needs --num-experts; add or remove it"
@@ -124,6 +151,7 @@ def _parallel(config: ParallelConfig, has_experts: bool) -> ParallelConfig:
 
 
 def _recipe(given: Recipe | None, path: Path | None, config: OptimizerConfig) -> Recipe:
+    """The user's recipe, with the parameter groups that flags ask for."""
     require(isinstance(given, Recipe | None), "recipe", given, "a Recipe; --recipe takes a file")
     if given and path:
         raise UserError(f"main was given a recipe, and --recipe {path} too; keep one")

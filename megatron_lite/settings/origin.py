@@ -17,15 +17,16 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.vocabulary import NAMES_A_TOKENIZER, Origin
 
 YARN_CONTEXT, LONGEST_CONTEXT = "yarn_original_max_position_embeddings", "max_position_embeddings"
-# What the first release may have read otherwise in a hub model, and what it took for no effect.
+# Our first release read these otherwise from a hub model, so a saved run keeps its own.
 REREAD = "untie_embeddings_and_output_weights", *ROTATION
+# These had no effect in that release, so they must not change a run that began without them.
 ONCE_IDLE = "use_te_activation_func", "padded_vocab_size"
 
 
 def find_origin(
     given: dict[str, Any], options: ModelOptions, dry_run: bool
 ) -> tuple[Origin, dict[str, Any]]:
-    """Also the flags, with those that a saved run keeps."""
+    """The origin, and the flags together with those that a saved run keeps."""
     hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
     if options.routing.moe_use_upcycling and given.get("load") not in (None, given.get("save")):
         given["finetune"] = True
@@ -50,11 +51,11 @@ def find_origin(
     return Origin(saved, is_resumed, megatron, hub_model), given
 
 
-def with_model_of(origin: Origin, values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The origin's architecture, where the flags are silent."""
+def with_model_of(origin: Origin, given: dict[str, Any]) -> dict[str, Any]:
+    """The flags, and the origin's architecture where they are silent."""
     checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
     stored, hub_model = origin.saved or origin.megatron, origin.hub_model
-    values = hub_model.join(values) if hub_model else values
+    values = hub_model.join(given) if hub_model else dict(given)
     if stored and checkpoint.takes_model:
         values = inherited(_architecture_of(stored, values.get("seq_length", 1)), given) | values
     elif checkpoint.takes_model and "num_layers" not in values:
@@ -71,7 +72,7 @@ def with_model_of(origin: Origin, values: dict[str, Any], given: dict[str, Any])
 
 
 def with_rejected(given: dict[str, Any]) -> dict[str, Any]:
-    """A run of the first release, which has no name, never read that file."""
+    """The flags, with the skips of Megatron's tracker file, which our first release never read."""
     if not (path := given.get("result_rejected_tracker_filename")):
         return given
     saved = saved_run(build(CheckpointConfig, given), True, ())
@@ -83,7 +84,7 @@ def with_rejected(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _architecture_of(stored: Checkpoint | MegatronCheckpoint, seq_length: int) -> dict[str, Any]:
-    """For where the flags are silent. The start refuses those that differ."""
+    """Its architecture as flags. Loading the weights refuses given flags that differ."""
     theirs = asdict(stored.architecture)
     del theirs["vocabulary"]
     if stored.architecture.position_embedding_type != "learned_absolute":
@@ -102,7 +103,7 @@ def _inputs_of(stored: Checkpoint | MegatronCheckpoint, given: dict[str, Any]) -
 
 
 def _as_it_began(saved: Checkpoint, given: dict[str, Any], keeps_batch: bool) -> dict[str, Any]:
-    """With no flag, a resumed run's batch would follow the number of data ranks."""
+    """A saved run keeps its model, and its batch, which would else follow the data ranks."""
     flags, progress = saved.manifest.flags, saved.manifest.progress
     if idle := [name for name in ONCE_IDLE if name in given and name not in flags]:
         options = " ".join(f"--{name.replace('_', '-')}" for name in idle)

@@ -1,3 +1,4 @@
+import fnmatch
 import logging
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from megatron_lite.flags.reference import reference
 from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
 from megatron_lite.settings import read_settings
+from megatron_lite.settings.relations import NEEDS
 from tests.models import TINY, settings_of
 from tests.ranks import FROM_SEED, ROOT, train
 
@@ -64,6 +66,27 @@ def test_a_flag_that_tunes_something_unused_is_reported(notices):
         "these flags have no effect without --recompute-granularity full: --recompute-num-layers",
         "these flags have no effect without rotary positions: --rotary-base",
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--use-mup --mup-base-head-dim 8", []),
+        ("--moe-token-drop-policy position", ["--num-experts: --moe-token-drop-policy"]),
+        ("--exit-signal SIGUSR1", ["--exit-signal-handler: --exit-signal"]),
+        ("--wandb-entity us", ["--wandb-project: --wandb-entity"]),
+        ("--profile-step-end 20", ["--profile: --profile-step-end"]),
+        ("--straggler-minmax-count 2", ["--log-straggler: --straggler-minmax-count"]),
+    ],
+)
+def test_a_flag_is_reported_once_and_only_for_what_it_needs(notices, flags, expected):
+    settings_of(flags)
+    assert [notice.partition("no effect without ")[2] for notice in notices] == expected
+
+
+def test_each_glob_of_a_need_matches_a_flag():
+    for glob in " ".join(NEEDS.values()).split():
+        assert fnmatch.filter(OURS, glob.partition("=")[0]), glob
 
 
 def test_both_generations_spell_one_value_and_the_last_wins():
