@@ -1,4 +1,8 @@
-"""Which tokenizer a run takes, and how many tokens its model has."""
+"""Which tokenizer a run takes, and how many tokens its model has.
+
+Flags come first, with those that `--data-dir` or a hub model stands for. With none, a resumed run
+takes its checkpoint's tokenizer, and a new run its dataset's, or else that of its weights.
+"""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -11,7 +15,6 @@ from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.paths import select
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.flag import build
-from megatron_lite.flags.releases import ADDS_START
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError, log
@@ -23,6 +26,7 @@ from megatron_lite.tokenizer.record import TokenizerRecord, read_record
 
 ASSUMED_VOCABULARY = 50_257
 NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file"}
+START_FLAGS = {"tokenizer_hf_include_special_tokens", "legacy_tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -96,12 +100,12 @@ def _as_it_was(saved: Tokenizer, now: Tokenizer) -> Tokenizer:
 def _note_start_token(
     tokenizer: Tokenizer, record: TokenizerRecord | None, earlier: Tokenizer | None, origin: Origin
 ) -> None:
-    """In its settings, whether the model sees start tokens. Prompts and the export follow that."""
+    """Note in its settings whether the model sees start tokens, for prompts and the export."""
     sees = tokenizer.config.tokenizer_hf_include_special_tokens
     if record:
-        sees = bool(record.settings.get(ADDS_START) or record.settings.get("legacy_tokenizer"))
+        sees = bool(record.settings.keys() & START_FLAGS)
     if origin.saved and earlier:
-        sees |= bool(earlier.settings.get(ADDS_START) or earlier.settings.get("legacy_tokenizer"))
+        sees |= bool(earlier.settings.keys() & START_FLAGS)
         sees |= "init_from_hf" in origin.saved.manifest.flags
     sees |= bool(origin.hub_model or origin.megatron)
     tokenizer.config = replace(tokenizer.config, tokenizer_hf_include_special_tokens=sees)

@@ -21,12 +21,10 @@ def main(argv: Sequence[str]) -> None:
     # Only now, so that --help answers at once.
     from megatron_lite.checkpoint.megatron import MegatronCheckpoint
     from megatron_lite.checkpoint.start import open_checkpoint
-    from megatron_lite.hf.export import Exported, export
+    from megatron_lite.hf.export import export
 
-    if theirs := MegatronCheckpoint.find(config.load, config.ckpt_step):
-        source = Exported.of_megatron(theirs, tokenizer)
-    elif tokenizer:
+    theirs = MegatronCheckpoint.find(config.load, config.ckpt_step)
+    if tokenizer and not theirs:
         raise UserError(f"{config.load} carries its own tokenizer; remove the tokenizer's flags")
-    else:
-        source = Exported.of(open_checkpoint(config.load, config.ckpt_step))
-    export(source, config.to_hf, config.dtype)
+    saved = theirs or open_checkpoint(config.load, config.ckpt_step)
+    export(saved, config.to_hf, config.dtype, tokenizer)

@@ -1,4 +1,8 @@
-"""What `config.json` says of rotary positions and windows, both ways."""
+"""What `config.json` says of rotary positions and windows, both ways.
+
+transformers 4 spells the scaling `rope_scaling`, and 5 `rope_parameters`. Gemma 3 has a table there
+for each type of layer.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -103,7 +107,7 @@ def _scaling(architecture: Architecture) -> dict[str, Any] | None:
     return {
         "rope_type": "yarn",
         "factor": architecture.rotary_scaling_factor,
-        "original_max_position_embeddings": architecture.yarn_original_max_position_embeddings,
+        ORIGINAL: architecture.yarn_original_max_position_embeddings,
         "beta_fast": architecture.yarn_beta_fast,
         "beta_slow": architecture.yarn_beta_slow,
         **(scales if architecture.mscale_all_dim else {}),

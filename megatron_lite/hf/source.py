@@ -1,12 +1,12 @@
 """The model that `--init-from-hf` names. Only its JSON and safetensors files are ever read."""
 
 import contextlib
-import struct
 import zlib
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from megatron_lite.flags.experts import Experts
 from megatron_lite.flags.flag import defaults_of, flags_of, spell
@@ -15,15 +15,18 @@ from megatron_lite.flags.positions import ROTATION, STRETCHING, inherited
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.hf.configuration import from_config
 from megatron_lite.hf.families import GPT2, Family
-from megatron_lite.limits import BLOCK_BYTES, TABLE_BYTES, parse_json, read_at_most
+from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
-from megatron_lite.tokenizer.sources import HUB_NAME, ModelFolder, download
+from megatron_lite.tokenizer.sources import ModelFolder
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EXPERT_GROUPS = {"moe_router_num_groups", "moe_router_group_topk"}  # which act only together
-PROBE = "the king and the people"
-REMEDY = "check the name and the network, or log in with `hf auth login`"
+PROBE = "the king and the people"  # two tokenizers that agree on it are taken to be the same
+REMEDY = (
+    "--init-from-hf is no folder either; check the name and the network, or log in with "
+    "`hf auth login`"
+)
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,13 @@ class HubModel:
 
     @classmethod
     def open(cls, name: str) -> "HubModel":
-        path = Path(name).expanduser() / "config.json"
-        if is_remote := not path.parent.is_dir():
-            if path.parent.exists() or not HUB_NAME.fullmatch(name):
-                raise UserError(
-                    f"--init-from-hf {name} is not a folder; give the one that holds config.json"
-                )
-            path = download(name, "config.json", f"--init-from-hf is no folder either; {REMEDY}")
+        folder = ModelFolder.find(name, ["config.json"], REMEDY)
+        if not folder.path.is_dir():
+            raise UserError(
+                f"--init-from-hf {name} is not a folder; give the one that holds config.json"
+            )
+        path = folder.path / "config.json"
         try:
-            folder = ModelFolder(path.parent, name if is_remote else None)
             return cls(name, folder, *from_config(parse_json(read_at_most(path))))
         except FileNotFoundError:
             is_a_run = any(path.parent.glob("iter_*"))
@@ -60,16 +61,16 @@ class HubModel:
             return self
         names = [self.family.names(f"{x}.weight")[0] for x in ("word_embeddings", "output_layer")]
         try:
-            places = {
-                name: (path, start, end)
+            stored = {
+                name: content
                 for path in self.weight_files()
-                for key, (start, end) in _offsets_in(path).items()
+                for key, content in _bytes_by_key(path).items()
                 for name in set(self.family.readings(key)) & {*names}
             }
-            if len(places) < 2 or len({_checksum(*place) for place in places.values()}) < 2:
-                return self
-        except (UserError, OSError, ValueError, TypeError, LookupError, struct.error):
+        except (UserError, OSError, ValueError, TypeError, LookupError):
             return self  # loading the weights names the fault
+        if len(stored) < 2 or len({zlib.crc32(content) for content in stored.values()}) < 2:
+            return self
         log.warning("%s says tied, but stores another %s, which is used", self.name, names[1])
         return self.with_values(untie_embeddings_and_output_weights=True)
 
@@ -78,20 +79,9 @@ class HubModel:
 
     def join(self, given: dict[str, Any]) -> dict[str, Any]:
         """The flags, with the architecture and tokenizer supplied where they are silent."""
-        added = {
-            "mtp_num_layers",
-            *(defaults_of(Experts) if given.get("moe_use_upcycling") else ()),
-        }
-        yarn = given.get("rotary_scaling_factor", 1) * (given.get("rope_type") != "rope")
-        linear = given.get("rotary_seq_len_interpolation_factor", 1)
-        stretches = max(yarn, linear) > self.architecture.stretch
-        added |= {*STRETCHING} if stretches and self.architecture.is_rotary else set()
-        if self.architecture.is_rotary:  # other changes would more likely be mistakes
-            is_longer = given.get("rotary_base", 0) > self.architecture.rotary_base
-            added |= {"rotary_base"} if is_longer else set()
-            added |= {*ROTATION} if given.get("finetune") else set()
-        for item in (item for item in flags_of(Architecture) if item.name not in added):
-            if item.name in given and not self._allows(item.name, given):
+        free = self._free_flags(given)
+        for item in flags_of(Architecture):
+            if item.name in given.keys() - free and not self._allows(item.name, given):
                 theirs = spell(Architecture, item.name, getattr(self.architecture, item.name))
                 other = ", or add --finetune" * (item.name in ROTATION)
                 raise UserError(
@@ -104,20 +94,21 @@ class HubModel:
         if "tokenizer_model" in given:
             return {"tokenizer_type": "HuggingFaceTokenizer"} | values
         is_own = given.get("tokenizer_type") in (None, "HuggingFaceTokenizer")
-        return values | self._own_tokenizer() if is_own else values
+        return values | self._tokenizer_flags() if is_own else values
 
     def check_tokenizer(self, tokenizer: Tokenizer, may_grow: bool = False) -> None:
         """Refuse one whose ids the model lacks, or reads as other text."""
-        config, vocabulary = tokenizer.config, self.architecture.vocabulary
-        own = tokenizer if config.tokenizer_model == self.name else None
-        if not own and config.tokenizer_type != "NullTokenizer":
-            own = self._tokenizer
-        if own:
-            own.fit_within(vocabulary)
+        config, rows = tokenizer.config, self.architecture.vocabulary
+        if config.tokenizer_model == self.name:
+            own: Tokenizer | None = tokenizer
+        else:
+            own = None if config.tokenizer_type == "NullTokenizer" else self._read_tokenizer()
         if may_grow and own and tokenizer.extends(own):
-            return tokenizer.fit_within(vocabulary) if own.extends(tokenizer) else None
-        tokenizer.fit_within(vocabulary)
-        fault = f"has only {vocabulary:,} tokens" if vocabulary < tokenizer.vocab_size else ""
+            if own.extends(tokenizer):  # else its further tokens get rows of their own
+                tokenizer.fit_within(rows)
+            return
+        tokenizer.fit_within(rows)
+        fault = f"has only {rows:,} tokens" if rows < tokenizer.vocab_size else ""
         with contextlib.suppress(UserError, IndexError):
             is_other = own and own.fingerprint != tokenizer.fingerprint
             if own and is_other and PROBE not in own.decode(tokenizer.encode(PROBE)):
@@ -146,6 +137,20 @@ class HubModel:
             ) from None
         return [self.folder.first_of(name) or self.folder.path / name for name in names]
 
+    def _free_flags(self, given: dict[str, Any]) -> set[str]:
+        """Those that may differ from the model's. Any other change is more likely a mistake."""
+        architecture, free = self.architecture, {"mtp_num_layers"}
+        if given.get("moe_use_upcycling"):
+            free.update(defaults_of(Experts))
+        if not architecture.is_rotary:
+            return free
+        yarn = given.get("rotary_scaling_factor", 1) if given.get("rope_type") != "rope" else 1
+        if max(yarn, given.get("rotary_seq_len_interpolation_factor", 1)) > architecture.stretch:
+            free.update(STRETCHING)
+        if given.get("rotary_base", 0) > architecture.rotary_base:
+            free.add("rotary_base")
+        return free | {*ROTATION} if given.get("finetune") else free
+
     def _allows(self, name: str, given: dict[str, Any]) -> bool:
         architecture, value = self.architecture, given[name]
         if name == "max_position_embeddings" and architecture.position_embedding_type == "rope":
@@ -158,13 +163,12 @@ class HubModel:
         except UserError:
             return False
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer | None:
+    def _read_tokenizer(self) -> Tokenizer | None:
         with contextlib.suppress(UserError):  # a model may come with no tokenizer
-            return build_tokenizer(TokenizerConfig(**self._own_tokenizer()))
+            return build_tokenizer(TokenizerConfig(**self._tokenizer_flags()))
         return None
 
-    def _own_tokenizer(self) -> dict[str, Any]:
+    def _tokenizer_flags(self) -> dict[str, Any]:
         """A bare vocabulary, with nothing to say more of it, needs no transformers."""
         first_of = self.folder.first_of
         if not first_of("tokenizer.json", "tokenizer_config.json", "added_tokens.json"):
@@ -175,19 +179,10 @@ class HubModel:
         return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": self.name}
 
 
-def _offsets_in(path: Path) -> dict[str, list[int]]:
-    """Where each tensor of a safetensors file starts and ends."""
-    with open(path, "rb") as file:
-        (size,) = struct.unpack("<Q", file.read(8))
-        header = dict(parse_json(file.read(min(size, TABLE_BYTES))))
+def _bytes_by_key(path: Path) -> dict[str, memoryview]:
+    """Of a safetensors file, mapped and not read. Without torch, its library cannot give bf16."""
+    file = np.memmap(path, mode="r").data
+    size = min(int.from_bytes(file[:8], "little"), TABLE_BYTES)
+    header, content = dict(parse_json(bytes(file[8 : 8 + size]))), file[8 + size :]
     header.pop("__metadata__", None)
-    return {key: [8 + size + n for n in each["data_offsets"]] for key, each in header.items()}
-
-
-def _checksum(path: Path, start: int, end: int) -> int:
-    checksum = 0
-    with open(path, "rb") as file:
-        file.seek(start)
-        while block := file.read(max(0, min(BLOCK_BYTES, end - file.tell()))):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+    return {key: content[slice(*each["data_offsets"])] for key, each in header.items()}

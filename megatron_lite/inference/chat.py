@@ -21,24 +21,24 @@ class Conversation:
     def answer(self, text: str) -> Iterator[str]:
         """As it is written. One that is cut short stays in the conversation as far as it got."""
         config, context = self._config, self._model.architecture.max_position_embeddings
-        turns, room = [*self.turns, {"role": "user", "content": text}], context // 4
-        room = room if config.max_new_tokens is None else min(room, config.max_new_tokens)
-        while len(prompt := self._chat.prompt(self._opening + turns)) > context - room:
-            if len(turns) == 1:
-                break
+        most = context if config.max_new_tokens is None else config.max_new_tokens
+        turns = [*self.turns, {"role": "user", "content": text}]
+        prompt = self._chat.prompt(self._opening + turns)
+        while len(prompt) + min(most, context // 4) > context and len(turns) > 1:
             turns = turns[2:]
+            prompt = self._chat.prompt(self._opening + turns)
         if len(prompt) >= context:
             raise UserError(
                 f"this turn has {len(prompt):,} tokens with its template, which leave no room in "
                 f"the model's context of {context:,}; shorten it"
             )
         if forgotten := len(self.turns) + 1 - len(turns):
-            say(
-                f"notice: the context is full, so the model forgets the oldest {forgotten} messages"
-            )
-        self.turns = [*turns, answer := {"role": "assistant", "content": ""}]
-        new = generate(self._model, self._tokenizer, prompt, config, self._cache, self._chat.stops)
+            say(f"notice: for lack of room, the model forgets the oldest {forgotten} messages")
+        answer = {"role": "assistant", "content": ""}
+        self.turns = [*turns, answer]
         self._config = replace(config, seed=config.seed + 1)  # or each turn would draw alike
+        config = replace(config, max_new_tokens=min(most, context - len(prompt)))
+        new = generate(self._model, self._tokenizer, prompt, config, self._cache, self._chat.stops)
         for piece in stream(self._tokenizer, prompt, new):
             answer["content"] += piece
             yield piece

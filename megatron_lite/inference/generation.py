@@ -16,10 +16,11 @@ from megatron_lite.kernels.matmul import times, times_one_token
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.chat import common_length
 
 # cuDNN would make a new plan for each length of the keys.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-TRIED_TOKENS = 256
+TRIED_TOKENS = 256  # to see whether a recipe's model can use the cache
 
 
 class KeyValueCache:
@@ -31,7 +32,7 @@ class KeyValueCache:
         self._stores: dict[int, Tensor] = {}  # by call in a pass: [2 or 1, b, groups, room, d]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor | None, window: int) -> Tensor:
-        """With no value, the key is a latent that serves as both."""
+        """Takes and gives [s, b, heads, d]. With no value, the key is a latent for both."""
         new = torch.stack([key] if value is None else [key, value]).permute(0, 2, 3, 1, 4)
         start, end, store = len(self.tokens), len(self.tokens) + len(query), new
         if start:
@@ -58,11 +59,9 @@ class KeyValueCache:
         self.tokens += tokens
         self._calls = 0
 
-    def rewind(self, text: Sequence[int]) -> None:
+    def rewind(self, text: list[int]) -> None:
         """Keep only what `text` begins with."""
-        pairs = enumerate(zip(self.tokens, text, strict=False))
-        shared = next((n for n, (held, wanted) in pairs if held != wanted), len(text))
-        self.tokens, self._calls = self.tokens[:shared], 0
+        self.tokens, self._calls = text[: common_length(self.tokens, text)], 0
 
 
 def hidden_states(model: GPTModel, ids: Tensor, cache: KeyValueCache | None = None) -> Tensor:

@@ -51,17 +51,18 @@ class HarnessModel(TemplateLM):
     def eot_token_id(self) -> int:
         return max(self._tokenizer.eod, 0)  # characters have no eod
 
-    @cached_property
+    @property
     def prefix_token_id(self) -> int:
-        name = self._tokenizer.roles.get("bos_token", "")
-        return self._tokenizer.special_tokens.get(name, self.eot_token_id)
+        return self.eot_token_id if self._tokenizer.bos is None else self._tokenizer.bos
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
+        """With the start token, unless the text spells one or lm-eval asks for none."""
         ids, prefix = self._start + self._tokenizer.encode(string, True), [self.prefix_token_id]
         adds_prefix = (self._start + self._tokenizer.encode(""))[:1] == prefix
-        return ids[adds_prefix and (add_special_tokens is False or ids[1:2] == prefix) :]
+        is_unwanted = add_special_tokens is False or ids[1:2] == prefix
+        return ids[1:] if adds_prefix and is_unwanted else ids
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
         assert self._chat
@@ -74,7 +75,7 @@ class HarnessModel(TemplateLM):
 
     @torch.inference_mode()
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
-        askers = defaultdict(list)  # by input, since choices of one token each share theirs
+        by_input = defaultdict(list)  # choices of one token each share their input
         for number, (_texts, context, ending) in enumerate(requests):
             if not 0 < len(ending) <= self._length:
                 raise UserError(
@@ -83,17 +84,17 @@ class HarnessModel(TemplateLM):
                 )
             if len(context + ending) > self._length + 1:
                 log.warning(CUT, self._length)
-            askers[tuple((context + ending)[-self._length - 1 : -1])].append(number)
-        inputs, answers = sorted(askers, key=len, reverse=True), {}
+            by_input[tuple((context + ending)[-self._length - 1 : -1])].append(number)
+        inputs, answers = sorted(by_input, key=len, reverse=True), {}
         for first in trange(0, len(inputs), self._at_once, unit="batch", leave=False, disable=None):
             rows = inputs[first : first + self._at_once]
             ids = pad_sequence([torch.tensor(row) for row in rows]).to(self._model.groups.device)
             for row, x in zip(rows, hidden_states(self._model, ids).unbind(1), strict=True):
-                for number in askers[row]:
-                    answers[number] = self._judge(x[: len(row)], requests[number][2])
+                for number in by_input[row]:
+                    answers[number] = self._score_ending(x[: len(row)], requests[number][2])
         return [answers[number] for number in range(len(requests))]
 
-    def _judge(self, x: Tensor, ending: list[int]) -> tuple[float, bool]:
+    def _score_ending(self, x: Tensor, ending: list[int]) -> tuple[float, bool]:
         """The log-probability of the ending, and whether greedy generation would write it."""
         total, is_greedy = 0.0, True
         wanted = torch.tensor(ending, device=x.device).split(LOGITS_AT_ONCE)
@@ -104,34 +105,33 @@ class HarnessModel(TemplateLM):
         return total, is_greedy
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        owners, windows, totals = [], [], [0.0] * len(requests)
-        for number, request in enumerate(requests):
-            ids = self.tok_encode(request.args[0])
-            for window in get_rolling_token_windows(ids, self.prefix_token_id, self._length, 1):
-                owners.append(number)
-                windows.append((None, *make_disjoint_window(window)))
-        for number, (likelihood, _greedy) in zip(
-            owners, self._loglikelihood_tokens(windows), strict=True
-        ):
-            totals[number] += likelihood
-        return totals
+        texts = [self._windows(request.args[0]) for request in requests]
+        answers = iter(self._loglikelihood_tokens([each for windows in texts for each in windows]))
+        return [sum(next(answers)[0] for _ in windows) for windows in texts]
+
+    def _windows(self, text: str) -> list[Any]:
+        ids = self.tok_encode(text)
+        windows = get_rolling_token_windows(ids, self.prefix_token_id, self._length, 1)
+        return [(None, *make_disjoint_window(window)) for window in windows]
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
         cache = KeyValueCache()  # for a start that the prompts share
         numbered = enumerate(tqdm(requests, unit="answer", leave=False, disable=None))
-        return [self._write(*request.args, cache=cache, seed=n) for n, request in numbered]
+        return [self._generate(request, cache, seed) for seed, request in numbered]
 
-    def _write(self, text: str, wishes: dict[str, Any], *, cache: KeyValueCache, seed: int) -> str:
-        tokenizer, wishes = self._tokenizer, dict(normalize_gen_kwargs(wishes))
-        until, count = wishes.pop("until"), wishes.pop("max_gen_toks")
+    def _generate(self, request: Any, cache: KeyValueCache, seed: int) -> str:
+        tokenizer, options = self._tokenizer, dict(normalize_gen_kwargs(request.args[1]))
+        until, count = options.pop("until"), options.pop("max_gen_toks")
         count = count if count < self._length else self._length // 2
-        draws = {key: wishes.pop(key) for key in wishes.keys() & {"temperature", "top_k", "top_p"}}
-        if not wishes.pop("do_sample"):
+        draws = {
+            key: options.pop(key) for key in options.keys() & {"temperature", "top_k", "top_p"}
+        }
+        if not options.pop("do_sample"):
             draws["temperature"] = 0
-        if wishes:
-            log.warning("a task's %s has no effect here", " and ".join(wishes))
+        if options:
+            log.warning("a task's %s has no effect here", " and ".join(options))
         config = GenerationConfig(max_new_tokens=count, seed=seed, **draws)
-        prompt = self.tok_encode(text) or [self.prefix_token_id]
+        prompt = self.tok_encode(request.args[0]) or [self.prefix_token_id]
         if len(prompt) + count > self._length:
             log.warning(CUT, self._length)
         stops, written = self._chat.stops if self._chat else (), ""

@@ -26,21 +26,6 @@ HUB_WINDOW, COUNTED_AT_ONCE = 2048, 2**20
 
 
 @dataclass(frozen=True)
-class Score:
-    nats: float
-    tokens: int
-    bytes: int  # 0 where the tokens stand for no text
-
-    def __str__(self) -> str:
-        loss = self.nats / max(self.tokens, 1)
-        line = f"tokens: {self.tokens} | loss: {loss:.6f} | perplexity: {np.exp(loss):.3f}"
-        if not self.bytes:
-            return line
-        bits = self.nats / math.log(2) / self.bytes
-        return f"{line} | bytes: {self.bytes} | bits per byte: {bits:.4f}"
-
-
-@dataclass(frozen=True)
 class _Windows:
     """The stream as samples. The last is filled up with the label that has no loss."""
 
@@ -57,7 +42,8 @@ class _Windows:
         return np.where(at < len(self.tokens), rows, self.filler)
 
 
-def score(trained: Trained, config: ScoringConfig) -> Score:
+def score(trained: Trained, config: ScoringConfig) -> str:
+    """The line that the tool prints."""
     tokenizer, context = trained.tokenizer, trained.architecture.max_position_embeddings
     length = config.seq_length or trained.flags.get("seq_length") or min(context, HUB_WINDOW)
     tokens, size = _read(config, trained)
@@ -75,7 +61,11 @@ def score(trained: Trained, config: ScoringConfig) -> Score:
     for first in trange(0, len(windows), at_once, unit="batch", leave=False, disable=None):
         microbatches, counted = batches.for_evaluation(first, at_once)
         nats, count = nats + float(forward_only(model, microbatches)), count + float(counted)
-    return Score(nats, int(count), size)
+    loss = nats / max(count, 1)
+    line = f"tokens: {int(count)} | loss: {loss:.6f} | perplexity: {np.exp(loss):.3f}"
+    if not size:  # bare ids stand for no text
+        return line
+    return f"{line} | bytes: {size} | bits per byte: {nats / math.log(2) / size:.4f}"
 
 
 def _read(config: ScoringConfig, trained: Trained) -> tuple[np.ndarray, int]:

@@ -66,6 +66,7 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
 
 
 def _names_in(word: str) -> list[str]:
+    """lm-eval's own command takes names with commas between them."""
     return [word] if Path(word).is_file() else list(filter(None, word.split(",")))
 
 

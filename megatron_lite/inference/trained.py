@@ -39,30 +39,29 @@ class Trained:
     @classmethod
     def open(cls, config: SourceConfig, given: dict[str, Any] | None = None) -> "Trained":
         """`given` may name a chat template, and the tokenizer of a checkpoint of Megatron's."""
-        named = tokenizer_flags_in(given or {})
+        named, recipe = tokenizer_flags_in(given or {}), load_recipe(config.recipe)
         template = named.pop("chat_template", None)
-        trained = cls._open(config, named)
-        trained.tokenizer.use_template(template)
-        return trained
-
-    @classmethod
-    def _open(cls, config: SourceConfig, named: dict[str, Any]) -> "Trained":
-        recipe = load_recipe(config.recipe)
-        if theirs := config.load and MegatronCheckpoint.find(config.load, config.ckpt_step):
-            tokenizer = theirs.read_tokenizer(named)
-            architecture = replace(theirs.architecture, vocabulary=tokenizer.vocab_size)
-            return cls(config, theirs, architecture, tokenizer, {}, recipe)
-        if named:
+        if given and template and not given.get("chat"):
+            raise UserError("--chat-template is for conversations; give --chat too")
+        source: Any = config.load and MegatronCheckpoint.find(config.load, config.ckpt_step)
+        flags: dict[str, Any] = {}
+        if source:
+            tokenizer = source.read_tokenizer(named)
+            architecture = replace(source.architecture, vocabulary=tokenizer.vocab_size)
+        elif named:
             raise UserError("the model carries its own tokenizer; remove the tokenizer's flags")
-        if config.load:
-            saved = open_checkpoint(config.load, config.ckpt_step)
-            saved.require_recipe(recipe.record, resumes=recipe.changes_model)
-            tokenizer = saved.read_tokenizer()
-            return cls(config, saved, saved.architecture, tokenizer, saved.manifest.flags, recipe)
-        hub = HubModel.open(str(config.init_from_hf)).with_stored_head()
-        tokenizer = build_tokenizer(build(TokenizerConfig, hub.join({})))
-        hub.check_tokenizer(tokenizer)
-        return cls(config, hub, hub.architecture, tokenizer, {}, recipe)
+        elif config.load:
+            source = open_checkpoint(config.load, config.ckpt_step)
+            source.require_recipe(recipe.record, resumes=recipe.changes_model)
+            tokenizer, architecture = source.read_tokenizer(), source.architecture
+            flags = source.manifest.flags
+        else:
+            source = HubModel.open(str(config.init_from_hf)).with_stored_head()
+            tokenizer = build_tokenizer(build(TokenizerConfig, source.join({})))
+            source.check_tokenizer(tokenizer)
+            architecture = source.architecture
+        tokenizer.use_template(template)
+        return cls(config, source, architecture, tokenizer, flags, recipe)
 
     def chat(self) -> Chat:
         chat = Chat(self.tokenizer)
@@ -74,22 +73,16 @@ class Trained:
         on_gpu = self.config.device != "cpu" and torch.cuda.is_available()
         if self.config.device == "cuda" and not on_gpu:
             raise UserError(f"torch {torch.__version__} cannot use a GPU here; give --device cpu")
-        device, dtype = (
-            torch.device("cuda" if on_gpu else "cpu"),
-            getattr(torch, DTYPES[self.config.dtype]),
-        )
+        device = torch.device("cuda" if on_gpu else "cpu")
         stds = {key: x for key, x in self.flags.items() if key == "init_method_std"}  # for recipes
-        is_wide = "moe_router_dtype" in self.flags or not isinstance(self.source, Checkpoint)
-        routing, groups = (
-            Routing(moe_router_dtype="fp32" if is_wide else None),
-            Groups(device=device),
-        )
+        routes_in_fp32 = "moe_router_dtype" in self.flags or not isinstance(self.source, Checkpoint)
+        routing = Routing(moe_router_dtype="fp32" if routes_in_fp32 else None)
         options = ModelOptions(make_vocab_size_divisible_by=1, routing=routing, **stds)
-        model = GPTModel(self.architecture, options, groups, recipe=self.recipe)
+        model = GPTModel(self.architecture, options, Groups(device=device), recipe=self.recipe)
+        dtype = getattr(torch, DTYPES[self.config.dtype])
         for x in tensors_of(model).values():
             kind = dtype if isinstance(x, torch.nn.Parameter) else x.dtype
             move_into(x, torch.empty(x.shape, dtype=kind, device=device))
-        load_weights(
-            model, weights_of(model), self.source, self.flags.get("seed", TrainingConfig.seed)
-        )
+        seed = self.flags.get("seed", TrainingConfig.seed)
+        load_weights(model, weights_of(model), self.source, seed)
         return model.eval().requires_grad_(False)

@@ -7,13 +7,13 @@ from typing import Any
 from megatron_lite.flags.flag import flags_of, names_of
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
-from megatron_lite.tokenizer.base import COMMON_FIELDS, PATH_FIELDS, Tokenizer
+from megatron_lite.tokenizer.base import PATH_FIELDS, Tokenizer
 from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer
 from megatron_lite.tokenizer.characters import CharacterTokenizer
+from megatron_lite.tokenizer.folder import read_saved
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
-from megatron_lite.tokenizer.sources import read_file
 
 __all__ = ["Tokenizer", "build_tokenizer", "restore_tokenizer"]
 
@@ -34,8 +34,7 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
     idle = [
         item
         for item in flags_of(config)
-        if item.name not in (*COMMON_FIELDS, *kind.reads)
-        and getattr(config, item.name) != item.default
+        if item.name not in kind.flags() and getattr(config, item.name) != item.default
     ]
     if idle:
         names = " ".join(names_of(item)[0] for item in idle)
@@ -53,10 +52,9 @@ def restore_tokenizer(settings: dict[str, Any], folder: str | Path) -> Tokenizer
         name: str(Path(folder, str(settings[name]))) for name in PATH_FIELDS if name in settings
     }
     config = config_from(settings | paths)
-    if not (names := (kind := _KINDS[config.tokenizer_type]).stored_names):
-        return build_tokenizer(config)
-    stored = [names[0], *(name for name in names[1:] if Path(folder, name).exists())]
-    return kind(config, {name: read_file(Path(folder, name), "the saved") for name in stored})
+    if config.tokenizer_type == "HuggingFaceTokenizer":  # transformers is not asked again
+        return HuggingFaceTokenizer(config, read_saved(Path(folder)))
+    return build_tokenizer(config)
 
 
 def config_from(settings: dict[str, Any]) -> TokenizerConfig:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -17,11 +17,9 @@ import numpy as np
 
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
-from megatron_lite.tokenizer.sources import read_template
+from megatron_lite.tokenizer.sources import read_file, read_template
 
 PATH_FIELDS = ("vocab_file", "merge_file", "tokenizer_model")
-_USUAL_ROLES = {"bos": "<s>", "unk": "<unk>"}
-COMMON_FIELDS = ("tokenizer_type", "chat_template")
 SPELLED = "special tokens that are spelled out stay text (%s seen); see --special-tokens-in-text"
 
 
@@ -39,22 +37,31 @@ def whole_characters(text: str) -> str:
 
 
 class Tokenizer(ABC):
-    reads: ClassVar[tuple[str, ...]]  # the fields of TokenizerConfig that have an effect
-    exported_paths: ClassVar[dict[str, str]] = {}  # each path field, within an exported folder
-    stored_names: ClassVar[tuple[str, ...]] = ()  # where those are not what `read_files` takes
+    paths: ClassVar[dict[str, str]] = {}  # its flags that name a file: that file in a checkpoint
+    options: ClassVar[tuple[str, ...]] = ()  # its other flags
 
     vocab_size: int  # unpadded
     eod: int
     pad: int | None = None  # only an id of its own, whose labels training masks
+    role_names: Mapping[str, str] = {"bos_token": "<s>", "unk_token": "<unk>"}  # if it has them
+    own_template: str | None = None  # the chat template in its files
     template_name = "the chat template"  # for messages
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         self.config, self.files = config, files
 
     @classmethod
-    @abstractmethod
+    def flags(cls) -> tuple[str, ...]:
+        """The fields of TokenizerConfig that have an effect."""
+        return "tokenizer_type", "chat_template", *cls.paths, *cls.options
+
+    @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
-        """The files that the flags point to, under the names that they are exported by."""
+        """The files that the flags point to, by their names in a checkpoint."""
+        return {
+            name: read_file(getattr(config, flag), f"--{flag.replace('_', '-')}")
+            for flag, name in cls.paths.items()
+        }
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -83,18 +90,13 @@ class Tokenizer(ABC):
     @property
     def roles(self) -> dict[str, str]:
         """The special tokens that transformers knows by role, as in {"eos_token": "</s>"}."""
-        ids = {role: self.special_tokens.get(name) for role, name in _USUAL_ROLES.items()}
-        return self._spelled(ids)
-
-    def _spelled(self, ids: dict[str, int | None]) -> dict[str, str]:
-        names = {number: name for name, number in self.special_tokens.items()}
-        ids = {"pad": self.pad, **ids, "eos": self.eod}
-        return {f"{role}_token": names[n] for role, n in ids.items() if n in names}
+        roles = {role: x for role, x in self.role_names.items() if x in self.special_tokens}
+        by_id = {self.pad: "pad_token", self.eod: "eos_token"}
+        return roles | {by_id[n]: name for name, n in self.special_tokens.items() if n in by_id}
 
     @property
-    def own_template(self) -> str | None:
-        """The chat template in its files."""
-        return None
+    def bos(self) -> int | None:
+        return self.special_tokens.get(self.role_names.get("bos_token", ""))
 
     @property
     def chat_template(self) -> str | None:
@@ -155,10 +157,10 @@ class Tokenizer(ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """The flags that are set and have an effect, as JSON holds them."""
-        values = {name: getattr(self.config, name) for name in (*COMMON_FIELDS, *self.reads)}
+        values = {name: getattr(self.config, name) for name in self.flags()}
         values = {name: value for name, value in values.items() if value or type(value) is int}
         return json.loads(json.dumps(values, default=str))
 
     def export(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         """Settings, and files by name, from which `restore_tokenizer` builds it again."""
-        return self.settings | self.exported_paths, dict(self.files)
+        return self.settings | self.paths, dict(self.files)

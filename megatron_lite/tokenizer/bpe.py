@@ -15,7 +15,7 @@ from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
-from megatron_lite.tokenizer.sources import download, read_file, refuse_rank_file
+from megatron_lite.tokenizer.sources import download, refuse_rank_file
 
 GPT2_ON_HUB = "openai-community/gpt2"
 END_OF_TEXT = "<|endoftext|>"
@@ -39,7 +39,7 @@ _CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 
 
 class _OnTiktoken(Tokenizer):
-    pattern: str
+    pattern: str  # which splits a text into words
     tokens: list[str]
 
     @abstractmethod
@@ -74,8 +74,7 @@ class _OnTiktoken(Tokenizer):
 
 
 class GPT2BPETokenizer(_OnTiktoken):
-    reads = ("vocab_file", "merge_file")
-    exported_paths: ClassVar = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
+    paths: ClassVar = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
     pattern = WORD_PATTERNS["gpt2"]
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
@@ -101,14 +100,10 @@ class GPT2BPETokenizer(_OnTiktoken):
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
-        if not config.vocab_file:
-            remedy = "give --vocab-file and --merge-file"
-            names = cls.exported_paths.values()
-            return {name: download(GPT2_ON_HUB, name, remedy).read_bytes() for name in names}
-        return {
-            "vocab.json": read_file(config.vocab_file, "--vocab-file"),
-            "merges.txt": read_file(config.merge_file, "--merge-file"),
-        }
+        if config.vocab_file:
+            return super().read_files(config)
+        remedy = "give --vocab-file and --merge-file"
+        return {x: download(GPT2_ON_HUB, x, remedy).read_bytes() for x in cls.paths.values()}
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(bytes_of(self.tokens[token]) for token in ids).decode(errors="replace")
@@ -147,14 +142,13 @@ class GPT2BPETokenizer(_OnTiktoken):
 class TikTokenizer(_OnTiktoken):
     """Reserved ids come first, and then the file's tokens in the order of their ranks."""
 
-    reads = (
-        "tokenizer_model",
+    paths: ClassVar = {"tokenizer_model": "tiktoken.json"}
+    options = (
         "vocab_size",
         "tiktoken_pattern",
         "tiktoken_num_special_tokens",
         "tiktoken_special_tokens",
     )
-    exported_paths: ClassVar = {"tokenizer_model": "tiktoken.json"}
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
@@ -178,10 +172,6 @@ class TikTokenizer(_OnTiktoken):
                 f"{len(self._bytes)} for {config.tokenizer_model} with {reserved} reserved ids"
             )
         self.tokens = [token.hex() for token in self._bytes[: self.vocab_size]]
-
-    @classmethod
-    def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
-        return {"tiktoken.json": read_file(config.tokenizer_model, "--tokenizer-model")}
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self._bytes[token] for token in ids).decode(errors="replace")

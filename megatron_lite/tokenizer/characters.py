@@ -24,8 +24,7 @@ _CHARACTERS_NAMED = 10
 
 
 class CharacterTokenizer(Tokenizer):
-    reads = ("tokenizer_model",)
-    exported_paths: ClassVar = {"tokenizer_model": EXPORTED}
+    paths: ClassVar = {"tokenizer_model": EXPORTED}
     eod = -1  # no token ends a document
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:

@@ -1,6 +1,7 @@
 """Conversations as ids, through a tokenizer's chat template; and which of those ids are answers.
 
 The rule: only the template writes special tokens. Their spelling inside a message stays text.
+A marker is a special token in the template's output, and a span is the characters of one answer.
 """
 
 import re
@@ -30,7 +31,9 @@ DEFAULT_TEMPLATE = r"""{{- bos_token }}
 {%- endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"""
-_BREAK = "\ud800"  # within the spelling of a special token that a message holds
+# Put into each special token that a message spells, so that it no longer matches. No valid text
+# holds half a surrogate pair.
+_BREAK = "\ud800"
 _TRIAL = [{"role": "user", "content": "Ping?"}, {"role": "assistant", "content": "Pong!"}]
 _MARK_ANSWERS = "put {% generation %} and {% endgeneration %} around each answer in the template"
 
@@ -43,7 +46,7 @@ class Chat:
             raise UserError(f"{tokenizer.name} has no special token to end a turn; use another")
         self.template = tokenizer.chat_template or DEFAULT_TEMPLATE
         self.name = tokenizer.template_name if tokenizer.chat_template else "the default template"
-        if tokenizer.encode(""):  # start tokens are the template's affair
+        if tokenizer.encode(""):  # only the template may write a start token
             bare = {"tokenizer_hf_include_special_tokens": False, "legacy_tokenizer": False}
             tokenizer = type(tokenizer)(replace(tokenizer.config, **bare), tokenizer.files)  # type: ignore[arg-type]
         self._tokenizer, self._markers = tokenizer, tokenizer.spellings
@@ -89,6 +92,7 @@ class Chat:
         return np.array(ids, np.int32), counted
 
     def _marked_answers(self, marked: str, messages: list[Message]) -> list[tuple[int, int]]:
+        """The spans that {% generation %} encloses, as they lie once its marks are taken out."""
         marks = [m.start() - n for n, m in enumerate(re.finditer(f"[{OPENS}{CLOSES}]", marked))]
         spans = list(zip(marks[::2], marks[1::2], strict=False))
         counts = [is_answer(each) for each in messages if each["role"] == "assistant"]
@@ -101,11 +105,11 @@ class Chat:
     def _found_answers(
         self, text: str, messages: list[Message], tools: Any
     ) -> list[tuple[int, int]]:
-        """Each begins where the prompt for it ends, and ends with the next stop token."""
+        """With no marks: each span begins where its prompt ends, and ends with a stop token."""
         spans, ids = [(0, 0)], self._tokenizer.special_tokens
         for turn in (n for n, message in enumerate(messages) if n and is_answer(message)):
             prompt = self._render(messages[:turn], tools, True)
-            start = _shared(prompt, text)
+            start = common_length(prompt, text)
             # A prompt may end in more than past answers begin with, such as <think>.
             is_found = start == len(prompt) or start >= len(self._render(messages[:turn], tools))
             if not is_found or start < spans[-1][1]:
@@ -120,7 +124,7 @@ class Chat:
         return spans[1:]
 
     def _ids(self, text: str, places: list[int]) -> tuple[list[int], list[int]]:
-        """Also the number of tokens that lie wholly before each of some places in the text."""
+        """The ids; and for each of some places in the text, how many lie wholly before it."""
         ids: list[int] = []
         counts, markers = [0] * len(places), {m.start(): m[0] for m in self._markers.finditer(text)}
         for start, end in pairwise(sorted({0, *markers, len(text)})):
@@ -129,7 +133,7 @@ class Chat:
             for number, place in enumerate(places):
                 if start < place < end:
                     before = self._piece(marker, text[start + len(marker) : place], "")
-                    counts[number] = len(ids) + _shared(before, piece)
+                    counts[number] = len(ids) + common_length(before, piece)
                 elif place == end:
                     counts[number] = len(ids) + len(piece)
             ids += piece
@@ -155,13 +159,12 @@ class Chat:
         return self._template.render(most, add_generation_prompt=prompts, **variables)
 
 
-def _shared(start: Sequence[Any], whole: Sequence[Any]) -> int:
-    """How far the two agree."""
-    if whole[: len(start)] == start:
-        return len(start)
-    return next(
-        (n for n, (a, b) in enumerate(zip(start, whole, strict=False)) if a != b), len(whole)
-    )
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the start that two texts, or two lists of ids, share."""
+    count = min(len(first), len(second))
+    if first[:count] == second[:count]:
+        return count
+    return next(n for n in range(count) if first[n] != second[n])
 
 
 def _unmarked(text: str) -> str:

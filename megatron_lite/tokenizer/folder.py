@@ -12,15 +12,7 @@ from typing import Any
 from megatron_lite.files import decode
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, first_line
-from megatron_lite.tokenizer.sources import (
-    HUB_NAME,
-    RANK_FILE,
-    Absent,
-    ModelFolder,
-    download,
-    import_extra,
-    read_file,
-)
+from megatron_lite.tokenizer.sources import RANK_FILE, ModelFolder, import_extra, read_file
 
 MODEL, SETTINGS, GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 GENERAL_CLASS = "PreTrainedTokenizerFast"
@@ -58,7 +50,7 @@ def resolve(given: str) -> dict[str, bytes]:
             settings["tokenizer_class"] = GENERAL_CLASS
         for role in (role for role in ROLES if isinstance(settings.get(role), dict)):
             settings[role]["__type"] = "AddedToken"
-        tokenizer = _load(transformers, files | {SETTINGS: _json(settings)}, kind)
+        tokenizer = _load(transformers, files | {SETTINGS: as_json(settings)}, kind)
         backend = tokenizer.backend_tokenizer.to_str().encode()
         settings.pop("added_tokens_decoder", None)
         settings |= {role: getattr(tokenizer, role) for role in ROLES}
@@ -70,7 +62,14 @@ def resolve(given: str) -> dict[str, bytes]:
     finally:
         transformers.logging.set_verbosity(level)
     stops = {"eos_token_id": (generation or config).get("eos_token_id")}
-    return {MODEL: backend, SETTINGS: _json(settings), GENERATION: _json(stops)}
+    return {MODEL: backend, SETTINGS: as_json(settings), GENERATION: as_json(stops)}
+
+
+def read_saved(folder: Path) -> dict[str, bytes]:
+    """A checkpoint's files: those of `resolve`, or what the first release copied."""
+    others = SETTINGS, "special_tokens_map.json", GENERATION
+    names = [MODEL, *(name for name in others if (folder / name).exists())]
+    return {name: read_file(folder / name, "the saved") for name in names}
 
 
 def unreadable(given: object, error: Exception) -> UserError:
@@ -81,20 +80,13 @@ def unreadable(given: object, error: Exception) -> UserError:
 
 
 def _paths_of(given: str) -> dict[str, Path]:
-    path = Path(given).expanduser()
-    if not path.exists() and HUB_NAME.fullmatch(given):
-        remedy = "it is no folder here either; check --tokenizer-model"
-        try:
-            first = download(given, SETTINGS, remedy)
-        except Absent:
-            first = download(given, "config.json", remedy)
-        folder = ModelFolder(first.parent, given)
-    else:
-        folder = ModelFolder(path if path.is_dir() else path.parent)
-    if folder.model or path.is_dir():
+    remedy = "it is no folder here either; check --tokenizer-model"
+    folder = ModelFolder.find(given, [SETTINGS, "config.json"], remedy)
+    if folder.path.is_dir():
         path = folder.first_of(MODEL) or folder.first_of(*VOCABULARIES) or folder.path / MODEL
         name = path.name
     else:
+        path, folder = folder.path, ModelFolder(folder.path.parent)
         name = MODEL if path.suffix == ".json" else "tokenizer.model"
     others = [*BESIDE, *["merges.txt"] * (name == "vocab.json")]
     return {name: path} | {other: found for other in others if (found := folder.first_of(other))}
@@ -104,9 +96,9 @@ def _load(transformers: Any, files: dict[str, bytes], model_type: str | None) ->
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
-        Path(folder, "config.json").write_bytes(_json({"model_type": model_type or ""}))
+        Path(folder, "config.json").write_bytes(as_json({"model_type": model_type or ""}))
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def _json(content: Any) -> bytes:
+def as_json(content: Any) -> bytes:
     return json.dumps(content, indent=2).encode()

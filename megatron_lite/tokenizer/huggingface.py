@@ -1,10 +1,9 @@
 """A Hugging Face tokenizer, from a tokenizer.json and the settings that name its end token."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,35 +11,47 @@ from megatron_lite.files import decode
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError
+from megatron_lite.tokenizer import folder
 from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.folder import GENERATION, SETTINGS, resolve, unreadable
+from megatron_lite.tokenizer.folder import GENERATION, MODEL, ROLES, SETTINGS
 from megatron_lite.tokenizer.sources import import_extra
 
-_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 _STRETCH, _OVERLAP = 2**20, 64
 _BETWEEN_WORDS = re.compile(r"(?<=\w) \w")
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    reads = ("tokenizer_model", "tokenizer_hf_include_special_tokens", "legacy_tokenizer")
-    exported_paths: ClassVar = {"tokenizer_model": "."}
-    stored_names = ("tokenizer.json", *_SETTINGS_FILES, GENERATION)
+    paths: ClassVar = {"tokenizer_model": "."}
+    options = ("tokenizer_hf_include_special_tokens", "legacy_tokenizer")
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
         library = import_extra("tokenizers", config.tokenizer_type)
         try:
-            self._model = library.Tokenizer.from_str(decode(files["tokenizer.json"]))
-            eod, pad, bos = (self._special(role) for role in ("eos", "pad", "bos"))
+            self._model = library.Tokenizer.from_str(decode(files[MODEL]))
+            self.hf_settings = parse_json(files.get(SETTINGS, b"{}"))
+            # Checkpoints of the first release have this file too, and it outranks the other.
+            older = parse_json(files.get("special_tokens_map.json", b"{}"))
+            self.hf_settings |= {role: token for role, token in older.items() if token}
+            self.role_names = {
+                role: token["content"] if isinstance(token, dict) else token
+                for role in ROLES
+                if (token := self.hf_settings.get(role))
+            }
+            ids = {role: self._model.token_to_id(name) for role, name in self.role_names.items()}
+            own = self.hf_settings.get("chat_template")
+            if isinstance(own, list):
+                own = {each["name"]: each["template"] for each in own}.get("default")
             stops = parse_json(files.get(GENERATION, b"{}")).get("eos_token_id")
             self._stops = [] if stops is None else np.ravel(stops).astype(int).tolist()
         except Exception as error:  # the library raises nothing narrower
-            raise unreadable(config.tokenizer_model, error) from None
+            raise folder.unreadable(config.tokenizer_model, error) from None
         self._model.no_padding()
         self._model.no_truncation()
         self._model.encode_special_tokens = True
         self.vocab_size = self._all_ids = max(self._model.get_vocab().values(), default=0) + 1
+        eod, pad = ids.get("eos_token"), ids.get("pad_token")
         if eod is None:  # GPT-2's files, for one, leave it to the default of a Python class
             added = self._model.get_added_tokens_decoder()
             usual = [number for number, token in added.items() if token.content in _USUAL_ENDS]
@@ -50,18 +61,19 @@ class HuggingFaceTokenizer(Tokenizer):
                     'document; set "eos_token" in a tokenizer_config.json beside its file'
                 )
             eod = usual[0]
-        self.eod, self.pad = eod, None if pad in (eod, bos) else pad
-        self._bos = bos
+        self.eod, self.pad = eod, None if pad in (eod, ids.get("bos_token")) else pad
+        self.own_template = own
         if not config.chat_template:
             self.template_name = f"the chat template of {config.tokenizer_model}"
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
-        return resolve(config.tokenizer_model or "")
+        return folder.resolve(config.tokenizer_model or "")
 
     def ending_with(self, eod: int) -> "HuggingFaceTokenizer":
+        """A copy with another end of document."""
         settings = parse_json(self.files[SETTINGS]) | {"eos_token": self._model.id_to_token(eod)}
-        return type(self)(self.config, self.files | {SETTINGS: json.dumps(settings).encode()})
+        return type(self)(self.config, self.files | {SETTINGS: folder.as_json(settings)})
 
     @property
     def adds_special(self) -> bool:
@@ -74,7 +86,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @property
     def start(self) -> list[int]:
-        return self.omitted[:1] if self.omitted[:1] == [self._bos] else []
+        return self.omitted[:1] if self.omitted[:1] == [self.bos] else []
 
     @property
     def stops(self) -> list[int]:
@@ -84,17 +96,6 @@ class HuggingFaceTokenizer(Tokenizer):
     def special_tokens(self) -> dict[str, int]:
         added = self._model.get_added_tokens_decoder()
         return {token.content: number for number, token in added.items() if token.special}
-
-    @property
-    def roles(self) -> dict[str, str]:
-        return self._spelled({role: self._special(role) for role in ("bos", "unk", "pad")})
-
-    @property
-    def own_template(self) -> str | None:
-        own = parse_json(self.files.get(SETTINGS, b"{}")).get("chat_template")
-        if isinstance(own, list):
-            return {each["name"]: each["template"] for each in own}.get("default")
-        return own
 
     def _encode_with_special(self, text: str) -> np.ndarray:
         self._model.encode_special_tokens = False
@@ -111,14 +112,6 @@ class HuggingFaceTokenizer(Tokenizer):
         surplus = range(rows, self.vocab_size)
         if surplus and self.eod < rows and all(n in added and added[n].special for n in surplus):
             self.vocab_size = rows
-
-    def _special(self, role: str) -> int | None:
-        token: Any = None
-        for name in _SETTINGS_FILES:
-            token = token or parse_json(self.files.get(name, b"{}")).get(f"{role}_token")
-        if not token:
-            return None
-        return self._model.token_to_id(token["content"] if isinstance(token, dict) else token)
 
     def _encode(self, text: str) -> np.ndarray:
         """The library needs over 100 bytes a character, so long texts go in stretches.

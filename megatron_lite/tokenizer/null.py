@@ -10,7 +10,7 @@ from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 
 
 class NullTokenizer(Tokenizer):
-    reads = ("vocab_size", "null_tokenizer_eod_id", "null_tokenizer_pad_id")
+    options = ("vocab_size", "null_tokenizer_eod_id", "null_tokenizer_pad_id")
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
@@ -19,10 +19,6 @@ class NullTokenizer(Tokenizer):
         self.eod, self.pad = self._last if end is None else end, config.null_tokenizer_pad_id
         if self.eod > self._last:
             raise UserError(f"--null-tokenizer-eod-id {end} is no id; give 0 to {self._last}")
-
-    @classmethod
-    def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
-        return {}
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(str(int(token)) for token in ids)

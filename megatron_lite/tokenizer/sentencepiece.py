@@ -9,12 +9,12 @@ import numpy as np
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.sources import import_extra, read_file, refuse_rank_file
+from megatron_lite.tokenizer.sources import import_extra, refuse_rank_file
 
 
 class SentencePieceTokenizer(Tokenizer):
-    reads = ("tokenizer_model", "legacy_tokenizer")
-    exported_paths: ClassVar = {"tokenizer_model": "tokenizer.model"}
+    paths: ClassVar = {"tokenizer_model": "tokenizer.model"}
+    options = ("legacy_tokenizer",)
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
@@ -36,10 +36,6 @@ class SentencePieceTokenizer(Tokenizer):
             )
         if self._model.pad_id() not in (-1, self.eod, self._model.bos_id()):
             self.pad = self._model.pad_id()
-
-    @classmethod
-    def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
-        return {"tokenizer.model": read_file(config.tokenizer_model, "--tokenizer-model")}
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:

@@ -3,6 +3,8 @@
 import importlib
 import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -29,6 +31,16 @@ class ModelFolder:
     path: Path
     model: str | None = None  # its name on the hub
     _is_unreachable: bool = field(default=False, compare=False)
+
+    @classmethod
+    def find(cls, name: str, files: Sequence[str], remedy: str) -> "ModelFolder":
+        """The path, if it exists or could name no model. Else the hub must have one of `files`."""
+        if (path := Path(name).expanduser()).exists() or not HUB_NAME.fullmatch(name):
+            return cls(path)
+        for file in files[:-1]:
+            with suppress(Absent):
+                return cls(download(name, file, remedy).parent, name)
+        return cls(download(name, files[-1], remedy).parent, name)
 
     def first_of(self, *names: str) -> Path | None:
         """The first of these files that is at hand, or else the first that the hub has."""

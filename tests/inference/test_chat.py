@@ -105,6 +105,13 @@ def test_a_full_context_loses_the_oldest_turns_and_keeps_the_system_prompt(
     assert "forgets the oldest 2 messages" in capfd.readouterr().err
 
 
+def test_a_full_context_ends_an_answer_that_may_be_longer(talker, monkeypatch):
+    _, trained, _ = scripted(talker, monkeypatch, "~" * 200)
+    conversation = Conversation(trained, GenerationConfig(chat=True, max_new_tokens=150))
+    prompt = trained.chat().prompt([{"role": "user", "content": "Who?"}])
+    assert "".join(conversation.answer("Who?")) == "~" * (96 - len(prompt))
+
+
 @pytest.mark.parametrize("flags", [TINY, f"{TINY} {LLAMA} --window-size 3 0", LATENT])
 def test_the_cache_takes_many_tokens_after_a_rewind(flags):
     model, _ = initialised(settings_of(f"{flags} --init-method-std 0.3"))
@@ -134,6 +141,7 @@ def test_bad_input_is_named(talker, capsys):
     for words, expected in [
         (["--chat", "--prompt", "~" * 93], "96 tokens with its template"),
         (["--system-prompt", "Be so"], "give --chat too"),
+        (["--chat-template", TEMPLATE], "give --chat too"),
         (["--chat", "--special-tokens-in-text"], "exclude each other"),
     ]:
         assert expected in refusal(tool, capsys, "--load", talker / "run", *words)
