@@ -52,7 +52,7 @@ def export(
         tokenizer: Tokenizer | None = saved.read_tokenizer()
         architecture, weights = saved.architecture, SavedState(saved)
     else:
-        flags, recipe, iteration = saved.args, None, None
+        flags, recipe, iteration = dict(saved.args), None, None
         tokenizer, architecture = _tokenizer_of_megatron(saved, tokenizer_flags or {})
         weights = MegatronWeights(saved, outline(architecture, NO_RECIPE))
     family, config = to_config(architecture, recipe)

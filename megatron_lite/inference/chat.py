@@ -33,7 +33,7 @@ class Conversation:
                 f"the model's context of {context:,}; shorten it"
             )
         if forgotten := len(self.turns) + 1 - len(turns):
-            say(f"notice: for lack of room, the model forgets the oldest {forgotten} messages")
+            say(f"notice: the context is full; the model forgets the oldest {forgotten} messages")
         answer = {"role": "assistant", "content": ""}
         self.turns = [*turns, answer]
         self._config = replace(config, seed=config.seed + 1)  # or each turn would draw alike

@@ -27,6 +27,7 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel
 
 LOGITS_AT_ONCE = 256  # rows
+SAMPLING = "temperature", "top_k", "top_p"
 CUT = "some prompts lose their start, to fit with their answers in %d tokens"
 
 
@@ -123,9 +124,7 @@ class HarnessModel(TemplateLM):
         tokenizer, options = self._tokenizer, dict(normalize_gen_kwargs(request.args[1]))
         until, count = options.pop("until"), options.pop("max_gen_toks")
         count = count if count < self._length else self._length // 2
-        draws = {
-            key: options.pop(key) for key in options.keys() & {"temperature", "top_k", "top_p"}
-        }
+        draws = {key: options.pop(key) for key in SAMPLING if key in options}
         if not options.pop("do_sample"):
             draws["temperature"] = 0
         if options:

@@ -49,9 +49,10 @@ class Chat:
         if tokenizer.encode(""):  # only the template may write a start token
             bare = {"tokenizer_hf_include_special_tokens": False, "legacy_tokenizer": False}
             tokenizer = type(tokenizer)(replace(tokenizer.config, **bare), tokenizer.files)  # type: ignore[arg-type]
-        self._tokenizer, self._markers = tokenizer, tokenizer.spellings
-        self._marker_start = re.compile(f"(?={self._markers.pattern}).")
-        self._roles = tokenizer.roles
+        self._tokenizer, self._roles = tokenizer, tokenizer.roles
+        self._marker_start = re.compile(f"(?={tokenizer.spellings.pattern}).")
+        # A marker of one character has its break after it.
+        self._markers = re.compile(f"{tokenizer.spellings.pattern}(?!{_BREAK})")
         try:
             self._template = Template(self.template, self.name)
             _, is_written, after = self._render(_TRIAL, None).partition(_TRIAL[1]["content"])

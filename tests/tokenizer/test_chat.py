@@ -84,6 +84,12 @@ def test_a_marker_in_a_message_stays_text(tiny, texts):
     )
 
 
+def test_so_does_a_marker_of_one_character(ranked_file):
+    tokenizer = make("TikTokenizer", ranked_file, tiktoken_special_tokens=("§", "</s>"))
+    ids = Chat(tokenizer).prompt(turns("see § 1"))
+    assert tokenizer.special_tokens["§"] not in ids and "see § 1" in tokenizer.decode(ids)
+
+
 @pytest.mark.parametrize("source", [DEFAULT_TEMPLATE, UNMARKED], ids=["default", "unmarked"])
 def test_a_turn_of_weight_0_does_not_count(source, with_template):
     messages = turns("a", "1", "b", "2")
