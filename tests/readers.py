@@ -17,17 +17,17 @@ import torch
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
 from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.megatron_weights import MegatronWeights
+from megatron_lite.cli.inspect_dataset import positions_of
 from megatron_lite.data import cache, flat
 from megatron_lite.data.indexed import IndexedDataset, write_index
 from megatron_lite.data.paths import select
-from megatron_lite.data.replay import positions_of
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.preprocess import CorpusConfig
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import outline
-from megatron_lite.preprocess.files import FileSource
-from megatron_lite.preprocess.records import Bad
+from megatron_lite.preprocess.formats import Bad
+from megatron_lite.preprocess.sources import FileSource
 from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.settings import read_settings
 from megatron_lite.state.parameters import Piece
@@ -206,7 +206,7 @@ class Shards:
     def read(self, content):
         self.path.write_bytes(content)
         stream = flat.Stream(str(self.path), vocab_size=50)
-        ids = stream.read(0, stream.tokens)
+        ids = stream.span(0, stream.tokens)
         assert len(ids) == stream.tokens and content.endswith(ids.tobytes())
 
 

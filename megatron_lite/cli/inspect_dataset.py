@@ -5,9 +5,10 @@ With --load and --iteration, show the samples that a step of that run trained on
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -16,11 +17,11 @@ from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli.command import command
 from megatron_lite.data.flat import Stream, names_shards, shards_of
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.data.packing import Packs
+from megatron_lite.data.order import Packs
 from megatron_lite.data.paths import parse_blend
-from megatron_lite.data.plan import cut
-from megatron_lite.data.replay import positions_of, reopen
-from megatron_lite.data.sources import FlatSource, Source, check_tokens
+from megatron_lite.data.plan import Plan, cut
+from megatron_lite.data.samples import Samples
+from megatron_lite.data.sources import FlatSource, Source, check_tokens, open_source
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, split_bounds
 from megatron_lite.flags.flag import build, flag, flags_of
 from megatron_lite.flags.parser import foreign_flags, parse
@@ -86,26 +87,24 @@ def main(argv: Sequence[str]) -> None:
 def _show_shards(name: str, tokenizer: Tokenizer | None, config: InspectConfig) -> None:
     """Each set on its own, as a folder may hold those of several splits."""
     vocab_size = tokenizer.vocab_size if tokenizer else None
-    sets: dict[str, list[Stream]] = {}
+    sets: dict[Path, list[Stream]] = {}
     for path in shards_of(name):
+        pattern = path.with_name(re.sub(r"\d+(?=\D*$)", "*", path.name))  # for its last number
         stream = Stream(str(path), vocab_size or 2**16, config.token_bits)
-        sets.setdefault(str(path.with_name(re.sub(r"\d+(?=\D*$)", "*", path.name))), []).append(
-            stream
-        )
-    for title, streams in sets.items():
-        shards, tokens = [each.shards[0] for each in streams], sum(x.tokens for x in streams)
-        kinds = " and ".join(sorted({f"{shard.format}, {shard.dtype}" for shard in shards}))
+        sets.setdefault(pattern, []).append(stream)
+    for pattern, files in sets.items():
+        tokens = sum(file.tokens for file in files)
+        kinds = sorted({f"{file.shards[0].format}, {file.shards[0].dtype}" for file in files})
+        samples = max(tokens - 1, 0) // config.seq_length
         log.info(
-            "%s\n  %s (%s), %s tokens, %s samples of --seq-length %d", title,
-            f"{len(shards):,} shard{'s' * (len(shards) > 1)}", kinds, f"{tokens:,}",
-            f"{max(tokens - 1, 0) // config.seq_length:,}", config.seq_length,
-        )  # fmt: skip
-        ids = streams[0].read(0, min(streams[0].tokens, config.max_tokens or 100)).astype(np.int64)
-        check_tokens(ids, title, vocab_size or 2**31)
-        log.info("  it begins: %r", tokenizer.decode(ids.tolist()) if tokenizer else ids.tolist())
+            f"{pattern}\n  {len(files):,} shard{'s' * (len(files) > 1)} ({' and '.join(kinds)}), "
+            f"{tokens:,} tokens, {samples:,} samples of --seq-length {config.seq_length}"
+        )
+        ids = files[0].span(0, min(files[0].tokens, config.max_tokens or 100))
+        log.info("  it begins: %s", _decoded(ids, str(pattern), tokenizer))
         if not config.quick:
-            largest = (_scan(str(x.file.path), x.read, x.tokens, vocab_size) for x in shards)
-            log.info("  check: the files are whole; the largest id is %s", f"{max(largest):,}")
+            largest = max(_largest_id(file, file.name, vocab_size) for file in files)
+            log.info(f"  check: the files are whole; the largest id is {largest:,}")
 
 
 def _show_dataset(dataset: IndexedDataset, named: Tokenizer | None, config: InspectConfig) -> None:
@@ -124,46 +123,9 @@ def _show_dataset(dataset: IndexedDataset, named: Tokenizer | None, config: Insp
         log.info("  check: the index is whole; the tokens were not read")
     else:
         size = known.vocab_size if known else None
-        largest = _scan(dataset.prefix, dataset.span, dataset.tokens, size)
+        largest = _largest_id(dataset, dataset.prefix, size)
         within = f", within the vocabulary of {size:,}" if size else ""
-        verdict = f"the index and the tokens agree; the largest id is {largest:,}{within}"
-        log.info("  check: %s", verdict)
-
-
-def _show_step(load: Path, iteration: int, config: InspectConfig) -> None:
-    checkpoint = open_checkpoint(load, config.ckpt_step, verified=False)
-    manifest = checkpoint.manifest
-    tokenizer = restore_tokenizer(manifest.tokenizer, checkpoint.folder)
-    positions = positions_of(manifest.data, iteration)
-    samples = reopen(
-        manifest.data, positions[0], tokenizer, config.prefixes, config.data_cache_path
-    )
-    if iteration > checkpoint.iteration:
-        message = "%s is from before that step, so this is what its run was going to read"
-        log.warning(message, checkpoint.folder)
-    log.info(
-        "iteration %d: samples %d to %d, which --iterations-to-skip %d passes over",
-        *(iteration, positions[0], positions[-1], iteration - 1),
-    )
-    for position in positions:
-        source, pieces = samples.locate(position)
-        log.info("sample %d, from %s", position, source.name)
-        for sequence, start, count in (piece for piece in pieces if piece[2]):
-            ids = source.read(sequence, start, min(count, config.max_tokens or count))
-            check_tokens(ids, source.name, tokenizer.vocab_size)
-            text = tokenizer.decode(ids.astype(np.int64).tolist())
-            log.info("  %s: %r", _place(source, sequence, start, count), text)
-
-
-def _place(source: Source, sequence: int, start: int, count: int) -> str:
-    number = sequence
-    if isinstance(source, IndexedDataset):  # where a document may be several sequences
-        number = bisect_right(source.documents, sequence) - 1
-        start += int(source.lengths[source.documents[number] : sequence].sum(dtype=np.int64))
-    elif isinstance(source, FlatSource):
-        start = source.place_of(sequence, start)
-    tokens = f"tokens {start} to {start + count - 1}"
-    return tokens if isinstance(source, FlatSource) else f"document {number}, {tokens}"
+        log.info(f"  check: the index and the tokens agree; the largest id is {largest:,}{within}")
 
 
 def _counts(dataset: IndexedDataset) -> Iterator[str]:
@@ -202,26 +164,109 @@ def _document(dataset: IndexedDataset, config: InspectConfig, tokenizer: Tokeniz
     first, last = dataset.documents[number : number + 2]
     length = int(dataset.lengths[first:last].sum(dtype=np.int64))
     offset = int(dataset.offsets[first]) if length else 0
-    ids = dataset.read_at(offset, min(length, config.max_tokens or 100)).astype(np.int64)
-    head = f"document {number}, {len(ids):,} of its {length:,} tokens"
-    if tokenizer is None:
-        return f"{head} (give the tokenizer's flags to see text): {ids.tolist()}"
-    check_tokens(ids, dataset.prefix, tokenizer.vocab_size)
-    text = repr(tokenizer.decode(ids.tolist()))
-    if dataset.holds_conversations:
+    ids = dataset.read_at(offset, min(length, config.max_tokens or 100))
+    hint = "" if tokenizer else " (give the tokenizer's flags to see text)"
+    text = _decoded(ids, dataset.prefix, tokenizer)
+    if tokenizer and dataset.holds_conversations:
         answers = ids[dataset.answers(int(first))[: len(ids)]]
-        text += f"\n  of those, the loss is on: {tokenizer.decode(answers.tolist())!r}"
-    return f"{head}: {text}"
+        text += f"\n  of those, the loss is on: {_decoded(answers, dataset.prefix, tokenizer)}"
+    return f"document {number}, {len(ids):,} of its {length:,} tokens{hint}: {text}"
 
 
-def _scan(
-    name: str, span: Callable[[int, int], np.ndarray], count: int, vocab_size: int | None
-) -> int:
-    """The largest id."""
-    largest = 0
+def _decoded(ids: np.ndarray, name: str, tokenizer: Tokenizer | None) -> str:
+    """The text in quotes, or with no tokenizer the list of ids."""
+    check_tokens(ids, name, tokenizer.vocab_size if tokenizer else 2**31)
+    numbers = ids.astype(np.int64).tolist()
+    return repr(tokenizer.decode(numbers) if tokenizer else numbers)
+
+
+def _largest_id(data: IndexedDataset | Stream, name: str, vocab_size: int | None) -> int:
+    """Reads and checks every token."""
+    largest, count = 0, data.tokens
     with tqdm(total=count, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:
         for at in range(0, count, _CHUNK):
-            check_tokens(tokens := span(at, min(_CHUNK, count - at)), name, vocab_size or 2**31)
+            tokens = data.span(at, min(_CHUNK, count - at))
+            check_tokens(tokens, name, vocab_size or 2**31)
             largest = max(largest, int(tokens.max()))
             bar.update(len(tokens))
     return largest
+
+
+def _show_step(load: Path, iteration: int, config: InspectConfig) -> None:
+    checkpoint = open_checkpoint(load, config.ckpt_step, verified=False)
+    manifest = checkpoint.manifest
+    tokenizer = restore_tokenizer(manifest.tokenizer, checkpoint.folder)
+    positions = positions_of(manifest.data, iteration)
+    samples = reopen(
+        manifest.data, positions[0], tokenizer, config.prefixes, config.data_cache_path
+    )
+    if iteration > checkpoint.iteration:
+        message = "%s is from before that step, so this is what its run was going to read"
+        log.warning(message, checkpoint.folder)
+    log.info(
+        "iteration %d: samples %d to %d, which --iterations-to-skip %d passes over",
+        *(iteration, positions[0], positions[-1], iteration - 1),
+    )
+    for position in positions:
+        source, pieces = samples.locate(position)
+        log.info("sample %d, from %s", position, source.name)
+        for sequence, start, count in (piece for piece in pieces if piece[2]):
+            ids = source.read(sequence, start, min(count, config.max_tokens or count))
+            text = _decoded(ids, source.name, tokenizer)
+            log.info("  %s: %s", _place(source, sequence, start, count), text)
+
+
+def positions_of(state: Mapping[str, Any], iteration: int) -> range:
+    """The training samples of the step that the log calls `iteration`."""
+    if "custom" in state:
+        raise UserError("that run read a recipe's dataset, which no tool opens; index it yourself")
+    if not (earlier := [each for each in state["stretches"] if each[0] < iteration]):
+        raise UserError(f"the checkpoint has no record of iteration {iteration}; give a later one")
+    done, consumed, size = earlier[-1]
+    if not size:
+        raise UserError(f"the checkpoint's data ends at iteration {done}; give 1 to {done}")
+    first = consumed + (iteration - 1 - done) * size
+    return range(first, first + size)
+
+
+def reopen(
+    state: Mapping[str, Any],
+    position: int,
+    tokenizer: Tokenizer,
+    moved: Sequence[str],
+    cache_path: Path | None,
+) -> Samples:
+    """The phase that holds a position. Its files are among `moved`, or else where they were."""
+    if not (phases := [old for old in state.get("train", []) if old["begins"] <= position]):
+        raise UserError(f"the checkpoint has no record of sample {position}; give another step")
+    plan = Plan.from_state(phases[-1])
+
+    def opened(name: str) -> Source:
+        return open_source(name, plan.options, tokenizer, plan.seq_length, bool(plan.bounds))
+
+    found = {source.fingerprint: source for source in map(opened, moved)}
+    for share in plan.sources:
+        try:
+            source = found.get(share.fingerprint) or opened(share.name)
+        except UserError as error:
+            raise UserError(f"{error}. If it has moved, --data-path gives its place") from None
+        if source.fingerprint != share.fingerprint:
+            raise UserError(
+                f"{share.name} holds other data than the run read; give --data-path a copy of that"
+            )
+        found[share.fingerprint] = source
+    plan = plan.renamed([found[share.fingerprint].name for share in plan.sources])
+    sources = {source.name: source for source in found.values()}
+    return Samples("train", plan, sources, tokenizer.vocab_size, cache_path)
+
+
+def _place(source: Source, sequence: int, start: int, count: int) -> str:
+    """Where a piece of a sample lies, as "document 7, tokens 0 to 99"."""
+    document = f"document {sequence}, "
+    if isinstance(source, IndexedDataset):  # where a document may be several sequences
+        number = bisect_right(source.documents, sequence) - 1
+        start += int(source.lengths[source.documents[number] : sequence].sum(dtype=np.int64))
+        document = f"document {number}, "
+    elif isinstance(source, FlatSource):
+        document, start = "", source.place_of(sequence, start)
+    return f"{document}tokens {start} to {start + count - 1}"

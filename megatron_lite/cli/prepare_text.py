@@ -16,8 +16,7 @@ from megatron_lite.flags.parser import parse
 from megatron_lite.flags.preprocess import check_encoding
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
-from megatron_lite.preprocess.records import bad_bytes
-from megatron_lite.preprocess.streams import UNDECODED, Stream, unpacked
+from megatron_lite.preprocess.streams import UNDECODED, Stream, undecoded_reason, unpacked
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import META, MOST_TOKENS, CharacterTokenizer, meta_of
 
@@ -67,22 +66,21 @@ def main(argv: Sequence[str]) -> None:
         files[name] = tokenizer.encode_array(part).astype(FLAT_DTYPE).tobytes()
     _write(files, config.output_dir, config.input)
     train, valid = (len(files[name]) // FLAT_DTYPE.itemsize for name in ("train.bin", "val.bin"))
-    log.info(
-        "%s: %s tokens in train.bin and %s in val.bin, from a vocabulary of %s",
-        *(config.output_dir, f"{train:,}", f"{valid:,}", f"{tokenizer.vocab_size:,}"),
-    )
+    counts = f"{train:,} tokens in train.bin and {valid:,} in val.bin"
+    log.info(f"{config.output_dir}: {counts}, from a vocabulary of {tokenizer.vocab_size:,}")
 
 
 def _read(path: Path, encoding: str) -> str:
     with path.open("rb") as file:
-        text = unpacked(Stream(file, str(path))).text(encoding).read(MOST_CHARACTERS + 1)
+        reader = unpacked(Stream(file, str(path))).text(encoding)
+        text = reader.read(MOST_CHARACTERS + 1)
     if len(text) > MOST_CHARACTERS:
         raise UserError(
             f"{path} has over {MOST_CHARACTERS:,} characters; use tools/preprocess_data.py"
         )
     if UNDECODED in text:
         line = text.count("\n", 0, text.index(UNDECODED)) + 1
-        raise UserError(f"{path}, line {line}: {bad_bytes(encoding).reason}")
+        raise UserError(f"{path}, line {line}: {undecoded_reason(reader)}")
     if len(set(text)) < 2:
         raise UserError(f"{path} has fewer than two different characters; give another --input")
     return text

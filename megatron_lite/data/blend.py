@@ -32,16 +32,6 @@ class Blend(NamedTuple):
         return list(map(int, self.counts[block] + earlier))
 
 
-class OneSource:
-    """The blend that needs no index."""
-
-    def locate(self, position: int) -> tuple[int, int]:
-        return 0, position
-
-    def taken(self, position: int) -> list[int]:
-        return [position]
-
-
 def build_blend(
     weights: np.ndarray, size: int, progress: Callable[[float], None] = lambda done: None
 ) -> Blend:

@@ -29,12 +29,13 @@ _MAGIC = b"megatron_lite index 2\n".ljust(24)
 _DTYPES = {np.dtype(code).str: np.dtype(code) for code in ("u1", "u2", "u4", "i8")}
 _SECONDS_BETWEEN_REPORTS = 5.0
 
-Build = Callable[[Callable[[float], None]], Iterable[np.ndarray]]
+Progress = Callable[[float], None]  # takes the share of the work that is done
+Build = Callable[[Progress], Iterable[np.ndarray]]
 
 
 class Index(NamedTuple):
     arrays: list[np.ndarray]
-    file: DataFile | None = None  # that they map
+    file: DataFile | None = None  # that the arrays are mapped from
 
     def require_unchanged(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # a map outlives its file's name
@@ -52,7 +53,13 @@ def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> Index:
     for path in paths:
         if index := _load(path):
             return index
-    report = _reporter()
+    started = reported = time.monotonic()
+
+    def report(text: str) -> None:
+        nonlocal reported
+        if time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
+            reported = time.monotonic()
+            log.info("%s (%.0f s)", text, reported - started)
 
     def progress(done: float) -> None:
         report(f"building {what}: {done:.0%}")
@@ -76,18 +83,6 @@ def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> Index:
                 *(what, path.parent, error.strerror, next_place),
             )
     return Index(list(build(progress)))
-
-
-def _reporter() -> Callable[[str], None]:
-    started = last = time.monotonic()
-
-    def report(text: str) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _SECONDS_BETWEEN_REPORTS:
-            last = time.monotonic()
-            log.info("%s (%.0f s)", text, last - started)
-
-    return report
 
 
 def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:
@@ -122,10 +117,9 @@ def _load(path: Path) -> Index | None:
         data, offset, arrays = file.map()[:-4], len(_MAGIC), []
         listing = data[-8 - int.from_bytes(data[-8:].tobytes(), "little") : -8]
         for dtype, shape in parse_json(listing.tobytes()):
-            arrays.append(
-                np.frombuffer(data, _DTYPES[dtype], math.prod(shape), offset).reshape(shape)
-            )
-            offset += arrays[-1].nbytes + -arrays[-1].nbytes % 8
+            array = np.frombuffer(data, _DTYPES[dtype], math.prod(shape), offset)
+            arrays.append(array.reshape(shape))
+            offset += array.nbytes + -array.nbytes % 8
     except (OSError, ValueError, TypeError, KeyError, OverflowError):
         return None
     return Index(arrays, file)

@@ -1,4 +1,4 @@
-"""A recipe's own dataset: anything that gives sample number i. Its order is its own affair."""
+"""A recipe's own dataset: anything that gives sample number i. We read it in that order."""
 
 import pickle
 import random
@@ -16,7 +16,7 @@ from megatron_lite.messages import UserError, require
 
 
 def global_generators() -> dict[str, Any]:
-    """Their states. They are shared between threads, and no checkpoint holds them."""
+    """Their states, to see if a recipe draws from them: no checkpoint could repeat that."""
     states = {"Python's generator": random.getstate()}
     if torch := sys.modules.get("torch"):
         states["torch's generator"] = torch.get_rng_state().tolist()
@@ -24,12 +24,13 @@ def global_generators() -> dict[str, Any]:
 
 
 class CustomSamples:
-    """One that has a length starts again at its end."""
+    """One split, in place of `Samples`. A dataset that has a length starts again at its end."""
 
     def __init__(
-        self, name: str, dataset: Any, size: int, once: bool, sizes: dict[str, int]
+        self, name: str, dataset: Any, size: int, once: bool, seq_length: int, vocab_size: int
     ) -> None:
-        self.name, self.once, self._dataset, self._sizes = name, once, dataset, sizes
+        self.name, self.once, self._dataset = name, once, dataset
+        self._length, self._vocab_size = seq_length + 1, vocab_size
         self.period = len(dataset) if isinstance(dataset, Sized) else sys.maxsize
         is_usable = hasattr(dataset, "__getitem__") and self.period > 0
         require(is_usable, f"the recipe's {name} dataset", dataset, "indexable and not empty")
@@ -49,13 +50,13 @@ class CustomSamples:
         return self._size
 
     def read(self, positions: Iterable[int]) -> np.ndarray:
-        rows, length = [], self._sizes["seq_length"] + 1
+        rows, length = [], self._length
         for number in (int(position) % self.period for position in positions):
             rows.append(row := np.asarray(self._dataset[number]))
             name = f"sample {number} of the recipe's {self.name} dataset"
             is_ids = row.shape == (length,) and row.dtype.kind in "iu"
             require(is_ids, name, row, f"{length} integers, one more than --seq-length")
-            check_tokens(row, name, self._sizes["vocab_size"])
+            check_tokens(row, name, self._vocab_size)
         return np.array(rows, np.int64)
 
 
@@ -78,14 +79,16 @@ def open_custom_datasets(
     samples: Mapping[str, int],
     full_validation: bool,
     saved: Mapping[str, Any] | None,
-    **sizes: int,
+    seq_length: int,
+    vocab_size: int,
+    seed: int,
 ) -> Datasets:
     splits = {}
     for name, size in samples.items():
         once = full_validation and name == "valid"
-        dataset = make(name, *sizes.values()) if size or once else None
+        dataset = make(name, seq_length, vocab_size, seed) if size or once else None
         if dataset is not None or (size and name == "train"):
-            splits[name] = CustomSamples(name, dataset, size, once, sizes)
+            splits[name] = CustomSamples(name, dataset, size, once, seq_length, vocab_size)
     if saved and "train" in splits and saved.get("custom") != splits["train"].fingerprint:
         raise UserError(
             "the recipe's dataset differs from the checkpoint's, so samples would repeat or be "

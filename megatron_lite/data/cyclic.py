@@ -20,7 +20,8 @@ class Cycle(NamedTuple):
     is_sharded: int  # each rank shuffles a part of its own
 
     def sample_at(self, position: int) -> int:
-        (samples, size, ranks, is_sharded), rounds = self, self._rounds
+        samples, size, ranks, is_sharded = self
+        rounds = samples // (size * ranks)  # of a microbatch for each rank; the rest is dropped
         epoch, position = divmod(int(position), rounds * size * ranks)
         turn, place = divmod(position, size)
         turn, rank = divmod(turn, ranks)
@@ -31,13 +32,9 @@ class Cycle(NamedTuple):
         return epoch * samples + int(number)
 
     def reach(self, positions: int) -> int:
-        """The samples among which those of the first `positions` lie."""
-        return -(-positions // (self._rounds * self.micro_batch * self.ranks)) * self.samples
-
-    @property
-    def _rounds(self) -> int:
-        """Of a microbatch for each rank. What is left over is dropped."""
-        return self.samples // (self.micro_batch * self.ranks)
+        """How many samples the first `positions` are drawn from."""
+        per_epoch = self.samples - self.samples % (self.micro_batch * self.ranks)
+        return -(-positions // per_epoch) * self.samples
 
 
 @lru_cache(maxsize=4)

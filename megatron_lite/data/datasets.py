@@ -9,16 +9,15 @@ from typing import Any
 
 from megatron_lite.data.cache import digest_of
 from megatron_lite.data.cyclic import Cycle
-from megatron_lite.data.paths import Selection, select, split_of
+from megatron_lite.data.paths import options_of, select, split_of
 from megatron_lite.data.plan import (
     Plan,
     Share,
     carry_on,
     difference,
-    follow,
     megatrons_length,
-    share_of,
-    weigh,
+    plan_shares,
+    shares_of,
 )
 from megatron_lite.data.samples import Samples
 from megatron_lite.data.sources import Conversations, open_source
@@ -45,7 +44,7 @@ class Datasets:
         """For a checkpoint, after so many samples of each split; `open_datasets` takes it back."""
         state = dict(self.saved)
         for name, split in self.splits.items():
-            if not split.plan.once:  # which has no place to keep
+            if not split.plan.once:  # a full validation always starts from its first sample
                 taken = split.taken(consumed.get(split_of(name), 0))
                 earlier = [old for old in state.get(name, []) if old["begins"] < split.plan.begins]
                 state[name] = [*earlier, split.plan.state(taken)]
@@ -54,7 +53,7 @@ class Datasets:
     def identity(self) -> str:
         """Equal on ranks that read the same samples, wherever their files lie."""
         plans = {name: split.plan for name, split in self.splits.items()}
-        return digest_of({name: follow(p, [""] * len(p.sources)) for name, p in plans.items()})
+        return digest_of({name: p.renamed([""] * len(p.sources)) for name, p in plans.items()})
 
 
 def open_datasets(
@@ -75,7 +74,7 @@ def open_datasets(
 
     Only `at_transition` may the training data differ from that which was saved at `iteration`.
     """
-    saved = saved or {}
+    saved, options = saved or {}, options_of(config)
     selections = {
         name: chosen
         for name, chosen in select(config, phase).items()
@@ -85,7 +84,7 @@ def open_datasets(
     later = [select(config, n + 1)["train"] for n in range(phase, len(config.phase_data_path))]
     users = {p: each for each in [*selections.values(), *later] for p in each.prefixes}
     sources = {
-        prefix: open_source(each.kind, prefix, tokenizer, seq_length, bool(each.bounds))
+        prefix: open_source(prefix, options, tokenizer, seq_length, bool(each.bounds))
         for prefix, each in users.items()
     }
     has_conversations = any(isinstance(source, Conversations) for source in sources.values())
@@ -94,35 +93,27 @@ def open_datasets(
             "--sft is given, but the data is plain text, in which every token counts; remove it, "
             "or make a dataset of conversations with tools/preprocess_data.py --sft"
         )
-
     for selection in later:
-        shares = [share_of(sources[p], selection.bounds, "train") for p in selection.prefixes]
-        _report_empty("train", selection, *weigh(shares, selection, 1, seq_length, 0))
+        shares_of("train", selection, sources, seq_length)
 
     plans = {}  # all of them first, so that a refusal does not wait for an index
     for name, selection in selections.items():
-        split = split_of(name)
-        history = [] if selection.once else list(map(Plan.from_state, saved.get(name, [])))
-        position = history[-1].position if history else 0
-        size = max(samples.get(split, 0), position)
-        may_change = at_transition and name == "train"
-        asked = size - position if may_change else size  # a new phase plans only for itself
-        shares = [share_of(sources[p], selection.bounds, split) for p in selection.prefixes]
-        shares, too_small = weigh(
-            shares, selection, asked, seq_length, config.mid_level_dataset_surplus
-        )
-        _report_empty(name, selection, shares, too_small)
+        shares = shares_of(name, selection, sources, seq_length)
         if not shares:
             continue
         _report_repeats(name, shares)
-        plan = Plan(seed, seq_length, selection.bounds, shares, selection.kind, selection.once)
+        history = [] if selection.once else list(map(Plan.from_state, saved.get(name, [])))
+        position = history[-1].position if history else 0
+        size = max(samples.get(split_of(name), 0), position)
+        may_change = at_transition and name == "train"
+        asked = size - position if may_change else size  # a new phase plans only for itself
+        shares = plan_shares(shares, selection, asked, config.mid_level_dataset_surplus)
+        plan = Plan(seed, seq_length, selection.bounds, shares, options, selection.once)
         if config.dataloader_type == "cyclic" and not plan.once:
-            count = max(
-                megatrons_length(shares, selection, size, seq_length), micro_batch * data_ranks
-            )
-            plan = replace(
-                plan, cycle=Cycle(count, micro_batch, data_ranks, int(config.data_sharding))
-            )
+            length = megatrons_length(shares, selection, size, seq_length)
+            length = max(length, micro_batch * data_ranks)
+            cycle = Cycle(length, micro_batch, data_ranks, int(config.data_sharding))
+            plan = replace(plan, cycle=cycle)
         if history:
             plan = _resume(name, history, plan, iteration, may_change)
         held = sum((share.tokens - 1) // seq_length - share.used for share in plan.sources)
@@ -140,46 +131,26 @@ def open_datasets(
     return Datasets(splits, saved)
 
 
-def _report_empty(
-    name: str, selection: Selection, usable: list[Share], too_small: list[Share]
-) -> None:
-    if usable and not too_small:
-        return
-    if too_small:
-        share = too_small[0]
-        more = f" (and {len(too_small) - 1} more like it)" if len(too_small) > 1 else ""
-        amount = "too few tokens for one sample" if share.tokens else "no tokens"
-        cause = f"{share.name}{more} has {amount} for it"
-        remedy = "give more data" + (", or a larger share in --split" if selection.bounds else "")
-    else:
-        cause, remedy = f"{selection.flag} names no dataset", "give one there"
-    if name == "train":
-        fault = "lacks a source" if usable else "is empty"
-        raise UserError(f"the train split {fault}: {cause}; {remedy}")
-    if usable:
-        log.warning("the %s split leaves a source out: %s; %s", name, cause, remedy)
-    else:
-        log.warning("the %s split is empty, so its evaluation is skipped: %s", name, cause)
-
-
 def _report_repeats(name: str, shares: list[Share]) -> None:
     firsts: dict[str, Share] = {}
     for share in shares:
-        if (first := firsts.setdefault(share.fingerprint, share)) is not share:
+        first = firsts.setdefault(share.fingerprint, share)
+        if first is not share:
+            alias = f" (also as {share.name})" if share.name != first.name else ""
             log.warning(
-                "the %s blend lists %s twice%s, so the same samples will come twice, close "
-                "together; list it once, with the sum of the weights",
-                name, first.name, f" (also as {share.name})" * (share.name != first.name),
-            )  # fmt: skip
+                f"the {name} blend lists {first.name} twice{alias}, so the same samples will come "
+                "twice, close together; list it once, with the sum of the weights"
+            )
             return
 
 
 def _resume(name: str, history: list[Plan], plan: Plan, iteration: int, may_change: bool) -> Plan:
+    """The saved plan if the flags still give its data; else a new phase, or a refusal."""
     change = difference(history[-1], plan)
     if change is None:
         if may_change:
             log.warning("the blend is the same after the transition at iteration %d", iteration)
-        return follow(history[-1], [share.name for share in plan.sources])
+        return history[-1].renamed([share.name for share in plan.sources])
     if may_change:
         return carry_on(history, replace(plan, iteration=iteration))
     if name == "train":

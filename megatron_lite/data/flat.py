@@ -30,7 +30,7 @@ _PROBED_BYTES, _FEWEST_PROBED, _LARGEST_VOCABULARY = 2**16, 16, 2**20
 
 
 class Shard:
-    """`bits` is the size of an id in a file that has no header, or 0 to tell it from the ids."""
+    """One file. With no header, its ids have `bits` bits; 0 means to tell that from the ids."""
 
     def __init__(self, path: Path, vocab_size: int, bits: int) -> None:
         self.file = DataFile(path)
@@ -49,6 +49,11 @@ class Shard:
             width = bits // 8 or _width_of(head, self.file.size, vocab_size)
             self.format, self.start = "headerless", 0
             self.dtype = FLAT_DTYPE if width == 2 else np.dtype(f"<i{width}")
+            if width > 2 and not bits:
+                log.warning(
+                    f"{path} has no header, and is read as {8 * width}-bit ids: as 16-bit ones, "
+                    "every second would be about 0. --token-bits overrules that"
+                )
         self.tokens, odd = divmod(self.file.size - self.start, self.dtype.itemsize)
         if stated not in (None, self.tokens):
             raise UserError(
@@ -59,7 +64,7 @@ class Shard:
             bits = 8 * self.dtype.itemsize
             raise UserError(f"{path} ends in the middle of a {bits}-bit token; {REMAKE}")
 
-    def read(self, first: int, count: int) -> np.ndarray:
+    def span(self, first: int, count: int) -> np.ndarray:
         width = self.dtype.itemsize
         return np.frombuffer(self.file.read(self.start + first * width, count * width), self.dtype)
 
@@ -68,46 +73,46 @@ class Stream:
     """The shards that a file's name, a folder or a glob stands for, back to back."""
 
     def __init__(self, name: str, vocab_size: int, bits: int = 0) -> None:
-        if not (paths := shards_of(name)):
-            raise UserError(f"{name} does not exist; check --data-dir, {REMAKE}")
-        for path in paths:
-            if path.with_suffix(".idx").exists() and path.name not in ("train.bin", "val.bin"):
-                raise UserError(f"{path} has an index; give its prefix to --data-path")
-        shared = os.path.commonpath(paths)
-        inner = [str(path.relative_to(shared)) for path in paths]
-        if len({tuple(bool(w.search(each)) for w in SPLIT_WORDS.values()) for each in inner}) > 1:
-            raise UserError(
-                f"{name} mixes the shards of several splits; give their folder as "
-                "--data-dir, or a glob for each as --train-data-path and --valid-data-path"
-            )
-        if len(kinds := sorted({re.sub(r"\d+", "*", path.name) for path in paths})) > 1:
-            log.warning(
-                "%s is read as one stream, though its names differ: %s", name, listed(kinds)
-            )
-        first = Shard(paths[0], vocab_size, bits)  # a last shard may be too short to tell its width
-        width = bits or 8 * first.dtype.itemsize * (first.format == "headerless")
-        self.shards = [first, *(Shard(path, vocab_size, width) for path in paths[1:])]
+        self.name, paths = name, shards_of(name)
+        _check_names(name, paths)
+        first = Shard(paths[0], vocab_size, bits)
+        if first.format == "headerless":  # a last shard may be too short to tell its own width
+            bits = 8 * first.dtype.itemsize
+        self.shards = [first, *(Shard(path, vocab_size, bits) for path in paths[1:])]
         self._starts = [0, *accumulate(shard.tokens for shard in self.shards)]
         self.tokens = self._starts[-1]
-        guessed = (each for each in self.shards if each.format == "headerless" and not bits)
-        if wide := next((each for each in guessed if each.dtype != FLAT_DTYPE), None):
-            log.warning(
-                "%s has no header, and is read as %d-bit ids: as 16-bit ones, every second would "
-                "be about 0. --token-bits overrules that", wide.file.path, 8 * wide.dtype.itemsize,
-            )  # fmt: skip
 
-    def read(self, first: int, count: int) -> np.ndarray:
+    def span(self, first: int, count: int) -> np.ndarray:
+        """`count` tokens from the stream's token `first`."""
         number = min(bisect_right(self._starts, first), len(self.shards)) - 1
         parts: list[np.ndarray] = []
         while count or not parts:
             shard, at = self.shards[number], first - self._starts[number]
-            parts.append(shard.read(at, taken := min(count, shard.tokens - at)))
+            taken = min(count, shard.tokens - at)
+            parts.append(shard.span(at, taken))
             number, first, count = number + 1, first + taken, count - taken
         return np.concatenate(parts)
 
 
+def _check_names(name: str, paths: list[Path]) -> None:
+    if not paths:
+        raise UserError(f"{name} does not exist; check --data-dir, {REMAKE}")
+    for path in paths:
+        if path.with_suffix(".idx").exists() and path.name not in ("train.bin", "val.bin"):
+            raise UserError(f"{path} has an index; give its prefix to --data-path")
+    shared = os.path.commonpath(paths)
+    inner = [str(path.relative_to(shared)) for path in paths]
+    if len({tuple(bool(w.search(each)) for w in SPLIT_WORDS.values()) for each in inner}) > 1:
+        raise UserError(
+            f"{name} mixes the shards of several splits; give their folder as "
+            "--data-dir, or a glob for each as --train-data-path and --valid-data-path"
+        )
+    if len(kinds := sorted({re.sub(r"\d+", "*", path.name) for path in paths})) > 1:
+        log.warning("%s is read as one stream, though its names differ: %s", name, listed(kinds))
+
+
 def shards_of(name: str) -> list[Path]:
-    """In the order of their names, with numbers by their value."""
+    """The files of a name, a folder or a glob, sorted by name with numbers by their value."""
     if Path(name).is_file():
         return [Path(name)]
     found = Path(name).iterdir() if Path(name).is_dir() else map(Path, glob.glob(name))
@@ -116,7 +121,7 @@ def shards_of(name: str) -> list[Path]:
 
 
 def names_shards(name: str) -> bool:
-    """And not a .bin and .idx pair, even one that has lost its index."""
+    """Whether it stands for shards. A .bin and .idx pair that has lost its index does not."""
     prefix = prefix_of(name)
     beside = (os.path.exists(prefix + suffix) for suffix in (".idx", ".tokenizer"))
     if prefix.endswith("_document") or any(beside):
@@ -126,7 +131,7 @@ def names_shards(name: str) -> bool:
 
 
 def split_in(folder: Path, split: str) -> str:
-    """A name for those of a folder's shards that are for "train" or for "val"."""
+    """The file, subfolder or glob in a --data-dir that holds the split "train" or "val"."""
     usual, word = folder / f"{split}.bin", SPLIT_WORDS[split]
     paths = [path for path in shards_of(str(folder)) if word.search(path.name)]
     if usual.exists() and (others := [path.name for path in paths if path != usual]):
@@ -158,6 +163,7 @@ def _llmc_header(head: bytes, size: int) -> tuple[np.dtype, int] | None:
 
 
 def _numpy_header(head: bytes, path: Path) -> tuple[int, np.dtype, int]:
+    """Where the ids start, their type and their number."""
     file, formats = io.BytesIO(head), np.lib.format
     try:
         is_first = formats.read_magic(file) == (1, 0)
@@ -171,7 +177,7 @@ def _numpy_header(head: bytes, path: Path) -> tuple[int, np.dtype, int]:
 
 
 def _width_of(head: bytes, size: int, vocab_size: int) -> int:
-    """Two 16-bit ids of a text, read as one, make a number far past any vocabulary."""
+    """The bytes of an id. Two 16-bit ids, read as one, make a number far past any vocabulary."""
     for width in (8, 4):
         if size % width == 0 and size >= _FEWEST_PROBED * width:
             ids = np.abs(np.frombuffer(head, f"<i{width}").astype(float))  # -100 is a mask

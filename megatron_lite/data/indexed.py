@@ -73,12 +73,15 @@ class IndexedDataset:
             if not path.is_file():
                 raise UserError(f"{path} does not exist; {_how_to_name(self.prefix)}")
         self.index_file, self.file = DataFile(self.idx_path), DataFile(self.bin_path)
-        self.dtype, self.lengths, self.offsets, self.documents = _read_index(self.index_file)
-        self._offsets_at = self.index_file.size - self.offsets.nbytes - self.documents.nbytes
-        if not len(self.documents) and self._offsets_at < _HEADER.size + self.lengths.nbytes:
-            self.documents = np.arange(len(self.lengths) + 1)
+        self._map_index()
         self.size = self._check_index()  # of the .bin, in bytes
-        self._check_size(self.file.size)
+        if self.file.size != self.size:
+            refuse_lfs_pointer(self.file.read(0, min(self.file.size, 64)), self.bin_path)
+            fault = "is truncated" if self.file.size < self.size else "does not belong to its index"
+            raise UserError(
+                f"{self.bin_path} {fault}: it has {self.file.size:,} bytes, and "
+                f"{self.idx_path.name} describes {self.size:,}; {REMAKE}"
+            )
         self.tokens = self.size // self.dtype.itemsize
         is_signed = self.tokens > 0 and self.dtype == "<i4"
         self.holds_conversations = is_signed and bool(self._stored(0, 1)[0] < 0)
@@ -103,7 +106,7 @@ class IndexedDataset:
         return self.read_at(first * self.dtype.itemsize, count)
 
     def check_documents(self) -> None:
-        """They must cover the sequences. Training does without that, as some writers do."""
+        """Documents must cover all sequences. Training skips this, as some writers break it."""
         if [*self.documents[:1], *self.documents[-1:]] != [0, len(self.lengths)]:
             raise UserError(f"{self.idx_path} is damaged in its document boundaries; {REMAKE}")
 
@@ -112,6 +115,25 @@ class IndexedDataset:
 
     def _stored(self, offset: int, count: int) -> np.ndarray:
         return np.frombuffer(self.file.read(offset, count * self.dtype.itemsize), self.dtype)
+
+    def _map_index(self) -> None:
+        self.dtype, sequences, boundaries = _read_header(self.index_file)
+        lengths_at, size = _HEADER.size, self.index_file.size
+        is_fairseq = size == _FAIRSEQ_HEADER + 12 * sequences
+        if is_fairseq:
+            lengths_at, boundaries = _FAIRSEQ_HEADER, 0
+        self._offsets_at = lengths_at + 4 * sequences
+        documents_at = self._offsets_at + 8 * sequences
+        end = documents_at + 8 * boundaries
+        if size != end:
+            fault = "is truncated" if size < end else "is damaged, or indexes more than text"
+            raise UserError(
+                f"{self.idx_path} {fault}: it has {size:,} bytes, not {end:,}; {REMAKE}"
+            )
+        data = self.index_file.map()
+        self.lengths = data[lengths_at : self._offsets_at].view("<i4")
+        self.offsets = data[self._offsets_at : documents_at].view("<i8")
+        self.documents = np.arange(sequences + 1) if is_fairseq else data[documents_at:].view("<i8")
 
     def _check_index(self) -> int:
         """Sequences must lie back to back, and documents in order. Returns where the last ends."""
@@ -130,17 +152,9 @@ class IndexedDataset:
                 raise UserError(f"{self.idx_path} is damaged in its document boundaries; {REMAKE}")
         return end
 
-    def _check_size(self, size: int) -> None:
-        if size != self.size:
-            refuse_lfs_pointer(self.file.read(0, min(size, 64)), self.bin_path)
-            fault = "is truncated" if size < self.size else "does not belong to its index"
-            raise UserError(
-                f"{self.bin_path} {fault}: it has {size:,} bytes, and {self.idx_path.name} "
-                f"describes {self.size:,}; {REMAKE}"
-            )
 
-
-def _read_index(file: DataFile) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+def _read_header(file: DataFile) -> tuple[np.dtype, int, int]:
+    """The type of the tokens, and the numbers of sequences and of document boundaries."""
     path, header = file.path, file.read(0, min(file.size, _HEADER.size))
     refuse_lfs_pointer(header, path)
     if header.startswith(b"TNTIDX"):
@@ -158,25 +172,11 @@ def _read_index(file: DataFile) -> tuple[np.dtype, np.ndarray, np.ndarray, np.nd
             f"{path} has version {version} and token type {code}, and only version {_VERSION} "
             f"with types 1 to {len(DTYPES)} is known; {REMAKE}"
         )
-    lengths_at = _HEADER.size
-    if file.size == _FAIRSEQ_HEADER + 12 * sequences:
-        lengths_at, boundaries = _FAIRSEQ_HEADER, 0
-    offsets_at = lengths_at + 4 * sequences
-    documents_at = offsets_at + 8 * sequences
-    size = documents_at + 8 * boundaries
-    if file.size != size:
-        fault = "is truncated" if file.size < size else "is damaged, or indexes more than text"
-        raise UserError(f"{path} {fault}: it has {file.size:,} bytes, not {size:,}; {REMAKE}")
-    data = file.map()
-    return (
-        DTYPES[code],
-        data[lengths_at:offsets_at].view("<i4"),
-        data[offsets_at:documents_at].view("<i8"),
-        data[documents_at:].view("<i8"),
-    )
+    return DTYPES[code], sequences, boundaries
 
 
 def _how_to_name(prefix: str) -> str:
+    """Advice for a prefix that names no dataset, with the likeliest one nearby."""
     path = Path(prefix)
     nearby = sorted(path.glob("*.idx") if path.is_dir() else path.parent.glob("*.idx"))
     alike = [index for index in nearby if index.name.startswith(path.stem)] or nearby

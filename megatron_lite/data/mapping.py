@@ -31,7 +31,7 @@ class DataFile:
         self.size, self._modified = _descriptor(self).stamp()
 
     def read(self, offset: int, size: int) -> bytes:
-        """A map would give another file's bytes in silence, or a bus error past its new end."""
+        """Not through a map, which gives wrong bytes or a bus error once the file is rewritten."""
         descriptor = _descriptor(self)
         try:
             content = os.pread(descriptor.number, size, offset)

@@ -1,12 +1,12 @@
 """From the data flags, and the files that they name, to each split's prefixes and weights."""
 
-import json
 import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_lite.data.flat import split_in
+from megatron_lite.data.sources import ReadOptions
 from megatron_lite.files import read_text
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
 from megatron_lite.limits import parse_json
@@ -15,31 +15,32 @@ from megatron_lite.messages import UserError, log
 
 @dataclass(frozen=True)
 class Selection:
-    """What one split reads. Without `bounds` it takes the whole of each dataset."""
+    """The datasets that a flag gives one split. Without `bounds` it takes all of each."""
 
     flag: str
     prefixes: list[str]
     weights: list[float] | None = None
     bounds: list[float] | None = None
-    kind: str = "indexed"  # or flat, or mock; see `open_source`
     once: bool = False  # each sample exactly once, whatever number is asked
 
 
 def select(config: DataConfig, phase: int = 0) -> dict[str, Selection]:
-    """By split. Several validation sets are named valid-0, valid-1 and so on."""
+    """What each split reads. Several validation sets are named valid-0, valid-1 and so on."""
     selections: dict[str, Selection] = {}
     for name, selection in _select_splits(config).items():
         if phase and config.phase_data_path and (name == "train" or selection.bounds):
             flag = f"blend {phase} of --phase-data-path"
             words = config.phase_data_path[phase - 1].split()
             selection = Selection(flag, *parse_blend(words, flag), selection.bounds)
-        if config.token_bits and not config.mock_data:
-            selection = replace(selection, kind=f"{selection.kind} {config.token_bits}")
-        if config.sft and not config.mock_data:
-            words = [selection.kind, "sft", *["unpacked"] * (not config.sft_packing)]
-            selection = replace(selection, kind=" ".join(words))
         selections |= _validation_sets(selection, config) if name == "valid" else {name: selection}
     return selections
+
+
+def options_of(config: DataConfig) -> ReadOptions:
+    if config.mock_data:
+        return ReadOptions("mock")
+    kind, unpacked = "flat" if config.data_dir else "indexed", config.sft and not config.sft_packing
+    return ReadOptions(kind, config.token_bits or 0, config.sft, unpacked)
 
 
 def split_of(name: str) -> str:
@@ -66,11 +67,10 @@ def _select_splits(config: DataConfig) -> dict[str, Selection]:
     if config.split:
         log.warning("--split has no effect here: it cuts only --data-path and --data-args-path")
     if config.mock_data:
-        mock = Selection("--mock-data", [""], None, split_bounds("1,1,1"), "mock")
-        return dict.fromkeys(SPLITS, mock)
+        return dict.fromkeys(SPLITS, Selection("--mock-data", [""], None, split_bounds("1,1,1")))
     if config.data_dir:
         return {
-            name: Selection("--data-dir", [split_in(config.data_dir, word)], kind="flat")
+            name: Selection("--data-dir", [split_in(config.data_dir, word)])
             for name, word in {"train": "train", "valid": "val"}.items()
         }
     if file := config.per_split_data_args_path:
@@ -118,8 +118,6 @@ def _read_per_split(file: Path) -> dict[str, list[str]]:
     shape = 'write {"train": "0.7 PREFIX 0.3 PREFIX", "valid": ["PREFIX"], "test": null}'
     try:
         blends = parse_json(read_text(file))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{file}, line {error.lineno}: {error.msg}; {shape}") from None
     except ValueError as error:
         raise UserError(f"{file}: {error}; {shape}") from None
     if not isinstance(blends, dict):

@@ -7,7 +7,7 @@ that was read before keeps its order and its place in it.
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -15,10 +15,10 @@ import numpy as np
 
 from megatron_lite.data.cyclic import Cycle
 from megatron_lite.data.order import count_epochs
-from megatron_lite.data.paths import Selection
-from megatron_lite.data.sources import Conversations, Source
+from megatron_lite.data.paths import Selection, split_of
+from megatron_lite.data.sources import Conversations, ReadOptions, Source
 from megatron_lite.flags.data import SPLITS
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, log
 
 
 @dataclass(frozen=True)
@@ -38,34 +38,49 @@ class Share:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that decides one split's samples in one phase."""
+
     seed: int
     seq_length: int
     bounds: list[float] | None  # of --split
     sources: list[Share]
-    kind: str
-    once: bool
+    options: ReadOptions
+    once: bool  # each sample exactly once, for --full-validation
     iteration: int = 0  # the steps before its phase
     begins: int = 0  # and the samples
     ends: int = 0  # the position up to which this start may read
-    cycle: Cycle | None = None
+    cycle: Cycle | None = None  # with --dataloader-type cyclic
 
     @property
     def position(self) -> int:
         return self.begins + sum(share.taken for share in self.sources)
 
     def state(self, taken: Sequence[int]) -> dict[str, Any]:
+        """As a checkpoint stores it, with the samples that each source has given."""
         shares = [replace(share, taken=n) for share, n in zip(self.sources, taken, strict=True)]
-        if self.kind != "mock":
+        if self.options.kind != "mock":
             shares = [replace(share, name=os.path.abspath(share.name)) for share in shares]
         state = asdict(replace(self, sources=shares))
+        state["kind"] = str(state.pop("options"))
         return {key: value for key, value in state.items() if key != "cycle" or value}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Plan":
-        shares, cycle = [Share(**share) for share in state["sources"]], state.get("cycle")
-        if cycle and not 0 < cycle[1] * cycle[2] <= cycle[0]:
-            raise UserError("the checkpoint's cyclic order is damaged; choose another --ckpt-step")
-        return replace(cls(**state), sources=shares, cycle=Cycle(*cycle) if cycle else None)
+        fields = dict(state)
+        fields["sources"] = [Share(**share) for share in state["sources"]]
+        if "cycle" in fields:
+            cycle = fields["cycle"] = Cycle(*fields["cycle"])
+            if not 0 < cycle.micro_batch * cycle.ranks <= cycle.samples:
+                raise UserError(
+                    "the checkpoint's cyclic order is damaged; give another --ckpt-step"
+                )
+        options = ReadOptions.parse(fields.pop("kind"))
+        return cls(options=options, **fields)
+
+    def renamed(self, names: Sequence[str]) -> "Plan":
+        """A saved plan to follow, under the names that its files have now."""
+        pairs = zip(self.sources, names, strict=True)
+        return replace(self, sources=[replace(old, name=name, taken=0) for old, name in pairs])
 
 
 def cut(lengths: np.ndarray, bounds: Sequence[float] | None, split: str) -> tuple[int, int, int]:
@@ -77,34 +92,63 @@ def cut(lengths: np.ndarray, bounds: Sequence[float] | None, split: str) -> tupl
     return first, last, int(lengths[first:last].sum(dtype=np.int64))
 
 
-def share_of(source: Source, bounds: Sequence[float] | None, split: str) -> Share:
-    first, last, tokens = cut(source.lengths, bounds, split)
-    if isinstance(source, Conversations):  # as many as the text that would give as many samples
-        samples = source.packs(first, last).count
-        tokens = samples and samples * source.seq_length + 1
-    return Share(source.name, source.fingerprint, first, last, tokens)
+def shares_of(
+    name: str, selection: Selection, sources: Mapping[str, Source], seq_length: int
+) -> list[Share]:
+    """Each source's part of the split `name`, with its weight. One with no sample is left out."""
+    shares, too_small = list[Share](), list[Share]()
+    for number, prefix in enumerate(selection.prefixes):
+        source = sources[prefix]
+        first, last, tokens = cut(source.lengths, selection.bounds, split_of(name))
+        if isinstance(source, Conversations):  # count the text that would give as many samples
+            samples = source.packs(first, last).count
+            tokens = samples and samples * seq_length + 1
+        weight = selection.weights[number] if selection.weights else 1.0
+        if _is_by_size(selection):  # the weight is then its number of samples
+            weight = (tokens - 1) // seq_length
+        share = Share(source.name, source.fingerprint, first, last, tokens, weight)
+        (shares if tokens and weight > 0 else too_small).append(share)
+    if too_small or not shares:
+        _report_empty(name, selection, bool(shares), too_small)
+    return shares
 
 
-def weigh(
-    shares: Sequence[Share], selection: Selection, samples: int, seq_length: int, surplus: float
-) -> tuple[list[Share], list[Share]]:
-    """The shares with their weights and planned samples, and those too small to give a sample."""
-    by_size = selection.once or (selection.weights is None and len(shares) > 1)
-    sizes = [(share.tokens - 1) // seq_length for share in shares]
-    given = selection.weights or (sizes if by_size else [1.0])
-    usable = [n for n, share in enumerate(shares) if share.tokens and given[n] > 0]
-    too_small = [shares[n] for n in sorted(set(range(len(shares))) - set(usable))]
-    weights = np.array([given[n] for n in usable], np.float64)
+def _is_by_size(selection: Selection) -> bool:
+    return selection.once or (selection.weights is None and len(selection.prefixes) > 1)
+
+
+def _report_empty(name: str, selection: Selection, has_any: bool, too_small: list[Share]) -> None:
+    cause, remedy = f"{selection.flag} names no dataset", "give one there"
+    if too_small:
+        share = too_small[0]
+        more = f" (and {len(too_small) - 1} more like it)" if len(too_small) > 1 else ""
+        amount = "too few tokens for one sample" if share.tokens else "no tokens"
+        cause = f"{share.name}{more} has {amount} for it"
+        remedy = "give more data" + (", or a larger share in --split" if selection.bounds else "")
+    if name == "train":
+        fault = "lacks a source" if has_any else "is empty"
+        raise UserError(f"the train split {fault}: {cause}; {remedy}")
+    if has_any:
+        log.warning("the %s split leaves a source out: %s; %s", name, cause, remedy)
+    else:
+        log.warning("the %s split is empty, so its evaluation is skipped: %s", name, cause)
+
+
+def plan_shares(
+    shares: Sequence[Share], selection: Selection, samples: int, surplus: float
+) -> list[Share]:
+    """With weights that sum to 1, and the samples that Megatron would ask of each source."""
+    weights = np.array([share.weight for share in shares], np.float64)
     weights /= weights.sum()
-    if by_size:
-        planned = [sizes[n] for n in usable]
-    elif selection.weights is None or (len(shares) == 1 and selection.bounds is None):
-        planned = [samples] * len(usable)
+    if _is_by_size(selection):
+        planned = [int(share.weight) for share in shares]
+    elif selection.weights is None or (len(selection.prefixes) == 1 and not selection.bounds):
+        planned = [samples]
     else:
         planned = [math.ceil(math.ceil(samples * weight) * (1 + surplus)) for weight in weights]
         weights /= weights.sum()  # Megatron normalises twice, and the last bit decides ties
-    chosen = zip(usable, weights.tolist(), planned, strict=True)
-    return [replace(shares[n], weight=w, planned=count) for n, w, count in chosen], too_small
+    chosen = zip(shares, weights.tolist(), planned, strict=True)
+    return [replace(share, weight=weight, planned=count) for share, weight, count in chosen]
 
 
 def megatrons_length(
@@ -125,12 +169,8 @@ def difference(saved: Plan, new: Plan) -> str | None:
         return f"--seed is {new.seed}, and was {saved.seed}"
     if saved.seq_length != new.seq_length:
         return f"--seq-length is {new.seq_length}, and was {saved.seq_length}"
-    order, earlier = (
-        p.cycle and f"cyclic{' with --no-data-sharding' * (not p.cycle.is_sharded)}"
-        for p in (new, saved)
-    )
-    if order != earlier:
-        return f"--dataloader-type is {order or 'single'}, and was {earlier or 'single'}"
+    if _loader(saved.cycle) != _loader(new.cycle):
+        return f"--dataloader-type is {_loader(new.cycle)}, and was {_loader(saved.cycle)}"
     split = f"--split is {_percentages(new.bounds)}, and was {_percentages(saved.bounds)}"
     if saved.bounds and new.bounds and not np.allclose(saved.bounds, new.bounds, 0, 1e-12):
         return split
@@ -146,19 +186,13 @@ def difference(saved: Plan, new: Plan) -> str | None:
     for old, now in zip(saved.sources, new.sources, strict=True):
         if (old.first, old.last) != (now.first, now.last):
             return split
-        if old.tokens != now.tokens and ("unpacked" in saved.kind) != ("unpacked" in new.kind):
-            return f"--no-sft-packing was {'added' if 'unpacked' in new.kind else 'removed'}"
+        if old.tokens != now.tokens and saved.options.unpacked != new.options.unpacked:
+            return f"--no-sft-packing was {'added' if new.options.unpacked else 'removed'}"
         if old.tokens != now.tokens:
             return f"{now.name} has {now.tokens:,} tokens, and had {old.tokens:,}"
         if not math.isclose(old.weight, now.weight, rel_tol=1e-12):
             return f"the weight of {now.name} is {now.weight:.12g}, and was {old.weight:.12g}"
     return None
-
-
-def follow(saved: Plan, names: Sequence[str]) -> Plan:
-    """The saved plan, under the names that its files have now."""
-    pairs = zip(saved.sources, names, strict=True)
-    return replace(saved, sources=[replace(old, name=name, taken=0) for old, name in pairs])
 
 
 def carry_on(history: Sequence[Plan], new: Plan) -> Plan:
@@ -178,6 +212,10 @@ def carry_on(history: Sequence[Plan], new: Plan) -> Plan:
         return replace(share, planned=old.planned, used=old.used + old.taken)
 
     return replace(new, begins=history[-1].position, sources=list(map(go_on, new.sources)))
+
+
+def _loader(cycle: Cycle | None) -> str:
+    return "cyclic" + " with --no-data-sharding" * (not cycle.is_sharded) if cycle else "single"
 
 
 def _percentages(bounds: Sequence[float] | None) -> str:

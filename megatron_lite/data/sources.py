@@ -1,16 +1,18 @@
-"""What training reads from: sequences of tokens with a name and a fingerprint, of any kind."""
+"""What training reads from: an indexed dataset, shards with no index, or made-up documents.
+
+Each is a `Source`: sequences of tokens, with a name and a fingerprint.
+"""
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from megatron_lite.data.flat import Stream, names_shards
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.data.packing import Packs
+from megatron_lite.data.order import Packs
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
@@ -28,23 +30,40 @@ class Source(Protocol):
     def read(self, sequence: int, start: int, count: int) -> np.ndarray: ...
 
 
+class ReadOptions(NamedTuple):
+    """The flags that say how files are read. A checkpoint spells them as "indexed 32 sft"."""
+
+    kind: str = "indexed"  # "flat" with --data-dir, and "mock" with --mock-data
+    token_bits: int = 0
+    sft: bool = False
+    unpacked: bool = False
+
+    def __str__(self) -> str:
+        words = self.kind, self.token_bits, self.sft and "sft", self.unpacked and "unpacked"
+        return " ".join(str(word) for word in words if word)
+
+    @classmethod
+    def parse(cls, text: str) -> "ReadOptions":
+        kind, *words = text.split(" ")
+        token_bits = next((bits for bits in (16, 32, 64) if str(bits) in words), 0)
+        return cls(kind, token_bits, "sft" in words, "unpacked" in words)
+
+
 def open_source(
-    kind: str, name: str, tokenizer: Tokenizer, seq_length: int, is_cut: bool = False
+    name: str, options: ReadOptions, tokenizer: Tokenizer, seq_length: int, is_cut: bool
 ) -> Source:
-    """Options follow the `kind`: "flat 32", "indexed sft unpacked". --split cuts it if `is_cut`."""
-    kind, *options = kind.split(" ")
-    if kind == "mock":
+    """`is_cut` says whether --split will divide it."""
+    if options.kind == "mock":
         return MockSource(tokenizer.vocab_size, tokenizer.eod)
-    if kind == "flat" or names_shards(name):
-        width = next((int(bits) for bits in options if bits in ("16", "32", "64")), 0)
-        return FlatSource(name, tokenizer.vocab_size, seq_length, is_cut, width)
-    if "sft" in options and IndexedDataset(name).holds_conversations:
-        return Conversations(name, tokenizer, seq_length, "unpacked" not in options)
+    if options.kind == "flat" or names_shards(name):
+        return FlatSource(name, tokenizer.vocab_size, seq_length, is_cut, options.token_bits)
+    if options.sft and IndexedDataset(name).holds_conversations:
+        return Conversations(name, tokenizer, seq_length, not options.unpacked)
     return IndexedSource(name, tokenizer)
 
 
 class IndexedSource(IndexedDataset):
-    """A .bin and .idx pair."""
+    """A .bin and .idx pair that this tokenizer wrote."""
 
     def __init__(self, prefix: str, tokenizer: Tokenizer) -> None:
         super().__init__(prefix)
@@ -52,7 +71,7 @@ class IndexedSource(IndexedDataset):
             raise UserError(f"{self.prefix} holds conversations; give them to a run with --sft")
         check_dataset_tokenizer(self.prefix, tokenizer)
         self.name = self.prefix
-        self.fingerprint = _fingerprint(self, self.span, self.tokens, tokenizer.vocab_size)
+        self.fingerprint = _fingerprint(self, tokenizer.vocab_size)
 
 
 class Conversations(IndexedSource):
@@ -66,17 +85,17 @@ class Conversations(IndexedSource):
                 f"{self.name} was written with another chat template than the run has, from "
                 "--chat-template or its first conversations; use one template for all"
             )
-        self.seq_length, room = seq_length, seq_length + 1  # the last token is only a label
+        room = seq_length + 1  # the last token is only a label
         self.packs = cache(lambda first, last: Packs(self.lengths[first:last], room, is_packed))
         if left_out := np.count_nonzero(self.lengths > room):
             log.warning(
-                "%s: %s of %s conversations are too long for --seq-length %d, and are left out; "
-                "%d would hold all", self.name, f"{left_out:,}", f"{len(self.lengths):,}",
-                seq_length, self.lengths.max() - 1,
-            )  # fmt: skip
+                f"{self.name}: {left_out:,} of {len(self.lengths):,} conversations are too long "
+                f"for --seq-length {seq_length}, and are left out; {self.lengths.max() - 1} would "
+                "hold all"
+            )
 
 
-class FlatSource:
+class FlatSource(Stream):
     """Shards with no index, as one sequence; or as equal parts, for `--split` to choose among.
 
     An epoch begins where the last ended. Leaving off a few last tokens, so that the length shares
@@ -84,19 +103,18 @@ class FlatSource:
     """
 
     def __init__(
-        self, name: str, vocab_size: int, seq_length: int, is_cut: bool = False, bits: int = 0
+        self, name: str, vocab_size: int, seq_length: int, is_cut: bool, bits: int
     ) -> None:
-        self.name, stream = name, Stream(name, vocab_size, bits)
-        self.span, self.tokens = stream.read, stream.tokens
+        super().__init__(name, vocab_size, bits)
         parts = min(_MOST_PARTS, self.tokens // (_SAMPLES_OF_A_PART * seq_length)) * is_cut or 1
-        self._starts = np.arange(parts + 1, dtype="<i8") * self.tokens // parts
-        self.lengths = np.diff(self._starts)
-        self.fingerprint = _fingerprint(self, self.span, self.tokens, vocab_size)
+        self._part_starts = np.arange(parts + 1, dtype="<i8") * self.tokens // parts
+        self.lengths = np.diff(self._part_starts)
+        self.fingerprint = _fingerprint(self, vocab_size)
         while parts == 1 and self.lengths[0] and math.gcd(self.lengths[0], seq_length) > 1:
             self.lengths -= 1
 
     def place_of(self, sequence: int, start: int) -> int:
-        return int(self._starts[sequence] + start)
+        return int(self._part_starts[sequence] + start)
 
     def read(self, sequence: int, start: int, count: int) -> np.ndarray:
         return self.span(self.place_of(sequence, start), int(count))
@@ -118,23 +136,17 @@ class MockSource:
         return tokens
 
 
-def _fingerprint(
-    source: Source, span: Callable[[int, int], np.ndarray], tokens: int, vocab_size: int
-) -> str:
-    """Of every length, and of the tokens that are probed, whose ids are checked on the way."""
+def _fingerprint(source: IndexedSource | FlatSource, vocab_size: int) -> str:
+    """A digest of every length, and of all tokens or some runs of them. It checks those ids too."""
+    probes = [(0, source.tokens)]
+    if source.tokens > _WHOLE:
+        probes = [(n * (source.tokens - _PROBE) // (_PROBES - 1), _PROBE) for n in range(_PROBES)]
     digest = hashlib.sha256(source.lengths.data)
-    for start, count in _probes(tokens):
-        check_tokens(probed := span(start, count), source.name, vocab_size)
-        digest.update(probed.tobytes())
+    for first, count in probes:
+        tokens = source.span(first, count)
+        check_tokens(tokens, source.name, vocab_size)
+        digest.update(tokens.tobytes())
     return digest.hexdigest()[:32]
-
-
-def _probes(size: int) -> Iterator[tuple[int, int]]:
-    """(start, count) of what to read for a quick check: all of a small array, some of a large."""
-    if size <= _WHOLE:
-        yield 0, size
-    else:
-        yield from ((n * (size - _PROBE) // (_PROBES - 1), _PROBE) for n in range(_PROBES))
 
 
 def check_tokens(tokens: np.ndarray, name: str, vocab_size: int) -> None:

@@ -75,6 +75,10 @@ class CorpusConfig:
         check_encoding(self.encoding)
 
     @property
+    def name(self) -> str:
+        return self.hf_dataset or self.input[0]
+
+    @property
     def separator(self) -> str:
         escapes = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\f": "\f"}
         text = re.sub(r"\\[nrtf]", lambda found: escapes[found[0]], self.document_separator or "")

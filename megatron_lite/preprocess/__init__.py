@@ -1,1 +1,1 @@
-"""From a corpus to a dataset: sources, their records, workers, and output that is resumable."""
+"""From a corpus to a dataset: its sources, their records, the workers and the output."""

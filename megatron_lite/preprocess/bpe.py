@@ -25,7 +25,7 @@ WORDS = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _PIECE = 2**12  # characters; it also bounds a word, whose merges take quadratic time
-_PIECE_COST = 128  # bytes of Python's objects
+_PIECE_COST = 128  # the bytes that Python's objects add to a piece
 _HELD_OUT = 50  # one piece in so many
 
 
@@ -36,12 +36,11 @@ def train_tokenizer(corpus: CorpusConfig, config: VocabularyConfig) -> None:
     corpus, sources = open_corpus(corpus)
     batches = read_batches(sources, corpus)
     batches = map(_as_text, batches) if corpus.sft else batches
-    rows = (row for batch in checked(batches, sources, corpus) for run in batch for row in run.rows)
-    with staging(str(output)) as folder:
+    rows = (row for run in checked(batches, sources, corpus) for row in run.rows)
+    with staging(str(output), "--output") as folder:
         pieces = _sample((text for _, texts in rows for text in texts), config.sample_mb * 10**6)
         if not pieces:
-            name = corpus.hf_dataset or corpus.input[0]
-            raise UserError(f"there is no text in {name}; check the input and --json-keys")
+            raise UserError(f"there is no text in {corpus.name}; check the input and --json-keys")
         unseen, seen = pieces[: len(pieces) // _HELD_OUT], pieces[len(pieces) // _HELD_OUT :]
         log.info("learning from %s of text", size(sum(map(len, seen))))
         model = _trained(library, map(bytes.decode, seen), config)

@@ -1,8 +1,7 @@
 """Byte-level BPE through the gigatoken library, with the ids of the tokenizer's usual engine.
 
-Two habits of the library are held in check. It never forgets a word, so it is made anew every so
-often. And its Unicode is newer, so a text with a recent letter goes to the usual engine, as does
-one that spells a special token.
+The library caches every word that it sees, so it is made anew every so often. It also knows a newer
+Unicode, so a text with a recent letter goes to the usual engine, as does one with a special token.
 """
 
 import json
@@ -27,7 +26,7 @@ def import_library() -> Any:
 
 
 class Gigatoken:
-    """A tokenizer that it cannot serve is a ValueError, or the library's RuntimeError."""
+    """Raises ValueError, or the library's RuntimeError, for a tokenizer that it cannot serve."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -52,10 +51,8 @@ class Gigatoken:
                 return None
         if len(content) >= self._left:
             self._engine = None  # first, or two would be in memory
-            self._engine, self._left = (
-                import_library().Tokenizer.from_json(self._description),
-                LIFETIME,
-            )
+            self._engine = import_library().Tokenizer.from_json(self._description)
+            self._left = LIFETIME
         self._left -= len(content)
         return self._engine.encode(content)
 

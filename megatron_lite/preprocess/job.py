@@ -8,13 +8,12 @@ from typing import Any
 
 from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.flags.tokenizer import TokenizerConfig
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import log
 from megatron_lite.preprocess.gigatoken import import_library
-from megatron_lite.preprocess.output import refuse_overwriting, staging
+from megatron_lite.preprocess.output import DOCUMENTS, Writer, refuse_overwriting, staging
 from megatron_lite.preprocess.runs import checked, open_corpus, read_batches
 from megatron_lite.preprocess.sources import share_of
 from megatron_lite.preprocess.workers import Encoder, encode_batches
-from megatron_lite.preprocess.writer import DOCUMENTS, Writer
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.base import SPELLED
 from megatron_lite.tokenizer.record import record_of
@@ -36,30 +35,25 @@ def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerCon
         if job.append_eod or job.use_gigatoken:
             log.warning("--append-eod and --use-gigatoken have no effect on conversations")
     elif job.use_gigatoken:
-        import_library()
+        import_library()  # so that a missing extra is named before any work
     if not corpus.sft and corpus.json_keys == ("prompt", "completion"):
         log.warning("each key makes a dataset of plain text; --sft makes one of conversations")
-    dtype, settings = encoder.dtype, _settings(corpus, job, tokenizer)
 
-    with staging(job.prefix) as folder, Writer(folder, len(datasets), dtype, settings) as writer:
-        done = writer.resume([source.identity for source in sources], corpus.skip_bad_lines)
-        if done:
-            log.info("resuming: %d of %d files were finished before", done, len(sources))
-        sources, tally = sources[done:], Counter[Any]()
-        with closing(encode_batches(read_batches(sources, corpus), encoder)) as encoded:
-            for batch in checked(encoded, sources, corpus):
-                for run in batch:
-                    writer.append(run, sources[run.source].identity)
+    with staging(job.prefix) as folder:
+        with Writer(folder, datasets, encoder.dtype, _settings(corpus, job, tokenizer)) as writer:
+            done = writer.resume([source.identity for source in sources], corpus.skip_bad_lines)
+            if done:
+                log.info("resuming: %d of %d files were finished before", done, len(sources))
+            sources, tally = sources[done:], Counter[Any]()
+            with closing(encode_batches(read_batches(sources, corpus), encoder)) as batches:
+                for run in checked(batches, sources, corpus):
+                    writer.append(run.tokens, run.lengths, len(run.faults))
                     tally += run.tally
-                writer.record_finished_sources()
-        for dataset, (documents, _, empty, bad) in zip(datasets, writer.totals, strict=True):
-            if not documents:
-                writer.discard()
-                raise UserError(
-                    f"no document for {dataset} in {corpus.hf_dataset or corpus.input[0]}: "
-                    f"{empty:,} were empty and {bad:,} bad; check the input and --json-keys"
-                )
-        writer.publish(datasets, record_of(tokenizer))
+                    if run.is_last:
+                        writer.finish_source(sources[run.source].identity)
+                    else:  # it ends a batch, so many small files share one wait for the disk
+                        writer.write_journal()
+        writer.publish(record_of(tokenizer), corpus.name)
 
     log.info("tokenized with %s in %.1f s", tokenizer.name, time.monotonic() - started)
     for key, (dataset, totals) in enumerate(zip(datasets, writer.totals, strict=True)):
@@ -78,7 +72,7 @@ def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerCon
 
 
 def _settings(corpus: CorpusConfig, job: JobConfig, tokenizer: Tokenizer) -> str:
-    """Stands for all that decides the bytes, but the sources themselves."""
+    """A digest of all that decides the output, besides the sources themselves."""
     reading = corpus.json_keys, corpus.input_format, corpus.text_document, corpus.encoding
     writing = job.append_eod, corpus.separator, corpus.special_tokens_in_text
     parts = reading, writing, tokenizer.export(), *["sft"] * corpus.sft

@@ -1,6 +1,5 @@
 """Joining datasets: the result is what one job over all of their inputs would have written."""
 
-import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from megatron_lite.data.indexed import IndexedDataset, prefix_of, write_index
 from megatron_lite.flags.preprocess import MergeConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.preprocess.output import SUFFIXES, publish_datasets, refuse_overwriting, staging
+from megatron_lite.preprocess.sources import each_once
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record, write_record
 
 _TASK = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<key>_[^/]*_document)")
@@ -48,13 +48,8 @@ def _prefixes(inputs: Sequence[str]) -> list[str]:
     # A shell's `parts/*` names each dataset by all of its files, and the index stands for them.
     indexed = [given.removesuffix(".idx") for given in inputs if given.endswith(".idx")]
     companions = {prefix + suffix for prefix in indexed for suffix in SUFFIXES if suffix != ".idx"}
-    prefixes: dict[str, str] = {}
-    for given in inputs:
-        for prefix in () if given in companions else _expand(given):
-            if (real := os.path.realpath(f"{prefix}.bin")) in prefixes:
-                log.warning("%s is named twice, and is merged once", prefix)
-            prefixes.setdefault(real, prefix)
-    return list(prefixes.values())
+    names = [given for given in inputs if given not in companions]
+    return each_once((prefix for given in names for prefix in _expand(given)), ".bin")
 
 
 def _expand(given: str) -> list[str]:
@@ -83,6 +78,7 @@ def _check_tasks(prefixes: Sequence[str]) -> None:
 
 
 def _common_record(parts: Sequence[IndexedDataset]) -> TokenizerRecord | None:
+    """Refuses parts that differ in kind or tokenizer. None if any part has no record."""
     records = {part.prefix: record for part in parts if (record := read_record(part.prefix))}
     if len({part.holds_conversations for part in parts}) > 1:
         raise UserError("the parts are conversations and plain text; blend those in --data-path")

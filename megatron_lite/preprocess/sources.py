@@ -1,52 +1,139 @@
-"""What the flags name, as a list of sources whose order is the same on every machine."""
+"""The sources that the flags name, in an order that is the same on every machine.
+
+A source is one file, on the disk or of a Hugging Face dataset. Jobs resume and share by sources.
+"""
 
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
-from megatron_lite.messages import UserError, log
-from megatron_lite.preprocess.files import (
-    CORPUS_NAME,
-    OTHER_CORPUS_NAME,
-    STANDARD_INPUT,
-    FileSource,
-)
-from megatron_lite.preprocess.hub import hub_sources
+from megatron_lite.messages import UserError, first_line, log
+from megatron_lite.preprocess import formats
 from megatron_lite.preprocess.output import SUFFIXES, UNFINISHED
+from megatron_lite.preprocess.streams import Stream, unpacked
+from megatron_lite.tokenizer.sources import import_extra
 
+_READERS: dict[str, Callable[..., Iterable[tuple[int, Any]]]] = {
+    "text": formats.plain_records,
+    "json": formats.JsonRecords,
+    "csv": formats.csv_records,
+    "tsv": formats.csv_records,
+}
+_STANDARD_INPUT = "-"
+_COMPRESSED = r"\.(gz|gzip|xz|bz2|zst|zstd)"
+_TEXT_NAME = re.compile(rf"(?i)\.(txt|text|md)({_COMPRESSED})?$")
+_TABLE_NAME = re.compile(rf"(?i)\.[ct]sv({_COMPRESSED})?$")
+_NEVER_EMPTY = re.compile(rf"(?i)({_COMPRESSED}|\.parquet|\.arrow)$")
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_CORPUS_NAME = re.compile(rf"(?i)\.(jsonl?|ndjson|txt|text|parquet|pq)({_COMPRESSED})?$")
+_OTHER_CORPUS_NAME = re.compile(rf"(?i)\.([ct]sv|arrow)({_COMPRESSED})?$")
 _ABOUT_THE_CORPUS = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
-class Source(Protocol):
-    name: str
-    unit: str  # what the number that comes with each record counts
-    identity: str | None  # changes with the content; None for what cannot be read again
-    size: int | None  # in the unit of the progress bar
-    position: int  # how much of that has been read
+class FileSource:
+    """One file or pipe. Its bytes tell the compression, and its name mostly the format."""
 
-    def records(self) -> Iterator[tuple[int, Any]]: ...
+    def __init__(self, path: str, corpus: CorpusConfig) -> None:
+        self.path, self._corpus = path, corpus
+        self.name = "standard input" if path == _STANDARD_INPUT else path
+        self.unit = "line"  # what the number that comes with each record counts
+        self.position = 0  # how much of `size` has been read
+        self.size: int | None = None
+        self.identity: str | None = None  # changes with the content; a pipe has none
+        if path != _STANDARD_INPUT and Path(path).is_file():
+            status = Path(path).stat()
+            self.size = status.st_size
+            self.identity = f"{Path(path).resolve()} {self.size} {status.st_mtime_ns}"
+
+    def records(self) -> formats.Records:
+        """Each with the number of its line or row."""
+        with ExitStack() as stack:
+            piped = self.path == _STANDARD_INPUT
+            file = sys.stdin.buffer if piped else stack.enter_context(open(self.path, "rb"))
+            raw = Stream(file, self.name)
+            if len(raw.head) < 10 and _NEVER_EMPTY.search(self.path):
+                raise UserError(f"{self.name} is truncated to {raw.position} bytes; fetch it again")
+            stream = unpacked(raw)
+            if formats.COLUMNAR.match(stream.head):
+                self._refuse_separator()
+                if stream is not raw or self.size is None:  # reading a table needs seeking
+                    file = stack.enter_context(tempfile.TemporaryFile())
+                    shutil.copyfileobj(stream, file)
+                self.unit = "row"
+                rows = formats.columnar_rows(file, self.name, self._corpus.json_keys)
+                for number, (row, share) in enumerate(rows, 1):
+                    self.position = int((self.size or 0) * share)
+                    yield number, row
+                return
+            text = stream.text(self._corpus.encoding)
+            start = stream.head.decode(text.encoding, "ignore")
+            reader = _READERS[self._corpus.input_format or self._guess_format(start)]
+            for record in reader(text, self.name, self._corpus):
+                self.position = raw.position
+                yield record
+
+    def _guess_format(self, start: str) -> str:
+        is_json = _STARTS_AS_JSON.match(start)
+        if is_json or _TABLE_NAME.search(self.path):
+            self._refuse_separator()
+        if _TEXT_NAME.search(self.path) and is_json:
+            raise UserError(
+                f"{self.name} is named as plain text but starts as JSON; "
+                "give --input-format json or --input-format text"
+            )
+        if _TEXT_NAME.search(self.path) or self._corpus.separator:
+            return "text"
+        return "csv" if _TABLE_NAME.search(self.path) and not is_json else "json"
+
+    def _refuse_separator(self) -> None:
+        if self._corpus.separator:
+            raise UserError(
+                f"{self.name} has records of its own; remove --document-separator, or give "
+                "--input-format text"
+            )
+
+
+class HubSource:
+    """One file of a streamed dataset, with the attributes of a `FileSource`."""
+
+    unit, size, position = "row", 1, 0
+
+    def __init__(self, dataset: Any, index: int, title: str, version: object) -> None:
+        self._dataset, self._index = dataset, index
+        self.name = f"{title}, file {index + 1} of {dataset.num_shards}"
+        self.identity = f"{self.name} {version}"
+
+    def records(self) -> formats.Records:
+        with _explained(self.name, "run the job again to go on from this file"):
+            yield from enumerate(self._dataset.shard(self._dataset.num_shards, self._index), 1)
+
+
+Source = FileSource | HubSource
 
 
 def find_sources(corpus: CorpusConfig) -> Sequence[Source]:
     if corpus.hf_dataset:
-        return hub_sources(corpus)
-    paths: dict[str, str] = {}
-    for given in corpus.input:
-        found = _expand(given, take_any=bool(corpus.input_format))
-        if not found:
-            raise UserError(
-                f"--input {given} holds no .jsonl, .json, .txt, .csv, .parquet or .arrow file; "
-                "give the files themselves, or --input-format text or json"
-            )
-        for path in found:
-            if (real := os.path.realpath(path)) in paths:
-                log.warning("%s is named twice, and is read once", path)
-            paths.setdefault(real, path)
-    return [FileSource(path, corpus) for path in paths.values()]
+        return _hub_sources(corpus.hf_dataset, corpus.hf_config, corpus.hf_split)
+    paths = (path for given in corpus.input for path in _expand(given, bool(corpus.input_format)))
+    return [FileSource(path, corpus) for path in each_once(paths)]
+
+
+def each_once(names: Iterable[str], suffix: str = "") -> list[str]:
+    """Without the names that, with `suffix`, lead to the file of an earlier one."""
+    firsts: dict[str, str] = {}
+    for name in names:
+        if (real := os.path.realpath(name + suffix)) in firsts:
+            log.warning("%s is named twice, and is read once", name)
+        firsts.setdefault(real, name)
+    return list(firsts.values())
 
 
 def share_of(sources: Sequence[Source], job: JobConfig) -> Sequence[Source]:
@@ -57,36 +144,60 @@ def share_of(sources: Sequence[Source], job: JobConfig) -> Sequence[Source]:
     return sources[len(sources) * index // count : len(sources) * (index + 1) // count]
 
 
+def _hub_sources(name: str, config: str | None, split: str) -> list[HubSource]:
+    os.environ.setdefault("USE_TORCH", "0")  # else the library imports torch, to no use
+    datasets = import_extra("datasets", "--hf-dataset")
+    with _explained(name, "check it, --hf-config and --hf-split, or give its files to --input"):
+        dataset = datasets.load_dataset(name, config, split=split, streaming=True)
+    changed = max((path.lstat().st_mtime_ns for path in Path(name).rglob("*")), default=None)
+    version = config, split, dataset.info.download_size, changed
+    return [HubSource(dataset, index, name, version) for index in range(dataset.num_shards)]
+
+
+@contextmanager
+def _explained(name: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library passes on those of the network and of each format
+        raise UserError(f"cannot read the dataset {name} ({first_line(error)}); {remedy}") from None
+
+
 def _expand(given: str, take_any: bool) -> list[str]:
-    if given == STANDARD_INPUT:
+    if given == _STANDARD_INPUT:
         return [given]
     path = os.path.expanduser(given)
     matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
     if not matches:
         raise UserError(f"--input {given} matches no file; for a name on the hub, use --hf-dataset")
-    return [
-        file
-        for match in matches
-        for file in (_files_in(match, take_any) if os.path.isdir(match) else [match])
-    ]
+    files = []
+    for match in matches:
+        files += _files_in(match, take_any) if os.path.isdir(match) else [match]
+    if not files:
+        raise UserError(
+            f"--input {given} holds no .jsonl, .json, .txt, .csv, .parquet or .arrow file; "
+            "give the files themselves, or --input-format text or json"
+        )
+    return files
 
 
 def _files_in(folder: str, take_any: bool) -> list[str]:
+    """Those that are named like a corpus; with `take_any`, of any suffix."""
     if Path(folder, "dataset_dict.json").exists():
         splits = [str(path.parent) for path in sorted(Path(folder).glob("*/state.json"))]
         if len(splits) > 1:
             raise UserError(f"--input {folder} holds several splits; give {' or '.join(splits)}")
-    files = [p for p in _walk(Path(folder), ()) if p.suffix not in SUFFIXES and not _is_aside(p)]
+    found = _walk(Path(folder), ())
+    files = [path for path in found if path.suffix not in SUFFIXES and not _is_metadata(path)]
     named = [path for path in files if not _ABOUT_THE_CORPUS.fullmatch(path.name)]
     # Beside a corpus of another kind, a table is more likely to describe it.
-    taken = {path for path in named if take_any or CORPUS_NAME.search(path.name)}
-    taken = taken or {path for path in named if OTHER_CORPUS_NAME.search(path.name)}
+    taken = {path for path in named if take_any or _CORPUS_NAME.search(path.name)}
+    taken = taken or {path for path in named if _OTHER_CORPUS_NAME.search(path.name)}
     if taken and (left := [str(path) for path in files if path not in taken]):
         log.warning("%d left out of %s, by name: %s", len(left), folder, " ".join(left[:5]))
     return sorted(map(str, taken))
 
 
-def _is_aside(path: Path) -> bool:
+def _is_metadata(path: Path) -> bool:
     """What the datasets library keeps beside the rows that it has saved."""
     is_its = re.fullmatch(r"state\.json|dataset_info\.json|cache-.*\.arrow", path.name)
     marks = (path.with_name(name).exists() for name in ("state.json", "dataset_info.json"))
@@ -94,7 +205,7 @@ def _is_aside(path: Path) -> bool:
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Follows links, as the hub's cache is made of them, and stops at a folder it cannot read."""
+    """Follows links, as the hub's cache is made of them. An unreadable folder is an error."""
     if folder.resolve() in above:
         return
     for path in sorted(folder.iterdir()):

@@ -6,7 +6,7 @@ import io
 import json
 import re
 import sys
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer.sources import import_extra, refuse_lfs_pointer
@@ -23,6 +23,13 @@ _NEED_A_MARK = ("utf-16", "utf-32")
 # Stands in the text for bytes that are not in its encoding, so that the fault has a line.
 UNDECODED = "\udcff"
 codecs.register_error("mark", lambda error: (UNDECODED, error.end))
+
+
+def undecoded_reason(file: TextIO) -> str:
+    remedy = "one --encoding serves all files; save them alike"
+    if file.encoding.startswith("utf-8"):
+        remedy = "give the file's --encoding, such as cp1252"
+    return f"the bytes are not {file.encoding} ({remedy})"
 
 
 class Stream(io.RawIOBase):
@@ -67,6 +74,7 @@ class Stream(io.RawIOBase):
 
 
 def unpacked(stream: Stream) -> Stream:
+    """The stream itself, if it is not compressed."""
     name = stream.name
     kind = next((k for k, magic in _COMPRESSIONS.items() if re.match(magic, stream.head)), None)
     if kind == "zstd":

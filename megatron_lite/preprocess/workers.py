@@ -4,14 +4,15 @@ import ctypes
 import itertools
 import multiprocessing
 import os
+import pickle
 import platform
 import signal
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -90,13 +91,12 @@ def encode_batches(
     _return_freed_memory()
     first = list(itertools.islice(batches, 2))
     batches = itertools.chain(first, batches)
-    workers, tokenizer = encoder.job.workers or _cores(), encoder.tokenizer
+    workers = encoder.job.workers or _cores()
     if workers == 1 or len(first) == 1:  # one batch is done before a worker has started
         yield from map(encoder, batches)
         return
-    make = partial(type(tokenizer), tokenizer.config, tokenizer.files)
-    parts = make, tokenizer.template_name, encoder.corpus, encoder.job
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, parts)
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (_in_shared_memory(encoder),))
     pending: deque[Future[list[Run]]] = deque()
     try:
         for batch in batches:
@@ -118,9 +118,17 @@ def _encode_in_worker(batch: list[Run]) -> list[Run]:
     return _worker_encoder(batch)
 
 
-def _start_worker(
-    make: Callable[[], Tokenizer], template_name: str, corpus: CorpusConfig, job: JobConfig
-) -> None:
+def _in_shared_memory(encoder: Encoder) -> Any:
+    """What a worker needs. As arguments it would fill a pipe, and workers would start in turn."""
+    tokenizer = encoder.tokenizer
+    parts = type(tokenizer), tokenizer.config, tokenizer.files, tokenizer.template_name
+    content = pickle.dumps((*parts, encoder.corpus, encoder.job))
+    shared = multiprocessing.RawArray(ctypes.c_char, len(content))
+    shared.raw = content
+    return shared
+
+
+def _start_worker(shared: Any) -> None:
     global _worker_encoder
 
     def end_with_parent() -> None:
@@ -131,7 +139,8 @@ def _start_worker(
     log_to_console(speaks=False)
     _return_freed_memory()
     threading.Thread(target=end_with_parent, daemon=True).start()
-    tokenizer = make()
+    kind, config, files, template_name, corpus, job = pickle.loads(shared)
+    tokenizer = kind(config, files)
     tokenizer.template_name = template_name
     _worker_encoder = Encoder(tokenizer, corpus, job)
 

@@ -17,6 +17,8 @@ from megatron_lite.tokenizer import Tokenizer
 
 
 class Batches:
+    """One split's batches. Each is asked for by its first sample and its global size."""
+
     def __init__(
         self,
         samples: Samples,
@@ -52,11 +54,11 @@ class Batches:
         return self._microbatches(batch, first), count
 
     def next_one_fails(self) -> bool:
-        """As far as is known yet."""
+        """Whether reading ahead has already met an error."""
         return any(each.done() and each.exception() for each in self._ahead.values())
 
     def blank(self) -> Microbatch:
-        """One that looks like those of training to the compiler, and reads no data."""
+        """A microbatch for warming up the compiler. It has the real shapes, and reads no data."""
         shape = 1, self._micro_batch_size, self._config.seq_length + 1
         rows = np.arange(np.prod(shape)).reshape(shape) % self._vocabulary
         return self._microbatches(self._on_device(self._arrange(rows, rows[..., 0])), 0)[0]
@@ -97,8 +99,7 @@ class Batches:
         positions = (numbers * (numbers < len(self._samples))).ravel()
         rows = self._samples.read(positions).reshape(*numbers.shape, -1)
         if self._config.dataloader_inter_document_masking and isinstance(self._samples, Samples):
-            boundaries = self._samples.boundaries(positions).reshape(rows.shape)
-            answers = self._samples.answers(positions).reshape(rows.shape)
+            boundaries, answers = (x.reshape(rows.shape) for x in self._samples.marks(positions))
             return self._arrange(rows, numbers, boundaries[..., :-1], answers[..., 1:])
         return self._arrange(rows, numbers)
 
@@ -109,6 +110,7 @@ class Batches:
         boundaries: np.ndarray | bool = False,
         answers: np.ndarray | None = None,
     ) -> dict[str, Tensor]:
+        """The fields of the microbatches, as [microbatches, s, b], from the samples `numbers`."""
         # Only the last batch of a full pass goes past the end; that part has no weight.
         config, exists = self._config, numbers < len(self._samples)
         tokens, labels = rows[..., :-1], rows[..., 1:]  # [microbatches, b, s]

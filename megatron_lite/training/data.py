@@ -40,7 +40,7 @@ def open_data(
     if settings.recipe.dataset:
         datasets = open_custom_datasets(
             settings.recipe.dataset, samples, settings.data.full_validation, saved,
-            seq_length=config.seq_length, vocab_size=tokenizer.vocab_size, seed=config.seed,
+            config.seq_length, tokenizer.vocab_size, config.seed,
         )  # fmt: skip
     elif saved and "custom" in saved:
         raise UserError(

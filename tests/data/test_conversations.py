@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.data.packing import Packs
-from megatron_lite.data.replay import reopen
+from megatron_lite.cli.inspect_dataset import reopen
+from megatron_lite.data.order import Packs
 from megatron_lite.data.sources import Conversations
 from megatron_lite.messages import UserError
 from tests.conversations import TEMPLATE
@@ -25,7 +25,7 @@ def write_conversations(prefix, lengths=LENGTHS):
 
 
 def answers_in(split, positions):
-    return split.read(positions)[split.answers(positions)].tolist()
+    return split.read(positions)[split.marks(positions)[1]].tolist()
 
 
 @given(st.lists(st.integers(2, 40), max_size=60), st.integers(2, 33), st.booleans())
@@ -72,7 +72,7 @@ def test_a_blend_with_text_resumes_replays_and_refuses_other_packing(tmp_path):
     text = write_dataset(tmp_path / "t", counting([50] * 10))
     words = 3, write_conversations(tmp_path / "c"), 1, text
     first = load(*words, sft=True, split="1", train=40)
-    assert Counter(first.train.answers(range(40)).any(1).tolist()) == {True: 30, False: 10}
+    assert Counter(first.train.marks(range(40))[1].any(1).tolist()) == {True: 30, False: 10}
     saved = stored(first, train=15)
     longer = load(*words, sft=True, split="1", train=200, saved=saved).train
     replayed = reopen(saved, 0, make("NullTokenizer", vocab_size=59_999), [], None)

@@ -86,6 +86,7 @@ def test_text_gives_the_same_files_however_it_was_saved(prepare):
 def test_bad_text_is_refused_and_the_earlier_folder_stays(prepare, folder, monkeypatch):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert "input.txt, line 2: the bytes are not utf-8" in prepare(b"a\ncaf\xe9")
+    assert "the bytes are not utf-16" in prepare("text".encode("utf-16")[:-1])
     assert "fewer than two different characters" in prepare(b"")
     assert "--encoding klingon is unknown" in prepare(b"text", "--encoding", "klingon")
     assert "16 bits" in prepare("".join(map(chr, range(70_000, 140_000))).encode())

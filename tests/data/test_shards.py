@@ -91,7 +91,7 @@ def test_any_span_of_shards_is_that_of_their_tokens_in_a_row(tmp_path):
     @given(st.integers(0, 300), st.integers(0, 300))
     def agree(first, count):
         count = min(count, 300 - first)
-        assert stream.read(first, count).tolist() == TRAIN[first : first + count].tolist()
+        assert stream.span(first, count).tolist() == TRAIN[first : first + count].tolist()
 
     agree()
 

@@ -5,8 +5,9 @@ from unittest.mock import patch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.preprocess import json_records
-from megatron_lite.preprocess.records import Bad
+from megatron_lite.flags.preprocess import CorpusConfig
+from megatron_lite.preprocess import formats
+from megatron_lite.preprocess.formats import Bad
 
 scalars = st.none() | st.booleans() | st.floats(allow_nan=False) | st.text()
 values = scalars | st.lists(scalars | st.dictionaries(st.text(), scalars, max_size=2), max_size=3)
@@ -15,8 +16,8 @@ chunks = st.integers(1, 400)
 
 
 def read(text, chunk):
-    with patch.object(json_records, "_CHUNK", chunk):
-        return list(json_records.JsonRecords(io.StringIO(text), "in.json", 10**6))
+    with patch.object(formats, "_CHUNK", chunk):
+        return list(formats.JsonRecords(io.StringIO(text), "in.json", CorpusConfig(input=("-",))))
 
 
 @given(records, st.sampled_from([None, 0, 2, "\t"]), st.booleans(), st.booleans(), chunks)

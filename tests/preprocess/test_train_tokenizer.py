@@ -69,6 +69,7 @@ def test_bad_input_is_named_and_nothing_is_replaced(trained):
     Path("empty.txt").touch()
     assert "a.jsonl, line 2: 'text' is a number" in trained("--input a.jsonl --output t", refusal)
     assert "no text in empty.txt" in trained("--input empty.txt --output t", refusal)
+    assert trained("--input a.jsonl --output a.jsonl/t", refusal).endswith("change --output\n")
     assert "at least 260" in trained("--input a.jsonl --output t --vocab-size 259", refusal)
     assert sorted(path.name for path in Path().iterdir()) == ["a.jsonl", "empty.txt"]
     assert "too few words" in trained("--input a.jsonl --output t --skip-bad-lines")
