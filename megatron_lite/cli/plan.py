@@ -54,7 +54,7 @@ def main(argv: Sequence[str]) -> None:
     values = {"micro_batch_size": 1, "lr": 0.0, "dry_run": True}
     values |= {} if "train_samples" in given else {"train_iters": 0}
     if output.timeline:
-        return _draw(settings_from(values | given, 1))
+        return _plan(settings_from(values | given, 1), hardware, output)
     if not 0 < (gpus := given.get("world_size", 0)) <= MOST_GPUS:
         raise UserError(f"give --world-size, the number of GPUs (at most {MOST_GPUS:,})")
     if not hardware.gpu_memory_gb:
@@ -62,50 +62,38 @@ def main(argv: Sequence[str]) -> None:
     passed_over = {item.name for item in flags_of(ParallelConfig)}
     passed_over |= {"rampup_batch_size", "use_torch_fsdp2", "torch_fsdp2_no_reshard_after_forward"}
     values |= {name: value for name, value in given.items() if name not in passed_over}
-    _search(settings_from(values | {"world_size": 1}, 1), gpus, hardware, output.top)
+    _plan(settings_from(values | {"world_size": 1}, 1), hardware, output, gpus)
 
 
-def _draw(settings: Settings) -> None:
-    import torch
-
-    from megatron_lite.planning.timing import bubble, timeline
-    from megatron_lite.training.memory import workload_of
-    from megatron_lite.training.summary import describe_run
-
-    work = workload_of(settings, torch.device("cuda"))
-    log.info("%s\n\n%s", describe_run(settings)[1], timeline(work.pipeline))
-    log.info("bubble: %.1f%% of the time spent computing", 100 * bubble(work))
-
-
-def _search(settings: Settings, gpus: int, hardware: Hardware, top: int) -> None:
-    import torch
+def _plan(settings: Settings, hardware: Hardware, output: Output, gpus: int = 0) -> None:
+    import torch  # which --help and a wrong flag should not wait for
 
     from megatron_lite.planning.search import search, table
-    from megatron_lite.planning.timing import assumptions, gpu_hours, timeline
+    from megatron_lite.planning.timing import assumptions, bubble, gpu_hours, timeline
     from megatron_lite.training.memory import workload_of
     from megatron_lite.training.summary import describe_run
 
-    log.info("%s", describe_run(settings)[0])
+    model, layout, *_ = describe_run(settings)
     work = workload_of(settings, torch.device("cuda"))
-    found = list(islice(search(work, gpus, hardware), top))
+    if output.timeline:
+        log.info("%s\n\n%s", layout, timeline(work.pipeline))
+        log.info("bubble: %.1f%% of the time spent computing", 100 * bubble(work))
+        return
+    log.info("%s", model)
+    found = list(islice(search(work, gpus, hardware), output.top))
     best = found[0]
     log.info("\n%s\n\nflags of the first:\n  %s", table(found), best.flags)
     purpose = gpu_hours(best.work, best.seconds)[1]
     log.info("\nassumed: %s. GPU-hours are for %s", assumptions(work, hardware), purpose)
     # These two change the run's rounding, so they are offered and not chosen.
-    narrow = replace(
-        work.optimizer,
-        use_precision_aware_optimizer=True,
-        exp_avg_dtype="bf16",
-        exp_avg_sq_dtype="bf16",
-    )
-    fp8 = replace(
-        work.model, fp8=replace(work.model.fp8, fp8_format="hybrid", fp8_recipe="tensorwise")
-    )
-    for flags, other in (
-        ("--fp8-format hybrid", replace(work, model=fp8)),
-        (BF16_MOMENTS, replace(work, optimizer=narrow)),
-    ):
+    moments = replace(work.optimizer, use_precision_aware_optimizer=True)
+    moments = replace(moments, exp_avg_dtype="bf16", exp_avg_sq_dtype="bf16")
+    fp8 = replace(work.model.fp8, fp8_format="hybrid", fp8_recipe="tensorwise")
+    offers = {
+        "--fp8-format hybrid": replace(work, model=replace(work.model, fp8=fp8)),
+        BF16_MOMENTS: replace(work, optimizer=moments),
+    }
+    for flags, other in offers.items():
         with suppress(UserError):
             if (rival := next(search(other, gpus, hardware))).seconds < 0.99 * best.seconds:
                 log.info("with %s, %.3g s a step:\n  %s", flags, rival.seconds, rival.flags)

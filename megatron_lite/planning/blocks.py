@@ -1,9 +1,10 @@
-"""The sizes of a model's buckets and the costs of its blocks, from the model itself."""
+"""The sizes of a model's buckets and the costs of its blocks.
+
+They come from the model that training uses, built with no memory, so a recipe's parts count too.
+"""
 
 import contextlib
 import math
-import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -31,11 +32,13 @@ from megatron_lite.torch_internals import tensors_without_memory
 
 class BucketSize(NamedTuple):
     elements: int
-    state_bytes: float | None  # of the update rules, for each element; None if it is frozen
     trained_over: str
-    in_block: bool
-    stepped_whole: int  # its elements under rules of whole matrices
-    largest: int  # of those matrices
+    is_trained: bool
+    state_bytes: float  # of the update rules, for each element
+    matrix_elements: int  # those under a rule that needs whole matrices, such as Muon
+    largest_matrix: int
+    ranks: int = 1  # that shard it
+    slot: int | None = None  # of the two in which sharded blocks take turns; None outside blocks
 
 
 @lru_cache(maxsize=64)
@@ -46,49 +49,48 @@ def bucket_sizes(
     layout: Layout,
     pad_to: int,
 ) -> dict[str, tuple[BucketSize, ...]]:
-    """By a layer's number or another module's name. Refuses groups that could not train."""
+    """By a layer's number or another module's name. Refuses a recipe that could not train."""
     model = outline(architecture, recipe, replace(layout, expert=1), pad_to)
-    sizes: dict[str, tuple[BucketSize, ...]] = {}
-    groups, blocks = recipe.parameter_groups, list(model.blocks.values())
-    check_groups(model, groups)
+    check_groups(model, recipe.parameter_groups)
     for name, kind in (("num_experts", Router), ("multi_latent_attention", LatentAttention)):
         if getattr(architecture, name) and not any(isinstance(m, kind) for m in model.modules()):
             flag = "--" + name.replace("_", "-")
             raise UserError(f"the recipe {recipe.title} replaces all that {flag} builds; remove it")
-    for block, members in divide(model, blocks, groups, rule_of(optimizer)):
-        ranks = layout.expert if members[0][0].spec.is_stacked else 1
-        held = [(round_up(p.numel() // ranks), its) for p, its in members]
-        elements = sum(size for size, _ in held)
-        types = [(n, state_types(its.rule, optimizer.bf16_states)) for n, its in held if its]
-        states = [size * sum(dtype.itemsize for dtype in each.values()) for size, each in types]
-        owner = re.sub(r"^blocks\.", "", members[0][0].spec.name).partition(".")[0]
-        whole = [(p, its.rule) for p, its in members if its and its.rule.needs_whole_matrices]
+    sizes: dict[str, tuple[BucketSize, ...]] = {}
+    blocks = list(model.blocks.values())
+    for _, members in divide(model, blocks, recipe.parameter_groups, rule_of(optimizer)):
+        first, is_trained = members[0][0].spec, members[0][1] is not None
+        elements, states, in_matrices, matrices = 0, 0, 0, []
+        for parameter, treatment in members:
+            count = parameter.numel() // (layout.expert if first.is_stacked else 1)
+            elements += round_up(count)
+            if treatment:
+                types = state_types(treatment.rule, optimizer.bf16_states).values()
+                states += round_up(count) * sum(dtype.itemsize for dtype in types)
+            if treatment and treatment.rule.needs_whole_matrices:
+                in_matrices += count
+                matrices += treatment.rule._matrices(parameter.spec)
+        largest = max((matrix.size for matrix in matrices), default=0)
         size = BucketSize(
-            elements, sum(states) / elements if states else None, members[0][0].spec.trained_over,
-            block is not None, sum(p.numel() for p, _ in whole) // ranks,
-            max((x.size for p, rule in whole for x in rule._matrices(p.spec)), default=0),
-        )  # fmt: skip
+            elements, first.trained_over, is_trained, states / elements, in_matrices, largest
+        )
+        owner = first.name.removeprefix("blocks.").partition(".")[0]
         sizes[owner] = (*sizes.get(owner, ()), size)
     return sizes
 
 
-def parameter_count(architecture: Architecture, recipe: Recipe = NO_RECIPE) -> int:
-    """With no padding, and a tied embedding counted once."""
-    return sum(math.prod(p.spec.global_shape) for p in parameters_of(outline(architecture, recipe)))
-
-
-def parameters_in_use(architecture: Architecture, recipe: Recipe) -> tuple[int, int]:
-    """Without multi-token prediction: all of them, and those that act on one token."""
-    model, total, active = outline(architecture, recipe), 0, 0
+def parameter_count(
+    architecture: Architecture, recipe: Recipe = NO_RECIPE, *, active: bool = False
+) -> int:
+    """With no padding or multi-token prediction, and a tied embedding counted once. The active
+    parameters leave out the experts that a token does not choose."""
     ahead = tuple(f"blocks.{n}." for n in range(architecture.num_layers, architecture.num_blocks))
-    for spec in (p.spec for p in parameters_of(model) if not p.spec.name.startswith(ahead)):
-        total += (size := math.prod(spec.global_shape))
-        active += (
-            size // architecture.num_experts * architecture.moe_router_topk
-            if spec.is_stacked
-            else size
-        )
-    return total, active
+    count = 0
+    for spec in (p.spec for p in parameters_of(outline(architecture, recipe))):
+        if not spec.name.startswith(ahead):
+            is_chosen, shape = active and spec.is_stacked, spec.global_shape
+            count += math.prod((architecture.moe_router_topk, *shape[1:]) if is_chosen else shape)
+    return count
 
 
 @lru_cache(maxsize=64)
@@ -100,9 +102,9 @@ def block_costs(
     shape: tuple[int, int],
     documents: bool = False,
     dtype: torch.dtype = torch.float32,
-) -> Sequence[BlockCost]:
+) -> list[BlockCost]:
     """Of each layer, for a microbatch of this shape. One block of each kind is run."""
-    firsts, costs = _firsts(architecture, recipe), {}
+    firsts, costs = _first_alike(architecture, recipe), {}
     model = GPTModel(architecture, options, groups, NO_LAYERS, recipe)
     for number in set(firsts):
         try:
@@ -110,17 +112,17 @@ def block_costs(
         except Exception as error:
             if not recipe.runs_in_blocks:
                 raise
-            _say_once(f"a usual block stands in for the recipe's in estimates: {first_line(error)}")
+            log.warning(
+                "a usual block stands in for the recipe's in estimates: %s", first_line(error)
+            )
             usual = block_costs(architecture, NO_RECIPE, options, groups, shape, documents, dtype)
             costs[number] = usual[number]
     return [costs[number] for number in firsts]
 
 
-_say_once = lru_cache(log.warning)
-
-
 @lru_cache(maxsize=4)
-def _firsts(architecture: Architecture, recipe: Recipe) -> list[int]:
+def _first_alike(architecture: Architecture, recipe: Recipe) -> list[int]:
+    """For each block, the first that has the same build and window, and so the same cost."""
     built_like = first_of_each_kind(outline(architecture, recipe).layers)
     kinds = [(built_like[n], architecture.window_of(n)) for n in range(architecture.num_blocks)]
     return [kinds.index(kind) for kind in kinds]

@@ -18,13 +18,13 @@ HALF_PRECISION_PEAKS = {
 }  # fmt: skip
 
 
+@functools.lru_cache(maxsize=16)
 def flops_per_token(architecture: Architecture, seq_length: int, recipe: Recipe = NO_RECIPE) -> int:
     """Forward and backward, as Megatron counts: half of causal attention, and no recomputation."""
     costs = block_costs(architecture, recipe, ModelOptions(), Groups(), (seq_length, 1))
-    output = (
-        2 * architecture.hidden_size * architecture.vocabulary * (1 + architecture.mtp_num_layers)
-    )
-    return 3 * (sum(cost.flops for cost in costs) // seq_length + output)
+    logits = architecture.vocabulary * (1 + architecture.mtp_num_layers)
+    forward = sum(cost.flops for cost in costs) // seq_length
+    return 3 * (forward + 2 * architecture.hidden_size * logits)
 
 
 @functools.cache

@@ -1,11 +1,15 @@
-"""Which layouts fit a model on some GPUs, the quickest first."""
+"""Which layouts fit a model on some GPUs, the quickest first.
+
+A split gives each kind of parallelism its size. Its forms add a schedule, a way of sharding, and
+recomputation or none.
+"""
 
 import contextlib
 import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, product
+from itertools import chain, product
 from typing import Any
 
 from megatron_lite.flags.flag import flags_of, spell
@@ -57,52 +61,54 @@ class Candidate:
 
 
 def search(work: Workload, gpus: int, hardware: Hardware) -> Iterator[Candidate]:
-    """Each split of the GPUs that fits, in its best form.
+    """Each split of the GPUs that fits, in its quickest form.
 
-    Each entry of the queue has a time that it cannot beat, and the foremost is replaced by closer
-    estimates. So most forms are never worked out.
+    The merge always advances the split with the lowest bound, so most forms are never worked out.
     """
-    queue: list[tuple[float, int, str, Any]] = []
-    arrival, listed, least = count(), set(), math.inf
-    usable = USABLE_SHARE * hardware.gpu_memory_gb * 1e9
-
-    def push(seconds: float, kind: str, entry: Any) -> None:
-        heapq.heappush(queue, (seconds, next(arrival), kind, entry))
-
-    for split in _splits(work, gpus, hardware.gpus_per_node):
-        push(least_seconds(split, hardware), "split", split)
-    if not queue:
+    too_large: list[int] = []
+    splits = [_refine(s, hardware, too_large) for s in _splits(work, gpus, hardware.gpus_per_node)]
+    if not splits:
         raise UserError(
             f"no layout of --world-size {gpus} divides the heads, the layers and "
             f"--global-batch-size {work.training.global_batch_size}; make that batch a multiple of "
             f"{gpus * work.training.micro_batch_size}, or use another number of GPUs"
         )
-    while queue:
-        seconds, _, kind, entry = heapq.heappop(queue)
-        layout = replace((entry.work if kind == "fits" else entry).layout, instances=1)
-        if layout in listed:
-            continue
-        if kind == "split":
-            leanest = min(form.memory(0).total for form in _forms(entry, hardware, only_lean=True))
-            least = min(least, leanest if leanest > usable else math.inf)
-            for form in _forms(entry, hardware) if leanest <= usable else ():
-                push(seconds * slowdown(form) * (1 + least_bubble(form.pipeline)), "form", form)
-        elif kind == "form":
-            stage, memory = 0, entry.memory(0)
-            stage, memory = entry.fullest_stage() if memory.total <= usable else (stage, memory)
-            least = min(least, memory.total)
-            if memory.total <= usable:
-                seconds = step_seconds(entry, hardware)
-                push(seconds, "fits", Candidate(entry, stage, memory.total, seconds))
-        else:
-            listed.add(layout)
-            yield entry
-    if not listed:
+    found = (best for _, best in heapq.merge(*splits, key=lambda pair: pair[0]) if best)
+    if not (first := next(found, None)):
         raise UserError(
-            f"no layout fits: the leanest needs {least / 1e9:,.1f} GB or more, which may be "
-            f"{USABLE_SHARE:.0%} of --gpu-memory-gb at most; use more GPUs, "
+            f"no layout fits: the leanest needs {min(too_large) / 1e9:,.1f} GB or more, which may "
+            f"be {USABLE_SHARE:.0%} of --gpu-memory-gb at most; use more GPUs, "
             f"{'--bf16, ' * (work.itemsize == 4)}or a smaller --micro-batch-size or --seq-length"
         )
+    return chain([first], found)
+
+
+def _refine(
+    split: Workload, hardware: Hardware, too_large: list[int]
+) -> Iterator[tuple[float, Candidate | None]]:
+    """Rising bounds on a split's step time, and at last its best form, if any fits. The bytes of
+    those that do not are added to `too_large`."""
+    usable, least = USABLE_SHARE * hardware.gpu_memory_gb * 1e9, least_seconds(split, hardware)
+    yield least, None
+    leanest = min(form.memory(0).total for form in _forms(split, hardware, only_lean=True))
+    if leanest > usable:
+        too_large.append(leanest)
+        return
+    best, forms = None, _forms(split, hardware)
+    bounds = [(least * slowdown(form) * (1 + least_bubble(form.pipeline)), form) for form in forms]
+    for bound, form in sorted(bounds, key=lambda pair: pair[0]):
+        if best and best.seconds < bound:
+            break
+        yield bound, None
+        stage, memory = 0, form.memory(0)  # quick to tell, and most often the fullest
+        if memory.total <= usable:
+            stage, memory = form.fullest_stage()
+        if memory.total > usable:
+            too_large.append(memory.total)
+        elif (seconds := step_seconds(form, hardware)) < (best.seconds if best else math.inf):
+            best = Candidate(form, stage, memory.total, seconds)
+    if best:
+        yield best.seconds, best
 
 
 def table(candidates: Sequence[Candidate]) -> str:
@@ -132,7 +138,8 @@ def _splits(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workload]
     in_node = [n for n in divisors if n <= gpus_per_node]
     layers, experts = work.architecture.num_layers, work.architecture.num_experts
     expert_sizes = [n for n in divisors if (experts or 1) % n == 0]
-    work = replace(work, model=replace(work.model, recompute_granularity=None))
+    model = replace(work.model, recompute_method="uniform", recompute_num_layers=1)
+    work = replace(work, model=replace(model, recompute_granularity=None))
     for tensor, context, expert, stages in product(in_node, in_node, expert_sizes, divisors):
         parallel = ParallelConfig(
             tensor_model_parallel_size=tensor,
@@ -150,8 +157,7 @@ def _splits(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workload]
 
 
 def _forms(split: Workload, hardware: Hardware, only_lean: bool = False) -> Iterator[Workload]:
-    """With each schedule, way of sharding, and with and without recomputation. If none of the lean
-    ones fits, then no other does."""
+    """The lean ones have 1F1B, recomputation and one instance. If none fits, no other form does."""
     stages, layers = split.layout.pipeline, split.architecture.num_layers
     rounds = [n for n in range(2, MOST_VIRTUAL_STAGES + 1) if layers % (stages * n) == 0]
     schedules: list[dict[str, Any]] = [
@@ -172,16 +178,10 @@ def _forms(split: Workload, hardware: Hardware, only_lean: bool = False) -> Iter
         for strategy, instances in product(strategies, {1, 1 if only_lean else nodes})
         if instances < replicas
     ]  # fmt: skip
-    schedules, granularities = (
-        (schedules[:1], ["full"]) if only_lean else (schedules, [None, "full"])
-    )
-    for schedule, sharding, granularity in product(schedules, shardings, granularities):
+    models = [split.model, replace(split.model, recompute_granularity="full")]
+    if only_lean:
+        schedules, models = schedules[:1], models[1:]
+    for schedule, sharding, model in product(schedules, shardings, models):
         parallel = replace(split.parallel, **schedule, **sharding)
-        model = replace(
-            split.model,
-            recompute_granularity=granularity,
-            recompute_method="uniform",
-            recompute_num_layers=1,
-        )
         layout = Layout.of(parallel, split.layout.world_size)
         yield replace(split, parallel=parallel, layout=layout, model=model)

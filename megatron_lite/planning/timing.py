@@ -15,6 +15,13 @@ RECOMPUTATION = 1 / 3  # one more forward pass
 DEFERRAL = 0.03  # for the copies that a zero-bubble schedule makes
 COST_OF_HIDDEN = 0.1  # of its time, since traffic takes cores and memory bandwidth
 TIMELINE_WIDTH = 96
+# The layout's axis for each kind of traffic that has another name.
+AXES = {
+    "expert": "experts",
+    "data": "within replicas",
+    "expert data": "within expert_replicas",
+    "instances": "across replicas",
+}
 
 
 def assumptions(work: Workload, hardware: Hardware) -> str:
@@ -52,8 +59,10 @@ def least_seconds(work: Workload, hardware: Hardware) -> float:
 
 
 def slowdown(work: Workload) -> float:
-    runs = [run for chunk in work.stages[0] for run in work.model.recomputed_runs(chunk.layers)]
-    layers, again = sum(len(run) for run, _ in runs), sum(len(run) * its for run, its in runs)
+    """The factor on the arithmetic, from recomputation and from a zero-bubble schedule."""
+    runs = work.runs(0)
+    layers = sum(len(run) for run, _ in runs)
+    again = sum(len(run) for run, is_recomputed in runs if is_recomputed)
     recomputing = 1 + RECOMPUTATION * again / max(layers, 1)
     return recomputing * (1 + DEFERRAL * work.pipeline.defers_weights)
 
@@ -61,7 +70,7 @@ def slowdown(work: Workload) -> float:
 def _computing_seconds(work: Workload, hardware: Hardware) -> float:
     """On the stage with the most layers."""
     training, architecture = work.training, work.architecture
-    flops: float = _flops_per_token(architecture, training.seq_length, work.recipe)
+    flops: float = flops_per_token(architecture, training.seq_length, work.recipe)
     flops *= training.global_batch_size * training.seq_length / work.layout.world_size
     layers = max(sum(len(chunk.layers) for chunk in chunks) for chunks in work.stages)
     flops *= layers * work.layout.pipeline / architecture.num_blocks
@@ -70,33 +79,25 @@ def _computing_seconds(work: Workload, hardware: Hardware) -> float:
     return flops / (1e12 * hardware.gpu_tflops)
 
 
-_flops_per_token = cache(flops_per_token)
-
-
 def _sending_seconds(work: Workload, stage: int, hardware: Hardware) -> dict[str, float]:
-    sent = traffic(work, stage)
-    return {kind: count / 1e9 / _gb_per_s(work, kind, hardware) for kind, count in sent.items()}
+    seconds = {}
+    for kind, count in traffic(work, stage).items():
+        stride, size = work.layout.span(AXES.get(kind, kind))
+        rate = hardware.node_gb_per_s
+        if stride * size > hardware.gpus_per_node:
+            # A ring leaves a node through the cards of all its ranks there; an all-to-all cannot.
+            cards = 1 if kind in ("context", "expert") else max(1, hardware.gpus_per_node // stride)
+            rate = min(rate, cards * hardware.network_gb_per_s)
+        seconds[kind] = count / 1e9 / rate
+    return seconds
 
 
 def gpu_hours(work: Workload, seconds: float) -> tuple[float, str]:
-    """And what they are for: the run, if it has a length."""
+    """The hours, and what they buy: the run, or if it has no length a billion tokens."""
     training = work.training
     samples = training.end()[1] or 1e9 / training.seq_length
     hours = samples / training.global_batch_size * seconds * work.layout.world_size / 3600
     return hours, "the run" if training.end()[1] else "a billion tokens"
-
-
-def _gb_per_s(work: Workload, kind: str, hardware: Hardware) -> float:
-    axes = {
-        "expert": "experts", "data": "within replicas", "expert data": "within expert_replicas",
-        "instances": "across replicas",
-    }  # fmt: skip
-    stride, size = work.layout.span(axes.get(kind, kind))
-    if stride * size <= hardware.gpus_per_node:
-        return hardware.node_gb_per_s
-    # A ring leaves a node through the cards of all its ranks there.
-    cards = 1 if kind in ("context", "expert") else max(1, hardware.gpus_per_node // stride)
-    return min(hardware.node_gb_per_s, cards * hardware.network_gb_per_s)
 
 
 def bubble(work: Workload) -> float:
@@ -133,15 +134,12 @@ def timeline(pipeline: Pipeline) -> str:
     for (stage, done), end in ends.items():
         mark = done.kind * pipeline.duration(done)
         rows[stage][end - len(mark) : end] = mark.lower() if done.chunk % 2 else mark
-    backward = (
+    legend = (
         "B backward to the input, W to the weights" if pipeline.defers_weights else "BB backward"
     )
-    lines = [
-        f"its pipeline: F forward, {backward}, . idle" + "; odd chunks in lower case" * (chunks > 1)
-    ]
+    legend += ", . idle" + "; odd chunks in lower case" * (chunks > 1)
+    lines, half = [f"its pipeline: F forward, {legend}"], TIMELINE_WIDTH // 2
     for stage, row in enumerate(map("".join, rows)):
-        half = TIMELINE_WIDTH // 2
-        lines.append(
-            f"{stage:4} {row if len(row) <= TIMELINE_WIDTH else f'{row[:half]} ~ {row[-half:]}'}"
-        )
+        shown = row if len(row) <= TIMELINE_WIDTH else f"{row[:half]} ~ {row[-half:]}"
+        lines.append(f"{stage:4} {shown}")
     return "\n".join(lines)

@@ -1,11 +1,15 @@
-"""What a block costs, found by running it forward and backward on tensors that have no memory."""
+"""What a block costs, found by running it forward and backward on tensors that have no memory.
+
+Time is counted in operators. Each buffer lives from the one that makes it until it is freed, so the
+memory at any moment is a sum. For a compiled block, `_fuse` then drops what the compiler would.
+"""
 
 import contextlib
 import math
 import re
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,8 +36,8 @@ class BlockCost:
 class _Buffer:
     size: int
     born: int  # the number of the operator that made it
-    inputs: list["_Buffer"] = field(default_factory=list)  # of that operator, if it can be fused
-    is_mask: bool = False
+    inputs: list["_Buffer"]  # of that operator, if it can be fused
+    is_mask: bool
     is_stored: bool = True  # and not just passed on within a fused kernel
     died: float = float("inf")
 
@@ -47,7 +51,8 @@ def block_cost(
         x = torch.empty_like(x).requires_grad_()
         with _AsOnGpu() if x.is_meta else contextlib.nullcontext():
             y = forward(x)
-        turn, flops, grad = len(trace.operators), trace.flops, torch.empty_like(y)
+        turn, flops = len(trace.operators), trace.flops  # the moment between the two passes
+        grad = torch.empty_like(y)
         y.backward(grad)
     ends = [trace.buffer_of(each) for each in (x, y, grad, x.grad)]
     if compiled:
@@ -57,13 +62,8 @@ def block_cost(
         return sum(b.size for b in trace.buffers if b.is_stored and b.born <= moment <= b.died)
 
     saved = held(turn) - y.nbytes - grad.nbytes
-    return BlockCost(
-        saved,
-        max(map(held, range(len(trace.operators)))) - saved,
-        flops,
-        trace.deferred,
-        trace.largest,
-    )
+    peak = max(map(held, range(len(trace.operators))))
+    return BlockCost(saved, peak - saved, flops, trace.deferred, trace.largest)
 
 
 class _Trace:
@@ -83,8 +83,9 @@ class _Trace:
         outputs = []
         for result, storage in ((x, x.untyped_storage()) for x in results):
             if storage not in self._by_storage and storage not in given:
-                buffer = _Buffer(storage.nbytes(), len(self.operators), [] if is_opaque else inputs)
-                buffer.is_mask, self._by_storage[storage] = result.dtype == torch.bool, buffer
+                now, is_mask = len(self.operators), result.dtype == torch.bool
+                buffer = _Buffer(storage.nbytes(), now, [] if is_opaque else inputs, is_mask)
+                self._by_storage[storage] = buffer
                 weakref.finalize(storage, self._free, buffer)
                 outputs.append(buffer)
         self.operators.append((is_opaque, inputs, outputs))

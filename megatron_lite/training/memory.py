@@ -4,15 +4,17 @@ import contextlib
 import re
 import traceback
 from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
 
 import torch
 
 from megatron_lite.flags.parallel import ONE_F_ONE_B
 from megatron_lite.launch.job import Job
-from megatron_lite.limits import lack_of_memory
+from megatron_lite.limits import host_memory, lack_of_memory
 from megatron_lite.messages import UserError, size
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.planning.memory import Workload, available_bytes
+from megatron_lite.planning.memory import Workload
 from megatron_lite.settings import Settings
 
 # What did not fit, by the first of these functions that the failure lies below.
@@ -30,11 +32,8 @@ WORK = {
 
 
 def workload_of(settings: Settings, device: torch.device) -> Workload:
-    s = settings
-    return Workload(
-        s.architecture, s.model, s.parallel, s.training, s.precision, s.layout, device, s.recipe,
-        s.optimizer,
-    )  # fmt: skip
+    parts: dict[str, Any] = vars(settings) | {"device": device}
+    return Workload(**{item.name: parts[item.name] for item in fields(Workload)})
 
 
 @contextlib.contextmanager
@@ -48,28 +47,27 @@ def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
         work = next((work for name, work in WORK.items() if name in frames), "the run's start")
         asked = re.search(r"allocate ([\d.]+ \w+)", str(error))
         more = f", asking for {asked[1]} more" if asked else ""
-        advice = _advice(settings, groups.device, groups.pipeline.index)
-        message = f"rank {groups.host.index} ran out of memory for {work}{more}. {advice}"
-        raise UserError(message) from error
+        cause = f"rank {groups.host.index} ran out of memory for {work}{more}"
+        raise _refusal(cause, settings, groups) from error
 
 
 def require_memory(settings: Settings, groups: Groups, job: Job) -> None:
     """Refuse, before anything is allocated, a run that cannot fit."""
     memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
-    available = available_bytes(groups.device, job.local_size)
+    if groups.device.type == "cuda":
+        available = torch.cuda.get_device_properties(groups.device).total_memory
+    else:
+        available = host_memory(job.local_size)
     groups.host.share(None)  # no rank allocates while another still measures
     # The activations are only an estimate, which must not refuse a run that would fit.
     if memory.total - memory.activations // 2 > available:
-        raise UserError(
-            f"only {size(available)} of memory is there for a rank. "
-            + _advice(settings, groups.device, groups.pipeline.index)
-        )
+        raise _refusal(f"only {size(available)} of memory is there for a rank", settings, groups)
 
 
-def _advice(settings: Settings, device: torch.device, stage: int) -> str:
-    memory = workload_of(settings, device).memory(stage)
-    return (
-        f"This run needs about {size(memory.total)}: "
+def _refusal(cause: str, settings: Settings, groups: Groups) -> UserError:
+    memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
+    return UserError(
+        f"{cause}. This run needs about {size(memory.total)}: "
         f"{size(memory.weights + memory.gradients + memory.optimizer)} for weights, gradients and "
         f"the optimizer, and {size(memory.activations + memory.workspace)} for activations. Try "
         f"{remedies(settings)}, or a smaller model: `make demo` trains one that fits any laptop"

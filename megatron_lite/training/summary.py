@@ -7,12 +7,7 @@ from collections import Counter
 import torch
 
 from megatron_lite.data.datasets import Datasets
-from megatron_lite.flags.parallel import (
-    ONE_F_ONE_B,
-    SHARDS_GRADIENTS,
-    SHARDS_OPTIMIZER,
-    SHARDS_WEIGHTS,
-)
+from megatron_lite.flags.parallel import ONE_F_ONE_B
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.kernels.attention import kernel_name
 from megatron_lite.messages import UserError, log, size
@@ -20,54 +15,67 @@ from megatron_lite.model.gpt import outline
 from megatron_lite.optim.muon import rule_of
 from megatron_lite.optim.rules import name_of
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.planning.blocks import parameter_count, parameters_in_use
+from megatron_lite.planning.blocks import parameter_count
 from megatron_lite.recipe import Treatment
 from megatron_lite.settings import Settings
 from megatron_lite.state.bucket import divide, state_types
 from megatron_lite.training.progress import Progress
 
+ZERO_STAGES = (
+    "",
+    "distributed optimizer",
+    "sharded optimizer and gradients",
+    "sharded optimizer, gradients and weights",
+)
+
 
 def describe_run(settings: Settings) -> list[str]:
-    architecture, layout, training = settings.architecture, settings.layout, settings.training
+    training, (last, samples) = settings.training, settings.training.end()
+    batch = (
+        f"batch: {training.global_batch_size} x {training.seq_length} tokens, in "
+        f"{training.microbatches} x {training.micro_batch_size} samples on each data rank; "
+        f"{last:,} steps, {samples * training.seq_length:,} tokens"
+    )
+    return [_describe_model(settings), _describe_layout(settings), batch, *settings.meanings]
+
+
+def _describe_model(settings: Settings) -> str:
+    architecture, recipe = settings.architecture, settings.recipe
     try:
-        export = f"exports to {to_config(architecture, settings.recipe.record)[0].class_name}"
+        export = f"exports to {to_config(architecture, recipe.record)[0].class_name}"
     except UserError as obstacle:
         export = f"no export to Hugging Face: {obstacle}"
-    parallel = settings.parallel
-    extras = {
-        "sequence parallel": parallel.sequence_parallel and layout.tensor > 1,
-        "distributed optimizer": parallel.zero_stage == SHARDS_OPTIMIZER,
-        "sharded optimizer and gradients": parallel.zero_stage == SHARDS_GRADIENTS,
-        "sharded optimizer, gradients and weights": parallel.zero_stage == SHARDS_WEIGHTS,
-        f"{layout.instances} instances": layout.instances > 1,
-        f"{parallel.schedule} schedule": parallel.schedule != ONE_F_ONE_B,
-        f"{len(settings.stages[0])} virtual stages": len(settings.stages[0]) > 1,
-    }
-    layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
-    if len(set(layers)) > 1:
-        extras[f"uneven stages of {', '.join(map(str, layers))} layers"] = True
-    last, samples = training.end()
-    count, active = parameters_in_use(architecture, settings.recipe)
+    count, active = (parameter_count(architecture, recipe, active=x) for x in (False, True))
     sizes = f"{count:,} parameters" + f", {active:,} of them active" * (active < count)
-    if ahead := parameter_count(architecture, settings.recipe) - count:
+    if architecture.mtp_num_layers:
+        ahead = sum(elements for elements, _ in _treatments(settings)) - count
         sizes += f", and {ahead:,} for multi-token prediction"
     if architecture.num_experts:
         sizes += f"; top {architecture.moe_router_topk} of {architecture.num_experts} experts"
+    return (
+        f"model: {sizes}; {architecture.num_layers} layers, hidden {architecture.hidden_size}, "
+        f"{architecture.num_attention_heads} heads, {architecture.vocabulary:,} tokens; {export}"
+    )
+
+
+def _describe_layout(settings: Settings) -> str:
+    layout, parallel = settings.layout, settings.parallel
+    layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
+    extras = {
+        "sequence parallel": parallel.sequence_parallel and layout.tensor > 1,
+        ZERO_STAGES[parallel.zero_stage]: parallel.zero_stage > 0,
+        f"{layout.instances} instances": layout.instances > 1,
+        f"{parallel.schedule} schedule": parallel.schedule != ONE_F_ONE_B,
+        f"{len(settings.stages[0])} virtual stages": len(settings.stages[0]) > 1,
+        f"uneven stages of {', '.join(map(str, layers))} layers": len(set(layers)) > 1,
+    }
+    if settings.architecture.num_experts:
         cut = layout.expert_tensor, layout.expert, layout.span("expert_replicas")[1]
         extras["for experts, tensor {} x expert {} x data {}".format(*cut)] = layout.world_size > 1
-    return [
-        f"model: {sizes}; {architecture.num_layers} layers, hidden "
-        f"{architecture.hidden_size}, {architecture.num_attention_heads} heads, "
-        f"{architecture.vocabulary:,} tokens; {export}",
+    return (
         f"layout: {layout.world_size} rank{'s' * (layout.world_size > 1)} = tensor {layout.tensor}"
         f" x context {layout.context} x pipeline {layout.pipeline} x data {layout.data}"
-        + "".join(f"; {extra}" for extra in filter(extras.get, extras)),
-        f"batch: {training.global_batch_size} x {training.seq_length} tokens, in "
-        f"{training.microbatches} x {training.micro_batch_size} samples on each data rank; "
-        f"{last:,} steps, "
-        f"{samples * training.seq_length:,} tokens",
-        *settings.meanings,
-    ]
+    ) + "".join(f"; {extra}" for extra in filter(extras.get, extras))
 
 
 def announce(
@@ -75,30 +83,8 @@ def announce(
 ) -> None:
     if groups.host.index:
         return
-    device, dtype = groups.device, settings.precision.name
-    threads = torch.get_num_threads()
-    name = f"cpu, {threads} thread{'s' * (threads > 1)} a rank"
-    kernel = kernel_name(
-        device,
-        getattr(torch, dtype),
-        max(settings.architecture.kv_channels, settings.architecture.value_size),
-        settings.training.reset_attention_mask,
-        settings.model.attention_dropout > 0,
-        bool(settings.architecture.window_size),
-    )
-    if (fp8 := settings.model.fp8).fp8_format:
-        dtype += f", with {fp8.fp8_format} FP8 products" + " emulated" * (device.type == "cpu")
-    dtype += (
-        f", {' and '.join(narrow)} in bf16" if (narrow := settings.optimizer.bf16_states) else ""
-    )
-    lines = [
-        *describe_run(settings),
-        f"device: {torch.cuda.get_device_name() if device.type == 'cuda' else name}; {dtype}; "
-        f"{kernel} attention; {'compiled' if settings.model.compile else 'eager'}",
-        *_describe_groups(settings),
-        *datasets.summary(),
-    ]
-    log.info("%s", "\n".join(lines))
+    lines = [*describe_run(settings), _describe_device(settings, groups.device)]
+    log.info("%s", "\n".join([*lines, *_describe_groups(settings), *datasets.summary()]))
     if not settings.checkpoint.save and not settings.training.skip_train:
         log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
     elif not settings.training.skip_train:
@@ -108,18 +94,38 @@ def announce(
         log.info("the first step compiles, which can take a minute or two; --no-compile skips that")
 
 
-def _trained(settings: Settings) -> list[tuple[int, Treatment | None]]:
-    model, groups = (
-        outline(settings.architecture, settings.recipe),
-        settings.recipe.parameter_groups,
+def _describe_device(settings: Settings, device: torch.device) -> str:
+    architecture, model, dtype = settings.architecture, settings.model, settings.precision.name
+    kernel = kernel_name(
+        device,
+        getattr(torch, dtype),
+        max(architecture.kv_channels, architecture.value_size),
+        settings.training.reset_attention_mask,
+        model.attention_dropout > 0,
+        bool(architecture.window_size),
     )
-    buckets = divide(model, [], groups, rule_of(settings.optimizer))
+    on_cpu, threads = device.type == "cpu", torch.get_num_threads()
+    cpu = f"cpu, {threads} thread{'s' * (threads > 1)} a rank"
+    if model.fp8.fp8_format:
+        dtype += f", with {model.fp8.fp8_format} FP8 products" + " emulated" * on_cpu
+    if settings.optimizer.bf16_states:
+        dtype += f", {' and '.join(settings.optimizer.bf16_states)} in bf16"
+    return (
+        f"device: {cpu if on_cpu else torch.cuda.get_device_name()}; {dtype}; {kernel} attention; "
+        f"{'compiled' if model.compile else 'eager'}"
+    )
+
+
+def _treatments(settings: Settings) -> list[tuple[int, Treatment | None]]:
+    """Each parameter's elements, and how it is trained; None if it is frozen."""
+    model = outline(settings.architecture, settings.recipe)
+    buckets = divide(model, [], settings.recipe.parameter_groups, rule_of(settings.optimizer))
     return [(math.prod(p.spec.global_shape), its) for _, [(p, its)] in buckets]
 
 
 def _describe_groups(settings: Settings) -> list[str]:
     counts, recipe = Counter[str](), settings.recipe
-    for count, its in _trained(settings):
+    for count, its in _treatments(settings):
         label = f"by {name_of(its.rule)} at {its.lr_scale:g} x the rate" if its else "frozen"
         counts[label] += count
     line = "parameters: " + "; ".join(f"{count:,} {label}" for label, count in counts.items())
@@ -131,14 +137,15 @@ def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
     config, first = settings.checkpoint, progress.iteration
     assert config.save
     each = 0
-    for count, its in _trained(settings):
-        is_saved = its and not config.no_save_optim
-        types = state_types(its.rule, settings.optimizer.bf16_states) if its and is_saved else {}
+    for count, its in _treatments(settings):
+        has_states = its and not config.no_save_optim
+        types = state_types(its.rule, settings.optimizer.bf16_states) if its and has_states else {}
         each += count * (4 + sum(dtype.itemsize for dtype in types.values()))
     last = settings.training.end(first, progress.consumed_samples)[0]
     interval, milestone = config.save_interval, config.save_retain_interval
 
     def multiples(of: int | None) -> int:
+        """Among the steps that are left, with no walk over them."""
         return last // of - first // of if of and last > first else 0
 
     both = multiples(interval and milestone and math.lcm(interval, milestone))
