@@ -1,6 +1,7 @@
 """A step's further losses and what its routers counted, for the log and the experts' biases.
 
-All of it is one table, with a row for each block, that is summed over the ranks on the device.
+All of it is one table, which is summed over the ranks on the device. It has a row for each block:
+the tokens that chose each expert, those that each expert kept, and then each kind of loss.
 """
 
 from collections import Counter, defaultdict
@@ -14,7 +15,8 @@ from megatron_lite.model.context import CHOSEN, KEPT, LOGIT_Z_LOSS, OWN, PREDICT
 from megatron_lite.model.gpt import GPTModel, outline
 from megatron_lite.model.router import Router
 
-STARVED, FEWEST_CHOICES = 0.1, 10  # of an even share; and the least such share that tells anything
+STARVED = 0.1  # of an even share of the tokens
+FEWEST_CHOICES = 10  # an even share below this tells nothing
 COLLAPSED_STEPS = 20
 
 
@@ -29,28 +31,29 @@ class Balancer:
             for router in routers
             if router.expert_bias is not None and router.weight.requires_grad
         ]
-        self._losses = list(self._routing.losses) if self._sparse else []
-        experts, self._drops = (
-            architecture.num_experts,
-            self._routing.moe_expert_capacity_factor > 0,
-        )
-        self._has_z_loss = model.options.z_loss_coeff > 0
-        names = [OWN + label for label in self._losses]
-        names += [PREDICTION_LOSS] * bool(architecture.mtp_num_layers)
-        names += [LOGIT_Z_LOSS] * self._has_z_loss
+        self._drops = self._routing.moe_expert_capacity_factor > 0
+        # By its label in the log: each loss's metric, and the blocks that it is the mean of.
+        self._losses = {x: (OWN + x, self._sparse) for x in self._routing.losses if self._sparse}
+        for depth, block in enumerate(range(architecture.num_layers, architecture.num_blocks), 1):
+            self._losses[f"mtp_{depth} loss"] = PREDICTION_LOSS, [block]
+        if model.options.z_loss_coeff > 0:
+            self._losses["logit_z_loss"] = LOGIT_Z_LOSS, [0]
+        self._names = list(dict.fromkeys(name for name, _ in self._losses.values()))
+        experts = architecture.num_experts
         self._columns = {CHOSEN: slice(0, experts), KEPT: slice(experts, 2 * experts)}
-        self._columns |= {name: slice(n, n + 1) for n, name in enumerate(names, 2 * experts)}
-        self._width = 2 * experts + len(names)
+        self._columns |= {name: slice(n, n + 1) for n, name in enumerate(self._names, 2 * experts)}
+        self._width = 2 * experts + len(self._names)
         self._collapsed: Counter[int] = Counter()  # for how many steps in a row
 
     def step(self, metrics: list[Metric]) -> tuple[list[Metric], Tensor | None]:
-        """Returns a recipe's own metrics, and the figures for `read`."""
+        """Moves the experts' biases. Returns a recipe's own metrics, and the figures for `read`."""
         if not self._width:
             return metrics, None
         table = self._sum([each for each in metrics if each.name in self._columns])
         others = [each for each in metrics if each.name not in self._columns]
+        losses = table[:, 2 * self._architecture.num_experts :]
         if not self._sparse:
-            return others, table.float().flatten()
+            return others, losses.float().flatten()
         chosen = table[:, self._columns[CHOSEN]]
         kept = table[:, self._columns[KEPT]] if self._drops else chosen
         moves = (kept.mean(1, keepdim=True) - kept).sign().float()
@@ -59,29 +62,23 @@ class Balancer:
         even = chosen.mean(1).clamp(min=1e-9)
         starved = (chosen < STARVED * even.unsqueeze(1)).sum(1) * (even >= FEWEST_CHOICES)
         loads = torch.stack([chosen.amax(1) / even, 1 - kept.mean(1) / even, starved], 1)
-        return others, torch.cat([table[:, 2 * chosen.shape[1] :], loads], 1).float().flatten()
+        return others, torch.cat([losses, loads], 1).float().flatten()
 
     def read(self, iteration: int, figures: Sequence[float]) -> list[dict[str, float]]:
         """The step's losses, its loads, and what is only charted."""
-        architecture, sparse = self._architecture, self._sparse
-        if not self._width:
-            return [{}, {}, {}]
-        width = len(figures) // architecture.num_blocks
+        width, sparse = len(figures) // self._architecture.num_blocks, self._sparse
         columns = [figures[n::width] for n in range(width)]  # each by block
-        by_layer = dict(zip(self._losses, columns, strict=False))
-        losses = {name: sum(x[n] for n in sparse) / len(sparse) for name, x in by_layer.items()}
-        for depth in range(architecture.mtp_num_layers):
-            losses[f"mtp_{depth + 1} loss"] = columns[len(by_layer)][
-                architecture.num_layers + depth
-            ]
-        if self._has_z_loss:
-            losses["logit_z_loss"] = columns[len(by_layer) + bool(architecture.mtp_num_layers)][0]
+        losses, by_layer = {}, {}
+        for label, (name, blocks) in self._losses.items():
+            column = columns[self._names.index(name)]
+            losses[label] = sum(column[n] for n in blocks) / len(blocks)
+            if label in self._routing.losses and self._routing.moe_per_layer_logging:
+                by_layer[label] = column
         if not sparse:
             return [losses, {}, {}]
-        busiest, dropped, starved = columns[-3:]
+        by_layer["load"], dropped, starved = columns[-3:]
         self._watch(iteration, starved)
-        by_layer = (by_layer if self._routing.moe_per_layer_logging else {}) | {"load": busiest}
-        loads = {"busiest expert's load": max(busiest[n] for n in sparse)}
+        loads = {"busiest expert's load": max(by_layer["load"][n] for n in sparse)}
         if self._drops:
             loads["dropped tokens"] = sum(dropped[n] for n in sparse) / len(sparse)
             by_layer["dropped"] = dropped
@@ -90,22 +87,17 @@ class Balancer:
 
     def _sum(self, metrics: list[Metric]) -> Tensor:
         """Counts are added up, and losses averaged. In fp64, which holds any count exactly."""
-        world, cells = self._groups.world, defaultdict(list)
-        table = torch.zeros(
-            self._architecture.num_blocks, self._width, dtype=torch.float64,
-            device=self._groups.device,
-        )  # fmt: skip
+        groups, cells = self._groups, defaultdict(list)
+        shape = self._architecture.num_blocks, self._width
+        table = torch.zeros(shape, dtype=torch.float64, device=groups.device)
         for each in metrics:
             cells[each.name, each.layer].append(each.value)
+        ranks = groups.world.size / groups.pipeline.size  # that hold a block
         for (name, number), values in cells.items():
-            share = (
-                1
-                if name in (CHOSEN, KEPT)
-                else self._groups.pipeline.size / world.size / len(values)
-            )
+            share = 1 if name in (CHOSEN, KEPT) else 1 / ranks / len(values)
             total = torch.stack(values).sum(0, dtype=table.dtype)
             table[number, self._columns[name]].add_(total, alpha=share)
-        world.all_reduce(table).wait()
+        groups.world.all_reduce(table).wait()
         return table
 
     def _watch(self, iteration: int, starved: Sequence[float]) -> None:

@@ -66,7 +66,7 @@ def load_weights(
     *,
     is_new_run: bool = False,
 ) -> None:
-    """A new run may add tensors to those of its origin, and leave some out."""
+    """From the origin, or else from the seed. Only a new run may differ from it in tensors."""
     drawn = SeedWeights(model, seed)
     source: WeightSource = drawn
     if isinstance(origin, Checkpoint):
@@ -80,9 +80,7 @@ def load_weights(
     if origin and is_new_run:
         before, now = origin.architecture, model.architecture
         for name in (name for name in before.differences(now) if name in ROTATION):
-            new_flag, old_flag = (
-                spell(Architecture, name, getattr(x, name)) for x in (now, before)
-            )
+            new_flag, old_flag = (spell(Architecture, name, vars(x)[name]) for x in (now, before))
             log.warning("this run has %s, and its weights were made for %s", new_flag, old_flag)
         if now.vocabulary > before.vocabulary:
             source = Grown(source, before.vocabulary)

@@ -42,7 +42,8 @@ class Evaluator:
         self._validation_sets = [name for name in self._batches if name != "test"]
 
     def reserve(self, progress: Progress) -> int | None:
-        """The first sample of the validation that is due, if any. The save comes before it."""
+        """The first sample of the validation that is due, if any. Its samples count as consumed
+        at once, since the step is saved before it is validated."""
         if not self._config.is_validated(progress.iteration) or not self._validation_sets:
             return None
         first = progress.consumed_valid_samples
@@ -93,7 +94,7 @@ def mean_loss(
         if sizes is not None:
             totals[2] += sum((sizes[m.labels] * m.token_weights).sum() for m in microbatches)
     groups.world.all_reduce(totals).wait()
-    totals[1:] /= groups.world.size // groups.data_size  # each of those ranks counted them
+    totals[1:] /= groups.world.size // groups.data_size  # all ranks that share a sample counted it
     nats, tokens, text = totals.tolist()
     return nats / max(tokens, 1), nats / math.log(2) / text if text else None
 
@@ -101,7 +102,7 @@ def mean_loss(
 def loss_on_last_batch(
     model: GPTModel, batches: Batches | None, settings: Settings, at: Progress
 ) -> float:
-    """How today's weights do on a batch that was ordinary."""
+    """The loss of the present weights on the last batch that was trained on."""
     first = at.health.last_batch
     assert batches and first is not None
     return mean_loss(model, batches, [first], settings.training.batch_size_at(first))[0]

@@ -31,13 +31,17 @@ from megatron_lite.training.progress import Progress
 from megatron_lite.training.result import Result
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Step:
     iteration: int
     consumed_samples: int
     batch_size: int
     rate: float
     loss_scale: float
+    # These are known once its figures have reached the host.
+    seconds: float = 0.0
+    grad_norm: float = math.nan  # not finite if the step was skipped
+    weight_norm: float = 0.0
 
     @classmethod
     def of(cls, at: Progress, size: int) -> "_Step":
@@ -112,23 +116,24 @@ class Reporter:
     def skip(self, progress: Progress, size: int) -> None:
         """For a batch that was passed over."""
         self.flush()
-        interval, now = self._interval, time.perf_counter()
-        interval.steps, interval.skipped = interval.steps + 1, interval.skipped + 1
-        interval.seconds, self._clock = interval.seconds + now - self._clock, now
-        weight_norm = self._optimizer.weight_norm() if self._settings.log.log_params_norm else 0
-        self._log(_Step.of(progress, size), math.nan, float(weight_norm), {})
+        step = _Step.of(progress, size)
+        step.seconds = self._lap()
+        if self._settings.log.log_params_norm:
+            step.weight_norm = float(self._optimizer.weight_norm())
+        self._log(step, {})
 
     def flush(self) -> None:
         """Bring the pending steps to the host. Raises if one of them must end the run."""
-        steps, self._pending = self._pending, []
-        if not steps:
+        pending, self._pending = self._pending, []
+        if not pending:
             return
-        figures = torch.stack([figures for _, figures, _ in steps], 1)
+        figures = torch.stack([figures for _, figures, _ in pending], 1)
         self._groups.world.all_reduce(figures[0]).wait()
-        rows, now = figures.T.tolist(), time.perf_counter()
-        seconds, self._clock = (now - self._clock) / len(steps), now
-        for (step, _, metrics), row in zip(steps, rows, strict=True):
-            self._record(step, seconds, self._means(metrics), *row)
+        rows, seconds = figures.T.tolist(), self._lap() / len(pending)
+        for (step, _, metrics), row in zip(pending, rows, strict=True):
+            loss, step.grad_norm, step.weight_norm, *balance = row
+            step.seconds = seconds
+            self._record(step, loss, balance, self._means(metrics))
 
     def evaluation(
         self,
@@ -139,9 +144,8 @@ class Reporter:
         is_final: bool,
     ) -> None:
         """`name` is the split's: "test", "valid", or one of several as "valid-0"."""
-        kind, suffix = (
-            ("test", "") if name == "test" else ("validation", name.removeprefix("valid"))
-        )
+        kind = "test" if name == "test" else "validation"
+        suffix = name.removeprefix("test").removeprefix("valid")
         if suffix and (names := self._settings.data.validation_set_names):
             suffix = f"-{names[int(suffix[1:])]}"
         perplexity, training = math.exp(min(20, loss)), self._settings.training
@@ -160,20 +164,25 @@ class Reporter:
             if self._settings.log.log_validation_ppl_to_tensorboard:
                 scalars[f"lm loss {kind}{suffix} ppl"] = perplexity
             self.charts.add(scalars, progress.iteration, progress.consumed_samples)
-        self._clock = time.perf_counter()
+        self._lap()
 
     @contextmanager
     def pausing(self) -> Iterator[None]:
         """Nothing is saved before its steps are checked, and saving is no part of their time."""
         self.flush()
         yield
-        self._clock = time.perf_counter()
+        self._lap()
+
+    def _lap(self) -> float:
+        """The seconds since the last lap."""
+        before, self._clock = self._clock, time.perf_counter()
+        return self._clock - before
 
     def _is_logged(self, iteration: int) -> bool:
         return iteration % self._settings.log.log_interval == 0 or iteration == self._first
 
     def _means(self, metrics: list[Metric]) -> dict[str, float]:
-        """Over all layers, microbatches and ranks. Each stage may have names of its own."""
+        """A recipe's, over all layers, microbatches and ranks. Stages may differ in names."""
         found = defaultdict(list)
         if self._settings.recipe.runs_in_blocks:
             values = torch.stack([each.value for each in metrics]).tolist() if metrics else []
@@ -183,49 +192,39 @@ class Reporter:
         return {name: sum(values) / len(values) for name, values in found.items()}
 
     def _record(
-        self,
-        step: _Step,
-        seconds: float,
-        metrics: dict[str, float],
-        loss: float,
-        grad_norm: float,
-        weight_norm: float,
-        *balance: float,
+        self, step: _Step, loss: float, balance: list[float], metrics: dict[str, float]
     ) -> None:
-        self._guards.check(step.iteration, loss, grad_norm)
+        self._guards.check(step.iteration, loss, step.grad_norm)
         losses, loads, by_layer = self._balancer.read(step.iteration, balance)
-        losses = {"lm loss": loss, **losses}
-        config, interval, skipped = self._settings.log, self._interval, not math.isfinite(grad_norm)
-        interval.steps += 1
-        interval.samples += step.batch_size
-        interval.seconds += seconds
-        interval.skipped += skipped
-        interval.nans += not math.isfinite(loss)
-        for name in () if skipped else losses:
-            interval.losses[name].append(losses[name])
-        self.result.loss = loss
-        if step.iteration % config.tensorboard_log_interval == 0:
-            scalars = self._scalars(step, seconds, weight_norm)
-            scalars |= {} if skipped else {**losses, "grad-norm": grad_norm, **loads, **by_layer}
-            scalars |= {
-                f"{name} (recipe)" if name in scalars else name: x for name, x in metrics.items()
-            }
+        self.result.loss, figures = loss, {}
+        self._interval.samples += step.batch_size
+        self._interval.nans += not math.isfinite(loss)
+        if math.isfinite(step.grad_norm):
+            losses = {"lm loss": loss, **losses}
+            figures = {**losses, "grad-norm": step.grad_norm, **loads, **by_layer}
+            for name, value in losses.items():
+                self._interval.losses[name].append(value)
+        if step.iteration % self._settings.log.tensorboard_log_interval == 0:
+            scalars = self._scalars(step) | figures
+            for name, value in metrics.items():
+                scalars[f"{name} (recipe)" if name in scalars else name] = value
             self.charts.add(scalars, step.iteration, step.consumed_samples)
-        self._log(step, grad_norm, weight_norm, loads | metrics)
+        self._log(step, loads | metrics)
 
-    def _log(
-        self, step: _Step, grad_norm: float, weight_norm: float, metrics: dict[str, float]
-    ) -> None:
-        config, interval, self.result.iteration = self._settings.log, self._interval, step.iteration
+    def _log(self, step: _Step, metrics: dict[str, float]) -> None:
+        interval, self.result.iteration = self._interval, step.iteration
+        interval.steps += 1
+        interval.seconds += step.seconds
+        interval.skipped += not math.isfinite(step.grad_norm)
         if self._is_logged(step.iteration):
-            ours = self._line(step, grad_norm, weight_norm)
-            log.info("%s", ours + "".join(f" {name}: {x:.6E} |" for name, x in metrics.items()))
-        if step.iteration % config.log_interval == 0:
+            parts = self._line(step) + [f"{name}: {x:.6E}" for name, x in metrics.items()]
+            log.info("%s |", " | ".join(parts))
+        if step.iteration % self._settings.log.log_interval == 0:
             self._interval = _Interval()
         elif step.iteration == self._first:  # its time, with compilation, would spoil the next line
             interval.steps, interval.samples, interval.seconds = 0, 0, 0.0
 
-    def _line(self, step: _Step, grad_norm: float, weight_norm: float) -> str:
+    def _line(self, step: _Step) -> list[str]:
         interval, config = self._interval, self._settings.log
         now = f"{datetime.now():%Y-%m-%d %H:%M:%S.%f}"
         parts = [
@@ -235,30 +234,29 @@ class Reporter:
         ]
         tokens_per_second, flops = self._speed(interval.samples, interval.seconds)
         if config.log_throughput:
-            parts.append(
-                f"throughput per GPU (TFLOP/s/GPU): {flops / 1e12:.{1 if flops > 1e13 else 3}f}"
-            )
+            decimals = 1 if flops > 1e13 else 3
+            parts.append(f"throughput per GPU (TFLOP/s/GPU): {flops / 1e12:.{decimals}f}")
         parts += [f"learning rate: {step.rate:.6E}", f"global batch size: {step.batch_size:5d}"]
         parts += [f"{name}: {sum(x) / len(x):.6E}" for name, x in interval.losses.items()]
         parts.append(f"loss scale: {step.loss_scale:.1f}")
-        if math.isfinite(grad_norm):
-            parts.append(f"grad norm: {grad_norm:.3f}")
+        if math.isfinite(step.grad_norm):
+            parts.append(f"grad norm: {step.grad_norm:.3f}")
         if config.log_params_norm:
-            parts.append(f"params norm: {weight_norm:.3f}")
+            parts.append(f"params norm: {step.weight_norm:.3f}")
         parts.append(f"number of skipped iterations: {interval.skipped:3d}")
         parts.append(f"number of nan iterations: {interval.nans:3d}")
         if config.log_throughput:  # ours come last, where they disturb no one's parser
             parts.append(f"tokens per second: {tokens_per_second:.0f}")
             parts.append(f"utilisation: {flops / self._peak:.1%}")
-        return " | ".join(parts) + " |"
+        return parts
 
-    def _scalars(self, step: _Step, seconds: float, weight_norm: float) -> dict[str, float]:
-        config = self._settings.log
+    def _scalars(self, step: _Step) -> dict[str, float]:
+        config, seconds = self._settings.log, step.seconds
         optional = {
             "loss-scale": (config.log_loss_scale_to_tensorboard, step.loss_scale),
             "iteration-time": (config.log_timers_to_tensorboard, seconds),
             "throughput": (config.log_throughput, self._speed(step.batch_size, seconds)[1] / 1e12),
-            "params-norm": (config.log_params_norm, weight_norm),
+            "params-norm": (config.log_params_norm, step.weight_norm),
             "world-size": (config.log_world_size_to_tensorboard, self._groups.world.size),
         }
         scalars = {"learning-rate": step.rate, "batch-size": step.batch_size}
@@ -267,9 +265,8 @@ class Reporter:
 
     def _speed(self, samples: int, seconds: float) -> tuple[float, float]:
         """The job's tokens per second, and a rank's FLOP/s."""
-        settings = self._settings
-        rate = samples * settings.training.seq_length / seconds
-        return rate, rate * self._flops_per_token / settings.layout.world_size
+        rate = samples * self._settings.training.seq_length / seconds
+        return rate, rate * self._flops_per_token / self._settings.layout.world_size
 
 
 def _memory(device: torch.device) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Trying a recipe's layers before a run, so that none trains wrongly in silence.
 
 Each kind of layer runs on a short sequence, whole as in one process and then split as the layout
-has it. Outputs, gradients and metrics must agree.
+has it. Outputs, gradients and auxiliary losses must agree.
 """
 
 import math
@@ -42,7 +42,8 @@ RULES = (
 
 
 def try_recipe(model: GPTModel, settings: Settings) -> None:
-    """Also marks the copies of a parameter that each compute only a part of its gradient."""
+    """Raises if a layer is refused. Where each tensor rank's copy of a parameter turns out to get
+    only a part of the gradient, its spec is changed so that training sums them."""
     compiler.set_compilation(False)
     layers, summed, tried = model.layers, {}, _without_choices(model)
     for number, first in first_of_each_kind(layers).items():
@@ -55,8 +56,8 @@ def try_recipe(model: GPTModel, settings: Settings) -> None:
 
 
 def _without_choices(model: GPTModel) -> GPTModel:
-    """With no FP8, and few experts, which take every token: rounding could change a choice, and a
-    split a scale or a drop."""
+    """With no FP8, and a few experts that all take every token. Otherwise a correct split could
+    differ: in an FP8 scale, in a token's choice of experts, or in which tokens are dropped."""
     architecture, groups = model.architecture, model.groups
     if architecture.num_experts:
         count = max(2, groups.experts.size // groups.expert_shards)
@@ -86,6 +87,7 @@ class _Trial:
         self.batch = Microbatch(ids, ids, ids, ids, mask, self.keys)
 
     def run(self) -> set[str]:
+        """Returns the names of the parameters whose gradients need a sum over tensor ranks."""
         device, groups, options = self.groups.device, self.groups, self.model.options
         first = _checksums(SeedWeights(self.model, 0).layer(self.number))
         whole = SeedWeights(self.model, 0).layer(self.number)
@@ -150,7 +152,8 @@ class _Trial:
     def _results(
         self, layer: nn.Module, groups: Groups, values: dict[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """Of the output, and apart from that of the losses, each at a like size."""
+        """The output and all gradients, made whole. The auxiliary losses get a backward pass of
+        their own, scaled up, or the output's far larger gradients would hide an error in theirs."""
         own = self.model
         is_hashed = groups.device.type == "cpu"  # a GPU's attention draws masks of its own
         options = own.options if is_hashed else replace(own.options, attention_dropout=0.0)
@@ -187,12 +190,13 @@ class _Trial:
                 if (found := p.main_grad) is not None:
                     found = found if p.spec.replicated_over else store.whole(GRADIENT, p.spec.name)
                     results[f"{source}gradient of {p.spec.name}"] = found / groups.data_size
-        if not values:
+        if not values:  # the whole layer: does the second document depend on the first?
             (leak,) = torch.autograd.grad((y * grad + 0 * x)[self.later].sum(), x)
             results["leak"] = leak[~self.later] * bool(self.batch.mask)
         return results
 
     def _state(self, layer: nn.Module) -> dict[str, Any]:
+        """All that running a layer should leave as it was."""
         state = global_generators()
         if self.groups.device.type == "cuda":
             state["torch's generator"] = torch.cuda.get_rng_state().tolist()
