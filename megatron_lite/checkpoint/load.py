@@ -1,6 +1,7 @@
 """Filling any layout's pieces from a checkpoint's boxes."""
 
 from functools import lru_cache
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -28,16 +29,12 @@ class SavedState(WeightSource):
                 f"{folder} has no {self._state} for {piece.name} of size {piece.global_shape}; "
                 "give the recipe as it was, or for a new run give that tensor another name"
             )
-        for name, start, shape in saved["boxes"]:
+        for file, start, shape in saved["boxes"]:
             box = Box(tuple(start), tuple(shape))
             if not len(start) == len(shape) == len(piece.global_shape):
                 break
             if overlap := box.overlap(piece.box):
-                try:
-                    with reading(folder / name):
-                        stored = self._open(name).get_slice(key_of(self._state, piece.name, start))
-                except SafetensorError as error:
-                    raise Damaged(f"{folder / name} is damaged: {error}") from None
+                stored = self.stored(piece.name, file, start)
                 if stored.get_shape() != shape:
                     break
                 piece.tensor[overlap.index(piece.box)] = stored[overlap.index(box) or ...]
@@ -48,3 +45,11 @@ class SavedState(WeightSource):
             self._open.cache_clear()
         if filled != piece.box.size:
             raise Damaged(f"{folder} is damaged: it holds only part of {piece.name}")
+
+    def stored(self, name: str, file: str, start: list[int]) -> Any:
+        """One box, not yet read."""
+        try:
+            with reading(self._folder / file):
+                return self._open(file).get_slice(key_of(self._state, name, start))
+        except SafetensorError as error:
+            raise Damaged(f"{self._folder / file} is damaged: {error}") from None

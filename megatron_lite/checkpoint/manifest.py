@@ -1,6 +1,8 @@
 """One checkpoint's `manifest.json`: the run's state, each tensor's boxes, each file's checksum.
 
-`docs/checkpoints.md` describes the format. Nothing here imports torch, or runs code from a file.
+A manifest is checked against `SCHEMA` when it is written and when it is read. So a field that is
+renamed in the code fails at once, and old files need a step in `_manifest_of`. Nothing here
+imports torch, or runs code from a file.
 """
 
 import contextlib
@@ -8,27 +10,81 @@ import fcntl
 import json
 import os
 import re
+import sys
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.schema import VERSION, Mismatch, check, migrate
 from megatron_lite.flags.model import Architecture
-from megatron_lite.limits import MANIFEST_BYTES, TooLarge, parse_json, read_at_most
+from megatron_lite.limits import COUNT, MANIFEST_BYTES, TooLarge, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, restore_tokenizer
 
-FORMAT = "megatron_lite checkpoint"
+FORMAT, VERSION = "megatron_lite checkpoint", 2
 MANIFEST = "manifest.json"
 BLANK_CHECKSUM = b"00000000"
 PLAIN_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+NUMBER, NONE, ABSENT = int | float, type(None), type(...)
+
+
+def _keys(kind: Any, names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), kind)
+
+
+# A schema is a type, a [schema] of any length, a [first, second, ...], a {key: schema} in which
+# `str` is any other key, or (one, other).
+_SOURCE = _keys(int, "first last tokens planned used taken") | _keys(str, "name fingerprint")
+_PHASE = _keys(int, "seed seq_length iteration begins ends") | {
+    "bounds": ([NUMBER] * 4, NONE), "sources": [_SOURCE | {"weight": NUMBER}], "kind": str,
+    "once": bool, "cycle": ([int] * 4, ABSENT),
+}  # fmt: skip
+_BOX, _STRETCH = [str, [int], [int]], [int, int, int]  # a box is [file, start, shape]
+SCHEMA = {
+    "progress": _keys(int, "iteration optimizer_steps consumed_samples consumed_valid_samples")
+    | _keys(int, "schedule_samples schedule_batch_size")
+    | {"loss_scale": (_keys(NUMBER, "value good_steps overflows"), NONE)},
+    # The keys that every version has. `Architecture` checks the others, and all values.
+    "architecture": _keys(
+        NUMBER,  # a switch too
+        """num_layers hidden_size num_attention_heads max_position_embeddings ffn_hidden_size
+        kv_channels group_query_attention num_query_groups qk_layernorm rotary_base rotary_percent
+        rotary_interleaved use_rope_scaling rope_scaling_factor norm_epsilon apply_layernorm_1p
+        swiglu tanh_gelu add_bias_linear add_qkv_bias untie_embeddings_and_output_weights
+        vocabulary""",
+    )
+    | {"position_embedding_type": str, "normalization": str, str: object},
+    "schedule": _keys(NUMBER, "lr min_lr lr_warmup_init decoupled_lr decoupled_min_lr")
+    | _keys(NUMBER, "train_samples lr_warmup_samples lr_decay_samples lr_wsd_decay_samples")
+    | _keys(NUMBER, "weight_decay end_weight_decay")
+    | _keys(str, "lr_decay_style lr_wsd_decay_style weight_decay_incr_style"),
+    "data": ({"stretches": [_STRETCH], "custom": str}, {"stretches": [_STRETCH], str: [_PHASE]}),
+    "recipe": ({"name": str, "crc32": str, "changes_model": bool}, NONE),
+    "has_optimizer_states": bool,
+    "run": str,
+    "health": {
+        "losses": [NUMBER], "norms": [NUMBER], "best": NUMBER | NONE,
+        "rollbacks": [{"iteration": int, "went_to": int, "skipped": [int]}],
+    } | _keys(int | NONE, "last_batch good on_trial"),
+    # Those that are read again, among all that were given.
+    "flags": {str: object, "iterations_to_skip": ([int], ABSENT)}
+    | _keys(NUMBER | ABSENT, "init_method_std hidden_dropout attention_dropout")
+    | _keys(int | ABSENT, "global_batch_size seq_length seed save_retain_interval")
+    | _keys(([str], ABSENT), "phase_transition_iterations freeze lr_scale"),
+    "tensors": {str: {"shape": [int], "rule": str | None, "states": [str], "boxes": [_BOX]}},
+    "files": {str: {"bytes": int, "crc32": str}},
+} | _keys(dict, "tokenizer origin")  # fmt: skip
 
 
 class Damaged(UserError):
     """A file's bytes are not those that were saved. An error in reading them is no such thing."""
+
+
+class Mismatch(ValueError):
+    """A manifest is not as the format has it."""
 
 
 @contextlib.contextmanager
@@ -57,11 +113,10 @@ class Manifest:
     origin: dict[str, Any]  # what the run that wrote this was asked to start from
     recipe: dict[str, Any] | None
     has_optimizer_states: bool
-    run: str  # drawn when it began in its folder; empty in the first release
+    run: str  # an id, drawn when the run began in its folder; empty in the first release
     health: dict[str, Any]
-    # name -> its shape, rule, states, and "boxes": [[file, start, shape], ...]
     tensors: dict[str, Any] = field(default_factory=dict)
-    files: dict[str, Any] = field(default_factory=dict)  # name -> {"bytes": n, "crc32": hex}
+    files: dict[str, Any] = field(default_factory=dict)
 
     def trained_on(self, skips: Sequence[int]) -> list[int]:
         """Those of `--iterations-to-skip` that come too late for this checkpoint."""
@@ -70,7 +125,7 @@ class Manifest:
         return [n for n in skips if n < self.progress["iteration"] and n not in skipped]
 
     def to_bytes(self) -> bytes:
-        check(json.loads(json.dumps(vars(self), default=str)))
+        _check(json.loads(json.dumps(vars(self), default=str)))
         head = {"crc32": BLANK_CHECKSUM.decode(), "format": FORMAT, "version": VERSION}
         lines = [f'"{k}": {json.dumps(v, default=str)}' for k, v in (head | vars(self)).items()]
         blank = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -78,7 +133,7 @@ class Manifest:
 
 
 class Hold:
-    """No job prunes a checkpoint while a reader has this on its manifest."""
+    """No job prunes a checkpoint while a reader has this lock on its manifest."""
 
     def __init__(self, path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
@@ -91,7 +146,8 @@ class Hold:
 class Checkpoint:
     folder: Path
     manifest: Manifest
-    hold: Hold | None = None
+    architecture: Architecture
+    hold: Hold | None
 
     @classmethod
     def read(cls, folder: Path, *, held: bool = False) -> "Checkpoint":
@@ -104,33 +160,22 @@ class Checkpoint:
             checksum, kind, version = (fields.pop(key) for key in ("crc32", "format", "version"))
             blank = content.replace(checksum.encode(), BLANK_CHECKSUM, 1)
             if checksum != f"{zlib.crc32(blank):08x}":
-                raise Damaged(f"{path} is damaged: its checksum differs")
-            if kind == FORMAT and version > VERSION:
-                raise UserError(
-                    f"{path} has format version {version}, and this megatron_lite reads up to "
-                    f"{VERSION}; upgrade it"
-                )
-            migrate(fields, version)
-            check(fields)
-            manifest = Manifest(**fields)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            cause = error if isinstance(error, Mismatch) else "it is not a checkpoint's manifest"
-            raise Damaged(f"{path} is damaged: {cause}") from None
-        used = {box[0] for tensor in manifest.tensors.values() for box in tensor["boxes"]}
-        if used - set(manifest.files) or not all(map(PLAIN_NAME.fullmatch, manifest.files)):
-            raise Damaged(f"{path} is damaged: it names a file outside its folder")
-        return cls(folder, manifest, hold)
+                raise Mismatch("its checksum differs")
+            if kind != FORMAT or version <= VERSION:
+                manifest = _manifest_of(fields, version)
+                return cls(folder, manifest, Architecture(**manifest.architecture), hold)
+        except (Mismatch, UserError) as error:
+            raise Damaged(f"{path} is damaged: {error}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Damaged(f"{path} is damaged: it is not a checkpoint's manifest") from None
+        raise UserError(  # a later version is no damage
+            f"{path} has format version {version}, and this megatron_lite reads up to {VERSION}; "
+            "upgrade it"
+        )
 
     @property
     def iteration(self) -> int:
         return self.manifest.progress["iteration"]
-
-    @property
-    def architecture(self) -> Architecture:
-        try:
-            return Architecture(**self.manifest.architecture)
-        except UserError as error:
-            raise Damaged(f"{self.folder / MANIFEST} is damaged: {error}") from None
 
     def require_recipe(self, ours: dict[str, Any] | None, *, resumes: bool) -> None:
         """Its weights alone need a recipe only if that changed the model. It is never imported."""
@@ -160,17 +205,57 @@ class Checkpoint:
     def _verify(self, names: Sequence[str]) -> None:
         buffer = memoryview(bytearray(2**22))
         for name in names:
-            path, saved, checksum, size = self.folder / name, self.manifest.files[name], 0, 0
+            path, saved, checksum = self.folder / name, self.manifest.files[name], 0
             with reading(path), open(path, "rb", buffering=0) as file:
-                if (found := os.fstat(file.fileno()).st_size) != saved["bytes"]:
-                    fault = f"it has {found:,} bytes, not {saved['bytes']:,}"
+                if (size := os.fstat(file.fileno()).st_size) != saved["bytes"]:
+                    fault = f"it has {size:,} bytes, not {saved['bytes']:,}"
                     raise Damaged(f"{path} is damaged: {fault}")
                 while count := file.readinto(buffer):
-                    checksum, size = zlib.crc32(buffer[:count], checksum), size + count
-            if saved != {"bytes": size, "crc32": f"{checksum:08x}"}:
+                    checksum = zlib.crc32(buffer[:count], checksum)
+            if saved["crc32"] != f"{checksum:08x}":
                 raise Damaged(f"{path} is damaged: its checksum differs")
 
 
 def key_of(state: str, name: str, start: Sequence[int]) -> str:
     """What a box is called inside its safetensors file."""
     return f"{state}/{name}/{','.join(map(str, start))}"
+
+
+def _manifest_of(fields: dict[str, Any], version: int) -> Manifest:
+    """Migrates the fields of an older version, and checks them."""
+    if version < 2:  # which had one list of states for all tensors, and no recipes
+        states, progress = fields.pop("states"), fields["progress"]
+        progress["optimizer_steps"] = progress.pop("adam_steps")
+        fields |= {"recipe": None, "has_optimizer_states": len(states) > 1}
+        for tensor in fields["tensors"].values():
+            tensor |= {"rule": "AdamW", "states": states}
+    if not fields.keys() & {"run", "health"}:
+        unknown = _keys(None, "best last_batch good on_trial")
+        fields |= {"run": "", "health": {"losses": [], "norms": [], "rollbacks": []} | unknown}
+    _check(fields)
+    used = {box[0] for tensor in fields["tensors"].values() for box in tensor["boxes"]}
+    if used - set(fields["files"]) or not all(map(PLAIN_NAME.fullmatch, fields["files"])):
+        raise Mismatch("it names a file outside its folder")
+    return Manifest(**fields)
+
+
+def _check(value: Any, schema: Any = SCHEMA, place: str = "manifest") -> None:
+    if isinstance(schema, tuple):
+        try:
+            _check(value, schema[0], place)
+        except Mismatch:
+            _check(value, schema[1], place)
+    elif isinstance(schema, dict) and isinstance(value, dict):
+        for key in (schema.keys() - {str}) | value.keys():
+            _check(value.get(key, ...), schema.get(key, schema.get(str)), f"{place}.{key}")
+    elif isinstance(schema, list) and isinstance(value, list):
+        if len(schema) not in (1, len(value)):
+            raise Mismatch(f"{place} has {len(value)} entries, not {len(schema)}")
+        for entry, its_schema in zip(value, cycle(schema)):
+            _check(entry, its_schema, place)
+    elif isinstance(schema, dict | list | None) or not isinstance(value, schema):
+        raise Mismatch(f"{place:.200} is {'missing' if value is ... else 'of the wrong kind'}")
+    elif schema is not object and isinstance(value, NUMBER):
+        is_count = not issubclass(float, schema)
+        if not (0 <= value <= COUNT if is_count else abs(value) <= sys.float_info.max):
+            raise Mismatch(f"{place:.200} is out of range")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.folder import TRACKER, RunFolder, is_megatrons
+from megatron_lite.checkpoint.folder import TRACKER, RunFolder, is_written_by_megatron
 from megatron_lite.checkpoint.pickles import Archive, decoding, unpickle
 from megatron_lite.flags.flag import build, flags_of
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS, OTHER_MODELS
@@ -24,12 +24,12 @@ THEIR_NAMES = {
     "apply_layernorm_1p": ["layernorm_zero_centered_gamma"],
     "rotary_base": ["rope_theta", "rotary_theta"],  # as forks have it
 }
-NOT_READ = (
+UNSUPPORTED = (
     "--moe-apply-probs-on-input", "--use-mup", "--moe-mlp-glu-interleave-size",
     "--moe-shared-expert-glu-interleave-size",
 )  # fmt: skip
 TOKENIZER = "tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "legacy_tokenizer"
-OF_ONE_TOKENIZER = {
+OF_ONE_TOKENIZER = {  # `vocab_size` is often recorded for a tokenizer that never read it
     "NullTokenizer": "vocab_size null_tokenizer_eod_id null_tokenizer_pad_id",
     "TikTokenizer": """vocab_size tiktoken_pattern tiktoken_num_special_tokens
         tiktoken_special_tokens""",
@@ -51,13 +51,13 @@ class MegatronCheckpoint:
     @classmethod
     def find(cls, path: Path, step: int | None) -> "MegatronCheckpoint | None":
         """`path` is the folder that Megatron was given as `--save`, or one checkpoint in it."""
-        if not (held := RunFolder(path).megatrons()):
+        if not (held := RunFolder(path).written_by_megatron()):
             return None
         tracked = read_at_most(path / TRACKER) if (path / TRACKER).exists() else b""
         name = str(step) if step is not None else tracked.decode("utf-8-sig", "replace").strip()
         folder = RunFolder(path).of(int(name)) if name.isdecimal() else path / name
         folder = folder if name else held[0]
-        if not is_megatrons(folder):
+        if not is_written_by_megatron(folder):
             raise UserError(
                 f"{path / TRACKER if step is None else '--ckpt-step'} asks for {folder}, which is "
                 f"none of Megatron-LM's checkpoints there: {', '.join(x.name for x in held[:8])}"
@@ -77,26 +77,24 @@ class MegatronCheckpoint:
 
     @property
     def tokenizer_flags(self) -> dict[str, Any]:
-        """`vocab_size` is often there for a tokenizer that never read it."""
         args, kind = self.args, self.args.get("tokenizer_type")
         names = [*TOKENIZER, *OF_ONE_TOKENIZER.get(str(kind), "").split()]
         found = {name: args[name] for name in names if args.get(name) not in (None, -1, "", [])}
-        # That flag came with 0.18, whose --vocab-size counts the end of document.
+        # From 0.18, the first with this flag, --vocab-size counts the end-of-document token.
         if kind == "NullTokenizer" and "null_tokenizer_eod_id" in args and "vocab_size" in found:
             found["vocab_size"] -= 1
         return {name: tuple(x) if isinstance(x, list) else x for name, x in found.items()}
 
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
-        """By these flags, or with none from where its run had the files."""
+        """By the `given` flags, or with none by those of its run."""
         tokenizer = build_tokenizer(build(TokenizerConfig, given or self.tokenizer_flags))
         self.check_tokenizer(tokenizer)
         return tokenizer
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         tokenizer.fit_within(rows := self.architecture.vocabulary)
-        padding = (
-            self.args["make_vocab_size_divisible_by"] * self.args["tensor_model_parallel_size"]
-        )
+        ranks = self.args["tensor_model_parallel_size"]
+        padding = self.args["make_vocab_size_divisible_by"] * ranks
         if not (1 - SPARE_ROWS) * rows - padding < tokenizer.vocab_size <= rows:
             only = "only " * (rows < tokenizer.vocab_size)
             raise UserError(
@@ -117,7 +115,7 @@ def read_part(folder: Path, place: Mapping[str, Any]) -> io.BytesIO:
 
 
 def _common_state(file: Path) -> Any:
-    """From 0.19 it has no file of its own."""
+    """The flags and the version. From 0.19 they lie among the tensors, in no file of their own."""
     if file.name != METADATA:
         with open(file, "rb") as stream:
             return Archive(stream).content
@@ -127,7 +125,7 @@ def _common_state(file: Path) -> Any:
 
 
 def _architecture_of(args: Mapping[str, Any]) -> Architecture:
-    for option in [*OTHER_MODELS, *NOT_READ]:
+    for option in [*OTHER_MODELS, *UNSUPPORTED]:
         value, known = args.get(option[2:].replace("-", "_")), FOREIGN_FLAGS.get(option)
         if value and not (known and str(value) in known.off_values):
             raise UserError(f"it has {option}")

@@ -51,11 +51,8 @@ TYPES |= {"BFloat16": torch.bfloat16}
 
 
 class Chunk(NamedTuple):
-    box: Box  # in the `torch` format, its start is still to be found from its place among the ranks
+    box: Box  # the `torch` format gives only its shape; the ranks' order tells where it lies
     read: Callable[[], Tensor]
-
-
-Chunks = dict[tuple[str, int | None], list[Chunk]]  # by our name, and the expert's number
 
 
 class MegatronWeights(WeightSource):
@@ -63,11 +60,13 @@ class MegatronWeights(WeightSource):
         """`model` has the checkpoint's architecture. Its names are checked before any is read."""
         self._source, self._architecture = source, source.architecture
         self.names = {name: tuple(x.shape) for name, x in tensors_of(model).items()}
-        self._is_global = not any(source.folder.glob(RANK_FILES))
-        self._chunks: Chunks = defaultdict(list)
-        for name, expert, chunk in (self._of_torch_dist if self._is_global else self._of_torch)():
+        by_rank = any(source.folder.glob(RANK_FILES))  # the `torch` format, and not `torch_dist`
+        self._join = self._concatenated if by_rank else _assembled
+        self._chunks: dict[tuple[str, int | None], list[Chunk]] = defaultdict(list)
+        for name, expert, chunk in self._of_torch() if by_rank else self._of_torch_dist():
             self._chunks[name, expert].append(chunk)
-        theirs = {name for name, _ in self._chunks} - ({TABLES[1]} - self.names.keys())
+        tied_copy = {"output_layer.weight"} - self.names.keys()
+        theirs = {name for name, _ in self._chunks} - tied_copy
         if ahead := {name for name in theirs if name.startswith("mtp.")}:
             log.warning("the weights of %s for multi-token prediction are not read", source.folder)
         for names, fault in (
@@ -88,9 +87,8 @@ class MegatronWeights(WeightSource):
                 f"{self._source.folder} has {name} in another size than the recipe's "
                 f"{piece.global_shape}; give that tensor another name, to start it from the seed"
             )
-        chunks = self._chunks[name, expert]
         with decoding(self._source.folder):
-            x = (_assembled if self._is_global else self._joined)(name, chunks, wanted)
+            x = self._join(name, self._chunks[name, expert], wanted)
             if tuple(x.shape) != wanted:
                 raise ValueError(f"{name} has the shape {[*x.shape]}, and not {[*wanted]}")
         if ".qkv." not in name:
@@ -100,14 +98,15 @@ class MegatronWeights(WeightSource):
         sizes = [size // groups for size in self._architecture.qkv_sizes]
         return torch.cat([y.flatten(0, 1) for y in x.unflatten(0, (groups, -1)).split(sizes, 1)])
 
-    def _joined(self, name: str, chunks: list[Chunk], shape: tuple[int, ...]) -> Tensor:
+    def _concatenated(self, name: str, chunks: list[Chunk], shape: tuple[int, ...]) -> Tensor:
+        """From one chunk for each tensor rank, which is a copy, some rows or some columns."""
         if name in TABLES:
             return torch.cat([chunk.read() for chunk in chunks])[: shape[0]]
         if chunks[0].box.shape == shape:
             return chunks[0].read()
         parts = [chunk.read() for chunk in chunks]
         if self._architecture.is_gated and re.search(r"mlp\..*up\.", name):
-            parts = [part.chunk(2)[half] for half in (0, 1) for part in parts]
+            parts = [part.chunk(2)[half] for half in (0, 1) for part in parts]  # gates, then ups
         return torch.cat(parts, int(parts[0].shape[0] == shape[0]))
 
     def _renamed(self, key: str) -> str:
@@ -153,15 +152,16 @@ class MegatronWeights(WeightSource):
         local_experts = self._architecture.num_experts // ranks
         for path in sorted(source.folder.glob(RANK_FILES)):
             with decoding(path), open(path, "rb") as file:
-                archive, (tensor, *rest) = Archive(file), map(int, path.parent.name.split("_")[2:])
-                stage, first = rest[0] if has_stages else 0, rest[-1] if ranks > 1 else 0
+                archive = Archive(file)
+                tensor, *rest = map(int, path.parent.name.split("_")[2:])  # mp_rank_TT_PPP_EEE
+                stage = rest[0] if has_stages else 0
+                first = rest[-1] * local_experts if ranks > 1 else 0
                 for key in filter(re.compile(r"model\d*").fullmatch, archive.content):
-                    stages[int(key[5:] or 0), stage] += [
-                        (tensor, first * local_experts, self._renamed(name), Chunk(
-                            Box.whole(stored.arguments[2]), partial(_read, path, archive, stored)
-                        ))
-                        for name, stored in _tensors_in(archive.content[key])
-                    ]  # fmt: skip
+                    found = stages[int(key[5:] or 0), stage]  # by virtual stage, then by stage
+                    for name, stored in _tensors_in(archive.content[key]):
+                        box = Box.whole(stored.arguments[2])
+                        chunk = Chunk(box, partial(_read, path, archive, stored))
+                        found.append((tensor, first, self._renamed(name), chunk))
         layers, seen = 0, set()
         for _, found in sorted(stages.items()):
             before = layers

@@ -77,7 +77,7 @@ def saved_run(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> C
 def megatron_start(config: CheckpointConfig) -> MegatronCheckpoint | None:
     """For a run that has no checkpoint of ours to start from."""
     if config.load and config.save and config.load.resolve() == config.save.resolve():
-        RunFolder(config.save).refuse_megatrons()
+        RunFolder(config.save).refuse_megatron()
     paths = filter(None, (config.load, config.pretrained_checkpoint))
     found = (MegatronCheckpoint.find(path, config.ckpt_step) for path in paths)
     return next(filter(None, found), None)
@@ -86,13 +86,11 @@ def megatron_start(config: CheckpointConfig) -> MegatronCheckpoint | None:
 def open_checkpoint(load: Path, step: int | None, *, verified: bool = True) -> Checkpoint:
     """For a tool, which is one process and cannot do without one."""
     folder = RunFolder(load)
-    folder.refuse_megatrons("--load")
-    if candidates := folder.candidates(step):
-        return newest_whole(
-            Start(folder, candidates, is_pinned=step is not None), verified=verified
-        )
-    folder.refuse_hub_model()
-    raise UserError(f"--load {load} holds no checkpoint; give the folder that a run saved to")
+    folder.refuse_megatron("--load")
+    if not (candidates := folder.candidates(step)):
+        folder.refuse_hub_model()
+        raise UserError(f"--load {load} holds no checkpoint; give the folder that a run saved to")
+    return newest_whole(Start(folder, candidates, is_pinned=step is not None), verified=verified)
 
 
 def newest_whole(
@@ -129,22 +127,22 @@ def find_start(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> 
     """In `--save`, or else `--load`, or else `--pretrained-checkpoint`; None for a new run."""
     if config.save and trains:
         home = RunFolder(config.save)
-        home.refuse_megatrons()
+        home.refuse_megatron()
         if candidates := home.candidates():
-            return _go_on(home, candidates, config, skips)
+            return _resume(home, candidates, config, skips)
+    is_pinned = config.ckpt_step is not None
     for path, weights_only in (config.load, config.finetune), (config.pretrained_checkpoint, True):
-        if path and RunFolder(path).megatrons():
+        if path and RunFolder(path).written_by_megatron():
             break
         if path and (candidates := RunFolder(path).candidates(config.ckpt_step)):
-            return Start(
-                RunFolder(path), candidates, weights_only, is_pinned=bool(config.ckpt_step)
-            )
+            return Start(RunFolder(path), candidates, weights_only, is_pinned=is_pinned)
     return None
 
 
-def _go_on(
+def _resume(
     home: RunFolder, candidates: list[int], config: CheckpointConfig, skips: Sequence[int]
 ) -> Start:
+    """For a `--save` that holds checkpoints: go on, roll back, or refuse."""
     origin = origin_of(config)
     if origin == PLAIN_RESUME:
         return Start(home, candidates)

@@ -80,7 +80,8 @@ def was_restarted() -> bool:
 
 
 def _launchers(variables: Mapping[str, str]) -> list[str]:
-    """Those that started this process, the innermost first."""
+    """Those that started this process, the innermost first. An echo is a launcher's variable
+    that another launcher has set, or that a shell has inherited."""
     found = [launcher for launcher, names in LAUNCHERS.items() if names[0] in variables]
     echoes = {"pmix"} if "OMPI_COMM_WORLD_SIZE" in variables else set()  # Open MPI sets both
     if step := variables.get("SLURM_STEP_ID", ""):

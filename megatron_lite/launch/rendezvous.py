@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import re
 import socket
@@ -10,16 +11,18 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent import futures
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from megatron_lite.launch.job import LAUNCHERS, Job
 from megatron_lite.launch.mpi import BROADCASTS
-from megatron_lite.messages import UserError
+from megatron_lite.messages import LostRank, UserError, listed
 
 ANSWER_SECONDS = 60.0  # for a store whose port is open
-PATIENCE = 20  # timeouts, for which a rank that is alive may read data or checkpoints
+PATIENCE = 20  # times the timeout, for a live rank that reads data or checkpoints
 STORE_IS_GONE = RuntimeError, futures.TimeoutError
+TIMED_OUT = "a rank did not answer within --distributed-timeout-minutes"
 ADVICE = "check the launcher, MASTER_ADDR and MASTER_PORT, or raise --distributed-timeout-minutes"
 
 
@@ -46,30 +49,33 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-class Meeting:
-    """One attempt of a job. Its `store` holds nothing of any earlier attempt."""
+class Member:
+    """This process as one rank of its job. Its `store` holds nothing of an earlier attempt."""
 
-    def __init__(self, job: Job, seconds: float) -> None:
-        self.job, self.seconds, self._name = job, seconds, uuid.uuid4().hex
+    def __init__(self) -> None:
+        self.job, self.hosts = Job(), [socket.gethostname()]
         self.store: Any = None
+        self.timeout = 0.0  # in seconds, once it has tried to meet the others
 
-    def hold(self) -> None:
+    def meet(self, seconds: float) -> None:
         """Wait for every rank."""
         import torch.distributed as dist  # late, so that a wrong flag is answered at once
 
-        job, keys = self.job, [f"rank {rank}" for rank in range(self.job.world_size)]
+        job, name = self.job, uuid.uuid4().hex
+        keys = [f"rank {rank}" for rank in range(job.world_size)]
+        self.timeout, self.hosts = seconds, ["its host"] * job.world_size
 
         def all_have_come() -> bool:
             # torchrun keeps its store across restarts, and its nodes count those differently. So a
             # rank signs in under a new name, and takes the session in which rank 0 has seen that.
             if job.rank == 0:
-                root.set("welcome", f"{self._name} {job.world_size} {root.get('names').decode()}")
+                root.set("welcome", f"{name} {job.world_size} {root.get('names').decode()}")
             welcome = "" if self.store else root.compare_set("welcome", "", "none").decode()
-            if self._name in welcome:
+            if name in welcome:
                 session, size, _ = welcome.split(maxsplit=2)
                 self.store = dist.PrefixStore(session, root)
-                holder = self.store.compare_set(keys[job.rank], "", self._name).decode()
-                if holder != self._name or int(size) != job.world_size:
+                holder = self.store.compare_set(keys[job.rank], "", name).decode()
+                if holder != name or int(size) != job.world_size:
                     raise UserError(
                         f"rank {job.rank} of {job.world_size} was started twice, or does not fit "
                         f"rank 0's world size of {size}; check the launcher"
@@ -77,16 +83,31 @@ class Meeting:
             return bool(self.store and (self.store.check(keys) or self.store.check(["cause"])))
 
         world: Any = dist.group.WORLD
-        store = world.get_group_store() if world else _connect(job, self.seconds)
+        store = world.get_group_store() if world else _connect(job, seconds)
         root: Any = dist.PrefixStore("megatron_lite", store)
-        missing = []
+        missing = ["rank 0"]
         with contextlib.suppress(*STORE_IS_GONE):
-            root.append("names", f"{self._name} ")
-            within(self.seconds + ANSWER_SECONDS, lambda: wait_until(all_have_come, self.seconds))
+            root.append("names", f"{name} ")
+            within(seconds + ANSWER_SECONDS, lambda: wait_until(all_have_come, seconds))
             if self.store and self.store.check(keys):
-                return
-            missing = [key for key in keys if self.store and not self.store.check([key])]
-        raise UserError(f"{', '.join(missing[:8]) or 'rank 0'} did not join in time; {ADVICE}")
+                missing = []
+            elif self.store:
+                missing = [key for key in keys if not self.store.check([key])]
+        if missing:
+            raise UserError(f"{listed(missing)} did not join in time; {ADVICE}")
+        self.hosts = self.share("host", socket.gethostname())
+        self.job = replace(job, local_size=self.hosts.count(socket.gethostname()))
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's JSON value, before there are groups to carry it."""
+        if not self.store:
+            return [value]
+        keys = [f"{topic} {rank}" for rank in range(self.job.world_size)]
+        self.store.set(keys[self.job.rank], json.dumps(value))
+        wait_until(lambda: self.store.check(keys) or self.store.check(["cause"]), self.timeout)
+        if not self.store.check(keys):
+            raise LostRank(TIMED_OUT)
+        return [json.loads(text) for text in self.store.multi_get(keys)]
 
 
 def _address_of_rank_0(job: Job, seconds: float) -> tuple[str, int]:
@@ -94,7 +115,7 @@ def _address_of_rank_0(job: Job, seconds: float) -> tuple[str, int]:
     if port and not (port.isdecimal() and 0 < int(port) < 2**16):
         raise UserError(f"MASTER_PORT is {port!r}; it must be from 1 to 65535")
     can_ask = job.launcher == "openmpi" or "PMI_FD" in os.environ or "PMI_PORT" in os.environ
-    if job.launcher == "srun":
+    if job.launcher == "srun":  # the step's first node, and a port that differs between steps
         nodes = re.sub(r"\[(\d+).*?\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
         step = int(os.environ.get("SLURM_JOB_ID", 0)) * 97 + int(os.environ["SLURM_STEP_ID"])
         host, port = host or nodes.split(",")[0], port or str(20_000 + step % 9_000)

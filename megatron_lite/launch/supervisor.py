@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
-import json
 import math
 import os
 import signal
@@ -17,32 +16,33 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import replace
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.launch.job import Job
-from megatron_lite.launch.rendezvous import STORE_IS_GONE, Meeting, wait_until, within
-from megatron_lite.launch.roll_call import WAITS, describe, place_of
+from megatron_lite.launch.rendezvous import STORE_IS_GONE, TIMED_OUT, Member, wait_until, within
 from megatron_lite.messages import LostRank, UserError, explain, say
 
 WATCH_SECONDS = 0.5
 GRACE_SECONDS = 3.0
 LAST_WORD_SECONDS = 0.2  # for rank 0 to speak, before a launcher sees another rank exit
 MEETING_TO_FAIL = 40.0  # seconds; the others may still be importing torch
-TIMED_OUT = "a rank did not answer within --distributed-timeout-minutes"
+PACKAGE, LOOP, DEEPEST_STACK = str(Path(__file__).parent.parent), "pretrain_gpt.py", 40
+WAITS = "waits for another rank"
+WAITS_HERE = ("comm.py", "groups.py", "rendezvous.py", "supervisor.py")
 
 
-class Supervisor:
+class Supervisor(Member):
     """A context for one run. One that owns the process ends it on a failure; another raises."""
 
     def __init__(self, owns_process: bool) -> None:
+        super().__init__()
         self._thread = threading.current_thread()
         self.owns_process = owns_process and self._thread is threading.main_thread()
-        self.job, self.hosts = Job(), [socket.gethostname()]
         self.started = time.monotonic()
         self.cleanup = contextlib.ExitStack()
         self.longest_stall = math.inf  # seconds that the run may stand at one instruction
-        self._meeting: Meeting | None = None
         self._done, self._failing = threading.Event(), threading.Lock()
         self._watcher: threading.Thread | None = None
 
@@ -79,32 +79,12 @@ class Supervisor:
         ctypes.CDLL(None).signal(signal.SIGINT, None)
         os.kill(os.getpid(), signal.SIGINT)
 
-    @property
-    def store(self) -> Any:
-        return self._meeting and self._meeting.store
-
     def meet(self, seconds: float) -> None:
         """Wait for all ranks, and start to watch them."""
-        self._meeting = Meeting(self.job, seconds)
-        self.hosts = ["its host"] * self.job.world_size
-        self._meeting.hold()
-        self.hosts = self.share("host", socket.gethostname())
-        self.job = replace(self.job, local_size=self.hosts.count(socket.gethostname()))
-        # With a connection of its own, since a blocked call holds the first.
-        arguments = self.store.clone(), seconds
-        self._watcher = threading.Thread(target=self._watch, args=arguments, daemon=True)
+        super().meet(seconds)
+        connection = self.store.clone()  # of its own, since a blocked call holds the first
+        self._watcher = threading.Thread(target=self._watch, args=[connection], daemon=True)
         self._watcher.start()
-
-    def share(self, topic: str, value: Any) -> list[Any]:
-        """Every rank's JSON value, before there are groups to carry it."""
-        if not self._meeting:
-            return [value]
-        store, keys = self.store, [f"{topic} {rank}" for rank in range(self.job.world_size)]
-        store.set(keys[self.job.rank], json.dumps(value))
-        wait_until(lambda: store.check(keys) or store.check(["cause"]), self._meeting.seconds)
-        if not store.check(keys):
-            raise LostRank(TIMED_OUT)
-        return [json.loads(text) for text in store.multi_get(keys)]
 
     def stop_watching(self) -> None:
         self._done.set()
@@ -116,7 +96,9 @@ class Supervisor:
         if self.owns_process:
             faulthandler.cancel_dump_traceback_later()
 
-    def _watch(self, store: Any, timeout: float) -> None:
+    def _watch(self, store: Any) -> None:
+        """Fail when any rank does, when the next rank's pulse stops, or when this run stalls."""
+
         def look() -> tuple[int, bool]:
             rank = self.job.rank
             store.add(f"pulse {rank}", 1)
@@ -127,17 +109,17 @@ class Supervisor:
         # Counted in rounds and not by the clock, so that a suspended job can be continued.
         pulse, spot, silence, stall = 0, None, 0.0, 0.0
         with contextlib.suppress(*STORE_IS_GONE):
-            while silence <= timeout and stall <= self.longest_stall:
+            while silence <= self.timeout and stall <= self.longest_stall:
                 if self._done.wait(WATCH_SECONDS):
                     return
                 if self.owns_process:  # a rank that hangs with Python's lock held cannot answer
-                    faulthandler.dump_traceback_later(max(timeout, GRACE_SECONDS), file=2)
+                    faulthandler.dump_traceback_later(max(self.timeout, GRACE_SECONDS), file=2)
                 last_pulse, last_spot, frame = pulse, spot, self._frame()
                 spot = id(frame), frame.f_lasti
                 stall = stall + WATCH_SECONDS if spot == last_spot else 0
-                # Held, a frame keeps its id from the next step's, but its tensors alive too.
+                # A frame that we hold lends its id to no later one, but keeps its tensors alive.
                 frame = frame if stall > self.longest_stall / 2 else None
-                pulse, has_failed = within(timeout, look)
+                pulse, has_failed = within(self.timeout, look)
                 silence = silence + WATCH_SECONDS if pulse == last_pulse else 0
                 if has_failed:
                     break
@@ -150,7 +132,7 @@ class Supervisor:
     def _place(self) -> str:
         # Where collectives do not block, the stack cannot tell who waits from who hangs.
         verb = "stands" if self.longest_stall < math.inf else None
-        return place_of(traceback.extract_stack(self._frame()), verb)
+        return _place_of(traceback.extract_stack(self._frame()), verb)
 
     def _fail(self, error: Exception) -> str:
         """Settle with the other ranks on the first cause, and end the process if it is ours."""
@@ -161,7 +143,7 @@ class Supervisor:
             where = f"rank {job.rank} on {socket.gethostname()}: " * (job.world_size > 1)
             message = where + (message or "".join(traceback.format_exception(error)).rstrip())
         try:
-            if job.world_size > 1 and not self._meeting:
+            if job.world_size > 1 and not self.timeout:
                 with contextlib.suppress(UserError):
                     self.meet(MEETING_TO_FAIL)
             if self.store:
@@ -170,7 +152,7 @@ class Supervisor:
                 self._say(message)
         except STORE_IS_GONE:  # the store has gone, and so has whoever served it
             if isinstance(error, LostRank):
-                message = "lost rank 0, or its launcher:" + describe([None], self.hosts[:1])
+                message = "lost rank 0, or its launcher:" + _roll_call([None], self.hosts[:1])
             if isinstance(error, LostRank) and job.rank < job.world_size - 1:
                 time.sleep(GRACE_SECONDS)  # while the last rank speaks for all
             else:
@@ -182,9 +164,10 @@ class Supervisor:
         return message
 
     def _agree(self, error: Exception, message: str) -> str:
+        """The first rank to fail prints its message, and the others return that one."""
         store, job = self.store.clone(), self.job
         stack = traceback.extract_tb(error.__traceback__)
-        place = place_of(stack, WAITS) if stack else self._place()
+        place = _place_of(stack, WAITS) if stack else self._place()
         store.compare_set(f"place {job.rank}", "", place)
         if isinstance(error, LostRank):  # a rank that knows why goes first
             wait_until(lambda: store.check(["cause"]), WATCH_SECONDS)
@@ -194,7 +177,7 @@ class Supervisor:
                 store.set("roll call", "")
                 wait_until(lambda: store.check(keys), GRACE_SECONDS)
                 places = [store.get(key).decode() if store.check([key]) else None for key in keys]
-                message += describe(places, self.hosts)
+                message += _roll_call(places, self.hosts)
             self._say(message)
             store.set("cause", message)
         # A launcher kills the rest when one rank exits, so none may leave before the message.
@@ -209,3 +192,25 @@ class Supervisor:
     def _say(self, message: str) -> None:
         if self.owns_process:
             say(f"error: {message}")
+
+
+def _place_of(stack: traceback.StackSummary, verb: str | None = None) -> str:
+    """Where a rank is. One that is not held up by the others gives its whole stack."""
+    ours = [f for f in stack if f.filename.startswith(PACKAGE) or f.filename.endswith(LOOP)]
+    waits = any(frame.filename.endswith(WAITS_HERE) for frame in ours[-1:])
+    verb = verb or (WAITS if waits else "hangs")
+    ours = [frame for frame in ours if not frame.filename.endswith(WAITS_HERE)]
+    steps = [f"{f.name} ({Path(f.filename).name}:{f.lineno})" for f in reversed(ours[-3:])]
+    frames = [] if verb == WAITS else reversed(stack[-DEEPEST_STACK:])
+    lines = "".join(f"\n      {f.filename}:{f.lineno} in {f.name}" for f in frames)
+    return f"{verb} in {', from '.join(steps)}{lines}"
+
+
+def _roll_call(places: Sequence[str | None], hosts: Sequence[str]) -> str:
+    """A line for each place, with those at fault first. None is a rank that gave no answer."""
+    ranks: dict[str, list[str]] = {}
+    for rank, place in enumerate(places):
+        place = place or "does not answer: it is dead, frozen or cut off"
+        ranks.setdefault(place, []).append(f"rank {rank} on {hosts[rank]}")
+    order = sorted(ranks, key=lambda place: (place.startswith(WAITS), len(ranks[place])))
+    return "".join(f"\n  {', '.join(ranks[place])}: {place}" for place in order)

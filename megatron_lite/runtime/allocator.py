@@ -10,6 +10,7 @@ import platform
 import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def return_freed_memory(device: torch.device) -> None:
@@ -24,6 +25,3 @@ def _tune(device: torch.device, options: dict[int, int]) -> None:
     if device.type == "cpu" and _GLIBC:
         for option, value in options.items():
             _GLIBC.mallopt(option, value)
-
-
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -23,7 +23,8 @@ def choose_device(config: ParallelConfig, supervisor: Supervisor) -> tuple[torch
     gpus = torch.cuda.device_count() if config.device != "cpu" and torch.cuda.is_available() else 0
     if not gpus:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if config.device == "cuda" or (config.device == "auto" and _has_gpus() and not hidden):
+        has_gpus = not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+        if config.device == "cuda" or (config.device == "auto" and has_gpus):
             raise UserError(
                 f"torch {torch.__version__} cannot use a GPU here; install a build for CUDA that "
                 "matches the driver, or give --device cpu"
@@ -72,7 +73,3 @@ def _share_cores(supervisor: Supervisor) -> None:
 def _sharers(supervisor: Supervisor, device: str) -> list[int]:
     mine = [socket.gethostname(), device]
     return [rank for rank, its in enumerate(supervisor.share("device", mine)) if its == mine]
-
-
-def _has_gpus() -> bool:
-    return any(Path("/dev").glob("nvidia[0-9]*"))

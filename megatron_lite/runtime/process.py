@@ -5,7 +5,7 @@ import math
 import os
 import socket
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from ipaddress import ip_address
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.data.datasets import Datasets
-from megatron_lite.flags.flag import REQUIRED, spell
+from megatron_lite.flags.flag import REQUIRED, flags_of, spell
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.kernels.compiler import set_compilation
@@ -23,7 +23,7 @@ from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.comm import Group, naming_lost_ranks, new_handle
-from megatron_lite.parallel.groups import AXES, Groups, make_groups
+from megatron_lite.parallel.groups import Groups, make_groups
 from megatron_lite.runtime.device import choose_device, settle_on
 from megatron_lite.settings import Settings
 
@@ -122,8 +122,9 @@ def _timeout(config: ParallelConfig, supervisor: Supervisor) -> timedelta:
 
 
 def _connected(groups: Groups) -> list[Group]:
-    every = *(getattr(groups, name) for name in (*AXES, "host")), *groups.instances.values()
-    return [group for group in every if group.handle is not None]
+    """Each once, though a group may serve two axes."""
+    every = *vars(groups).values(), *groups.instances.values()
+    return list(dict.fromkeys(x for x in every if isinstance(x, Group) and x.handle is not None))
 
 
 def _close(group: Group, failure: object, *_: object) -> None:
@@ -156,8 +157,8 @@ def _require_same_flags(settings: Settings, supervisor: Supervisor) -> None:
     spelled = {
         item.name: spell(section, item.name, settings.given.get(item.name, item.default))
         for section in TRAINING_SECTIONS
-        for item in fields(section)
-        if item.metadata and not item.name.endswith(LOCATIONS)
+        for item in flags_of(section)
+        if not item.name.endswith(LOCATIONS)
         if item.name in settings.given or item.default is not REQUIRED
     }
     if record := settings.recipe.record:

@@ -27,7 +27,6 @@ class Stopper:
         self._transitions = [] if settings.data.phase_data_path else settings.training.transitions
         self._saves = bool(settings.checkpoint.save) and not settings.training.skip_train
         self._signalled, self._pressed = False, 0.0
-        self._describe_safe: Callable[[], str] | None = None
         self.was_interrupted = False
         if not self._config.exit_signal_handler:
             return
@@ -40,9 +39,9 @@ class Stopper:
 
     def save_on_ctrl_c(self, describe_safe: Callable[[], str]) -> None:
         """From now on. Until a run is ready to step, it has nothing to save."""
-        is_set, self._describe_safe = bool(self._describe_safe), describe_safe
+        self._describe_safe = describe_safe
         is_free = signal.getsignal(signal.SIGINT) in (signal.SIG_DFL, signal.default_int_handler)
-        if is_set or not is_free or threading.current_thread() is not threading.main_thread():
+        if not is_free or threading.current_thread() is not threading.main_thread():
             return
         if not self._supervisor.owns_process:
             self._handle(signal.SIGINT, self._note_ctrl_c)
@@ -73,6 +72,7 @@ class Stopper:
         return self._count(host)[0]
 
     def _count(self, host: "Group", *conditions: bool) -> list[Any]:
+        """The signal that any rank got, then on how many ranks each condition holds."""
         config = self._config
         if not (self._saves or config.exit_signal_handler or config.exit_duration_in_mins):
             return [None, *(0 for _ in conditions)]
@@ -96,7 +96,6 @@ class Stopper:
                 self._note_ctrl_c()
 
     def _note_ctrl_c(self, *_: object) -> None:
-        assert self._describe_safe
         now, speaks = time.monotonic(), self._supervisor.job.rank == 0
         if self._saves and not self._pressed:
             self._pressed = now

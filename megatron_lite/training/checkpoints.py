@@ -4,13 +4,12 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.checkpoint.home import Home
+from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.save import Saver
 from megatron_lite.checkpoint.start import Start, choose_start, newest_whole, origin_of
 from megatron_lite.data.datasets import Datasets
@@ -33,15 +32,13 @@ class Checkpoints:
     """A context in which `--save` is this job's. A save that has begun outlasts any failure."""
 
     def __init__(self, settings: Settings, host: Group, writers: Group, cleanup: ExitStack) -> None:
-        config, training = settings.checkpoint, settings.training
-        self._settings, self._config, self._host = settings, config, host
-        self._folder = RunFolder(config.save) if config.save and not training.skip_train else None
-        self._home = Home(self._folder, cleanup) if self._folder and host.index == 0 else None
-        self._saver: Saver | None = None
-        self._writers, self._health = writers, Health()
+        self._settings, self._config, self._host = settings, settings.checkpoint, host
+        path = None if settings.training.skip_train else self._config.save
+        self._home = LockedFolder(path, cleanup) if path and host.index == 0 else None
+        self._saver = Saver(path, self._home, writers, self._config.async_save) if path else None
+        self._folder = RunFolder(path) if path else None
         self._next: int | None = None  # the iteration at which this process is to start again
-        self._first_start: Start | None = None  # where its command began, at iteration `_began`
-        self._unpruned: int | None = None  # the newest checkpoint, until its trial is over
+        self._first_start: Start | None = None
 
     def __enter__(self) -> "Checkpoints":
         return self
@@ -52,42 +49,39 @@ class Checkpoints:
 
     def begin(self) -> Progress:
         """Find and check the checkpoint to start from, if any."""
-        settings, config, host = self._settings, self._config, self._host
+        settings, host = self._settings, self._host
         # One rank decides, so that all agree whatever their caches hold.
         start = host.share(None if host.index else self._choose_start())[0]
         self._source = source = newest_whole(start, host) if start else None
         self.resumed = None if start and start.weights_only else source
-        self._last_saved = source.iteration if source and start.folder == self._folder else None
-        self._afresh = config.no_load_optim  # of the optimizer and the schedule
-        self._run = host.share(os.urandom(8).hex())[0]
-        if source:
-            manifest = source.manifest
-            self._run = self._run if self._last_saved is None else manifest.run
-            if start.is_repeat and manifest.flags.get("no_load_optim"):
-                self._afresh &= not manifest.has_optimizer_states  # it acted when the command began
-            _require_same_model(settings, source, is_new_run=not self.resumed)
-            source.require_recipe(settings.recipe.record, resumes=bool(self.resumed))
-        elif megatron := settings.megatron:
-            theirs = replace(megatron.architecture, vocabulary=settings.architecture.vocabulary)
-            _require_architecture(settings, theirs, megatron.folder, is_new_run=True)
+        own = source if start and start.folder == self._folder else None
+        self._last_saved = own.iteration if own else None
+        self._run = own.manifest.run if own else os.urandom(8).hex()  # only rank 0's is used
+        self._afresh = self._config.no_load_optim  # of the optimizer and the schedule
+        if source and start.is_repeat and source.manifest.flags.get("no_load_optim"):
+            self._afresh &= not source.manifest.has_optimizer_states  # the flag acts only once
+        if weights := source or settings.megatron:
+            _require_same_model(settings, weights, is_new_run=not self.resumed)
         self._loads_moments = not self._afresh and not settings.training.skip_train
         if self.resumed and self._loads_moments and not self.resumed.manifest.has_optimizer_states:
             raise UserError(
                 f"{self.resumed.folder} was saved with --no-save-optim; give --no-load-optim to go "
                 "on with the optimizer and the schedule afresh"
             )
-        if self._folder and not self._saver:
-            self._saver = Saver(self._folder.path, self._home, self._writers, config.async_save)
+        if self._saver and self.is_first_start:
+            self._saver.require_shared_folder()
         progress = Progress.new(settings)
         if self.resumed:
             progress = Progress.resumed(settings, self.resumed.manifest, self._afresh)
         if self.is_first_start:
-            self._began, self._first_source = progress.iteration, source  # which keeps its hold
+            # A rollback may come back here, so the source is kept, and with it the hold on it.
+            self._first_iteration, self._first_source = progress.iteration, source
             if source:
                 self._first_start = replace(start, candidates=[source.iteration], is_pinned=True)
         else:
             progress.health.rollbacks = self._health.rollbacks
-        self._health, self._unpruned = progress.health, None
+        self._health: Health = progress.health
+        self._awaits_pruning = False  # from a save until the end of its trial
         return progress
 
     @property
@@ -103,13 +97,14 @@ class Checkpoints:
         """The iterations whose weights are good, and from which the run went as it would now."""
         self.finish()
         size, points = self._settings.training.global_batch_size, []
-        if self._folder and self._home:
-            good = (n for n in self._folder.iterations() if n <= (self._health.good or 0))
-            for saved in self._folder.readable(good):
+        if self._home:
+            good = (n for n in self._home.iterations() if n <= (self._health.good or 0))
+            for saved in self._home.readable(good):
                 is_alike = saved.manifest.flags.get("global_batch_size", size) == size
-                points += [saved.iteration] * (is_alike or saved.iteration == self._began)
+                if is_alike or saved.iteration == self._first_iteration:
+                    points.append(saved.iteration)
         is_elsewhere = not self._first_start or self._first_start.folder != self._folder
-        return self._host.share(points)[0] or [self._began] * is_elsewhere
+        return self._host.share(points)[0] or [self._first_iteration] * is_elsewhere
 
     def describe_safe(self) -> str:
         if not self._saver:
@@ -165,7 +160,7 @@ class Checkpoints:
             return
         self.poll()
         optimizer.store.finish_weights()
-        settings, is_whole = self._settings, not self._config.no_save_optim
+        settings, config, is_whole = self._settings, self._config, not self._config.no_save_optim
         tokenizer, tokenizer_files = settings.tokenizer.export()
         consumed = {"train": progress.consumed_samples, "valid": progress.consumed_valid_samples}
         manifest = Manifest(
@@ -175,7 +170,7 @@ class Checkpoints:
             data=datasets.state(consumed),
             tokenizer=tokenizer,
             flags=settings.given,
-            origin=origin_of(self._config),
+            origin=origin_of(config),
             recipe=settings.recipe.record,
             has_optimizer_states=is_whole,
             run=self._run,
@@ -185,7 +180,8 @@ class Checkpoints:
         states = [WEIGHT, *optimizer.states * is_whole]
         pieces = {state: list(optimizer.store.pieces(state, once=True)) for state in states}
         self._saver.save(manifest, pieces, optimizer.rules, tokenizer_files)
-        self._last_saved = self._unpruned = self._health.on_trial = progress.iteration
+        self._last_saved = self._health.on_trial = progress.iteration
+        self._awaits_pruning = bool(config.keep_last_checkpoints or config.save_retain_interval)
 
     def has_saved(self, iteration: int) -> bool:
         return self._last_saved == iteration
@@ -197,13 +193,14 @@ class Checkpoints:
         self._saver.poll()
         if not self._awaits_pruning or self._health.on_trial is not None:
             return
-        (newest, self._unpruned), good = (self._unpruned or 0, None), self._health.good
+        self._awaits_pruning = False
+        newest, good = self._last_saved or 0, self._health.good
         if good != newest:
             log.warning(
                 "the loss is far above this run's best, so no checkpoint %sis deleted",
                 f"up to iteration {good} " * (good is not None),
             )
-        given, phases = self._settings.given, self._phases
+        given, phases = self._settings.given, self._phases  # as of now, for the other thread
 
         def is_spared(iteration: int, flags: Mapping[str, Any]) -> bool:
             is_better = good != newest and (good is None or iteration <= good)
@@ -213,7 +210,7 @@ class Checkpoints:
         self._saver.prune(newest, self._run, self._config.keep_last_checkpoints or 1, is_spared)
 
     def finish(self, loss_now: Callable[[], float] | None = None) -> None:
-        """With no step to follow, `loss_now` has to try the newest checkpoint."""
+        """Wait for saves and pruning. With no step to follow, `loss_now` ends the last trial."""
         if not self._saver:
             return
         self._saver.finish()
@@ -222,11 +219,6 @@ class Checkpoints:
             self._health.judge(loss_now())
         self.poll()
         self._saver.wait()
-
-    @property
-    def _awaits_pruning(self) -> bool:
-        prunes = self._config.keep_last_checkpoints or self._config.save_retain_interval
-        return bool(prunes) and self._unpruned is not None
 
     def _choose_start(self) -> Start | None:
         settings = self._settings
@@ -261,39 +253,35 @@ def _require_same_training(settings: Settings, optimizer: Optimizer, saved: Chec
             log.warning("this run has %s, and its checkpoint had %s", now, then)
 
 
-def _require_same_model(settings: Settings, checkpoint: Checkpoint, is_new_run: bool) -> None:
-    ours, theirs = settings.tokenizer, checkpoint.read_tokenizer()
-    asked, saved = settings.architecture, checkpoint.architecture
-    by_ids_alone = "NullTokenizer" in (ours.config.tokenizer_type, theirs.config.tokenizer_type)
-    same_tokens = by_ids_alone or ours.fingerprint == theirs.fingerprint
-    same_size = settings.hub_model or ours.vocab_size in (theirs.vocab_size, saved.vocabulary)
-    if is_new_run and ours.extends(theirs):
-        saved = replace(saved, vocabulary=asked.vocabulary)
-    elif saved.vocabulary != asked.vocabulary or not same_tokens or not same_size:
-        raise UserError(
-            f"{checkpoint.folder} has a vocabulary of {saved.vocabulary:,} tokens from "
-            f"{theirs.name}, which is not that of {ours.name}; give the flags that it was "
-            "trained with"
-        )
-    _require_architecture(settings, saved, checkpoint.folder, is_new_run)
-
-
-def _require_architecture(
-    settings: Settings, saved: Architecture, folder: Path, is_new_run: bool
+def _require_same_model(
+    settings: Settings, source: Checkpoint | MegatronCheckpoint, is_new_run: bool
 ) -> None:
-    asked = settings.architecture
-    if is_new_run:
+    asked, saved = settings.architecture, source.architecture
+    if isinstance(source, Checkpoint):  # the settings have checked Megatron's vocabulary
+        _require_same_tokens(settings, source, is_new_run)
+        source.require_recipe(settings.recipe.record, resumes=not is_new_run)
+    saved = replace(saved, vocabulary=asked.vocabulary)
+    if is_new_run:  # which may change the rotation, and add or drop some parts
         if settings.checkpoint.finetune or settings.checkpoint.pretrained_checkpoint:
             saved = saved.rotated_like(asked)
         asked = replace(asked, mtp_num_layers=saved.mtp_num_layers)
         asked = replace(asked, num_experts=0) if settings.model.routing.moe_use_upcycling else asked
-    if differences := saved.differences(asked):
-        name = differences[0]
-        now, then = (
-            spell(Architecture, name, getattr(architecture, name))
-            for architecture in (asked, saved)
-        )
+    for name in saved.differences(asked):
+        now, then = (spell(Architecture, name, getattr(each, name)) for each in (asked, saved))
         raise UserError(
-            f"this run has {now}, but {folder} has {then}; restore the flag, or "
+            f"this run has {now}, but {source.folder} has {then}; restore the flag, or "
             "give --load and --save a new folder"
+        )
+
+
+def _require_same_tokens(settings: Settings, saved: Checkpoint, may_grow: bool) -> None:
+    ours, theirs, rows = settings.tokenizer, saved.read_tokenizer(), saved.architecture.vocabulary
+    by_ids_alone = "NullTokenizer" in (ours.config.tokenizer_type, theirs.config.tokenizer_type)
+    same_tokens = by_ids_alone or ours.fingerprint == theirs.fingerprint
+    same_size = settings.hub_model or ours.vocab_size in (theirs.vocab_size, rows)
+    is_same = same_tokens and same_size and rows == settings.architecture.vocabulary
+    if not (is_same or (may_grow and ours.extends(theirs))):
+        raise UserError(
+            f"{saved.folder} has a vocabulary of {rows:,} tokens from {theirs.name}, which is not "
+            f"that of {ours.name}; give the flags that it was trained with"
         )

@@ -3,10 +3,9 @@
 import contextlib
 import math
 import socket
-import statistics
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from statistics import mean, median, median_low
 
 from torch import Tensor
 
@@ -41,8 +40,7 @@ class Guards:
     @contextlib.contextmanager
     def step(self, iteration: int) -> Iterator[None]:
         """Around the work of one step."""
-        if comm.waiting.device:
-            comm.waiting.take_seconds()  # evaluation and saving are no part of a step
+        comm.waiting.take_seconds()  # evaluation and saving are no part of a step
         with self._stepping.timing():
             yield
         self._first_faults[iteration] = self._store.first_fault
@@ -60,9 +58,7 @@ class Guards:
             if config.check_for_spiky_loss and loss > highest_ordinary(health.recent):
                 _report_spike(iteration, "loss", loss, health.recent)
             if config.check_for_large_grads and health.is_large(grad_norm):
-                _report_spike(
-                    iteration, "gradient's norm", grad_norm, statistics.median(health.norms)
-                )
+                _report_spike(iteration, "gradient's norm", grad_norm, median(health.norms))
         health.note(loss, grad_norm)
         if is_finite:
             return
@@ -76,6 +72,8 @@ class Guards:
             )
 
     def _origin(self, moment: float) -> str:
+        """Where a NaN arose first. `moment` is when this rank met one, within the step."""
+        # A sum and not `any`, since every rank must go through all the buckets.
         if sum(not bucket.weights.isfinite().all() for bucket in self._store.whole_buckets()):
             moment = -1
         reports = self._host.share((moment, self._name))
@@ -92,27 +90,21 @@ class Guards:
         sums = [(bucket.axis, checksum(bucket.weights)) for bucket in self._store.whole_buckets()]
         for axis in ("replicas", "expert_replicas"):
             reports = self._host.share((tuple(n for its, n in sums if its == axis), self._name))
-            self._require_agreement(iteration, reports, self._settings.layout.groups(axis))
-
-    def _require_agreement(self, iteration: int, reports: list[Any], groups: list[Any]) -> None:
-        for ranks in groups:
-            votes = Counter(reports[rank][0] for rank in ranks)
-            if len(votes) > 1:
-                # With no majority, any of them may be the bad one.
-                odd = [reports[r][1] for r in ranks if 2 * votes[reports[r][0]] <= len(ranks)]
-                raise UserError(
-                    f"after iteration {iteration}, data ranks hold different weights: suspect "
-                    f"{listed(odd)}; go on from the last checkpoint, on other hardware"
-                )
+            for ranks in self._settings.layout.groups(axis):
+                votes = Counter(reports[rank][0] for rank in ranks)
+                # Those outside the majority; with no majority, all of them.
+                if odd := [reports[r][1] for r in ranks if 2 * votes[reports[r][0]] <= len(ranks)]:
+                    raise UserError(
+                        f"after iteration {iteration}, data ranks hold different weights: suspect "
+                        f"{listed(odd)}; go on from the last checkpoint, on other hardware"
+                    )
 
     def _find_stragglers(self, iteration: int) -> None:
         reading, waiting = self._reading.take_seconds(), comm.waiting.take_seconds()
         self._times.append((self._stepping.take_seconds() - reading - waiting, reading))
         if iteration % self._settings.log.log_interval:
             return
-        computing, reading = (
-            1000 * statistics.mean(each) for each in zip(*self._times, strict=True)
-        )
+        computing, reading = (1000 * mean(each) for each in zip(*self._times, strict=True))
         self._times = []
         reports = self._host.share((computing, reading, self._name))
         reports.sort(key=lambda report: -report[0] - report[1])
@@ -120,8 +112,8 @@ class Guards:
             f"{name}: compute {computing:.1f} ms, wait for data {reading:.1f} ms"
             for computing, reading, name in reports[: self._config.straggler_minmax_count]
         ]
-        median = statistics.median_low(report[0] for report in reports)
-        log.info(" slowest | %s | median compute %.1f ms |", " | ".join(slowest), median)
+        usual = median_low(report[0] for report in reports)
+        log.info(" slowest | %s | median compute %.1f ms |", " | ".join(slowest), usual)
 
 
 def _report_spike(iteration: int, name: str, value: float, recent: float) -> None:

@@ -40,6 +40,9 @@ class _Attempt:
     norm: float
     tape: tape.Tape
 
+    def __str__(self) -> str:
+        return f"the loss is {self.loss:.4g} and the gradient's norm {self.norm:.4g}"
+
 
 class Healer:
     def __init__(
@@ -67,7 +70,8 @@ class Healer:
                 buffer.data.copy_(before)
 
         attempt = self._attempt(batch)
-        if self._reruns and (self._is_bad(attempt) or self._is_large(attempt)):
+        is_large = math.isfinite(attempt.norm) and self._health.is_large(attempt.norm)
+        if self._reruns and (self._is_bad(attempt) or is_large):
             undo()
             first, attempt = attempt, self._attempt(batch)
             self._compare(first, attempt)
@@ -75,7 +79,7 @@ class Healer:
             return attempt.result
         undo()
         now, usual = self._progress.iteration, self._health.usual
-        sign = f"at iteration {now + 1} {_figures(attempt)}, against a usual loss of {usual:.4g}"
+        sign = f"at iteration {now + 1} {attempt}, against a usual loss of {usual:.4g}"
         if self._health.last_batch is not None:
             bar = highest_ordinary(usual)
             bar = min(bar, (usual + attempt.loss) / 2) if attempt.loss > bar else bar
@@ -108,11 +112,8 @@ class Healer:
         return _Attempt(result, loss, norm, recorded)
 
     def _is_bad(self, attempt: _Attempt) -> bool:
-        may_overflow = self._settings.precision.fp16 or math.isfinite(attempt.norm)
-        return not (may_overflow and self._health.is_ordinary(attempt.loss))
-
-    def _is_large(self, attempt: _Attempt) -> bool:
-        return math.isfinite(attempt.norm) and self._health.is_large(attempt.norm)
+        norm_is_fine = math.isfinite(attempt.norm) or self._settings.precision.fp16  # an overflow
+        return not (norm_is_fine and self._health.is_ordinary(attempt.loss))
 
     def _compare(self, first: _Attempt, second: _Attempt) -> None:
         groups, step = self._model.groups, self._progress.iteration + 1
@@ -122,7 +123,7 @@ class Healer:
         if torch.allclose(one, other, rtol=noise, atol=0, equal_nan=True):
             log.warning(
                 "at iteration %d %s, and the same in a repeat: the cause is the data or the "
-                "weights, or a device that always fails", step, _figures(first),
+                "weights, or a device that always fails", step, first,
             )  # fmt: skip
             return
         is_source = tape.differs_of_itself(first.tape, second.tape, noise)
@@ -130,18 +131,17 @@ class Healer:
         names = [name for is_source, name in reports if is_source] or [n for _, n in reports]
         log.warning(
             "at iteration %d %s, but in a repeat %s: the device of %s is faulty. The repeat is "
-            "used; move the job off that device", step, _figures(first), _figures(second),
-            listed(names),
+            "used; move the job off that device", step, first, second, listed(names),
         )  # fmt: skip
 
     def _roll_back(self, sign: str) -> None:
         now, health = self._progress.iteration, self._health
-        # The data of an earlier phase is not at hand.
+        # The data of an earlier phase is not at hand, so a rollback stays within this one.
         earliest = max((n for n in self._settings.training.transitions if n < now), default=0)
         points = [n for n in self._starting_points() if earliest <= n < now]
         skipped = health.skipped | set(self._settings.training.iterations_to_skip)
         trained = (n for n in range(now - 1, min(points, default=now) - 1, -1) if n not in skipped)
-        failed = sum(
+        failed = sum(  # the rollbacks near this step, which did not help
             each["went_to"] < each["iteration"] - 1 and abs(now - each["iteration"]) < RECENT_STEPS
             for each in health.rollbacks
         )
@@ -172,7 +172,3 @@ class Healer:
             "--iterations-to-skip %s", sign, len(rollbacks), most, target,
             ", whose weights are unharmed" * (target == now.iteration), " ".join(map(str, batches)),
         )  # fmt: skip
-
-
-def _figures(attempt: _Attempt) -> str:
-    return f"the loss is {attempt.loss:.4g} and the gradient's norm {attempt.norm:.4g}"

@@ -18,9 +18,9 @@ class Health:
     losses: list[float] = field(default_factory=list)  # of the recent steps
     norms: list[float] = field(default_factory=list)
     best: float | None = None  # the lowest median of `losses` in this phase
-    last_batch: int | None = None  # the first sample of the last one that was trained on
-    good: int | None = None
-    on_trial: int | None = None
+    last_batch: int | None = None  # the first sample of the last batch that was trained on
+    good: int | None = None  # the iteration of the newest checkpoint that passed its trial
+    on_trial: int | None = None  # that of a checkpoint whose weights have made no loss yet
     # Each: the "iteration" of a spike, the one it "went_to", and the batches that are "skipped".
     rollbacks: list[dict[str, Any]] = field(default_factory=list)
 
@@ -51,14 +51,14 @@ class Health:
     def note(self, loss: float, norm: float) -> None:
         self.judge(loss)
         is_known = len(self.losses) >= FEWEST_RECENT_STEPS
-        # Among the first few, a ruin would soon be the median.
+        # Among the first few steps, a diverged loss would soon be the median, so it is left out.
         if math.isfinite(loss + norm) and (is_known or loss <= highest_ordinary(self.recent)):
             self.losses = [*self.losses, loss][-RECENT_STEPS:]
             self.norms = [*self.norms, norm][-RECENT_STEPS:]
             self.best = self.usual if len(self.losses) >= FEWEST_RECENT_STEPS else self.best
 
     def forget(self, vocabulary: int) -> None:
-        """Other data has another loss, though no worse than a blind guess. A ruin is remembered."""
+        """For new data, whose loss may be up to a blind guess's. A diverged run keeps its past."""
         self.last_batch = None
         if not self.losses or self.is_ordinary(min(self.losses[-2:])):
             self.losses, self.norms, self.best = [], [], math.log(vocabulary)

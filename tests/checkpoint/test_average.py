@@ -1,10 +1,12 @@
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli import average_checkpoints as tool
 from megatron_lite.cli import convert_checkpoint, generate
@@ -44,6 +46,32 @@ def test_a_buffer_of_whole_numbers_keeps_its_type_and_values(tmp_path, capsys):
     call(tool, capsys, "--load", run, "--ckpt-step", 1, 2, "--save", mean)
     assert_is_mean(mean, [open_checkpoint(run, step) for step in (1, 2)])
     assert b'.order/0":{"dtype":"I64"' in (mean / "iter_0000002" / WEIGHTS).read_bytes()
+
+
+RARE_BUFFERS = """
+    class Scaled(MLP):
+        def __init__(self, layer):
+            super().__init__(layer)
+            self.register_buffer("scales", torch.full([4], 1.5).to(torch.float8_e4m3fn))
+            self.register_buffer("codes", torch.arange(4).to(torch.uint16))
+    recipe = Recipe(mlp=Scaled)
+"""
+
+
+def test_buffers_in_fp8_or_unsigned_are_saved_resumed_and_averaged(tmp_path, capsys):
+    run, mean, recipe = tmp_path / "run", tmp_path / "mean", written(tmp_path, RARE_BUFFERS)
+    for _ in range(2):
+        train(f"{SHORT} {recipe} {at(run)} --train-iters 2 --exit-interval 1").succeeded()
+    call(tool, capsys, "--load", run, "--last", 2, "--save", mean)
+    made = open_checkpoint(mean, None)
+    assert whole_tensor(made, "blocks.0.mlp.scales").tolist() == [1.5] * 4
+    assert whole_tensor(made, "blocks.0.mlp.codes").tolist() == [0, 1, 2, 3]
+
+
+def test_an_interrupted_average_leaves_no_files(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(SavedState, "fill", Mock(side_effect=KeyboardInterrupt))
+    assert tool.main(f"--load {finished} --last 2 --save {tmp_path}/mean".split()) == 130
+    assert [path.name for path in (tmp_path / "mean").iterdir()] == [".lock"]
 
 
 def test_the_first_releases_checkpoint_is_averaged_too(tmp_path, capsys):

@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from megatron_lite.checkpoint.folder import TRACKER, RunFolder
-from megatron_lite.checkpoint.home import Home
+from megatron_lite.checkpoint.folder import TRACKER, LockedFolder, RunFolder
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer
@@ -65,6 +64,16 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(finished):
         Checkpoint.read(checkpoint.folder)
 
 
+@pytest.mark.parametrize("change", [{"num_experts": "many"}, {"window_size": 4}, {"unknown": 1}])
+def test_an_architecture_that_makes_no_sense_is_damage(finished, change):
+    path = finished / "iter_0000008" / MANIFEST
+    fields = json.loads(path.read_bytes())
+    fields["architecture"] |= change
+    path.write_bytes(with_checksum(json.dumps(fields).encode()))
+    with pytest.raises(Damaged, match=MANIFEST):
+        Checkpoint.read(path.parent)
+
+
 @pytest.mark.parametrize("content", [None, b"", b"\xc7", b"release", b"9"])
 def test_without_a_usable_tracker_the_newest_checkpoint_counts(finished, content):
     (finished / TRACKER).unlink()
@@ -85,7 +94,7 @@ def test_each_of_megatrons_formats_is_recognised(tmp_path, file):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).touch()
     with pytest.raises(UserError, match="Megatron-LM"):
-        RunFolder(tmp_path).refuse_megatrons()
+        RunFolder(tmp_path).refuse_megatron()
 
 
 def test_one_checkpoint_given_as_a_run_points_to_its_parent(finished):
@@ -99,8 +108,6 @@ def test_pruning_spares_what_is_not_purely_ours(finished, tmp_path):
     elsewhere = (finished / "iter_0000004").rename(tmp_path / "elsewhere")
     (finished / "iter_0000004").symlink_to(elsewhere)
     with ExitStack() as cleanup:
-        Home(RunFolder(finished), cleanup).prune(
-            read(finished, 8).manifest.run, 1, lambda *_: False
-        )
+        LockedFolder(finished, cleanup).prune(read(finished, 8).manifest.run, 1, lambda *_: False)
     assert saved(finished) == [2, 3, 4, 8]
     read(finished, 4)

@@ -12,6 +12,8 @@ import megatron_lite.checkpoint.save
 import megatron_lite.launch.supervisor
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError
+from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel.groups import Groups
 from megatron_lite.runtime import process
 from megatron_lite.settings import read_settings
 from megatron_lite.training.batches import Batches
@@ -139,6 +141,13 @@ def test_a_long_start_on_one_node_is_waited_for_and_then_the_timeout_holds_again
     job = Job(2, _take_turns_to_be_slow, f"{GPT2} --distributed-timeout-minutes 0.04")
     run = job.wait(40).refused(f"rank 1 on {HOST}: hangs")
     assert run.stdout.count("[0, 1]") == 2
+
+
+def test_every_group_is_waited_for_and_closed_once():
+    """A stage has a group of its own when it is split by both tensor and data."""
+    tensor, stage = Group(handle="tensor"), Group(handle="stage")
+    assert process._connected(Groups(tensor=tensor, stage=stage)) == [tensor, stage]
+    assert process._connected(Groups(tensor=tensor, stage=tensor)) == [tensor]
 
 
 def _write_slowly_on_rank_1():
