@@ -148,10 +148,8 @@ class _EfficientOnDocuments(torch.autograd.Function):
 def _efficient_backward(
     grad: Tensor, saved: list[Tensor], longest: int, scale: float
 ) -> list[Tensor]:
-    (q, k, v, y, log_sums, bounds), no_seed = (
-        saved,
-        torch.zeros((), dtype=torch.int64, device="cpu"),
-    )
+    q, k, v, y, log_sums, bounds = saved
+    no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
     gradients = torch.ops.aten._efficient_attention_backward(
         grad, q, k, v, None, y, bounds, bounds, longest, longest, log_sums, 0.0, no_seed, no_seed,
         CAUSAL, False, scale=scale,

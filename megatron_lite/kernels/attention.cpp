@@ -7,7 +7,7 @@
 // A product keeps the sums of ROWS x VECTORS vectors in registers.
 constexpr int ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, BLOCK = 64, ACROSS = BLOCK / LANES;
 
-// The fields of `_Call` in fused_attention.py, in its order.
+// The fields of `_AttentionCall` in native.py, in its order.
 struct Call {
   int64_t threads, parts, is_bf16, rule_count, heads, groups, length, key_size, value_size;
   double kept;

@@ -5,7 +5,7 @@ block of keys with the queries from it on, so that only the queries' gradient ha
 The masked half is never computed, nor what lies outside a window. Backward finds the weights again
 from each query's log-sum-exp, so memory is linear in the sequence, with or without dropout.
 
-The two operators here hand their work to `fused_attention` wherever that suits.
+The two operators here hand their work to the C++ kernel wherever that takes it.
 """
 
 import math
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels import fused_attention
+from megatron_lite.kernels import native
 from megatron_lite.kernels.compiler import exp_, kernel
 from megatron_lite.kernels.dropout import fold, threshold_of
 from megatron_lite.kernels.matmul import product, widened
@@ -114,8 +114,8 @@ def _cut(tensors: list[Tensor], heads: slice, positions: slice) -> list[Tensor]:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float, window: int
 ) -> tuple[Tensor, Tensor]:
-    if fused_attention.suits(q):
-        return fused_attention.forward(q, k, v, rules, kept)
+    if native.takes_attention(q):
+        return native.attend(q, k, v, rules, kept)
     output, log_sum = _empty_results(q, k, v)
     q, k, v = (widened(_for_each_head(x, len(q))) for x in (q, k, v))
     for heads, queries, keys in _tiles(q, window, backward=False):
@@ -141,8 +141,8 @@ def _attention_backward(
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     given = grad, q, k, v, rules, output, log_sum, kept
-    is_fused = fused_attention.suits(q)
-    terms = fused_attention.backward(*given) if is_fused else _backward_in_tiles(*given, window)
+    is_fused = native.takes_attention(q)
+    terms = native.attend_backward(*given) if is_fused else _backward_in_tiles(*given, window)
     grad_q, grad_k, grad_v = (
         (x if len(x) == len(like) else x.view(len(like), -1, *x.shape[1:]).sum(1)).to(like.dtype)
         for x, like in zip(terms, (q, k, v), strict=True)

@@ -21,7 +21,6 @@ from megatron_lite.messages import first_line, log
 
 LOG2_E = 1.4426950408889634  # as a call to `math`, it would put a C++ kernel in a GPU's graph
 
-_OPERATORS = torch.library.Library("megatron_lite", "FRAGMENT")
 _SAVE_ALL = functools.partial(
     create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE
 )
@@ -40,10 +39,14 @@ def is_enabled() -> bool:
 def _configure_torch() -> None:
     # This kernel for the backward pass of norms outgrows a GPU's shared memory in wide models.
     os.environ.setdefault("TORCHINDUCTOR_MIX_ORDER_REDUCTION_ALLOW_MULTI_STAGES", "0")
-    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as it always was; unset, Triton warns
+    os.environ.setdefault(
+        "TRITON_DEFAULT_FP_FUSION", "1"
+    )  # the default; if unset, Triton warns
     torch_internals.configure_compiler()
     # The cache on disk outlives an upgrade, and does not see inside our operators.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    package = Path(__file__).parents[1]
+    paths = sorted([*package.glob("kernels/*.py"), *package.glob("parallel/*.py")])
+    sources = b"".join(path.read_bytes() for path in paths)
     torch.compiler.config.cache_key_tag = f"{zlib.crc32(sources):08x}"
 
 
@@ -102,30 +105,6 @@ def gpu_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled on GPUs, for each size, so that its loads are wide. On CPUs it would gain little."""
     fast = compiled(function, tuned=False)
     return lambda x, *rest: (fast if x.is_cuda else function)(x, *rest)
-
-
-def opaque(outline: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """An operator with no derivative that the compiler calls as it is. `outline` gives the shape
-    of its result. `torch.library.custom_op` would cost the host several times as much a call."""
-
-    def register(function: Callable[..., Any]) -> Any:
-        operator = _define(function, "CompositeExplicitAutograd")
-        torch.library.register_fake(operator, outline, lib=_OPERATORS)
-        _OPERATORS.impl(function.__name__, torch.library.fallthrough_kernel, "Autograd")
-        return operator
-
-    return register
-
-
-def traced(function: Callable[..., Any]) -> Any:
-    """Lets a graph hold an `autograd.Function`, and still be cached."""
-    return _define(function, "CompositeImplicitAutograd")
-
-
-def _define(function: Callable[..., Any], kind: str) -> Any:
-    _OPERATORS.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
-    _OPERATORS.impl(function.__name__, function, kind)
-    return getattr(torch.ops.megatron_lite, function.__name__).default
 
 
 def recomputed_on_cpu(function: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:

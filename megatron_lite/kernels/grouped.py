@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.kernels import fp8 as in_fp8
-from megatron_lite.kernels.compiler import gpu_kernel, opaque, traced
+from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.linear import defer, tracked
 from megatron_lite.kernels.matmul import add_products, widened
+from megatron_lite.parallel.operators import opaque, traced
 from megatron_lite.state.gradients import current, is_deferring, take_if_stale
 from megatron_lite.state.parameters import Parameter
 
@@ -49,9 +50,7 @@ def _grouped(x: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None, 
 def _grouped_forward(x: Tensor, weight: Tensor, ends: Tensor, fp8: str) -> Tensor:
     if fp8:
         return _one_by_one(x, weight.mT, ends, lambda x, b: in_fp8.output(x, b.T, fp8))
-    if is_one_product(x, weight):
-        return F.grouped_mm(x.contiguous(), weight.mT, offs=ends)
-    return _one_by_one(x, weight.mT, ends)
+    return _times(x, weight.mT, ends)
 
 
 @opaque(lambda _, x, *rest: x.new_empty(x.shape))
@@ -64,9 +63,13 @@ def _grouped_backward(
         defer(add, grad, x, ends) if is_deferring() else add(grad, x, ends)
     if fp8:
         return _one_by_one(grad, weight, ends, partial(in_fp8.input_gradient, mode=fp8))
-    if is_one_product(x, weight):
-        return F.grouped_mm(grad, weight, offs=ends)
-    return _one_by_one(grad, weight, ends)
+    return _times(grad, weight, ends)
+
+
+def _times(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    if is_one_product(x, matrices):
+        return F.grouped_mm(x.contiguous(), matrices, offs=ends)
+    return _one_by_one(x, matrices, ends)
 
 
 def _add_weight_gradients(totals: Tensor, fp8: str, grad: Tensor, x: Tensor, ends: Tensor) -> None:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels import fp8 as in_fp8
-from megatron_lite.kernels.compiler import is_enabled, opaque, traced
+from megatron_lite.kernels.compiler import is_enabled
 from megatron_lite.kernels.matmul import add_product, add_rows, times, times_one_token, widened
+from megatron_lite.parallel.operators import opaque, traced
 from megatron_lite.parallel.tensor import TensorRegion, finished
 from megatron_lite.state.gradients import is_deferring, now_or_later
 from megatron_lite.state.parameters import Parameter
@@ -27,7 +28,7 @@ def column_linear(
     """enter(x) @ weight.T + bias: [s / slices, b, in] -> [s, b, out / ranks]"""
     if _is_one_token(x, region) and not fp8:
         return times_one_token(x, weight, bias)
-    inside = None if x.is_cpu or fp8 else bias  # cuBLAS adds a bias for nothing
+    inside = None if x.is_cpu or fp8 else bias  # cuBLAS adds a bias at no cost
     y = _column(tracked(x), weight.detach(), inside, weight.main_grad, region.name, fp8)
     return y if inside is bias else y + bias
 
@@ -40,16 +41,6 @@ def row_linear(
         return times_one_token(x, weight, bias)
     y = _row(tracked(x), weight.detach(), weight.main_grad, region.name, fp8)
     return y if bias is None else y + bias
-
-
-def enter(x: Tensor, region: TensorRegion) -> Tensor:
-    """The paper's f alone, for what all heads share: [s / slices, ...] -> [s, ...]"""
-    return x if region.group.size == 1 else _crossing(x, region.name, False)
-
-
-def summed(x: Tensor, region: TensorRegion) -> Tensor:
-    """The total of all ranks' terms, for use inside the region: g, and then f."""
-    return x if region.group.size == 1 else enter(_crossing(x, region.name, True), region)
 
 
 def _is_one_token(x: Tensor, region: TensorRegion) -> bool:
@@ -92,22 +83,6 @@ class _Row(torch.autograd.Function):
         return _row_backward(grad, *ctx.saved_tensors, ctx.main_grad, *ctx.names), *[None] * 4
 
 
-class _Crossing(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, region: str, leaves: bool) -> Tensor:
-        ctx.region, ctx.leaves = region, leaves
-        return _cross(x, region, leaves)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _cross(grad, ctx.region, not ctx.leaves), None, None
-
-
-@traced
-def _crossing(x: Tensor, region: str, leaves: bool) -> Tensor:
-    return _Crossing.apply(x, region, leaves)
-
-
 @traced
 def _column(
     x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None, region: str, fp8: str
@@ -141,17 +116,6 @@ def _left(x: Tensor, weight: Tensor, region: str, fp8: str) -> Tensor:
 
 def _like_input(_: Tensor, x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
-
-
-def _crossed(x: Tensor, region: str, leaves: bool) -> Tensor:
-    slices = TensorRegion.named(region).sequence_slices
-    return x.new_empty(len(x) // slices if leaves else len(x) * slices, *x.shape[1:])
-
-
-@opaque(_crossed)
-def _cross(x: Tensor, region: str, leaves: bool) -> Tensor:
-    border, x = TensorRegion.named(region), x.clone(memory_format=torch.contiguous_format)
-    return finished((border.leave if leaves else border.enter)(x))
 
 
 @opaque(_entered)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from megatron_lite import torch_internals
 from megatron_lite.kernels import compiler
+from megatron_lite.kernels.matmul import widened
 from megatron_lite.messages import first_line, log
 
 FLAGS = ("-ffp-contract=fast", "-fno-unsafe-math-optimizations", "-fno-strict-aliasing")
@@ -41,3 +43,65 @@ def exponentiate(logits: Tensor) -> Tensor:
     is_bf16 = logits.dtype == torch.bfloat16
     library().exponentiate(torch.get_num_threads(), is_bf16, *logits.shape, *places)
     return results
+
+
+class _AttentionCall(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("threads", "parts", "is_bf16", "rule_count")),
+        ("sizes", ctypes.c_int64 * 5),
+        ("kept", ctypes.c_double),
+        ("tensors", ctypes.c_void_p * 10),
+    )
+
+
+def takes_attention(q: Tensor) -> bool:
+    """With AMX, the tiles' bf16 products are several times as quick as vector instructions."""
+    has_better = q.dtype == torch.bfloat16 and torch_internals.cpu_has_amx()
+    return not has_better and takes(q)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float) -> tuple[Tensor, Tensor]:
+    """The arguments and results are those of the tiles in `blocked_attention`."""
+    dtype, (heads, s, _), (q, k, v) = q.dtype, q.shape, _operands(q, k, v)
+    output, log_sum = q.new_empty(s, heads, v.shape[2]), q.new_empty(heads, s, dtype=torch.float32)
+    _call_attention(kept, q, k, v, rules.contiguous(), output, log_sum)
+    return output.to(dtype), log_sum
+
+
+def attend_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rules: Tensor,
+    output: Tensor,
+    log_sum: Tensor,
+    kept: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of k and v are [terms, s, d], with each group's terms next to each other."""
+    grad, q, k, v, output = _operands(grad, q, k, v, output)
+    grad_k, grad_v = (x.new_empty(len(q) * _parts(q), *x.shape[1:]) for x in (k, v))
+    grads = torch.empty_like(q), grad_k, grad_v
+    _call_attention(kept, q, k, v, rules.contiguous(), output, log_sum.contiguous(), grad, *grads)
+    return grads
+
+
+def _operands(*tensors: Tensor) -> list[Tensor]:
+    return [widened(x).contiguous() for x in tensors]
+
+
+def _parts(q: Tensor) -> int:
+    """Threads share a head where there are more of them than heads."""
+    return math.ceil(torch.get_num_threads() / len(q))
+
+
+def _call_attention(kept: float, *tensors: Tensor) -> None:
+    q, k, v, rules = tensors[:4]
+    assert rules.dtype == torch.int32 and q.shape[1:] == k.shape[1:] and k.shape[:2] == v.shape[:2]
+    assert all(x.dtype == q.dtype for x in (k, v, tensors[4], *tensors[6:]))
+    call = _AttentionCall(
+        torch.get_num_threads(), _parts(q), q.dtype == torch.bfloat16, len(rules),
+        (len(q), *k.shape, v.shape[2]), kept, tuple(x.data_ptr() for x in tensors),
+    )  # fmt: skip
+    if library().attend(ctypes.byref(call)):
+        raise MemoryError

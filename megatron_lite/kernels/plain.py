@@ -42,8 +42,6 @@ def output_loss(
     """The cross-entropy, and the z-loss."""
     logits = (hidden @ weight.T).flatten(0, 1)
     logits = cap * (logits / cap).tanh() if cap else logits
-    losses, weights = (
-        F.cross_entropy(logits, labels.flatten(), reduction="none"),
-        token_weights.flatten(),
-    )
+    losses = F.cross_entropy(logits, labels.flatten(), reduction="none")
+    weights = token_weights.flatten()
     return (losses * weights).sum(), (logits.logsumexp(1).square() * weights).sum()

@@ -18,7 +18,7 @@ class Layout:
     data: int = 1
     pipeline: int = 1
     expert: int = 1
-    expert_tensor: int = 0  # for a model without experts
+    expert_tensor: int = 0  # 0 for a model without experts
     instances: int = 1  # groups of replicas, each with all of the optimizer's states between them
 
     @classmethod

@@ -41,14 +41,12 @@ class Box:
         if stop - first == self.size:
             yield self
             return
-        row_size = math.prod(self.shape[1:])
+        one_row = Box(self.start[1:], self.shape[1:])
         while first < stop:
-            row, column = divmod(first, row_size)
-            rows, top = 0 if column else (stop - first) // row_size, self.start[0] + row
-            count = rows * row_size or min(row_size - column, stop - first)
-            for part in Box(self.start[1:], self.shape[1:]).cut(
-                column, column + min(count, row_size)
-            ):
+            row, column = divmod(first, one_row.size)
+            rows, top = 0 if column else (stop - first) // one_row.size, self.start[0] + row
+            count = rows * one_row.size or min(one_row.size - column, stop - first)
+            for part in one_row.cut(column, column + min(count, one_row.size)):
                 yield Box((top, *part.start), (rows or 1, *part.shape))
             first += count
 
@@ -86,7 +84,7 @@ class ParameterSpec:
     split_over: str = "tensor"  # the axis whose ranks hold all of it between them
     sections: tuple[int, ...] = ()  # the rows of each matrix inside it, as of Q, K and V
     distribution: tuple[float, float] = (0.0, 0.0)  # the mean and deviation of new values
-    role: str = ""  # with the name, it is set once the model is whole
+    role: str = ""  # set with the name, once the whole model is built
     name: str = ""
 
     @property

@@ -28,10 +28,15 @@ class Block(nn.Module):
         self.mlp_post_norm = norm(unless="before")
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        y = call(self.attention, call(self.attention_norm, x, context), context)
-        x = saved_sum(x, context.dropout(call(self.attention_post_norm, y, context)))
-        y = call(self.mlp, call(self.mlp_norm, x, context), context)
-        return x + context.dropout(call(self.mlp_post_norm, y, context))
+        y = _branch(x, context, self.attention_norm, self.attention, self.attention_post_norm)
+        x = saved_sum(x, y)
+        return x + _branch(x, context, self.mlp_norm, self.mlp, self.mlp_post_norm)
+
+
+def _branch(x: Tensor, context: ForwardContext, *parts: nn.Module) -> Tensor:
+    for part in parts:
+        x = call(part, x, context)
+    return context.dropout(x)
 
 
 class Prediction(nn.Module):

@@ -15,7 +15,7 @@ from megatron_lite.messages import require
 from megatron_lite.model.rotary import rotate
 from megatron_lite.parallel.context import ContextRegion
 
-OWN = "\0"  # begins the names of the library's own metrics; a recipe's must be printable
+OWN = "\0"  # a prefix of the library's own metrics, which no name of a recipe's can have
 CHOSEN, KEPT, SO_FAR = (OWN + name for name in ("chosen", "kept", "so far"))
 PREDICTION_LOSS, LOGIT_Z_LOSS = OWN + "mtp", OWN + "logit_z_loss"
 
@@ -24,7 +24,7 @@ class BatchInputs(NamedTuple):
     """What all blocks are told of a microbatch."""
 
     positions: Tensor  # [s / slices, b]
-    head_share: Tensor  # which of the shares of the heads this rank attends with
+    head_share: Tensor  # the number of this rank's slice of the heads
     region: ContextRegion
     rotations: Tensor | None = None
     rotary_interleaved: bool = False

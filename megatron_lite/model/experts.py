@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.kernels.compiler import recomputed_on_cpu
-from megatron_lite.kernels.dispatch import Dispatcher
 from megatron_lite.kernels.grouped import grouped_linear
 from megatron_lite.layout import shards
 from megatron_lite.layout.shards import ParameterSpec
@@ -15,6 +14,7 @@ from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layers import Linear
 from megatron_lite.model.parts import MLP, LayerConfig, activate
 from megatron_lite.model.router import Router
+from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.state.parameters import Parameter, sharded_parameter
 
 
@@ -24,16 +24,11 @@ class MixtureOfExperts(nn.Module):
         architecture = layer.architecture
         self.dispatcher = Dispatcher.of(layer.groups, architecture.num_experts)
         self.router, self.experts = Router(layer, self.dispatcher), Experts(layer)
-        width, is_gated = (
-            architecture.moe_shared_expert_intermediate_size,
-            architecture.moe_shared_expert_gate,
-        )
+        width = architecture.moe_shared_expert_intermediate_size
         self.shared = MLP(layer, _width=width) if width else None
-        self.shared_gate = (
-            Linear(architecture.hidden_size, 1, layer.groups, std=layer.init_std)
-            if is_gated
-            else None
-        )
+        self.shared_gate = None
+        if architecture.moe_shared_expert_gate:
+            self.shared_gate = Linear(architecture.hidden_size, 1, layer.groups, std=layer.init_std)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         y = self.dispatcher.apply(self.experts, x.flatten(0, 1), *self.router(x, context))

@@ -87,24 +87,22 @@ class GPTModel(nn.Module):
         first, last = self.chunks[0].is_first, self.chunks[-1].is_last
         layers = [layer for chunk in self.chunks for layer in chunk.layers]
         layers += range(architecture.num_layers, architecture.num_blocks) if last else []
-        embeds_last = architecture.embeds_at_the_end
+        hidden, embeds_last = architecture.hidden_size, architecture.embeds_at_the_end
         std = options.embedding_init_method_std
         std = options.init_method_std if std is None else std
 
         def table(std: float, on_both_ends: bool = False) -> VocabParallelEmbedding:
+            rows, pad_to = architecture.vocabulary, options.make_vocab_size_divisible_by
             return VocabParallelEmbedding(
-                architecture.vocabulary, architecture.hidden_size, groups, std=std,
-                pad_to=options.make_vocab_size_divisible_by,
-                on_both_ends=on_both_ends,
-            )  # fmt: skip
+                rows, hidden, groups, std=std, pad_to=pad_to, on_both_ends=on_both_ends
+            )
 
         with torch.device("meta"):
             if first or (last and embeds_last):
                 self.word_embeddings = table(std, embeds_last and first != last)
             if first and architecture.position_embedding_type == "learned_absolute":
-                self.position_embeddings = PositionEmbedding(
-                    architecture.max_position_embeddings, architecture.hidden_size, groups, std=std
-                )
+                positions = architecture.max_position_embeddings
+                self.position_embeddings = PositionEmbedding(positions, hidden, groups, std=std)
             if first and architecture.embedding_norm:
                 self.embedding_norm = Norm(LayerConfig(0, architecture, groups, options, recipe))
             self.blocks = nn.ModuleDict({str(layer): self.make_layer(layer) for layer in layers})
@@ -160,44 +158,53 @@ class GPTModel(nn.Module):
         """One chunk, from tokens or activations to activations or the weighted loss. `so_far`
         carries each layer's counts from one pass of a step to the next."""
         part, inputs = self.chunks[chunk], self.inputs_of(batch)
-        so_far, metrics = {} if so_far is None else so_far, list[Metric]()
-
-        def through(blocks: range, x: Any, inputs: BatchInputs) -> Tensor:
-            for layers, recomputed in self.options.recomputed_runs(blocks):
-                run: Any = self.run
-                if recomputed and torch.is_grad_enabled():
-                    run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-                x, more = run(layers, x, inputs, batch.seed, dict(so_far))
-                so_far.update({each.layer: each.value for each in more if each.name == SO_FAR})
-                metrics.extend(each for each in more if each.name != SO_FAR)
-            return x
-
-        x = through(
-            part.layers, self._first_input(batch.tokens, inputs) if x is None else x, inputs
-        )
+        so_far = {} if so_far is None else so_far
+        if x is None:
+            x = self._first_input(batch.tokens, inputs)
+        x, metrics = self._run_or_recompute(part.layers, x, inputs, batch.seed, so_far)
         if not part.is_last:
             return x, metrics
         x = self.final_norm(x).to(x.dtype)
-        z_coeff, depths = self.options.z_loss_coeff, self.architecture.mtp_num_layers
-        loss, z_loss = self._loss(x, batch.labels, batch.token_weights, z_coeff)
+        loss, z_loss = self._loss(x, batch.labels, batch.token_weights, self.options.z_loss_coeff)
         if z_loss is not None:
             mean = z_loss * (self.groups.context.size / batch.weight / self.groups.sequence_slices)
             metrics.append(Metric(LOGIT_Z_LOSS, mean, 0.0))
-        for depth in range(1, depths + 1) if torch.is_grad_enabled() else ():
-            tokens, labels, counts = (
-                F.pad(each[depth:], (0, 0, 0, min(depth, len(each))))
-                for each in (batch.tokens, batch.labels, batch.token_weights.sign())
-            )
-            number = self.architecture.num_layers + depth - 1
-            ahead = self._first_input(tokens, inputs, depth)
-            x = through(range(number, number + 1), x, inputs._replace(ahead=ahead))
-            weight = batch.weight * self.groups.sequence_slices
-            weight *= self.options.mtp_loss_scaling_factor / depths
-            term, _ = self._loss(x, labels, counts * (weight / counts.sum().clamp(min=1)))
-            loss = loss + (term - term.detach())  # in the gradient, and not in the logged loss
-            mean = term.detach() * (self.groups.context.size / weight)
-            metrics.append(Metric(PREDICTION_LOSS, mean, 0.0, number))
+        if torch.is_grad_enabled():
+            for depth in range(1, self.architecture.mtp_num_layers + 1):
+                x, term, more = self._predict_ahead(depth, x, batch, inputs, so_far)
+                loss = loss + (term - term.detach())  # in the gradient, and not in the logged loss
+                metrics += more
         return loss, metrics
+
+    def _run_or_recompute(
+        self, blocks: range, x: Any, inputs: BatchInputs, seed: int, so_far: dict[int, Tensor]
+    ) -> tuple[Tensor, list[Metric]]:
+        metrics: list[Metric] = []
+        for layers, is_recomputed in self.options.recomputed_runs(blocks):
+            run: Any = self.run
+            if is_recomputed and torch.is_grad_enabled():
+                run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+            x, more = run(layers, x, inputs, seed, dict(so_far))
+            so_far.update({each.layer: each.value for each in more if each.name == SO_FAR})
+            metrics += [each for each in more if each.name != SO_FAR]
+        return x, metrics
+
+    def _predict_ahead(
+        self, depth: int, x: Tensor, batch: Microbatch, inputs: BatchInputs, so_far: dict
+    ) -> tuple[Tensor, Tensor, list[Metric]]:
+        """One depth of multi-token prediction: its activations, weighted loss and metrics."""
+        tokens, labels, counts = (
+            F.pad(each[depth:], (0, 0, 0, min(depth, len(each))))
+            for each in (batch.tokens, batch.labels, batch.token_weights.sign())
+        )
+        layer = self.architecture.num_layers + depth - 1
+        inputs = inputs._replace(ahead=self._first_input(tokens, inputs, depth))
+        x, metrics = self._run_or_recompute(range(layer, layer + 1), x, inputs, batch.seed, so_far)
+        weight = batch.weight * self.groups.sequence_slices
+        weight *= self.options.mtp_loss_scaling_factor / self.architecture.mtp_num_layers
+        loss, _ = self._loss(x, labels, counts * (weight / counts.sum().clamp(min=1)))
+        mean = loss.detach() * (self.groups.context.size / weight)
+        return x, loss, [*metrics, Metric(PREDICTION_LOSS, mean, 0.0, layer)]
 
     def _first_input(self, tokens: Tensor, inputs: BatchInputs, depth: int = 0) -> Tensor:
         x, keys = self.embed(self._in_context(tokens), inputs.positions, depth), inputs.token_keys
@@ -266,19 +273,28 @@ class GPTModel(nn.Module):
             rotations = rotary.rotations(architecture, self._frequencies, start, length)
         interleaved = architecture.rotary_interleaved or architecture.multi_latent_attention
         return BatchInputs(
-            self.in_slice(batch.positions), self._head_share, self._region, rotations[0],
-            interleaved, batch.mask, keys, token_keys, options.hidden_dropout,
-            options.attention_dropout, cache, window_rotations=rotations[-1],
+            positions=self.in_slice(batch.positions),
+            head_share=self._head_share,
+            region=self._region,
+            rotations=rotations[0],
+            window_rotations=rotations[-1],
+            rotary_interleaved=interleaved,
+            mask=batch.mask,
+            sample_keys=keys,
+            token_keys=token_keys,
+            hidden_dropout=options.hidden_dropout,
+            attention_dropout=options.attention_dropout,
+            cache=cache,
             query_gain=architecture.softmax_scale * architecture.kv_channels**0.5 or 1.0,
-        )  # fmt: skip
+        )
 
     def inputs_for(self, layer: int, inputs: BatchInputs) -> BatchInputs:
         """With this layer's window and rotations."""
         if window := self.architecture.window_of(layer):
             inputs = inputs._replace(window=window, rotations=inputs.window_rotations)
-        return (
-            inputs._replace(rotations=None) if self.architecture.skips_rotation(layer) else inputs
-        )
+        if self.architecture.skips_rotation(layer):
+            inputs = inputs._replace(rotations=None)
+        return inputs
 
     @property
     def output_table(self) -> VocabParallelEmbedding:

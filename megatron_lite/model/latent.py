@@ -5,10 +5,10 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.kernels.linear import enter
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layers import ColumnParallelLinear, Linear, RowParallelLinear
 from megatron_lite.model.parts import LayerConfig, Norm
+from megatron_lite.parallel.tensor import f
 
 
 class LatentAttention(nn.Module):
@@ -38,16 +38,15 @@ class LatentAttention(nn.Module):
         self.latent_up = ColumnParallelLinear(
             self.rank, heads * (self.plain + value), groups, bias=False, std=std
         )
-        self.output = RowParallelLinear(
-            heads * value, hidden, groups, bias=architecture.add_bias_linear,
-            std=layer.output_init_std,
-        )  # fmt: skip
+        bias, std = architecture.add_bias_linear, layer.output_init_std
+        self.output = RowParallelLinear(heads * value, hidden, groups, bias=bias, std=std)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         q = self.query(x).unflatten(-1, (self.heads, -1))
         q_plain, q_rotated = (q * self.gain).split([self.plain, self.rotated], -1)
         latent, k_rotated = self.latent_down(x).split([self.rank, self.rotated], -1)
-        latent, k_rotated = self.latent_norm(latent), enter(k_rotated, self.output.region)
+        latent = self.latent_norm(latent)
+        k_rotated = f(k_rotated, self.output.region)  # all heads share it
         # The context rotates a head's first dimensions.
         if context._inputs.cache is None:
             kv = self.latent_up(latent).unflatten(-1, (self.heads, -1))  # [s, b, heads, d]

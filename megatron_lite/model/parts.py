@@ -13,13 +13,12 @@ from torch import Tensor, nn
 
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.compiler import recomputed_on_cpu
-from megatron_lite.kernels.linear import summed
 from megatron_lite.layout.shards import replicated, split_rows
 from megatron_lite.messages import require
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.parallel.tensor import TensorRegion, f, g
 from megatron_lite.recipe import Recipe
 from megatron_lite.state.parameters import sharded_parameter
 
@@ -90,7 +89,8 @@ class NormAcrossHeads(Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         y, weight = x.flatten(2).float(), self.weight.float() + self.zero_centered
-        mean_square = summed(y.square().sum(2, keepdim=True), self.region) / self.width
+        squares = y.square().sum(2, keepdim=True)
+        mean_square = f(g(squares, self.region), self.region) / self.width  # over all ranks
         return (y * (mean_square + self.epsilon).rsqrt() * weight).to(x.dtype).view(x.shape)
 
 

@@ -12,10 +12,8 @@ LLAMA3_LOW, LLAMA3_HIGH, LLAMA3_CONTEXT = 1.0, 4.0, 8192
 
 def frequencies(architecture: Architecture) -> Tensor:
     """[kinds, pairs]: radians per position. A second kind is for the layers with the window."""
-    size, bases = (
-        architecture.rotary_size,
-        (architecture.rotary_base, architecture.window_rotary_base),
-    )
+    size = architecture.rotary_size
+    bases = architecture.rotary_base, architecture.window_rotary_base
     exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
     plain, *of_windows = (1 / base**exponents for base in bases if base)
     return torch.stack([_stretched(architecture, plain), *of_windows])

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.flags.experts import BALANCING_LOSSES, Z_LOSS
-from megatron_lite.kernels.dispatch import Dispatcher
 from megatron_lite.kernels.matmul import widened
 from megatron_lite.layout.shards import replicated
 from megatron_lite.model.context import CHOSEN, KEPT, OWN, SO_FAR, ForwardContext
 from megatron_lite.model.parts import LayerConfig
+from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.state.parameters import sharded_parameter
 
 DTYPES = {None: None, "fp32": torch.float32, "fp64": torch.float64}
@@ -32,10 +32,8 @@ class Router(nn.Module):
         self.scale = architecture.moe_router_topk_scaling_factor
         self.groups = architecture.moe_router_num_groups
         self.group_topk = architecture.moe_router_group_topk
-        self.capacity, self.policy = (
-            routing.moe_expert_capacity_factor,
-            routing.moe_token_drop_policy,
-        )
+        self.capacity = routing.moe_expert_capacity_factor
+        self.policy = routing.moe_token_drop_policy
         self.dtype, self.losses = DTYPES[routing.moe_router_dtype], routing.losses
         self.dispatcher, summed = dispatcher, layer.groups.sequence_parallel
         spec = replicated((self.experts, architecture.hidden_size), summed=summed)

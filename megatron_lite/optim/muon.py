@@ -80,7 +80,7 @@ class Muon(UpdateRule):
         if type(self).update is not Muon.update:
             return super()._apply_to_matrices(runs, owners, step_of)
         steps = [step_of(run.treatment) for run in runs]
-        goes_on = 1 - steps[0].overflow if steps else 1.0
+        goes_on = 1 - steps[0].overflow if steps else 1.0  # 0 in a step that overflowed
         for run, step in zip(runs, steps, strict=True):
             gradient = run.states[GRADIENT].div_(step.divisor).nan_to_num_(0, 0, 0)
             self._direction(gradient, run.states["momentum"], goes_on)

@@ -80,11 +80,8 @@ class UpdateRule:
                 _compiled_update(self, run.states, published, *numbers)
                 continue
             rows = len(run.published) if run.published.dim() else 1
-            size = (
-                rows
-                if self.needs_whole_matrices
-                else ROWS_AT_ONCE.get(step.number.device.type, rows)
-            )
+            size = ROWS_AT_ONCE.get(step.number.device.type, rows)
+            size = rows if self.needs_whole_matrices else size
             for part in (slice(n, n + size) if size < rows else ... for n in range(0, rows, size)):
                 states = {name: x[part] for name, x in run.states.items()}
                 guarded_update(self, states, [x[part] for x in published], *numbers)

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -75,8 +74,7 @@ class Group:
         if self.handle is None:
             return _copy(whole, part)
         if not self.is_gloo:
-            collective, noted = getattr(dist, _ALL_GATHER), _taped([part], [whole])
-            return Work(collective(whole, part, self.handle, async_op=True), then=noted)
+            return self._start(getattr(dist, _ALL_GATHER), whole, part)
         parts = whole.chunk(self.size)
         _copy(parts[self.index], part)
         return self._swap([parts[self.index]] * self.size, parts)
@@ -86,8 +84,7 @@ class Group:
         if self.handle is None:
             return _copy(part, whole)
         if not self.is_gloo:
-            collective, noted = getattr(dist, _REDUCE_SCATTER), _taped([whole], [part])
-            return Work(collective(part, whole, group=self.handle, async_op=True), then=noted)
+            return self._start(getattr(dist, _REDUCE_SCATTER), part, whole)
         parts = whole.chunk(self.size)
         terms = [x if n == self.index else torch.empty_like(x) for n, x in enumerate(parts)]
 
@@ -104,14 +101,16 @@ class Group:
         if self.handle is None:
             return _copy(output, source)
         if not self.is_gloo:
-            collective: Any = partial(dist.all_to_all_single, group=self.handle, async_op=True)
-            noted = _taped([source], [output])
-            return Work(collective(output, source, *rows), then=noted)
+            return self._start(dist.all_to_all_single, output, source, *rows)
         outputs, sources = (
             x.split(rows[n]) if rows else x.chunk(self.size) for n, x in enumerate((output, source))
         )
         _copy(outputs[self.index], sources[self.index])
         return self._swap(sources, outputs)
+
+    def _start(self, collective: Any, output: Tensor, source: Tensor, *rest: Any) -> Work:
+        noted = _taped([source], [output])
+        return Work(collective(output, source, *rest, group=self.handle, async_op=True), then=noted)
 
     def _swap(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Work:
         """Messages to and from each other rank. gloo's own collectives take twice as long."""
@@ -163,13 +162,16 @@ class Group:
         return counts.tolist()
 
 
+ALONE = Group()
+
+
 def new_handle(ranks: Sequence[int], backend: str, timeout: timedelta, device: torch.device) -> Any:
     if backend == "nccl":
         # With priority, a collective starts before the product that it is to overlap. Without the
         # device, torch guesses one from the rank.
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*_timeout was specified")  # it is not, by us
+            warnings.filterwarnings("ignore", ".*_timeout was specified")  # a false warning
             return dist.new_group(list(ranks), timeout, backend, options, device_id=device)
     # gloo's threads spin on a lock if they preempt its holder, so they are made as batch tasks.
     with contextlib.ExitStack() as stack:

@@ -7,34 +7,30 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.layout.ranks import Layout
-from megatron_lite.parallel.comm import Group, new_handle
+from megatron_lite.parallel.comm import ALONE, Group, new_handle
 
+CPU = torch.device("cpu")
 AXES = ("tensor", "context", "replicas", "experts", "expert_replicas", "pipeline", "ends", "world")
-INSTANCE_AXES = (
-    "within replicas",
-    "across replicas",
-    "within expert_replicas",
-    "across expert_replicas",
-)
+REPLICA_AXES = ("replicas", "expert_replicas")
 
 
 @dataclass(frozen=True)
 class Groups:
     """With no arguments, a single process on the CPU."""
 
-    tensor: Group = field(default_factory=Group)
-    context: Group = field(default_factory=Group)
-    replicas: Group = field(default_factory=Group)  # context and data ranks: the same weights
-    pipeline: Group = field(default_factory=Group)
-    ends: Group = field(default_factory=Group)  # the first and last stage, for tied embeddings
-    world: Group = field(default_factory=Group)
-    host: Group = field(default_factory=Group)  # the world again, on gloo, for values on the CPU
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    tensor: Group = ALONE
+    context: Group = ALONE
+    replicas: Group = ALONE  # context and data ranks: the same weights
+    pipeline: Group = ALONE
+    ends: Group = ALONE  # the first and last stage, for tied embeddings
+    world: Group = ALONE
+    host: Group = ALONE  # the world again, on gloo, for values on the CPU
+    device: torch.device = CPU
     sequence_parallel: bool = False
-    experts: Group = field(default_factory=Group)  # they hold one set of experts between them
-    expert_replicas: Group = field(default_factory=Group)  # they hold the same part of a set
+    experts: Group = ALONE  # they hold one set of experts between them
+    expert_replicas: Group = ALONE  # they hold the same part of a set
     expert_shards: int = 1  # neighbours in `experts` that share each expert
-    stage: Group = field(default_factory=Group)  # all that hold the same layers
+    stage: Group = ALONE  # all that hold the same layers
     instances: dict[str, Group] = field(default_factory=dict, compare=False)  # if there are several
 
     def within_instance(self, replicas: str) -> Group:
@@ -43,7 +39,7 @@ class Groups:
 
     def across_instances(self, replicas: str) -> Group:
         """Those that hold the same shard."""
-        return self.instances.get(f"across {replicas}", Group())
+        return self.instances.get(f"across {replicas}", ALONE)
 
     @property
     def sequence_slices(self) -> int:
@@ -103,7 +99,8 @@ def make_groups(
     groups, host = {axis: join(axis, backend) for axis in AXES}, join("world", "gloo")
     alike = (x for x in ("world", "replicas", "tensor") if layout.span(x) == layout.span("stage"))
     groups["stage"] = groups.get(next(alike, "")) or join("stage", backend)
-    instances = {axis: join(axis, backend) for axis in INSTANCE_AXES if layout.instances > 1}
+    cuts = [f"{side} {axis}" for axis in REPLICA_AXES for side in ("within", "across")]
+    instances = {axis: join(axis, backend) for axis in cuts if layout.instances > 1}
     # NCCL needs all of a group's ranks in its first call, which an exchange does not have.
     groups["pipeline"].all_reduce(torch.zeros(1, device=device)).wait()
     sequence_parallel = sequence_parallel and layout.tensor > 1

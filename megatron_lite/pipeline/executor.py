@@ -44,7 +44,7 @@ def warm_up(model: GPTModel, store: ParameterStore, microbatch: Microbatch) -> N
     """Compile all stages at once. In a real step, each would wait for the one before."""
     like = next(model.parameters())
     for index, chunk in enumerate(model.chunks):
-        # Not all alike, or every token would go to the same experts.
+        # Random, since equal tokens would all go to the same experts.
         x = like.new_empty(model.activation_shape(microbatch)).normal_().requires_grad_()
         y, _ = model(microbatch, None if chunk.is_first else x, index)
         y.backward(None if chunk.is_last else torch.zeros_like(y))

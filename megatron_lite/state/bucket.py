@@ -63,7 +63,7 @@ class Slot:
 
     def __init__(self) -> None:
         self.holder: Bucket | None = None
-        self.work = Work()  # the last that was begun on it
+        self.work = Work()  # the latest collective that uses this memory
         self._memory: Tensor | None = None
 
     def view(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -131,29 +131,15 @@ class Bucket:
             size * self.is_trained,
             torch.float32,
         )
-        self.spans, start = [], 0
-        for parameter, _ in members:
-            place, shape = slice(start, start + parameter.numel()), parameter.shape
-            self.spans.append(Span(parameter.spec, 0, place))
-            start += round_up(parameter.numel())
-            move_into(parameter.requires_grad_(self.is_trained), self.weights[place].view(shape))
-            parameter.main_grad = (
-                self.gradients[place].view(shape).data if self.is_trained else None
-            )
+        self.spans = self._move_in([p for p, _ in members])
         self.masters = self.own_weights.float()  # in fp32, the weights themselves
-        # A step writes its first term over the first of these, and zeroes the second.
-        self.matrix_gradients: list[Any] = [p.main_grad for p, _ in members if p.dim() > 1]
-        self.zeroed = self.gradients[sum(round_up(p.numel()) for p, _ in members if p.dim() > 1) :]
+        # A step writes its first term over the matrices' gradients, and zeroes the rest.
+        matrices = [p for p, _ in members if p.dim() > 1]
+        self.matrix_gradients: list[Any] = [p.main_grad for p in matrices]
+        self.zeroed = self.gradients[sum(round_up(p.numel()) for p in matrices) :]
         if self.shards_gradients:
             self.matrix_gradients, self.zeroed = [], self.own_gradients
-        self.runs: dict[str, Run] = {}  # by the name of each parameter in it
-        edges = [*(span.place.start for span in self.spans), size]
-        edges = [min(max(edge, self.owned.start), self.owned.stop) for edge in edges]
-        for treatment, alike in groupby(range(len(members)), lambda n: members[n][1]):
-            numbers = list(alike)
-            if (start := edges[numbers[0]]) < (stop := edges[numbers[-1] + 1]):
-                run = self._new_run(treatment, start, stop)
-                self.runs |= {members[n][0].spec.name: run for n in numbers}
+        self.runs = self._cut_into_runs()  # by the name of each parameter in them
 
     def views(self, state: str, within: slice) -> Iterator[tuple[Span, Tensor]]:
         for span in self._within(within):
@@ -165,9 +151,8 @@ class Bucket:
         if not self.shards_weights:
             self.gathering = self.group.all_gather(self.weights, self.own_weights)
         elif self.weight_slot.give_to(self):
-            self.gathering = self.weight_slot.work = self.group.all_gather(
-                self.weights, self.own_weights
-            )
+            self.gathering = self.group.all_gather(self.weights, self.own_weights)
+            self.weight_slot.work = self.gathering
 
     def open_gradients(self) -> None:
         """Before a backward pass adds to them."""
@@ -218,6 +203,29 @@ class Bucket:
             start, stop = max(span.place.start, part.start), min(span.place.stop, part.stop)
             if start < stop:
                 yield Span(span.spec, start - span.place.start, slice(start, stop))
+
+    def _move_in(self, parameters: list[Parameter]) -> list[Span]:
+        spans, start = [], 0
+        for p in parameters:
+            place, shape = slice(start, start + p.numel()), p.shape
+            spans.append(Span(p.spec, 0, place))
+            start += round_up(p.numel())
+            move_into(p.requires_grad_(self.is_trained), self.weights[place].view(shape))
+            p.main_grad = self.gradients[place].view(shape).data if self.is_trained else None
+        return spans
+
+    def _cut_into_runs(self) -> dict[str, Run]:
+        runs: dict[str, Run] = {}
+        for treatment, alike in groupby(self.spans, lambda span: self.treatments[span.spec.name]):
+            spans = list(alike)
+            start = spans[0].place.start
+            # The last run takes the bucket's padding too.
+            stop = len(self.weights) if spans[-1] is self.spans[-1] else spans[-1].place.stop
+            start, stop = max(start, self.owned.start), min(round_up(stop), self.owned.stop)
+            if start < stop:
+                run = self._new_run(treatment, start, stop)
+                runs |= {span.spec.name: run for span in spans}
+        return runs
 
     def _new_run(self, treatment: Treatment | None, start: int, stop: int) -> Run:
         def rows(own: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from megatron_lite.torch_internals import foreach_add_
 _stale: set[int] = set()
 
 Deferred = deque[Callable[[], None]]
-_deferred: Deferred | None = None  # not for each thread, since backward runs on the device's own
+_deferred: Deferred | None = None  # global, since a GPU's backward pass runs on another thread
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.parallel.comm import Work
-from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.groups import REPLICA_AXES, Groups
 from megatron_lite.recipe import ParameterGroup
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, Bucket, Slot, Span, divide
 from megatron_lite.state.gradients import Accumulator, current, mark_stale, now_or_later
@@ -28,7 +28,7 @@ from megatron_lite.state.parameters import Piece, move_into, parameters_of, piec
 from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
 
 REDUCTIONS_IN_FLIGHT = 2  # each may hold a temporary of its bucket's size
-BACKWARD_MOMENT = 2**20  # after that of every forward pass
+BACKWARD_MOMENT = 2**20  # later than any forward pass, in the order that `watch` keeps
 _HOOKS = WeakTensorKeyDictionary()
 
 
@@ -82,14 +82,15 @@ class ParameterStore:
         if self.zero_stage >= SHARDS_WEIGHTS:
             number, step = self._blocks.index(block), -1 if block is self._in_backward else 1
             ahead = number + step if 0 <= number + step < len(self._blocks) else number - step
-            for each in [block, *self._blocks[ahead:][:1] * self._overlap]:
+            prefetched = self._blocks[ahead : ahead + 1] if self._overlap else []
+            for each in [block, *prefetched]:
                 for bucket in filter(lambda each: each.shards_weights, self._by_block[each]):
                     bucket.gather_weights()
         for bucket in self._by_block[block]:
             bucket.gathering.wait()
 
     def release(self, block: nn.Module, *results: Tensor) -> Sequence[Tensor]:
-        """After it has run: its output and its losses, which tell us when backward gets there."""
+        """After a block runs. Returns its output and losses, marked so that backward calls us."""
         is_shared = self.groups.replicas.handle or self.groups.expert_replicas.handle
         if not (is_shared and torch.is_grad_enabled()):
             return results
@@ -173,11 +174,9 @@ class ParameterStore:
         """All that this rank holds of a state; or with `once`, a part that no other rank gives."""
         for bucket in [self._by_name[name]] if name else self.buckets:
             for span, view in bucket.views(state, bucket.share if once else bucket.owned):
-                is_copy = any(getattr(self.groups, a).index for a in span.spec.replicated_over)
-                if not (once and (is_copy or bucket.copies.index)) and name in (
-                    None,
-                    span.spec.name,
-                ):
+                axes = span.spec.replicated_over
+                is_copy = bucket.copies.index or any(getattr(self.groups, a).index for a in axes)
+                if name in (None, span.spec.name) and not (once and is_copy):
                     yield span, view
 
     def pieces(self, state: str, *, once: bool = False, name: str | None = None) -> Iterator[Piece]:
@@ -193,7 +192,7 @@ class ParameterStore:
         if self.zero_stage < SHARDS_GRADIENTS:
             yield from self.pieces(WEIGHT)
             return
-        for axis in ("replicas", "expert_replicas"):
+        for axis in REPLICA_AXES:
             group = self.groups.within_instance(axis)
             buckets = [bucket for bucket in self.buckets if bucket.axis == axis]
             for turn in (buckets[n : n + group.size] for n in range(0, len(buckets), group.size)):
@@ -227,7 +226,7 @@ class ParameterStore:
                 yield Piece.whole(key, buffer.data)
 
     def _forget_gathered(self) -> None:
-        """Before or after the shards change."""
+        """A slot's copy of the weights is stale once the optimizer or a load changes them."""
         for bucket in self.buckets:
             bucket.weight_slot.give_to(None)
 
@@ -252,7 +251,8 @@ class ParameterStore:
             current(gradient)
         self.watch(bucket.gradients, BACKWARD_MOMENT - self.groups.pipeline.index)
         self._reductions.append(bucket.reduce(self._reduce_dtype, self.in_last_backward))
-        self._finished |= {bucket} if self.in_last_backward else set()
+        if self.in_last_backward:
+            self._finished.add(bucket)
         if not self._overlap:
             self._await_reductions(0)
 

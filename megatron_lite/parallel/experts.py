@@ -1,8 +1,9 @@
-"""Taking tokens to their experts, and the results back: each is the other's backward pass.
+"""Expert parallelism: tokens go to their experts' ranks, and the results come back.
 
-A token is copied once for each expert that it chose, and for each rank that shares that expert. So
-expert tensor parallelism needs no collective of its own: a shard is just a narrower expert. Rows
-move by gathers alone, and a token's results are summed in a fixed order.
+Each of those two moves is the other's backward pass. A token is copied once for each expert that it
+chose, and for each rank that shares that expert. So expert tensor parallelism needs no collective
+of its own: a shard is just a narrower expert. Rows move by gathers alone, and a token's results are
+summed in a fixed order.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.compiler import opaque, traced
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.operators import opaque, traced
 
 # A compiled graph can hold a name but not a process group.
 _BY_NAME: dict[str, Groups] = {}
