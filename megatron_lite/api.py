@@ -26,9 +26,10 @@ from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
+from megatron_lite.optim.checks import check_groups
 from megatron_lite.optim.muon import Muon, rule_of
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.rules import AdamW, UpdateRule, check_groups
+from megatron_lite.optim.rules import AdamW, UpdateRule
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import ParameterGroup, Recipe

@@ -39,9 +39,7 @@ def is_enabled() -> bool:
 def _configure_torch() -> None:
     # This kernel for the backward pass of norms outgrows a GPU's shared memory in wide models.
     os.environ.setdefault("TORCHINDUCTOR_MIX_ORDER_REDUCTION_ALLOW_MULTI_STAGES", "0")
-    os.environ.setdefault(
-        "TRITON_DEFAULT_FP_FUSION", "1"
-    )  # the default; if unset, Triton warns
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default; if unset, Triton warns
     torch_internals.configure_compiler()
     # The cache on disk outlives an upgrade, and does not see inside our operators.
     package = Path(__file__).parents[1]

@@ -50,7 +50,6 @@ from megatron_lite.state.parameters import name_parameters, tensors_of
 from megatron_lite.state.store import ParameterStore
 
 NO_LAYERS, ONE_RANK = (Chunk(range(0), False, False),), Layout()
-_OF_EVERY_MODULE = set(vars(nn.Module()))
 _fused_dropout, _signature = gpu_kernel(dropout), lru_cache(inspect.signature)
 
 
@@ -325,22 +324,6 @@ def outline(
     """All stages of one rank, for their names and sizes."""
     options = replace(ModelOptions(), make_vocab_size_divisible_by=pad_to)
     return GPTModel(architecture, options, groups_without_ranks(layout), recipe=recipe)
-
-
-def first_of_each_kind(layers: dict[int, nn.Module]) -> dict[int, int]:
-    """For each layer, the first that is built just like it."""
-    firsts: dict[str, int] = {}
-    return {n: firsts.setdefault(repr(attributes_of(layer)), n) for n, layer in layers.items()}
-
-
-def attributes_of(layer: nn.Module) -> dict[str, str]:
-    """All that makes it what it is, but for its tensors' values."""
-    found = {name: f"{x.shape} {x.requires_grad}" for name, x in tensors_of(layer).items()}
-    for prefix, module in layer.named_modules():
-        own = {key: x for key, x in vars(module).items() if key not in _OF_EVERY_MODULE}
-        found |= {f"{prefix}.{key}".lstrip("."): repr(x) for key, x in own.items()}
-        found[prefix] = repr(type(module))
-    return found
 
 
 def _require_own_tensors(layer: nn.Module, number: int) -> None:

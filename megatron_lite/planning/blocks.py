@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.flags.optimizer import OptimizerConfig
@@ -17,17 +18,19 @@ from megatron_lite.kernels.attention import Mask
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.model.context import run_block
-from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, first_of_each_kind, outline
+from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, outline
 from megatron_lite.model.latent import LatentAttention
 from megatron_lite.model.router import Router
+from megatron_lite.optim.checks import check_groups
 from megatron_lite.optim.muon import rule_of
-from megatron_lite.optim.rules import check_groups
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.recipe import NO_RECIPE, Recipe
 from megatron_lite.state.bucket import divide, round_up, state_types
-from megatron_lite.state.parameters import parameters_of
+from megatron_lite.state.parameters import parameters_of, tensors_of
 from megatron_lite.torch_internals import tensors_without_memory
+
+_OF_EVERY_MODULE = set(vars(nn.Module()))
 
 
 class BucketSize(NamedTuple):
@@ -149,3 +152,19 @@ def _cost(
         inputs = model.inputs_for(number, model.inputs_of(batch))
         rest, compiled = (inputs, ids[0, 0], model.recipe.after_block), model.options.compile
         return block_cost(lambda x: run_block(block, x, *rest)[0], x, compiled, inputs.window)
+
+
+def first_of_each_kind(layers: dict[int, nn.Module]) -> dict[int, int]:
+    """For each layer, the first that is built just like it."""
+    firsts: dict[str, int] = {}
+    return {n: firsts.setdefault(repr(attributes_of(layer)), n) for n, layer in layers.items()}
+
+
+def attributes_of(layer: nn.Module) -> dict[str, str]:
+    """All that makes it what it is, but for its tensors' values."""
+    found = {name: f"{x.shape} {x.requires_grad}" for name, x in tensors_of(layer).items()}
+    for prefix, module in layer.named_modules():
+        own = {key: x for key, x in vars(module).items() if key not in _OF_EVERY_MODULE}
+        found |= {f"{prefix}.{key}".lstrip("."): repr(x) for key, x in own.items()}
+        found[prefix] = repr(type(module))
+    return found

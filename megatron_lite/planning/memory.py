@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from megatron_lite.flags.fit import check_fit
 from megatron_lite.flags.fp8 import Fp8Config
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.flags.optimizer import OptimizerConfig, PrecisionConfig
@@ -18,7 +19,6 @@ from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS, Paral
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
 from megatron_lite.kernels.matmul import product_type
-from megatron_lite.layout.fit import check_fit
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.parallel.groups import groups_without_ranks

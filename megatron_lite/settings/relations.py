@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.flags.fit import check_fit
 from megatron_lite.flags.flag import flags_of, names_of, require_divisible
 from megatron_lite.flags.sections import TRAINING_SECTIONS
-from megatron_lite.layout.fit import check_fit
 from megatron_lite.messages import UserError, log
 
 if TYPE_CHECKING:

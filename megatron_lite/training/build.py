@@ -4,10 +4,12 @@ from collections.abc import Iterable
 
 import torch
 
+from megatron_lite.checkpoint.growing import Grown
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.megatron_weights import MegatronWeights
+from megatron_lite.checkpoint.upcycling import Upcycled
 from megatron_lite.flags.flag import spell
 from megatron_lite.flags.model import Architecture
 from megatron_lite.flags.positions import ROTATION
@@ -16,9 +18,7 @@ from megatron_lite.hf.weights import HubWeights
 from megatron_lite.kernels.fp8 import require_fp8
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, outline
-from megatron_lite.model.growing import Grown
 from megatron_lite.model.seed import SeedWeights
-from megatron_lite.model.upcycling import Upcycled
 from megatron_lite.optim.muon import rule_of
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.rules import require_apex

@@ -17,16 +17,11 @@ from megatron_lite.kernels import compiler
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.model.context import run_block
-from megatron_lite.model.gpt import (
-    NO_LAYERS,
-    GPTModel,
-    Microbatch,
-    attributes_of,
-    first_of_each_kind,
-)
+from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.optim.rules import UpdateRule
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.planning.blocks import attributes_of, first_of_each_kind
 from megatron_lite.settings import Settings
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, round_up
 from megatron_lite.state.parameters import checksum, parameters_of, tensors_of
