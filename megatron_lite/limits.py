@@ -22,6 +22,7 @@ WIDTH = RANKS = 2**20
 LAYERS, EXPERTS = 2**12, 2**14
 FLOAT32 = 3e38  # for what is multiplied into a tensor
 SETTINGS_BYTES, TABLE_BYTES, MANIFEST_BYTES = 2**24, 2**28, 2**31  # a table, as of a vocabulary
+RECORD_DEPTH = 100  # of lists and objects in a record of a corpus
 BLOCK_BYTES = 2**20
 
 
@@ -45,6 +46,16 @@ def parse_json(content: str | bytes) -> Any:
         return json.loads(content)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(RECORD_DEPTH + 1):
+        nests = [item for item in level if isinstance(item, (dict, list))]
+        if not nests:
+            return False
+        level = [item for nest in nests for item in (nest.values() if type(nest) is dict else nest)]
+    return True
 
 
 def require_modest_pickle(content: bytes) -> None:

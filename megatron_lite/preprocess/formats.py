@@ -14,13 +14,13 @@ from itertools import chain
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from megatron_lite.flags.preprocess import CorpusConfig
+from megatron_lite.limits import RECORD_DEPTH, is_too_deep
 from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.preprocess.streams import UNDECODED, undecoded_reason
 from megatron_lite.tokenizer.sources import import_extra
 
 Records = Iterator[tuple[int, Any]]
 COLUMNAR = re.compile(rb"PAR1[\0-\x1f]|ARROW1|\xff\xff\xff\xff")
-MAX_DEPTH = 100
 _CHUNK = 2**16
 _MARGIN = 256  # longer than any indent of JSON, and than any of its tokens but a string
 _GAP = re.compile(r"[\s,\ufeff]*")  # `cat` leaves byte-order marks between files
@@ -100,7 +100,7 @@ def _separated(file: TextIO, separator: str, limit: int) -> Iterator[tuple[int, 
             line += text.count("\n") + separator.count("\n")
 
 
-_TOO_DEEP = Bad(f"the record is nested more than {MAX_DEPTH} deep")
+_TOO_DEEP = Bad(f"the record is nested more than {RECORD_DEPTH} deep")
 # int() refuses very long numbers. Others stay whole, as a chat template may write them.
 _decode = json.JSONDecoder(parse_int=lambda text: int(text[:4000])).raw_decode
 
@@ -149,7 +149,7 @@ class JsonRecords:
         while True:
             try:
                 value, end = _decode(self._text, self._at)
-                return (_TOO_DEEP if _is_too_deep(value) else value), end
+                return (_TOO_DEEP if is_too_deep(value) else value), end
             except RecursionError:
                 return _TOO_DEEP, None
             except json.JSONDecodeError as error:
@@ -190,16 +190,6 @@ class JsonRecords:
             dropped = max(0, self._at - _MARGIN)
             self._text, self._at = self._text[dropped:] + more, self._at - dropped
         return bool(more)
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nests = [item for item in level if isinstance(item, (dict, list))]
-        if not nests:
-            return False
-        level = [item for nest in nests for item in (nest.values() if type(nest) is dict else nest)]
-    return True
 
 
 def csv_records(file: TextIO, name: str, corpus: CorpusConfig) -> Records:

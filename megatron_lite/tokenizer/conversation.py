@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_lite.limits import parse_json
+from megatron_lite.limits import RECORD_DEPTH, is_too_deep, parse_json
 from megatron_lite.tokenizer.base import UnencodableText
 
 Message = dict[str, Any]
@@ -34,9 +34,12 @@ def conversation_of(values: Sequence[Any]) -> tuple[Any, Any]:
 def _parsed(value: Any) -> Any:
     """A table's cell may hold a list as JSON."""
     try:
-        return parse_json(value) if isinstance(value, str) else value
+        parsed = parse_json(value) if isinstance(value, str) else value
     except ValueError:
         raise UnencodableText(f"{value[:30]!r} is text, and not a list of objects") from None
+    if parsed is not value and is_too_deep(parsed):
+        raise UnencodableText(f"the conversation is nested more than {RECORD_DEPTH} deep")
+    return parsed
 
 
 def is_answer(message: Message) -> bool:

@@ -96,6 +96,7 @@ def test_tools_and_their_calls_reach_the_template(tool):
         (["a", "b"], "a list of objects"),
         ("a", "'a' is text"),
         (None, "'messages' is null"),
+        pytest.param(f'[{{"content": {"[" * 700}{"]" * 700}}}]', "nested more than 100", id="deep"),
     ],
 )
 def test_a_bad_conversation_is_named_by_file_and_line(tool, bad, words):
