@@ -47,7 +47,7 @@ SCHEMA = {
     "progress": _keys(int, "iteration optimizer_steps consumed_samples consumed_valid_samples")
     | _keys(int, "schedule_samples schedule_batch_size")
     | {"loss_scale": (_keys(NUMBER, "value good_steps overflows"), NONE)},
-    # The keys that every version has. `Architecture` checks the others, and all values.
+    # The keys that every version has, and the lists. `Architecture` checks all values.
     "architecture": _keys(
         NUMBER,  # a switch too
         """num_layers hidden_size num_attention_heads max_position_embeddings ffn_hidden_size
@@ -56,6 +56,7 @@ SCHEMA = {
         swiglu tanh_gelu add_bias_linear add_qkv_bias untie_embeddings_and_output_weights
         vocabulary""",
     )
+    | _keys(([str], ABSENT), "moe_layer_freq no_rope_freq window_size window_attn_skip_freq")
     | {"position_embedding_type": str, "normalization": str, str: object},
     "schedule": _keys(NUMBER, "lr min_lr lr_warmup_init decoupled_lr decoupled_min_lr")
     | _keys(NUMBER, "train_samples lr_warmup_samples lr_decay_samples lr_wsd_decay_samples")

@@ -1,7 +1,7 @@
 """Saving: each rank writes its own pieces, and the first publishes once all are on the disk.
 
-Under `--async-save` a thread does all of that, over a group of its own. So a save that has begun is
-finished even if training fails meanwhile.
+A thread does all of that, over a group of its own. So a save that has begun is finished even if
+training fails meanwhile, or a signal's handler raises.
 """
 
 import contextlib
@@ -73,11 +73,11 @@ class Saver:
             entry = {"shape": piece.global_shape, "rule": rules.get(piece.name), "states": states}
             boxes.append((piece.name, entry, (self._file_name, piece.box.start, piece.box.shape)))
         unfinished = self._new_unfinished()
-        if self._is_async:
-            self._saving = self._thread.submit(self._write, unfinished, files, boxes, manifest)
-        else:
-            self.wait()
-            self._write(unfinished, files, boxes, manifest)
+        if bytes_of:  # a tool loses nothing if it is interrupted, so Ctrl-C need not wait
+            return self._write(unfinished, files, boxes, manifest)
+        self._saving = self._thread.submit(self._write, unfinished, files, boxes, manifest)
+        if not self._is_async:
+            self.finish()
 
     def prune(self, newest: int, run: str, keep: int, is_spared: Callable[..., bool]) -> None:
         """In the background, and only if the save of `newest` succeeds."""
@@ -97,7 +97,7 @@ class Saver:
             self.finish()
 
     def finish(self) -> None:
-        """Wait for a background save, and raise its failure."""
+        """Wait for a save, and raise its failure."""
         if self._saving:
             self._saving.result()
 

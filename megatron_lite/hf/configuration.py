@@ -78,6 +78,9 @@ def from_config(given: Mapping[str, Any]) -> tuple[Family, Architecture]:
     if family is LLAMA and bool(config["attention_bias"]) != bool(config["mlp_bias"]):
         raise ValueError("its attention_bias and mlp_bias differ; only both or neither is known")
 
+    if family is DEEPSEEK_V3 and config["first_k_dense_replace"] >= config["num_hidden_layers"]:
+        config |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1}  # nothing is routed
+
     values = dict(family.implied)
     for key, flag in _numbers(family).items():
         if config[key] or key not in MAY_BE_NULL:

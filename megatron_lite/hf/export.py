@@ -154,6 +154,8 @@ def _read(weights: WeightSource, name: str, shape: tuple[int, ...]) -> Iterator[
         piece = Piece(name, shape, box, torch.zeros(box.shape), is_stacked)
         if name in weights.names:
             weights.fill(piece)
+        elif box.size and not name.endswith("bias"):
+            raise UserError(f"the checkpoint lacks {name}; give another --ckpt-step")
         yield piece.tensor
 
 

@@ -74,9 +74,8 @@ def bucket_sizes(
                 in_matrices += count
                 matrices += treatment.rule._matrices(parameter.spec)
         largest = max((matrix.size for matrix in matrices), default=0)
-        size = BucketSize(
-            elements, first.trained_over, is_trained, states / elements, in_matrices, largest
-        )
+        each = states / max(elements, 1)
+        size = BucketSize(elements, first.trained_over, is_trained, each, in_matrices, largest)
         owner = first.name.removeprefix("blocks.").partition(".")[0]
         sizes[owner] = (*sizes.get(owner, ()), size)
     return sizes

@@ -85,6 +85,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return [] if self.adds_special else self._model.encode("").ids
 
     @property
+    def bos(self) -> int | None:
+        """The first release's checkpoints may hold one that is not marked as special."""
+        return self._model.token_to_id(self.role_names.get("bos_token", ""))
+
+    @property
     def start(self) -> list[int]:
         return self.omitted[:1] if self.omitted[:1] == [self.bos] else []
 

@@ -64,7 +64,9 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(finished):
         Checkpoint.read(checkpoint.folder)
 
 
-@pytest.mark.parametrize("change", [{"num_experts": "many"}, {"window_size": 4}, {"unknown": 1}])
+@pytest.mark.parametrize(
+    "change", [{"num_experts": "many"}, {"window_size": 4}, {"window_size": {}}, {"unknown": 1}]
+)
 def test_an_architecture_that_makes_no_sense_is_damage(finished, change):
     path = finished / "iter_0000008" / MANIFEST
     fields = json.loads(path.read_bytes())

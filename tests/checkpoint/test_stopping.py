@@ -6,9 +6,12 @@ import re
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
+from megatron_lite.checkpoint import save
 from megatron_lite.monitor.events import EventWriter
 from tests.checkpoint.helpers import ENDLESS, SMALL, at, curve, read, saved
 from tests.ranks import REFERENCE, ROOT, Run, free_port, start, train
@@ -91,3 +94,23 @@ def test_another_run_in_the_same_tensorboard_folder_hides_nothing(tmp_path):
     trunk.close()
     EventWriter(tmp_path, 0, True, tmp_path / "branch").close()
     assert curve(tmp_path) == [(1, 2.0)]
+
+
+def _exit_by_a_signal_within_a_save():
+    signal.signal(signal.SIGUSR2, lambda *_: sys.exit(143))
+    write = save.write_durably
+
+    def interrupted(*arguments):
+        save.write_durably = write
+        time.sleep(1)  # until the training thread waits for this one
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
+        time.sleep(0.2)
+        return write(*arguments)
+
+    save.write_durably = interrupted
+
+
+def test_a_save_outlasts_the_exit_of_a_programs_own_signal_handler(tmp_path):
+    flags = f"{SMALL} {at(tmp_path)} --save-interval 2"
+    run = train(flags, before=_exit_by_a_signal_within_a_save)
+    assert max(run.losses) == 2 and saved(tmp_path) == [2] and read(tmp_path, 2)

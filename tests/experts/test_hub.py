@@ -138,3 +138,9 @@ def test_flags_that_repeat_a_models_one_group_do_not_contradict_it(tmp_path):
     assert HubModel.open(str(tmp_path)).join(given)["num_experts"] == 16
     with pytest.raises(UserError, match="contradicts"):
         HubModel.open(str(tmp_path)).join(given | {"moe_router_num_groups": 4})
+
+
+def test_a_deepseek_with_only_dense_layers_needs_no_routing():
+    unset = dict.fromkeys(["n_group", "topk_group", "routed_scaling_factor"])
+    _, architecture = from_config({"model_type": "deepseek_v3", "num_hidden_layers": 2} | unset)
+    assert architecture.multi_latent_attention and not architecture.num_experts

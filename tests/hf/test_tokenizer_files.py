@@ -62,3 +62,14 @@ def test_transformers_gives_our_ids_and_special_ids(kind, model_type, request, t
             assert theirs.decode(tokens, skip_special_tokens=True) == ours.decode(tokens)
 
     agree()
+
+
+def test_a_start_token_that_is_not_marked_as_special_is_still_exported(request):
+    ours = KINDS["hugging face"](request, None)
+    content = json.loads(ours.files["tokenizer.json"])
+    token = next(each for each in content["added_tokens"] if each["content"] == "<pad>")
+    token["special"] = False
+    settings = {"eos_token": "<|endoftext|>", "bos_token": "<pad>"}
+    files = {"tokenizer.json": content, "tokenizer_config.json": settings}
+    saved = type(ours)(ours.config, {name: json.dumps(x).encode() for name, x in files.items()})
+    assert tokenizer_files(saved)[1]["bos_token_id"] == token["id"] != saved.eod

@@ -167,6 +167,11 @@ def test_a_block_may_cut_the_gradient_and_attend_with_heads_of_its_own(tmp_path)
     assert alone.losses and spread.losses == pytest.approx(alone.losses, abs=2e-5)
 
 
+def test_a_part_may_have_a_frozen_parameter_with_no_elements(tmp_path):
+    code = mlp("super().forward(x)", "self.marker = nn.Parameter(torch.empty(0), False)")
+    assert len(train(f"{SHORT} {written(tmp_path, code)}").succeeded().losses) == 4
+
+
 def test_a_buffer_that_one_process_changes_is_saved(tmp_path):
     train(f"{SHORT} {written(tmp_path, COUNTING)} {at(tmp_path)}").succeeded()
     assert whole_tensor(open_checkpoint(tmp_path / "run", 4), "blocks.0.mlp.calls") == 1 + 4 * 2
