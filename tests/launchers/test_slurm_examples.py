@@ -11,16 +11,13 @@ SMALL = (
     "--global-batch-size 4 --train-iters 20 --lr-warmup-iters 2 --log-interval 1 --eval-iters 1 "
     f"--split 90,7,3 --no-compile {TOKENIZER}"
 )
+SBATCH = "sbatch --parsable --gres=none --cpus-per-task=1"
 
 
-class Batch:
-    def __init__(self, folder, options, script, flags, **variables):
-        self.output = folder / "output"
-        command = (
-            f"sbatch --parsable --gres=none --cpus-per-task=1 --output={self.output} {options} "
-            f"{ROOT}/examples/slurm/{script} {flags}"
-        )
-        self.id = int(launch(command, CHECKOUT=ROOT, **variables).succeeded().stdout)
+class Job:
+    def __init__(self, output, command, **options):
+        self.output = output
+        self.id = int(launch(command, **options).succeeded().stdout)
 
     def wait(self):
         def final_state():
@@ -31,12 +28,17 @@ class Batch:
         return state, int(restarts), self.output.read_text()
 
 
+def submit(folder, options, script, flags, **variables):
+    command = f"{SBATCH} --output={folder}/output {options} {ROOT}/examples/slurm/{script} {flags}"
+    return Job(folder / "output", command, CHECKOUT=ROOT, **variables)
+
+
 def test_the_one_node_job_prepares_once_outlasts_torchruns_patience_and_requeues(tmp_path):
     holds = Holds(tmp_path)
     holds.at("iteration +3.*lm loss")
     corpus = f"--input {REFERENCE}/a.jsonl {TOKENIZER}"
     settings = {"WORK_DIR": tmp_path, "RANKS": 2, "CORPUS_FLAGS": corpus, **holds.variables}
-    job = Batch(tmp_path, "", "gpt2_124m.sh", SMALL, **settings)
+    job = submit(tmp_path, "", "gpt2_124m.sh", SMALL, **settings)
     rank = holds.wait()
     prepared = (tmp_path / "data/openwebtext_text_document.idx").stat().st_mtime_ns
     launch(f"scancel --batch --signal=USR1 {job.id}").succeeded()
@@ -58,7 +60,7 @@ def two_nodes(folder, flags, options="", **variables):
     flags = f"{reference_flags(folder / 'cache')} {flags}"
     options = f"--nodes=2 --ntasks-per-node=1 {options}"
     variables |= {"CONFIG": "/dev/null", "RUN_DIR": folder / "run"}
-    return Batch(folder, options, "multi_node.sh", flags, **variables)
+    return submit(folder, options, "multi_node.sh", flags, **variables)
 
 
 def test_a_job_that_nears_its_time_limit_requeues_and_ends_on_the_reference_curve(tmp_path):
@@ -102,3 +104,18 @@ def test_a_job_that_cannot_start_fails_for_good(tmp_path):
 def test_a_job_does_not_requeue_itself_at_a_transition(tmp_path):
     state, restarts, output = two_nodes(tmp_path, "--phase-transition-iterations 3").wait()
     assert (state, restarts) == ("COMPLETED", 0) and "submit it again" in output, output
+
+
+def test_the_tutorials_job_takes_no_flag_from_the_scripts_own_config(tmp_path):
+    for path in [ROOT / "examples", ROOT / "pretrain_gpt.py", *REFERENCE.iterdir()]:
+        (tmp_path / path.name).symlink_to(path)
+    (tmp_path / "runs/tutorial").mkdir(parents=True)
+    (tmp_path / "runs/tutorial/run.toml").touch()
+    line = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)[-1]
+    (tmp_path / "submit.sh").write_text(
+        f"LARGE=({reference_flags(tmp_path / 'cache')})\n"
+        + line.replace("sbatch", f"{SBATCH} --output=output --ntasks-per-node=1")
+    )
+    state, restarts, output = Job(tmp_path / "output", "bash submit.sh", cwd=tmp_path).wait()
+    assert (state, restarts) == ("COMPLETED", 0), output
+    assert_follows(Run(output, "", [0], []), "gpt2")
