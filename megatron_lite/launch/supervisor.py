@@ -84,6 +84,7 @@ class Supervisor(Member):
         super().meet(seconds)
         connection = self.store.clone()  # of its own, since a blocked call holds the first
         self._watcher = threading.Thread(target=self._watch, args=[connection], daemon=True)
+        self._postpone_dump()
         self._watcher.start()
 
     def stop_watching(self) -> None:
@@ -91,6 +92,11 @@ class Supervisor(Member):
         if self._watcher:
             self._watcher.join(GRACE_SECONDS)
         self._cancel_dump()
+
+    def _postpone_dump(self) -> None:
+        """A rank that hangs with Python's lock held cannot answer, so a timer prints its stack."""
+        if self.owns_process:
+            faulthandler.dump_traceback_later(max(self.timeout, GRACE_SECONDS), file=2)
 
     def _cancel_dump(self) -> None:
         if self.owns_process:
@@ -112,8 +118,7 @@ class Supervisor(Member):
             while silence <= self.timeout and stall <= self.longest_stall:
                 if self._done.wait(WATCH_SECONDS):
                     return
-                if self.owns_process:  # a rank that hangs with Python's lock held cannot answer
-                    faulthandler.dump_traceback_later(max(self.timeout, GRACE_SECONDS), file=2)
+                self._postpone_dump()
                 last_pulse, last_spot, frame = pulse, spot, self._frame()
                 spot = id(frame), frame.f_lasti
                 stall = stall + WATCH_SECONDS if spot == last_spot else 0

@@ -106,6 +106,19 @@ def test_a_rank_that_cannot_answer_prints_its_own_stack(flags):
     job.wait(1).refused(f"rank 1 on {HOST}: does not answer", "in hang_with_pythons_lock")
 
 
+def _hang_on_meeting():
+    with Supervisor(owns_process=True) as supervisor:
+        supervisor.meet(4)
+        hang_with_pythons_lock() if supervisor.job.rank else hang()
+
+
+def test_a_rank_prints_its_own_stack_even_if_it_hangs_as_soon_as_the_ranks_have_met():
+    job = Job(2, _hang_on_meeting)
+    job.processes[0].join(90)
+    job.processes[1].kill()
+    job.wait(1).refused(f"rank 1 on {HOST}: does not answer", "in hang_with_pythons_lock")
+
+
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=slow), 1])
 def test_a_frozen_rank_is_named_even_if_it_serves_the_store(flags, rank):
     job = start(f"{flags} {BRIEFLY}", 3, before=partial(plant, freeze, rank))
