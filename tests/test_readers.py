@@ -5,8 +5,11 @@ import random
 
 import pytest
 
+from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
 from megatron_lite.messages import UserError
-from tests.readers import READERS, REFUSALS, with_an_odd_value
+from megatron_lite.settings import read_settings
+from megatron_lite.training.progress import Progress
+from tests.readers import FLAGS, READERS, REFUSALS, with_an_odd_value, with_checksum
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -63,3 +66,36 @@ def test_a_manifest_whose_data_makes_no_sense_is_refused(tmp_path, change, words
     change(fields["data"])
     with pytest.raises(UserError, match=words):
         reader.read(json.dumps(fields).encode())
+
+
+def resume_with(folder, section, **changes):
+    """The progress of a run that keeps the schedule of a manifest with these changes."""
+    reader = READERS["manifests"](folder)
+    flags = f"{FLAGS} --data-path {folder}/a --use-checkpoint-opt_param-scheduler"
+    fields = json.loads(reader.seeds[-1])
+    fields["progress"]["schedule_samples"] = 2
+    fields[section] |= changes
+    (folder / MANIFEST).write_bytes(with_checksum(json.dumps(fields).encode()))
+    return Progress.resumed(read_settings(flags.split(), 1), Checkpoint.read(folder).manifest)
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value", "words"),
+    [
+        ("progress", "schedule_batch_size", 0, "batch size is 0"),
+        ("flags", "global_batch_size", 0, "batch size is 0"),
+        ("schedule", "lr_decay_style", "x", "lr_decay_style is not one of WSD, constant"),
+        ("schedule", "lr_wsd_decay_style", "WSD", "lr_wsd_decay_style is not one of cosine"),
+        ("schedule", "weight_decay_incr_style", [], "incr_style is not one of constant"),
+    ],
+)
+def test_a_manifest_whose_schedule_makes_no_sense_is_refused(tmp_path, section, key, value, words):
+    with pytest.raises(UserError, match=f"{MANIFEST} is damaged: .*{words}"):
+        resume_with(tmp_path, section, **{key: value})
+
+
+def test_a_saved_schedule_with_nothing_to_decay_stays_at_its_start(tmp_path):
+    rate = {"lr": 0.5, "lr_decay_style": "WSD", "lr_wsd_decay_samples": 0}
+    decay = {"weight_decay": 0.25, "weight_decay_incr_style": "constant", "train_samples": 9}
+    progress = resume_with(tmp_path, "schedule", **rate, **decay)
+    assert progress.rates[:2] == pytest.approx((0.5, 0.25))

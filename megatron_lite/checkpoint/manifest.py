@@ -19,7 +19,9 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.flags.flag import flags_of
 from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.optimizer import ScheduleConfig
 from megatron_lite.limits import COUNT, MANIFEST_BYTES, TooLarge, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, restore_tokenizer
@@ -35,14 +37,19 @@ def _keys(kind: Any, names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), kind)
 
 
-# A schema is a type, a [schema] of any length, a [first, second, ...], a {key: schema} in which
-# `str` is any other key, or (one, other).
+# A schema is a type, a set of names, a [schema] of any length, a [first, second, ...], a
+# {key: schema} in which `str` is any other key, or (one, other).
 _SOURCE = _keys(int, "first last tokens planned used taken") | _keys(str, "name fingerprint")
 _PHASE = _keys(int, "seed seq_length iteration begins ends") | {
     "bounds": ([NUMBER] * 4, NONE), "sources": [_SOURCE | {"weight": NUMBER}], "kind": str,
     "once": bool, "cycle": ([int] * 4, ABSENT),
 }  # fmt: skip
 _BOX, _STRETCH = [str, [int], [int]], [int, int, int]  # a box is [file, start, shape]
+_STYLES = {
+    item.name: set(item.metadata["flag"].choices)
+    for item in flags_of(ScheduleConfig)
+    if item.name.endswith("_style")
+}
 SCHEMA = {
     "progress": _keys(int, "iteration optimizer_steps consumed_samples consumed_valid_samples")
     | _keys(int, "schedule_samples schedule_batch_size")
@@ -61,7 +68,7 @@ SCHEMA = {
     "schedule": _keys(NUMBER, "lr min_lr lr_warmup_init decoupled_lr decoupled_min_lr")
     | _keys(NUMBER, "train_samples lr_warmup_samples lr_decay_samples lr_wsd_decay_samples")
     | _keys(NUMBER, "weight_decay end_weight_decay")
-    | _keys(str, "lr_decay_style lr_wsd_decay_style weight_decay_incr_style"),
+    | _STYLES,
     "data": ({"stretches": [_STRETCH], "custom": str}, {"stretches": [_STRETCH], str: [_PHASE]}),
     "recipe": ({"name": str, "crc32": str, "changes_model": bool}, NONE),
     "has_optimizer_states": bool,
@@ -234,6 +241,8 @@ def _manifest_of(fields: dict[str, Any], version: int) -> Manifest:
         unknown = _keys(None, "best last_batch good on_trial")
         fields |= {"run": "", "health": {"losses": [], "norms": [], "rollbacks": []} | unknown}
     _check(fields)
+    if 0 in (fields["progress"]["schedule_batch_size"], fields["flags"].get("global_batch_size")):
+        raise Mismatch("its batch size is 0")
     used = {box[0] for tensor in fields["tensors"].values() for box in tensor["boxes"]}
     if used - set(fields["files"]) or not all(map(PLAIN_NAME.fullmatch, fields["files"])):
         raise Mismatch("it names a file outside its folder")
@@ -254,6 +263,9 @@ def _check(value: Any, schema: Any = SCHEMA, place: str = "manifest") -> None:
             raise Mismatch(f"{place} has {len(value)} entries, not {len(schema)}")
         for entry, its_schema in zip(value, cycle(schema)):
             _check(entry, its_schema, place)
+    elif isinstance(schema, set):
+        if not isinstance(value, str) or value not in schema:
+            raise Mismatch(f"{place} is not one of {', '.join(sorted(schema))}")
     elif isinstance(schema, dict | list | None) or not isinstance(value, schema):
         raise Mismatch(f"{place:.200} is {'missing' if value is ... else 'of the wrong kind'}")
     elif schema is not object and isinstance(value, NUMBER):

@@ -8,6 +8,7 @@ from megatron_lite.messages import UserError
 
 # The share of the way from the floor to the peak, at a share `x` of the decay.
 SHAPES = {
+    "constant": lambda x: 1,
     "linear": lambda x: 1 - x,
     "cosine": lambda x: (math.cos(math.pi * x) + 1) / 2,
     "exponential": lambda x: 2 * 0.5**x - 1,
@@ -80,7 +81,7 @@ class Schedule:
         start = warmup
         if style == "WSD":
             start, style = end - self.lr_wsd_decay_samples, self.lr_wsd_decay_style
-        done = max(0, samples - start) / (end - start)
+        done = max(0, samples - start) / (end - start or 1)
         return self.min_lr + (self.lr - self.min_lr) * SHAPES[style](done)
 
     def embedding_rate(self, samples: int) -> float:
