@@ -56,6 +56,7 @@ class Member:
         self.job, self.hosts = Job(), [socket.gethostname()]
         self.store: Any = None
         self.timeout = 0.0  # in seconds, once it has tried to meet the others
+        self.knows_cause = False  # of a failure, which some rank has then reported
 
     def meet(self, seconds: float) -> None:
         """Wait for every rank."""
@@ -92,6 +93,7 @@ class Member:
             if self.store and self.store.check(keys):
                 missing = []
             elif self.store:
+                self.knows_cause = self.store.check(["cause"])
                 missing = [key for key in keys if not self.store.check([key])]
         if missing:
             raise UserError(f"{listed(missing)} did not join in time; {ADVICE}")

@@ -127,6 +127,7 @@ class Supervisor(Member):
                 pulse, has_failed = within(self.timeout, look)
                 silence = silence + WATCH_SECONDS if pulse == last_pulse else 0
                 if has_failed:
+                    self.knows_cause = True
                     break
         if self.owns_process and not self._done.is_set():
             self._fail(LostRank(TIMED_OUT))
@@ -189,13 +190,14 @@ class Supervisor(Member):
         if not wait_until(lambda: store.check(["cause"]), 2 * GRACE_SECONDS):
             self._say(message)
         message = store.compare_set("cause", "", message).decode()
+        self.knows_cause = True
         store.add("left", 1)
         if job.rank == 0 and self.owns_process:  # it may serve the store, which others still read
             wait_until(lambda: store.add("left", 0) >= job.world_size, GRACE_SECONDS)
         return message
 
     def _say(self, message: str) -> None:
-        if self.owns_process:
+        if self.owns_process and not self.knows_cause:
             say(f"error: {message}")
 
 

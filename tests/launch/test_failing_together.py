@@ -178,3 +178,18 @@ def test_a_save_that_outlasts_the_timeout_is_waited_for(flags, mode, tmp_path):
     flags += f" --global-batch-size 4 --exit-interval 1 --save {tmp_path}/run {mode} {BRIEFLY}"
     run = start(flags, 2, before=_write_slowly_on_rank_1).wait(90)
     assert "successfully saved" in run.succeeded().stdout
+
+
+def _fail_while_a_rank_cannot_reach_the_store(stalled, its_world_size):
+    if int(os.environ["RANK"]) == stalled:
+        os.environ["WORLD_SIZE"] = str(its_world_size)
+        megatron_lite.launch.supervisor.GRACE_SECONDS = 0.5
+        Supervisor._agree = lambda *_: hang()
+    with Supervisor(owns_process=True) as supervisor:
+        supervisor.meet(60)
+        hang() if supervisor.job.rank == stalled else mistake()
+
+
+@pytest.mark.parametrize(("rank", "size", "words"), [(0, 4, "world size of 4"), (1, 2, "on fire")])
+def test_a_rank_that_has_seen_the_cause_adds_no_message_when_the_store_stalls(rank, size, words):
+    Job(2, _fail_while_a_rank_cannot_reach_the_store, rank, size).wait(60).refused(words)
