@@ -1,9 +1,11 @@
-"""python -m tests.cuda.driver COMMAND ...: run a command against a GPU driver that does nothing.
+"""python -m tests.cuda.driver [--values] COMMAND ...: run a command against a simulated GPU driver.
 
 It needs a CUDA 13 build of torch, gcc and nm. All of torch's host code is then real: argument
 checks, the choice of kernels, autograd's threads, the caching allocator, NCCL's process groups and
-streams, and Inductor down to Triton's binaries. No value is computed, and no time passes on the
-device. cuDNN is not imitated, so attention is sent to flash first.
+streams, graph capture, and Inductor down to Triton's binaries. No time passes on the device.
+
+Every value there reads as 0, so a job of any size is quick. With --values, `simulation/` computes
+them on the CPU.
 """
 
 import ctypes
@@ -19,17 +21,24 @@ SITE = Path(sysconfig.get_path("purelib"))
 HEADERS = [SITE / "nvidia/cu13/include", SITE / "triton/backends/nvidia/include"]
 LEFT_REAL = "GetError|(nccl|cublas.*)Get(Version|LastError)"
 COUNTED = {
-    "null_launches": "LaunchKernel|Memset.*Async|[gG]emm|gemv|LtMatmul$|nccl(Send|Recv|AlltoAll)$",
-    "null_waits": "(Stream|Device|Event|Ctx)Synchronize$|cudaMemcpy$",
+    "null_launches": "LaunchKernel|Memset.*Async|[gG]emm|gemv|LtMatmul$",
+    "null_waits": "(Stream|Event|Ctx)Synchronize$|cudaMemcpy$",
 }
+HOOKS = Path(__file__).with_name("hooks")
 
 
 def is_loaded():
     return hasattr(ctypes.CDLL(None), "null_launches")
 
 
+def lacks_values():
+    """Whether every value on the device reads as 0, here and in the commands that we start."""
+    return is_loaded() and not os.environ.get("SIMULATE_VALUES")
+
+
 def count(name):
-    """Of `launches`, the host's `waits`, `collectives`, or `urgent_collectives` among those."""
+    """Of `launches`, the host's `waits`, `collectives`, `urgent_collectives` among those, graphs'
+    `captures`, or their `replays`."""
     return ctypes.c_long.in_dll(ctypes.CDLL(None), f"null_{name}").value
 
 
@@ -66,15 +75,19 @@ def build(folder):
     return {
         "LD_PRELOAD": str(library),
         "TRITON_LIBCUDA_PATH": str(folder),
-        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(HOOKS), os.environ.get("PYTHONPATH")])),
         "TORCHINDUCTOR_CACHE_DIR": str(cache),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
 
 
 def main():
+    command = sys.argv[1:]
+    if command[0] == "--values":
+        os.environ["SIMULATE_VALUES"] = "1"
+        del command[0]
     with tempfile.TemporaryDirectory() as folder:
-        return subprocess.call(sys.argv[1:], env=os.environ | build(folder))
+        return subprocess.call(command, env=os.environ | build(folder))
 
 
 if __name__ == "__main__":

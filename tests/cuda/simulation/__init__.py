@@ -1,0 +1,1 @@
+"""What the simulated driver leaves out: values, and cuDNN. `values.py` is the way in."""
