@@ -26,6 +26,7 @@ from megatron_lite.parallel.comm import Group
 from megatron_lite.state.parameters import Piece
 
 SAVED = "  successfully saved checkpoint from iteration %7d to %s"  # Megatron's words
+SNAPSHOT_PART_BYTES = 2**28  # torch rounds each pinned allocation up to a power of two
 
 
 class Saver:
@@ -37,7 +38,7 @@ class Saver:
         self._file_name = f"rank_{writers.index:05d}.safetensors"
         self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._saving: futures.Future[None] | None = None
-        self._snapshot: Tensor | None = None
+        self._snapshot: list[Tensor] = []
         self.published: int | None = None  # the newest iteration that is safe in the folder
 
     def require_shared_folder(self) -> None:
@@ -140,16 +141,33 @@ class Saver:
         parts = [piece.tensor.reshape(-1).view(torch.uint8) for piece in pieces]
         if not (self._is_async and parts):
             return (part.cpu().numpy() for part in parts)
-        sizes, on_gpu = [part.numel() for part in parts], parts[0].is_cuda
-        if self._snapshot is None:
-            with making_room("the copy for --async-save", sum(sizes), "remove that flag"):
-                self._snapshot = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=on_gpu)
-        copies = self._snapshot.split(sizes)
-        for copy, part in zip(copies, parts, strict=True):
-            copy.copy_(part, non_blocking=True)
+        on_gpu = parts[0].is_cuda
+        if not self._snapshot:
+            self._snapshot = _allocate_snapshot(sum(len(part) for part in parts), on_gpu)
+        _copy_back_to_back(self._snapshot, parts)
         if on_gpu:
             torch.cuda.current_stream().synchronize()
-        return (copy.numpy() for copy in copies)
+        return (buffer.numpy() for buffer in self._snapshot)
+
+
+def _allocate_snapshot(size: int, is_pinned: bool) -> list[Tensor]:
+    """Buffers on the host that hold `size` bytes between them."""
+    starts = range(0, size, SNAPSHOT_PART_BYTES)
+    sizes = [min(SNAPSHOT_PART_BYTES, size - start) for start in starts]
+    with making_room("the copy for --async-save", size, "remove that flag"):
+        return [torch.empty(each, dtype=torch.uint8, pin_memory=is_pinned) for each in sizes]
+
+
+def _copy_back_to_back(buffers: list[Tensor], sources: list[Tensor]) -> None:
+    """Start to fill the buffers. A source goes on in the next buffer where one is full."""
+    position = 0
+    for source in sources:
+        while len(source):
+            number, offset = divmod(position, SNAPSHOT_PART_BYTES)
+            target = buffers[number][offset : offset + len(source)]
+            target.copy_(source[: len(target)], non_blocking=True)
+            position += len(target)
+            source = source[len(target) :]
 
 
 def _joined(manifest: Manifest, reports: list[Any]) -> Manifest:

@@ -37,8 +37,6 @@ def is_enabled() -> bool:
 
 
 def _configure_torch() -> None:
-    # This kernel for the backward pass of norms outgrows a GPU's shared memory in wide models.
-    os.environ.setdefault("TORCHINDUCTOR_MIX_ORDER_REDUCTION_ALLOW_MULTI_STAGES", "0")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default; if unset, Triton warns
     torch_internals.configure_compiler()
     # The cache on disk outlives an upgrade, and does not see inside our operators.
@@ -60,6 +58,8 @@ def compiled(
             "cpp.dynamic_threads": dynamic,
             "cpp.use_decompose_tanh": True,  # through exp, which is much quicker on CPUs
             "triton.autotune_pointwise": tuned,  # its trials copy whatever a kernel overwrites
+            # This kernel for the backward pass of norms outgrows shared memory in wide models.
+            "triton.mix_order_reduction_allow_multi_stages": False,
         }
         _configure_torch()
         return torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)  # type: ignore[arg-type]

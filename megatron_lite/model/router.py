@@ -104,11 +104,12 @@ class Router(nn.Module):
                 continue
             load = counts if label == BALANCING_LOSSES["seq_aux_loss"] else counts.sum(0)
             if label == BALANCING_LOSSES["global_aux_loss"]:
-                load, earlier = self.dispatcher.total(load, "replicas"), context._inputs.so_far
+                load = self.dispatcher.sum_over_batch(load)
+                earlier = context._inputs.so_far
                 load = load if earlier is None else load + earlier
                 context._count(SO_FAR, load)
             else:
-                load = self.dispatcher.total(load, "context")
+                load = self.dispatcher.sum_over_sequence(load)
             context._add_loss(OWN + label, self.experts * (_shares(load) * means).sum(-1), weight)
 
     def _by_expert(self, choices: Tensor, values: Tensor | int = 1) -> Tensor:

@@ -59,9 +59,13 @@ class Dispatcher:
         weights = _move(weights.reshape(-1, 1), route, self.shards, False, self.name)
         return _move(experts(rows, weights, ends), route, copies, True, self.name)
 
-    def total(self, counts: Tensor, axis: str) -> Tensor:
-        """Their sum over the tensor ranks, and those of one more axis."""
-        return _total(counts, axis, self.name)
+    def sum_over_sequence(self, counts: Tensor) -> Tensor:
+        """Their sum over the ranks that share each sequence."""
+        return _total(counts, "tensor context", self.name)
+
+    def sum_over_batch(self, counts: Tensor) -> Tensor:
+        """Their sum over all ranks that hold this layer."""
+        return _total(counts, "stage", self.name)
 
 
 class _Move(torch.autograd.Function):
@@ -147,8 +151,8 @@ def _exchange(x: Tensor, sizes: Tensor, order: Tensor, rows: int, back: bool, na
 
 
 @opaque(lambda counts, *_: counts.new_empty(counts.shape))
-def _total(counts: Tensor, axis: str, name: str) -> Tensor:
-    groups, total = _BY_NAME[name], counts.clone(memory_format=torch.contiguous_format)
-    for group in (groups.tensor, getattr(groups, axis)):
-        group.all_reduce(total).wait()
+def _total(counts: Tensor, axes: str, name: str) -> Tensor:
+    total = counts.clone(memory_format=torch.contiguous_format)
+    for axis in axes.split():
+        getattr(_BY_NAME[name], axis).all_reduce(total).wait()
     return total

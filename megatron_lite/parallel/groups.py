@@ -97,7 +97,8 @@ def make_groups(
         return mine
 
     groups, host = {axis: join(axis, backend) for axis in AXES}, join("world", "gloo")
-    alike = (x for x in ("world", "replicas", "tensor") if layout.span(x) == layout.span("stage"))
+    # Never the replicas' group, where a router's counts would queue behind the weights' gathers.
+    alike = (x for x in ("world", "tensor") if layout.span(x) == layout.span("stage"))
     groups["stage"] = groups.get(next(alike, "")) or join("stage", backend)
     cuts = [f"{side} {axis}" for axis in REPLICA_AXES for side in ("within", "across")]
     instances = {axis: join(axis, backend) for axis in cuts if layout.instances > 1}

@@ -11,15 +11,8 @@ from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError, log
 from megatron_lite.runtime import allocator
 
-QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
-
 
 def choose_device(config: ParallelConfig, supervisor: Supervisor) -> tuple[torch.device, str]:
-    # Megatron's scripts set this so that collectives start first, which ours do by their priority.
-    # With one queue to the GPU, the forward pass would stand behind all gathers of the weights.
-    had_one_queue = os.environ.get(QUEUES) == "1" and not torch.cuda.is_initialized()
-    if had_one_queue:
-        del os.environ[QUEUES]
     gpus = torch.cuda.device_count() if config.device != "cpu" and torch.cuda.is_available() else 0
     if not gpus:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -34,8 +27,6 @@ def choose_device(config: ParallelConfig, supervisor: Supervisor) -> tuple[torch
         _share_cores(supervisor)
         return torch.device("cpu"), "gloo"
     job = supervisor.job
-    if had_one_queue:
-        log.warning("%s=1 has no effect: it would keep collectives from overlapping", QUEUES)
     is_chosen = job.launcher == "caller" and torch.cuda.is_initialized()
     counted = supervisor.hosts[: job.rank].count(socket.gethostname())
     local_rank = counted if job.local_rank is None else job.local_rank

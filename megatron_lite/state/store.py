@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
-from megatron_lite.parallel.comm import Work
+from megatron_lite.parallel.comm import Group, Work
 from megatron_lite.parallel.groups import REPLICA_AXES, Groups
 from megatron_lite.recipe import ParameterGroup
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, Bucket, Slot, Span, divide
@@ -72,6 +72,13 @@ class ParameterStore:
             axis: [view for span, view in self.views(GRADIENT) if axis in span.spec.summed_over]
             for axis in ("tensor", "ends")
         }
+        # Without sequence parallelism, each tensor rank computes these gradients whole. Kernels
+        # that sum in different orders would let the copies of the weights drift apart.
+        self._averaged = [
+            view
+            for span, view in self.views(GRADIENT)
+            if "tensor" in span.spec.replicated_over and "tensor" not in span.spec.summed_over
+        ]
         self._blocks, self._in_backward = list(blocks), None  # the block whose turn it is
         self._reductions: deque[Work] = deque()
         self._finished: set[Bucket] = set()  # the last reduction of the step has begun
@@ -125,13 +132,9 @@ class ParameterStore:
         for bucket in self._trained:
             bucket.summing_copies.wait()
         self.in_last_backward, self._finished = False, set()
-        for axis, parts in self._summed.items():
-            if len(parts) == 1:
-                getattr(self.groups, axis).all_reduce(parts[0]).wait()
-            elif parts:
-                joined = torch.cat(parts)
-                getattr(self.groups, axis).all_reduce(joined).wait()
-                foreach_copy_(parts, joined.split([len(part) for part in parts]))
+        _all_reduce_together(self._summed["tensor"], self.groups.tensor)
+        _all_reduce_together(self._averaged, self.groups.tensor, average=True)
+        _all_reduce_together(self._summed["ends"], self.groups.ends)
 
     def publish_weights(self) -> None:
         """Make the model's weights those of the masters, after a load."""
@@ -259,6 +262,18 @@ class ParameterStore:
     def _await_reductions(self, left: int) -> None:
         while len(self._reductions) > left:
             self._reductions.popleft().wait()
+
+
+def _all_reduce_together(parts: list[Tensor], group: Group, *, average: bool = False) -> None:
+    """Sum or average these vectors in place, with one collective."""
+    if not parts or group.handle is None:
+        return
+    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+    group.all_reduce(joined).wait()
+    if average:
+        joined.div_(group.size)
+    if len(parts) > 1:
+        foreach_copy_(parts, joined.split([len(part) for part in parts]))
 
 
 class _BeforeBackward(torch.autograd.Function):

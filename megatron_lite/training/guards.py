@@ -18,6 +18,8 @@ from megatron_lite.state.store import BACKWARD_MOMENT, ParameterStore
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.health import FEWEST_RECENT_STEPS, Health, highest_ordinary
 
+RANKS_WITH_COPIES = {"replicas": "data", "expert_replicas": "data", "tensor": "tensor"}  # by axis
+
 
 def name_of_rank(host: comm.Group) -> str:
     return f"rank {host.index} on {socket.gethostname()}"
@@ -87,16 +89,22 @@ class Guards:
         return f"in the {direction} pass of {listed(names)}"
 
     def _compare_replicas(self, iteration: int) -> None:
-        sums = [(bucket.axis, checksum(bucket.weights)) for bucket in self._store.whole_buckets()]
-        for axis in ("replicas", "expert_replicas"):
-            reports = self._host.share((tuple(n for its, n in sums if its == axis), self._name))
+        """Stop the run if ranks that should hold the same weights do not."""
+        checksums: dict[str, list[int]] = {axis: [] for axis in RANKS_WITH_COPIES}
+        for bucket in self._store.whole_buckets():
+            checksums[bucket.axis].append(checksum(bucket.weights))
+            for span in bucket.spans:
+                if "tensor" in span.spec.replicated_over:
+                    checksums["tensor"].append(checksum(bucket.weights[span.place]))
+        for axis, kind in RANKS_WITH_COPIES.items():
+            reports = self._host.share((tuple(checksums[axis]), self._name))
             for ranks in self._settings.layout.groups(axis):
                 votes = Counter(reports[rank][0] for rank in ranks)
                 # Those outside the majority; with no majority, all of them.
                 if odd := [reports[r][1] for r in ranks if 2 * votes[reports[r][0]] <= len(ranks)]:
                     raise UserError(
-                        f"after iteration {iteration}, data ranks hold different weights: suspect "
-                        f"{listed(odd)}; go on from the last checkpoint, on other hardware"
+                        f"after iteration {iteration}, {kind} ranks hold different weights: "
+                        f"suspect {listed(odd)}; go on from the last checkpoint, on other hardware"
                     )
 
     def _find_stragglers(self, iteration: int) -> None:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from megatron_lite.checkpoint import save
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, contents, read, saved
 from tests.models import TINY
 from tests.ranks import GPT2, assert_follows, train
@@ -158,3 +159,14 @@ def test_a_checkpoint_moves_through_interleaved_and_context_layouts_to_one_proce
         run = train(f"{flags} {layout} --exit-interval {steps[-1]}", ranks)
         assert_follows(run, "gpt2", steps=steps)
     assert_follows(train(flags), "gpt2", steps=range(6, 21))
+
+
+def _snapshot_in_small_parts():
+    save.SNAPSHOT_PART_BYTES = 1001
+
+
+def test_a_background_save_whose_tensors_span_its_buffers_writes_the_same_state(tmp_path):
+    train(f"{SMALL} --save {tmp_path}/plain").succeeded()
+    flags = f"{SMALL} --save {tmp_path}/parts --async-save"
+    train(flags, before=_snapshot_in_small_parts).succeeded()
+    assert_same_state(read(tmp_path / "plain", 8), read(tmp_path / "parts", 8))

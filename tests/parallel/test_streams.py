@@ -51,6 +51,13 @@ def test_a_sharded_block_runs_while_the_next_is_gathered_and_the_last_is_reduced
             assert in_flight == [n for n in counts for _ in range(4)] * STEPS
 
 
+def test_a_routers_counts_of_the_whole_batch_do_not_wait_for_the_gathers():
+    experts = "--num-experts 4 --moe-router-load-balancing-type global_aux_loss"
+    for timeline in timelines(f"{SHARDED} {experts} --moe-aux-loss-coeff 0.1", 2):
+        gathers = timeline.overlapping("forward", "all_gather")  # two buckets a block
+        assert gathers == [6, 4, 2, 0] * STEPS
+
+
 def test_without_overlap_nothing_is_in_flight_beside_any_arithmetic():
     for timeline in timelines(f"{SHARDED} --no-overlap", 2):
         assert timeline.beside and not any(calls for _, calls in timeline.beside)

@@ -13,6 +13,8 @@ from tests.models import TINY, at_each_block
 from tests.ranks import GPT2, train
 
 HOST = socket.gethostname()
+CHECKED_TENSOR = f"""{TINY} --tensor-model-parallel-size 2
+    --check-weight-hash-across-dp-replicas-interval 2"""
 
 
 class Block:
@@ -101,6 +103,26 @@ def test_a_rank_whose_weights_are_altered_is_named():
     flags = f"{TINY} --check-weight-hash-across-dp-replicas-interval 2"
     run = train(flags, 3, before=partial(_on_rank, 1, Optimizer, "step", 3, _alter_a_weight))
     run.refused("after iteration 4", f"suspect rank 1 on {HOST};")
+
+
+def _alter_a_norm(optimizer, result):
+    optimizer.store.buckets[-1].block.mlp_norm.weight.data[0] += 1e-3
+    return result
+
+
+def test_tensor_ranks_whose_copies_of_a_weight_differ_are_named():
+    run = train(CHECKED_TENSOR, 2, before=partial(_on_rank, 1, Optimizer, "step", 3, _alter_a_norm))
+    run.refused("after iteration 4, tensor ranks hold different weights")
+
+
+def _round_otherwise(_, y):
+    y.register_hook(lambda grad: grad * (1 + 1e-3 * torch.rand_like(grad)))
+    return y
+
+
+def test_tensor_ranks_that_round_differently_keep_equal_weights():
+    before = partial(_on_rank, 1, Block, "forward", 3, _round_otherwise)
+    assert list(train(CHECKED_TENSOR, 2, before=before).succeeded().losses) == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
