@@ -51,13 +51,16 @@ fuzz: $(call needs,fuzz) ## ten minutes of atheris for each reader of files
 test-launchers: $(call needs,dev) ## MPI, Slurm, Ray and DLRover, for real; needs root on Debian
 	bash tests/launchers/run.sh
 
-test-cuda: $(CUDA_VENVS) ## the GPU path against a driver that does nothing, on two versions of torch
+test-cuda: $(CUDA_VENVS) ## the GPU path under a simulated driver, on two versions of torch
 	status=0; for venv in $(^D); do \
 	    $$venv/bin/python -m tests.cuda.driver python -m pytest -q -n 2 --dist worksteal \
 	        tests/cuda $(TESTS) || status=1; \
 	done; exit $$status
 
-bench-cuda-model: $(lastword $(CUDA_VENVS)) ## a model of an H100's step, ours and the peer's, from counts
+trial-cuda: $(lastword $(CUDA_VENVS)) ## the 700M recipe's trial with simulated values; needs 20 GB
+	$(<D)/bin/python -m tests.cuda.driver --values env PYTHON=python bash examples/pretrain_gpt_700m.sh
+
+bench-cuda-model: $(lastword $(CUDA_VENVS)) ## a model of an H100's step, ours and the peers', from counts
 	$(<D)/bin/python -m tests.cuda.driver python -m benchmarks.cuda_model $(ROWS)
 
 gpu-check: ## qualify this node's GPUs, with no network: in .venv if there is one, else with python3
@@ -77,4 +80,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo chat test test-slow lint bench parity soak fuzz test-launchers test-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs

@@ -76,6 +76,7 @@ def train(
     cleanup: ExitStack,
 ) -> Result:
     from megatron_lite.monitor.profiling import Profiler
+    from megatron_lite.optim.optimizer import Rates
     from megatron_lite.pipeline.executor import warm_up
     from megatron_lite.runtime import allocator, process
     from megatron_lite.training import memory, summary
@@ -84,6 +85,7 @@ def train(
     from megatron_lite.training.build import build_model
     from megatron_lite.training.data import open_data
     from megatron_lite.training.evaluation import Evaluator, loss_on_last_batch
+    from megatron_lite.training.graphs import choose_runner
     from megatron_lite.training.guards import Guards
     from megatron_lite.training.healing import Healer, StartAgain
     from megatron_lite.training.report import Reporter
@@ -106,12 +108,13 @@ def train(
         if batches and settings.model.compile and groups.world.size > 1:
             warm_up(model, optimizer.store, batches.blank())
 
+    runner = choose_runner(settings, model, optimizer, supervisor.job, cleanup)
     guards = Guards(settings, optimizer.store, batches, progress.health)
     balancer = Balancer(model)
     reporter = Reporter(settings, optimizer, guards, balancer, progress, cleanup)
-    evaluator = Evaluator(settings, model, datasets, reporter, partial(stopper.signal, host))
-    loss_now = partial(loss_on_last_batch, model, batches, settings, progress)
-    healer = Healer(settings, model, optimizer, progress, loss_now, checkpoints.starting_points)
+    evaluator = Evaluator(settings, runner, datasets, reporter, partial(stopper.signal, host))
+    loss_now = partial(loss_on_last_batch, runner, batches, settings, progress)
+    healer = Healer(settings, runner, progress, loss_now, checkpoints.starting_points)
     profiler = cleanup.enter_context(closing(Profiler(settings.log, host.index)))
     last_iteration, _ = config.end(progress.iteration, progress.consumed_samples)
     end = config.next_transition(progress.iteration, last_iteration) or last_iteration
@@ -122,7 +125,7 @@ def train(
             microbatches = batches.for_training(progress.consumed_samples, size, scale)
             if not (outcome := healer.forward_backward(microbatches)):
                 return False
-            grad_norm = optimizer.step(*progress.rates, loss_scale=scale)
+            grad_norm = runner.update(Rates(*progress.rates, loss_scale=scale))
         (loss, metrics), fp16 = outcome, settings.precision.fp16
         progress.advance(size, fp16 and not math.isfinite(grad_norm), settings.precision)
         reporter.step(progress, size, loss / scale, grad_norm, *balancer.step(metrics))

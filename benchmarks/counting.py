@@ -15,7 +15,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+PRODUCTS = "(add|badd)?b?mm_?|_grouped_mm|_scaled_(grouped_|add)?mm(_v2|_)?"
+ATTENTION_KERNELS = "cudnn", "flash", "efficient"
 MOVE_NOTHING = "(new_)?empty.*|_unsafe_view|.*_reinterpret_tensor|record_stream|set_|resize_"
 ONLY_WRITE = "copy_|_foreach_copy_|fill_|zero_|_foreach_zero_|random_"
 IGNORE_THEIR_INPUT = ".*_like|new_.*"
@@ -25,9 +26,9 @@ WRITE_PART_OF_A_TABLE = {"index_put_", "_index_put_impl_", "index_add_", "scatte
 
 @dataclass
 class Counts:
-    product_flops: int = 0
-    attention_flops: int = 0
-    moved: Counter[str] = field(default_factory=Counter)  # bytes outside those two, by kernel
+    # By "product", "FP8 product" or the name of an attention kernel.
+    flops: Counter[str] = field(default_factory=Counter)
+    moved: Counter[str] = field(default_factory=Counter)  # bytes of the other kernels, by name
 
 
 class Counting(TorchDispatchMode):
@@ -55,7 +56,7 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator._opname, kwargs or {}
-        if operator.namespace == "megatron_lite":
+        if operator.namespace in ("megatron_lite", "torch_attn"):
             with self:
                 cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
                 return operator.redispatch(cuda, *args, **kwargs)
@@ -66,11 +67,13 @@ class Counting(TorchDispatchMode):
         result = operator(*args, **kwargs)
         names = (argument.name for argument in operator._schema.arguments)
         given = dict(zip(names, args, strict=False)) | kwargs
-        if name in PRODUCTS:
-            a, b = [x for x in args if isinstance(x, torch.Tensor)][-2:]
-            self.counts.product_flops += 2 * a.numel() * b.shape[-1]
+        if re.fullmatch(PRODUCTS, name):
+            a, b = args[1:3] if "add" in name else args[:2]
+            kind = "FP8 product" if a.itemsize == 1 else "product"
+            self.counts.flops[kind] += 2 * a.numel() * b.shape[-1]
         elif "attention" in name:
-            self.counts.attention_flops += _attention_flops(name, given)
+            kernel = next(kernel for kernel in ATTENTION_KERNELS if kernel in name)
+            self.counts.flops[kernel] += _attention_flops(name, given)
         elif not operator.is_view and not re.fullmatch(MOVE_NOTHING, name):
             self.counts.moved[name] += _eager_bytes(operator, given, result)
         return result

@@ -1,8 +1,8 @@
-"""A model of an H100's step, for ours and for compiled transformers, from counts alone.
+"""A model of an H100's step, for ours and for its compiled peers, from counts alone.
 
 python -m tests.cuda.driver python -m benchmarks.cuda_model [ROW ...] [--kernels N]
 
-Both run for real on the host, against a driver that does nothing. No time on a GPU is measured.
+All run for real on the host, against a driver that does nothing. No time on a GPU is measured.
 """
 
 import argparse
@@ -13,32 +13,48 @@ import statistics
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 
 import torch
 
 from benchmarks.counting import Counting
 from benchmarks.measure import ROOT, ours, peer
-from benchmarks.rows import ROWS
+from benchmarks.rows import ROWS, Row
 from benchmarks.speed import flops_of_step
 from tests.cuda import driver
 
-MODELLED_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b"]
-# What an H100 SXM is assumed to sustain, of its 989 TFLOP/s and 3.35 TB/s.
-PRODUCT_RATE, ATTENTION_RATE, BYTE_RATE, PEAK_RATE = 700e12, 350e12, 3e12, 989e12
-LAUNCH_SECONDS = 3e-6  # of the host, in a real driver
+MODELLED_ROWS = [
+    "gpu-124m",
+    "gpu-700m",
+    "gpu-llama-8b",
+    "gpu-llama-8b-fp8",
+    "gpu-experts",
+    "gpu-experts-fp8",
+]
+# What an H100 SXM is assumed to sustain, of its 989 TFLOP/s in bf16 and 3.35 TB/s.
+PEAK_RATE, BYTE_RATE = 989e12, 3e12
+FLOP_RATES = {
+    "product": 700e12,
+    "FP8 product": 1300e12,
+    "cudnn": 510e12,
+    "flash": 300e12,
+    "efficient": 150e12,
+}
+# What a real driver is assumed to cost the host: for a launch, and for each kernel in a graph.
+LAUNCH_SECONDS, GRAPH_KERNEL_SECONDS = 3e-6, 0.2e-6
 UNTIMED_STEPS, TIMED_STEPS = 3, 21
+OURS, WITHOUT_GRAPHS = "megatron_lite", "  without graphs"
 
 
 @dataclass(frozen=True)
 class Step:
     launches: int
     host_seconds: float
-    product_flops: int
-    attention_flops: int
+    flops: dict[str, int]
     moved: dict[str, int]
-    peak_bytes: int
+    peak_bytes: int  # that the process has reserved, since a graph's replay allocates nothing
+    graph_kernels: int = 0
 
     @property
     def bytes(self) -> int:
@@ -46,12 +62,21 @@ class Step:
 
     @property
     def host(self) -> float:
-        return self.host_seconds + self.launches * LAUNCH_SECONDS
+        driver_seconds = self.launches * LAUNCH_SECONDS + self.graph_kernels * GRAPH_KERNEL_SECONDS
+        return self.host_seconds + driver_seconds
 
     @property
     def device(self) -> float:
-        arithmetic = self.product_flops / PRODUCT_RATE + self.attention_flops / ATTENTION_RATE
+        arithmetic = sum(flops / FLOP_RATES[kind] for kind, flops in self.flops.items())
         return arithmetic + self.bytes / BYTE_RATE
+
+    @property
+    def seconds(self) -> float:
+        return max(self.host, self.device)
+
+    @property
+    def attention(self) -> str:
+        return "+".join(kind for kind in self.flops if "product" not in kind)
 
 
 class _StepLog(io.StringIO):
@@ -65,10 +90,11 @@ class _StepLog(io.StringIO):
     def write(self, text: str) -> int:
         if "elapsed time" in text:
             self.marks.append((time.perf_counter(), driver.count("launches")))
-            if len(self.marks) == UNTIMED_STEPS:  # the compiler's trials are over
+            if len(self.marks) == UNTIMED_STEPS:  # the compiler's trials and the captures are over
+                torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
             elif len(self.marks) == UNTIMED_STEPS + TIMED_STEPS:
-                self.peak_bytes = torch.cuda.max_memory_allocated()
+                self.peak_bytes = torch.cuda.max_memory_reserved()
                 self.counting.start()
             elif len(self.marks) > UNTIMED_STEPS + TIMED_STEPS:
                 self.counting.stop()
@@ -79,12 +105,13 @@ def count_here(module: str, *words: str) -> None:
     sys.argv, sys.stdout = [module, *words, str(UNTIMED_STEPS + TIMED_STEPS + 1)], _StepLog()
     runpy.run_module(module, run_name="__main__")
     log, sys.stdout = sys.stdout, sys.__stdout__
-    if "without compilation" in log.getvalue():
+    if "without compilation" in log.getvalue() or "without CUDA graphs" in log.getvalue():
         raise SystemExit(log.getvalue())
     times, launches = zip(*log.marks[UNTIMED_STEPS - 1 : -1], strict=True)
     seconds = statistics.median(after - before for before, after in pairwise(times))
-    counts = vars(log.counting.counts) | {"moved": dict(log.counting.counts.moved)}
-    step = Step(launches[-1] - launches[-2], seconds, **counts, peak_bytes=log.peak_bytes)
+    counts = log.counting.counts
+    last_launches = launches[-1] - launches[-2]
+    step = Step(last_launches, seconds, dict(counts.flops), dict(counts.moved), log.peak_bytes)
     print(json.dumps(asdict(step)))
 
 
@@ -96,32 +123,47 @@ def count(words: list[str]) -> Step:
     return Step(**json.loads(done.stdout.splitlines()[-1]))
 
 
-def compare(name: str, kernels: int, with_peer: bool) -> None:
+def count_ours(row: Row) -> dict[str, Step]:
+    """A replay hides its kernels, so they are counted in the run without graphs."""
+    plain = count(ours(row, row.gpu_precision, "--cuda-graph-impl none"))
+    replayed = count(ours(row, row.gpu_precision))
+    replayed = replace(replayed, flops=plain.flops, moved=plain.moved, graph_kernels=plain.launches)
+    return {OURS: replayed, WITHOUT_GRAPHS: plain}
+
+
+def count_peers(row: Row) -> dict[str, Step]:
+    peers = {"transformers": count(peer(row, row.gpu_precision))}
+    if not row.query_groups:
+        peers["plain GPT"] = count([*peer(row, row.gpu_precision), "plain", "compiled"])
+    return peers
+
+
+def compare(name: str, kernels: int, with_peers: bool) -> None:
     row = ROWS[name]
-    commands = {"megatron_lite": ours(row, row.gpu_precision)}
-    commands |= {"transformers": peer(row, row.gpu_precision)} if with_peer else {}
-    steps = {label: count(words) for label, words in commands.items()}
+    peers = count_peers(row) if with_peers else {}
+    steps = count_ours(row) | peers
     print(f"\n{name}: {row}")
-    heads = "launches  TFLOP  moved GB  peak GB  host ms  device ms  host/device  tokens/s  of peak"
-    print(f"{'':14}{heads}")
+    heads = "attention  launches  TFLOP  moved GB  peak GB  host ms  device ms  host/device"
+    print(f"{'':17}{heads}  tokens/s  of peak")
     for label, step in steps.items():
-        seconds = max(step.host, step.device)
         print(
-            f"{label:14}{step.launches:8}{(step.product_flops + step.attention_flops) / 1e12:7.1f}"
+            f"{label:17}{step.attention:>9}{step.launches:10}{sum(step.flops.values()) / 1e12:7.1f}"
             f"{step.bytes / 1e9:10.1f}{step.peak_bytes / 1e9:9.1f}{1e3 * step.host:9.1f}"
-            f"{1e3 * step.device:11.1f}{step.host / step.device:13.2f}{row.tokens / seconds:10,.0f}"
-            f"{flops_of_step(row) / seconds / PEAK_RATE:9.0%}"
+            f"{1e3 * step.device:11.1f}{step.host / step.device:13.2f}"
+            f"{row.tokens / step.seconds:10,.0f}"
+            f"{flops_of_step(row) / step.seconds / PEAK_RATE:9.0%}"
         )
-    if with_peer:
-        mine, theirs = steps.values()
-        print(
-            f"of the peer's: bytes {mine.bytes / theirs.bytes:.2f}, "
-            f"peak {mine.peak_bytes / theirs.peak_bytes:.2f}",
-            flush=True,
-        )
+    mine = steps[OURS]
+    print(
+        f"peak over that without graphs: {mine.peak_bytes / steps[WITHOUT_GRAPHS].peak_bytes:.3f}"
+    )
+    if peers:
+        host = mine.host / min(step.host for step in peers.values())
+        speed = min(step.seconds for step in peers.values()) / mine.seconds
+        print(f"over the best peer in each: host's time {host:.2f}, speed {speed:.2f}", flush=True)
     for label, step in steps.items():
         for kernel in sorted(step.moved, key=lambda kernel: -step.moved[kernel])[:kernels]:
-            print(f"  {label:14}{step.moved[kernel] / 1e9:8.2f} GB  {kernel[:110]}")
+            print(f"  {label:17}{step.moved[kernel] / 1e9:8.2f} GB  {kernel[:110]}")
 
 
 def main() -> None:

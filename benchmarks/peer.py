@@ -66,6 +66,10 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     model = build(row, kind).to(device).train()
+    if row.fp8:
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(model, module_filter_fn=lambda _, name: ".layers." in name)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     is_spread = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if is_spread:

@@ -19,6 +19,7 @@ class Row:
     tied: bool = True
     documents: bool = False  # we mask them; the peer is spared that
     gpu_precision: str = "bf16"
+    fp8: bool = False  # by tensor, in the blocks; the peer then has torchao's
 
     @property
     def tokens(self) -> int:
@@ -46,6 +47,8 @@ class Row:
                 --position-embedding-type rope"""
         if self.experts:
             flags += f" --num-experts {self.experts} --moe-aux-loss-coeff 0.01"
+        if self.fp8:
+            flags += " --fp8-format hybrid --fp8-recipe tensorwise"
         flags += " --untie-embeddings-and-output-weights" * (not self.tied)
         return (flags + " --reset-attention-mask" * self.documents).split()
 
@@ -55,6 +58,7 @@ LLAMA_8B = Row(
     4, 4096, 32, 8192, 1, 1, vocabulary=128_256, query_groups=8, ffn=14_336, tied=False,
     documents=True,
 )  # fmt: skip
+MIXTRAL = Row(12, 1024, 16, 2048, 8, 4, query_groups=4, ffn=2048, experts=16, tied=False)
 ROWS = {
     "small": Row(4, 256, 4, sequence=256, micro_batch=8, microbatches=2),
     "124m": GPT2,
@@ -70,7 +74,9 @@ ROWS = {
     "gpu-124m": replace(GPT2, micro_batch=16, microbatches=4),
     "gpu-700m": Row(24, 1536, 16, 2048, 4, 16, dropout=0.1, gpu_precision="fp16"),
     "gpu-llama-8b": replace(LLAMA_8B, microbatches=4),
-    "gpu-experts": Row(12, 1024, 16, 2048, 8, 4, query_groups=4, ffn=2048, experts=16, tied=False),
+    "gpu-llama-8b-fp8": replace(LLAMA_8B, microbatches=4, fp8=True),
+    "gpu-experts": MIXTRAL,
+    "gpu-experts-fp8": replace(MIXTRAL, fp8=True),
     # With one microbatch, the optimizer's passes weigh the most.
     "gpu-124m-one-microbatch": replace(GPT2, micro_batch=16),
     "gpu-llama-8b-one-microbatch": LLAMA_8B,

@@ -32,7 +32,7 @@ CPU_ROWS = [
     "schedules",
     TO_LOSS,
 ]
-GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b", "gpu-experts"]
+GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b", "gpu-llama-8b-fp8", "gpu-experts"]
 CHARTED = {
     "megatron_lite": "#1f6feb", "plain GPT, our allocator": "#57606a",
     "transformers, our allocator": "#8c959f", "transformers": "#c9d1d9",
@@ -62,8 +62,8 @@ def heats(row: Row, precision: str) -> list[dict[str, Command]]:
     if row.experts:
         for mode in ("grouped_mm eager", "eager compiled", "eager eager"):
             tuned["  " + mode.replace("eager ", "a loop, ").replace("_mm", ",")] = mode.split()
-    elif not row.query_groups and allocator:
-        tuned["plain GPT, our allocator"] = ["plain", "compiled"]
+    elif not row.query_groups:
+        tuned["plain GPT, our allocator" if allocator else "plain GPT"] = ["plain", "compiled"]
     rest = {k: Command([*peer(row, precision), *v], 1, allocator) for k, v in tuned.items()}
     if row.experts:
         rest["megatron_lite, dense"] = Command(ours(row.dense, precision))

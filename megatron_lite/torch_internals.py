@@ -2,18 +2,21 @@
 
 import contextlib
 import ctypes
+import inspect
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
 foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
+foreach_mul_ = torch._foreach_mul_
 fused_adamw_, assert_on_device = torch._fused_adamw_, torch._assert_async
 cpu_has_bf16, cpu_has_amx = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_tile_supported
 
@@ -69,7 +72,7 @@ def configure_compiler() -> None:
     # Sizes that happen to be equal in the first call are not assumed to stay so.
     torch.fx.experimental._config.use_duck_shape = False
     # Each size of 1, as in a ragged last tile, takes a graph of its own.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # A compiler that fails does so in the forward pass, where we can go on without it.
     torch._functorch.config.force_non_lazy_backward_lowering = True
     # Otherwise each start tries the CPU's vector instructions, in new Python processes.
@@ -98,6 +101,58 @@ def mark_length_dynamic(*tensors: Tensor) -> None:
     """One graph then serves these at any length from 2 up."""
     for tensor in tensors:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def mark_constant(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.assume_constant_result` does, but without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+
+
+def prefers_cudnn(
+    dtype: torch.dtype, length: int, key_size: int, value_size: int, documents: bool
+) -> bool:
+    """Whether torch would give cuDNN such causal attention, and its backward pass."""
+    cudnn = SDPBackend.CUDNN_ATTENTION.value
+    shape = (length, 1) if documents else (1, 1, length)
+    with torch.enable_grad():
+        key = torch.empty(*shape, key_size, dtype=dtype, device="cuda", requires_grad=True)
+        value = torch.empty(*shape, value_size, dtype=dtype, device="cuda", requires_grad=True)
+        if not documents:
+            return torch._fused_sdp_choice(key, key, value, is_causal=True) == cudnn
+        from torch.nn.attention import varlen  # which imports the compiler
+
+        select = getattr(varlen, "_select_backend", None)  # torch 2.11 always takes flash
+        bounds = key.new_empty(2, dtype=torch.int32)
+        return bool(select and select(key, key, value, bounds, bounds, length, [-1, 0]) == cudnn)
+
+
+def new_graph(generators: Sequence[torch.Generator]) -> torch.cuda.CUDAGraph:
+    """A graph that may draw from these generators, and from torch's own."""
+    kind: Any = torch.cuda.CUDAGraph
+    if "num_rng_states" in inspect.signature(kind.__new__).parameters:  # torch 2.16 finds them
+        return kind(num_rng_states=len(generators) + 1)
+    graph = kind()
+    for generator in generators:
+        graph.register_generator_state(generator)
+    return graph
+
+
+def abandon_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """End a capture that has failed, and give its memory back.
+
+    Where CUDA itself refused a call, torch 2.11 raises before it has told its allocator, which
+    would then never return memory again.
+    """
+    device = torch.cuda.current_device()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of an empty graph
+            graph.capture_end()
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device, pool)
+            torch._C._cuda_releasePool(device, pool)
+    graph.reset()
 
 
 # Causal attention on [b, s, heads, d], or with `bounds` on [tokens, heads, d]. The public

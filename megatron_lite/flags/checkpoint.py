@@ -86,7 +86,9 @@ class GuardConfig:
         choices=("disabled", "validate_results"),
     )
     check_weight_hash_across_dp_replicas_interval: int | None = flag(
-        None, "steps between checks that data and tensor ranks hold equal copies of the weights", at_least=1
+        None,
+        "steps between checks that data and tensor ranks hold equal copies of the weights",
+        at_least=1,
     )
     log_straggler: bool = flag(False, "name the slowest ranks at each log line")
     straggler_minmax_count: int = flag(1, "how many of them", at_least=1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from megatron_lite.flags.flag import flag
 from megatron_lite.messages import UserError
 
-RECIPES = "delayed", "tensorwise", "rowwise"
+RECIPES = "delayed", "tensorwise", "rowwise", "blockwise"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +19,9 @@ class Fp8Config:
     )
     fp8_recipe: str = flag(
         "delayed",
-        "one scale for each tensor, or for each row; delayed is met by tensorwise, and the other "
-        "three are refused",
-        choices=(*RECIPES, "blockwise", "mxfp8", "custom"),
+        "one scale for each tensor, each row or each block of 128; delayed is met by tensorwise, "
+        "and mxfp8 and custom are refused",
+        choices=(*RECIPES, "mxfp8", "custom"),
     )
     fp8_wgrad: bool = flag(
         True,
@@ -35,7 +35,7 @@ class Fp8Config:
     def __post_init__(self) -> None:
         if self.fp8_format and self.fp8_recipe not in RECIPES:
             raise UserError(
-                f"--fp8-recipe {self.fp8_recipe} is not built; use tensorwise or rowwise"
+                f"--fp8-recipe {self.fp8_recipe} is not built; use tensorwise, rowwise or blockwise"
             )
 
     def layers(self, count: int) -> range:

@@ -12,9 +12,8 @@ NO_EFFECT = {
         --DDP-impl= --activation-offload-fraction= --attention-backend= --batch-invariant-backend=
         --batch-invariant-mode --cp-comm-type= --cpu-offloading-num-layers=
         --cpu-offloading-retain-pinned-cpu-buffers --create-all-gather-group
-        --cross-entropy-fusion-impl= --cuda-graph-impl= --cuda-graph-modules= --cuda-graph-scope=
-        --cuda-graph-warmup-steps= --ddp-average-in-collective --ddp-bucket-size= --ddp-num-buckets=
-        --ddp-pad-buckets-for-high-nccl-busbw --defer-embedding-wgrad-compute
+        --cross-entropy-fusion-impl= --ddp-average-in-collective --ddp-bucket-size=
+        --ddp-num-buckets= --ddp-pad-buckets-for-high-nccl-busbw --defer-embedding-wgrad-compute
         --delay-offload-until-cuda-graph --delay-wgrad-compute
         --delta-offload-bytes-across-pp-ranks= --disable-align-grad-reduce
         --disable-async-tensor-model-parallel-allreduce --disable-clone-scatter-output-in-embedding
@@ -22,9 +21,9 @@ NO_EFFECT = {
         --disable-symmetric-registration --disable-tp-comm-bulk-dgrad --disable-tp-comm-bulk-wgrad
         --disable-tp-comm-overlap-ag --disable-tp-comm-overlap-rs --disable-tp-comm-split-ag
         --disable-tp-comm-split-rs --distribute-saved-activations --empty-unused-memory-level=
-        --enable-cuda-graph --enable-experimental --enable-msc --exit-signal-handler-for-dataloader
-        --external-cuda-graph --fine-grained-activation-offloading
-        --fine-grained-offloading-max-inflight-offloads= --flash-attention-version=
+        --enable-experimental --enable-msc --exit-signal-handler-for-dataloader
+        --fine-grained-activation-offloading
+        --fine-grained-offloading-max-inflight-offloads=
         --fused-residual-rmsnorm --hierarchical-context-parallel-sizes=
         --high-priority-stream-groups= --hybrid-context-parallel --lazy-mpu-init= --local-rank=
         --local_rank= --manual-gc --manual-gc-interval=
@@ -37,7 +36,7 @@ NO_EFFECT = {
         --no-overlap-p2p-communication --no-persist-layer-norm --no-rope-fusion
         --no-scatter-gather-tensors-in-pipeline --no-tp-comm-bulk-dgrad --no-tp-comm-bulk-wgrad
         --no-tp-comm-overlap-ag --no-tp-comm-overlap-rs --no-tp-comm-split-ag --no-tp-comm-split-rs
-        --no-use-layer-wise-param-layout --optimizer-cpu-offload --optimizer-cuda-graph
+        --no-use-layer-wise-param-layout --optimizer-cpu-offload
         --pipeline-model-parallel-comm-backend= --recompute-modules= --sharp-enabled-group=
         --symmetric-ar-type= --te-rng-tracker --tp-comm-bootstrap-backend= --tp-comm-overlap
         --tp-comm-overlap-cfg= --tp-comm-overlap-rs-dgrad --train-sync-interval= --transformer-impl=

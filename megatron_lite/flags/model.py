@@ -279,6 +279,12 @@ class ModelOptions:
     mtp_loss_scaling_factor: float = flag(
         0.1, "weight of the mean loss of --mtp-num-layers", **FLOAT32
     )
+    flash_attention_version: int | None = flag(
+        None,
+        "3 or 4 picks an installed FlashAttention, and 2 keeps to torch's own kernels; by default "
+        "an installed one is used",
+        choices=(2, 3, 4),
+    )
     compile: bool = flag(True, "run eagerly: slower steps, quicker start")
 
     output_layer_std: float | None = None  # set by --use-mup, in place of `init_method_std`

@@ -9,6 +9,7 @@ from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.experts import Experts, Routing
 from megatron_lite.flags.flag import LENGTH, flag
 from megatron_lite.flags.fp8 import Fp8Config
+from megatron_lite.flags.graphs import GraphConfig
 from megatron_lite.flags.logging import LogConfig
 from megatron_lite.flags.model import ACTIVATIONS, Backbone, Latent, ModelOptions
 from megatron_lite.flags.mup import Mup
@@ -43,6 +44,9 @@ class Aliases:
     torch_fsdp2_no_reshard_after_forward: bool = flag(False, "with that, optim_grads")
     fp8_hybrid: bool = flag(False, "--fp8-format hybrid")
     fp8_e4m3: bool = flag(False, "--fp8-format e4m3")
+    enable_cuda_graph: bool = flag(
+        False, "--cuda-graph-impl local", names=("--enable-cuda-graph", "--external-cuda-graph")
+    )
     encoder_num_layers: int | None = flag(None, "--num-layers", at_least=1, at_most=limits.LAYERS)
     encoder_seq_length: int | None = flag(None, "--seq-length", **LENGTH)
 
@@ -62,6 +66,7 @@ TRAINING_SECTIONS = (
     PrecisionConfig,
     Fp8Config,
     ParallelConfig,
+    GraphConfig,
     DataConfig,
     TokenizerConfig,
     CheckpointConfig,
@@ -102,6 +107,8 @@ def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
     for name in ("hybrid", "e4m3"):
         if values.pop(f"fp8_{name}", False) and values.setdefault("fp8_format", name) != name:
             raise UserError(f"--fp8-{name} and the format {values['fp8_format']} differ; keep one")
+    if values.pop("enable_cuda_graph", False):
+        values["cuda_graph_impl"] = "local"
     if values.pop("exit_signal_handler_for_training", False):
         values["exit_signal_handler"] = True
     if values.get("sft"):

@@ -105,6 +105,19 @@ def gpu_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *rest: (fast if x.is_cuda else function)(x, *rest)
 
 
+def static_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `gpu_kernel` that needs no gradient, for use inside an operator."""
+    fast = gpu_kernel(function)
+
+    @functools.wraps(function)
+    def call(x: torch.Tensor, *rest: Any) -> Any:
+        # Whoever calls it, the dispatcher's state is the same, and so one graph serves a size.
+        with torch.no_grad(), torch_internals.below_autograd():
+            return fast(x.detach() if x.requires_grad else x, *rest)
+
+    return call
+
+
 def recomputed_on_cpu(function: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     """`function(x)`. Compiled for a CPU, backward computes it again instead of keeping it."""
     if x.is_cpu and torch.compiler.is_compiling():

@@ -4,24 +4,23 @@ Where an expert's rows end is a tensor that only these operators read, so one gr
 routing. Like our other linear layers, this one adds its own weight gradient in fp32.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_lite.kernels import fp8 as in_fp8
+from megatron_lite.kernels import fp8_grouped
 from megatron_lite.kernels.compiler import gpu_kernel
+from megatron_lite.kernels.fp8_grouped import MOST_GROUPS, rows_of
 from megatron_lite.kernels.linear import defer, tracked
 from megatron_lite.kernels.matmul import add_products, widened
 from megatron_lite.parallel.operators import opaque, traced
-from megatron_lite.state.gradients import current, is_deferring, take_if_stale
+from megatron_lite.state.gradients import is_deferring, take_if_stale
 from megatron_lite.state.parameters import Parameter
 
-WIDTH_MULTIPLE, MOST_GROUPS = 8, 1023  # of torch's grouped product
+WIDTH_MULTIPLE = 8  # of torch's grouped product
 
 
 def grouped_linear(x: Tensor, weight: Parameter, ends: Tensor, fp8: str = "") -> Tensor:
@@ -49,7 +48,7 @@ def _grouped(x: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None, 
 @opaque(lambda x, weight, *rest: x.new_empty(x.shape[0], weight.shape[1]))
 def _grouped_forward(x: Tensor, weight: Tensor, ends: Tensor, fp8: str) -> Tensor:
     if fp8:
-        return _one_by_one(x, weight.mT, ends, lambda x, b: in_fp8.output(x, b.T, fp8))
+        return fp8_grouped.times(x, weight, ends)
     return _times(x, weight.mT, ends)
 
 
@@ -62,32 +61,39 @@ def _grouped_backward(
         add = partial(_add_weight_gradients, main_grad, fp8)
         defer(add, grad, x, ends) if is_deferring() else add(grad, x, ends)
     if fp8:
-        return _one_by_one(grad, weight, ends, partial(in_fp8.input_gradient, mode=fp8))
+        return fp8_grouped.times(grad, weight, ends, transposed=True)
     return _times(grad, weight, ends)
 
 
 def _times(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    if is_one_product(x, matrices):
+    if _is_one_product(x.dtype, matrices):
         return F.grouped_mm(x.contiguous(), matrices, offs=ends)
     return _one_by_one(x, matrices, ends)
 
 
 def _add_weight_gradients(totals: Tensor, fp8: str, grad: Tensor, x: Tensor, ends: Tensor) -> None:
     if "wgrad" in fp8:
-        for total, own in zip(current(totals.data), _rows(ends), strict=True):
-            if own.start < own.stop:
-                in_fp8.add_weight_gradient(total, grad[own], x[own], fp8)
-    elif is_one_product(x, totals):
-        add = _write if take_if_stale(totals) else _add
-        add(totals.data, F.grouped_mm(grad.T, x.contiguous(), offs=ends), ends)
+        terms = fp8_grouped.weight_gradients(grad, x, ends, totals)
+    elif _is_one_product(x.dtype, totals):
+        terms = F.grouped_mm(grad.T, x.contiguous(), offs=ends)
     else:
-        add_products(totals.data, ((widened(grad[n]).T, widened(x[n])) for n in _rows(ends)))
+        factors = ((widened(grad[rows]).T, widened(x[rows])) for rows in rows_of(ends))
+        return add_products(totals.data, factors)
+    add = _write if take_if_stale(totals) else _add
+    add(totals.data, terms, ends)
 
 
-def is_one_product(x: Tensor, weight: Tensor) -> bool:
+def waits_for_device(weight: Tensor, fp8: str) -> bool:
+    """Whether any of the three products is a loop, for which the host must learn the ends."""
+    if fp8 and not fp8_grouped.is_one_product(weight):
+        return True
+    return "wgrad" not in fp8 and not _is_one_product(weight.dtype, weight)
+
+
+def _is_one_product(dtype: torch.dtype, weight: Tensor) -> bool:
     """Elsewhere torch's grouped product is a loop too, with more waits and coarser gradients."""
     fits = len(weight) <= MOST_GROUPS and not any(n % WIDTH_MULTIPLE for n in weight.shape[1:])
-    return x.dtype == torch.bfloat16 and _has_kernel(x.device) and fits
+    return dtype == torch.bfloat16 and _has_kernel(weight.device) and fits
 
 
 @cache
@@ -95,20 +101,13 @@ def _has_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _rows(ends: Tensor) -> list[slice]:
-    return [slice(*each) for each in pairwise([0, *ends.tolist()])]
-
-
-def _one_by_one(
-    x: Tensor, matrices: Tensor, ends: Tensor, product: Callable[..., Tensor] | None = None
-) -> Tensor:
+def _one_by_one(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     y = x.new_empty(len(x), matrices.shape[2])
-    for matrix, own in zip(matrices, _rows(ends), strict=True):
+    for matrix, own in zip(matrices, rows_of(ends), strict=True):
         if own.start == own.stop:
             continue
-        if product:
-            y[own] = product(x[own], matrix)
-        elif (part := widened(x[own])).dtype == y.dtype:
+        part = widened(x[own])
+        if part.dtype == y.dtype:
             torch.mm(part, matrix, out=y[own])
         else:
             y[own] = part @ widened(matrix)

@@ -145,11 +145,12 @@ def _column_backward(
     if is_deferring():
         defer(lambda grad, x: _add(main_grad, grad, finished(border.enter(x)), fp8), grad, x)
         return finished(border.leave(_input_gradient(grad, weight, fp8)))
-    grad, (x, gathering) = widened(grad), border.enter(x)
-    grad_x = _input_gradient(grad, weight, fp8)
+    x, gathering = border.enter(x)
+    prepared = _for_both_products(grad, main_grad, fp8)
+    grad_x = _input_gradient(prepared, weight, fp8)
     gathering.wait()
     grad_x, reducing = border.leave(grad_x)
-    _add(main_grad, grad, x, fp8)
+    _add(main_grad, prepared, x, fp8)
     reducing.wait()
     return grad_x
 
@@ -159,12 +160,13 @@ def _row_backward(
     grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str, fp8: str
 ) -> Tensor:
     border = TensorRegion.named(region)
-    whole = widened(finished(border.enter(grad)))
+    whole = finished(border.enter(grad))
     if is_deferring():
         defer(lambda grad, x: _add(main_grad, finished(border.enter(grad)), x, fp8), grad, x)
-    else:
-        _add(main_grad, whole, x, fp8)
-    return _input_gradient(whole, weight, fp8)
+        return _input_gradient(whole, weight, fp8)
+    prepared = _for_both_products(whole, main_grad, fp8)
+    _add(main_grad, prepared, x, fp8)
+    return _input_gradient(prepared, weight, fp8)
 
 
 def defer(function: Callable[..., None], *tensors: Tensor) -> None:
@@ -172,17 +174,23 @@ def defer(function: Callable[..., None], *tensors: Tensor) -> None:
     now_or_later(function, *(x.detach().clone() if is_enabled() else x.detach() for x in tensors))
 
 
-def _input_gradient(grad: Tensor, weight: Tensor, fp8: str) -> Tensor:
+def _for_both_products(grad: Tensor, main_grad: Tensor | None, fp8: str) -> Any:
+    """The output's gradient, in the type that the two products of backward take."""
+    if main_grad is not None and "wgrad" in fp8:
+        return in_fp8.cast_gradient(grad, fp8)
+    return widened(grad)
+
+
+def _input_gradient(grad: Any, weight: Tensor, fp8: str) -> Tensor:
     return in_fp8.input_gradient(grad, weight, fp8) if fp8 else times(grad, weight.T)
 
 
-def _add(main_grad: Tensor | None, grad: Tensor, x: Tensor, fp8: str) -> None:
+def _add(main_grad: Tensor | None, grad: Any, x: Tensor, fp8: str) -> None:
     """The weight's gradient, unless it is frozen."""
-    grad, x = grad.flatten(0, -2), x.flatten(0, -2)
     if main_grad is not None and "wgrad" in fp8:
         in_fp8.add_weight_gradient(main_grad.data, grad, x, fp8)
     elif main_grad is not None:
-        add_product(main_grad.data, widened(grad).T, widened(x))
+        add_product(main_grad.data, widened(grad.flatten(0, -2)).T, widened(x.flatten(0, -2)))
 
 
 class VocabParallelLookup(torch.autograd.Function):

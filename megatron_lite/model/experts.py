@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.kernels.compiler import recomputed_on_cpu
-from megatron_lite.kernels.grouped import grouped_linear
+from megatron_lite.kernels.grouped import grouped_linear, waits_for_device
 from megatron_lite.layout import shards
 from megatron_lite.layout.shards import ParameterSpec
 from megatron_lite.model.context import ForwardContext
@@ -71,6 +71,11 @@ class Experts(nn.Module):
         # A shard adds its own slice of the output's bias.
         width = hidden // groups.expert_shards
         self.padding = shard * width, hidden - (shard + 1) * width
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether each product is one kernel for all experts, with no wait of the host."""
+        return not any(waits_for_device(each.weight, self.fp8) for each in (self.up, self.down))
 
     def forward(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """x: [rows, h], sorted by expert. Weighed before `down`, its result need not be saved."""

@@ -4,7 +4,7 @@ Its parameters have the same names on every layout.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -20,6 +20,7 @@ from megatron_lite.flags.parallel import ONE_F_ONE_B
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
+from megatron_lite.kernels.fp8_casts import WeightCasts
 from megatron_lite.kernels.loss import output_loss
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk
@@ -64,7 +65,7 @@ class Microbatch:
     mask: Mask | None = None
     sample_keys: Tensor | None = None  # [b]; None turns dropout off
     seed: int = 0  # for whatever draws from torch's generator
-    weight: float = 1.0  # of a mean over its tokens, in the loss
+    weight: Tensor | float = 1.0  # of a mean over its tokens, in the loss
 
 
 class GPTModel(nn.Module):
@@ -82,6 +83,11 @@ class GPTModel(nn.Module):
         self.chunks, self.recipe = list(chunks) or [Chunk(range(architecture.num_layers))], recipe
         self.schedule = schedule  # of the pipeline that the chunks are in
         self.store: ParameterStore | None = None
+        # Called before a block that may draw random numbers, with its microbatch's seed and an
+        # offset of its own. A CUDA graph replaces it during capture.
+        self.seed_generator: Callable[[int, int], None] = partial(_seed_torch, groups.device)
+        self.fp8_weights: WeightCasts | None = None  # where it pays to keep them for a step
+        self.changing_state = ""  # what a recipe's layer changes as it runs, if anything
         self.tied = not architecture.untie_embeddings_and_output_weights
         first, last = self.chunks[0].is_first, self.chunks[-1].is_last
         layers = [layer for chunk in self.chunks for layer in chunk.layers]
@@ -240,14 +246,12 @@ class GPTModel(nn.Module):
         run = run_compiled_block if torch.is_grad_enabled() else run_block
         metrics: list[Metric] = []
         after_block = self.recipe.after_block if torch.is_grad_enabled() else None
-        drops = inputs.attention_dropout and inputs.sample_keys is not None
         for layer in layers:
             block = self.blocks[str(layer)]
             if self.store:
                 self.store.acquire(block)
-            # Flash attention draws its own masks, and a recipe may draw too.
-            if self.recipe.runs_in_blocks or (x.is_cuda and drops):
-                self._seed_torch(seed, layer)
+            if self._blocks_draw:
+                self.seed_generator(seed, self._share * self.architecture.num_blocks + layer)
             if self._no_counts is not None:
                 inputs = inputs._replace(so_far=(so_far or {}).get(layer, self._no_counts))
             its_inputs = self.inputs_for(layer, inputs)
@@ -311,10 +315,24 @@ class GPTModel(nn.Module):
         """The part that it holds inside."""
         return whole.chunk(self.groups.context.size)[self.groups.context.index]
 
-    def _seed_torch(self, seed: int, layer: int) -> None:
-        seed += self._share * self.architecture.num_blocks + layer
+    @property
+    def seedings_per_microbatch(self) -> int:
+        """The most calls of `seed_generator` in a forward and backward pass."""
+        if not self._blocks_draw:
+            return 0
+        passes = 2 if self.options.recompute_granularity == "full" else 1
+        return passes * len(self.blocks)
+
+    @property
+    def _blocks_draw(self) -> bool:
+        """Attention on a GPU draws its own dropout masks, and a recipe may draw too."""
         on_gpu = self.groups.device.type == "cuda"
-        (torch.cuda if on_gpu else torch.default_generator).manual_seed(seed)
+        return self.recipe.runs_in_blocks or (on_gpu and self.options.attention_dropout > 0)
+
+
+def _seed_torch(device: torch.device, seed: int, offset: int) -> None:
+    generator = torch.cuda if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(seed + offset)
 
 
 @lru_cache(maxsize=16)

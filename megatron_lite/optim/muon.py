@@ -87,10 +87,8 @@ class Muon(UpdateRule):
         sent_as = self._dtype if owners.device.type == "cuda" else torch.float32
         owners.apply(lambda _, x: self._orthogonalise(x[GRADIENT]), [GRADIENT], [GRADIENT], sent_as)
         for run, step in zip(runs, steps, strict=True):
-            weight = run.states[WEIGHT]
-            if step.weight_decay:
-                weight.mul_(1 - step.lr * step.weight_decay * goes_on)
-            weight.addcmul_(run.states[GRADIENT], goes_on, value=-step.lr)  # type: ignore[arg-type]
+            weight = run.states[WEIGHT].mul_(step.decay_factor)
+            weight.addcmul_(run.states[GRADIENT], step.lr.float() * goes_on, value=-1)
         publish(runs)
 
     @property

@@ -4,6 +4,7 @@ A step never makes the host wait. All of these happen from tensors on the device
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,15 @@ from megatron_lite.state.store import ParameterStore
 from megatron_lite.torch_internals import foreach_norm
 
 NORM_PIECE = 65_536  # one fp32 sum over millions of squares comes out too low on CPUs
+
+
+class Rates(NamedTuple):
+    """The numbers that change from step to step."""
+
+    lr: float
+    weight_decay: float
+    embedding_lr: float
+    loss_scale: float
 
 
 class Optimizer:
@@ -50,25 +60,53 @@ class Optimizer:
         loss_scale: float = 1.0,
     ) -> Tensor:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        rates = Rates(lr, weight_decay, lr if embedding_lr is None else embedding_lr, loss_scale)
+        norm = self.update(self.rates_on_device(rates))
+        self.store.gather_weights()
+        return norm
+
+    def rates_on_device(self, rates: Rates) -> Tensor:
+        """As a tensor, so that one CUDA graph serves every step."""
+        is_pinned = self.steps.is_cuda
+        on_host = torch.tensor(rates, dtype=torch.float64, device="cpu", pin_memory=is_pinned)
+        return on_host.to(self.steps.device, non_blocking=True)
+
+    def update(self, rates: Tensor) -> Tensor:
+        """The step of what this rank owns, without the gather of the new weights."""
+        lr, weight_decay, embedding_lr, loss_scale = rates
+        loss_scale = loss_scale.float()
         norm = self.gradient_norm() / loss_scale
         overflow = (~norm.isfinite()).float()
         excess = (norm + 1e-6) / (self._clip_grad or torch.inf)
         divisor = excess.clamp(min=1) * loss_scale
         self.steps += 1 - overflow
 
-        def step_of(treatment: Treatment) -> Step:
-            rate = embedding_lr if treatment.has_embedding_rate and embedding_lr is not None else lr
-            decay = weight_decay if treatment.weight_decay is None else treatment.weight_decay
-            return Step(self.steps, rate * treatment.lr_scale, decay, divisor, overflow)
+        treatments = [treatment for treatment, _ in self._sets]
+        steps = []
+        for treatment in treatments:
+            rate = embedding_lr if treatment.has_embedding_rate else lr
+            decay = weight_decay
+            if treatment.weight_decay is not None:
+                decay = torch.full_like(weight_decay, treatment.weight_decay)
+            steps.append(Step(self.steps, rate * treatment.lr_scale, decay, divisor, overflow))
 
-        for treatment, runs in self._sets:
+        for (treatment, runs), step in zip(self._sets, steps, strict=True):
             if runs and not treatment.rule.needs_whole_matrices:
-                treatment.rule._apply(runs, step_of(treatment))
+                treatment.rule._apply(runs, step)
         for rule, owners in self._owners:
             runs = [run for its, runs in self._sets if its.rule == rule for run in runs]
-            rule._apply_to_matrices(runs, owners, step_of)
-        self.store.gather_weights()
+            rule._apply_to_matrices(runs, owners, lambda its: steps[treatments.index(its)])
         return norm
+
+    def changed_tensors(self) -> list[Tensor]:
+        """All that `update` may change. Some rules work in the gradients' memory."""
+        tensors = [self.steps]
+        for _, runs in self._sets:
+            for run in runs:
+                tensors += run.states.values()
+                if run.published.dtype != torch.float32:
+                    tensors.append(run.published)
+        return tensors
 
     def gradient_norm(self) -> Tensor:
         return self._global_norm(self._gradients)

@@ -14,7 +14,7 @@ from megatron_lite.layout.shards import Matrix, ParameterSpec
 from megatron_lite.messages import UserError
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, Run
 from megatron_lite.state.owners import MatrixOwners
-from megatron_lite.torch_internals import fused_adamw_, mark_length_dynamic
+from megatron_lite.torch_internals import foreach_mul_, fused_adamw_, mark_length_dynamic
 
 ROWS_AT_ONCE = {"cpu": 2**11, "cuda": 2**17}  # uncompiled, an update makes several copies of them
 GOLDEN_STEP = 40_503  # of 2**16; its multiples cover that range as evenly as any can
@@ -22,10 +22,15 @@ GOLDEN_STEP = 40_503  # of 2**16; its multiples cover that range as evenly as an
 
 class Step(NamedTuple):
     number: Tensor  # from 1, without those that overflowed
-    lr: float
-    weight_decay: float
+    lr: Tensor
+    weight_decay: Tensor
     divisor: Tensor  # of the gradient, which unscales and clips it
     overflow: Tensor  # 1 if nothing may change
+
+    @property
+    def decay_factor(self) -> Tensor:
+        """By which decoupled weight decay multiplies the weights."""
+        return 1 - (self.lr * self.weight_decay).float() * (1 - self.overflow)
 
 
 class UpdateRule:
@@ -68,7 +73,7 @@ class UpdateRule:
         publish(runs)
 
     def _apply(self, runs: list[Run], step: Step) -> None:
-        rates = [step.number.new_full((), value) for value in (step.lr, step.weight_decay)]
+        rates = step.lr.float(), step.weight_decay.float()
         numbers = *rates, step.number, step.divisor, step.overflow
         for run in runs:
             published = [run.published] * (run.published.dtype != torch.float32)
@@ -148,11 +153,17 @@ class AdamW(UpdateRule):
         if type(self) is not AdamW or is_compiled or _has_bf16_states(runs):
             return super()._apply(runs, step)
         masters, gradients, first, second = _columns(runs)
+        lr: Any = step.lr.float()
+        weight_decay = 0.0
+        if step.number.is_cuda:  # the kernel's own decay is a number, which a graph would fix
+            foreach_mul_(masters, step.decay_factor)
+        else:
+            lr = step.lr.item()
+            weight_decay = step.weight_decay.item()
         fused_adamw_(
-            masters, gradients, first, second, [], [step.number] * len(runs),
-            lr=step.lr, beta1=self.betas[0],
-            beta2=self.betas[1], eps=self.eps, weight_decay=step.weight_decay, amsgrad=False,
-            maximize=False, grad_scale=step.divisor, found_inf=step.overflow,
+            masters, gradients, first, second, [], [step.number] * len(runs), lr=lr,
+            beta1=self.betas[0], beta2=self.betas[1], eps=self.eps, weight_decay=weight_decay,
+            amsgrad=False, maximize=False, grad_scale=step.divisor, found_inf=step.overflow,
         )  # fmt: skip
         publish(runs)
 
@@ -167,8 +178,9 @@ class ApexAdamW(AdamW):
             return super()._apply(runs, step)
         if step.overflow.item():
             return
-        columns, decay = _columns(runs), step.weight_decay
-        adam = FusedAdam(columns[0], lr=step.lr, betas=self.betas, eps=self.eps, weight_decay=decay)
+        columns = _columns(runs)
+        rates = {"lr": step.lr.item(), "weight_decay": step.weight_decay.item()}
+        adam = FusedAdam(columns[0], betas=self.betas, eps=self.eps, **rates)
         adam.param_groups[0]["step"] = int(step.number) - 1
         for master, gradient, *moments in zip(*columns, strict=True):
             master.grad = gradient.div_(step.divisor)

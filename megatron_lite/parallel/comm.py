@@ -161,6 +161,14 @@ class Group:
         self.all_reduce(counts).wait()
         return counts.tolist()
 
+    def largest(self, *numbers: int) -> list[int]:
+        """The largest of each number on any rank. For the host group."""
+        largest = torch.tensor(numbers)
+        if self.handle is not None:
+            with naming_lost_ranks():
+                dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.handle)
+        return largest.tolist()
+
 
 ALONE = Group()
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels import fp8_casts
 from megatron_lite.layout.stages import stages_by_depth
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel, Microbatch
@@ -24,12 +25,25 @@ from megatron_lite.state.store import ParameterStore
 
 
 def forward_backward(
-    model: GPTModel, store: ParameterStore, batch: Sequence[Microbatch]
+    model: GPTModel,
+    store: ParameterStore,
+    batch: Sequence[Microbatch],
+    *,
+    is_first: bool = True,
+    is_last: bool = True,
 ) -> tuple[Tensor, list[Metric]]:
-    """Leave the global batch's gradient in the store, and return this rank's term of its loss."""
-    store.zero_gradients()
-    results = _execute(model, batch, store)
-    store.finish_gradients()
+    """Leave the global batch's gradient in the store, and return this rank's term of its loss.
+
+    The batch may come in several calls. `is_first` and `is_last` then say which this one is.
+    """
+    if is_first:
+        store.zero_gradients()
+    if is_first and model.fp8_weights:
+        model.fp8_weights.mark_stale()
+    with fp8_casts.reusing(model.fp8_weights):
+        results = _execute(model, batch, store, is_last)
+    if is_last:
+        store.finish_gradients()
     return results
 
 
@@ -52,7 +66,7 @@ def warm_up(model: GPTModel, store: ParameterStore, microbatch: Microbatch) -> N
 
 
 def _execute(
-    model: GPTModel, batch: Sequence[Microbatch], store: ParameterStore | None
+    model: GPTModel, batch: Sequence[Microbatch], store: ParameterStore | None, is_last: bool = True
 ) -> tuple[Tensor, list[Metric]]:
     group, like = model.groups.pipeline, next(model.parameters())
     pipeline = Pipeline(group.size, len(model.chunks), len(batch), model.schedule, bool(store))
@@ -84,7 +98,7 @@ def _execute(
     def backward(work: Pass, grad: Tensor | None) -> None:
         assert store
         x, y, losses = awaiting_backward.pop((work.chunk, work.microbatch))
-        store.in_last_backward = work.microbatch == len(batch) - 1
+        store.in_last_backward = is_last and work.microbatch == len(batch) - 1
         with deferring(pipeline.defers_weights) as awaiting_weights[work.chunk, work.microbatch]:
             torch.autograd.backward([y, *losses], [grad, *[None] * len(losses)])
             store.end_backward()
@@ -94,7 +108,7 @@ def _execute(
     @torch.no_grad()
     def weights(work: Pass) -> None:
         assert store
-        store.in_last_backward = work.microbatch == len(batch) - 1
+        store.in_last_backward = is_last and work.microbatch == len(batch) - 1
         deferred = awaiting_weights.pop((work.chunk, work.microbatch))
         while deferred:
             deferred.popleft()()

@@ -142,6 +142,7 @@ class Workload:
         buckets, zero_stage = self.buckets(stage), self.parallel.zero_stage
         trained = [bucket for bucket in buckets if bucket.is_trained]
         weights = self.itemsize * _elements_held(buckets, zero_stage >= SHARDS_WEIGHTS)
+        weights += self._fp8_weights(stage)
         gradients = 4 * _elements_held(trained, zero_stage >= SHARDS_GRADIENTS)
         masters = 4 * (self.itemsize < 4)  # in fp32 the weights are their own
         optimizer = sum(
@@ -153,8 +154,16 @@ class Workload:
             sent = sorted(bucket.elements for bucket in trained if bucket.ranks > 1)
             workspace += 4 * sum(sent[-REDUCTIONS_IN_FLIGHT:])
         # The optimizer steps once the activations are gone, so it can use their room.
-        workspace = max(workspace, self._matrix_workspace(buckets) - activations)
+        workspace = max(workspace, self.matrix_workspace(buckets) - activations)
         return Memory(weights, gradients, int(optimizer), activations, workspace)
+
+    def _fp8_weights(self, stage: int) -> int:
+        """Each is kept for a step in FP8, as it is and transposed, unless weights are sharded."""
+        if not self.model.fp8.fp8_format or self.parallel.zero_stage >= SHARDS_WEIGHTS:
+            return 0
+        layers = [layer for chunk in self.stages[stage] for layer in chunk.layers]
+        in_fp8 = [n for n in layers if self.model.fp8.mode_of(n, self.architecture.num_layers)]
+        return 2 * sum(bucket.elements for n in in_fp8 for bucket in self._buckets.get(str(n), ()))
 
     def _activations(self, stage: int) -> int:
         pipeline, chunks = self.pipeline, self.stages[stage]
@@ -221,7 +230,7 @@ class Workload:
         dtype = product_type(self.device, getattr(torch, self.precision.name))
         return (tokens * dtype.itemsize + copies) * columns
 
-    def _matrix_workspace(self, buckets: list[BucketSize]) -> int:
+    def matrix_workspace(self, buckets: list[BucketSize]) -> int:
         """One round of an owner's matrices, with Muon's copies of them or with the messages."""
         owned, held = self.matrix_elements(buckets)
         if not owned:

@@ -17,6 +17,7 @@ from megatron_lite.data.datasets import Datasets
 from megatron_lite.flags.flag import REQUIRED, flags_of, spell
 from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.sections import TRAINING_SECTIONS
+from megatron_lite.kernels.attention_choice import choose_flash_version
 from megatron_lite.kernels.compiler import set_compilation
 from megatron_lite.launch.rendezvous import PATIENCE
 from megatron_lite.launch.supervisor import Supervisor
@@ -39,6 +40,12 @@ def connect(settings: Settings, supervisor: Supervisor) -> Groups:
     is_old_gpu = groups.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
     if settings.precision.bf16 and is_old_gpu:
         raise UserError(f"--bf16 needs a newer GPU than {torch.cuda.get_device_name()}; use --fp16")
+    choose_flash_version(
+        groups.device,
+        getattr(torch, settings.precision.name),
+        settings.model.attention_dropout > 0,
+        settings.model.flash_attention_version,
+    )
     set_compilation(settings.model.compile)
     if settings.model.compile and not supervisor.owns_process:
         torch.compiler.reset()  # or the graphs of earlier runs would reach the limit for a function

@@ -14,6 +14,7 @@ from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.experts import Routing
 from megatron_lite.flags.flag import build
 from megatron_lite.flags.fp8 import Fp8Config
+from megatron_lite.flags.graphs import GraphConfig
 from megatron_lite.flags.logging import LogConfig
 from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.flags.model import Architecture, ModelOptions
@@ -53,6 +54,7 @@ class Settings:
     architecture: Architecture
     model: ModelOptions
     parallel: ParallelConfig
+    graphs: GraphConfig
     training: TrainingConfig
     optimizer: OptimizerConfig
     precision: PrecisionConfig
@@ -116,6 +118,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         architecture=architecture,
         model=options,
         parallel=parallel,
+        graphs=build(GraphConfig, values),
         training=training,
         optimizer=optimizer,
         precision=build(PrecisionConfig, values),

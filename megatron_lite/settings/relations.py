@@ -35,6 +35,7 @@ NEEDS = {
     "--use-megatron-fsdp": "--data-parallel-sharding-strategy",
     "--use-torch-fsdp2": "--torch-fsdp2-*",
     "a distributed optimizer": "--num-distributed-optimizer-instances",
+    "CUDA graphs": "--cuda-graph-scope --cuda-graph-warmup-steps --optimizer-cuda-graph",
     "--fp8-format": "--*fp8-* --*-layers-*bf16",
     "--first-last-layers-bf16": "--num-layers-at-*",
     "--use-precision-aware-optimizer": "--exp-avg-*",
@@ -152,6 +153,7 @@ def _met_needs(settings: "Settings") -> set[str]:
     asks_for_rope = settings.given.get("position_embedding_type") == "rope"
     conditions = {
         "a pipeline": settings.layout.pipeline > 1,
+        "CUDA graphs": settings.graphs.is_allowed,
         "a distributed optimizer": settings.parallel.zero_stage,
         "bf16 for --exp-avg-dtype or --exp-avg-sq-dtype": settings.optimizer.bf16_states,
         "rotary positions": architecture.is_rotary or asks_for_rope,
@@ -185,6 +187,11 @@ def report_substitutes(settings: "Settings") -> None:
             "FP8's scales come from each tensor's current values, and are not delayed; "
             "--fp8-recipe tensorwise says so"
         )
+    if fp8.fp8_format == "hybrid" and fp8.fp8_recipe == "blockwise":
+        log.warning("with --fp8-recipe blockwise, gradients are in e4m3 too, as in DeepSeek-V3")
+    is_like_experts = fp8.fp8_format == "e4m3" and fp8.fp8_recipe == "rowwise"
+    if fp8.fp8_format and settings.architecture.num_experts and not is_like_experts:
+        log.warning("routed experts multiply in e4m3 with a scale for each row, under any recipe")
     if fp8.fp8_format and not fp8.layers(settings.architecture.num_layers):
         log.warning("--first-last-layers-bf16 leaves no layer with FP8")
     if is_piped and parallel.use_megatron_fsdp and shards_weights:
@@ -196,5 +203,7 @@ def report_substitutes(settings: "Settings") -> None:
         log.warning("multi-token prediction runs in the last chunk, with the loss")
     if optimizer.use_precision_aware_optimizer and moments & {"fp16", "fp8"}:
         log.warning("a moment asked for in fp16 or fp8 is kept in fp32; bf16 would halve it")
+    if settings.graphs.cuda_graph_scope and not settings.graphs.holds_whole_step:
+        log.warning("a CUDA graph holds a whole microbatch, whichever modules are named for it")
     if optimizer.bf16_states and optimizer.adam_impl == "apex":
         log.warning("--adam-impl apex has no effect on moments in bf16")

@@ -154,6 +154,14 @@ class Bucket:
             self.gathering = self.group.all_gather(self.weights, self.own_weights)
             self.weight_slot.work = self.gathering
 
+    def abandon_work(self) -> None:
+        """Forget its collectives, without waiting for them."""
+        self.gathering = Work()
+        self.summing_copies = Work()
+        for slot in (self.weight_slot, self._gradient_slot):
+            slot.holder = None
+            slot.work = Work()
+
     def open_gradients(self) -> None:
         """Before a backward pass adds to them."""
         if self.shards_gradients and self._gradient_slot.give_to(self):

@@ -86,6 +86,9 @@ class Accumulator:
             self.flush()
         self._waiting[id(parameter)] = parameter.main_grad, term
 
+    def discard(self) -> None:
+        self._waiting = {}
+
     def flush(self) -> None:
         if self._waiting:
             totals, terms = zip(*self._waiting.values(), strict=True)

@@ -82,7 +82,8 @@ class ParameterStore:
         self._blocks, self._in_backward = list(blocks), None  # the block whose turn it is
         self._reductions: deque[Work] = deque()
         self._finished: set[Bucket] = set()  # the last reduction of the step has begun
-        self.first_fault = torch.full((), torch.inf, device=groups.device)
+        self._gather_is_due = False
+        self.first_fault = torch.full((), torch.inf, device=groups.device)  # changed in place
 
     def acquire(self, block: nn.Module) -> None:
         """Before a block runs. Where weights are sharded, a rank holds its and the next one's."""
@@ -110,12 +111,13 @@ class ParameterStore:
         """Note the earliest moment of a step with a value that is not finite, before it spreads."""
         if self.groups.world.size > 1:
             is_fine = values.sum(dtype=torch.float32).isfinite()
-            self.first_fault = self.first_fault.where(is_fine, self.first_fault.clamp(max=moment))
+            earliest = self.first_fault.clamp(max=moment)
+            torch.where(is_fine, self.first_fault, earliest, out=self.first_fault)
 
     def zero_gradients(self) -> None:
         self._accumulator.flush()
         self._await_reductions(0)
-        self.first_fault = torch.full((), torch.inf, device=self.groups.device)
+        self.first_fault.fill_(torch.inf)
         mark_stale(x for bucket in self._trained for x in bucket.matrix_gradients)
         if zeroed := [bucket.zeroed for bucket in self._trained]:
             foreach_zero_(zeroed)
@@ -159,12 +161,44 @@ class ParameterStore:
             if bucket.block is None or not self._overlap:
                 bucket.gathering.wait()
 
+    def postpone_gather(self) -> None:
+        """In place of `gather_weights`, where the next step's CUDA graph begins with that."""
+        self._gather_is_due = True
+
+    def start_postponed_gather(self) -> None:
+        """Before anything else than such a graph reads the weights."""
+        if self._gather_is_due:
+            self._gather_is_due = False
+            self.gather_weights()
+
     def finish_weights(self) -> None:
+        self.start_postponed_gather()
         for bucket in self.buckets:
             bucket.gathering.wait()
 
+    def settle(self) -> None:
+        """At a CUDA graph's border: leave nothing in flight, and nothing for the host to track."""
+        self._accumulator.flush()
+        self._await_reductions(0)
+        self._forget_gathered()
+        for bucket in self.buckets:
+            bucket.gathering.wait()
+            for gradient in bucket.matrix_gradients if bucket.is_trained else ():
+                current(gradient)
+
+    def abandon_step(self) -> None:
+        """After a failed capture, forget the work that was recorded and so never began."""
+        self._accumulator.discard()
+        self._reductions.clear()
+        self._finished.clear()
+        self._in_backward = None
+        self.in_last_backward = False
+        for bucket in self.buckets:
+            bucket.abandon_work()
+
     def whole_buckets(self) -> Iterator[Bucket]:
         """Each in turn, with all its weights. Every rank goes through all of them."""
+        self.start_postponed_gather()
         for bucket in self.buckets:
             if bucket.shards_weights:
                 bucket.gather_weights()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_lite.data.samples import Samples
 from megatron_lite.flags.run import TrainingConfig
-from megatron_lite.kernels.attention import Mask
+from megatron_lite.kernels.attention import Mask, MaskSize
 from megatron_lite.model.gpt import Microbatch
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.stopwatch import Stopwatch
@@ -81,17 +81,26 @@ class Batches:
     def _microbatches(
         self, batch: dict[str, Tensor], first: int, weight: float = 1.0
     ) -> list[Microbatch]:
-        starts, device = batch.pop("document_starts", None), self._groups.device
         config, rank = self._config, self._groups.data_rank
+        starts = batch.pop("document_starts", None)
+        masks = [None] * len(batch["tokens"]) if starts is None else self._masks(starts)
+        weight_on_device = torch.full((), weight, device=self._groups.device)
         return [
             Microbatch(
                 **{name: x[m] for name, x in batch.items()},
-                mask=None if starts is None else Mask.of(starts[m], device),
+                mask=mask,
                 seed=_hash(config.seed, first, m * config.data_ranks + rank),
-                weight=weight,
+                weight=weight_on_device,
             )
-            for m in range(len(batch["tokens"]))
+            for m, mask in enumerate(masks)
         ]
+
+    def _masks(self, starts: Tensor) -> list[Mask]:
+        """One for each microbatch, all of one size."""
+        size = MaskSize.for_all(starts)
+        if self._groups.device.type == "cuda":  # all ranks must capture the same graphs
+            size = MaskSize(*self._groups.host.largest(*size))
+        return [Mask.of(each, self._groups.device, size) for each in starts]
 
     def _read(self, first: int, size: int) -> dict[str, Tensor]:
         shape = -1, self._config.data_ranks, self._micro_batch_size

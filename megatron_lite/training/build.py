@@ -12,10 +12,12 @@ from megatron_lite.checkpoint.megatron_weights import MegatronWeights
 from megatron_lite.checkpoint.upcycling import Upcycled
 from megatron_lite.flags.flag import spell
 from megatron_lite.flags.model import Architecture
+from megatron_lite.flags.parallel import SHARDS_WEIGHTS
 from megatron_lite.flags.positions import ROTATION
 from megatron_lite.hf.source import HubModel
 from megatron_lite.hf.weights import HubWeights
 from megatron_lite.kernels.fp8 import require_fp8
+from megatron_lite.kernels.fp8_casts import WeightCasts
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, outline
 from megatron_lite.model.seed import SeedWeights
@@ -39,7 +41,9 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
     if settings.optimizer.adam_impl == "apex":
         require_apex(groups.device)
     if settings.model.fp8.fp8_format:
-        require_fp8(groups.device)
+        require_fp8(groups.device, settings.model.fp8.fp8_recipe)
+        if parallel.zero_stage < SHARDS_WEIGHTS:  # the casts would be whole on every rank
+            model.fp8_weights = WeightCasts()
     if recipe.runs_in_blocks:
         try_recipe(model, settings)
     store = ParameterStore(

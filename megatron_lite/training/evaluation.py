@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.data.datasets import Datasets
-from megatron_lite.model.gpt import GPTModel
+from megatron_lite.graphs.runner import StepRunner
 from megatron_lite.pipeline.executor import forward_only
 from megatron_lite.settings import Settings
 from megatron_lite.tokenizer.sizes import token_bytes
@@ -23,19 +23,22 @@ class Evaluator:
     def __init__(
         self,
         settings: Settings,
-        model: GPTModel,
+        runner: StepRunner,
         datasets: Datasets,
         reporter: Reporter,
         stop_signal: Callable[[], str | None],
     ) -> None:
-        self._config, self._model, self._reporter = settings.training, model, reporter
+        self._config = settings.training
+        self._runner = runner
+        self._groups = groups = runner.model.groups
+        self._reporter = reporter
         self._tokenizer = settings.tokenizer
         self._stop_signal, reader = stop_signal, ThreadPoolExecutor(1, "evaluation")
         self._count = self._config.eval_iters * self._config.eval_global_batch_size
         at_once = self._config.eval_micro_batch_size
         self._whole = {name: len(each) for name, each in datasets.splits.items() if each.once}
         self._batches = {
-            name: Batches(samples, self._config, settings.tokenizer, model.groups, reader, at_once)
+            name: Batches(samples, self._config, settings.tokenizer, groups, reader, at_once)
             for name, samples in datasets.splits.items()
             if name != "train"
         }
@@ -72,20 +75,26 @@ class Evaluator:
         size = self._config.eval_global_batch_size
         first, end = (0, self._whole[name]) if name in self._whole else (first, first + self._count)
         starts = takewhile(goes_on, range(first, end, size))
-        loss, bits = mean_loss(self._model, self._batches[name], starts, size, self._token_bytes)
+        loss, bits = mean_loss(self._runner, self._batches[name], starts, size, self._token_bytes)
         if not stop:
             self._reporter.evaluation(progress, name, loss, bits, is_final)
         return stop
 
     @cached_property
     def _token_bytes(self) -> Tensor:
-        return torch.from_numpy(token_bytes(self._tokenizer)).to(self._model.groups.device)
+        return torch.from_numpy(token_bytes(self._tokenizer)).to(self._groups.device)
 
 
 def mean_loss(
-    model: GPTModel, batches: Batches, starts: Iterable[int], size: int, sizes: Tensor | None = None
+    runner: StepRunner,
+    batches: Batches,
+    starts: Iterable[int],
+    size: int,
+    sizes: Tensor | None = None,
 ) -> tuple[float, float | None]:
     """In nats a token; and in bits a byte, if the tokens' `sizes` add up to any text."""
+    runner.make_room()
+    model = runner.model
     groups = model.groups
     totals = torch.zeros(3, dtype=torch.float64, device=groups.device)
     for start in starts:
@@ -100,9 +109,9 @@ def mean_loss(
 
 
 def loss_on_last_batch(
-    model: GPTModel, batches: Batches | None, settings: Settings, at: Progress
+    runner: StepRunner, batches: Batches | None, settings: Settings, at: Progress
 ) -> float:
     """The loss of the present weights on the last batch that was trained on."""
     first = at.health.last_batch
     assert batches and first is not None
-    return mean_loss(model, batches, [first], settings.training.batch_size_at(first))[0]
+    return mean_loss(runner, batches, [first], settings.training.batch_size_at(first))[0]

@@ -45,7 +45,7 @@ class Guards:
         comm.waiting.take_seconds()  # evaluation and saving are no part of a step
         with self._stepping.timing():
             yield
-        self._first_faults[iteration] = self._store.first_fault
+        self._first_faults[iteration] = self._store.first_fault.clone()
         if self._config.log_straggler:
             self._find_stragglers(iteration)
         every = self._config.check_weight_hash_across_dp_replicas_interval

@@ -13,12 +13,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from megatron_lite.graphs.runner import StepRunner
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.context import Metric
-from megatron_lite.model.gpt import GPTModel, Microbatch
-from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.model.gpt import Microbatch
 from megatron_lite.parallel import tape
-from megatron_lite.pipeline.executor import forward_backward
 from megatron_lite.settings import Settings
 from megatron_lite.training.guards import name_of_rank
 from megatron_lite.training.health import RECENT_STEPS, highest_ordinary
@@ -48,21 +47,23 @@ class Healer:
     def __init__(
         self,
         settings: Settings,
-        model: GPTModel,
-        optimizer: Optimizer,
+        runner: StepRunner,
         progress: Progress,
         loss_on_last_batch: Callable[[], float],
         starting_points: Callable[[], list[int]],
     ) -> None:
         self._settings, self._config, self._progress = settings, settings.guards, progress
-        self._model, self._optimizer, self._health = model, optimizer, progress.health
+        self._runner = runner
+        self._model = runner.model
+        self._optimizer = runner.optimizer
+        self._health = progress.health
         self._loss_on_last_batch, self._starting_points = loss_on_last_batch, starting_points
         self._reruns = self._config.rerun_mode == "validate_results"
 
     def forward_backward(self, batch: list[Microbatch]) -> tuple[Tensor, list[Metric]] | None:
         """None if the batch is to be passed over."""
         if not self._config.look_before_update:
-            return forward_backward(self._model, self._optimizer.store, batch)
+            return self._runner.forward_backward(batch)
         buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
 
         def undo() -> None:
@@ -105,7 +106,7 @@ class Healer:
     def _attempt(self, batch: list[Microbatch]) -> _Attempt:
         scale = self._progress.loss_scale.value
         with tape.recording(self._reruns) as recorded:
-            result = forward_backward(self._model, self._optimizer.store, batch)
+            result = self._runner.forward_backward(batch)
             figures = torch.stack([result[0], self._optimizer.gradient_norm()]) / scale
             self._model.groups.world.all_reduce(figures[:1]).wait()
         loss, norm = figures.tolist()

@@ -27,6 +27,7 @@ WORK = {
     "mean_loss": "an evaluation's activations",
     "output_loss": "the logits",
     "forward_backward": "a step's activations",
+    "update": "the optimizer's update",
     "step": "the optimizer's update",
 }
 

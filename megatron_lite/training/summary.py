@@ -9,7 +9,7 @@ import torch
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.flags.parallel import ONE_F_ONE_B
 from megatron_lite.hf.configuration import to_config
-from megatron_lite.kernels.attention import kernel_name
+from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.model.gpt import outline
 from megatron_lite.optim.muon import rule_of
@@ -99,7 +99,8 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
     kernel = kernel_name(
         device,
         getattr(torch, dtype),
-        max(architecture.kv_channels, architecture.value_size),
+        settings.training.seq_length,
+        (architecture.kv_channels, architecture.value_size),
         settings.training.reset_attention_mask,
         model.attention_dropout > 0,
         bool(architecture.window_size),
@@ -111,8 +112,8 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
     if settings.optimizer.bf16_states:
         dtype += f", {' and '.join(settings.optimizer.bf16_states)} in bf16"
     return (
-        f"device: {cpu if on_cpu else torch.cuda.get_device_name()}; {dtype}; {kernel} attention; "
-        f"{'compiled' if model.compile else 'eager'}"
+        f"device: {cpu if on_cpu else torch.cuda.get_device_name()}; {dtype}; "
+        f"{describe_kernel(kernel)}; {'compiled' if model.compile else 'eager'}"
     )
 
 

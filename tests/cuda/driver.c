@@ -252,7 +252,22 @@ static int allocate(char **memory, size_t size) {
 }
 
 int cudaMalloc(char **memory, size_t size) { return allocate(memory, size); }
-int cudaHostAlloc(char **memory, size_t size) { return allocate(memory, size); }
+
+static struct { char *start, *stop; } pinned[1 << 16];  // torch keeps and reuses what it pins
+static _Atomic int pinned_count;
+
+int cudaHostAlloc(char **memory, size_t size) {
+  int error = allocate(memory, size);
+  if (!error) pinned[pinned_count++] = (typeof(*pinned)){*memory, *memory + size};
+  return error;
+}
+
+int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, char *pointer) {
+  memset(attributes, 0, sizeof *attributes);
+  for (int n = 0; n < pinned_count; n++)
+    if (pinned[n].start <= pointer && pointer < pinned[n].stop) attributes->type = cudaMemoryTypeHost;
+  return 0;
+}
 
 // The addresses stay reserved, so a graph that still uses them crashes.
 int cudaFree(char *memory) {
@@ -265,7 +280,6 @@ int cudaFree(char *memory) {
 GIVES(cuPointerGetAttribute, void *, pointer, int which, void *pointer)
 
 int cudaMemGetInfo(size_t *spare, size_t *all) { *spare = *all = CAPACITY; return 0; }
-int cudaPointerGetAttributes(struct cudaPointerAttributes *a) { memset(a, 0, sizeof *a); return 0; }
 
 bool null_has_values;
 static __thread bool is_muted;  // while an operator runs for its checks alone

@@ -30,6 +30,7 @@ BF16_MOMENTS = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-s
 EXPERT = "--expert-model-parallel-size 2"
 INTERLEAVED = f"{PIPELINE} 2 --num-layers-per-virtual-pipeline-stage 1"
 EAGER, MASKED = "--no-compile", "--reset-attention-mask"
+NO_GRAPHS, GRAPHS_AT_ONCE = "--cuda-graph-impl none", "--cuda-graph-warmup-steps 0"
 
 # Small enough to compute, on text with several documents in a sample.
 TINY = """--data-path a_text_document --vocab-file vocab.json --merge-file merges.txt --split 9,1,0
@@ -42,15 +43,16 @@ TINY_LATENT = """--position-embedding-type rope --multi-latent-attention --q-lor
     --qk-head-dim 16 --qk-pos-emb-head-dim 8 --v-head-dim 16 --qk-layernorm"""
 
 
-def train(flags, ranks=1, *, before=None, **options):
-    """`pretrain_gpt.py` on the CUDA path. It must succeed, and compile unless told not to."""
+def train(flags, ranks=1, *, before=None, may_lose_graphs=False, **options):
+    """`pretrain_gpt.py` on the CUDA path. It must succeed, compile and capture as it is told."""
     run = Job(ranks, _pretrain, flags.split(), before, **options).wait(900)
-    return on_the_gpu(run)
+    return on_the_gpu(run, may_lose_graphs)
 
 
-def on_the_gpu(run):
+def on_the_gpu(run, may_lose_graphs=False):
     assert "device: NVIDIA H100" in run.succeeded().stdout
-    assert "without compilation" not in run.stdout and run.losses
+    assert "without compilation" not in run.stdout and run.figures("consumed samples"), run.stdout
+    assert may_lose_graphs or "without CUDA graphs" not in run.stdout, run.stdout
     return run
 
 

@@ -16,6 +16,7 @@ from tests.cuda.helpers import (
     MASKED,
     MOCK,
     NO_DROPOUT,
+    NO_GRAPHS,
     PIPELINE,
     SHARDED,
     TENSOR,
@@ -51,6 +52,7 @@ LAYOUTS = {  # flags, rank, world size
     "70B, fully sharded, tensor 8, FP8": (
         f"{LLAMA_70B} {FSDP} {FULL} --fp8-format hybrid {BF16_MOMENTS}", 9, 64,
     ),
+    "8B, FP8": (f"{LLAMA_8B} --num-layers 8 --fp8-format hybrid {SHARDED}", 0, 8),
     "70B, zero bubble": (f"{LLAMA_70B} {PIPELINE} 4 {ZERO_BUBBLE} {FSDP}", 40, 64),
     "70B, zero bubble in a V": (f"{LLAMA_70B} {PIPELINE} 4 {ZERO_BUBBLE}-v", 0, 64),
 }  # fmt: skip
@@ -71,6 +73,31 @@ def test_the_plan_is_at_most_5_percent_above_the_peak_and_never_under_it(name):
     assert "sharded" not in name or peak < 80e9
 
 
+def _peak_reserved(flags, rank, world_size):
+    """What the process takes from the device, with graphs' pools and all that torch has cached."""
+    lone_rank.pretrain(flags, rank, world_size)
+    return torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("124M", "--global-batch-size 64"),
+        ("124M", "--global-batch-size 32 --optimizer muon"),
+        ("700M, data 8", "--global-batch-size 96"),
+    ],
+)
+def test_graphs_add_under_5_percent_to_the_peak_of_a_run_with_validations(name, flags):
+    layout, *place = LAYOUTS[name]
+    flags = f"{layout} {flags} --train-iters 5 --eval-interval 3"
+    with_graphs, without = (
+        on_the_gpu(Job(1, _peak_reserved, f"{flags} {more}", *place).wait(900)).results[0]
+        for more in ("", NO_GRAPHS)
+    )
+    print(f"{name}: {with_graphs / 1e9:.2f} GB with graphs, {without / 1e9:.2f} without")
+    assert with_graphs < 1.05 * without
+
+
 def _count_allocations():
     lone_rank.leave_the_weights_undrawn()
     return at_each_step(lambda: torch.cuda.memory_stats()["allocated_bytes.all.allocated"])
@@ -87,7 +114,9 @@ def _count_allocations():
     ids=["8B", "8B, eager", "124M, dropout, eager", "124M, fp32, eager"],
 )
 def test_document_masks_allocate_at_most_a_fifth_more(flags):
-    runs = (train(f"{flags} {more}", before=_count_allocations) for more in ("", MASKED))
+    runs = (
+        train(f"{flags} {more} {NO_GRAPHS}", before=_count_allocations) for more in ("", MASKED)
+    )
     plain, masked = (run.results[0][-1] - run.results[0][-2] for run in runs)
     print(f"with masks {masked / 1e9:.1f} GB a step, without {plain / 1e9:.1f}")
     assert 0 < masked <= 1.2 * plain

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatron_lite.kernels import fp8_casts
 from megatron_lite.model import gpt
 from tests.cuda import driver, lone_rank
 from tests.cuda.helpers import (
@@ -15,8 +15,10 @@ from tests.cuda.helpers import (
     EAGER,
     FSDP,
     GPT_124M,
+    GRAPHS_AT_ONCE,
     MASKED,
     NO_DROPOUT,
+    NO_GRAPHS,
     PIPELINE,
     SEQUENCE,
     SHARDED,
@@ -28,8 +30,6 @@ from tests.cuda.helpers import (
 from tests.models import at_each_block
 from tests.ranks import Job
 
-WITH_CUDNN = {"TORCH_CUDNN_SDPA_DEPRIORITIZED": 0}  # as on a real H100
-
 
 def _count(*names):
     lone_rank.leave_the_weights_undrawn()
@@ -37,15 +37,16 @@ def _count(*names):
 
 
 def in_each_step(name, flags, ranks=1):
-    """On each rank, from the second step on."""
-    results = train(flags, ranks, before=partial(_count, name)).results
-    return [[after[0] - before[0] for before, after in pairwise(counts)] for counts in results]
+    """On each rank, from the third step on. The first two compile, and capture any graphs."""
+    run = train(f"{flags} {GRAPHS_AT_ONCE}", ranks, before=partial(_count, name))
+    return [[now[0] - before[0] for before, now in pairwise(counts[1:])] for counts in run.results]
 
 
 @pytest.mark.parametrize(
     ("ranks", "flags", "for_the_scaler"),
     [
         (1, "--bf16", 0),
+        (2, f"--bf16 {SHARDED} {MASKED} {EAGER} {NO_GRAPHS}", 0),
         (1, f"--fp16 {EAGER} {MASKED}", 1),
         (1, f"{EAGER} {MASKED} --attention-dropout 0 --log-params-norm", 0),
         (2, f"--bf16 {SHARDED}", 0),
@@ -60,7 +61,7 @@ def in_each_step(name, flags, ranks=1):
 )
 def test_the_host_waits_only_for_the_log_and_the_scaler(ranks, flags, for_the_scaler):
     for waits in in_each_step("waits", f"{SMALL} --train-iters 5 --log-interval 4 {flags}", ranks):
-        assert [count - for_the_scaler for count in waits] == [0, 0, 1, 0]
+        assert [count - for_the_scaler for count in waits] == [0, 1, 0]
 
 
 def _note_the_gathers_beside_each_block():
@@ -69,11 +70,11 @@ def _note_the_gathers_beside_each_block():
     return lambda: counts
 
 
-@pytest.mark.parametrize("mode", [EAGER, ""], ids=["eager", "compiled"])
+@pytest.mark.parametrize("mode", [f"{EAGER} {NO_GRAPHS}", ""], ids=["eager", "compiled, captured"])
 def test_each_blocks_forward_overlaps_the_gathers_of_the_later_blocks(mode):
     flags = f"{SMALL} --bf16 {SHARDED} {mode} --global-batch-size 4 --eval-iters 0 --log-interval 9"
     for counts in train(flags, 2, before=_note_the_gathers_beside_each_block).results:
-        assert counts[-8:] == [3, 2, 1, 0] * 2
+        assert counts[-8:] == [3, 2, 1, 0] * 2  # with graphs, these are the last two captures
 
 
 def test_collectives_have_priority_over_the_products_that_they_overlap():
@@ -82,8 +83,10 @@ def test_collectives_have_priority_over_the_products_that_they_overlap():
         assert counts[-1][0] == counts[-1][1] > 0
 
 
-def test_a_step_of_124m_takes_under_750_launches():
-    assert max(in_each_step("launches", f"{GPT_124M} {NO_DROPOUT} --train-iters 4")[0][1:]) < 750
+@pytest.mark.parametrize(("flags", "most"), [(NO_GRAPHS, 750), ("", 50)])
+def test_a_step_of_124m_takes_few_launches(flags, most):
+    flags = f"{GPT_124M} {NO_DROPOUT} --train-iters 4 {flags}"
+    assert max(in_each_step("launches", flags)[0]) < most
 
 
 def _note_the_losss_memory():
@@ -105,38 +108,22 @@ def test_the_loss_holds_one_buffer_of_logits():
     assert 1 <= run.results[0] / (8192 * 50_304 * 2) < 1.1
 
 
-class AttentionKernels(TorchDispatchMode):
-    """Notes each, and refuses cuDNN's by name, which the driver could not run."""
+def _count_weight_casts():
+    shapes, quantize = [], fp8_casts.quantize
 
-    def __init__(self):
-        super().__init__()
-        self.names = set()
+    def counting(x, *rest):
+        shapes.append(tuple(x.shape))
+        return quantize(x, *rest)
 
-    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
-        assert "cudnn" not in str(operator), f"sent to {operator}"
-        if "attention" in str(operator):
-            self.names.add(str(operator))
-        return operator(*args, **(kwargs or {}))
+    fp8_casts.quantize = counting
+    fp8_casts.cast = counting
+    return at_each_step(lambda: shapes.count((3 * 128, 128)))
 
 
-def _watch_attention():
-    watch = AttentionKernels().__enter__()
-    return lambda: watch.names
-
-
-@pytest.mark.parametrize(
-    ("flags", "kernel"),
-    [
-        ("--bf16", "flash"),  # cuDNN would round the rate of dropout
-        (f"--bf16 {MASKED}", "flash"),
-        ("", "efficient"),
-        (f"{MASKED} --attention-dropout 0", "efficient"),
-    ],
-)
-def test_attention_goes_to_a_fused_kernel_of_torch(flags, kernel):
-    flags = f"{SMALL} {EAGER} --eval-iters 0 {flags}"
-    names = train(flags, before=_watch_attention, environment=WITH_CUDNN).results[0]
-    assert len(names) == 2 and all(kernel in name for name in names), names
+def test_a_weight_is_cast_to_fp8_once_a_step():
+    flags = f"{SMALL} --bf16 --fp8-hybrid --seq-length 64 --micro-batch-size 1 --eval-iters 0"
+    run = train(f"{flags} --num-layers 1 {EAGER} {NO_GRAPHS}", before=_count_weight_casts)
+    assert run.results == [[1, 2, 3]]  # of the QKV matrix, in 16 microbatches a step
 
 
 def _generate(folder):

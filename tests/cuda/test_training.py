@@ -18,6 +18,7 @@ from tests.cuda.helpers import (
     CONTEXT,
     EAGER,
     FULL,
+    INTERLEAVED,
     LLAMA,
     MASKED,
     PIPELINE,
@@ -32,7 +33,6 @@ from tests.cuda.helpers import (
 from tests.launch.commands import OPEN_MPI, PYTHON, TORCHRUN, launch
 from tests.ranks import ROOT, Job
 
-INTERLEAVED = f"{PIPELINE} 2 --num-layers-per-virtual-pipeline-stage 1"
 CLUSTER = ROOT / "tests/launchers/cluster.sh"
 GROUPED = f"{LLAMA} --num-query-groups 2 --qk-layernorm"
 either_mode = pytest.mark.parametrize("mode", [EAGER, ""], ids=["eager", "compiled"])
@@ -177,5 +177,5 @@ def test_the_700m_recipe_runs_its_trial_compiled_with_no_cxx_compiler(tmp_path):
     trial = f"bash {ROOT}/examples/pretrain_gpt_700m.sh"
     run = on_the_gpu(launch(trial, PYTHON=sys.executable, **variables))
     assert re.search("float16; flash attention; compiled", run.stdout)
-    assert list(run.losses) == [1, 2, 3]
+    assert list(run.losses) == [1, 2, 3] and "CUDA graphs: captured" in run.stdout
     assert list(tmp_path.rglob("*.cubin")) and not list(tmp_path.rglob("*.cpp"))

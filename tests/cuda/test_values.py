@@ -14,6 +14,7 @@ from tests.cuda.helpers import (
     FULL,
     INTERLEAVED,
     MASKED,
+    NO_GRAPHS,
     PIPELINE,
     SEQUENCE,
     SHARDED,
@@ -35,6 +36,8 @@ TWO_STEPS = f"""{TINY} --train-iters 2 --attention-dropout 0 --clip-grad 0 --ada
 MUON = "--optimizer muon --muon-momentum 0 --muon-fp32-matmul-prec high --lr 1e-3"
 FP16 = "--fp16 --loss-scale 1024"
 EXTRA_LOSSES = "--z-loss-coeff 0.01 --final-logit-softcapping 5"
+BY_BLOCK = "--fp8-e4m3 --fp8-recipe blockwise --hidden-size 128 --ffn-hidden-size 648"
+FP8_EXPERTS = f"--bf16 {TINY_EXPERTS} --fp8-hybrid"
 EVERY_EXAMPLE = f"--recipe {ROOT}/tests/recipes/every_example.py"
 
 # Of a gradient's norm. The two paths round at different places, and in FP8 or with a router, a
@@ -66,6 +69,10 @@ CASES = {  # tolerance, ranks, flags
     "FP8 by tensor": (COARSE, 1, f"{EAGER} {TINY_LLAMA} --fp8-hybrid --ffn-hidden-size 88"),
     "FP8 by tensor, compiled": (COARSE, 1, f"--bf16 {TINY_LLAMA} --fp8-hybrid"),
     "FP8 by row": (COARSE, 1, f"{EAGER} --bf16 --fp8-e4m3 --fp8-recipe rowwise"),
+    "FP8 by block": (COARSE, 1, f"{EAGER} {BY_BLOCK}"),
+    "FP8 by block, compiled": (COARSE, 1, f"--bf16 {BY_BLOCK} --num-layers 1"),
+    "FP8 experts": (COARSE, 1, f"{EAGER} {FP8_EXPERTS} --num-experts 32 --moe-ffn-hidden-size 24"),
+    "FP8 experts, split, compiled": (COARSE, 2, f"{FP8_EXPERTS} {EXPERT} --num-layers 1"),
     "data": (IN_FP32, 2, f"{EAGER} --global-batch-size 8"),
     "data, sharded optimizer": (IN_FP32, 2, f"{EAGER} {SHARDED} --global-batch-size 12 {MASKED}"),
     "data, fully sharded, Muon": (
@@ -79,6 +86,9 @@ CASES = {  # tolerance, ranks, flags
     "pipeline, zero bubble": (IN_FP32, 2, f"{EAGER} {PIPELINE} 2 {ZERO_BUBBLE}"),
     "experts and sequence, compiled": (
         IN_FP32, 2, f"{TINY_EXPERTS} {EXPERT} {SEQUENCE} --expert-tensor-parallel-size 1 {FULL}",
+    ),
+    "one expert a rank, compiled": (
+        IN_BF16, 2, f"--bf16 {TINY_EXPERTS} --num-layers 1 --num-experts 2 {EXPERT}",
     ),
     "experts in bf16, with a capacity": (
         COARSE, 2, f"{EAGER} --bf16 {TINY_EXPERTS} {EXPERT} --moe-expert-capacity-factor 1.2",
@@ -135,7 +145,7 @@ def _forget_a_documents_start():
 )
 def test_a_planted_fault_is_caught(fault, case, tmp_path):
     tolerance, ranks, flags = CASES[case]
-    flags += " --no-check-for-nan-in-loss-and-grad"
+    flags += f" --no-check-for-nan-in-loss-and-grad {NO_GRAPHS}"  # no other guard is to catch it
     assert worst_error(tmp_path, ranks, flags, fault)[0] > 2 * tolerance
 
 

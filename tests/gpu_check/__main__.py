@@ -1,8 +1,8 @@
 """Qualify a node's GPUs, the most telling rows first, and write a report to send.
 
 It needs no network, and goes on past a failure. The report is written again after each row, so a
-check that is cut short leaves what it found. Under the simulated driver every row runs, and no
-value is compared. `--device cpu` compares the values, on the CPU's kernels.
+check that is cut short leaves what it found. Under the simulated driver every row runs, and with
+its --values they are compared too. `--device cpu` compares them on the CPU's kernels.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def describe(node):
         with contextlib.suppress(OSError):
             done = subprocess.run(command.split(), cwd=ROOT, capture_output=True, text=True)
             lines += [f"{command}: {done.stdout.strip()}"] * (not done.returncode)
-    return lines + ["A rehearsal: no value was compared."] * node.is_simulated
+    return lines + ["A rehearsal: no value was compared."] * node.lacks_values
 
 
 def attempt(name, check, success):
@@ -58,8 +58,8 @@ def main():
     gpus = torch.cuda.device_count() if args.device == "cuda" else 0
     if args.device == "cuda" and not gpus:
         return f"error: torch {torch.__version__} sees no GPU; --device cpu rehearses the checks"
-    node, rows, texts = Node(args.device, gpus, driver.is_loaded()), [], []
-    head, success = describe(node), "ran" if node.is_simulated else "passed"
+    node, rows, texts = Node(args.device, gpus, driver.is_loaded(), driver.lacks_values()), [], []
+    head, success = describe(node), "ran" if node.lacks_values else "passed"
     with ThreadPoolExecutor(max(1, min(8, os.cpu_count() // 2))) as pool:
         for together in node.rounds():
             chosen = [row for row in together.items() if args.only in row[0]]

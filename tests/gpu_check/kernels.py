@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from megatron_lite.kernels import attention, compiler, fp8, grouped, linear
+from megatron_lite.kernels import attention, compiler, fp8, fp8_grouped, grouped, linear
 from tests.cuda import driver
 from tests.kernels import twins
 
@@ -38,12 +38,26 @@ def _fp8(mode, tokens, inputs, outputs):
         return fp8.output(x, weight, mode), fp8.input_gradient(grad, weight, mode), total
 
     sizes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
-    operands = [torch.randn(size).to(BF16) for size in sizes]
+    _assert_as_on_the_cpu(products, *(torch.randn(size).to(BF16) for size in sizes))
+
+
+def _assert_as_on_the_cpu(products, *operands):
     ours = products(*operands)
     with torch.device("cpu"):
         for actual, expected in zip(ours, products(*(x.cpu() for x in operands)), strict=True):
-            if not driver.is_loaded():
+            if not driver.lacks_values():
                 twins.assert_near(actual, expected, BF16)
+
+
+def _fp8_experts(counts):
+    def products(x, weight, grad, ends):
+        terms = fp8_grouped.weight_gradients(grad, x, ends, weight)
+        grad_x = fp8_grouped.times(grad, weight, ends, transposed=True)
+        return fp8_grouped.times(x, weight, ends), grad_x, terms
+
+    sizes = (sum(counts), 40), (len(counts), 64, 40), (sum(counts), 64)
+    operands = [torch.randn(size).to(BF16) for size in sizes]
+    _assert_as_on_the_cpu(products, *operands, torch.tensor(counts).cumsum(0).int())
 
 
 KINDS = {
@@ -75,9 +89,10 @@ KINDS = {
     "experts": [partial(_grouped, *case) for case in ((BF16, True), (BF16, False), (FP32, True))],
     "FP8": [
         partial(_fp8, mode, *sizes)
-        for mode in ("hybrid tensorwise", "e4m3 rowwise", "hybrid rowwise")
+        for mode in ("hybrid tensorwise", "e4m3 rowwise", "hybrid rowwise", "e4m3 blockwise")
         for sizes in ((256, 64, 128), (37, 24, 10))
     ],
+    "FP8 experts": [partial(_fp8_experts, counts) for counts in ((5, 0, 41, 3, 0), (64, 32))],
     "embedding, gains and Adam": [
         partial(check, dtype)
         for check in (twins.check_embedding, twins.check_accumulator, twins.check_adam)

@@ -4,18 +4,22 @@ import importlib.util
 import os
 import re
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from functools import partial
 
+from benchmarks.rows import ROWS
 from tests.cuda.helpers import BF16_MOMENTS
 from tests.gpu_check.kernels import KINDS
 from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, free_port, recorded
 
 CHECK_SECONDS, BENCHMARK_SECONDS = 400, 600
 TENSOR = "--tensor-model-parallel-size 2 --sequence-parallel"
+PLAIN_TENSOR = "--tensor-model-parallel-size 2"
+QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 PIPELINE, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optimizer"
 EXPERT, FSDP = "--expert-model-parallel-size 2", "--use-megatron-fsdp"
 FURTHER = f"""{recorded("deepseek")["flags"]} --mtp-num-layers 1 --moe-expert-capacity-factor 1
@@ -23,6 +27,7 @@ FURTHER = f"""{recorded("deepseek")["flags"]} --mtp-num-layers 1 --moe-expert-ca
 GUARDS = "--log-straggler --check-weight-hash-across-dp-replicas-interval 5 --log-throughput"
 LAYOUTS = {
     "tensor 2": TENSOR,
+    "tensor 2, no sequence parallelism": f"{PLAIN_TENSOR} {GUARDS}",
     "pipeline 2": PIPELINE,
     "interleaved pipeline 2": f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1",
     "context 2": "--context-parallel-size 2",
@@ -33,8 +38,9 @@ LAYOUTS = {
 }
 
 
-def python(words, timeout=CHECK_SECONDS, cwd=REFERENCE):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+def python(words, timeout=CHECK_SECONDS, cwd=REFERENCE, variables=None):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **(variables or {})}
     with subprocess.Popen(
         [sys.executable, *words], cwd=cwd, env=environment, text=True, start_new_session=True,
         stdout=subprocess.PIPE, stderr=subprocess.PIPE,
@@ -51,7 +57,8 @@ def python(words, timeout=CHECK_SECONDS, cwd=REFERENCE):
 class Node:
     device: str
     gpus: int
-    is_simulated: bool  # then every value on the device reads as 0
+    is_simulated: bool = False
+    lacks_values: bool = False  # every value on the simulated device reads as 0
 
     def rounds(self):
         """The rows of a round run at once, since their models are tiny. A benchmark runs alone."""
@@ -60,6 +67,7 @@ class Node:
         yield {
             "gpt2, bf16": half("gpt2", "--bf16"),
             "gpt2_packed, fp32": partial(follows, "gpt2_packed"),
+            "graphs, with dropout and documents": partial(self.graphs, "--reset-attention-mask"),
             f"data 2, compiled, {over}": partial(follows, "gpt2", SHARDED, 2),
             **{f"kernel: {kind}": partial(self.kernel, kind) for kind in KINDS},
         }
@@ -76,6 +84,11 @@ class Node:
             ),
             "mixtral, fp32": partial(follows, "mixtral"),
             "qwen3_moe, bf16, grouped products": self.grouped,
+            f"qwen3_moe, bf16, expert 2 {over}": partial(self.grouped, EXPERT, 2),
+            "qwen3_moe, FP8 experts": partial(self.grouped, "--fp8-e4m3 --fp8-recipe rowwise"),
+            f"wide norms stay equal on tensor 2 {over}": self.wide_norms,
+            f"graphs, sharded optimizer {over}": partial(self.graphs, f"{SHARDED} --no-compile", 2),
+            f"graphs, pipeline 2 {over}": partial(self.graphs, f"{PIPELINE} --no-compile", 2),
             f"deepseek, expert 2, compiled, {over}": partial(follows, "deepseek", EXPERT, 2),
             f"qwen3_moe, expert tensor 2 {over}": partial(
                 follows, "qwen3_moe", f"{TENSOR} --no-compile", 2
@@ -93,6 +106,7 @@ class Node:
             "llama_blend, FP8 by row": half(
                 "llama_blend", "--bf16 --fp8-e4m3 --fp8-recipe rowwise"
             ),
+            "gpt2, FP8 by block": half("gpt2", "--bf16 --fp8-e4m3 --fp8-recipe blockwise"),
             "gpt2, moments in bf16": partial(follows, "gpt2", BF16_MOMENTS, tolerance=2e-3),
             f"tensor 2, compiled, {over}": partial(follows, "gpt2", TENSOR, 2),
             **{
@@ -116,24 +130,28 @@ class Node:
             everything = f"{TENSOR} {PIPELINE} {SHARDED}"
             rows[f"tensor, pipeline and data 2 {over}"] = partial(follows, "gpt2", everything, 8)
         yield rows
-        yield from self.benchmarks("gpu-700m", "gpu-llama-8b", "gpu-experts")
+        yield from self.benchmarks("gpu-700m", "gpu-llama-8b", "gpu-llama-8b-fp8", "gpu-experts")
+        if self.gpus > 1 and self.is_simulated == self.lacks_values:
+            yield {f"speed: {QUEUES}": self.queues}
 
     def benchmarks(self, *rows):
         if self.is_simulated:  # `make bench-cuda-model` runs the same commands at full size
-            rows = ["small"] * ("gpu-124m" in rows)
+            rows = ["small"] if "gpu-124m" in rows and self.lacks_values else []
         for row in rows if self.gpus else ():
             yield {f"speed: {row}": partial(benchmark, row)}
 
-    def train(self, flags, ranks=1, module="pretrain_gpt"):
+    def train(self, flags, ranks=1, module="pretrain_gpt", variables=None):
         launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node"
         flags += f" --device {self.device}" + " --distributed-backend gloo" * (ranks > self.gpus)
-        run = python(f"{f'{launcher} {ranks}' * (ranks > 1)} -m {module} {flags}".split())
+        words = f"{f'{launcher} {ranks}' * (ranks > 1)} -m {module} {flags}".split()
+        run = python(words, variables=variables)
         assert run.losses and "without compilation" not in run.stdout, run.stdout
+        assert "without CUDA graphs" not in run.stdout, run.stdout
         return run
 
     def follows(self, name, flags="", ranks=1, tolerance=1e-4, module="pretrain_gpt", first=1):
         run = self.train(f"{recorded(name)['flags']} {flags}", ranks, module)
-        if not self.is_simulated:
+        if not self.lacks_values:
             assert_follows(run, name, tolerance, range(first, 21))
 
     def kernel(self, kind):
@@ -145,9 +163,40 @@ class Node:
             self.train(f"{flags} {more}")
             for more in ("", "--recompute-granularity full", "--attention-dropout 0")
         )
-        assert self.is_simulated or plain.losses != without.losses, "no dropout"
+        assert self.lacks_values or plain.losses != without.losses, "no dropout"
         norms = [run.figures("grad norm")[1] for run in (plain, again)]
         assert abs(norms[0] - norms[1]) < 0.01, f"recomputation drew other masks: {norms}"
+
+    def graphs(self, flags, ranks=1):
+        """Other dropout masks would move these losses ten times as far as rounding does."""
+        flags = f"{GPT2} --fp16 --loss-scale 1024 --exit-interval 12 {flags}"
+        flags += " --attention-dropout 0.5 --hidden-dropout 0.1"
+        replayed = self.train(flags, ranks)
+        plain = self.train(f"{flags} --cuda-graph-impl none", ranks)
+        assert ranks > self.gpus or "CUDA graphs: captured" in replayed.stdout, replayed.stdout
+        gap = max(abs(replayed.losses[n] - loss) for n, loss in plain.losses.items())
+        assert gap < 2e-3, f"the losses differ by up to {gap}"
+
+    def wide_norms(self):
+        """At this width, each rank's compiler chooses between two kernels by timing them."""
+        width = 64 if self.is_simulated or not self.gpus else 4096
+        flags = (
+            f"{FROM_SEED} {PLAIN_TENSOR} --hidden-size {width} --num-layers 1 --lr 1e-4 --min-lr 0"
+        )
+        checked = "--check-weight-hash-across-dp-replicas-interval 5"
+        self.train(f"{flags} --bf16 --normalization RMSNorm --num-attention-heads 32 {checked}", 2)
+
+    def queues(self):
+        """A step's time on two GPUs, with one queue as in Megatron's scripts, and with eight."""
+        row, lines = ROWS["small" if self.is_simulated else "gpu-124m"], []
+        for label, flags, data_ranks in (("data 2", SHARDED, 2), ("tensor 2", TENSOR, 1)):
+            flags = f"{' '.join(row.flags(data_ranks))} {flags} --bf16 --train-iters 12"
+            flags += " --no-compile" if self.is_simulated else ""
+            for queues in ("1", "8"):
+                run = self.train(flags, 2, variables={QUEUES: queues})
+                times = run.figures("elapsed time per iteration (ms)").values()
+                lines.append(f"{label}, {QUEUES}={queues}: {statistics.median(times):.1f} ms")
+        return "\n".join(lines)
 
     def resume(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -157,25 +206,25 @@ class Node:
             text = python([ROOT / "tools/generate.py", "--load", folder, "--prompt", "the"]).stdout
             assert text.startswith("the"), text
 
-    def grouped(self):
+    def grouped(self, flags="", ranks=1):
         """Rounding changes some choices, so only the loss is held near Megatron's."""
         run, steps = (
-            self.train(f"{recorded('qwen3_moe')['flags']} --bf16"),
+            self.train(f"{recorded('qwen3_moe')['flags']} --bf16 {flags}", ranks),
             recorded("qwen3_moe")["steps"],
         )
         gap = max(abs(run.losses[step["iteration"]] - step["lm_loss"]) for step in steps)
-        assert self.is_simulated or gap < 0.05, f"the losses differ by up to {gap}"
+        assert self.lacks_values or gap < 0.05, f"the losses differ by up to {gap}"
 
     def beside_the_cpu(self, flags):
-        ours, cpus = self.train(flags), Node("cpu", 0, False).train(f"{flags} --no-compile")
+        ours, cpus = self.train(flags), Node("cpu", 0).train(f"{flags} --no-compile")
         gap = max(abs(ours.losses[n] - loss) for n, loss in cpus.losses.items())
-        assert self.is_simulated or gap < 1e-3, f"the losses differ by up to {gap}"
+        assert self.lacks_values or gap < 1e-3, f"the losses differ by up to {gap}"
 
     def own_model(self):
         flags = "--data-path a_text_document --vocab-size 384 --steps 21"
         output = python([ROOT / "examples/own_model.py", *flags.split()]).stdout
         first, *_, last = map(float, re.findall(r"loss (\S+),", output))
-        assert self.is_simulated or last < first - 0.5, output
+        assert self.lacks_values or last < first - 0.5, output
 
 
 def benchmark(row):

@@ -5,7 +5,15 @@ import torch
 import torch.nn.functional as F
 
 from megatron_lite import torch_internals
-from megatron_lite.kernels import attention, blocked_attention, linear, loss, matmul, native
+from megatron_lite.kernels import (
+    attention,
+    attention_choice,
+    blocked_attention,
+    linear,
+    loss,
+    matmul,
+    native,
+)
 from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.tensor import TensorRegion
 from tests.kernels import twins
@@ -55,11 +63,11 @@ def test_the_share_that_is_dropped_is_the_rate():
 def one_document_at_a_time(q, k, v, bounds, longest, rate, scale, *sides):
     """What torch's GPU kernels are documented to compute."""
     if bounds is not None:
-        lengths = bounds.diff().tolist()
+        lengths = [length for length in bounds.diff().tolist() if length]
         assert bounds.dtype == torch.int32 and max(lengths) <= longest
         parts = zip(*(x.split(lengths) for x in (q, k, v)), strict=True)
         return torch.cat([one_document_at_a_time(*x, None, 0, rate, scale, *sides) for x in parts])
-    assert q.shape[-1] % attention.HEAD_MULTIPLE == 0
+    assert q.shape[-1] % attention_choice.HEAD_MULTIPLE == 0
     q, k, v = (x.transpose(-3, -2) for x in (q, k, v))
     earlier, later = sides or (q.shape[-2], 0)
     seen = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool).tril(later).triu(-earlier)

@@ -1,12 +1,17 @@
 """FP8 products against torchao's emulation, and in real runs."""
 
+import math
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from megatron_lite.flags.fp8 import Fp8Config
-from megatron_lite.kernels import fp8, grouped, linear
+from megatron_lite.kernels import fp8, fp8_grouped, grouped, linear
 from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.training import build
 from tests.experts.helpers import MIXTRAL, PIPELINE, SEQUENCE, assert_same_curve, slowly
 from tests.kernels import twins
 from tests.models import initialised, settings_of
@@ -49,7 +54,7 @@ def test_a_layer_agrees_with_torchaos_emulation(layer, recipe, dtype):
 
 
 @pytest.mark.parametrize("recipe", MODES)
-def test_each_expert_agrees_with_torchaos_emulation(recipe):
+def test_each_expert_agrees_with_torchaos_emulation_by_rows_under_any_recipe(recipe):
     torch.manual_seed(0)
     weight, x = torch.randn(3, 48, 32), torch.randn(37, 32, requires_grad=True)
     weight.main_grad = torch.zeros_like(weight)
@@ -57,8 +62,61 @@ def test_each_expert_agrees_with_torchaos_emulation(recipe):
     y.backward(grad := torch.randn_like(y))
     for n, rows in ((0, slice(5)), (2, slice(5, 37))):
         ours = y[rows], x.grad[rows], weight.main_grad[n]
-        assert_agree(ours, theirs(recipe, weight[n], x[rows], grad[rows]))
+        assert_agree(ours, theirs("rowwise", weight[n], x[rows], grad[rows]))
     assert not weight.main_grad[1].any()
+
+
+def rounded_by_blocks(x, height):
+    """Each block of `height` x 128 in e4m3, after the largest power of two that it can take."""
+    rounded = x.clone()
+    for band in rounded.split(height):
+        for block in band.split(128, 1):
+            factor = 2.0 ** math.floor(math.log2(448 / block.abs().max().item()))
+            block.copy_((block * factor).to(torch.float8_e4m3fn).float() / factor)
+    return rounded
+
+
+def test_blockwise_scales_activations_by_strips_and_weights_by_squares():
+    torch.manual_seed(0)
+    (weight, _), (x, _) = (
+        twins.table(272, 200, torch.float32),
+        twins.pair(150, 200, dtype=torch.float32),
+    )
+    x.data *= torch.logspace(-8, 2, 200)  # more range than one scale for a row could hold
+    weight.data[:128] *= 1e-6
+    weight.main_grad.zero_()
+    y = linear.row_linear(x, weight, None, TensorRegion(), "e4m3 blockwise wgrad")
+    y.backward(grad := torch.randn_like(y))
+    x, matrix = x.detach(), rounded_by_blocks(weight.detach(), 128)
+    assert_close(
+        y[:, :128] * 1e6, rounded_by_blocks(x, 1) @ matrix[:128].T * 1e6, rtol=1e-4, atol=1e-3
+    )
+    grad_weight = rounded_by_blocks(grad.T, 1) @ rounded_by_blocks(x.T, 1).T
+    assert_agree((y, weight.main_grad), (rounded_by_blocks(x, 1) @ matrix.T, grad_weight))
+    grad_x = fp8.input_gradient(grad, weight.detach(), "e4m3 blockwise")
+    assert_agree([grad_x], [rounded_by_blocks(grad, 1) @ matrix])
+
+
+@given(counts=st.lists(st.integers(0, 40), min_size=1, max_size=9).filter(any))
+def test_padding_gives_each_expert_whole_tiles_with_all_its_rows(counts):
+    ends = torch.tensor(counts).cumsum(0).int()
+    sources, owners, padded_ends = fp8_grouped._Tiling.of(ends, sum(counts))
+    is_real = sources != fp8_grouped.NO_ROW
+    assert sources[is_real].tolist() == list(range(sum(counts)))
+    for expert, rows in enumerate(fp8_grouped.rows_of(padded_ends)):
+        tiles = slice(rows.start // 16, rows.stop // 16)
+        assert rows.start < rows.stop and rows.stop % 16 == 0
+        assert (owners[tiles] == expert).all() and is_real[tiles].sum() == counts[expert]
+    assert padded_ends[-1] == sources.numel()
+
+
+def _cast_each_time():
+    build.WeightCasts = lambda: None
+
+
+def test_weights_that_are_cast_once_a_step_give_the_same_curve():
+    flags = f"{MIXTRAL} --fp8-e4m3 --exit-interval 3"
+    assert train(flags).succeeded().losses == train(flags, before=_cast_each_time).losses
 
 
 def test_zeros_stay_zeros_and_an_overflow_is_not_hidden():

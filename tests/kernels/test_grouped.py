@@ -13,5 +13,5 @@ def test_one_expert_at_a_time(dtype, stale):
 
 @pytest.mark.parametrize("stale", [False, True])
 def test_the_one_product_of_gpus(stale, monkeypatch):
-    monkeypatch.setattr(grouped, "is_one_product", lambda *_: True)
+    monkeypatch.setattr(grouped, "_is_one_product", lambda *_: True)
     twins.check_grouped(torch.bfloat16, grouped.grouped_linear, stale)

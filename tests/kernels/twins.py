@@ -152,8 +152,8 @@ def check_adam(dtype, is_the_gpus=False):
     for step, overflow in ((1, 0), (1, 1), (2, 0)):
         twin.grad = torch.randn(6, 128)
         states["gradient"].copy_(twin.grad * (torch.inf if overflow else 8))
-        number, *rest = (torch.tensor(float(value)) for value in (step, 8, overflow))
-        (UpdateRule if is_the_gpus else AdamW)._apply(rule, [run], Step(number, 0.1, 0.2, *rest))
+        numbers = torch.tensor([step, 0.1, 0.2, 8, overflow]).unbind()
+        (UpdateRule if is_the_gpus else AdamW)._apply(rule, [run], Step(*numbers))
         if not overflow:
             theirs.step()
         assert_near(master, twin, torch.float32)

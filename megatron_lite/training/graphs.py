@@ -1,0 +1,93 @@
+"""Deciding whether a run's steps become CUDA graphs, and what those hold."""
+
+from contextlib import ExitStack, closing
+
+from megatron_lite.flags.experts import BALANCING_LOSSES
+from megatron_lite.graphs.runner import GraphPlan, GraphRunner, StepRunner
+from megatron_lite.launch.job import Job
+from megatron_lite.limits import host_memory
+from megatron_lite.messages import log
+from megatron_lite.model.experts import MixtureOfExperts
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.settings import Settings
+from megatron_lite.training.memory import workload_of
+
+# Above these bytes of state, the update keeps a GPU busy for longer than it keeps the host.
+LARGEST_CAPTURED_UPDATE = 2.5e9
+# Attention's backward pass adds in any order, and coarse types magnify the differences.
+GRADIENT_TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2, "fp8": 0.25}
+
+
+def choose_runner(
+    settings: Settings, model: GPTModel, optimizer: Optimizer, job: Job, cleanup: ExitStack
+) -> StepRunner:
+    """With graphs wherever every rank can capture them. Every rank calls this."""
+    config = settings.graphs
+    if not config.is_allowed or settings.training.skip_train:
+        return StepRunner(model, optimizer)
+    if model.groups.device.type != "cuda":
+        if config.is_asked_for:
+            log.warning("the flags of CUDA graphs have no effect on a CPU")
+        return StepRunner(model, optimizer)
+    obstacles = model.groups.host.share(_obstacle(settings, model))
+    if any(obstacles):
+        tell = log.warning if config.is_asked_for else log.info
+        tell("CUDA graphs: none, since %s", max(obstacles))
+        return StepRunner(model, optimizer)
+    plan = _plan(settings, optimizer, job)
+    return cleanup.enter_context(closing(GraphRunner(model, optimizer, plan)))
+
+
+def _obstacle(settings: Settings, model: GPTModel) -> str:
+    """What needs the host in the middle of this rank's passes, if anything does."""
+    if model.groups.world.is_gloo:
+        return "gloo's collectives run on the host"
+    if settings.guards.log_straggler:
+        return "--log-straggler times each collective"
+    if settings.guards.rerun_mode == "validate_results":
+        return "--rerun-mode validate_results records each collective"
+    if model.changing_state:
+        return f"the recipe changes {model.changing_state} as it runs"
+    for module in model.modules():
+        if isinstance(module, MixtureOfExperts) and module.dispatcher.exchanges:
+            return "the host must learn how many tokens go to each rank's experts"
+        if isinstance(module, MixtureOfExperts) and not module.experts.is_grouped:
+            return "this GPU has no grouped product for experts of this type and width"
+    return ""
+
+
+def _plan(settings: Settings, optimizer: Optimizer, job: Job) -> GraphPlan:
+    groups = optimizer.store.groups
+    # A pipeline's microbatches overlap, and this loss carries counts from one to the next.
+    counts_across = BALANCING_LOSSES["global_aux_loss"] in settings.model.routing.losses
+    are_entangled = groups.pipeline.size > 1 or counts_across
+    captures_update = _captures_update(settings, optimizer, job)
+    workload = workload_of(settings, groups.device)
+    update_bytes = workload.matrix_workspace(workload.buckets(groups.pipeline.index))
+    precision = "fp8" if settings.model.fp8.fp8_format else settings.precision.name
+    return GraphPlan(
+        warmup_steps=settings.graphs.cuda_graph_warmup_steps,
+        holds_whole_step=settings.graphs.holds_whole_step or are_entangled,
+        captures_update=captures_update,
+        update_bytes=0 if captures_update else update_bytes,
+        tolerance=GRADIENT_TOLERANCES[precision],
+    )
+
+
+def _captures_update(settings: Settings, optimizer: Optimizer, job: Job) -> bool:
+    is_asked_for = settings.graphs.optimizer_cuda_graph
+    state_bytes = sum(x.nbytes for x in optimizer.changed_tensors())
+    too_large, no_room = optimizer.store.groups.host.count(
+        state_bytes > LARGEST_CAPTURED_UPDATE,
+        2 * state_bytes > host_memory(job.local_size),
+    )
+    if settings.optimizer.adam_impl == "apex":
+        obstacle = "--adam-impl apex waits for the device"
+    elif no_room:
+        obstacle = "the host has no room for the copy of the optimizer's states that checks it"
+    else:
+        return is_asked_for or not too_large
+    if is_asked_for:
+        log.warning("--optimizer-cuda-graph has no effect: %s", obstacle)
+    return False
