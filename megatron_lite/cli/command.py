@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import io
 import sys
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,8 @@ def command(run: Callable[[Sequence[str]], None]) -> Callable[..., int]:
     def main(argv: Sequence[str] | None = None) -> int:
         try:
             log_to_console()
+            if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack some characters
+                sys.stdout.reconfigure(errors="backslashreplace")
             with naming_faults_of_recipes():
                 run(sys.argv[1:] if argv is None else argv)
             sys.stdout.flush()
