@@ -13,29 +13,49 @@ import torch
 
 from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.header import TYPES
+from megatron_lite.checkpoint.lineage import ANCESTORS, digest_of, marks_of
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.save import Saver
-from megatron_lite.checkpoint.start import origin_of
+from megatron_lite.checkpoint.start import open_checkpoint, origin_of
 from megatron_lite.flags.checkpoint import CheckpointConfig
 from megatron_lite.flags.flag import spell
+from megatron_lite.flags.inference import AverageConfig
 from megatron_lite.flags.model import Architecture
 from megatron_lite.layout.shards import Box
 from megatron_lite.messages import UserError, listed, log
+from megatron_lite.outputs import Inputs, Output
 from megatron_lite.parallel.comm import Group
 from megatron_lite.state.parameters import Piece
 
 PARTS = 32  # of the largest tensor; a part, its fp64 sum and their copies take ten parts or so
+RECEIPT = ".average-checkpoints.receipt"
 
 
-def average(checkpoints: Sequence[Checkpoint], path: Path) -> None:
+def average(checkpoints: Sequence[Checkpoint], config: AverageConfig) -> None:
     """All but the weights comes from the last of them."""
     last = checkpoints[-1]
+    path = config.save
     for other in checkpoints[:-1]:
         _require_alike(other, last)
-    if RunFolder(path).iterations():
-        raise UserError(f"--save {path} holds checkpoints already; give a new folder")
-    run, origin = os.urandom(8).hex(), origin_of(CheckpointConfig())
+    lineages = [marks_of(each) for each in checkpoints]
+    if not config.allow_unrelated:
+        _require_related(checkpoints, lineages)
+    # One name for all, since a mean of more checkpoints is another mean.
+    name = "the mean of " + ", ".join(digest_of(each) for each in checkpoints)
+    inputs = Inputs(names=[name])
+    output = Output("average-checkpoints", "--save", path / RECEIPT, inputs, config.overwrite)
+    if any(each.folder.parent.resolve() == path.resolve() for each in checkpoints):
+        raise UserError(f"--save {path} is a run that is being averaged; give a new folder")
+    earlier = _checkpoint_files(path)
+    output.refuse_others(earlier)
+    if earlier and not config.overwrite:
+        open_checkpoint(path, None)  # which checks that it is still whole
+        log.info("%s holds this mean already", path)
+        return
+
+    run = os.urandom(8).hex()
+    origin = origin_of(CheckpointConfig()) | {ANCESTORS: sorted(set().union(*lineages))}
     manifest = replace(last.manifest, has_optimizer_states=False, run=run, origin=origin)
     pieces = {"weight": [_outline(last, name) for name in manifest.tensors]}
     rules = {name: entry["rule"] for name, entry in manifest.tensors.items()}
@@ -43,10 +63,29 @@ def average(checkpoints: Sequence[Checkpoint], path: Path) -> None:
     with ExitStack() as cleanup:
         home = LockedFolder(path, cleanup)
         cleanup.callback(home.delete_unfinished)  # after Ctrl-C
+        if earlier:
+            home.clear()
         saver = Saver(path, home, Group(), is_async=False)
         saver.save(manifest, pieces, rules, tokenizer_files, partial(_means, checkpoints))
+        output.record(_checkpoint_files(path))
     sources = listed([str(each.folder) for each in checkpoints])
     log.info("wrote the mean of %s to %s", sources, home.of(last.iteration))
+
+
+def _checkpoint_files(path: Path) -> list[Path]:
+    run = RunFolder(path)
+    return [file for step in run.iterations() for file in sorted(run.of(step).iterdir())]
+
+
+def _require_related(checkpoints: Sequence[Checkpoint], lineages: Sequence[set[str]]) -> None:
+    """Runs that began apart give the same neuron different work, so their mean is no model."""
+    for saved, lineage in zip(checkpoints, lineages, strict=True):
+        if not lineage & lineages[-1]:
+            raise UserError(
+                f"{saved.folder} and {checkpoints[-1].folder} have no common ancestor on record, "
+                "and the mean of unrelated runs is worse than either; give checkpoints of one run "
+                "or of its branches, or give --allow-unrelated"
+            )
 
 
 def _require_alike(one: Checkpoint, other: Checkpoint) -> None:

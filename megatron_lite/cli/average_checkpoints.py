@@ -30,4 +30,4 @@ def main(argv: Sequence[str]) -> None:
 
     from megatron_lite.checkpoint.average import average  # only now, so that --help is quick
 
-    average(chosen, config.save)
+    average(chosen, config)

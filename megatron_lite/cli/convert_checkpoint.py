@@ -27,4 +27,11 @@ def main(argv: Sequence[str]) -> None:
     if tokenizer and not theirs:
         raise UserError(f"{config.load} carries its own tokenizer; remove the tokenizer's flags")
     saved = theirs or open_checkpoint(config.load, config.ckpt_step)
-    export(saved, config.to_hf, config.dtype, tokenizer)
+    export(
+        saved,
+        config.to_hf,
+        config.dtype,
+        tokenizer,
+        overwrite=config.overwrite,
+        allow_tokenizer_mismatch=config.allow_tokenizer_mismatch,
+    )

@@ -1,6 +1,7 @@
 """Draw loss, learning rate, gradient norm and speed from training logs, ours or Megatron-LM's."""
 
 import argparse
+import io
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,12 +10,15 @@ from typing import Any
 
 from megatron_lite.cli.command import command
 from megatron_lite.files import decode
+from megatron_lite.flags.preprocess import OVERWRITE
 from megatron_lite.messages import UserError, log
+from megatron_lite.outputs import Inputs, Output, receipt_beside
 
 SPEED = "samples per second"
 PANELS = ("lm loss", "learning rate", "grad norm", SPEED)
 STEP = re.compile(r"iteration +(\d+)/ *\d+ \|")
-VALIDATION = re.compile(r"(validation\S*) loss at iteration (\d+) \| lm loss value")
+# The last validation of a run names its set. So does the test, which is not drawn.
+VALIDATION = re.compile(r"(validation\S*) loss at iteration (\d+)( on [^|]*validation set)? \|")
 # The closing bar keeps out a number that a killed job left half written.
 FIGURE = re.compile(r"\| ([\w ()]+): +(-?\d+\.?\d*(?:E[+-]\d+)?) (?=\|)")
 
@@ -27,7 +31,11 @@ def read_curves(path: Path) -> dict[str, dict[int, float]]:
     for line in decode(path.read_bytes(), "replace").splitlines():
         figures = {name: float(value) for name, value in FIGURE.findall(line)}
         if (match := VALIDATION.search(line)) and "lm loss value" in figures:
-            curves[match[1]][int(match[2])] = figures["lm loss value"]
+            name = match[1]
+            iteration = int(match[2])
+            if match[3] and iteration in curves[name]:  # both are drawn, as their batches differ
+                name += " (final)"
+            curves[name][iteration] = figures["lm loss value"]
         elif match := STEP.search(line):
             iteration = int(match[1])
             for curve in curves.values():
@@ -75,10 +83,13 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="a run's output")
     parser.add_argument("--output", type=Path, default="run.png", help="the PNG (default run.png)")
+    parser.add_argument("--overwrite", action="store_true", help=OVERWRITE)
     given = parser.parse_intermixed_args(argv)
     if given.output.suffix.lower() != ".png":
         raise UserError(f"--output {given.output} must end in .png")
-    figure = draw(given.logs)
-    given.output.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(given.output, dpi=110)
+    image = io.BytesIO()
+    draw(given.logs).savefig(image, format="png", dpi=110)
+    inputs = Inputs(paths=given.logs)
+    output = Output("plot-run", "--output", receipt_beside(given.output), inputs, given.overwrite)
+    output.write({given.output: image.getvalue()})
     log.info("wrote %s", given.output)

@@ -6,21 +6,21 @@ The first 90% of its characters make train.bin, and the rest val.bin.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from megatron_lite.cli.command import command
-from megatron_lite.data.flat import FLAT_DTYPE
-from megatron_lite.files import publish, write_durably
+from megatron_lite.data.flat import FLAT_DTYPE, SPLIT_WORDS, shards_of
 from megatron_lite.flags.flag import REQUIRED, build, flag
 from megatron_lite.flags.parser import parse
-from megatron_lite.flags.preprocess import check_encoding
+from megatron_lite.flags.preprocess import OVERWRITE, check_encoding
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
+from megatron_lite.outputs import Inputs, Output
 from megatron_lite.preprocess.streams import UNDECODED, Stream, undecoded_reason, unpacked
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import META, MOST_TOKENS, CharacterTokenizer, meta_of
 
 MOST_CHARACTERS = 2**28
+RECEIPT = ".prepare-text.receipt"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class TextConfig:
 
     input: Path = flag(REQUIRED, "a text file, compressed or not")
     output_dir: Path = flag(REQUIRED, "the folder for train.bin, val.bin and the vocabulary")
+    overwrite: bool = flag(False, OVERWRITE)
     encoding: str = flag("utf-8", "of a file that has no byte-order mark")
     tokenizer_type: str | None = flag(
         None,
@@ -64,7 +65,7 @@ def main(argv: Sequence[str]) -> None:
     cut = int(len(text) * 0.9)
     for name, part in {"val.bin": text[cut:], "train.bin": text[:cut]}.items():
         files[name] = tokenizer.encode_array(part).astype(FLAT_DTYPE).tobytes()
-    _write(files, config.output_dir, config.input)
+    _write(files, config)
     train, valid = (len(files[name]) // FLAT_DTYPE.itemsize for name in ("train.bin", "val.bin"))
     counts = f"{train:,} tokens in train.bin and {valid:,} in val.bin"
     log.info(f"{config.output_dir}: {counts}, from a vocabulary of {tokenizer.vocab_size:,}")
@@ -86,13 +87,27 @@ def _read(path: Path, encoding: str) -> str:
     return text
 
 
-def _write(files: dict[str, bytes], folder: Path, source: Path) -> None:
-    """The old train.bin goes first and the new one comes last, so no mixture can be trained on."""
-    if source.resolve() in [(folder / name).resolve() for name in (*files, META)]:
-        raise UserError(f"the output would overwrite the input {source}; change --output-dir")
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".unfinished-", dir=folder) as staging:
-        for name, content in files.items():
-            write_durably(Path(staging, name), [content])
-        stale = folder / "train.bin", folder / META
-        publish({Path(staging, name): folder / name for name in files}, stale)
+def _write(files: dict[str, bytes], config: TextConfig) -> None:
+    """train.bin is the last of `files`, so no mixture of old and new ones can be trained on."""
+    folder = config.output_dir
+    vocabulary = [path for path in (config.vocab_file, config.merge_file) if path]
+    inputs = Inputs(paths=[config.input], also_read=vocabulary)
+    if not config.input.is_file():  # what came through a pipe cannot be told again
+        inputs = Inputs(also_read=vocabulary, is_final=True)
+    output = Output("prepare-text", "--output-dir", folder / RECEIPT, inputs, config.overwrite)
+    contents = {folder / name: content for name, content in files.items()}
+    stale = [folder / META]  # which would outrank a BPE's files
+    for name, given in {"vocab.json": config.vocab_file, "merges.txt": config.merge_file}.items():
+        path = folder / name
+        if given and path.exists() and path.samefile(given):
+            del contents[path]
+        elif output.wrote(path):
+            stale.append(path)
+    # Training would read train.bin and val.bin in place of any shards there.
+    output.refuse_others(path for path in shards_of(str(folder)) if _is_hidden_shard(path, files))
+    output.write(contents, stale)
+
+
+def _is_hidden_shard(path: Path, files: dict[str, bytes]) -> bool:
+    is_of_a_split = SPLIT_WORDS["train"].search(path.name) or SPLIT_WORDS["val"].search(path.name)
+    return bool(is_of_a_split) and path.name not in files and not path.with_suffix(".idx").exists()

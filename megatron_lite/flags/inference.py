@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron_lite import limits
 from megatron_lite.flags.data import SPLITS, split_bounds
 from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
+from megatron_lite.flags.preprocess import OVERWRITE
 from megatron_lite.messages import UserError
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -55,11 +56,12 @@ class GenerationConfig:
 class ScoringConfig:
     """What to score."""
 
-    input: Path | None = flag(None, "a text file, read as one document")
     data_path: str | None = flag(None, "a dataset's prefix, or shards such as nanoGPT's val.bin")
     tasks: tuple[str, ...] = flag((), "lm-eval's tasks by name, or YAML files of your own")
     split: tuple[str, ...] = flag(
-        (), "its part: train, valid (the default) or test; and shares, by default the run's"
+        (),
+        "the part of --data-path to score (train, valid or test), and shares if not the run's; "
+        "by default valid of data that the run trained on, and all of any other",
     )
     token_bits: int = flag(0, "of an id in files with no header", choices=(16, 32, 64))
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
@@ -72,8 +74,6 @@ class ScoringConfig:
     micro_batch_size: int = flag(4, "windows in one forward pass", at_least=1)
 
     def __post_init__(self) -> None:
-        if sum(map(bool, [self.input, self.data_path, self.tasks])) != 1:
-            raise UserError("give one of --input with a text file, --data-path and --tasks")
         if self.split and not self.data_path:
             raise UserError("--split cuts a --data-path; remove it")
         if self.tasks and (self.max_tokens or self.token_bits):
@@ -102,6 +102,7 @@ class TaskConfig:
     limit: int | None = flag(None, "score only this many of each task's documents", at_least=1)
     chat: bool = flag(False, "put each prompt in the chat template")
     output: Path | None = flag(None, "a file for lm-eval's results as JSON")
+    overwrite: bool = flag(False, OVERWRITE)
     log_samples: bool = flag(False, "add each prompt and the model's answer to --output")
 
     def __post_init__(self) -> None:
@@ -114,7 +115,11 @@ class ExportConfig:
     """Export."""
 
     load: Path = flag(REQUIRED, "the folder that a run was given as --save")
-    to_hf: Path = flag(REQUIRED, "a new or empty folder, or an earlier export to replace")
+    to_hf: Path = flag(REQUIRED, "a new or empty folder, or an earlier export of that run")
+    overwrite: bool = flag(False, OVERWRITE)
+    allow_tokenizer_mismatch: bool = flag(
+        False, "export a Qwen 2 even if AutoTokenizer will give other ids than training had"
+    )
     ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
     dtype: str | None = flag(None, "the weights' type; by default the run's", choices=tuple(DTYPES))
 
@@ -127,6 +132,8 @@ class AverageConfig:
     ckpt_step: tuple[int, ...] = flag((), "each run's steps; by default its newest", at_least=0)
     last: int | None = flag(None, "take this many of each run's newest checkpoints", at_least=1)
     save: Path = flag(REQUIRED, "a folder that holds no checkpoint yet")
+    overwrite: bool = flag(False, "move other checkpoints in --save aside; never those of --load")
+    allow_unrelated: bool = flag(False, "average runs that are not known to share an ancestor")
 
     def __post_init__(self) -> None:
         at_most_one(self, "ckpt_step", "last")

@@ -1,6 +1,7 @@
 """The flags of the tools that write datasets."""
 
 import io
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ REFUSED = {
     "only the mmap format is written": "--dataset-impl=mmap",
 }
 REFUSED_IN_MERGE = {"only text datasets are merged": "--multimodal"}
+OVERWRITE = "replace files that this tool did not write from the same input; never the input itself"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +103,7 @@ class JobConfig:
     """The output and the job."""
 
     output_prefix: str = flag(REQUIRED, "writes PREFIX_KEY_document.bin and .idx")
+    overwrite: bool = flag(False, OVERWRITE)
     append_eod: bool = flag(False, "end each document with the end-of-document token")
     workers: int | None = flag(None, "tokenizing processes (default: one a core)", at_least=1)
     use_gigatoken: bool = flag(False, "the same ids, faster, for byte-level BPE; it is an extra")
@@ -127,7 +130,8 @@ class JobConfig:
 class VocabularyConfig:
     """The tokenizer to train."""
 
-    output: Path = flag(REQUIRED, "a new folder for it")
+    output: Path = flag(REQUIRED, "a folder that holds no other tokenizer")
+    overwrite: bool = flag(False, OVERWRITE)
     vocab_size: int = flag(32768, "its tokens, with the bytes and the special ones", at_most=2**24)
     special_tokens: tuple[str, ...] = flag((), "more of them, after the end token and the roles")
     sample_mb: int = flag(200, "the most text to learn from, drawn from all the corpus", at_least=1)
@@ -137,6 +141,14 @@ class VocabularyConfig:
             raise UserError(f"--vocab-size must be at least {least}, for bytes and special tokens")
         if any(len(name) < 2 or name.isalpha() for name in self.special_tokens):
             raise UserError("--special-tokens must differ from ordinary ones; write <|name|>")
+        for name in self.special_tokens:
+            try:
+                name.encode()
+            except UnicodeEncodeError:
+                raise UserError(
+                    f"--special-tokens {os.fsencode(name)!r} is not text in this locale; "
+                    "type it as UTF-8, and set LC_ALL=C.UTF-8"
+                ) from None
 
     @property
     def reserved(self) -> list[str]:
@@ -151,3 +163,4 @@ class MergeConfig:
 
     input: tuple[str, ...] = flag(REQUIRED, "datasets, or folders of them, joined in this order")
     output_prefix: str = flag(REQUIRED, "writes PREFIX.bin and PREFIX.idx")
+    overwrite: bool = flag(False, OVERWRITE)

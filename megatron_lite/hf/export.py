@@ -1,11 +1,8 @@
-"""Writing a checkpoint as a Hugging Face folder, with one tensor in memory at a time.
-
-The rule: only files that an export wrote, and that nobody has changed since, are ever replaced.
-"""
+"""Writing a checkpoint as a Hugging Face folder, with one tensor in memory at a time."""
 
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -16,27 +13,31 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.header import safetensors_header
+from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.megatron_weights import MegatronWeights
-from megatron_lite.files import publish, write_durably
+from megatron_lite.files import write_durably
 from megatron_lite.flags.inference import DTYPES
 from megatron_lite.flags.model import Architecture, ModelOptions
 from megatron_lite.hf.configuration import from_config, to_config
-from megatron_lite.hf.families import DEEPSEEK_V3, GEMMA3, GPT2, Family
-from megatron_lite.hf.tokenizer_files import tokenizer_files
+from megatron_lite.hf.families import DEEPSEEK_V3, GEMMA3, GPT2, QWEN2, Family
+from megatron_lite.hf.tokenizer_files import splits_like_qwen2, tokenizer_files
 from megatron_lite.layout.shards import Box
-from megatron_lite.limits import parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import outline
+from megatron_lite.outputs import Output
+from megatron_lite.preprocess.bpe import TOKENIZER_FILES
 from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.state.parameters import Piece, WeightSource, tensors_of
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
-from megatron_lite.tokenizer.folder import GENERATION, SETTINGS, as_json
+from megatron_lite.tokenizer.folder import GENERATION, MODEL, as_json
 
-RECORD, VERSION, UNFINISHED = "megatron_lite_export.json", 1, ".unfinished-export"
+RECORD = "megatron_lite_export.json"  # the receipt
+UNFINISHED = ".unfinished-export"
+WEIGHTS = "model.safetensors"
 
 
 def export(
@@ -44,6 +45,9 @@ def export(
     folder: Path,
     dtype: str | None = None,
     tokenizer_flags: Mapping[str, Any] | None = None,
+    *,
+    overwrite: bool = False,
+    allow_tokenizer_mismatch: bool = False,
 ) -> None:
     """The flags are for a checkpoint of Megatron's, which does not carry its tokenizer."""
     weights: WeightSource
@@ -63,6 +67,8 @@ def export(
     # Whether a model of Megatron's or of the hub saw start tokens is not on record.
     keeps_start = iteration is None or "init_from_hf" in flags
     files = _small_files(config, tokenizer, keeps_start, architecture.max_position_embeddings)
+    if family is QWEN2 and MODEL in files and not allow_tokenizer_mismatch:
+        _require_qwen2_tokenizer(files[MODEL], saved.folder)
 
     shapes = _shapes(config)
     # The routers' biases stay fp32, and come first so that each tensor is aligned.
@@ -79,8 +85,8 @@ def export(
         if all(shapes[name])
         for tensor in _read(weights, name, shapes[name])
     )
-    with _replacing(folder, iteration) as staging:
-        write_durably(staging / "model.safetensors", chain([safetensors_header(theirs)], buffers))
+    with _replacing(saved, folder, [WEIGHTS, *files], overwrite) as staging:
+        write_durably(staging / WEIGHTS, chain([safetensors_header(theirs)], buffers))
         for name, content in files.items():
             write_durably(staging / name, [content])
     log.info("wrote %s to %s: %s in %s", saved.folder, folder, family.class_name, dtype)
@@ -110,17 +116,22 @@ def _small_files(
     files, special_ids = tokenizer_files(tokenizer, keeps_start) if tokenizer else ({}, {})
     if not files:
         log.warning("there is no tokenizer to export, so add your tokenizer's files")
-    elif config["model_type"].startswith("qwen2") and b"Qwen2Tokenizer" not in files[SETTINGS]:
-        log.warning(
-            "AutoTokenizer may split text by Qwen's rule for any %s; load this tokenizer with "
-            "PreTrainedTokenizerFast", *config["architectures"],
-        )  # fmt: skip
     # Without a length, transformers' pipeline would generate past the last position.
     generation: dict[str, Any] = special_ids | {"max_length": context}
     chat = Chat(tokenizer) if tokenizer and tokenizer.config.chat_template else tokenizer
     if chat and len(chat.stops) > 1:
         generation["eos_token_id"] = chat.stops
     return files | {"config.json": as_json(config | special_ids), GENERATION: as_json(generation)}
+
+
+def _require_qwen2_tokenizer(tokenizer_json: bytes, source: Path) -> None:
+    """For this one model type, transformers passes over the rules in tokenizer.json."""
+    if not splits_like_qwen2(tokenizer_json):
+        raise UserError(
+            f"AutoTokenizer splits text by Qwen's rules for every {QWEN2.class_name}, and so would "
+            f"give other ids than the tokenizer of {source}; give --allow-tokenizer-mismatch, and "
+            "load the export's tokenizer with PreTrainedTokenizerFast"
+        )
 
 
 def _dropout(flags: Mapping[str, Any], family: Family) -> dict[str, float]:
@@ -177,39 +188,25 @@ def _converted(
 
 
 @contextmanager
-def _replacing(folder: Path, iteration: int | None) -> Iterator[Path]:
-    """An earlier export stays whole until this one is; config.json leaves first and comes last."""
-    _earlier_export(folder)  # refuses a folder of other files before anything is written
+def _replacing(
+    saved: Checkpoint | MegatronCheckpoint, folder: Path, names: Sequence[str], overwrite: bool
+) -> Iterator[Path]:
+    """A folder to write these files in. An earlier export stays whole until they all are."""
+    output = Output("convert-checkpoint", "--to-hf", folder / RECORD, inputs_of(saved), overwrite)
+    output.require_writable()
+    present = sorted(folder.iterdir()) if folder.exists() else []
+    others = [path for path in present if path.name not in (*names, RECORD, UNFINISHED)]
+    output.refuse_others(path for path in others if not path.name.startswith(".unfinished-"))
+    stale = [path for path in others if output.wrote(path) or path.name in TOKENIZER_FILES]
+    output.check(stale)
+    output.check([folder / name for name in names], may_match=(folder / RECORD).exists())
+
     unfinished = folder / UNFINISHED
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
     try:
         yield unfinished
-        stamps = _stamps(unfinished)
-        record = {"version": VERSION, "iteration": iteration, "files": stamps}
-        write_durably(unfinished / RECORD, [as_json(record)])
-        old = sorted(_earlier_export(folder), key=lambda name: name != "config.json")
-        new = RECORD, *sorted(stamps, key=lambda name: name == "config.json")
-        publish({unfinished / name: folder / name for name in new}, [folder / name for name in old])
+        in_order = sorted(names, key=lambda name: name == "config.json")  # it marks a whole model
+        output.publish({unfinished / name: folder / name for name in in_order}, stale)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
-
-
-def _earlier_export(folder: Path) -> list[str]:
-    try:
-        written = dict(parse_json(read_at_most(folder / RECORD))["files"])
-    except (OSError, ValueError, TypeError, KeyError):
-        written = {}
-    present = _stamps(folder) if folder.exists() else {}
-    for name in present:
-        if present[name] != written.get(name):
-            raise UserError(
-                f"--to-hf {folder} holds {name}, which is not as an export wrote it and is never "
-                "overwritten; give a new or empty folder"
-            )
-    return list(present)
-
-
-def _stamps(folder: Path) -> dict[str, list[int]]:
-    stats = {p.name: p.lstat() for p in folder.iterdir() if p.name not in (RECORD, UNFINISHED)}
-    return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in sorted(stats.items())}

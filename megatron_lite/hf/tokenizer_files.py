@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_lite.messages import log
+from megatron_lite.preprocess.bpe import WORDS
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.bpe import BYTES, GPT2BPETokenizer, TikTokenizer, spelling_of
 from megatron_lite.tokenizer.characters import CharacterTokenizer
@@ -47,6 +48,20 @@ def tokenizer_files(
     if (template := tokenizer.config.chat_template) and template != tokenizer.own_template:
         settings["chat_template"] = template
     return {MODEL: json.dumps(content).encode(), SETTINGS: as_json(settings)}, ids
+
+
+def splits_like_qwen2(tokenizer_json: bytes) -> bool:
+    """Whether it has the rules that transformers' Qwen2Tokenizer puts in place of a file's own."""
+    content = json.loads(tokenizer_json)
+    steps = (content.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    return (
+        content.get("normalizer") == {"type": "NFC"}
+        and [step["type"] for step in steps] == ["Split", "ByteLevel"]
+        and steps[0] == _split(WORDS)
+        and not steps[1].get("use_regex", True)
+        and content["model"].get("type") == "BPE"
+        and not content["model"].get("ignore_merges")
+    )
 
 
 def _tiktoken(tokenizer: TikTokenizer) -> dict[str, Any]:

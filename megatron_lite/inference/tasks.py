@@ -5,16 +5,22 @@ own is opened without `--trust-tasks`.
 """
 
 import difflib
+import glob
 import json
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
-from megatron_lite.files import publish, write_durably, writing
+from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.flags.inference import ScoringConfig, TaskConfig
+from megatron_lite.hf.source import HubModel
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, first_line, listed
+from megatron_lite.outputs import Inputs, Output, receipt_beside
 from megatron_lite.tokenizer.sources import import_extra
+
+DATA_KEYS = "dataset_path", "dataset_kwargs"
 
 
 def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> None:
@@ -27,12 +33,13 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
         )
     if folder and not folder.is_dir():
         raise UserError(f"--include-path {folder} is not a folder; give a task's file as --tasks")
-    if output := config.output and config.output.resolve():
-        if output.exists() and not output.is_file():
-            raise UserError(f"--output {config.output} is a folder or a device; name a file")
-        with writing(output):  # found out now, and not after hours of scoring
-            output.parent.mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=output.parent).close()
+    output = None
+    if config.output:
+        inputs = _inputs(trained, names, folder)
+        receipt = receipt_beside(config.output)
+        output = Output("evaluate", "--output", receipt, inputs, config.overwrite)
+        output.check([config.output])
+        output.require_writable()
     lm_eval = import_extra("lm_eval", "--tasks", "eval")
 
     from lm_eval.tasks import TaskManager
@@ -59,10 +66,45 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
             "mend the task, or see that its dataset can be read"
         ) from None
     print(make_table(results), end="", flush=True)
-    if output:
+    if output and config.output:
+        # Only lm-eval knows which files a task reads, so --overwrite meets this check only now.
+        output.refuse_inputs([config.output], _data_files(results["configs"]))
         text = json.dumps(results, indent=1, default=handle_non_serializable)
-        write_durably(staged := output.with_name(f".{output.name}.unfinished"), [text.encode()])
-        publish({staged: output})
+        output.write({config.output: text.encode()})
+
+
+def _inputs(trained: Trained, tasks: list[str], folder: Path | None) -> Inputs:
+    """The model and the tasks."""
+    if isinstance(trained.source, HubModel):
+        model = Inputs(names=[trained.source.name], also_read=[trained.source.folder.path])
+        if not trained.source.folder.model:
+            model = replace(model, names=[], paths=model.also_read)
+    else:
+        model = inputs_of(trained.source)
+    files = [Path(name) for name in tasks if Path(name).is_file()]
+    also_read = [*model.also_read, *filter(None, [trained.config.recipe])]
+    # A task may include its neighbours, or call them.
+    for pattern in ("*.yaml", "*.yml", "*.py"):
+        for file in files:
+            also_read += file.parent.glob(pattern)
+        if folder:
+            also_read += folder.rglob(pattern)
+    names = [*model.names, *(name for name in tasks if Path(name) not in files)]
+    return Inputs(paths=[*model.paths, *files], names=names, also_read=also_read)
+
+
+def _data_files(configs: dict[str, Any]) -> Iterator[str]:
+    """The files and folders that lm-eval's tasks name as their data."""
+    waiting = [task.get(key) for task in configs.values() for key in DATA_KEYS]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            yield value
+            yield from glob.glob(value, recursive=True)
+        elif isinstance(value, dict):
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
 
 
 def _names_in(word: str) -> list[str]:

@@ -4,19 +4,27 @@ The library keeps every distinct word that it is shown, so it is shown a sample 
 """
 
 import heapq
-import json
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-from megatron_lite.files import publish
 from megatron_lite.flags.preprocess import CorpusConfig, VocabularyConfig
+from megatron_lite.limits import making_room
 from megatron_lite.messages import UserError, log, size
-from megatron_lite.preprocess.output import staging
-from megatron_lite.preprocess.runs import Run, checked, open_corpus, read_batches
+from megatron_lite.outputs import Output
+from megatron_lite.preprocess.runs import Run, checked, inputs_of, open_corpus, read_batches
 from megatron_lite.tokenizer.base import UnencodableText, whole_characters
 from megatron_lite.tokenizer.conversation import conversation_of, messages_of
-from megatron_lite.tokenizer.folder import GENERAL_CLASS, MODEL, SETTINGS
+from megatron_lite.tokenizer.folder import (
+    BESIDE,
+    GENERAL_CLASS,
+    GENERATION,
+    MODEL,
+    SETTINGS,
+    VOCABULARIES,
+    as_json,
+)
 from megatron_lite.tokenizer.sources import import_extra
 
 # As in Qwen2: GPT-4's words, but each digit alone.
@@ -27,37 +35,49 @@ WORDS = (
 _PIECE = 2**12  # characters; it also bounds a word, whose merges take quadratic time
 _PIECE_COST = 128  # the bytes that Python's objects add to a piece
 _HELD_OUT = 50  # one piece in so many
+_TOKEN_COST = 128  # the bytes that the library sets aside for each token that it is asked for
+_RECEIPT = ".train-tokenizer.receipt"
+# The files of a model's folder that make up its tokenizer. Any one of them changes the ids.
+TOKENIZER_FILES = tuple(
+    name
+    for name in (*VOCABULARIES, "merges.txt", *BESIDE)
+    if name not in ("config.json", GENERATION)
+)
 
 
 def train_tokenizer(corpus: CorpusConfig, config: VocabularyConfig) -> None:
-    library, output = import_extra("tokenizers", "training a tokenizer"), config.output
-    if output.is_file() or any((output / name).exists() for name in (MODEL, SETTINGS)):
-        raise UserError(f"--output {output} is taken, and data may rely on it; give a new folder")
+    library = import_extra("tokenizers", "training a tokenizer")
+    folder = config.output
     corpus, sources = open_corpus(corpus)
+    # Datasets rely on a tokenizer's ids, so not even the same corpus replaces it with another.
+    inputs = replace(inputs_of(corpus, sources), is_final=True)
+    output = Output("train-tokenizer", "--output", folder / _RECEIPT, inputs, config.overwrite)
+    rivals = [folder / name for name in TOKENIZER_FILES if name not in (SETTINGS, MODEL)]
+    output.check(rivals)
+    output.check([folder / SETTINGS, folder / MODEL], may_match=(folder / _RECEIPT).exists())
+    output.require_writable()
+
     batches = read_batches(sources, corpus)
     batches = map(_as_text, batches) if corpus.sft else batches
     rows = (row for run in checked(batches, sources, corpus) for row in run.rows)
-    with staging(str(output), "--output") as folder:
-        pieces = _sample((text for _, texts in rows for text in texts), config.sample_mb * 10**6)
-        if not pieces:
-            raise UserError(f"there is no text in {corpus.name}; check the input and --json-keys")
-        unseen, seen = pieces[: len(pieces) // _HELD_OUT], pieces[len(pieces) // _HELD_OUT :]
-        log.info("learning from %s of text", size(sum(map(len, seen))))
-        model = _trained(library, map(bytes.decode, seen), config)
-        settings = {"tokenizer_class": GENERAL_CLASS, "eos_token": config.reserved[0]}
-        (folder / MODEL).write_bytes(model.to_str().encode())
-        (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
-        output.mkdir(exist_ok=True)
-        publish({folder / name: output / name for name in (SETTINGS, MODEL)})
+    pieces = _sample((text for _, texts in rows for text in texts), config.sample_mb * 10**6)
+    if not pieces:
+        raise UserError(f"there is no text in {corpus.name}; check the input and --json-keys")
+    unseen = pieces[: len(pieces) // _HELD_OUT]
+    seen = pieces[len(unseen) :]
+    model = _trained(library, seen, config)
+    settings = {"tokenizer_class": GENERAL_CLASS, "eos_token": config.reserved[0]}
+    files = {folder / SETTINGS: as_json(settings), folder / MODEL: model.to_str().encode()}
+    output.write(files, stale=rivals)
 
     tried, count = unseen or seen, model.get_vocab_size()
     model.encode_special_tokens = True
     fit = sum(map(len, tried)) / sum(len(model.encode(piece.decode())) for piece in tried)
     where = "held-out text" if unseen else "its training text"
-    log.info("%s: %s tokens; %.2f bytes a token on %s", output, f"{count:,}", fit, where)
+    log.info("%s: %s tokens; %.2f bytes a token on %s", folder, f"{count:,}", fit, where)
     if count < config.vocab_size:
         log.warning("the text has too few words for --vocab-size %d", config.vocab_size)
-    log.info("preprocess with --tokenizer-type HuggingFaceTokenizer --tokenizer-model %s", output)
+    log.info("preprocess with --tokenizer-type HuggingFaceTokenizer --tokenizer-model %s", folder)
 
 
 def _as_text(batch: list[Run]) -> list[Run]:
@@ -86,17 +106,24 @@ def _sample(texts: Iterable[str], most: int) -> list[bytes]:
     return [piece for _, piece in sorted(kept)]
 
 
-def _trained(library: Any, texts: Iterator[str], config: VocabularyConfig) -> Any:
+def _trained(library: Any, pieces: list[bytes], config: VocabularyConfig) -> Any:
+    text_bytes = sum(map(len, pieces))
+    log.info("learning from %s of text", size(text_bytes))
+    # The library allocates for all tokens at once, and aborts the process if it cannot. Each merge
+    # shortens the text, so there can be no more of them than it has bytes.
+    vocab_size = min(config.vocab_size, 256 + len(config.reserved) + text_bytes)
     model, steps = library.Tokenizer(library.models.BPE()), library.pre_tokenizers
     words = steps.Split(library.Regex(WORDS), "isolated")
     model.pre_tokenizer = steps.Sequence([words, steps.ByteLevel(False, use_regex=False)])
     model.decoder = library.decoders.ByteLevel()
     trainer = library.trainers.BpeTrainer(
-        vocab_size=config.vocab_size,
+        vocab_size=vocab_size,
         min_frequency=2,
         special_tokens=config.reserved,
         initial_alphabet=steps.ByteLevel.alphabet(),
         show_progress=False,
     )
-    model.train_from_iterator(texts, trainer)
+    what = f"--vocab-size {config.vocab_size}"
+    with making_room(what, vocab_size * _TOKEN_COST + text_bytes, "give a smaller one"):
+        model.train_from_iterator(map(bytes.decode, pieces), trainer)
     return model

@@ -10,8 +10,8 @@ from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import log
 from megatron_lite.preprocess.gigatoken import import_library
-from megatron_lite.preprocess.output import DOCUMENTS, Writer, refuse_overwriting, staging
-from megatron_lite.preprocess.runs import checked, open_corpus, read_batches
+from megatron_lite.preprocess.output import DOCUMENTS, WRITER_FILES, DatasetOutput, Writer, staging
+from megatron_lite.preprocess.runs import checked, inputs_of, open_corpus, read_batches
 from megatron_lite.preprocess.sources import share_of
 from megatron_lite.preprocess.workers import Encoder, encode_batches
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
@@ -24,7 +24,10 @@ def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerCon
     corpus, sources = open_corpus(corpus)
     keys = ["messages"] if corpus.sft and corpus.json_keys[1:] else corpus.json_keys
     datasets = [f"{job.prefix}_{key}_document" for key in keys]
-    refuse_overwriting((source.name for source in sources), job.prefix, datasets)
+    inputs = inputs_of(corpus, sources)
+    outputs = [DatasetOutput("preprocess", name, inputs, job.overwrite) for name in datasets]
+    for output in outputs:
+        output.check()
     sources = share_of(sources, job)
     tokenizer = build_tokenizer(tokenizer_config)
     encoder = Encoder(tokenizer, corpus, job)
@@ -39,8 +42,8 @@ def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerCon
     if not corpus.sft and corpus.json_keys == ("prompt", "completion"):
         log.warning("each key makes a dataset of plain text; --sft makes one of conversations")
 
-    with staging(job.prefix) as folder:
-        with Writer(folder, datasets, encoder.dtype, _settings(corpus, job, tokenizer)) as writer:
+    with staging(job.prefix, WRITER_FILES) as folder:
+        with Writer(folder, outputs, encoder.dtype, _settings(corpus, job, tokenizer)) as writer:
             done = writer.resume([source.identity for source in sources], corpus.skip_bad_lines)
             if done:
                 log.info("resuming: %d of %d files were finished before", done, len(sources))

@@ -10,16 +10,23 @@ import numpy as np
 from megatron_lite.data.indexed import IndexedDataset, prefix_of, write_index
 from megatron_lite.flags.preprocess import MergeConfig
 from megatron_lite.messages import UserError, log
-from megatron_lite.preprocess.output import SUFFIXES, publish_datasets, refuse_overwriting, staging
+from megatron_lite.outputs import Inputs, receipt_beside
+from megatron_lite.preprocess.output import SUFFIXES, DatasetOutput, staging
 from megatron_lite.preprocess.sources import each_once
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record, write_record
 
 _TASK = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<key>_[^/]*_document)")
+_STAGED_FILES = re.compile(r"merged\.(bin|idx|tokenizer)")
 
 
 def merge(config: MergeConfig) -> None:
     prefixes, output = _prefixes(config.input), config.output_prefix
-    refuse_overwriting((p + suffix for p in prefixes for suffix in SUFFIXES), output, [output])
+    inputs = Inputs(
+        paths=[f"{prefix}.bin" for prefix in prefixes],
+        also_read=[prefix + suffix for prefix in prefixes for suffix in SUFFIXES],
+    )
+    dataset = DatasetOutput("merge-datasets", output, inputs, config.overwrite)
+    dataset.check(is_quick=True)
     _check_tasks(prefixes)
     parts = [IndexedDataset(prefix) for prefix in prefixes]
     for part in parts:
@@ -30,7 +37,7 @@ def merge(config: MergeConfig) -> None:
     ends = [part.documents[1:] + start for part, start in zip(parts, starts, strict=False)]
     documents = np.concatenate([np.zeros(1, np.int64), *ends])
 
-    with staging(output) as folder:
+    with staging(output, _STAGED_FILES) as folder:
         staged = folder / "merged"
         with open(f"{staged}.bin", "wb") as tokens, open(f"{staged}.idx", "wb") as index:
             for part in parts:
@@ -39,7 +46,7 @@ def merge(config: MergeConfig) -> None:
             write_index(index, lengths, parts[0].dtype, documents)
         if record:
             write_record(staged, record)
-        publish_datasets({staged: output})
+        dataset.publish(staged)
     counts = f"{len(documents) - 1:,} documents, {lengths.sum(dtype=np.int64):,} tokens"
     log.info("%s: %s from %d parts\ntrain with --data-path %s", output, counts, len(parts), output)
 
@@ -48,6 +55,7 @@ def _prefixes(inputs: Sequence[str]) -> list[str]:
     # A shell's `parts/*` names each dataset by all of its files, and the index stands for them.
     indexed = [given.removesuffix(".idx") for given in inputs if given.endswith(".idx")]
     companions = {prefix + suffix for prefix in indexed for suffix in SUFFIXES if suffix != ".idx"}
+    companions |= {str(receipt_beside(prefix)) for prefix in indexed}
     names = [given for given in inputs if given not in companions]
     return each_once((prefix for given in names for prefix in _expand(given)), ".bin")
 

@@ -3,6 +3,7 @@
 A batch is one task for a worker. It is a list of runs, since many small files may share it.
 """
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from tqdm import tqdm
 
 from megatron_lite.flags.preprocess import CorpusConfig
 from megatron_lite.messages import UserError, explain, log
+from megatron_lite.outputs import Inputs
 from megatron_lite.preprocess.formats import Bad, keys_found, too_long
 from megatron_lite.preprocess.sources import Source, find_sources
 
@@ -49,6 +51,18 @@ def open_corpus(corpus: CorpusConfig) -> tuple[CorpusConfig, Sequence[Source]]:
         with suppress(UserError, OSError, StopIteration):  # reading it again reports that
             is_text = not isinstance(texts_of(next(sources[0].records())[1], ["messages"]), Bad)
     return replace(corpus, sft=corpus.sft or not is_text), sources
+
+
+def inputs_of(corpus: CorpusConfig, sources: Sequence[Source]) -> Inputs:
+    """The corpus, for the receipt of what is made from it."""
+    if corpus.hf_dataset:
+        words = corpus.hf_dataset, corpus.hf_config, corpus.hf_split
+        return Inputs(names=[" ".join(filter(None, words))])
+    files = [source.name for source in sources if source.identity]
+    pipes = {source.name for source in sources if not source.identity}
+    paths = [os.path.expanduser(given) for given in corpus.input if given not in {"-", *pipes}]
+    # What came through a pipe cannot be told again.
+    return Inputs(paths=paths, also_read=files, is_final=bool(pipes))
 
 
 def read_batches(sources: Sequence[Source], corpus: CorpusConfig) -> Iterator[list[Run]]:

@@ -10,7 +10,7 @@ from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.start import open_checkpoint
 from megatron_lite.cli import average_checkpoints as tool
 from megatron_lite.cli import convert_checkpoint, generate
-from tests.checkpoint.helpers import SMALL, WEIGHTS, at, contents, flip, whole_tensor
+from tests.checkpoint.helpers import SMALL, WEIGHTS, at, contents, flip, set_aside, whole_tensor
 from tests.hf.helpers import call, refusal
 from tests.ranks import REFERENCE, ROOT, Job, train
 from tests.recipes.helpers import PIPELINE, SHARDED, SHORT, TENSOR, written
@@ -82,6 +82,43 @@ def test_the_first_releases_checkpoint_is_averaged_too(tmp_path, capsys):
     assert all(
         torch.equal(whole_tensor(one, n), whole_tensor(mean, n)) for n in one.manifest.tensors
     )
+
+
+def test_runs_with_no_common_ancestor_are_averaged_only_when_asked(finished, tmp_path, capsys):
+    other, mean = tmp_path / "other", tmp_path / "mean"
+    train(f"{SMALL} {at(other)} --train-iters 1").succeeded()
+    words = "--load", finished, other, "--save", mean
+    assert "no common ancestor" in refusal(tool, capsys, *words)
+    assert not mean.exists()
+    call(tool, capsys, *words, "--allow-unrelated")
+    assert_is_mean(mean, [open_checkpoint(run, None) for run in (finished, other)])
+
+
+def test_branches_are_related_after_a_resume_and_without_their_trunk(halfway, tmp_path, capsys):
+    branch, tuned = tmp_path / "branch", tmp_path / "tuned"
+    train(f"{SMALL} --load {halfway} --save {branch} --exit-interval 5").succeeded()
+    train(f"{SMALL} {at(branch)} --exit-interval 6").succeeded()
+    train(f"{SMALL} --pretrained-checkpoint {halfway} --save {tuned} --train-iters 2").succeeded()
+    call(tool, capsys, "--load", branch, halfway, "--save", tmp_path / "first")
+    shutil.rmtree(halfway)
+    call(tool, capsys, "--load", branch, tuned, "--save", tmp_path / "second")
+    means = tmp_path / "first", tmp_path / "second"
+    call(tool, capsys, "--load", *means, "--save", tmp_path / "third")
+    assert_is_mean(tmp_path / "third", [open_checkpoint(mean, None) for mean in means])
+
+
+def test_a_mean_is_repeated_freely_and_replaced_only_when_asked(finished, tmp_path, capsys):
+    mean = tmp_path / "mean"
+    words = "--load", finished, "--save", mean, "--last"
+    call(tool, capsys, *words, 2)
+    before = contents(mean)
+    call(tool, capsys, *words, 2)
+    assert "--overwrite" in refusal(tool, capsys, *words, 3)
+    assert contents(mean) == before
+    call(tool, capsys, *words, 3, "--overwrite")
+    assert_is_mean(mean, [open_checkpoint(finished, step) for step in (4, 6, 8)])
+    assert set_aside(mean) == [8]
+    assert "being averaged" in refusal(tool, capsys, *words, 2, "--save", finished, "--overwrite")
 
 
 def _growth(words):

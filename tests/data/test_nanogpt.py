@@ -36,7 +36,7 @@ def prepare(tmp_path, capsys, notices):
         paths = ["--input", tmp_path / "input.txt", "--output-dir", tmp_path / "out"]
         if prepare_text.main([*map(str, [*paths, *words])]):
             return capsys.readouterr().err
-        return {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+        return {path.name: path.read_bytes() for path in (tmp_path / "out").glob("[!.]*")}
 
     return run
 

@@ -11,7 +11,7 @@ from megatron_lite.flags.model import Architecture
 from megatron_lite.hf import export
 from megatron_lite.hf.configuration import to_config
 from megatron_lite.messages import UserError
-from tests.checkpoint.helpers import whole_tensor
+from tests.checkpoint.helpers import contents, whole_tensor
 from tests.hf.helpers import (
     FILES,
     LLAMA,
@@ -79,7 +79,12 @@ def test_an_export_loads_in_transformers_and_gives_our_logits(name, tmp_path, ca
     saved, out = tmp_path / "run", tmp_path / "out"
     training = train(f"{SHORT_RUN} {FILES} {flags} --save {saved}", ranks).succeeded()
     assert f"exports to {class_name}" in training.stdout
-    printed = call(convert_checkpoint, capsys, "--load", saved, "--to-hf", out)
+    words = ["--load", saved, "--to-hf", out]
+    if name == "qwen2":
+        assert "would give other ids" in refusal(convert_checkpoint, capsys, *words)
+        assert not out.exists()
+        words.append("--allow-tokenizer-mismatch")
+    call(convert_checkpoint, capsys, *words)
     ours, theirs = opened(load=saved), their_model(out)
     assert type(theirs).__name__ == class_name
     gap = logit_gap(ours.model(), theirs)
@@ -88,11 +93,44 @@ def test_an_export_loads_in_transformers_and_gives_our_logits(name, tmp_path, ca
     assert logit_gap(opened(init_from_hf=str(out)).model(), theirs) < 1e-4
 
     assert transformers.pipeline("text-generation", str(out))("the")[0]["generated_text"]
-    assert ("PreTrainedTokenizerFast" in printed) == (name == "qwen2")
     loader = transformers.PreTrainedTokenizerFast if name == "qwen2" else transformers.AutoTokenizer
     tokenizer, text = loader.from_pretrained(out), "It's the king,\n\n  and 123 café"
     assert tokenizer(text).input_ids == ours.tokenizer.encode(text)
     assert tokenizer.eos_token_id == theirs.config.eos_token_id == ours.tokenizer.eod
+
+
+def test_a_qwen2_with_qwens_rules_is_exported_and_gives_the_same_ids(reference, tmp_path, capsys):
+    vocab = json.loads((reference / "vocab.json").read_text())
+    merges = [tuple(line.split()) for line in (reference / "merges.txt").read_text().splitlines()]
+    transformers.Qwen2Tokenizer(vocab, merges[1:]).save_pretrained(tmp_path / "qwen")
+    flags = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path}/qwen"
+    train(f"{SHORT_RUN} {LLAMA} --add-qkv-bias {flags} --save {tmp_path}/run").succeeded()
+    call(convert_checkpoint, capsys, "--load", tmp_path / "run", "--to-hf", tmp_path / "out")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    text = "It's the king,\n\n  and 123 cafe\u0301"
+    assert theirs(text).input_ids == opened(load=tmp_path / "run").tokenizer.encode(text)
+
+
+def test_another_runs_export_is_replaced_only_when_asked(run, tmp_path, capsys):
+    other, out = tmp_path / "other", tmp_path / "out"
+    ids = "--tokenizer-type NullTokenizer --vocab-size 400"
+    train(f"{SHORT_RUN} {ids} --save {other}").succeeded()
+    call(convert_checkpoint, capsys, "--load", run, "--to-hf", out)
+    before = contents(out)
+    words = "--load", other, "--to-hf", out
+    assert "written from other input" in refusal(convert_checkpoint, capsys, *words)
+    assert contents(out) == before
+    (out / "notes.txt").write_text("mine")
+    call(convert_checkpoint, capsys, *words, "--overwrite")
+    assert (out / "notes.txt").read_text() == "mine"
+    assert their_model(out).config.vocab_size == 401
+    assert not list(out.glob("tokenizer*"))  # which was the first run's
+
+    own = run / "iter_0000004"
+    before = contents(own)
+    words = "--load", run, "--to-hf", own, "--overwrite"
+    assert "would overwrite the input" in refusal(convert_checkpoint, capsys, *words)
+    assert contents(own) == before
 
 
 def test_the_step_and_type_are_chosen_and_fp32_stays_exact(run, tmp_path, capsys):

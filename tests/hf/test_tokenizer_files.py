@@ -40,7 +40,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "qwen2_moe"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_transformers_gives_our_ids_and_special_ids(kind, model_type, request, tmp_path):
     ours = KINDS[kind](request, tmp_path)

@@ -1,14 +1,17 @@
+import gzip
+import json
 import math
 import re
+import shutil
 
 import pytest
 
-from megatron_lite.cli import evaluate
+from megatron_lite.cli import evaluate, preprocess
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.hf.export import export
 from tests.data.helpers import write_dataset
-from tests.hf.helpers import call, opened, refusal, their_loss, their_model
-from tests.ranks import GPT2, recorded, train
+from tests.hf.helpers import FILES, call, opened, refusal, their_loss, their_model
+from tests.ranks import FROM_SEED, GPT2, recorded, train
 
 TEXT = "And the king said: café, 日本.\nSo it was.\n" * 5
 
@@ -59,7 +62,7 @@ def test_a_dataset_is_scored_in_order_and_its_ends_of_document_have_no_bytes(
 ):
     prefix, tokenizer = reference / "a_text_document", opened(load=run).tokenizer
     tokens = IndexedDataset(prefix).read_at(0, 301).tolist()
-    words = "--data-path", prefix, "--max-tokens", 300, "--seq-length", 16
+    words = "--data-path", prefix, "--split", "train", "--max-tokens", 300, "--seq-length", 16
     found = figures(capsys, "--load", run, *words)
     assert tokenizer.eod in tokens
     assert found["loss"] == pytest.approx(nats(theirs, tokens, 16) / 300, abs=1e-5)
@@ -77,6 +80,65 @@ def test_a_split_is_scored_like_a_dataset_of_its_documents_alone(
     part = write_dataset(tmp_path / "part", [whole.read(n) for n in range(first, last)])
     found = figures(capsys, "--load", run, "--data-path", whole.prefix, "--split", *words.split())
     assert found == figures(capsys, "--load", run, "--data-path", part)
+
+
+def test_the_runs_own_data_is_scored_on_its_validation_split_wherever_it_lies(
+    run, reference, tmp_path, capsys
+):
+    whole = IndexedDataset(reference / "a_text_document")
+    held_out = write_dataset(tmp_path / "held_out", [whole.read(n) for n in range(1080, 1164)])
+    expected = figures(capsys, "--load", run, "--data-path", held_out)
+    assert expected["tokens"] == IndexedDataset(held_out).tokens - 1  # other data is scored whole
+    for suffix in (".bin", ".idx"):
+        shutil.copy(whole.prefix + suffix, tmp_path / f"moved{suffix}")
+    for prefix in (whole.prefix, tmp_path / "moved"):
+        assert figures(capsys, "--load", run, "--data-path", prefix) == expected
+
+
+def test_what_a_model_or_its_base_was_trained_on_is_not_scored_unasked(
+    run, reference, tmp_path, capsys
+):
+    tuned, shard = tmp_path / "tuned", tmp_path / "shard.bin"
+    IndexedDataset(reference / "b_text_document").read_at(0, 1000).tofile(shard)
+    flags = FROM_SEED.replace("--data-path a_text_document --split 90,7,3", "")
+    flags += f" --train-data-path {shard} --token-bits 16 --train-iters 1 --eval-iters 0"
+    train(f"{flags} --pretrained-checkpoint {run} --save {tuned}").succeeded()
+    own = "--load", tuned, "--data-path", shard, "--token-bits", 16
+    assert "trained on all of" in refusal(evaluate, capsys, *own)
+    assert figures(capsys, *own, "--split", "train")["tokens"] == 999
+    base = "--load", tuned, "--data-path", reference / "a_text_document"
+    assert figures(capsys, *base) == figures(capsys, *base, "--split", "valid", "90,7,3")
+
+
+def test_a_corpus_in_any_form_scores_like_the_dataset_of_its_texts(run, tmp_path, capsys):
+    texts = ["And the king said: café.", "So it was.", "", "The end"]
+    lines = "".join(json.dumps({"id": 7, "text": text}) + "\n" for text in texts).encode()
+    forms = {
+        "a.jsonl": lines,
+        "no-suffix": lines,
+        "a.jsonl.gz": gzip.compress(lines),
+        "a.json": json.dumps([{"text": text} for text in texts], indent=2).encode(),
+        "a.csv": "".join(f"7,{text}\n" for text in ["text", *texts]).encode(),
+    }
+    for name, content in forms.items():
+        (tmp_path / name).write_bytes(content)
+    making = "--input", tmp_path / "a.jsonl", "--output-prefix", tmp_path / "a", "--append-eod"
+    call(preprocess, capsys, *making, *FILES.split())
+    dataset = "--load", run, "--data-path", tmp_path / "a_text_document"
+    expected = figures(capsys, *dataset)
+    for name in forms:
+        assert figures(capsys, "--load", run, "--input", tmp_path / name) == expected, name
+    first = figures(capsys, "--load", run, "--input", tmp_path / "a.jsonl", "--max-tokens", 18)
+    assert first == figures(capsys, *dataset, "--max-tokens", 18)
+
+    (tmp_path / "body.jsonl").write_bytes(lines.replace(b'"text"', b'"body"'))
+    other_key = "--load", run, "--input", tmp_path / "body.jsonl"
+    assert "body.jsonl, line 1: 'text' is missing" in refusal(evaluate, capsys, *other_key)
+    assert figures(capsys, *other_key, "--json-keys", "body") == expected
+    (tmp_path / "a.txt").write_bytes(lines)
+    assert "--input-format" in refusal(
+        evaluate, capsys, "--load", run, "--input", tmp_path / "a.txt"
+    )
 
 
 def test_a_shard_is_split_as_in_training(run, reference, tmp_path, capsys):
@@ -108,13 +170,15 @@ def test_bad_input_is_named(run, reference, tmp_path, capsys):
     (tmp_path / "latin").write_bytes(b"well\ncaf\xe9 au lait")
     for words, expected in [
         (["--input", tmp_path / "empty"], "under two tokens"),
-        (["--input", tmp_path / "latin"], "latin, line 2: not UTF-8"),
-        (["--input", tmp_path / "none"], "none: No such file"),
+        (["--input", tmp_path / "latin"], "latin, line 2: the bytes are not utf-8"),
+        (["--input", tmp_path / "none"], "none matches no file"),
         (["--data-path", tmp_path / "none"], "none.idx does not exist"),
         (["--input", tmp_path / "empty", "--seq-length", 33], "give up to 32"),
         ([*data, "--split", "validation"], "takes train, valid or test"),
         ([*data, "--split", "test", "1,1"], "the test split of"),
         (["--input", tmp_path / "empty", "--split", "test"], "cuts a --data-path"),
+        ([*data, "--json-keys", "body"], "--json-keys goes with --input"),
+        (["--input", tmp_path / "empty", "--sft"], "--skip-train"),
         ([], "--input"),
     ]:
         assert expected in refusal(evaluate, capsys, "--load", run, *words)

@@ -98,6 +98,26 @@ def test_so_does_a_hub_model_whose_texts_get_a_start_token(talker, tasks, tmp_pa
     assert_as_on_the_export(["--init-from-hf", folder], folder, tasks, tmp_path / "out", capsys)
 
 
+def test_the_scores_replace_only_their_own_earlier_file(run, tasks, tmp_path, capsys):
+    run = shutil.copytree(run, tmp_path / "run")
+    words = "--load", run, "--trust-tasks", "--limit", 1, "--tasks", tasks[0], "--output"
+    inputs = tmp_path / "choice.yaml", tmp_path / "data.jsonl", run / "iter_0000002/manifest.json"
+    for path in inputs:
+        before = path.read_bytes()
+        refusal(evaluate, capsys, *words, path)
+        assert evaluate.main([*words, path, "--overwrite"]) == 1
+        assert "would overwrite the input" in capsys.readouterr().err
+        assert path.read_bytes() == before
+
+    scores = run / "scores.json"
+    scores.write_text("mine")
+    assert "--overwrite" in refusal(evaluate, capsys, *words, scores)
+    call(evaluate, capsys, *words, scores, "--overwrite")
+    call(evaluate, capsys, *words, scores)
+    assert "other input" in refusal(evaluate, capsys, *words, scores, "--tasks", tasks[1])
+    assert list(json.loads(scores.read_text())["results"]) == ["choice"]
+
+
 def test_a_task_file_runs_code_only_when_it_is_trusted(run, tasks, tmp_path, capsys):
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ntext = str")
     (tmp_path / "own.yaml").write_text("include: choice.yaml\ndoc_to_text: !function code.text")

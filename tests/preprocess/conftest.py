@@ -20,6 +20,7 @@ class Tool:
         self.tokenizer = build_tokenizer(TokenizerConfig(vocab_file=vocab, merge_file=merges))
         self.flags = ["--vocab-file", str(vocab), "--merge-file", str(merges), "--append-eod"]
         self.flags += ["--output-prefix", "out", "--workers", "1"]
+        self.flags += ["--overwrite"]  # since a test may read several corpora in turn
         self.command = [sys.executable, str(ROOT / "tools/preprocess_data.py"), *self.flags]
         self._capsys = capsys
 

@@ -16,6 +16,13 @@ from megatron_lite.tokenizer.record import read_record
 from tests.preprocess.conftest import ROOT, files_of, json_lines
 
 
+@pytest.fixture(autouse=True)
+def by_default(tool):
+    """Going on with a job must need no --overwrite."""
+    tool.flags.remove("--overwrite")
+    tool.command.remove("--overwrite")
+
+
 @pytest.fixture
 def corpus(tool, texts):
     Path("corpus").mkdir()

@@ -1,5 +1,9 @@
 import gzip
+import os
 import re
+import resource
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -11,6 +15,7 @@ from megatron_lite.preprocess.bpe import _sample
 from megatron_lite.tokenizer.chat import Chat
 from tests.conversations import turns, write_lines
 from tests.hf.helpers import call, refusal, transformers
+from tests.ranks import ROOT
 from tests.tokenizer.helpers import make
 
 HARD = "naïve  café\r\n\t日本語 🙂 1234567 \0 it's"
@@ -73,4 +78,24 @@ def test_bad_input_is_named_and_nothing_is_replaced(trained):
     assert "at least 260" in trained("--input a.jsonl --output t --vocab-size 259", refusal)
     assert sorted(path.name for path in Path().iterdir()) == ["a.jsonl", "empty.txt"]
     assert "too few words" in trained("--input a.jsonl --output t --skip-bad-lines")
-    assert "--output t is taken" in trained("--input a.jsonl --output t", refusal)
+    odd_byte = os.fsdecode(b"--input a.jsonl --output u --special-tokens <|\xff|>")
+    assert "--special-tokens b'<|\\xff|>' is not text" in trained(odd_byte, refusal)
+
+
+@pytest.mark.parametrize(("repeats", "status"), [(1, 0), (1_500_000, 1)])
+def test_a_vast_vocabulary_in_little_memory_is_learned_or_refused(repeats, status, tmp_path):
+    (tmp_path / "a.txt").write_text("one two one " * repeats)
+    command = [sys.executable, ROOT / "tools/train_tokenizer.py", "--input", "a.txt"]
+    done = subprocess.run(
+        [*command, "--output", "t", "--vocab-size", str(2**24)],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)),
+        env=os.environ | {"RAYON_NUM_THREADS": "1"},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status, done.stderr
+    if status:
+        assert done.stderr.startswith("error: --vocab-size 16777216 needs")
+    else:
+        assert make("HuggingFaceTokenizer", tmp_path / "t").vocab_size > 260

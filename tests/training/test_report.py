@@ -197,6 +197,23 @@ def test_curves_come_from_megatrons_log_across_a_restart_and_a_cut_line(tmp_path
         assert (curves["samples per second"][10], curves["learning rate"][10]) == (32, 1.5e-4)
 
 
+def test_the_final_validation_loss_is_drawn_and_the_test_loss_is_not(tmp_path):
+    image = pytest.importorskip("matplotlib.image")
+    line = " validation loss at iteration 25 on {} set | lm loss value: {}E+00 | lm loss PPL: 1 |\n"
+    steps = megatrons(10, 9) + megatrons(20, 8)
+
+    def drawn(text):
+        (tmp_path / "log").write_text(text)
+        assert plot_run.main([str(tmp_path / "log"), "--output", str(tmp_path / "a.png")]) == 0
+        return image.imread(tmp_path / "a.png").tobytes()
+
+    periodic = line.replace(" on {} set", "").format(7.5)
+    final = line.format("validation", 7.5)
+    assert drawn(steps + final + line.format("test", 3.5)) == drawn(steps + periodic)
+    assert drawn(steps + final) != drawn(steps)
+    assert drawn(steps + periodic + line.format("validation", 7.1)) != drawn(steps + periodic)
+
+
 def test_our_log_and_megatrons_are_drawn_together(watched, tmp_path, capsys):
     image = pytest.importorskip("matplotlib.image")
     ours, theirs, output = tmp_path / "_$\\ours$.log", tmp_path / "theirs.log", tmp_path / "a/b.png"

@@ -1,0 +1,198 @@
+"""The tokens that `tools/evaluate.py` scores: a corpus's texts, or a part of a dataset."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron_lite.checkpoint.lineage import forebears
+from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.data.flat import names_shards
+from megatron_lite.data.indexed import prefix_of
+from megatron_lite.data.plan import cut
+from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
+from megatron_lite.flags.data import DEFAULT_SPLIT, split_bounds
+from megatron_lite.flags.inference import ScoringConfig
+from megatron_lite.flags.preprocess import CorpusConfig
+from megatron_lite.inference.trained import Trained
+from megatron_lite.limits import making_room
+from megatron_lite.messages import UserError
+from megatron_lite.preprocess.runs import checked, open_corpus, read_batches
+from megatron_lite.preprocess.sources import FileSource
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.base import UnencodableText, whole_characters
+from megatron_lite.tokenizer.sizes import token_bytes
+
+HUB_WINDOW = 2048
+COUNTED_AT_ONCE = 2**20
+RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".pq", ".arrow"}
+
+
+@dataclass(frozen=True)
+class TokenStream:
+    """Tokens to score, of which all but the first are predicted."""
+
+    name: str  # for messages
+    tokens: np.ndarray
+    size: int  # in UTF-8, of the text that the predicted tokens stand for
+
+
+class _Cut(NamedTuple):
+    """How a dataset is divided among the splits."""
+
+    bounds: list[float] | None  # None leaves it whole
+    seq_length: int  # which sets the size of the parts that shards are cut into
+
+
+def corpus_stream(
+    corpus: CorpusConfig, tokenizer: Tokenizer, max_tokens: int | None
+) -> TokenStream:
+    """The texts. Several are joined as `preprocess_data.py --append-eod` joins them."""
+    documents: list[np.ndarray] = []
+    count = 0
+    size = 0
+    for place, text in _texts(_with_format(corpus)):
+        try:
+            documents.append(tokenizer.encode_array(text, corpus.special_tokens_in_text))
+        except UnencodableText as error:
+            raise UserError(f"{place}: {error}") from None
+        count += len(documents[-1])
+        size += len(whole_characters(text).encode())
+        if max_tokens and count > max_tokens + 1 and len(documents) > 1:
+            break
+    if len(documents) > 1 and tokenizer.eod >= 0:  # characters have no end of document
+        documents = [np.append(ids, np.int32(tokenizer.eod)) for ids in documents]
+    tokens = np.concatenate(documents or [np.zeros(0, np.int32)])
+    stream = _counted(corpus.name, tokens, tokenizer, max_tokens)
+    if stream.size and len(stream.tokens) == len(tokens) and not corpus.special_tokens_in_text:
+        # The text's own size is exact, even where the tokenizer normalises it.
+        return replace(stream, size=size - int(token_bytes(tokenizer)[tokens[0]]))
+    return stream
+
+
+def _with_format(corpus: CorpusConfig) -> CorpusConfig:
+    """A lone file that holds no records is plain text whatever its name, as source code is."""
+    if corpus.input_format or len(corpus.input) != 1:
+        return corpus
+    path = Path(os.path.expanduser(corpus.input[0]))
+    if not path.is_file() or RECORD_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
+        return corpus
+    as_json = FileSource(str(path), replace(corpus, input_format="json"))
+    with suppress(UserError, StopIteration):
+        _, first_record = next(as_json.records())
+        if isinstance(first_record, dict):
+            return corpus
+    return replace(corpus, input_format="text")
+
+
+def _texts(corpus: CorpusConfig) -> Iterator[tuple[str, str]]:
+    """Each text that is not empty, after its file and line."""
+    corpus, sources = open_corpus(corpus)
+    if corpus.sft:
+        raise UserError(
+            f"{corpus.name} is read as conversations, which this tool does not score; preprocess "
+            "them, and give the dataset to pretrain_gpt.py with --sft and --skip-train"
+        )
+    for run in checked(read_batches(sources, corpus), sources, corpus):
+        source = sources[run.source]
+        for number, texts in run.rows:
+            for text in filter(None, texts):
+                yield f"{source.name}, {source.unit} {number}", text
+
+
+def dataset_stream(config: ScoringConfig, trained: Trained) -> TokenStream:
+    """A part of the dataset, cut just as training cuts it."""
+    name = str(config.data_path)
+    tokenizer = trained.tokenizer
+    bounds, seq_length = _cut_for(config, trained)
+    source = _open(config, tokenizer, seq_length, bool(bounds))
+    first, last, count = cut(source.lengths, bounds, config.part)
+    if isinstance(source, FlatSource):
+        start = source.place_of(first, 0)
+        count = source.place_of(last, 0) - start
+        if config.max_tokens:
+            count = min(count, config.max_tokens + 1)
+        with making_room(name, 8 * count, "give --max-tokens"):
+            tokens = source.span(start, count)
+    else:
+        start = int(source.lengths[:first].sum(dtype=np.int64))
+        tokens = source.file.map().view(source.dtype)[start : start + count]
+    if bounds:
+        name = f"the {config.part} split of {name}"
+        if len(tokens) < 2:
+            raise UserError(f"{name} has under two tokens; give held-out data, or another --split")
+    return _counted(name, tokens, tokenizer, config.max_tokens)
+
+
+def _cut_for(config: ScoringConfig, trained: Trained) -> _Cut:
+    """By the flags, or else as training cut this dataset. Other data is whole unless asked."""
+    length = trained.flags.get("seq_length") or config.seq_length or HUB_WINDOW
+    if config.shares:
+        return _Cut(split_bounds(config.shares), length)
+    known = _cut_in_training(config, trained, length)
+    if known and not known.bounds and config.part != "train":
+        raise UserError(
+            f"the model was trained on all of {config.data_path}, so that has no {config.part} "
+            "split; give held-out data, or --split train to score it anyway"
+        )
+    if known:
+        return known
+    if not config.split:
+        return _Cut(None, length)
+    if not trained.flags.keys() & {"data_path", "data_args_path"}:
+        raise UserError(
+            f"no run is known to have cut this model's data; give the shares too, as in --split "
+            f"{config.part} {DEFAULT_SPLIT}"
+        )
+    return _Cut(split_bounds(trained.flags.get("split", DEFAULT_SPLIT)), length)
+
+
+def _cut_in_training(config: ScoringConfig, trained: Trained, length: int) -> _Cut | None:
+    """That of the latest phase, in the run or its ancestors, that trained on this dataset."""
+    if isinstance(trained.source, MegatronCheckpoint):
+        # Its paths may be those of another machine, and it keeps no fingerprints.
+        words = trained.source.args.get("data_path")
+        names = {Path(str(word)).name for word in words} if isinstance(words, list) else set()
+        if Path(prefix_of(str(config.data_path))).name in names:
+            shares = str(trained.source.args.get("split") or DEFAULT_SPLIT)
+            return _Cut(split_bounds(shares), length)
+    if not isinstance(trained.source, Checkpoint):
+        return None
+    opened = cache(partial(_open, config, trained.tokenizer))
+    for saved in forebears(trained.source):
+        for phase in reversed(saved.manifest.data.get("train", [])):
+            source = opened(phase["seq_length"], bool(phase["bounds"]))
+            for share in phase["sources"]:
+                is_in_its_place = share["name"] == os.path.abspath(source.name)
+                if is_in_its_place or share["fingerprint"] == source.fingerprint:
+                    return _Cut(phase["bounds"], phase["seq_length"])
+    return None
+
+
+def _open(
+    config: ScoringConfig, tokenizer: Tokenizer, seq_length: int, is_cut: bool
+) -> FlatSource | IndexedSource:
+    name = str(config.data_path)
+    if names_shards(name):
+        return FlatSource(name, tokenizer.vocab_size, seq_length, is_cut, config.token_bits)
+    return IndexedSource(name, tokenizer)
+
+
+def _counted(
+    name: str, tokens: np.ndarray, tokenizer: Tokenizer, max_tokens: int | None
+) -> TokenStream:
+    """The first tokens, checked, with the size of their text."""
+    if max_tokens:
+        tokens = tokens[: max_tokens + 1]
+    if len(tokens) < 2:
+        raise UserError(f"{name} has under two tokens; give more text")
+    check_tokens(tokens, name, tokenizer.vocab_size)
+    sizes = token_bytes(tokenizer)
+    parts = np.split(tokens[1:], range(COUNTED_AT_ONCE, len(tokens), COUNTED_AT_ONCE))
+    return TokenStream(name, tokens, sum(int(sizes[part.astype(int)].sum()) for part in parts))
