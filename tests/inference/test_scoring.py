@@ -145,8 +145,9 @@ def test_a_shard_is_split_as_in_training(run, reference, tmp_path, capsys):
     tokens = IndexedDataset(reference / "a_text_document").read_at(0, 5120)  # ten parts
     tokens.tofile(tmp_path / "all.bin")
     tokens[-1024:].tofile(tmp_path / "end.bin")
-    found = figures(capsys, "--load", run, "--data-path", tmp_path / "all.bin", "--split", "8,2")
-    assert found == figures(capsys, "--load", run, "--data-path", tmp_path / "end.bin")
+    words = "--load", run, "--token-bits", 16, "--data-path"
+    found = figures(capsys, *words, tmp_path / "all.bin", "--split", "8,2")
+    assert found == figures(capsys, *words, tmp_path / "end.bin")
 
 
 @pytest.mark.parametrize(
