@@ -7,14 +7,13 @@ decide together, since NCCL needs a collective to be captured on all of its rank
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_lite.graphs.capture import Graph
-from megatron_lite.graphs.fingerprint import Fingerprint
+from megatron_lite.graphs.comparison import Fingerprint, Snapshot
 from megatron_lite.graphs.passes import PassesGraph, Segment, segments_of
 from megatron_lite.messages import first_line, log
 from megatron_lite.model.context import Metric
@@ -23,10 +22,10 @@ from megatron_lite.optim.optimizer import Optimizer, Rates
 from megatron_lite.pipeline.executor import forward_backward
 from megatron_lite.state.bucket import GRADIENT
 
-Result = TypeVar("Result")
 Outcome = tuple[Tensor, list[Metric]]  # this rank's term of the loss, and its metrics
 
-UPDATE = "the optimizer's step"  # its graph's signature
+# Large enough that a wrong update shows in the weights, which a warm-up's first rates are not.
+REHEARSED_RATES = Rates(lr=0.1, weight_decay=0.5, embedding_lr=0.05, loss_scale=2.0)
 REPEATABLE = 1e-3  # the tolerance for a loss or an update, whose sums have a fixed order
 
 
@@ -78,26 +77,21 @@ class GraphRunner(StepRunner):
         self._has_given_up = False
 
     def forward_backward(self, batch: Sequence[Microbatch]) -> Outcome:
-        run_plainly = partial(self._run_passes_plainly, batch)
         if self._has_given_up or self._steps < self._plan.warmup_steps:
-            return run_plainly()
+            return self._run_plainly(batch)
         segments = segments_of(batch, len(batch) if self._plan.holds_whole_step else 1)
         signatures = {segment.signature for segment in segments}
-        capture = partial(self._capture_passes, segments)
-        replay = partial(self._replay_passes, segments)
         if not signatures <= self._checked:
-            buffers = list(self.model.buffers())
-            return self._check(signatures, run_plainly, capture, replay, buffers, self._of_passes)
-        if signatures <= self._passes.keys() or self._succeeds(capture):
-            return replay()
-        return run_plainly()
+            return self._capture_and_check(batch, segments)
+        if signatures <= self._passes.keys() or self._try_to_capture(segments):
+            return self._replay(segments)
+        return self._run_plainly(batch)
 
     def update(self, rates: Rates) -> Tensor:
         self._steps += 1
-        if self._has_given_up or not self._checked:
+        if not self._passes:
             return super().update(rates)
-        on_device = self.optimizer.rates_on_device(rates)
-        norm = self._update_weights(on_device)
+        norm = self._replay_update(rates) if self._update else self._update_plainly(rates)
         self._store.postpone_gather()
         return norm
 
@@ -115,20 +109,11 @@ class GraphRunner(StepRunner):
         self._passes = {}
         self._update = None
 
-    def _run_passes_plainly(self, batch: Sequence[Microbatch]) -> Outcome:
+    def _run_plainly(self, batch: Sequence[Microbatch]) -> Outcome:
         self._store.start_postponed_gather()
         return super().forward_backward(batch)
 
-    def _capture_passes(self, segments: list[Segment]) -> None:
-        self._store.settle()
-        for segment in segments:
-            if segment.signature not in self._passes:
-                graph = PassesGraph(self.model, self._store, segment, self._pool, self._stream)
-                self._passes[segment.signature] = graph
-        # The graphs now hold the memory in which the update had its temporaries.
-        torch.empty(self._plan.update_bytes, dtype=torch.uint8, device=self.model.groups.device)
-
-    def _replay_passes(self, segments: list[Segment]) -> Outcome:
+    def _replay(self, segments: list[Segment]) -> Outcome:
         self._store.settle()
         loss, metrics = self._passes[segments[0].signature].replay(segments[0])
         for segment in segments[1:]:
@@ -137,90 +122,86 @@ class GraphRunner(StepRunner):
             metrics += more
         return loss, metrics
 
-    def _of_passes(self, outcome: Outcome) -> list[Fingerprint]:
-        loss, metrics = outcome
-        gradients = [view for _, view in self._store.views(GRADIENT)]
-        noisy = [gradients, [metric.value for metric in metrics]]
-        fingerprints = [Fingerprint.of(each, self._plan.tolerance) for each in noisy if each]
-        return [Fingerprint.of([loss], REPEATABLE), *fingerprints]
+    def _update_plainly(self, rates: Rates) -> Tensor:
+        return self.optimizer.update(self.optimizer.rates_on_device(rates))
 
-    def _update_weights(self, rates: Tensor) -> Tensor:
-        run_plainly = partial(self.optimizer.update, rates)
-        if not self._plan.captures_update:
-            return run_plainly()
+    def _replay_update(self, rates: Rates) -> Tensor:
+        assert self._update
+        return self._update.replay([self.optimizer.rates_on_device(rates)])
 
-        def capture() -> None:
-            self._update = Graph(
-                lambda inputs: self.optimizer.update(*inputs), [rates], self._pool, self._stream
-            )
-
-        def replay() -> Tensor:
-            assert self._update
-            return self._update.replay([rates])
-
-        if UPDATE not in self._checked:
-            changed = self.optimizer.changed_tensors()
-            return self._check({UPDATE}, run_plainly, capture, replay, changed, self._of_update)
-        if self._update or self._succeeds(capture):
-            return replay()
-        return run_plainly()
-
-    def _of_update(self, norm: Tensor) -> list[Fingerprint]:
-        return [Fingerprint.of([norm, *self.optimizer.changed_tensors()], REPEATABLE)]
-
-    def _check(
-        self,
-        signatures: set[Any],
-        run_plainly: Callable[[], Result],
-        capture: Callable[[], None],
-        replay: Callable[[], Result],
-        changed: Sequence[Tensor],
-        fingerprints_of: Callable[[Result], list[Fingerprint]],
-    ) -> Result:
-        """Do some work plainly and then by new graphs, each time from the same `changed` tensors.
-
-        Whatever comes of it, the work has been done once, and its result is returned.
-        """
+    def _capture_and_check(self, batch: Sequence[Microbatch], segments: list[Segment]) -> Outcome:
+        """Run the passes plainly, and then by new graphs. Either way they count as run once."""
         self._free_graphs()  # there may be no room for a plain run beside them
-        before = [x.to("cpu", copy=True) for x in changed]
-
-        def undo() -> None:
-            for x, values in zip(changed, before, strict=True):
-                x.data.copy_(values)
-
-        result = run_plainly()
-        expected = fingerprints_of(result)
+        buffers = Snapshot(list(self.model.buffers()))
+        outcome = self._run_plainly(batch)
+        expected = self._fingerprints(outcome)
         has_overflowed = not all(fingerprint.is_finite for fingerprint in expected)
         if self._on_any_rank(has_overflowed):  # as fp16's first steps do; the next is tried
-            return result
-        if not self._succeeds(capture):  # which ran nothing, so the result stands
-            return result
-        undo()
-        result = replay()
-        pairs = zip(expected, fingerprints_of(result), strict=True)
-        agrees = all(plain.is_near(replayed) for plain, replayed in pairs)
-        if self._on_any_rank(not agrees):
+            return outcome
+
+        states = None
+        if self._plan.captures_update and not self._checked:
+            states = Snapshot(self.optimizer.changed_tensors())
+            expected.append(self._rehearse(self._update_plainly, states))
+        if not self._try_to_capture(segments):  # which runs nothing, so the outcome stands
+            return outcome
+        of_update = [self._rehearse(self._replay_update, states)] if states else []
+        buffers.restore()
+        outcome = self._replay(segments)
+
+        pairs = zip(expected, self._fingerprints(outcome) + of_update, strict=True)
+        if self._on_any_rank(not all(plain.is_near(replayed) for plain, replayed in pairs)):
             self._give_up("a replay gave other results than a plain run of the same step")
-            undo()
-            return run_plainly()
+            buffers.restore()
+            return self._run_plainly(batch)
         if not self._checked:
             log.info("CUDA graphs: captured, and their first replay agreed with a plain run")
-        self._checked |= signatures
-        return result
+        self._checked |= {segment.signature for segment in segments}
+        return outcome
 
-    def _succeeds(self, capture: Callable[[], None]) -> bool:
-        """Capture on every rank. If that fails on any, the run gives up its graphs."""
+    def _fingerprints(self, outcome: Outcome) -> list[Fingerprint]:
+        loss, metrics = outcome
+        gradients = [view for _, view in self._store.views(GRADIENT)]
+        values = [metric.value.nan_to_num(0, 0, 0) for metric in metrics]  # any may be logged
+        noisy = [Fingerprint.of(x, self._plan.tolerance) for x in (gradients, values) if x]
+        return [Fingerprint.of([loss], REPEATABLE), *noisy]
+
+    def _rehearse(self, update: Callable[[Rates], Tensor], states: Snapshot) -> Fingerprint:
+        """Make an update, note its results, and undo it."""
+        norm = update(REHEARSED_RATES)
+        fingerprint = Fingerprint.of([norm, *states.tensors], REPEATABLE)
+        states.restore()
+        return fingerprint
+
+    def _try_to_capture(self, segments: list[Segment]) -> bool:
+        """On every rank. If it fails on any, the run gives up its graphs."""
+        self._store.settle()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # the pool cannot take what plain code has freed
         failure = ""
         try:
-            capture()
+            self._capture(segments)
         except Exception as error:
             failure = first_line(error)
             self._store.abandon_step()
-        if failure := next(filter(None, self._host.share(failure)), ""):
-            self._give_up(f"capture failed with {failure!r}")
-        return not failure
+        failures = [each for each in self._host.share(failure) if each]
+        if failures:
+            self._give_up(f"capture failed with {failures[0]!r}")
+        return not failures
+
+    def _capture(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            if segment.signature not in self._passes:
+                graph = PassesGraph(self.model, self._store, segment, self._pool, self._stream)
+                self._passes[segment.signature] = graph
+        if not self._plan.captures_update:
+            # The graphs now hold the memory in which the update had its temporaries.
+            torch.empty(self._plan.update_bytes, dtype=torch.uint8, device=self.model.groups.device)
+        elif not self._update:
+            rates = self.optimizer.rates_on_device(Rates(0.0, 0.0, 0.0, 1.0))
+            self._update = Graph(
+                lambda inputs: self.optimizer.update(*inputs), [rates], self._pool, self._stream
+            )
 
     def _give_up(self, reason: str) -> None:
         log.warning("going on without CUDA graphs, which may be slower: %s", reason)
@@ -228,7 +209,7 @@ class GraphRunner(StepRunner):
         self._free_graphs()
 
     def _free_graphs(self) -> None:
-        if self._passes or self._update:
+        if self._passes:
             torch.cuda.synchronize()
             self.close()
             torch.cuda.empty_cache()

@@ -49,6 +49,8 @@ def _is_for_cudnn(
 ) -> bool:
     if torch_attention.current_flash_attention_impl():
         return False
+    if documents and torch.are_deterministic_algorithms_enabled():  # `varlen_attn` does not ask
+        return False
     return _torch_prefers_cudnn(dtype, length, key_size, value_size, documents)
 
 
@@ -57,12 +59,16 @@ _torch_prefers_cudnn = functools.cache(torch_internals.prefers_cudnn)
 
 
 def choose_flash_version(
-    device: torch.device, dtype: torch.dtype, has_dropout: bool, asked: int | None
+    asked: int | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    has_dropout: bool,
+    has_window: bool,
 ) -> None:
     """For a run: let torch call FlashAttention 3 or 4, if one is installed and can serve."""
     _torch_prefers_cudnn.cache_clear()
-    if torch_attention.current_flash_attention_impl():  # from an earlier run in this process
-        torch_attention.restore_flash_attention_impl()
+    _restore_torchs_flash()  # after an earlier run in this process
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     versions = [n for n in NEWER_FLASH_VERSIONS.get(major, ()) if asked in (None, n)]
     obstacle = "torch does not have it for this device"
@@ -71,11 +77,26 @@ def choose_flash_version(
         versions = []
     for version in versions:
         try:
-            return torch_attention.activate_flash_attention_impl(f"FA{version}")
-        except (ImportError, OSError, RuntimeError) as error:
-            obstacle = f"it fails to load, with {first_line(error)!r}"
+            torch_attention.activate_flash_attention_impl(f"FA{version}")
+            return _try_flash(device, dtype, padded_size(head_size), has_window)
+        except Exception as error:  # a package that does not fit its own dependencies raises any
+            obstacle = f"it fails with {first_line(error)!r}"
+            _restore_torchs_flash()
     if asked and (asked > 2 or device.type != "cuda"):
         log.warning("--flash-attention-version %d has no effect: %s", asked, obstacle)
+
+
+def _try_flash(device: torch.device, dtype: torch.dtype, head_size: int, has_window: bool) -> None:
+    """Raises if a release lacks a head's size, or a window's backward pass."""
+    x = torch.zeros(1, PROBED_LENGTH, 1, head_size, dtype=dtype, device=device, requires_grad=True)
+    sides = (1, 0) if has_window else ()
+    y = torch_internals.ATTENTION["flash"](x, x, x, None, PROBED_LENGTH, 0.0, 1.0, *sides)
+    y.backward(torch.zeros_like(y))
+
+
+def _restore_torchs_flash() -> None:
+    if torch_attention.current_flash_attention_impl():
+        torch_attention.restore_flash_attention_impl()
 
 
 def describe_kernel(name: str) -> str:

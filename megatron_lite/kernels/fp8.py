@@ -76,7 +76,7 @@ def require_fp8(device: torch.device, recipe: str) -> None:
 def output(x: Tensor, weight: Tensor, mode: str) -> Tensor:
     scaling = Scaling.of(mode)
     inputs = cast(x.flatten(0, -2), E4M3, scaling.activation_tile)
-    y = product(inputs, cast_weight(weight, scaling.weight_tile), weight.dtype)
+    y = scaled_matmul(inputs, cast_weight(weight, scaling.weight_tile), weight.dtype)
     return unpadded(y, (*x.shape[:-1], len(weight)), weight.dtype)
 
 
@@ -93,7 +93,7 @@ def input_gradient(grad: Tensor | CastGradient, weight: Tensor, mode: str) -> Te
     else:
         by_token = cast(grad.flatten(0, -2), scaling.gradient_type, scaling.activation_tile)
     weights = cast_weight(weight, scaling.weight_tile, transposed=True)
-    grad_x = product(by_token, weights, weight.dtype)
+    grad_x = scaled_matmul(by_token, weights, weight.dtype)
     return unpadded(grad_x, (*grad.shape[:-1], weight.shape[1]), weight.dtype)
 
 
@@ -110,14 +110,14 @@ def add_weight_gradient(total: Tensor, grad: Tensor | CastGradient, x: Tensor, m
     if _scaled_addmm_ and total.is_cuda and a.tile != ROW and not is_padded:
         _scaled_addmm_(total, *_for_torch(a, b), beta=0 if is_stale else 1)
         return
-    term = product(a, b, torch.float32)[: total.shape[0], : total.shape[1]]
+    term = scaled_matmul(a, b, torch.float32)[: total.shape[0], : total.shape[1]]
     if is_stale:
         total.copy_(term)
     else:
         total.add_(term)
 
 
-def product(a: Cast, b: Cast, dtype: torch.dtype) -> Tensor:
+def scaled_matmul(a: Cast, b: Cast, dtype: torch.dtype) -> Tensor:
     """a @ b.T, with their padding. A GPU gives it in `dtype`, unless its kernel has only bf16."""
     if a.values.is_cuda:
         dtype = torch.bfloat16 if a.tile == ROW else dtype

@@ -30,15 +30,15 @@ MOST_GROUPS = 1023  # of torch's grouped products
 NO_ROW = -1
 
 
-def times(x: Tensor, weight: Tensor, ends: Tensor, *, transposed: bool = False) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, ends: Tensor, *, transposed: bool = False) -> Tensor:
     """Each expert's rows of x, times its weight.T; or if `transposed`, times its weight."""
     inputs = _cast_rows(_of_any_length(x))
     matrices = cast_weight(weight, ROW, transposed=transposed)
-    if is_one_product(weight):
-        y = _grouped_product(inputs, matrices, matrices.scales.squeeze(2), ends)
+    if has_scaled_grouped_matmul(weight):
+        y = _scaled_grouped_matmul(inputs, matrices, matrices.scales.squeeze(2), ends)
     else:
         terms = [
-            fp8.product(Cast(inputs.values[rows], inputs.scales[rows], ROW), matrix, x.dtype)
+            fp8.scaled_matmul(Cast(inputs.values[rows], inputs.scales[rows], ROW), matrix, x.dtype)
             for rows, matrix in zip(rows_of(ends), _unstacked(matrices), strict=True)
             if rows.start < rows.stop
         ]
@@ -52,19 +52,19 @@ def weight_gradients(grad: Tensor, x: Tensor, ends: Tensor, like: Tensor) -> Ten
     places = [_of_any_length(each) for each in (tiling.rows, tiling.experts)]
     a = _cast_columns(_of_any_length(grad), *places, len(ends))
     b = _cast_columns(_of_any_length(x), *places, len(ends))
-    if is_one_product(like):
-        terms = _grouped_product(a, b, b.scales.view(-1), tiling.ends)
+    if has_scaled_grouped_matmul(like):
+        terms = _scaled_grouped_matmul(a, b, b.scales.view(-1), tiling.ends)
     else:
         products = [
-            fp8.product(_part(a, expert, rows), _part(b, expert, rows), torch.float32)
+            fp8.scaled_matmul(_part(a, expert, rows), _part(b, expert, rows), torch.float32)
             for expert, rows in enumerate(rows_of(tiling.ends))
         ]
         terms = torch.stack(products)
     return terms[:, : like.shape[1], : like.shape[2]]
 
 
-def is_one_product(weight: Tensor) -> bool:
-    return len(weight) <= MOST_GROUPS and _has_kernel(weight.device)
+def has_scaled_grouped_matmul(weight: Tensor) -> bool:
+    return len(weight) <= MOST_GROUPS and _is_hopper(weight.device)
 
 
 def rows_of(ends: Tensor) -> list[slice]:
@@ -73,11 +73,11 @@ def rows_of(ends: Tensor) -> list[slice]:
 
 
 @cache
-def _has_kernel(device: torch.device) -> bool:
+def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == fp8.HOPPER
 
 
-def _grouped_product(a: Cast, b: Cast, b_scales: Tensor, ends: Tensor) -> Tensor:
+def _scaled_grouped_matmul(a: Cast, b: Cast, b_scales: Tensor, ends: Tensor) -> Tensor:
     by_row = F.ScalingType.RowWise
     return F.scaled_grouped_mm(  # type: ignore[attr-defined]
         a.values, b.values.mT, a.scales.view(-1), by_row, b_scales, by_row, offs=ends

@@ -48,7 +48,7 @@ def _grouped(x: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None, 
 @opaque(lambda x, weight, *rest: x.new_empty(x.shape[0], weight.shape[1]))
 def _grouped_forward(x: Tensor, weight: Tensor, ends: Tensor, fp8: str) -> Tensor:
     if fp8:
-        return fp8_grouped.times(x, weight, ends)
+        return fp8_grouped.matmul(x, weight, ends)
     return _times(x, weight.mT, ends)
 
 
@@ -61,7 +61,7 @@ def _grouped_backward(
         add = partial(_add_weight_gradients, main_grad, fp8)
         defer(add, grad, x, ends) if is_deferring() else add(grad, x, ends)
     if fp8:
-        return fp8_grouped.times(grad, weight, ends, transposed=True)
+        return fp8_grouped.matmul(grad, weight, ends, transposed=True)
     return _times(grad, weight, ends)
 
 
@@ -85,7 +85,7 @@ def _add_weight_gradients(totals: Tensor, fp8: str, grad: Tensor, x: Tensor, end
 
 def waits_for_device(weight: Tensor, fp8: str) -> bool:
     """Whether any of the three products is a loop, for which the host must learn the ends."""
-    if fp8 and not fp8_grouped.is_one_product(weight):
+    if fp8 and not fp8_grouped.has_scaled_grouped_matmul(weight):
         return True
     return "wgrad" not in fp8 and not _is_one_product(weight.dtype, weight)
 

@@ -250,7 +250,7 @@ class GPTModel(nn.Module):
             block = self.blocks[str(layer)]
             if self.store:
                 self.store.acquire(block)
-            if self._blocks_draw:
+            if self._blocks_draw and (self.recipe.runs_in_blocks or inputs.sample_keys is not None):
                 self.seed_generator(seed, self._share * self.architecture.num_blocks + layer)
             if self._no_counts is not None:
                 inputs = inputs._replace(so_far=(so_far or {}).get(layer, self._no_counts))

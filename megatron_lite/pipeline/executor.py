@@ -20,6 +20,7 @@ from megatron_lite.pipeline.schedule import (
     Pipeline,
     actions_of,
 )
+from megatron_lite.pipeline.staging import StagedMessages
 from megatron_lite.state.gradients import Deferred, deferring
 from megatron_lite.state.store import ParameterStore
 
@@ -79,6 +80,8 @@ def _execute(
     so_far: dict[int, Tensor] = {}
     in_flight: deque[list[Work]] = deque([[]])  # by the pass after which they were posted
     loss = torch.zeros((), device=like.device)
+    is_captured = like.is_cuda and torch.cuda.is_current_stream_capturing()
+    messenger = StagedMessages(group) if is_captured else group
 
     def forward(work: Pass, x: Tensor | None) -> None:
         if x is not None:
@@ -123,7 +126,7 @@ def _execute(
     def exchange(action: Exchange) -> None:
         shape = model.activation_shape(batch[0])
         landings = [(peer, like.new_empty(shape)) for peer, _ in action.receives]
-        posted = group.exchange([(peer, outbox.pop(w)) for peer, w in action.sends], landings)
+        posted = messenger.exchange([(peer, outbox.pop(w)) for peer, w in action.sends], landings)
         for (_, work), (_, tensor) in zip(action.receives, landings, strict=True):
             inbox[work] = tensor, posted
         in_flight[-1].append(posted)

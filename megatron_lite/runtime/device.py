@@ -45,6 +45,8 @@ def choose_device(config: ParallelConfig, supervisor: Supervisor) -> tuple[torch
 def settle_on(device: torch.device, config: ParallelConfig) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # Buffers that NCCL registers during capture clash with torch's expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         if config.deterministic_mode:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

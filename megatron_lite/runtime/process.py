@@ -41,10 +41,12 @@ def connect(settings: Settings, supervisor: Supervisor) -> Groups:
     if settings.precision.bf16 and is_old_gpu:
         raise UserError(f"--bf16 needs a newer GPU than {torch.cuda.get_device_name()}; use --fp16")
     choose_flash_version(
+        settings.model.flash_attention_version,
         groups.device,
         getattr(torch, settings.precision.name),
-        settings.model.attention_dropout > 0,
-        settings.model.flash_attention_version,
+        head_size=max(settings.architecture.kv_channels, settings.architecture.value_size),
+        has_dropout=settings.model.attention_dropout > 0,
+        has_window=bool(settings.architecture.window_size),
     )
     set_compilation(settings.model.compile)
     if settings.model.compile and not supervisor.owns_process:

@@ -40,7 +40,7 @@ def choose_runner(
 
 
 def _obstacle(settings: Settings, model: GPTModel) -> str:
-    """What needs the host in the middle of this rank's passes, if anything does."""
+    """What needs the host in the middle of this rank's passes, if anything may."""
     if model.groups.world.is_gloo:
         return "gloo's collectives run on the host"
     if settings.guards.log_straggler:
@@ -49,6 +49,12 @@ def _obstacle(settings: Settings, model: GPTModel) -> str:
         return "--rerun-mode validate_results records each collective"
     if model.changing_state:
         return f"the recipe changes {model.changing_state} as it runs"
+    # No check could find a Python variable that the recipe changes only in some later step.
+    if model.recipe.runs_in_blocks and settings.graphs.cuda_graph_impl is None:
+        return (
+            "a replay would skip the recipe's Python; if that keeps no state from one pass to the "
+            "next, give --cuda-graph-impl local"
+        )
     for module in model.modules():
         if isinstance(module, MixtureOfExperts) and module.dispatcher.exchanges:
             return "the host must learn how many tokens go to each rank's experts"

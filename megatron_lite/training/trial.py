@@ -4,7 +4,6 @@ Each kind of layer runs on a short sequence, whole as in one process and then sp
 has it. Outputs, gradients and auxiliary losses must agree.
 """
 
-import inspect
 import math
 from dataclasses import replace
 from typing import Any
@@ -99,11 +98,9 @@ class _Trial:
             is_matrix = parameter.dim() > 1
             parameter.data += (2 * noise - 1) / noise.shape[-1] ** 0.5 if is_matrix else noise / 2
         before = self._state(whole)
-        variables = self._outer_variables(whole)
         expected = self._results(whole, Groups(device=device))
         changed = [name for name, x in self._state(whole).items() if x != before.get(name)]
-        rebound = [name for name, _ in self._outer_variables(whole).items() - variables.items()]
-        self.changing_state = min(changed + rebound, default="")
+        self.changing_state = min(changed, default="")
         if changed and "torch's generator" in changed[0]:
             raise self._split_refusal("it draws random numbers")
         if changed and (groups.world.size > 1 or options.recompute_granularity == "full"):
@@ -205,26 +202,6 @@ class _Trial:
         if not self.is_split:  # each block seeds it
             del state["torch's generator"]
         return state | attributes_of(layer) | _checksums(layer)
-
-    def _outer_variables(self, layer: nn.Module) -> dict[str, str]:
-        """The globals, closures and class attributes that a recipe's code could count steps in.
-
-        They matter on GPUs, where a graph's replay runs none of that code.
-        """
-        if self.groups.device.type != "cuda":
-            return {}
-        kinds = {type(module) for module in layer.modules()}
-        own_kinds = [x for x in kinds if not x.__module__.startswith(("torch.", "megatron_lite."))]
-        functions = [self.model.recipe.after_block, *(kind.forward for kind in own_kinds)]
-        scopes: list[Any] = [vars(kind) for kind in own_kinds]
-        for function in filter(inspect.isfunction, functions):
-            scopes += [function.__globals__, inspect.getclosurevars(function).nonlocals]
-        return {
-            name: repr(getattr(value, "__dict__", None) or value)
-            for scope in scopes
-            for name, value in scope.items()
-            if not (name.startswith("__") or inspect.ismodule(value) or inspect.isclass(value))
-        }
 
     def _draw(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.generator).to(self.groups.device)

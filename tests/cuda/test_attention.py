@@ -51,6 +51,7 @@ def kernels_of(flags):
         (f"--bf16 {NO_DROPOUT} {MASKED}", "cuDNN" if HAS_CUDNN_FOR_DOCUMENTS else "flash", 32),
         (LATENT, "cuDNN", 128),
         (f"{LATENT} {MASKED}", "flash", 192),  # torch gives these sizes to cuDNN only on Blackwell
+        (f"--bf16 {NO_DROPOUT} {MASKED} --deterministic-mode", "flash", 32),
         ("--bf16", "flash", 32),  # cuDNN would round the rate of dropout
         (f"--bf16 {MASKED}", "flash", 32),
         (f"--bf16 {NO_DROPOUT} --window-size 7,0", "flash", 32),
@@ -114,6 +115,16 @@ def test_an_installed_flash_attention_is_used_where_it_can_be(version, flags, ke
     assert run.results[0] == ({"forward", "backward"} if str(version) in kernel else set())
 
 
+def _install_a_broken_one():
+    _install_flash_attention(4)
+    sys.modules["flash_attn.cute.interface"]._flash_attn_bwd = lambda *_, **__: None.missing
+
+
+def test_one_that_is_installed_and_fails_is_left_alone():
+    run = train(f"{SMALL} {NO_DROPOUT} --bf16 {EAGER}", before=_install_a_broken_one)
+    assert "cuDNN attention;" in run.stdout
+
+
 def test_asking_for_one_that_is_not_installed_gives_the_reason():
     run = train(f"{SMALL} {NO_DROPOUT} --bf16 {EAGER} --flash-attention-version 3")
-    assert "--flash-attention-version 3 has no effect: it fails to load" in run.stdout
+    assert "--flash-attention-version 3 has no effect: it fails with" in run.stdout

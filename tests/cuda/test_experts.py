@@ -45,7 +45,7 @@ DEEPSEEK = f"""{SMALL} --position-embedding-type rope --multi-latent-attention -
 )
 def test_the_host_waits_once_a_layer_and_only_where_experts_are_split(ranks, flags, waits):
     for each in in_each_step("waits", f"{flags} --bf16 --train-iters 5 --log-interval 4", ranks):
-        assert [count - waits for count in each] == [0, 1, 0]
+        assert [count - waits for count in each] == [0, 0, 1, 0]
 
 
 @pytest.mark.parametrize("fp8", ["", "--fp8-hybrid", "--fp8-e4m3 --fp8-recipe blockwise"])

@@ -1,5 +1,6 @@
 """CUDA graphs, replayed with real values: they change no weight, and they check themselves."""
 
+import re
 from functools import partial
 
 import pytest
@@ -38,6 +39,7 @@ FIVE_STEPS = f"""{TINY} --train-iters 5 --global-batch-size 6 --seq-length 32 --
     --lr-decay-style linear --start-weight-decay 0.1 --end-weight-decay 0.5
     --weight-decay-incr-style linear"""
 CAPTURED, GAVE_UP = "CUDA graphs: captured", "going on without CUDA graphs"
+ASKED = "--cuda-graph-impl local"
 TWO_DATA_RANKS = "--global-batch-size 12"
 VALIDATED = "--eval-iters 1 --eval-interval 3"
 
@@ -55,7 +57,7 @@ CASES = {  # ranks, flags
     ),
     "FP8 experts": (1, f"{EAGER} --bf16 {TINY_EXPERTS} --fp8-hybrid --num-layers 1"),
     "Muon": (1, f"{EAGER} --bf16 --optimizer muon"),
-    "a recipe": (1, f"{EAGER} --bf16 --recipe {ROOT}/tests/recipes/every_example.py"),
+    "a recipe": (1, f"{EAGER} --bf16 --recipe {ROOT}/tests/recipes/every_example.py {ASKED}"),
     "a growing batch": (1, f"{EAGER} --bf16 --global-batch-size 8 --rampup-batch-size 2 2 6"),
     "the whole step": (1, f"{EAGER} --bf16 --cuda-graph-scope full_iteration"),
     "data": (2, f"{EAGER} --bf16 {TWO_DATA_RANKS} {MASKED} --rollback-on-spike"),
@@ -83,6 +85,11 @@ def assert_same_weights(folder, other):
         assert torch.equal(x, expected[name]), name
 
 
+def logged_steps(run):
+    """All of each line from the learning rate on, with any auxiliary losses and metrics."""
+    return re.findall(r"learning rate: .*", run.stdout)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_five_steps_with_graphs_give_the_weights_of_five_without(case, tmp_path):
     ranks, flags = CASES[case]
@@ -94,15 +101,14 @@ def test_five_steps_with_graphs_give_the_weights_of_five_without(case, tmp_path)
     plain = with_values(f"{flags} --save {tmp_path}/off {NO_GRAPHS}", ranks)
     assert CAPTURED not in plain.stdout
     assert_same_weights(tmp_path / "on", tmp_path / "off")
-    assert run.losses == plain.losses and run.evaluations == plain.evaluations
-    for label in ("load_balancing_loss", "mtp_1 loss", "logit_z_loss"):
-        assert run.figures(label) == plain.figures(label)
+    assert run.evaluations == plain.evaluations
+    assert logged_steps(run) == logged_steps(plain) != []
 
 
 @pytest.fixture(scope="module")
 def without_graphs(tmp_path_factory):
     """The flags of a run on two ranks, and the folder of its last checkpoint."""
-    flags = f"{FIVE_STEPS} {EAGER} --bf16 {TWO_DATA_RANKS} {SHARDED} --num-layers 1"
+    flags = f"{FIVE_STEPS} {EAGER} --bf16 {TWO_DATA_RANKS} {SHARDED} --num-layers 1 {VALIDATED}"
     folder = tmp_path_factory.mktemp("plain")
     with_values(f"{flags} --save {folder} {NO_GRAPHS}", 2)
     return flags, folder
@@ -118,7 +124,7 @@ def test_a_resumed_run_gives_them_too(without_graphs, tmp_path):
 
 
 def _in_each_capture(fault):
-    """On the second rank, after its first microbatch's passes."""
+    """On the second rank, after a microbatch's passes."""
     run_passes = passes.forward_backward
 
     def faulty(model, *given, **options):
@@ -203,25 +209,29 @@ def test_steps_that_overflow_put_the_check_off():
     assert [count > 0 for count in run.results[0]] == [n >= skipped.index(0) for n in range(9)]
 
 
-COUNTING = """
-import torch
+WARMING = """
 from megatron_lite.api import MLP, Recipe
 
-calls = [0]
-
 class Warming(MLP):
+    calls = 0
+
     def forward(self, x):
-        calls[0] += 1
-        return super().forward(x) * (calls[0] > 1000)
+        {owner}.calls += 1
+        return super().forward(x) * (1 + self.calls / 10**6)
 
 recipe = Recipe(mlp=Warming)
 """
 
 
-def test_a_recipe_that_counts_its_calls_is_not_captured(tmp_path):
-    (tmp_path / "counting.py").write_text(COUNTING)
-    run = with_values(f"{FIVE_STEPS} {EAGER} --recipe {tmp_path}/counting.py")
-    assert "CUDA graphs: none, since the recipe changes calls as it runs" in run.stdout
+@pytest.mark.parametrize(
+    ("owner", "flags", "reason"),
+    [("Warming", "", "give --cuda-graph-impl local"), ("self", ASKED, "changes mlp.calls")],
+)
+def test_a_recipe_that_counts_its_calls_is_not_captured(owner, flags, reason, tmp_path):
+    (tmp_path / "warming.py").write_text(WARMING.format(owner=owner))
+    flags = f"{FIVE_STEPS} {EAGER} --recipe {tmp_path}/warming.py {flags}"
+    run = with_values(flags, before=_count_replays)
+    assert reason in run.stdout and run.results == [[0] * 5]
 
 
 @pytest.mark.parametrize(
@@ -242,9 +252,9 @@ def test_a_run_that_cannot_be_captured_says_why(ranks, flags, reason):
 @pytest.mark.parametrize(
     ("flags", "replays"),
     [
-        ("", [0, 9, 18, 27]),  # eight microbatches and the update
-        ("--enable-cuda-graph --cuda-graph-warmup-steps 3", [0, 0, 0, 9]),
-        ("--cuda-graph-impl local --cuda-graph-modules full_iteration", [0, 2, 4, 6]),
+        ("", [0, 10, 19, 28]),  # eight microbatches and the update, which is rehearsed once
+        ("--enable-cuda-graph --cuda-graph-warmup-steps 3", [0, 0, 0, 10]),
+        ("--cuda-graph-impl local --cuda-graph-modules full_iteration", [0, 3, 5, 7]),
         (NO_GRAPHS, [0, 0, 0, 0]),
     ],
 )

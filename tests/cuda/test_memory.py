@@ -85,6 +85,7 @@ def _peak_reserved(flags, rank, world_size):
         ("124M", "--global-batch-size 64"),
         ("124M", "--global-batch-size 32 --optimizer muon"),
         ("700M, data 8", "--global-batch-size 96"),
+        ("700M, data 8", f"--num-layers 4 {PIPELINE} 4 {TENSOR} 2 --sequence-parallel {EAGER}"),
     ],
 )
 def test_graphs_add_under_5_percent_to_the_peak_of_a_run_with_validations(name, flags):

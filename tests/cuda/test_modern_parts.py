@@ -26,7 +26,7 @@ ALL = f"{SMALL} {MODERN} --optimizer muon --qk-norm-across-heads"
 @pytest.mark.parametrize("flags", ["", f"{EAGER} {MASKED}"], ids=["compiled", "masked"])
 def test_they_add_no_wait_between_log_lines(flags):
     flags = f"{ALL} {flags} --bf16 --train-iters 4 --log-interval 9"
-    assert in_each_step("waits", flags) == [[0, 0]]
+    assert in_each_step("waits", flags) == [[0, 0, 0]]
 
 
 def test_in_fp32_a_window_falls_back_on_tiles():

@@ -14,7 +14,7 @@ EVERY_EXAMPLE = f"--recipe {ROOT}/tests/recipes/every_example.py"
 
 def test_every_example_at_once_compiles_and_adds_no_wait_between_log_lines():
     flags = f"{SMALL} --bf16 {EVERY_EXAMPLE} --freeze position* --train-iters 4 --log-interval 9"
-    assert in_each_step("waits", flags) == [[0, 0]]
+    assert in_each_step("waits", flags) == [[0, 0, 0]]
 
 
 def test_they_train_and_save_on_eight_ranks(tmp_path):

@@ -37,9 +37,9 @@ def _count(*names):
 
 
 def in_each_step(name, flags, ranks=1):
-    """On each rank, from the third step on. The first two compile, and capture any graphs."""
+    """On each rank, from the second step on. The first compiles, and captures any graphs."""
     run = train(f"{flags} {GRAPHS_AT_ONCE}", ranks, before=partial(_count, name))
-    return [[now[0] - before[0] for before, now in pairwise(counts[1:])] for counts in run.results]
+    return [[now[0] - before[0] for before, now in pairwise(counts)] for counts in run.results]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def in_each_step(name, flags, ranks=1):
 )
 def test_the_host_waits_only_for_the_log_and_the_scaler(ranks, flags, for_the_scaler):
     for waits in in_each_step("waits", f"{SMALL} --train-iters 5 --log-interval 4 {flags}", ranks):
-        assert [count - for_the_scaler for count in waits] == [0, 1, 0]
+        assert [count - for_the_scaler for count in waits] == [0, 0, 1, 0]
 
 
 def _note_the_gathers_beside_each_block():

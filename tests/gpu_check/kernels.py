@@ -52,8 +52,8 @@ def _assert_as_on_the_cpu(products, *operands):
 def _fp8_experts(counts):
     def products(x, weight, grad, ends):
         terms = fp8_grouped.weight_gradients(grad, x, ends, weight)
-        grad_x = fp8_grouped.times(grad, weight, ends, transposed=True)
-        return fp8_grouped.times(x, weight, ends), grad_x, terms
+        grad_x = fp8_grouped.matmul(grad, weight, ends, transposed=True)
+        return fp8_grouped.matmul(x, weight, ends), grad_x, terms
 
     sizes = (sum(counts), 40), (len(counts), 64, 40), (sum(counts), 64)
     operands = [torch.randn(size).to(BF16) for size in sizes]

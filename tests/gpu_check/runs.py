@@ -88,6 +88,7 @@ class Node:
             "qwen3_moe, FP8 experts": partial(self.grouped, "--fp8-e4m3 --fp8-recipe rowwise"),
             f"wide norms stay equal on tensor 2 {over}": self.wide_norms,
             f"graphs, sharded optimizer {over}": partial(self.graphs, f"{SHARDED} --no-compile", 2),
+            "graphs, FP8 experts": self.graphs_of_experts,
             f"graphs, pipeline 2 {over}": partial(self.graphs, f"{PIPELINE} --no-compile", 2),
             f"deepseek, expert 2, compiled, {over}": partial(follows, "deepseek", EXPERT, 2),
             f"qwen3_moe, expert tensor 2 {over}": partial(
@@ -176,6 +177,11 @@ class Node:
         assert ranks > self.gpus or "CUDA graphs: captured" in replayed.stdout, replayed.stdout
         gap = max(abs(replayed.losses[n] - loss) for n, loss in plain.losses.items())
         assert gap < 2e-3, f"the losses differ by up to {gap}"
+
+    def graphs_of_experts(self):
+        """Rounding changes some choices, so the run's own check of its first replay must do."""
+        run = self.train(f"{recorded('mixtral')['flags']} --bf16 --fp8-e4m3 --exit-interval 4")
+        assert not self.gpus or "CUDA graphs: captured" in run.stdout, run.stdout
 
     def wide_norms(self):
         """At this width, each rank's compiler chooses between two kernels by timing them."""

@@ -10,6 +10,18 @@ SAMPLES = 1021  # of each tensor, evenly spread
 SLIGHT = 1e-3  # a tensor this much smaller than the others holds mostly rounding errors
 
 
+class Snapshot:
+    """The present values of some tensors, kept on the host."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self._values = [x.to("cpu", copy=True) for x in tensors]
+
+    def restore(self) -> None:
+        for x, values in zip(self.tensors, self._values, strict=True):
+            x.data.copy_(values)
+
+
 @dataclass(frozen=True)
 class Fingerprint:
     """The norms of some tensors, and a sample of each, on the host."""
