@@ -105,7 +105,7 @@ def count_here(module: str, *words: str) -> None:
     sys.argv, sys.stdout = [module, *words, str(UNTIMED_STEPS + TIMED_STEPS + 1)], _StepLog()
     runpy.run_module(module, run_name="__main__")
     log, sys.stdout = sys.stdout, sys.__stdout__
-    if "without compilation" in log.getvalue() or "without CUDA graphs" in log.getvalue():
+    if "without compilation" in log.getvalue() or "going on without" in log.getvalue():
         raise SystemExit(log.getvalue())
     times, launches = zip(*log.marks[UNTIMED_STEPS - 1 : -1], strict=True)
     seconds = statistics.median(after - before for before, after in pairwise(times))

@@ -196,7 +196,8 @@ class GraphRunner(StepRunner):
                 self._passes[segment.signature] = graph
         if not self._plan.captures_update:
             # The graphs now hold the memory in which the update had its temporaries.
-            torch.empty(self._plan.update_bytes, dtype=torch.uint8, device=self.model.groups.device)
+            if torch.cuda.mem_get_info()[0] < self._plan.update_bytes:
+                raise MemoryError("no memory is left for the optimizer's step")
         elif not self._update:
             rates = self.optimizer.rates_on_device(Rates(0.0, 0.0, 0.0, 1.0))
             self._update = Graph(

@@ -147,7 +147,7 @@ class Node:
         words = f"{f'{launcher} {ranks}' * (ranks > 1)} -m {module} {flags}".split()
         run = python(words, variables=variables)
         assert run.losses and "without compilation" not in run.stdout, run.stdout
-        assert "without CUDA graphs" not in run.stdout, run.stdout
+        assert "going on without" not in run.stdout, run.stdout
         return run
 
     def follows(self, name, flags="", ranks=1, tolerance=1e-4, module="pretrain_gpt", first=1):
