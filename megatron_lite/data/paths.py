@@ -9,6 +9,7 @@ from megatron_lite.data.flat import split_in
 from megatron_lite.data.sources import ReadOptions
 from megatron_lite.files import read_text
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
+from megatron_lite.flags.parser import refuse_url
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
 
@@ -87,6 +88,8 @@ def parse_blend(words: list[str], flag: str) -> tuple[list[str], list[float] | N
     """The prefixes, and their weights if there are any."""
     if "\0" in "".join(words):
         raise UserError(f"{flag} has a NUL in a name; give a text file that lists datasets")
+    for word in words:  # the parser does not see those of a file or of a quoted blend
+        refuse_url(flag, word)
     words = [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
     numbers = [_number(word) for word in words]
     weights = [number for number in numbers[::2] if number is not None]

@@ -7,11 +7,12 @@ reason. None is passed over in silence.
 import argparse
 import difflib
 import inspect
+import numbers
 import os
 import re
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, dataclass
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,18 @@ OTHER_TOOLS = {
     "per-device-train-batch-size": "--micro-batch-size", "max-grad-norm": "--clip-grad",
 }  # fmt: skip
 
+# Any other flag's value may name a file, so a new flag refuses a URL unless it is listed here.
+FREE_TEXT = {
+    "prompt",
+    "system_prompt",
+    "document_separator",
+    "special_tokens",
+    "tiktoken_special_tokens",
+    "wandb_exp_name",
+}
+# One slash is enough, as pathlib drops the second. fsspec chains its schemes with "::".
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*:/")
+
 
 @dataclass(frozen=True)
 class ForeignFlag:
@@ -62,16 +75,50 @@ def foreign_flags(
     return flags
 
 
+def refuse_url(flag: str, path: str) -> None:
+    """Refuse a URL, which the filesystem would take for a folder such as `s3:`."""
+    if _URL.match(path):
+        raise UserError(
+            f"{flag} {path} is a URL, and only local paths are read and written; copy or mount "
+            "the files and give their path, or give something on the Hugging Face hub by its name"
+        )
+
+
+def local_path(flag: str, text: str) -> Path:
+    """A flag's value as a path on this machine."""
+    refuse_url(flag, text)
+    return Path(os.path.expanduser(text))
+
+
+def command_line(argv: Sequence[Any]) -> list[str]:
+    """The arguments of a `main` as a shell would pass them. Python may give numbers and paths."""
+    if isinstance(argv, str | bytes) or not isinstance(argv, Iterable):
+        raise UserError(
+            f"the arguments are {argv!r:.60}; give a list with a word for each flag and value"
+        )
+    words: list[str] = []
+    for word in argv:
+        is_number = isinstance(word, numbers.Real) and not isinstance(word, bool)
+        if not is_number and not isinstance(word, str | os.PathLike):
+            raise UserError(
+                f"argument {len(words) + 1} is {word!r:.60}; give text, a number or a path, with "
+                "each value as a word of its own and none after a switch"
+            )
+        text = str(word) if is_number else os.fsdecode(word)
+        # A script saved on Windows leaves a carriage return at the end of a word.
+        words.append(text.rstrip("\r"))
+    return words
+
+
 def parse(
-    argv: Sequence[str],
+    argv: Sequence[Any],
     description: str,
     sections: Sequence[type],
     foreign: Mapping[str, ForeignFlag] = types.MappingProxyType({}),
 ) -> dict[str, Any]:
     """The flags that were given, by field name; `flag.build` makes sections of them."""
     parser = _Parser(description, sections, foreign)
-    # A script saved on Windows leaves a carriage return at the end of a word.
-    typed = parser.read([word.rstrip("\r") for word in argv])
+    typed = parser.read(command_line(argv))
     given: dict[str, Any] = {}
     for path in typed.pop("config", []):
         try:
@@ -118,7 +165,8 @@ class _Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
         )
         text = "a TOML file whose keys are flags; later files and the command line override it"
-        self.add_argument("--config", action="append", type=Path, metavar="FILE", help=text)
+        config_file = partial(local_path, "--config")
+        self.add_argument("--config", action="append", type=config_file, metavar="FILE", help=text)
         self._working = ["--config"]  # the flags that set something here
         for section in sections:
             group = self.add_argument_group(title_of(section))
@@ -198,17 +246,22 @@ def _options(item: Field[Any]) -> dict[str, Any]:
         kind = get_args(kind)[0]
     if not declared.choices:
         options["metavar"] = {int: "N", float: "X", str: "TEXT"}.get(kind, "PATH")
-    return options | {"type": partial(_convert, kind, declared), "choices": declared.choices}
+    return options | {"type": partial(_convert, kind, item), "choices": declared.choices}
 
 
-def _convert(kind: Any, declared: Flag, text: str) -> Any:
+def _convert(kind: Any, item: Field[Any], text: str) -> Any:
+    declared: Flag = item.metadata["flag"]
     for word, meaning in declared.off.items():
         if _is_same(text, word):
             return meaning
     if not text.strip(" \t\r"):
         raise argparse.ArgumentTypeError("the value is empty; is a shell variable unset?")
-    if kind not in (int, float):
-        return kind(os.path.expanduser(text) if kind is Path else text)
+    if kind is Path:
+        return local_path(names_of(item)[0], text)
+    if kind is str:
+        if item.name not in FREE_TEXT:
+            refuse_url(names_of(item)[0], text)
+        return text
     try:
         value, shown = kind(text), text
     except ValueError:
