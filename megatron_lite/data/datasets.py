@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megatron_lite.data import checks
 from megatron_lite.data.cache import digest_of
 from megatron_lite.data.cyclic import Cycle
 from megatron_lite.data.paths import options_of, select, split_of
@@ -20,8 +21,8 @@ from megatron_lite.data.plan import (
     shares_of,
 )
 from megatron_lite.data.samples import Samples
-from megatron_lite.data.sources import Conversations, open_source
-from megatron_lite.flags.data import DataConfig
+from megatron_lite.data.sources import Conversations, FlatSource, open_source
+from megatron_lite.flags.data import SPLITS, DataConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
 
@@ -83,10 +84,15 @@ def open_datasets(
     # A mistake in a later phase's data is found now, and not weeks into the run.
     later = [select(config, n + 1)["train"] for n in range(phase, len(config.phase_data_path))]
     users = {p: each for each in [*selections.values(), *later] for p in each.prefixes}
+    known = fingerprints_in(saved, *SPLITS)
     sources = {
-        prefix: open_source(prefix, options, tokenizer, seq_length, bool(each.bounds))
+        prefix: open_source(prefix, options, tokenizer, seq_length, bool(each.bounds), known)
         for prefix, each in users.items()
     }
+    for source in sources.values():
+        is_new = source.fingerprint not in known
+        if is_new and isinstance(source, FlatSource) and not config.allow_irregular_shards:
+            checks.require_one_series(source)
     has_conversations = any(isinstance(source, Conversations) for source in sources.values())
     if config.sft and "train" in selections and not has_conversations:
         raise UserError(
@@ -129,6 +135,16 @@ def open_datasets(
         for name, plan in plans.items()
     }
     return Datasets(splits, saved)
+
+
+def fingerprints_in(saved: Mapping[str, Any], *splits: str) -> set[str]:
+    """The fingerprints of the sources that a checkpoint's run has read for these splits."""
+    fingerprints: set[str] = set()
+    for name, phases in saved.items():
+        if split_of(name) in splits:
+            for phase in phases:
+                fingerprints.update(share.fingerprint for share in Plan.from_state(phase).sources)
+    return fingerprints
 
 
 def _report_repeats(name: str, shares: list[Share]) -> None:

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_lite.data import headerless
 from megatron_lite.data.indexed import DTYPES, prefix_of
 from megatron_lite.data.mapping import DataFile
 from megatron_lite.messages import UserError, first_line, listed, log
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
-FLAT_DTYPE = np.dtype("<u2")
+FLAT_DTYPE = headerless.DTYPE_OF_BITS[headerless.NANOGPT_BITS]
 SUFFIXES = ".bin", ".npy", ".ds"
 SPLIT_WORDS = {
     "train": re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE),
@@ -26,19 +27,21 @@ SPLIT_WORDS = {
 REMAKE = "copy it again, or make the folder with tools/prepare_text.py"
 _LLMC_HEADER, _LLMC_WIDTHS = 1024, {20240520: 2, 20240801: 4}  # bytes of an id, by magic number
 _PACKED = re.compile(rb"PK\x03\x04|\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ")
-_PROBED_BYTES, _FEWEST_PROBED, _LARGEST_VOCABULARY = 2**16, 16, 2**20
+_PROBED_BYTES = 2**16
 
 
 class Shard:
-    """One file. With no header, its ids have `bits` bits; 0 means to tell that from the ids."""
+    """One file. With no header, its ids have `bits` bits; 0 means that no flag says so."""
 
     def __init__(self, path: Path, vocab_size: int, bits: int) -> None:
         self.file = DataFile(path)
         head = self.file.read(0, min(self.file.size, _PROBED_BYTES))
         refuse_lfs_pointer(head, path)
+        headerless.refuse_corpus(path, head, bits)
         if _PACKED.match(head):
             raise UserError(f"{path} is compressed, or from torch.save; give the bare tokens")
         stated = None
+        self.apparent_bits = None  # of ids that are read as 16 bits, and look like another width
         if head.startswith(b"\x93NUMPY"):
             self.format, (self.start, self.dtype, stated) = "NumPy", _numpy_header(head, path)
         elif head.startswith(b"LITPKDS") and len(head) > 24 and head[15] in DTYPES:
@@ -46,14 +49,12 @@ class Shard:
         elif header := _llmc_header(head, self.file.size):
             self.format, self.start, (self.dtype, stated) = "llm.c", _LLMC_HEADER, header
         else:
-            width = bits // 8 or _width_of(head, self.file.size, vocab_size)
-            self.format, self.start = "headerless", 0
-            self.dtype = FLAT_DTYPE if width == 2 else np.dtype(f"<i{width}")
-            if width > 2 and not bits:
-                log.warning(
-                    f"{path} has no header, and is read as {8 * width}-bit ids: as 16-bit ones, "
-                    "every second would be about 0. --token-bits overrules that"
-                )
+            bits = bits or headerless.bits_by_name(path, head, vocab_size)
+            self.format = "headerless"
+            self.start = 0
+            self.dtype = headerless.DTYPE_OF_BITS[bits]
+            if bits == 16:
+                self.apparent_bits = headerless.other_width(head, vocab_size)
         self.tokens, odd = divmod(self.file.size - self.start, self.dtype.itemsize)
         if stated not in (None, self.tokens):
             raise UserError(
@@ -75,10 +76,7 @@ class Stream:
     def __init__(self, name: str, vocab_size: int, bits: int = 0) -> None:
         self.name, paths = name, shards_of(name)
         _check_names(name, paths)
-        first = Shard(paths[0], vocab_size, bits)
-        if first.format == "headerless":  # a last shard may be too short to tell its own width
-            bits = 8 * first.dtype.itemsize
-        self.shards = [first, *(Shard(path, vocab_size, bits) for path in paths[1:])]
+        self.shards = [Shard(path, vocab_size, bits) for path in paths]
         self._starts = [0, *accumulate(shard.tokens for shard in self.shards)]
         self.tokens = self._starts[-1]
 
@@ -98,7 +96,7 @@ def _check_names(name: str, paths: list[Path]) -> None:
     if not paths:
         raise UserError(f"{name} does not exist; check --data-dir, {REMAKE}")
     for path in paths:
-        if path.with_suffix(".idx").exists() and path.name not in ("train.bin", "val.bin"):
+        if path.with_suffix(".idx").exists() and path.name not in headerless.NANOGPT_NAMES:
             raise UserError(f"{path} has an index; give its prefix to --data-path")
     shared = os.path.commonpath(paths)
     inner = [str(path.relative_to(shared)) for path in paths]
@@ -107,8 +105,6 @@ def _check_names(name: str, paths: list[Path]) -> None:
             f"{name} mixes the shards of several splits; give their folder as "
             "--data-dir, or a glob for each as --train-data-path and --valid-data-path"
         )
-    if len(kinds := sorted({re.sub(r"\d+", "*", path.name) for path in paths})) > 1:
-        log.warning("%s is read as one stream, though its names differ: %s", name, listed(kinds))
 
 
 def shards_of(name: str) -> list[Path]:
@@ -174,14 +170,3 @@ def _numpy_header(head: bytes, path: Path) -> tuple[int, np.dtype, int]:
     except Exception as error:  # a damaged header can raise anything
         raise UserError(f"{path} is no array of ids ({first_line(error)}); save integers") from None
     return file.tell(), dtype, int(np.prod(shape, dtype=object))
-
-
-def _width_of(head: bytes, size: int, vocab_size: int) -> int:
-    """The bytes of an id. Two 16-bit ids, read as one, make a number far past any vocabulary."""
-    for width in (8, 4):
-        if size % width == 0 and size >= _FEWEST_PROBED * width:
-            ids = np.abs(np.frombuffer(head, f"<i{width}").astype(float))  # -100 is a mask
-            has_few_tokens = np.frombuffer(head, FLAT_DTYPE).max() < 256
-            if 0 < ids.max() < (vocab_size if has_few_tokens else _LARGEST_VOCABULARY):
-                return width
-    return FLAT_DTYPE.itemsize

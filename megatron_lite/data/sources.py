@@ -5,14 +5,18 @@ Each is a `Source`: sequences of tokens, with a name and a fingerprint.
 
 import hashlib
 import math
-from functools import cache
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from megatron_lite.data.flat import Stream, names_shards
+from megatron_lite.data.headerless import UnknownWidth
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.order import Packs
+from megatron_lite.flags.data import TOKEN_BITS
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
@@ -45,21 +49,48 @@ class ReadOptions(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "ReadOptions":
         kind, *words = text.split(" ")
-        token_bits = next((bits for bits in (16, 32, 64) if str(bits) in words), 0)
+        token_bits = next((bits for bits in TOKEN_BITS if str(bits) in words), 0)
         return cls(kind, token_bits, "sft" in words, "unpacked" in words)
 
 
 def open_source(
-    name: str, options: ReadOptions, tokenizer: Tokenizer, seq_length: int, is_cut: bool
+    name: str,
+    options: ReadOptions,
+    tokenizer: Tokenizer,
+    seq_length: int,
+    is_cut: bool,
+    known: Collection[str] = (),
 ) -> Source:
-    """`is_cut` says whether --split will divide it."""
+    """Open a dataset or a set of shards.
+
+    `is_cut` says whether --split will divide it. `known` holds the fingerprints of the data that a
+    checkpoint's run has read.
+    """
     if options.kind == "mock":
         return MockSource(tokenizer.vocab_size, tokenizer.eod)
     if options.kind == "flat" or names_shards(name):
-        return FlatSource(name, tokenizer.vocab_size, seq_length, is_cut, options.token_bits)
+        open_shards = partial(FlatSource, name, tokenizer.vocab_size, seq_length, is_cut)
+        return _with_known_width(open_shards, options.token_bits, known)
     if options.sft and IndexedDataset(name).holds_conversations:
         return Conversations(name, tokenizer, seq_length, not options.unpacked)
     return IndexedSource(name, tokenizer)
+
+
+def _with_known_width(
+    open_shards: Callable[[int], Source], stated_bits: int, known: Collection[str]
+) -> Source:
+    """Where no flag states the width of the ids, a checkpoint's fingerprint of them may."""
+    try:
+        return open_shards(stated_bits)
+    except UnknownWidth:
+        if not known:
+            raise
+        for bits in TOKEN_BITS:
+            with suppress(UserError):
+                source = open_shards(bits)
+                if source.fingerprint in known:
+                    return source
+        raise
 
 
 class IndexedSource(IndexedDataset):

@@ -10,6 +10,7 @@ from megatron_lite.messages import UserError
 
 SPLITS = ("train", "valid", "test")
 DEFAULT_SPLIT = "969,30,1"
+TOKEN_BITS = (8, 16, 32, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,12 @@ class DataConfig:
         None, "a folder with nanoGPT's train.bin and val.bin, or with shards named for those splits"
     )
     token_bits: int | None = flag(
-        None, "of an id in files with no header; by default the ids tell", choices=(16, 32, 64)
+        None,
+        "the width of the ids in files with no header; only train.bin and val.bin do without it",
+        choices=TOKEN_BITS,
+    )
+    allow_irregular_shards: bool = flag(
+        False, "read shards as one stream though their names differ or their numbers have gaps"
     )
     mock_data: bool = flag(False, "train on made-up documents that count upwards")
     sft: bool = flag(

@@ -41,6 +41,7 @@ FORMATS = {
     "numpy": numpy_file,
     "lit-gpt": lambda ids: b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(ids)) + ids.tobytes(),
 }
+HEADERLESS_BITS = {"plain": 16, "32 bits": 32, "64 bits": 64}
 
 
 def samples(**flags):
@@ -69,7 +70,8 @@ def plain(tmp_path_factory):
 @pytest.mark.parametrize("parts", [1, 11])
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_folder_of_any_format_gives_the_plain_files_samples(kind, parts, plain, tmp_path):
-    assert samples(data_dir=write(tmp_path / "web [1]", FORMATS[kind], parts)) == plain
+    folder = write(tmp_path / "web [1]", FORMATS[kind], parts)
+    assert samples(data_dir=folder, token_bits=HEADERLESS_BITS.get(kind)) == plain
 
 
 def test_globs_name_each_split_and_one_may_be_cut(plain, tmp_path):
@@ -98,9 +100,12 @@ def test_any_span_of_shards_is_that_of_their_tokens_in_a_row(tmp_path):
 
 def test_the_width_of_bare_ids_can_be_stated(tmp_path):
     (path := tmp_path / "pairs.bin").write_bytes(np.tile(np.array([7, 0], "<u2"), 50).tobytes())
-    assert [Stream(str(path), 10, bits).tokens for bits in (0, 16, 32)] == [50, 100, 50]
-    path.write_bytes(np.random.default_rng(0).integers(0, 4, 100, "<u2").tobytes())
-    assert Stream(str(path), 5).tokens == 100
+    assert [Stream(str(path), 10, bits).tokens for bits in (8, 16, 32)] == [200, 100, 50]
+
+
+def test_nanogpts_file_of_a_tiny_vocabulary_is_not_taken_for_wider_ids(tmp_path):
+    np.random.default_rng(0).integers(0, 4, 5000, "<u2").tofile(tmp_path / "train.bin")
+    assert Stream(str(tmp_path / "train.bin"), 5).tokens == 5000
 
 
 @pytest.mark.parametrize(
@@ -151,13 +156,13 @@ def test_a_run_on_shards_resumes_and_is_inspected(tmp_path, capsys):
 
 def test_padding_is_no_header_and_a_short_last_shard_has_the_others_width(tmp_path):
     (tmp_path / "padded.bin").write_bytes(np.pad(TRAIN[:20], (0, 1004)).tobytes())
-    assert Stream(str(tmp_path / "padded.bin"), 384).tokens == 1024
+    assert Stream(str(tmp_path / "padded.bin"), 384, 16).tokens == 1024
     for name, ids in {"a_0.bin": TRAIN, "a_1.bin": TRAIN[:10]}.items():
         (tmp_path / name).write_bytes(ids.astype("<i4").tobytes())
-    assert Stream(f"{tmp_path}/a_*", 384).tokens == len(TRAIN) + 10
+    assert Stream(f"{tmp_path}/a_*", 384, 32).tokens == len(TRAIN) + 10
     np.array([*TRAIN[:50], -100], "<i4").tofile(tmp_path / "train.bin")
     with pytest.raises(UserError, match="token id -100"):
-        samples(data_dir=tmp_path)
+        samples(data_dir=tmp_path, token_bits=32)
 
 
 def test_a_glob_does_not_mix_the_folders_of_splits(tmp_path):

@@ -1,0 +1,138 @@
+"""Data that would give a wrong model or a wrong score is refused, and the remedy works."""
+
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+
+import pretrain_gpt
+from megatron_lite.cli import preprocess
+from megatron_lite.messages import UserError
+from tests.ranks import REFERENCE, train
+
+VOCABULARY = f"--vocab-file {REFERENCE}/vocab.json --merge-file {REFERENCE}/merges.txt"
+BARE_IDS = "--tokenizer-type NullTokenizer --vocab-size 65535"
+RUN = """--num-layers 1 --hidden-size 8 --num-attention-heads 2 --seq-length 16 --lr 0.01
+    --micro-batch-size 2 --train-iters 4 --log-interval 1 --eval-iters 1"""
+IDS = np.fromfile(REFERENCE / "a_text_document.bin", "<u2")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """The working folder, with the reference datasets as `a` and `b`."""
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        for suffix in (".bin", ".idx"):
+            shutil.copyfile(REFERENCE / f"{name}_text_document{suffix}", f"{name}{suffix}")
+    return tmp_path
+
+
+@pytest.fixture
+def opens(capsys):
+    """Opens the data as a run would, with no model, and returns what the command printed."""
+
+    def run(flags):
+        pretrain_gpt.main([*shlex.split(f"{RUN} {flags}"), "--build-indexes-only"])
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refusal(opens):
+    def run(flags):
+        with pytest.raises(UserError) as caught:
+            opens(flags)
+        return str(caught.value)
+
+    return run
+
+
+def write_shards(folder, shards):
+    for name, ids in shards.items():
+        path = folder / "shards" / name
+        path.parent.mkdir(exist_ok=True)
+        ids.tofile(path)
+
+
+def test_a_corpus_is_refused_with_a_command_that_makes_its_dataset(folder, opens):
+    shutil.copyfile(REFERENCE / "b.jsonl", "chat.jsonl")
+    run = train(f"{RUN} {VOCABULARY} --train-data-path chat.jsonl", 2, cwd=folder)
+    run.refused("chat.jsonl holds text")
+    command = run.stderr.partition("tools/preprocess_data.py")[2].splitlines()[0]
+    assert preprocess.main(shlex.split(f"{command} {VOCABULARY}")) == 0
+    assert (folder / "chat_text_document.bin").read_bytes() == (folder / "b.bin").read_bytes()
+    assert "indexes are ready" in opens("--train-data-path chat_text_document")
+
+
+@pytest.mark.parametrize("flags", ["", BARE_IDS, f"{BARE_IDS} --token-bits 16"])
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("chat.jsonl", b'{"messages": [{"role": "user", "content": "Hello"}]}\n', "--sft"),
+        ("book.txt", "Once upon a time".encode("utf-16"), "--append-eod"),
+        ("rows.csv.gz", b"\x1f\x8b\x08\x00", "--append-eod"),
+        ("rows", b"PAR1\x15\x04", "--append-eod"),
+        ("train.bin", "Il était une fois\n".encode(), "--append-eod"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_no_kind_of_corpus_is_read_as_ids(folder, refusal, name, content, advice, flags):
+    (folder / name).write_bytes(content * 100)
+    message = refusal(f"--data-path {name} {flags}")
+    assert f"preprocess_data.py --input {name}" in message
+    assert message.endswith(advice)
+
+
+@pytest.mark.parametrize("first", [IDS[:0], IDS[:2], IDS[:5000]], ids=len)
+def test_shards_with_no_header_need_their_width_stated(folder, opens, refusal, first):
+    write_shards(folder, {"0.bin": first.astype("<u4"), "1.bin": IDS[:1001].astype("<u4")})
+    flags = f"{VOCABULARY} --train-data-path shards"
+    assert "--token-bits" in refusal(flags)
+    assert f"{len(first) + 1001:,} tokens" in opens(f"{flags} --token-bits 32")
+
+
+def test_shards_of_two_widths_are_refused_whichever_is_stated(folder, refusal):
+    write_shards(folder, {"0.bin": IDS, "1.bin": IDS.astype("<u4")})
+    flags = f"{VOCABULARY} --train-data-path shards"
+    assert "--token-bits" in refusal(flags)
+    assert "1.bin looks like 32-bit ids" in refusal(f"{flags} --token-bits 16")
+    assert "outside the vocabulary" in refusal(f"{flags} --token-bits 32")
+
+
+@pytest.mark.parametrize("bits", [8, 32, 64])
+def test_nanogpts_files_of_another_width_are_refused_or_give_the_right_losses(
+    folder, refusal, bits
+):
+    for name, width in {"plain": 16, "other": bits}.items():
+        (folder / name).mkdir()
+        ids = (IDS % 65).astype(f"<u{width // 8}")
+        ids[:40_000].tofile(folder / name / "train.bin")
+        ids[40_000:].tofile(folder / name / "val.bin")
+    assert f"--token-bits {bits}" in refusal(f"{BARE_IDS} --data-dir other")
+    flags = f"{RUN} {VOCABULARY} --data-dir"
+    stated = train(f"{flags} other --token-bits {bits}", cwd=folder).succeeded()
+    assert stated.losses == train(f"{flags} plain", cwd=folder).succeeded().losses
+
+
+@pytest.mark.parametrize(
+    ("names", "fault"),
+    [
+        ("0.bin 2.bin", "shards/0.bin is followed by shards/2.bin"),
+        ("p_0_0.bin p_0_1.bin p_2_0.bin", "p_0_1.bin is followed by shards/p_2_0.bin"),
+        ("p-1-of-3.bin p-2-of-3.bin", "their names count 3, and 2 are there"),
+        ("p_0.npy p_0_mask.npy", "their names differ"),
+    ],
+)
+def test_shards_that_are_no_whole_series_need_a_flag(folder, opens, refusal, names, fault):
+    write_shards(folder, dict.fromkeys(names.split(), IDS))
+    flags = f"{VOCABULARY} --train-data-path shards --token-bits 16"
+    assert fault in refusal(flags)
+    assert "indexes are ready" in opens(f"{flags} --allow-irregular-shards")
+
+
+def test_writers_of_shards_may_each_have_written_another_number(folder, opens):
+    names = ["p_1_0.bin", "p_1_1.bin", "p_2_0.bin", "p_3_0.bin", "p_3_1.bin"]
+    write_shards(folder, dict.fromkeys(names, IDS[:1001]))
+    assert "5,005 tokens" in opens(f"{VOCABULARY} --train-data-path shards --token-bits 16")
