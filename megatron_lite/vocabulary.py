@@ -1,7 +1,8 @@
 """Which tokenizer a run takes, and how many tokens its model has.
 
 Flags come first, with those that `--data-dir` or a hub model stands for. With none, a resumed run
-takes its checkpoint's tokenizer, and a new run its dataset's, or else that of its weights.
+takes its checkpoint's tokenizer, and a new run its dataset's, or else that of its weights. If
+nothing names one, the run is refused, except on nanoGPT's folders, which hold GPT-2's ids.
 """
 
 import contextlib
@@ -11,7 +12,9 @@ from typing import Any
 
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.megatron import MegatronCheckpoint
-from megatron_lite.data.indexed import prefix_of
+from megatron_lite.data.flat import FLAT_DTYPE, Stream, names_shards, split_in
+from megatron_lite.data.headerless import NANOGPT_BITS
+from megatron_lite.data.indexed import IndexedDataset, prefix_of
 from megatron_lite.data.paths import select
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.flags.flag import build
@@ -53,6 +56,9 @@ def choose_vocabulary(
         prefers_saved = earlier and (origin.is_resumed or given.get("use_checkpoint_args"))
         tokenizer = (_of_record(record) if record and not prefers_saved else None) or earlier
         values = values | (origin.megatron.tokenizer_flags if origin.megatron else {})
+    is_inherited = origin.is_resumed or (saved is not None and "vocab_size" not in values)
+    if not is_dry and not is_inherited and not values.keys() & NAMES_A_TOKENIZER:
+        _require_known_tokenizer(data, values)
     # A folder that says nothing holds GPT-2's ids, and training needs no more than their number.
     is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
     tokenizer = tokenizer or _by_flags(values, is_dry or is_gpt2_folder)
@@ -66,6 +72,39 @@ def choose_vocabulary(
     if "chat_template" in given:
         Chat(tokenizer)  # a fault is found now, and not by the export
     return tokenizer, _rows(tokenizer, earlier, origin, given.get("padded_vocab_size"))
+
+
+def _require_known_tokenizer(data: DataConfig, values: dict[str, Any]) -> None:
+    """Refuse training data that does not say which tokenizer wrote it.
+
+    The data is opened first, as a wrong path or a corpus in its place is the better message.
+    """
+    if data.mock_data or not data.given:
+        return
+    if data.data_dir and ("vocab_size" in values or _is_nanogpts(data.data_dir, data.token_bits)):
+        return
+    for phase in range(len(data.phase_data_path) + 1):
+        for name in select(data, phase)["train"].prefixes:
+            if data.data_dir or names_shards(name):
+                Stream(name, ASSUMED_VOCABULARY, data.token_bits or 0)
+            elif read_record(IndexedDataset(name).prefix):
+                continue
+            raise UserError(
+                f"nothing says which tokenizer wrote {name}; give the tokenizer's flags, such as "
+                "--vocab-file and --merge-file, or --tokenizer-type and --tokenizer-model. For "
+                "GPT-2's from the hub, give --tokenizer-type GPT2BPETokenizer"
+            )
+
+
+def _is_nanogpts(folder: Path, bits: int | None) -> bool:
+    """Whether it is laid out as nanoGPT's, or as modded-nanogpt's with llm.c's 16-bit shards."""
+    name = split_in(folder, "train")
+    if name == str(folder / "train.bin"):
+        return bits in (None, NANOGPT_BITS)
+    with contextlib.suppress(UserError):
+        first = Stream(name, ASSUMED_VOCABULARY).shards[0]
+        return first.format == "llm.c" and first.dtype == FLAT_DTYPE
+    return False
 
 
 def _rows(

@@ -4,17 +4,26 @@ Each names a flag that overrules it. What a checkpoint's run has already read is
 again, so that the run can go on.
 """
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeGuard
 
 from megatron_lite.data.flat import Shard, Stream
+from megatron_lite.data.sources import Conversations, FlatSource, IndexedSource, Source
 from megatron_lite.messages import UserError, listed
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.record import read_record
 
 _NUMBER = re.compile(r"\d+")
 _SHARD_COUNT = re.compile(r"\d[-_]of[-_](\d+)")
+# The search for an end token reads this far, which is longer than any book.
+_SEARCHED_TOKENS = 2**25
+_TOKENS_AT_ONCE = 2**16
+_SEARCHED_SEQUENCES = 64
 
 
 def require_one_series(stream: Stream) -> None:
@@ -63,3 +72,70 @@ def _unlike_widths(shards: Sequence[Shard]) -> str | None:
             f"{others[0].file.path} does not; write them all with one width"
         )
     return None
+
+
+def require_held_out(split: str, held_out: Sequence[Source], trained: Sequence[Source]) -> None:
+    """Refuse a validation or test split that is trained on, under any name."""
+    trained_by_key = {key: source for source in trained for key in _content_keys(source)}
+    for source in held_out:
+        for key in _content_keys(source):
+            if key in trained_by_key:
+                raise UserError(
+                    f"the {split} split reads {source.name}, and the run trains on the same tokens "
+                    f"in {trained_by_key[key].name}, so its loss would be too good; give data that "
+                    "is held out, cut one dataset with --data-path and --split, or give "
+                    "--allow-split-overlap"
+                )
+
+
+def _content_keys(source: Source) -> list[str]:
+    """Two sources overlap if they share a key: the fingerprint, or the path of a shard."""
+    keys = [source.fingerprint]
+    if isinstance(source, FlatSource):
+        keys += [os.path.realpath(shard.file.path) for shard in source.shards if shard.tokens]
+    return keys
+
+
+def require_end_token(source: Source, tokenizer: Tokenizer, flags: Sequence[str]) -> None:
+    """Refuse text in which `flags`, which act at the end-of-document token, would find none."""
+    if not flags or not _is_text(source) or _holds(source, tokenizer.eod):
+        return
+    remedy = "write it with that token after each document"
+    if isinstance(source, IndexedSource):
+        remedy = "preprocess it again with --append-eod"
+    raise UserError(
+        f"{' and '.join(flags)} would do nothing on {source.name}, which has no end-of-document "
+        f"token (id {tokenizer.eod}); {remedy}, check the tokenizer's flags, or give "
+        "--allow-missing-eod"
+    )
+
+
+def require_same_end_token(source: Source, tokenizer: Tokenizer) -> None:
+    """Refuse text whose documents end with a token at which generation would not stop."""
+    if not isinstance(source, IndexedSource) or not _is_text(source):
+        return
+    record = read_record(source.prefix)
+    if record and record.eod not in tokenizer.stops and _holds(source, record.eod):
+        raise UserError(
+            f"{source.name} ends its documents with id {record.eod}, and {tokenizer.name} with "
+            f"{tokenizer.eod}, so the model would not learn to stop; preprocess it again with this "
+            "tokenizer, give the one that wrote it, or give --allow-missing-eod"
+        )
+
+
+def _is_text(source: Source) -> TypeGuard[IndexedSource | FlatSource]:
+    return isinstance(source, IndexedSource | FlatSource) and not isinstance(source, Conversations)
+
+
+def _holds(source: IndexedSource | FlatSource, token: int) -> bool:
+    """Whether the token ends one of some evenly spaced sequences, or is among the first tokens."""
+    stride = max(1, len(source.lengths) // _SEARCHED_SEQUENCES)
+    for sequence in range(0, len(source.lengths), stride):
+        length = int(source.lengths[sequence])
+        if length and source.read(sequence, length - 1, 1)[0] == token:
+            return True
+    for first in range(0, min(source.tokens, _SEARCHED_TOKENS), _TOKENS_AT_ONCE):
+        count = min(_TOKENS_AT_ONCE, source.tokens - first)
+        if token in source.span(first, count):
+            return True
+    return False

@@ -3,14 +3,14 @@
 Every rank does this by itself, with no communication, and arrives at the same samples.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_lite.data import checks
 from megatron_lite.data.cache import digest_of
 from megatron_lite.data.cyclic import Cycle
-from megatron_lite.data.paths import options_of, select, split_of
+from megatron_lite.data.paths import Selection, options_of, select, split_of
 from megatron_lite.data.plan import (
     Plan,
     Share,
@@ -21,7 +21,7 @@ from megatron_lite.data.plan import (
     shares_of,
 )
 from megatron_lite.data.samples import Samples
-from megatron_lite.data.sources import Conversations, FlatSource, open_source
+from megatron_lite.data.sources import Conversations, FlatSource, Source, open_source
 from megatron_lite.flags.data import SPLITS, DataConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
@@ -33,6 +33,7 @@ _SOURCES_SHOWN = 8
 class Datasets:
     splits: Mapping[str, Samples]  # those that this run reads
     saved: Mapping[str, Any]  # by split, a list of phases; what this run does not read is kept
+    trained: Sequence[Source] = ()  # the sources of the train split, in this phase and later ones
 
     @property
     def train(self) -> Samples | None:
@@ -101,6 +102,11 @@ def open_datasets(
         )
     for selection in later:
         shares_of("train", selection, sources, seq_length)
+    trained: list[Source] = []
+    if "train" in selections:
+        trained = [sources[p] for each in [selections["train"], *later] for p in each.prefixes]
+    if not config.allow_split_overlap:
+        _check_overlap(selections, sources, trained, saved)
 
     plans = {}  # all of them first, so that a refusal does not wait for an index
     for name, selection in selections.items():
@@ -134,7 +140,7 @@ def open_datasets(
         name: Samples(name, plan, by_name, tokenizer.vocab_size, config.data_cache_path)
         for name, plan in plans.items()
     }
-    return Datasets(splits, saved)
+    return Datasets(splits, saved, trained)
 
 
 def fingerprints_in(saved: Mapping[str, Any], *splits: str) -> set[str]:
@@ -145,6 +151,26 @@ def fingerprints_in(saved: Mapping[str, Any], *splits: str) -> set[str]:
             for phase in phases:
                 fingerprints.update(share.fingerprint for share in Plan.from_state(phase).sources)
     return fingerprints
+
+
+def _check_overlap(
+    selections: Mapping[str, Selection],
+    sources: Mapping[str, Source],
+    trained: Sequence[Source],
+    saved: Mapping[str, Any],
+) -> None:
+    """Refuse held-out data that is trained on, unless the checkpoint's run had it so already."""
+    trained_before = fingerprints_in(saved, "train")
+    newly_trained = [source for source in trained if source.fingerprint not in trained_before]
+    for name, selection in selections.items():
+        if name == "train" or selection.bounds:  # --split keeps its parts apart
+            continue
+        held_out = [sources[prefix] for prefix in selection.prefixes]
+        checks.require_held_out(name, held_out, newly_trained)
+        if not selection.once:  # a checkpoint has no record of a full validation's data
+            held_before = fingerprints_in(saved, split_of(name))
+            newly_held = [source for source in held_out if source.fingerprint not in held_before]
+            checks.require_held_out(name, newly_held, trained)
 
 
 def _report_repeats(name: str, shares: list[Share]) -> None:

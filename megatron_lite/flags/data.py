@@ -44,6 +44,10 @@ class DataConfig:
     allow_irregular_shards: bool = flag(
         False, "read shards as one stream though their names differ or their numbers have gaps"
     )
+    allow_split_overlap: bool = flag(False, "validate or test on data that the run also trains on")
+    allow_missing_eod: bool = flag(
+        False, "train on text that lacks the tokenizer's end-of-document token, where that matters"
+    )
     mock_data: bool = flag(False, "train on made-up documents that count upwards")
     sft: bool = flag(
         False, "read conversations too, with the loss on their answers; no document sees another"

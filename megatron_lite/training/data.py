@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.data import checks
 from megatron_lite.data.custom import open_custom_datasets
-from megatron_lite.data.datasets import Datasets, open_datasets
+from megatron_lite.data.datasets import Datasets, fingerprints_in, open_datasets
+from megatron_lite.data.sources import IndexedSource, Source
 from megatron_lite.flags.run import parse_transitions
 from megatron_lite.messages import UserError
 from megatron_lite.settings import Settings
@@ -54,6 +56,8 @@ def open_data(
             phase=sum(step <= now for step in config.transitions),
             micro_batch=config.micro_batch_size, data_ranks=config.data_ranks,
         )  # fmt: skip
+        if not settings.data.allow_missing_eod:
+            _check_end_tokens(settings, datasets, resumed)
         is_unplanned = now in config.transitions and not settings.data.phase_data_path
         if is_unplanned and is_restart and datasets.train and datasets.train.plan.iteration < now:
             raise UserError(
@@ -67,6 +71,31 @@ def open_data(
     # Which samples each step took, and will take, for tools/inspect_dataset.py.
     past = [each for each in datasets.saved.get("stretches", []) if each[0] < now]
     return replace(datasets, saved={**datasets.saved, "stretches": past + stretches})
+
+
+def _check_end_tokens(settings: Settings, datasets: Datasets, resumed: Checkpoint | None) -> None:
+    """Refuse training text that lacks the end token, unless the checkpoint's run had it so."""
+    known = fingerprints_in(datasets.saved, "train")
+    for source in datasets.trained:
+        names = _masks_that_need_eod(settings, source)
+        if resumed and source.fingerprint in known:
+            names = [name for name in names if not resumed.manifest.flags.get(name)]
+        elif not settings.data.sft:  # there the conversations teach the model where to stop
+            checks.require_same_end_token(source, settings.tokenizer)
+        flags = [f"--{name.replace('_', '-')}" for name in names]
+        checks.require_end_token(source, settings.tokenizer, flags)
+
+
+def _masks_that_need_eod(settings: Settings, source: Source) -> list[str]:
+    """The run's flags that can find this source's documents only by their end token."""
+    config = settings.training
+    names = ["eod_mask_loss"]
+    if not config.dataloader_inter_document_masking:
+        names += ["reset_attention_mask", "reset_position_ids"]
+    elif not isinstance(source, IndexedSource) and not settings.data.sft:
+        # Shards have no index that shows where a document ends.
+        names.append("dataloader_inter_document_masking")
+    return [name for name in names if getattr(config, name)]
 
 
 def _check_past_transitions(transitions: list[int], resumed: Checkpoint) -> None:

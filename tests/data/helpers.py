@@ -21,6 +21,12 @@ def write_dataset(prefix, documents, dtype="<u2"):
     return str(prefix)
 
 
+def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(ids)
+    return header.tobytes() + ids.astype(dtype).tobytes()
+
+
 def counting(lengths, first=0):
     """Documents in which no token occurs twice."""
     return np.split(np.arange(first, first + sum(lengths)), np.cumsum(lengths)[:-1])

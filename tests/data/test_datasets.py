@@ -95,7 +95,7 @@ def test_blend_files_are_read_however_they_were_saved(a, b, tmp_path, encoding):
     table.write_text(json.dumps(blends, indent=1), encoding, newline="\r\n")
     expected = rows(load(0.7, a, 0.3, b, split="1").train)
     assert rows(load(data_args_path=text, split="1").train) == expected
-    datasets = load(per_split_data_args_path=table, valid=20)
+    datasets = load(per_split_data_args_path=table, valid=20, allow_split_overlap=True)
     assert rows(datasets.train) == rows(datasets.splits["valid"]) == expected
 
 

@@ -93,7 +93,7 @@ def test_a_full_validation_holds_each_sample_once(a, b, words):
 
 def test_each_validation_set_is_read_as_it_would_be_alone(a, b, tmp_path, notices):
     paths = (a, write_dataset(tmp_path / "none", []), b)
-    flags = {"train_data_path": (a,), "valid": 30}
+    flags = {"train_data_path": (a,), "valid": 30, "allow_split_overlap": True}
     sets = load(valid_data_path=paths, multiple_validation_sets=True, **flags).splits
     assert list(sets) == ["train", "valid-0", "valid-2"] and "valid-1 split is empty" in notices[0]
     for name, path in {"valid-0": a, "valid-2": b}.items():

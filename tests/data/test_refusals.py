@@ -9,12 +9,14 @@ import pytest
 import pretrain_gpt
 from megatron_lite.cli import preprocess
 from megatron_lite.messages import UserError
+from tests.data.helpers import llm_c, write_dataset
 from tests.ranks import REFERENCE, train
 
 VOCABULARY = f"--vocab-file {REFERENCE}/vocab.json --merge-file {REFERENCE}/merges.txt"
 BARE_IDS = "--tokenizer-type NullTokenizer --vocab-size 65535"
 RUN = """--num-layers 1 --hidden-size 8 --num-attention-heads 2 --seq-length 16 --lr 0.01
     --micro-batch-size 2 --train-iters 4 --log-interval 1 --eval-iters 1"""
+SECOND_PHASE = "--phase-transition-iterations 2 --phase-data-path"
 IDS = np.fromfile(REFERENCE / "a_text_document.bin", "<u2")
 
 
@@ -136,3 +138,123 @@ def test_writers_of_shards_may_each_have_written_another_number(folder, opens):
     names = ["p_1_0.bin", "p_1_1.bin", "p_2_0.bin", "p_3_0.bin", "p_3_1.bin"]
     write_shards(folder, dict.fromkeys(names, IDS[:1001]))
     assert "5,005 tokens" in opens(f"{VOCABULARY} --train-data-path shards --token-bits 16")
+
+
+def make_dataset(name, flags=VOCABULARY):
+    """Preprocess the reference text `b`, and return the dataset's prefix."""
+    words = f"--input {REFERENCE}/b.jsonl --output-prefix {name} --workers 1 {flags}".split()
+    assert preprocess.main(words) == 0
+    return f"{name}_text_document"
+
+
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [
+        ("--data-path a", "a"),
+        ("--data-path a --vocab-size 384", "a"),
+        ("--data-path 1 ours_text_document 1 a", "a"),
+        (f"--data-path ours_text_document {SECOND_PHASE} a", "a"),
+        ("--train-data-path shards --token-bits 16", "shards"),
+        ("--data-dir shards --token-bits 16", "shards/web_train_0.bin"),
+    ],
+)
+def test_data_that_records_no_tokenizer_needs_its_flags(folder, opens, refusal, data, name):
+    make_dataset("ours")
+    write_shards(folder, {"web_train_0.bin": IDS})
+    data += " --eval-iters 0"
+    assert f"nothing says which tokenizer wrote {name};" in refusal(data)
+    assert "indexes are ready" in opens(f"{data} {VOCABULARY}")
+
+
+def test_a_wrong_prefix_is_named_before_the_tokenizer_is_missed(refusal):
+    assert "typo.idx does not exist" in refusal("--data-path typo")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("train.bin", IDS.tobytes()), ("web_train_1.bin", llm_c(IDS))], ids=[0, 1]
+)
+def test_nanogpts_folders_hold_gpt2s_ids(folder, opens, monkeypatch, name, content):
+    asked = []
+
+    def download(model, file, _remedy):
+        asked.append(model)
+        return REFERENCE / file
+
+    monkeypatch.setattr("megatron_lite.tokenizer.bpe.download", download)
+    (folder / "web").mkdir()
+    (folder / "web" / name).write_bytes(content)
+    assert "indexes are ready" in opens("--data-dir web --eval-iters 0")
+    assert set(asked) == {"openai-community/gpt2"}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "--train-data-path a --valid-data-path a",
+        "--train-data-path 1 a 1 b --test-data-path copy",
+        "--train-data-path a --valid-data-path b ./a.bin --multiple-validation-sets",
+        "--train-data-path a --valid-data-path a --full-validation",
+        f"--train-data-path a --valid-data-path b {SECOND_PHASE} b",
+        "--train-data-path shards --valid-data-path shards/1.bin --token-bits 16",
+        "--data-dir nano",
+    ],
+)
+def test_held_out_data_that_is_trained_on_needs_a_flag(folder, opens, refusal, data):
+    (folder / "nano").mkdir()
+    for source, copy in [("a.bin", "nano/train.bin"), ("a.bin", "nano/val.bin")]:
+        shutil.copyfile(source, copy)
+    for suffix in (".bin", ".idx"):
+        shutil.copyfile(f"b{suffix}", f"copy{suffix}")
+    write_shards(folder, {"0.bin": IDS[:9000], "1.bin": IDS[9000:]})
+    assert "the run trains on the same tokens" in refusal(f"{VOCABULARY} {data}")
+    assert "indexes are ready" in opens(f"{VOCABULARY} {data} --allow-split-overlap")
+
+
+@pytest.mark.parametrize(
+    "mask", ["--reset-attention-mask", "--reset-position-ids", "--eod-mask-loss"]
+)
+def test_a_mask_is_refused_on_text_with_no_end_token(opens, refusal, mask):
+    endless = make_dataset("endless")
+    assert "indexes are ready" in opens(f"{VOCABULARY} {mask} --data-path a")
+    flags = f"{VOCABULARY} {mask} --data-path 1 a 1 {endless}"
+    message = refusal(flags)
+    assert f"{mask} would do nothing on {endless}" in message
+    assert "--append-eod" in message
+    assert "indexes are ready" in opens(f"{flags} --allow-missing-eod")
+
+
+def test_masking_by_the_index_needs_no_end_token_but_shards_do(folder, opens, refusal):
+    flags = f"{VOCABULARY} --dataloader-inter-document-masking --token-bits 16 --data-path"
+    assert "indexes are ready" in opens(f"{flags} {make_dataset('endless')}")
+    write_shards(folder, {"0.bin": IDS[IDS != 383]})
+    assert "--dataloader-inter-document-masking would do nothing" in refusal(f"{flags} shards")
+
+
+def test_an_end_token_is_found_after_a_long_document(folder, opens):
+    tokens = np.resize(IDS[IDS != 383], 3_000_000)
+    tokens[2_000_001] = 383
+    write_dataset(folder / "books", [tokens])
+    assert "indexes are ready" in opens(f"{VOCABULARY} --eod-mask-loss --train-data-path books")
+
+
+def test_text_that_ends_with_another_token_than_the_runs_needs_a_flag(folder, opens, refusal):
+    (folder / "ids.jsonl").write_text('{"text": "1 2 3 4 5"}\n' * 50)
+    tokenizer = "--tokenizer-type NullTokenizer --vocab-size 9"
+    data = make_dataset("ids", f"--input ids.jsonl --append-eod {tokenizer}")
+    flags = f"{tokenizer} --null-tokenizer-eod-id 0 --data-path {data}"
+    assert "would not learn to stop" in refusal(flags)
+    assert "indexes are ready" in opens(f"{flags} --allow-missing-eod")
+
+
+def test_a_saved_run_goes_on_with_data_that_a_new_one_would_be_refused(folder, refusal):
+    endless = IDS[IDS != 383].astype("<u4")
+    write_shards(folder, {"0.bin": endless[:9000], "2.bin": endless[9000:]})
+    flags = "--train-data-path shards --valid-data-path shards --eod-mask-loss --load run"
+    meant = f"""{RUN} {flags} {VOCABULARY} --token-bits 32 --allow-irregular-shards
+        --allow-split-overlap --allow-missing-eod"""
+    unbroken = train(meant.replace("--load run", "--save whole"), cwd=folder).succeeded()
+    train(f"{meant} --save run --exit-interval 2", cwd=folder).succeeded()
+    assert "--reset-position-ids would do" in refusal(f"{flags} --reset-position-ids")
+    rest = train(f"{RUN} {flags} --save run", cwd=folder).succeeded()
+    assert rest.losses == {step: unbroken.losses[step] for step in (3, 4)}
+    assert rest.evaluations == unbroken.evaluations

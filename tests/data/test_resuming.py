@@ -114,7 +114,8 @@ def test_a_split_that_one_start_does_not_read_keeps_its_place(a):
 
 
 def test_other_validation_data_goes_on_with_a_notice(a, b, notices):
-    state = stored(load(train_data_path=(a,), valid_data_path=(a,), valid=9), valid=3)
+    first = load(train_data_path=(a,), valid_data_path=(a,), valid=9, allow_split_overlap=True)
+    state = stored(first, valid=3)
     datasets = load(train_data_path=(a,), valid_data_path=(b,), valid=9, saved=state)
     assert np.min(rows(datasets.splits["valid"])) >= 10_000
     assert len(notices) == 1 and "valid data differs" in notices[0]

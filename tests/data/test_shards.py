@@ -14,16 +14,11 @@ from megatron_lite.data.flat import Stream
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.flags.data import DataConfig
 from megatron_lite.messages import UserError
+from tests.data.helpers import llm_c
 from tests.ranks import FROM_SEED, REFERENCE, train
 from tests.tokenizer.helpers import make
 
 TRAIN, VALID = (np.fromfile(REFERENCE / f"{name}_text_document.bin", "<u2") for name in "ab")
-
-
-def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
-    header = np.zeros(256, "<i4")
-    header[:3] = magic, version, len(ids)
-    return header.tobytes() + ids.astype(dtype).tobytes()
 
 
 def numpy_file(ids):
