@@ -25,6 +25,7 @@ from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import flags_of_folder
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron_lite.tokenizer.merges import TruncatedMerges
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record
 
 ASSUMED_VOCABULARY = 50_257
@@ -61,7 +62,12 @@ def choose_vocabulary(
         _require_known_tokenizer(data, values)
     # A folder that says nothing holds GPT-2's ids, and training needs no more than their number.
     is_gpt2_folder = bool(data.data_dir) and not values.keys() & NAMES_A_TOKENIZER
-    tokenizer = tokenizer or _by_flags(values, is_dry or is_gpt2_folder)
+    try:
+        tokenizer = tokenizer or _by_flags(values, is_dry or is_gpt2_folder)
+    except TruncatedMerges:
+        if not origin.is_resumed or not earlier:
+            raise
+        tokenizer = earlier  # a saved run goes on with the merges that it has
     if isinstance(tokenizer, HuggingFaceTokenizer):
         if origin.is_resumed and earlier and tokenizer.extends(earlier):
             tokenizer = _as_it_was(earlier, tokenizer)
@@ -199,8 +205,8 @@ def _by_flags(values: dict[str, Any], may_assume: bool) -> Tokenizer:
         return _bare_ids(config.vocab_size)
     try:
         return build_tokenizer(config)
-    except UserError:
-        if not may_assume:
+    except UserError as error:
+        if not may_assume or isinstance(error, TruncatedMerges):
             raise
     usual = 32_000 if "Llama2" in config.tokenizer_type else ASSUMED_VOCABULARY
     size = config.vocab_size or values.get("vocabulary") or usual

@@ -12,6 +12,7 @@ from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.folder import read_saved
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron_lite.tokenizer.merges import require_whole_merges
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
 
@@ -30,6 +31,15 @@ _KINDS: dict[str, type[Tokenizer]] = {
 
 
 def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    """The tokenizer that the flags name."""
+    tokenizer = _read_tokenizer(config)
+    if isinstance(tokenizer, GPT2BPETokenizer):
+        name = f"--merge-file {config.merge_file}" if config.merge_file else "GPT-2's merges.txt"
+        require_whole_merges(tokenizer.files, name)
+    return tokenizer
+
+
+def _read_tokenizer(config: TokenizerConfig) -> Tokenizer:
     kind = _KINDS[config.tokenizer_type]
     idle = [
         item
@@ -54,7 +64,7 @@ def restore_tokenizer(settings: dict[str, Any], folder: str | Path) -> Tokenizer
     config = config_from(settings | paths)
     if config.tokenizer_type == "HuggingFaceTokenizer":  # transformers is not asked again
         return HuggingFaceTokenizer(config, read_saved(Path(folder)))
-    return build_tokenizer(config)
+    return _read_tokenizer(config)  # a model keeps the merges that it was trained with
 
 
 def config_from(settings: dict[str, Any]) -> TokenizerConfig:

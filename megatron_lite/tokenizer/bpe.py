@@ -13,7 +13,7 @@ import tiktoken
 from megatron_lite.files import decode
 from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import parse_json
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 from megatron_lite.tokenizer.sources import download, refuse_rank_file
 
@@ -95,8 +95,6 @@ class GPT2BPETokenizer(_OnTiktoken):
         # By rank: the bytes, then what each merge makes. Ids need not follow this order.
         self._ranked = list(dict.fromkeys([*_BYTE_OF, *map("".join, self.merges())]))
         self._id_of_rank = np.array([self._ids.get(token, -1) for token in self._ranked], np.int32)
-        if len(self._ranked) < 0.95 * self.vocab_size - 32:  # a few tokens may be added by hand
-            log.warning("%s has too few merges for its vocabulary; is it whole?", config.merge_file)
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:

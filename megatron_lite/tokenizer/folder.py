@@ -12,6 +12,7 @@ from typing import Any
 from megatron_lite.files import decode
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, first_line
+from megatron_lite.tokenizer.merges import require_whole_merges
 from megatron_lite.tokenizer.sources import RANK_FILE, ModelFolder, import_extra, read_file
 
 MODEL, SETTINGS, GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
@@ -61,6 +62,8 @@ def resolve(given: str) -> dict[str, bytes]:
         raise unreadable(given, error) from None
     finally:
         transformers.logging.set_verbosity(level)
+    if "merges.txt" in files:
+        require_whole_merges(files, paths["merges.txt"])
     stops = {"eos_token_id": (generation or config).get("eos_token_id")}
     return {MODEL: backend, SETTINGS: as_json(settings), GENERATION: as_json(stops)}
 

@@ -114,14 +114,10 @@ def test_wrong_flags_and_files_are_named(flags, message, reference, monkeypatch)
         make(**flags)
 
 
-def test_an_idle_flag_and_merges_cut_short_get_a_notice(reference, tmp_path, capsys):
+def test_an_idle_flag_gets_a_notice(reference, capsys):
     log_to_console()
-    lines = (reference / "merges.txt").read_bytes().splitlines(keepends=True)
-    (tmp_path / "merges.txt").write_bytes(b"".join(lines[:40]))
-    make(vocab_file=reference / "vocab.json", merge_file=tmp_path / "merges.txt", vocab_size=5)
-    notices = capsys.readouterr().out
-    assert "no effect with GPT2BPETokenizer: --vocab-size" in notices
-    assert "too few merges" in notices
+    make(vocab_file=reference / "vocab.json", merge_file=reference / "merges.txt", vocab_size=5)
+    assert "no effect with GPT2BPETokenizer: --vocab-size" in capsys.readouterr().out
 
 
 def test_a_missing_library_comes_with_the_command_that_installs_it(monkeypatch):
