@@ -17,7 +17,7 @@ from typing import Any
 from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.preprocess import formats
-from megatron_lite.preprocess.output import SUFFIXES, UNFINISHED
+from megatron_lite.preprocess.folders import COMPRESSED, corpus_files
 from megatron_lite.preprocess.streams import Stream, unpacked
 from megatron_lite.tokenizer.sources import import_extra
 
@@ -28,14 +28,10 @@ _READERS: dict[str, Callable[..., Iterable[tuple[int, Any]]]] = {
     "tsv": formats.csv_records,
 }
 _STANDARD_INPUT = "-"
-_COMPRESSED = r"\.(gz|gzip|xz|bz2|zst|zstd)"
-_TEXT_NAME = re.compile(rf"(?i)\.(txt|text|md)({_COMPRESSED})?$")
-_TABLE_NAME = re.compile(rf"(?i)\.[ct]sv({_COMPRESSED})?$")
-_NEVER_EMPTY = re.compile(rf"(?i)({_COMPRESSED}|\.parquet|\.arrow)$")
+_TEXT_NAME = re.compile(rf"(?i)\.(txt|text|md|markdown)({COMPRESSED})?$")
+_TABLE_NAME = re.compile(rf"(?i)\.[ct]sv({COMPRESSED})?$")
+_NEVER_EMPTY = re.compile(rf"(?i)({COMPRESSED}|\.parquet|\.arrow)$")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_CORPUS_NAME = re.compile(rf"(?i)\.(jsonl?|ndjson|txt|text|parquet|pq)({_COMPRESSED})?$")
-_OTHER_CORPUS_NAME = re.compile(rf"(?i)\.([ct]sv|arrow)({_COMPRESSED})?$")
-_ABOUT_THE_CORPUS = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
 class FileSource:
@@ -171,43 +167,10 @@ def _expand(given: str, take_any: bool) -> list[str]:
         raise UserError(f"--input {given} matches no file; for a name on the hub, use --hf-dataset")
     files = []
     for match in matches:
-        files += _files_in(match, take_any) if os.path.isdir(match) else [match]
+        files += corpus_files(match, take_any) if os.path.isdir(match) else [match]
     if not files:
         raise UserError(
-            f"--input {given} holds no .jsonl, .json, .txt, .csv, .parquet or .arrow file; "
+            f"--input {given} holds no .jsonl, .json, .txt, .md, .csv, .parquet or .arrow file; "
             "give the files themselves, or --input-format text or json"
         )
     return files
-
-
-def _files_in(folder: str, take_any: bool) -> list[str]:
-    """Those that are named like a corpus; with `take_any`, of any suffix."""
-    if Path(folder, "dataset_dict.json").exists():
-        splits = [str(path.parent) for path in sorted(Path(folder).glob("*/state.json"))]
-        if len(splits) > 1:
-            raise UserError(f"--input {folder} holds several splits; give {' or '.join(splits)}")
-    found = _walk(Path(folder), ())
-    files = [path for path in found if path.suffix not in SUFFIXES and not _is_metadata(path)]
-    named = [path for path in files if not _ABOUT_THE_CORPUS.fullmatch(path.name)]
-    # Beside a corpus of another kind, a table is more likely to describe it.
-    taken = {path for path in named if take_any or _CORPUS_NAME.search(path.name)}
-    taken = taken or {path for path in named if _OTHER_CORPUS_NAME.search(path.name)}
-    if taken and (left := [str(path) for path in files if path not in taken]):
-        log.warning("%d left out of %s, by name: %s", len(left), folder, " ".join(left[:5]))
-    return sorted(map(str, taken))
-
-
-def _is_metadata(path: Path) -> bool:
-    """What the datasets library keeps beside the rows that it has saved."""
-    is_its = re.fullmatch(r"state\.json|dataset_info\.json|cache-.*\.arrow", path.name)
-    marks = (path.with_name(name).exists() for name in ("state.json", "dataset_info.json"))
-    return bool(is_its and all(marks)) or path.name == "dataset_dict.json"
-
-
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Follows links, as the hub's cache is made of them. An unreadable folder is an error."""
-    if folder.resolve() in above:
-        return
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith((".", "__MACOSX")) and path.suffix != UNFINISHED:
-            yield from _walk(path, (*above, folder.resolve())) if path.is_dir() else [path]

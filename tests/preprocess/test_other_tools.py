@@ -41,7 +41,7 @@ def test_one_column_needs_no_quotes_and_a_folder_gives_its_tables(tool):
     Path("corpus/a.csv.gz").write_bytes(gzip.compress(b"sep=;\r\ntext\r\none, two\r\n"))
     tool.run("--input corpus")
     assert tool.texts() == ["one, two"]
-    Path("corpus/b.jsonl").write_text(json_lines(["three"]))
+    Path("corpus/b.jsonl").write_text(json_lines(["three"] * 9))
     assert "1 left out" in tool.run("--input corpus")
 
 
