@@ -12,6 +12,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TypeGuard
 
+import numpy as np
+
 from megatron_lite.data.flat import Shard, Stream
 from megatron_lite.data.sources import Conversations, FlatSource, IndexedSource, Source
 from megatron_lite.messages import UserError, listed
@@ -24,6 +26,7 @@ _SHARD_COUNT = re.compile(r"\d[-_]of[-_](\d+)")
 _SEARCHED_TOKENS = 2**25
 _TOKENS_AT_ONCE = 2**16
 _SEARCHED_SEQUENCES = 64
+_LONG_CONVERSATIONS_SHARE = 0.05  # that may be left out with only a notice
 
 
 def require_one_series(stream: Stream) -> None:
@@ -139,3 +142,14 @@ def _holds(source: IndexedSource | FlatSource, token: int) -> bool:
         if token in source.span(first, count):
             return True
     return False
+
+
+def require_room(source: Conversations, seq_length: int) -> None:
+    """Refuse to leave out more than a small share of the conversations as too long."""
+    too_long = np.count_nonzero(source.lengths > seq_length + 1)
+    if too_long > _LONG_CONVERSATIONS_SHARE * len(source.lengths):
+        raise UserError(
+            f"{source.name}: {too_long:,} of {len(source.lengths):,} conversations are too long "
+            f"for --seq-length {seq_length}; {source.lengths.max() - 1} would hold all, or give "
+            "--sft-drop-long to go without them"
+        )

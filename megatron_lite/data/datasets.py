@@ -94,6 +94,8 @@ def open_datasets(
         is_new = source.fingerprint not in known
         if is_new and isinstance(source, FlatSource) and not config.allow_irregular_shards:
             checks.require_one_series(source)
+        if is_new and isinstance(source, Conversations) and not config.sft_drop_long:
+            checks.require_room(source, seq_length)
     has_conversations = any(isinstance(source, Conversations) for source in sources.values())
     if config.sft and "train" in selections and not has_conversations:
         raise UserError(

@@ -53,6 +53,9 @@ class DataConfig:
         False, "read conversations too, with the loss on their answers; no document sees another"
     )
     sft_packing: bool = flag(True, "give each conversation a sample of its own")
+    sft_drop_long: bool = flag(
+        False, "leave out conversations that are too long for --seq-length, even if over 5% are"
+    )
     multiple_validation_sets: bool = flag(
         False, "give each dataset of the validation blend a loss of its own"
     )

@@ -258,3 +258,13 @@ def test_a_saved_run_goes_on_with_data_that_a_new_one_would_be_refused(folder, r
     rest = train(f"{RUN} {flags} --save run", cwd=folder).succeeded()
     assert rest.losses == {step: unbroken.losses[step] for step in (3, 4)}
     assert rest.evaluations == unbroken.evaluations
+
+
+def test_only_a_small_share_of_conversations_is_left_out_unasked(folder, opens, refusal):
+    for name, too_long in {"few": 5, "most": 190}.items():
+        lengths = [40] * too_long + [10] * (200 - too_long)
+        write_dataset(folder / name, [[~1, *[2] * (length - 1)] for length in lengths], "<i4")
+    flags = f"{BARE_IDS} --sft --train-data-path"
+    assert "195 conversations in" in opens(f"{flags} few")
+    assert "190 of 200 conversations are too long" in refusal(f"{flags} most")
+    assert "10 conversations in" in opens(f"{flags} most --sft-drop-long")
