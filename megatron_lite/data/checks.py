@@ -115,7 +115,7 @@ def require_end_token(source: Source, tokenizer: Tokenizer, flags: Sequence[str]
 
 def require_same_end_token(source: Source, tokenizer: Tokenizer) -> None:
     """Refuse text whose documents end with a token at which generation would not stop."""
-    if not isinstance(source, IndexedSource) or not _is_text(source):
+    if not isinstance(source, IndexedSource) or isinstance(source, Conversations):
         return
     record = read_record(source.prefix)
     if record and record.eod not in tokenizer.stops and _holds(source, record.eod):

@@ -15,7 +15,12 @@ from megatron_lite.messages import UserError
 
 NANOGPT_NAMES = ("train.bin", "val.bin")
 NANOGPT_BITS = 16
-DTYPE_OF_BITS = {8: np.dtype("u1"), 16: np.dtype("<u2"), 32: np.dtype("<i4"), 64: np.dtype("<i8")}
+DTYPE_OF_BITS: dict[int, np.dtype] = {
+    8: np.dtype("u1"),
+    16: np.dtype("<u2"),
+    32: np.dtype("<i4"),
+    64: np.dtype("<i8"),
+}
 
 _RECORDS_NAME = re.compile(
     r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|arrow)(\.(gz|gzip|xz|bz2|zst|zstd))?$", re.IGNORECASE
