@@ -222,6 +222,7 @@ class GPTDataset(torch.utils.data.Dataset[Tensor]):
         split: str = DEFAULT_SPLIT,
         part: str = "train",
         seed: int = 1234,
+        token_bits: int | None = None,
     ) -> None:
         require(part in SPLITS, "part", part, f"one of {', '.join(SPLITS)}")
         require_counts(samples=samples, seq_length=seq_length, vocab_size=vocab_size)
@@ -230,7 +231,9 @@ class GPTDataset(torch.utils.data.Dataset[Tensor]):
             hasattr(seed, "__index__") and 0 <= seed < 2**32, "seed", seed, "from 0 to 2**32 - 1"
         )
         require(bool(data_path), "data_path", data_path, "a dataset's prefix, or a blend")
-        config = section_from_keywords(DataConfig, data_path=data_path, split=split)
+        config = section_from_keywords(
+            DataConfig, data_path=data_path, split=split, token_bits=token_bits
+        )
         ids = build_tokenizer(
             TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1)
         )

@@ -22,7 +22,7 @@ from megatron_lite.data.paths import parse_blend
 from megatron_lite.data.plan import Plan, cut
 from megatron_lite.data.samples import Samples
 from megatron_lite.data.sources import FlatSource, Source, check_tokens, open_source
-from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, split_bounds
+from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, TOKEN_BITS, split_bounds
 from megatron_lite.flags.flag import build, flag, flags_of
 from megatron_lite.flags.parser import foreign_flags, parse
 from megatron_lite.flags.releases import Release, translate_release
@@ -41,7 +41,7 @@ class InspectConfig:
     data_path: tuple[str, ...] = flag(
         (), "prefixes, a blend, or shards with no index; with --load, those that have moved"
     )
-    token_bits: int = flag(0, "of an id in files with no header", choices=(16, 32, 64))
+    token_bits: int = flag(0, "of an id in files with no header", choices=TOKEN_BITS)
     split: str = flag(DEFAULT_SPLIT, "the split whose sizes to show")
     seq_length: int = flag(1024, "the length at which to count samples", at_least=1)
     document: int = flag(0, "the number of the document to show", at_least=0)
@@ -242,7 +242,8 @@ def reopen(
     plan = Plan.from_state(phases[-1])
 
     def opened(name: str) -> Source:
-        return open_source(name, plan.options, tokenizer, plan.seq_length, bool(plan.bounds))
+        known = [share.fingerprint for share in plan.sources]
+        return open_source(name, plan.options, tokenizer, plan.seq_length, bool(plan.bounds), known)
 
     found = {source.fingerprint: source for source in map(opened, moved)}
     for share in plan.sources:

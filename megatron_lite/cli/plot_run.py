@@ -5,11 +5,13 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.cli.command import command
 from megatron_lite.files import decode
+from megatron_lite.flags.parser import command_line, local_path
 from megatron_lite.flags.preprocess import OVERWRITE
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs, Output, receipt_beside
@@ -81,10 +83,14 @@ def draw(logs: Sequence[Path]) -> Any:
 @command
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="a run's output")
-    parser.add_argument("--output", type=Path, default="run.png", help="the PNG (default run.png)")
+    log_file = partial(local_path, "the log")
+    png_file = partial(local_path, "--output")
+    parser.add_argument("logs", nargs="+", type=log_file, metavar="LOG", help="a run's output")
+    parser.add_argument(
+        "--output", type=png_file, default="run.png", help="the PNG (default run.png)"
+    )
     parser.add_argument("--overwrite", action="store_true", help=OVERWRITE)
-    given = parser.parse_intermixed_args(argv)
+    given = parser.parse_intermixed_args(command_line(argv))
     if given.output.suffix.lower() != ".png":
         raise UserError(f"--output {given.output} must end in .png")
     image = io.BytesIO()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite import limits
-from megatron_lite.flags.data import SPLITS, split_bounds
+from megatron_lite.flags.data import SPLITS, TOKEN_BITS, split_bounds
 from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
 from megatron_lite.flags.preprocess import OVERWRITE
 from megatron_lite.messages import UserError
@@ -63,7 +63,7 @@ class ScoringConfig:
         "the part of --data-path to score (train, valid or test), and shares if not the run's; "
         "by default valid of data that the run trained on, and all of any other",
     )
-    token_bits: int = flag(0, "of an id in files with no header", choices=(16, 32, 64))
+    token_bits: int = flag(0, "of an id in files with no header", choices=TOKEN_BITS)
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
     seq_length: int | None = flag(
         None,

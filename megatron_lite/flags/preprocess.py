@@ -41,6 +41,7 @@ class CorpusConfig:
         "for files whose names do not say; a folder gives all files. In tsv, quotes are text",
         choices=("json", "text", "csv", "tsv"),
     )
+    mix_splits: bool = flag(False, "read files that are named as train and as test files together")
     text_document: str = flag(
         "file", "what makes one document of plain text", choices=("file", "paragraph", "line")
     )

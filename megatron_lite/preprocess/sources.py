@@ -18,6 +18,7 @@ from megatron_lite.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.preprocess import formats
 from megatron_lite.preprocess.folders import COMPRESSED, corpus_files
+from megatron_lite.preprocess.splits import refuse_mixed_splits
 from megatron_lite.preprocess.streams import Stream, unpacked
 from megatron_lite.tokenizer.sources import import_extra
 
@@ -119,7 +120,10 @@ def find_sources(corpus: CorpusConfig) -> Sequence[Source]:
     if corpus.hf_dataset:
         return _hub_sources(corpus.hf_dataset, corpus.hf_config, corpus.hf_split)
     paths = (path for given in corpus.input for path in _expand(given, bool(corpus.input_format)))
-    return [FileSource(path, corpus) for path in each_once(paths)]
+    files = each_once(paths)
+    if not corpus.mix_splits:
+        refuse_mixed_splits(files)
+    return [FileSource(path, corpus) for path in files]
 
 
 def each_once(names: Iterable[str], suffix: str = "") -> list[str]:

@@ -56,6 +56,7 @@ def test_a_url_is_refused_wherever_a_run_takes_a_path(words, tmp_path, monkeypat
         ("inspect_dataset", "--data-path"),
         ("merge_datasets", "--output-prefix"),
         ("plan", "--recipe"),
+        ("plot_run", "--output"),
         ("prepare_text", "--output-dir"),
         ("preprocess", "--input"),
         ("preprocess", "--output-prefix"),

@@ -49,3 +49,30 @@ def test_a_folder_that_would_be_mostly_left_out_is_refused(tool, files):
     assert "--input corpus would be mostly left out: 2 of" in tool.fail("--input corpus")
     tool.run("--input corpus --input-format text")
     assert len(tool.texts()) == len(files) + 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.jsonl validation.jsonl test.jsonl",
+        "wiki.train.txt wiki.valid.txt",
+        "train-00000-of-00001.jsonl test-00000-of-00001.jsonl",
+        "train/a.txt dev/b.txt",
+        "00.jsonl 01.jsonl val.jsonl",
+    ],
+)
+@pytest.mark.parametrize("given", ["corpus", "corpus/*"])
+def test_files_of_several_splits_make_one_dataset_only_on_request(tool, names, given):
+    write({name: "text" if name.endswith(".txt") else json_lines("a") for name in names.split()})
+    assert "held-out text would be trained on" in tool.fail(f"--input {given}")
+    tool.run(f"--input {given} --mix-splits")
+    assert len(tool.texts()) == len(names.split())
+
+
+def test_one_split_alone_and_documents_that_only_mention_one_are_read(tool):
+    write({"test.txt": "a", "the-train.txt": "b", "turing-test.txt": "c", "contest.txt": "d"})
+    tool.run("--input corpus")
+    assert tool.texts() == ["d", "a", "b", "c"]
+    write({"held/test.jsonl": json_lines("e"), "held/validation.jsonl": json_lines("f")})
+    tool.run("--input corpus/held")
+    assert tool.texts() == ["e", "f"]

@@ -32,6 +32,7 @@ def one_pass(data, flags, ranks, samples):
     """The loss of a step that takes each sample once, and that of a full validation."""
     run = train(
         f"{flags} --train-data-path {data} --valid-data-path {data} --full-validation --lr 0 "
+        "--allow-split-overlap "
         f"--train-iters 1 --eval-interval 1 --global-batch-size {samples}",
         ranks,
     ).succeeded()

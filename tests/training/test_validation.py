@@ -10,6 +10,7 @@ from tests.ranks import GPT2, REFERENCE, train
 
 MODEL = GPT2.replace("--data-path a_text_document --split 90,7,3", "")
 SHORT = f"{MODEL} --train-iters 4 --eval-interval 2 --train-data-path a_text_document"
+SHORT += " --allow-split-overlap"
 BOTH = "--multiple-validation-sets --valid-data-path a_text_document b_text_document"
 
 
