@@ -89,7 +89,7 @@ class _StepLog(io.StringIO):
 
     def write(self, text: str) -> int:
         if "elapsed time" in text:
-            self.marks.append((time.perf_counter(), driver.count("launches")))
+            self.marks.append((time.process_time(), driver.count("launches")))
             if len(self.marks) == UNTIMED_STEPS:  # the compiler's trials and the captures are over
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()

@@ -6,9 +6,11 @@ seed that forward left in its results, and checks that the saved output is still
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 
 CAUSAL = 1  # among the efficient kernel's kinds of mask
+QUERIES_AT_ONCE = 48  # so that their scores stay in the cache
 
 
 def compute(operator, given):
@@ -19,18 +21,16 @@ def compute(operator, given):
     if is_backward and given["dropout_p"]:
         saved = _first(given, "rng_state", "philox_seed")
         seed = int(saved.view(torch.int64).flatten()[0])
-    generator = torch.Generator().manual_seed(seed)
+    generator = np.random.default_rng(seed)
     names = "query", "key", "value"
     inputs = [given[name] for name in names]
     output = torch.full((*inputs[0].shape[:-1], inputs[2].shape[-1]), torch.nan)
     grads = [torch.full(x.shape, torch.nan) for x in inputs]
     for part in _sequences(operator._opname, given):
-        sequence = _Sequence(*map(part, inputs), given, generator)
-        part(output).copy_(sequence.output)
-        if is_backward:
-            grad_output = part(_first(given, "grad_out", "grad_out_"))
-            for grad, term in zip(grads, sequence.backward(grad_output), strict=True):
-                part(grad).copy_(term)
+        grad_output = part(_first(given, "grad_out", "grad_out_")) if is_backward else None
+        results = _attend(*map(part, inputs), grad_output, given, generator)
+        for target, result in zip([output, *grads], results, strict=True):
+            part(target).copy_(result)
     if is_backward:
         is_kept = torch.allclose(given["out"], output, atol=2e-2, rtol=2e-2, equal_nan=True)
         assert is_kept, "attention's saved output has been overwritten"
@@ -60,43 +60,44 @@ def _sequences(name, given):
     return [lambda x, rows=rows: x.flatten(0, -3)[rows].transpose(0, 1) for rows in documents]
 
 
-class _Sequence:
-    """The attention of one sequence, on [heads or groups, s, d]."""
-
-    def __init__(self, query, key, value, given, generator):
-        self.groups = len(key)
-        self.query = query
-        self.key = key.repeat_interleave(len(query) // len(key), 0)
-        self.value = value.repeat_interleave(len(query) // len(value), 0)
-        self.scale = given["scale"] or query.shape[-1] ** -0.5
-        scores = (query * self.scale) @ self.key.mT
-        self.weights = scores.masked_fill_(~_seen(scores, given), -torch.inf).softmax(-1)
-        self.dropped = self.weights
-        if rate := given["dropout_p"]:
-            is_kept = torch.rand(scores.shape, generator=generator) >= rate
-            self.dropped = (self.weights * is_kept).div_(1 - rate)
-        self.output = self.dropped @ self.value
-
-    def backward(self, grad):
-        terms = (grad @ self.value.mT).mul_(self.dropped)
-        grad_scores = terms.addcmul_(self.weights, terms.sum(-1, keepdim=True), value=-1)
-        grad_query = grad_scores @ self.key * self.scale
-        grad_key = grad_scores.mT @ self.query * self.scale
-        grad_value = self.dropped.mT @ grad
-        return grad_query, self._by_group(grad_key), self._by_group(grad_value)
-
-    def _by_group(self, x):
-        return x.unflatten(0, (self.groups, -1)).sum(1)
-
-
-def _seen(scores, given):
-    """[queries, keys]"""
-    distances = torch.arange(scores.shape[1]).unsqueeze(1) - torch.arange(scores.shape[2])
-    seen = torch.ones_like(distances, dtype=torch.bool)
-    if given.get("is_causal") or given.get("custom_mask_type") == CAUSAL:
-        seen &= distances >= 0
-    window = given.get("window_size_left")
-    if window is not None and window >= 0:
-        seen &= distances <= window
+def _attend(query, key, value, grad_output, given, generator):
+    """One sequence's output and gradients, on [heads or groups, s, d]."""
+    assert given.get("is_causal") or given.get("custom_mask_type") == CAUSAL
     assert _first(given, "attn_bias", "bias") is None, "masks as tensors are not simulated"
-    return seen
+    groups, scale = len(key), given["scale"] or query.shape[-1] ** -0.5
+    key, value = (x.repeat_interleave(len(query) // groups, 0) for x in (key, value))
+    output = torch.empty(*query.shape[:2], value.shape[2])
+    grad_query, grad_key, grad_value = (torch.zeros(x.shape) for x in (query, key, value))
+    for start in range(0, query.shape[1], QUERIES_AT_ONCE):
+        queries = slice(start, start + QUERIES_AT_ONCE)
+        keys = slice(0, queries.stop)
+        scaled = query[:, queries] * scale
+        weights = _softmax(scaled @ key[:, keys].mT, start, given.get("window_size_left"))
+        dropped = _dropout(weights, given["dropout_p"], generator)
+        output[:, queries] = dropped @ value[:, keys]
+        if grad_output is not None:
+            terms = (grad_output[:, queries] @ value[:, keys].mT).mul_(dropped)
+            grad_scores = terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1)
+            grad_query[:, queries] = grad_scores @ key[:, keys] * scale
+            grad_key[:, keys].baddbmm_(grad_scores.mT, scaled)
+            grad_value[:, keys].baddbmm_(dropped.mT, grad_output[:, queries])
+    by_group = [x.unflatten(0, (groups, -1)).sum(1) for x in (grad_key, grad_value)]
+    return output, grad_query, *by_group
+
+
+def _softmax(scores, first_query, window):
+    """Over the keys that each query sees. `window` counts those before it."""
+    positions = first_query + torch.arange(scores.shape[1])
+    distances = positions.unsqueeze(1) - torch.arange(scores.shape[2])
+    hidden = distances < 0
+    if window is not None and window >= 0:
+        hidden |= distances > window
+    return scores.add_(torch.where(hidden, -torch.inf, 0.0)).softmax(-1)
+
+
+def _dropout(weights, rate, generator):
+    if not rate:
+        return weights
+    draws = np.frombuffer(generator.bytes(2 * weights.numel()), np.uint16)
+    factors = (draws >= int(rate * 2**16)) * np.float32(1 / (1 - rate))
+    return weights * torch.from_numpy(factors).view(weights.shape)

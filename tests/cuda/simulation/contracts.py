@@ -15,6 +15,7 @@ from tests.cuda.simulation import attention
 
 BLOCK = 128  # elements that share a scale, in each dimension
 TMA_BYTES = 16  # a grouped product's groups begin at multiples of this
+LARGE_PRODUCT = 2**30  # multiplications
 
 
 def by_name(operator, args, kwargs):
@@ -42,6 +43,13 @@ def _in_fp32(values):
         return x.float() if is_half else x
 
     return tree_map(upcast, values)
+
+
+def _matmul(a, b):
+    """On AMD's CPUs, oneDNN takes half of MKL's time for a large one."""
+    if a.dtype != torch.float32 or len(a) * b.numel() < LARGE_PRODUCT:
+        return a @ b
+    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")
 
 
 def _added(given, product):
@@ -124,10 +132,10 @@ def _unscaled(x, scales, recipe):
 
 
 CONTRACTS = {
-    "mm": lambda given: given.self @ given.mat2,
+    "mm": lambda given: _matmul(given.self, given.mat2),
     "bmm": lambda given: given.self @ given.mat2,
-    "addmm": lambda given: _added(given, given.mat1 @ given.mat2),
-    "addmm_": lambda given: _added(given, given.mat1 @ given.mat2),
+    "addmm": lambda given: _added(given, _matmul(given.mat1, given.mat2)),
+    "addmm_": lambda given: _added(given, _matmul(given.mat1, given.mat2)),
     "baddbmm": lambda given: _added(given, given.batch1 @ given.batch2),
     "_foreach_norm": _norms,
     "_fused_rms_norm": _rms_norm,
