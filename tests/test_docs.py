@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import megatron_lite
 from tests.ranks import ROOT, Run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +26,11 @@ def test_each_link_and_each_named_file_of_the_project_exists(page):
         assert not anchor or anchor in anchors(target), (path, anchor)
     for path in re.findall(r"(?<![\w/])(?:tools|examples|tests|benchmarks)/[\w/]+\.\w+", text):
         assert (ROOT / path).exists(), path
+
+
+def test_the_changelog_begins_with_this_version():
+    [newest, *_] = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert megatron_lite.__version__.partition(".dev")[0] == newest
 
 
 def test_the_readme_lists_every_page():
