@@ -244,6 +244,9 @@ class ModelOptions:
     """Initialisation, regularisation and recomputation."""
 
     recipe: Path | None = flag(None, "a Python file that swaps parts of the run; it is executed")
+    allow_noncausal_recipe: bool = flag(
+        False, "train a recipe whose layers see later tokens, though its loss will be too low"
+    )
     init_from_hf: str | None = flag(
         None, "start from a Hugging Face folder or hub model; a checkpoint in --load wins"
     )

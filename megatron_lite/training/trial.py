@@ -1,7 +1,8 @@
 """Trying a recipe's layers before a run, so that none trains wrongly in silence.
 
 Each kind of layer runs on a short sequence, whole as in one process and then split as the layout
-has it. Outputs, gradients and auxiliary losses must agree.
+has it. Outputs, gradients and auxiliary losses must agree, and must depend neither on later tokens
+nor on what another layer or pass has left behind.
 """
 
 import math
@@ -26,6 +27,7 @@ from megatron_lite.settings import Settings
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, round_up
 from megatron_lite.state.parameters import checksum, parameters_of, tensors_of
 from megatron_lite.state.store import ParameterStore
+from megatron_lite.training import leaks
 
 SPLIT_TOKENS = 1024
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 1e-2  # rounding can carry a gradient past a kink
@@ -41,14 +43,21 @@ def try_recipe(model: GPTModel, settings: Settings) -> None:
     only a part of the gradient, its spec is changed so that training sums them."""
     compiler.set_compilation(False)
     layers, summed, tried = model.layers, {}, _without_choices(model)
+    finite = []  # the layers in which NaN would be a sign
     for number, first in first_of_each_kind(layers).items():
         if first == number:
             trial = _Trial(tried, settings, number)
             summed[number] = trial.run()
+            if trial.is_finite:
+                finite.append(number)
             model.changing_state = model.changing_state or trial.changing_state
         for name in summed[first]:
             parameter = layers[number].get_parameter(name)
             parameter.spec = replace(parameter.spec, summed_over=("tensor",))  # type: ignore[attr-defined]
+    # On a GPU, an index that a layer computes from NaN would end the process.
+    if model.groups.device.type == "cpu":
+        for number in finite:
+            _Trial(tried, settings, number).require_nothing_kept()
     compiler.set_compilation(settings.model.compile)
 
 
@@ -83,6 +92,7 @@ class _Trial:
         self.keys = torch.arange(1, shape[1] + 1, dtype=torch.int32, device=ids.device)
         self.batch = Microbatch(ids, ids, ids, ids, mask, self.keys)
         self.changing_state = ""  # the name of something that running the layer changed
+        self.is_finite = False  # whether its output was
 
     def run(self) -> set[str]:
         """Returns the names of the parameters whose gradients need a sum over tensor ranks."""
@@ -106,6 +116,8 @@ class _Trial:
         if changed and (groups.world.size > 1 or options.recompute_granularity == "full"):
             cause = f"changes {changed[0]} as it runs, so ranks or recomputation would spoil that"
             raise self._refusal(cause, "use one process, with no --recompute-granularity full")
+        self.is_finite = bool(expected["output"].isfinite().all())
+        self._require_causal(whole)
         if expected.pop("leak").any():
             cause = "lets a token see an earlier document, which --reset-attention-mask forbids"
             raise self._refusal(cause, "mix tokens only through context.attend, or drop the flag")
@@ -114,6 +126,51 @@ class _Trial:
                 cause = f"leaves out {key.split()[-1]}, which --norm-placement asks for"
                 raise self._refusal(cause, "call that norm in its forward, or drop the flag")
         return self._compare(tensors_of(whole), expected) if self.is_split else set()
+
+    def require_nothing_kept(self) -> None:
+        """Refuse a layer that reads another's detached tensor. Call this in the layers' order."""
+        layer = SeedWeights(self.model, 0).layer(self.number)
+        forward = self._forward_of(layer)
+        before = self._state(layer)
+        if leaks.gives_nan(forward, self.x):
+            raise self._kept_tensor_refusal()
+        has_own_state = self._state(layer) != before
+        leaks.spoil_what_is_kept(forward, self.x)
+        if has_own_state:
+            return
+        if leaks.gives_nan(forward, self.x):  # here it stands in for the next layer of its kind
+            raise self._kept_tensor_refusal()
+        leaks.spoil_what_is_kept(forward, self.x)
+
+    def _require_causal(self, layer: nn.Module) -> None:
+        """Refuse a layer that sees later tokens, or the tensors of its own last pass."""
+        forward = self._forward_of(layer)
+        x = self.x.clone().requires_grad_()
+        y = forward(x)
+        if leaks.reaches_other_leaves([y], [x, *layer.parameters()]):
+            raise self._kept_tensor_refusal()
+        if self.settings.model.allow_noncausal_recipe:
+            return
+        has_gradient = leaks.has_gradient_in_later_tokens(y, x, self.grad)
+        if has_gradient or leaks.sees_later_tokens(forward, self.x, self.grad + self.grad[0]):
+            raise self._refusal(
+                "lets a token see later tokens, which are the ones that it must predict",
+                "mix tokens through context.attend, pad a convolution on the left only, or give "
+                "--allow-noncausal-recipe",
+            )
+
+    def _forward_of(self, layer: nn.Module) -> leaks.Forward:
+        """The unsplit layer, as a function of its input."""
+        model = self._model_on(Groups(device=self.groups.device))
+        inputs = model.inputs_for(self.number, model.inputs_of(self.batch))
+        return lambda x: run_block(layer, x, inputs, self.keys[0], None)[0]
+
+    def _model_on(self, groups: Groups) -> GPTModel:
+        """A model with no layers, which gives a layer its inputs on these groups."""
+        own = self.model
+        is_hashed = groups.device.type == "cpu"  # a GPU's attention draws masks of its own
+        options = own.options if is_hashed else replace(own.options, attention_dropout=0.0)
+        return GPTModel(own.architecture, options, groups, NO_LAYERS, own.recipe)
 
     def _compare(self, values: dict[str, Tensor], expected: dict[str, Tensor]) -> set[str]:
         with torch.device("meta"):
@@ -154,9 +211,7 @@ class _Trial:
         """The output and all gradients, made whole. The auxiliary losses get a backward pass of
         their own, scaled up, or the output's far larger gradients would hide an error in theirs."""
         own = self.model
-        is_hashed = groups.device.type == "cpu"  # a GPU's attention draws masks of its own
-        options = own.options if is_hashed else replace(own.options, attention_dropout=0.0)
-        model = GPTModel(own.architecture, options, groups, NO_LAYERS, own.recipe)
+        model = self._model_on(groups)
         store = ParameterStore(layer, [], groups, UpdateRule())
         for piece in store.pieces(WEIGHT) if values else ():
             piece.tensor.copy_(values[piece.name].data[piece.box.index()])  # type: ignore[index]
@@ -166,6 +221,9 @@ class _Trial:
         y, metrics = run_block(layer, x, inputs, self.keys[0], after_block)
         if not y.requires_grad:
             raise self._refusal("gives a result with no gradient", "do not detach all of it")
+        trained_on = [y, *(each.value for each in metrics if each.loss_weight)]
+        if leaks.reaches_other_leaves(trained_on, [x, *layer.parameters()]):
+            raise self._kept_tensor_refusal()
 
         def joined(part: Tensor) -> Tensor:
             whole = torch.zeros_like(self.x)
@@ -182,7 +240,7 @@ class _Trial:
         ):
             store.zero_gradients()
             x.grad = torch.zeros_like(x) if source else -grad  # without the residual path
-            total.backward(retain_graph=True)
+            self._backward(total, is_split=bool(values))
             store.finish_gradients()
             results[f"{source}gradient of its input"] = joined(x.grad)
             for p in parameters_of(layer):
@@ -193,6 +251,16 @@ class _Trial:
             (leak,) = torch.autograd.grad((y * grad + 0 * x)[self.later].sum(), x)
             results["leak"] = leak[~self.later] * bool(self.batch.mask)
         return results
+
+    def _backward(self, total: Tensor, is_split: bool) -> None:
+        try:
+            total.backward(retain_graph=True)
+        except RuntimeError as error:
+            if is_split:  # the layout is to blame, and `_compare` says so
+                raise
+            cause = f"fails in backward with {first_line(error)!r}"
+            remedy = "change no tensor in place that backward needs, and keep none between calls"
+            raise self._refusal(cause, remedy) from error
 
     def _state(self, layer: nn.Module) -> dict[str, Any]:
         """All that running a layer should leave as it was."""
@@ -209,6 +277,13 @@ class _Trial:
     def _refusal(self, cause: str, remedy: str) -> UserError:
         return UserError(
             f"layer {self.number} of the recipe {self.model.recipe.title} {cause}; {remedy}"
+        )
+
+    def _kept_tensor_refusal(self) -> UserError:
+        return self._refusal(
+            "uses a tensor that another layer or an earlier pass has kept, which pipelines, "
+            "recomputation and checkpoints know nothing of",
+            "let a layer use only its input and its own parameters and buffers",
         )
 
     def _split_refusal(self, evidence: str) -> UserError:

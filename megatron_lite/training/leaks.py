@@ -1,0 +1,79 @@
+"""Probes for what a layer's output must not depend on: later tokens, and other passes."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+Forward = Callable[[Tensor], Tensor]  # a layer, on [s, b, h]
+
+# A causal layer may still round otherwise when later tokens change, as a convolution by FFT does.
+# On GPUs convolutions run in TF32.
+ROUNDING = {"cpu": 1e-4, "cuda": 3e-3}
+
+
+def sees_later_tokens(forward: Forward, x: Tensor, other: Tensor) -> bool:
+    """Whether the first tokens' output changes when the rest of `x` is replaced by `other`.
+
+    Unlike a gradient, this also finds what passes through `detach` or a choice of indexes.
+    """
+    first = _seeded(forward, x)
+    # An odd place cuts through the chunks of a layer that pools tokens by powers of two.
+    for cut in {1, len(x) // 2 | 1, max(len(x) - 1, 1)}:
+        usual = _seeded(forward, x)
+        if _differs(usual, first):
+            return False  # it changes as it runs, so only its gradient can tell
+        changed = _seeded(forward, torch.cat([x[:cut], other[cut:]]))
+        if _differs(changed[:cut], usual[:cut]):
+            return True
+    return False
+
+
+def has_gradient_in_later_tokens(y: Tensor, x: Tensor, grad: Tensor) -> bool:
+    """Whether the first token's output has a gradient in any later token of the input."""
+    (found,) = torch.autograd.grad((y * grad + 0 * x)[0].sum(), x, retain_graph=True)
+    later = found.clone()
+    later[0] = 0
+    return bool(later.abs().max() > ROUNDING[x.device.type] * found.abs().max())
+
+
+def reaches_other_leaves(results: Iterable[Tensor], own: Iterable[Tensor]) -> bool:
+    """Whether autograd's graph of `results` leads to a leaf that is not among `own`."""
+    own_ids = {id(leaf) for leaf in own}
+    waiting = [result.grad_fn for result in results]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and id(leaf) not in own_ids:
+            return True
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+def spoil_what_is_kept(forward: Forward, x: Tensor) -> None:
+    """Run the layer on NaN, which then shows in whatever reads a tensor that it has kept."""
+    with suppress(Exception):  # a layer is free to reject such input
+        _seeded(forward, torch.full_like(x, torch.nan))
+
+
+def gives_nan(forward: Forward, x: Tensor) -> bool:
+    return bool(_seeded(forward, x).isnan().any())
+
+
+def _seeded(forward: Forward, x: Tensor) -> Tensor:
+    """The output of a training pass, with the same random numbers each time."""
+    with torch.random.fork_rng([x.device] if x.is_cuda else []):
+        torch.default_generator.manual_seed(0)
+        if x.is_cuda:
+            torch.cuda.manual_seed(0)
+        return forward(x.clone().requires_grad_()).detach()
+
+
+def _differs(found: Tensor, expected: Tensor) -> bool:
+    rounding = ROUNDING[found.device.type] * expected.abs().max()
+    return bool((found - expected).abs().max() > rounding)
