@@ -2,7 +2,6 @@
 
 import contextlib
 import linecache
-import math
 import re
 import sys
 import traceback
@@ -17,7 +16,7 @@ from typing import Any
 
 from megatron_lite.flags.flag import derive
 from megatron_lite.layout.shards import ParameterSpec
-from megatron_lite.limits import read_at_most
+from megatron_lite.limits import FLOAT32, read_at_most
 from megatron_lite.messages import LostRank, UserError, first_line, require
 
 PARTS = ("block", "attention", "mlp", "norm")
@@ -41,7 +40,8 @@ class ParameterGroup:
         require(isinstance(self.glob, str), "glob", self.glob, 'a text such as "blocks.*.mlp.*"')
         require(self.role in (None, *ROLES), "role", self.role, f"one of {', '.join(ROLES)}")
         for name, x in (("lr_scale", self.lr_scale), ("weight_decay", self.weight_decay or 0)):
-            require(isinstance(x, int | float) and 0 <= x < math.inf, name, x, "a number from 0 up")
+            is_valid = isinstance(x, int | float) and 0 <= x <= FLOAT32
+            require(is_valid, name, x, f"a number from 0 to {FLOAT32:g}")
 
     def has(self, name: str, role: str) -> bool:
         return fnmatchcase(name, self.glob) and self.role in (None, role)

@@ -33,6 +33,7 @@ class Flag:
     names: Sequence[str] = ()  # in place of the field's own name
     choices: Sequence[Any] | None = None
     off: Mapping[str, Any] = field(default_factory=dict)  # Megatron's words for it; None: not given
+    once: str = ""  # what to do in place of giving it twice, where that would seem to add up
     at_least: float = 0
     at_most: float = math.inf
     above: float = -math.inf

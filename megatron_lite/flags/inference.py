@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron_lite import limits
 from megatron_lite.flags.data import SPLITS, TOKEN_BITS, split_bounds
 from megatron_lite.flags.flag import REQUIRED, at_most_one, flag
+from megatron_lite.flags.model import ONE_RECIPE
 from megatron_lite.flags.preprocess import OVERWRITE
 from megatron_lite.messages import UserError
 
@@ -19,7 +20,9 @@ class SourceConfig:
     load: Path | None = flag(None, "the folder that a run was given as --save")
     ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
     init_from_hf: str | None = flag(None, "a Hugging Face folder or hub model, in place of --load")
-    recipe: Path | None = flag(None, "the run's --recipe, if that changed its model")
+    recipe: Path | None = flag(
+        None, "the run's --recipe, if that changed its model", once=ONE_RECIPE
+    )
     dtype: str = flag("fp32", "the type to compute in", choices=tuple(DTYPES))
     device: str = flag("auto", "where to compute", choices=("auto", "cpu", "cuda"))
 

@@ -32,6 +32,7 @@ NOT_WITH_LATENT = (
     "group_query_attention", "rotary_percent", "rotary_interleaved", "use_rope_scaling",
     "rotary_seq_len_interpolation_factor", "no_rope_freq", "qk_norm_across_heads", "softmax_scale",
 )  # fmt: skip
+ONE_RECIPE = "give one file, whose Recipe(...) has all the parts"
 ACTIVATIONS = ("swiglu", "geglu", "quick_geglu", "squared_relu")  # in place of GELU
 
 
@@ -243,7 +244,9 @@ class Architecture(Latent, Experts, Backbone, Positions):
 class ModelOptions:
     """Initialisation, regularisation and recomputation."""
 
-    recipe: Path | None = flag(None, "a Python file that swaps parts of the run; it is executed")
+    recipe: Path | None = flag(
+        None, "a Python file that swaps parts of the run; it is executed", once=ONE_RECIPE
+    )
     allow_noncausal_recipe: bool = flag(
         False, "train a recipe whose layers see later tokens, though its loss will be too low"
     )

@@ -6,6 +6,7 @@ from megatron_lite.flags.flag import FLOAT32, REQUIRED, at_most_one, flag, requi
 from megatron_lite.messages import UserError
 
 MOMENT_TYPES = "fp32", "bf16", "fp16", "fp8"
+ONE_LIST = "give it once, with all of its globs"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +53,12 @@ class OptimizerConfig:
     adam_eps: float = flag(1e-8, "added to the denominator", above=0, **FLOAT32)
     clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping")
     adam_impl: str = flag("torch", "whose fused kernel steps the shard", choices=("torch", "apex"))
-    freeze: tuple[str, ...] = flag((), "globs on the names of parameters that do not train")
-    lr_scale: tuple[str, ...] = flag((), "GLOB=FACTOR ...: multiply those parameters' rate")
+    freeze: tuple[str, ...] = flag(
+        (), "globs on the names of parameters that do not train", once=ONE_LIST
+    )
+    lr_scale: tuple[str, ...] = flag(
+        (), "GLOB=FACTOR ...: multiply those parameters' rate", once=ONE_LIST
+    )
     embedding_weight_decay: bool = flag(True, "no decay for the embeddings")
     use_precision_aware_optimizer: bool = flag(False, "keep Adam's moments in the next two types")
     exp_avg_dtype: str = flag("fp32", "of the first; fp16 and fp8 mean fp32", choices=MOMENT_TYPES)

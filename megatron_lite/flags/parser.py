@@ -20,6 +20,7 @@ from typing import Any, NoReturn, get_args, get_origin
 
 from megatron_lite.files import decode
 from megatron_lite.flags.flag import REQUIRED, Flag, Section, build, flags_of, kind_of, names_of
+from megatron_lite.flags.model import ONE_RECIPE
 from megatron_lite.limits import read_at_most
 from megatron_lite.messages import UserError, log
 
@@ -30,8 +31,8 @@ else:
 
 # What transformers' Trainer and nanoGPT call things, where the spelling would mislead.
 OTHER_TOOLS = {
-    "num-epochs": "--train-samples", "batch": "--micro-batch-size", "seq-len": "--seq-length",
-    "epochs": "--train-samples", "num-train-epochs": "--train-samples", "steps": "--train-iters",
+    "num-epochs": "--train-epochs", "batch": "--micro-batch-size", "seq-len": "--seq-length",
+    "epochs": "--train-epochs", "num-train-epochs": "--train-epochs", "steps": "--train-iters",
     "max-steps": "--train-iters", "max-iters": "--train-iters", "learning-rate": "--lr",
     "output-dir": "--save", "out-dir": "--save", "warmup-steps": "--lr-warmup-iters",
     "block-size": "--seq-length", "n-embd": "--hidden-size", "n-head": "--num-attention-heads",
@@ -122,12 +123,12 @@ def parse(
     given: dict[str, Any] = {}
     for path in typed.pop("config", []):
         try:
-            given |= parser.read_file(path)
+            given = _joined(given, parser.read_file(path))
         except (UserError, ValueError) as error:
             raise UserError(f"--config {path}: {error}") from None
         except RecursionError:
             raise UserError(f"--config {path} nests too deeply; a value is one flat list") from None
-    given = {name: value for name, value in (given | typed).items() if value is not None}
+    given = {name: value for name, value in _joined(given, typed).items() if value is not None}
     _screen({name: given.pop(name) for name in list(given) if name in foreign}, foreign)
     return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
 
@@ -219,6 +220,27 @@ class _Parser(argparse.ArgumentParser):
         return difflib.get_close_matches(name, self._working, n=1, cutoff=0)[0]
 
 
+class _StoreOnce(argparse.Action):
+    """Refuses a second value, where a user would take it for an addition to the first."""
+
+    def __init__(self, remedy: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._remedy = remedy
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
+        if getattr(namespace, self.dest, value) != value:
+            raise UserError(f"{option} is given twice, and the first would be lost; {self._remedy}")
+        setattr(namespace, self.dest, value)
+
+
+def _joined(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """The flags of two sources. The later one overrides the earlier, but never its recipe."""
+    recipes = [flags["recipe"] for flags in (earlier, later) if flags.get("recipe")]
+    if len(set(map(os.path.realpath, recipes))) > 1:
+        raise UserError(f"--recipe is given twice, as {recipes[0]} and {recipes[1]}; {ONE_RECIPE}")
+    return earlier | later
+
+
 def _words_of(name: str, value: Any) -> list[str]:
     """A key of a TOML file, as a shell would pass it."""
     if isinstance(value, bool):
@@ -246,6 +268,8 @@ def _options(item: Field[Any]) -> dict[str, Any]:
         kind = get_args(kind)[0]
     if not declared.choices:
         options["metavar"] = {int: "N", float: "X", str: "TEXT"}.get(kind, "PATH")
+    if declared.once:
+        options["action"] = partial(_StoreOnce, remedy=declared.once)
     return options | {"type": partial(_convert, kind, item), "choices": declared.choices}
 
 

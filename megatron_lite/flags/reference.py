@@ -14,7 +14,8 @@ INTRODUCTION = """# Flags of `pretrain_gpt.py`
 `make docs` writes this page from the declarations in `megatron_lite/flags/`.
 
 Each flag of Megatron-LM from 23.06 to August 2026 works, or is named in one notice as having
-[no effect](#no-effect), or is [refused](#refused). When a flag is given twice, the last one wins.
+[no effect](#no-effect), or is [refused](#refused). When a flag is given twice, the last one wins,
+but a second `--recipe`, `--freeze` or `--lr-scale` is refused.
 `--config FILE.toml` reads flags from a file; see [launching](launching.md). A whole number with no
 limit of its own is below 2^63. The same limits hold for what a checkpoint or a hub model gives. A
 file of settings may have 16.8 MB, a vocabulary 268 MB, and a manifest 2.1 GB.

@@ -182,7 +182,7 @@ def test_megatrons_ways_to_say_off_are_taken():
 
 
 @pytest.mark.parametrize(
-    ("typed", "hint"), [("--epochs", "--train-samples"), ("--learning_rate", "--lr")]
+    ("typed", "hint"), [("--epochs", "--train-epochs"), ("--learning_rate", "--lr")]
 )
 def test_a_hint_names_the_flag_that_does_the_job(typed, hint):
     with pytest.raises(UserError, match=f"nearest known flag is {hint}$"):

@@ -7,7 +7,7 @@ from megatron_lite.checkpoint.start import open_checkpoint
 from tests import strict
 from tests.checkpoint.helpers import whole_tensor
 from tests.ranks import train
-from tests.recipes.helpers import PIPELINE, SEQUENCE, SHARDED, SHORT, at, written
+from tests.recipes.helpers import EXAMPLES, PIPELINE, SEQUENCE, SHARDED, SHORT, at, written
 
 
 def rule(body, attributes=""):
@@ -110,3 +110,25 @@ def test_a_rule_never_sees_an_overflow(tmp_path):
 )
 def test_a_rule_that_would_be_wrong_is_refused(tmp_path, code, words):
     train(f"{SHORT} {written(tmp_path, code)}").refused(*words)
+
+
+@pytest.mark.parametrize("flags", ["--optimizer muon", f"--recipe {EXAMPLES}/lion.py"])
+def test_a_factor_that_fp32_cannot_hold_gets_one_message(flags):
+    train(f"{SHORT} {flags} --lr-scale *=1e300").refused("--lr-scale *=1e300", "3e38")
+    overflowing = f"{SHORT} {flags} --lr-scale *=1e38 blocks.*=1e38"
+    train(overflowing).refused("iteration")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--recipe {EXAMPLES}/geglu.py --recipe {EXAMPLES}/lion.py",
+        f"--config lion.toml --recipe {EXAMPLES}/geglu.py",
+        "--freeze blocks.0.* --freeze blocks.1.*",
+        "--lr-scale blocks.0.*=2 --lr-scale blocks.1.*=3",
+    ],
+    ids=["recipe", "recipe and a file's", "freeze", "lr-scale"],
+)
+def test_a_flag_that_would_seem_to_add_up_is_refused_the_second_time(tmp_path, flags):
+    (tmp_path / "lion.toml").write_text(f'recipe = "{EXAMPLES}/lion.py"')
+    train(f"{SHORT} {flags}", cwd=tmp_path).refused("is given twice")
