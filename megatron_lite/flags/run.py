@@ -2,9 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from megatron_lite import limits
 from megatron_lite.flags.flag import (
@@ -18,6 +19,8 @@ from megatron_lite.flags.flag import (
     spell,
 )
 from megatron_lite.messages import UserError
+
+LENGTHS = ("train_iters", "train_samples", "train_epochs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +44,14 @@ class TrainingConfig:
         (), "TOKENS:BATCH ..., as in 0:768 250B:1536: the global batch from those tokens on"
     )
     train_iters: int | None = flag(None, "steps in the whole run", at_most=limits.STEPS)
-    train_samples: int | None = flag(None, "samples in the whole run", at_most=limits.SAMPLES)
+    train_samples: int | None = flag(
+        None, "samples in the whole run; with --sft, conversations", at_most=limits.SAMPLES
+    )
+    train_epochs: float | None = flag(
+        None,
+        "passes over the training data; a blend ends when one of its datasets has had so many",
+        above=0,
+    )
     eval_interval: int = flag(1000, "steps between validations", at_least=1)
     eval_iters: int = flag(
         100, "global batches in an evaluation; 0 for none", at_most=limits.STEPS, off={"-1": 0}
@@ -68,13 +78,23 @@ class TrainingConfig:
     dataloader_inter_document_masking: bool = flag(
         False, "both of those, also where a document of the index has no end token"
     )
+    mtp_loss_mean: str = flag(
+        "global",
+        "multi-token prediction's loss is a mean over the global batch, within masked documents; "
+        "or as in Megatron 0.16 over each microbatch, and across documents",
+        choices=("global", "microbatch"),
+    )
 
     data_ranks: int = 1
+    mtp_depths: int = 0  # of the model's multi-token prediction, which need labels
+    epoch_samples: int = 0  # what --train-epochs comes to, once the data is counted
 
     def __post_init__(self) -> None:
-        at_most_one(self, "train_iters", "train_samples")
-        if self.train_iters is None and self.train_samples is None and not self.skip_train:
-            raise UserError("give the length of the run, with --train-iters or --train-samples")
+        at_most_one(self, *LENGTHS)
+        if all(getattr(self, name) is None for name in LENGTHS) and not self.skip_train:
+            raise UserError(
+                "give the length of the run, with --train-iters, --train-samples or --train-epochs"
+            )
         parse_transitions(self.phase_transition_iterations)
         for _, size in self._steps:
             self._require_whole_microbatches("--step-batch-size-schedule's batch", size)
@@ -124,8 +144,8 @@ class TrainingConfig:
         while True:
             size = self.batch_size_at(consumed)
             steps = (self.train_iters or 0) - iteration
-            if self.train_samples:
-                steps = (self.train_samples - consumed) // size
+            if self.sample_limit:
+                steps = (self.sample_limit - consumed) // size
             if until is not None:
                 steps = min(steps, until - iteration)
             if steps <= 0:
@@ -143,6 +163,20 @@ class TrainingConfig:
         """The last step and the samples used by then, from a point reached with any batch size."""
         return self.stretches(iteration, consumed)[-1][:2]
 
+    def samples_after(self, steps: float) -> float:
+        """The samples of so many steps from the start, even past the end of the run."""
+        whole_steps = max(int(steps), 0)
+        _, consumed = self._of_length(train_iters=whole_steps).end()
+        return consumed + (steps - whole_steps) * self.batch_size_at(consumed)
+
+    def steps_within(self, samples: int) -> int:
+        """The steps from the start that so many samples fill."""
+        return self._of_length(train_samples=samples).end()[0]
+
+    def _of_length(self, **length: Any) -> "TrainingConfig":
+        unset: dict[str, Any] = dict.fromkeys(LENGTHS)
+        return replace(self, epoch_samples=0, **(unset | length))
+
     def next_transition(self, iteration: int, last: int) -> int | None:
         return next((step for step in self.transitions if iteration < step < last), None)
 
@@ -151,9 +185,23 @@ class TrainingConfig:
         return parse_transitions(self.phase_transition_iterations)
 
     @property
+    def sample_limit(self) -> int:
+        """The most samples that the run may use; 0 if its length is in steps."""
+        return self.train_samples or self.epoch_samples
+
+    @property
+    def is_uncounted(self) -> bool:
+        """Whether its length is in epochs of data that was not opened, as in a dry run."""
+        return bool(self.train_epochs) and not self.epoch_samples
+
+    @property
+    def batch_varies(self) -> bool:
+        return len(self._steps) > 1 or self._ramp[0] < self.global_batch_size
+
+    @property
     def planned_samples(self) -> int:
-        """What Megatron sizes the data and the schedule for."""
-        return self.train_samples or (self.train_iters or 0) * self.global_batch_size
+        """What Megatron sizes the data for."""
+        return self.sample_limit or (self.train_iters or 0) * self.global_batch_size
 
     @property
     def microbatches(self) -> int:
@@ -201,11 +249,15 @@ def _amount(text: str) -> int:
 
 
 def parse_transitions(words: Sequence[str]) -> list[int]:
+    return sorted(set(transitions_as_given(words)))
+
+
+def transitions_as_given(words: Sequence[str]) -> list[int]:
     try:
-        steps = sorted({int(step) for step in " ".join(words).replace(",", " ").split()})
+        steps = [int(step) for step in " ".join(words).replace(",", " ").split()]
     except ValueError:
         steps = []
-    if words and not (steps and 1 <= steps[0] <= steps[-1] <= limits.COUNT):
+    if words and not (steps and 1 <= min(steps) <= max(steps) <= limits.COUNT):
         raise UserError(
             f"--phase-transition-iterations {' '.join(words)} is not a list of steps; give whole "
             "numbers from 1 up, as in 100,250"

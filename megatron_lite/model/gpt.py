@@ -66,6 +66,9 @@ class Microbatch:
     sample_keys: Tensor | None = None  # [b]; None turns dropout off
     seed: int = 0  # for whatever draws from torch's generator
     weight: Tensor | float = 1.0  # of a mean over its tokens, in the loss
+    # [depths, s, b]: each position's weight in the loss of each depth of multi-token prediction.
+    # Without them, a depth's loss is the mean over this microbatch's labels.
+    mtp_weights: Tensor | None = None
 
 
 class GPTModel(nn.Module):
@@ -198,16 +201,18 @@ class GPTModel(nn.Module):
         self, depth: int, x: Tensor, batch: Microbatch, inputs: BatchInputs, so_far: dict
     ) -> tuple[Tensor, Tensor, list[Metric]]:
         """One depth of multi-token prediction: its activations, weighted loss and metrics."""
-        tokens, labels, counts = (
-            F.pad(each[depth:], (0, 0, 0, min(depth, len(each))))
-            for each in (batch.tokens, batch.labels, batch.token_weights.sign())
-        )
+        tokens = _shifted(batch.tokens, depth)
         layer = self.architecture.num_layers + depth - 1
         inputs = inputs._replace(ahead=self._first_input(tokens, inputs, depth))
         x, metrics = self._run_or_recompute(range(layer, layer + 1), x, inputs, batch.seed, so_far)
-        weight = batch.weight * self.groups.sequence_slices
-        weight *= self.options.mtp_loss_scaling_factor / self.architecture.mtp_num_layers
-        loss, _ = self._loss(x, labels, counts * (weight / counts.sum().clamp(min=1)))
+        factor = self.options.mtp_loss_scaling_factor / self.architecture.mtp_num_layers
+        weight = batch.weight * self.groups.sequence_slices * factor
+        if batch.mtp_weights is None:
+            counted = _shifted(batch.token_weights.sign(), depth)
+            token_weights = counted * (weight / counted.sum().clamp(min=1))
+        else:
+            token_weights = batch.mtp_weights[depth - 1] * factor
+        loss, _ = self._loss(x, _shifted(batch.labels, depth), token_weights)
         mean = loss.detach() * (self.groups.context.size / weight)
         return x, loss, [*metrics, Metric(PREDICTION_LOSS, mean, 0.0, layer)]
 
@@ -328,6 +333,11 @@ class GPTModel(nn.Module):
         """Attention on a GPU draws its own dropout masks, and a recipe may draw too."""
         on_gpu = self.groups.device.type == "cuda"
         return self.recipe.runs_in_blocks or (on_gpu and self.options.attention_dropout > 0)
+
+
+def _shifted(x: Tensor, places: int) -> Tensor:
+    """[s, b], with what stands so many places later at each position, and zeros at the end."""
+    return F.pad(x[places:], (0, 0, 0, min(places, len(x))))
 
 
 def _seed_torch(device: torch.device, seed: int, offset: int) -> None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from megatron_lite.flags.optimizer import ScheduleConfig
+from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.messages import UserError
 
 # The share of the way from the floor to the peak, at a share `x` of the decay.
@@ -34,6 +35,14 @@ class Schedule:
     end_weight_decay: float
     weight_decay_incr_style: str
     train_samples: int  # over which the weight decay moves
+
+    @classmethod
+    def of_run(cls, config: ScheduleConfig, training: TrainingConfig) -> "Schedule":
+        """The schedule of a run. Its `-iters` flags count steps, however the batch grows."""
+        if not training.batch_varies:
+            return cls.of(config, training.global_batch_size, training.planned_samples)
+        run_samples = training.sample_limit or training.end()[1]
+        return cls.of(_in_samples(config, training), training.global_batch_size, run_samples)
 
     @classmethod
     def of(cls, config: ScheduleConfig, batch_size: int, run_samples: int) -> "Schedule":
@@ -92,6 +101,31 @@ class Schedule:
             return self.end_weight_decay
         left = SHAPES[self.weight_decay_incr_style](samples / self.train_samples)
         return self.end_weight_decay + (self.weight_decay - self.end_weight_decay) * left
+
+
+def _in_samples(config: ScheduleConfig, training: TrainingConfig) -> ScheduleConfig:
+    """The same schedule, with each count of steps turned into the samples of those steps."""
+
+    def samples(steps: int) -> int:
+        return int(training.samples_after(steps))
+
+    if config.lr_decay_iters or not (config.lr_decay_samples or training.sample_limit):
+        decay_steps = config.lr_decay_iters or training.train_iters or 0
+        decay = samples(decay_steps)
+        if decay:
+            warmup = training.samples_after(config.lr_warmup_fraction * decay_steps)
+            config = replace(config, lr_warmup_fraction=warmup / decay)
+    else:
+        decay = config.lr_decay_samples or training.sample_limit
+        decay_steps = training.steps_within(decay)
+    config = replace(config, lr_decay_iters=None, lr_decay_samples=decay)
+    if config.lr_warmup_iters:
+        warmup = samples(config.lr_warmup_iters)
+        config = replace(config, lr_warmup_iters=0, lr_warmup_samples=warmup)
+    if config.lr_wsd_decay_iters:
+        last_part = decay - samples(decay_steps - config.lr_wsd_decay_iters)
+        config = replace(config, lr_wsd_decay_iters=None, lr_wsd_decay_samples=last_part)
+    return config
 
 
 def _or(given: float | None, default: float) -> float:

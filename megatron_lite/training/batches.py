@@ -37,12 +37,12 @@ class Batches:
 
     def for_training(self, first: int, size: int, loss_scale: float) -> list[Microbatch]:
         """Weighted so that the losses of all ranks' microbatches add up to the scaled mean."""
-        batch, world = self._take(first, size), self._groups.world
-        # Not among the data ranks alone: there it would queue behind the gathers of the weights.
-        count = batch["token_weights"].count_nonzero()
-        world.all_reduce(count).wait()
-        count = (count // (world.size // self._groups.data_size)).clamp(min=1).float()
+        batch = self._take(first, size)
+        count = self._in_global_batch(batch["token_weights"].count_nonzero())
         batch["token_weights"] = batch["token_weights"] * (loss_scale / count)
+        if "mtp_weights" in batch:
+            counts = self._in_global_batch(batch["mtp_weights"].count_nonzero((0, 2, 3)))
+            batch["mtp_weights"] = batch["mtp_weights"] * (loss_scale / counts.view(-1, 1, 1))
         parts = size // self._micro_batch_size * self._groups.sequence_slices
         return self._microbatches(batch, first, loss_scale / parts)
 
@@ -62,6 +62,13 @@ class Batches:
         shape = 1, self._micro_batch_size, self._config.seq_length + 1
         rows = np.arange(np.prod(shape)).reshape(shape) % self._vocabulary
         return self._microbatches(self._on_device(self._arrange(rows, rows[..., 0])), 0)[0]
+
+    def _in_global_batch(self, counts: Tensor) -> Tensor:
+        """This rank's counts of labels, summed over the data ranks, and at least 1."""
+        world = self._groups.world
+        # Not among the data ranks alone: there it would queue behind the gathers of the weights.
+        world.all_reduce(counts).wait()
+        return (counts // (world.size // self._groups.data_size)).clamp(min=1).float()
 
     def _take(self, first: int, size: int) -> dict[str, Tensor]:
         reading = self._ahead.pop((first, size), None)
@@ -143,12 +150,28 @@ class Batches:
         }
         if config.reset_attention_mask:
             batch["document_starts"] = starts.astype(np.int32)
+        if config.mtp_depths and config.mtp_loss_mean == "global":
+            # Without the mask, a sample is one text to the model, whatever documents it holds.
+            documents = starts if config.reset_attention_mask else np.zeros_like(starts)
+            batch["mtp_weights"] = _mtp_labels(counted, documents, config.mtp_depths)
         tensors = {name: torch.from_numpy(np.ascontiguousarray(x)) for name, x in batch.items()}
         if self._groups.device.type != "cuda":
             return tensors
         # New pinned memory each time: torch hands a block out again only after its copy is done.
         with torch.cuda.device(self._groups.device):
             return {name: x.pin_memory() for name, x in tensors.items()}
+
+
+def _mtp_labels(counted: np.ndarray, documents: np.ndarray, depths: int) -> np.ndarray:
+    """Where each depth of multi-token prediction has a label, as [microbatches, depths, s, b].
+
+    Depth d takes the label of d positions later, if that counts and is in the same document.
+    """
+    labels = np.zeros((depths, *counted.shape), np.float32)
+    for depth in range(1, depths + 1):
+        is_same_document = documents[..., depth:] == documents[..., :-depth]
+        labels[depth - 1, ..., :-depth] = counted[..., depth:] & is_same_document
+    return labels.transpose(1, 0, 3, 2)
 
 
 def _hash(*numbers: int) -> int:

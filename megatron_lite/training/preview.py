@@ -58,16 +58,19 @@ def _costs(settings: Settings) -> list[str]:
     seconds = step_seconds(work, Hardware())
     hours, purpose = gpu_hours(work, seconds)
     timing = f"time: about {seconds:.3g} s a step, and {hours:,.0f} GPU-hours for {purpose}, if "
+    compute = f"compute: {per_sample * training.global_batch_size:.3e} FLOPs a step"
+    if not training.is_uncounted:
+        compute += f", {per_sample * training.end()[1]:.3e} in all"
+    opened = "the data was only counted" if training.epoch_samples else "neither was opened"
     return [
         *describe_run(settings),
-        f"compute: {per_sample * training.global_batch_size:.3e} FLOPs a step, "
-        f"{per_sample * training.end()[1]:.3e} in all",
+        compute,
         f"memory of a rank{stage}: {size(memory.total)} = {kinds}",
         f"pipeline bubble: {bubble(work):.1%} of the time spent computing",
         f"traffic of that rank in a step: {', '.join(sent) or 'none'}",
         *[timing + assumptions(work, Hardware())] * (device == "cuda"),
         f"assumed: {'CPUs' if device == 'cpu' else 'GPUs'}, the full batch size, and that the data "
-        "and any checkpoint fit these flags; neither was opened",
+        f"and any checkpoint fit these flags; {opened}",
         *["a recipe's layers are tried on the layout only when a run starts"]
         * settings.recipe.runs_in_blocks,
         "the flags are valid",

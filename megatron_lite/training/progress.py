@@ -26,8 +26,9 @@ class Progress:
 
     @classmethod
     def new(cls, settings: Settings) -> "Progress":
+        schedule = Schedule.of_run(settings.schedule, settings.training)
         size = settings.training.global_batch_size
-        return cls(_schedule(settings, size), size, LossScale.initial(settings.precision))
+        return cls(schedule, size, LossScale.initial(settings.precision))
 
     @classmethod
     def resumed(cls, settings: Settings, manifest: Manifest, afresh: bool = False) -> "Progress":
@@ -52,7 +53,7 @@ class Progress:
         if not settings.schedule.override_scheduler and schedule != progress.schedule:
             size = saved["schedule_batch_size"]
             if not settings.schedule.use_checkpoint_scheduler:
-                _require_same(schedule, _schedule(settings, size), settings, size)
+                _require_same(schedule, settings, size)
             progress.schedule, progress.schedule_batch_size = schedule, size
         return progress
 
@@ -80,23 +81,27 @@ class Progress:
         return state if precision.dynamic else state | {"loss_scale": None}
 
 
-def _schedule(settings: Settings, batch_size: int) -> Schedule:
+def _require_same(saved: Schedule, settings: Settings, batch_size: int) -> None:
+    """Refuse flags that do not give the saved schedule, which was made for that batch size."""
     training = settings.training
-    run_samples = training.train_samples or (training.train_iters or 0) * batch_size
-    return Schedule.of(settings.schedule, batch_size, run_samples)
-
-
-def _require_same(saved: Schedule, asked: Schedule, settings: Settings, batch_size: int) -> None:
+    run_samples = training.sample_limit or (training.train_iters or 0) * batch_size
+    asked = Schedule.of(settings.schedule, batch_size, run_samples)
+    if asked != saved and training.batch_varies:
+        asked = Schedule.of_run(settings.schedule, training)
+    is_in_steps = not training.sample_limit and not training.batch_varies
     for name in (item.name for item in fields(Schedule)):
         old, new = getattr(saved, name), getattr(asked, name)
         if old == new:
             continue
-        if name.endswith("_samples") and not settings.training.train_samples:
+        if name.endswith("_samples") and is_in_steps:
             name = name.replace("samples", "iters")
             old, new = f"{old / batch_size:.12g}", f"{new / batch_size:.12g}"
         option = "--" + name.replace("_", "-")
-        if name.startswith("lr_decay_") and "style" not in name and name not in settings.given:
-            option += ", which by default follows --train-iters or --train-samples,"
+        in_steps = name.replace("samples", "iters")
+        if name != in_steps and in_steps in settings.given:
+            option = f"--{in_steps.replace('_', '-')}, in samples,"
+        elif name.startswith("lr_decay_") and "style" not in name and name not in settings.given:
+            option += ", which by default follows --train-iters, --train-samples or --train-epochs,"
         if name.startswith("lr_warmup_") and settings.schedule.lr_warmup_fraction:
             option = f"the warm-up from --lr-warmup-fraction, as {option},"
         raise UserError(

@@ -62,7 +62,7 @@ class Plain:
         return x + self.mixture(f"{name}.mlp", self.norm(f"{name}.mlp_norm", x))
 
     def losses(self, rows, layers, depths, eod):
-        """rows: [s + 1, b] -> the masked sum of the tokens' losses, and each depth's mean"""
+        """rows: [s + 1, b] -> the masked sum of the tokens' losses, and that of each depth"""
         tokens, labels, table = rows[:-1], rows[1:], self.weights["word_embeddings.weight"]
         mask, x, sums = (tokens != eod).float(), table[tokens], []
         for layer in range(layers):
@@ -80,7 +80,7 @@ class Plain:
                 x = self.norm(f"{name}.final_norm", x)
             logits = x @ self.weights.get("output_layer.weight", table).T
             each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-            sums.append((each * mask.flatten()).sum() / (mask.sum() if depth else 1))
+            sums.append((each * mask.flatten()).sum())
         return sums
 
     def global_balance(self, data_ranks):

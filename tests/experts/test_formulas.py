@@ -29,9 +29,11 @@ def compare(folder, flags, ranks, *, depths=0, data_ranks=0, compiled=False, **d
     rows = torch.stack([data[n] for n in range(8)], 1)
     assert (rows[:-1] == EOD).any()
     sums = torch.stack([torch.stack(plain.losses(x, 2, depths, EOD)) for x in rows.split(2, 1)])
-    expected = {"lm loss": sums[:, 0].sum() / (rows[:-1] != EOD).sum()}
-    expected |= {f"mtp_{d} loss": sums[:, d].mean() for d in range(1, depths + 1)}
-    total = expected["lm loss"] + (0.3 * sums[:, 1:].mean() if depths else 0)
+    counts = torch.stack([(rows[d:-1] != EOD).sum() for d in range(depths + 1)])
+    means = sums.sum(0) / counts
+    expected = {"lm loss": means[0]}
+    expected |= {f"mtp_{d} loss": means[d] for d in range(1, depths + 1)}
+    total = expected["lm loss"] + (0.3 * means[1:].mean() if depths else 0)
     if data_ranks:
         by_layer = torch.stack(list(plain.global_balance(data_ranks)))
         expected["global_load_balancing_loss"], total = by_layer.mean(), total + by_layer.sum() / 2
