@@ -79,6 +79,7 @@ SCHEMA = {
     } | _keys(int | NONE, "last_batch good on_trial"),
     # Those that are read again, among all that were given.
     "flags": {str: object, "iterations_to_skip": ([int], ABSENT)}
+    | {"mtp_loss_mean": ({"global", "microbatch"}, ABSENT)}
     | _keys(NUMBER | ABSENT, "init_method_std hidden_dropout attention_dropout")
     | _keys(int | ABSENT, "global_batch_size seq_length seed save_retain_interval")
     | _keys(([str], ABSENT), "phase_transition_iterations freeze lr_scale"),

@@ -34,8 +34,8 @@ from megatron_lite.hf.source import HubModel
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.messages import UserError, require
-from megatron_lite.optim.schedule import Schedule
 from megatron_lite.recipe import ParameterGroup, Recipe, load_recipe
+from megatron_lite.settings.counting import with_counts
 from megatron_lite.settings.origin import find_origin, with_model_of, with_rejected
 from megatron_lite.settings.relations import check_together, report_idle_flags, report_substitutes
 from megatron_lite.tokenizer import Tokenizer
@@ -103,7 +103,6 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     values["width"] = mup.width(build(Architecture, values | {"vocabulary": 1}))
     training = build(TrainingConfig, values | {"data_ranks": layout.data})
     schedule, data = build(ScheduleConfig, values), build(DataConfig, values)
-    Schedule.of(schedule, training.global_batch_size, training.planned_samples)
     optimizer = build(OptimizerConfig, values | {"muon": build(MuonConfig, values)})
     recipe = _recipe(recipe, options.recipe, optimizer)
     if not data.given and not preview.dry_run and not recipe.dataset:
@@ -140,7 +139,8 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     check_together(settings, origin.saved)
     report_idle_flags(settings)
     report_substitutes(settings)
-    return settings
+    resumed = origin.saved.manifest if origin.saved and origin.is_resumed else None
+    return with_counts(settings, resumed)
 
 
 def _parallel(config: ParallelConfig, has_experts: bool) -> ParallelConfig:
@@ -170,6 +170,6 @@ def _recipe(given: Recipe | None, path: Path | None, config: OptimizerConfig) ->
             groups.append(ParameterGroup(glob, lr_scale=float(factor)))
         except (ValueError, UserError):
             raise UserError(
-                f"--lr-scale {word} is not GLOB=FACTOR, with a factor from 0 up: 'blocks.*=0.5'"
+                f"--lr-scale {word} is not GLOB=FACTOR, from 0 to 3e38, as in 'blocks.*=0.5'"
             ) from None
     return replace(recipe, parameter_groups=groups)

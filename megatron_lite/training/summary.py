@@ -29,12 +29,15 @@ ZERO_STAGES = (
 )
 
 
-def describe_run(settings: Settings) -> list[str]:
-    training, (last, samples) = settings.training, settings.training.end()
+def describe_run(settings: Settings, iteration: int = 0, consumed: int = 0) -> list[str]:
+    training = settings.training
+    last, samples = training.end(iteration, consumed)
+    length = f"{last:,} steps, {samples * training.seq_length:,} tokens"
+    if training.is_uncounted:
+        length = f"{training.train_epochs:g} epochs of data that was not counted"
     batch = (
         f"batch: {training.global_batch_size} x {training.seq_length} tokens, in "
-        f"{training.microbatches} x {training.micro_batch_size} samples on each data rank; "
-        f"{last:,} steps, {samples * training.seq_length:,} tokens"
+        f"{training.microbatches} x {training.micro_batch_size} samples on each data rank; {length}"
     )
     return [_describe_model(settings), _describe_layout(settings), batch, *settings.meanings]
 
@@ -83,7 +86,8 @@ def announce(
 ) -> None:
     if groups.host.index:
         return
-    lines = [*describe_run(settings), _describe_device(settings, groups.device)]
+    lines = describe_run(settings, progress.iteration, progress.consumed_samples)
+    lines.append(_describe_device(settings, groups.device))
     log.info("%s", "\n".join([*lines, *_describe_groups(settings), *datasets.summary()]))
     if not settings.checkpoint.save and not settings.training.skip_train:
         log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
