@@ -10,7 +10,7 @@ from typing import Any
 from megatron_lite.data import checks
 from megatron_lite.data.cache import digest_of
 from megatron_lite.data.cyclic import Cycle
-from megatron_lite.data.paths import Selection, options_of, select, split_of
+from megatron_lite.data.paths import Selection, number_of, options_of, select, split_of
 from megatron_lite.data.plan import (
     Plan,
     Share,
@@ -22,6 +22,7 @@ from megatron_lite.data.plan import (
 )
 from megatron_lite.data.samples import Samples
 from megatron_lite.data.sources import Conversations, FlatSource, Source, open_source
+from megatron_lite.data.validation_sets import require_names, saved_name, with_saved_numbers
 from megatron_lite.flags.data import SPLITS, DataConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
@@ -50,6 +51,8 @@ class Datasets:
                 taken = split.taken(consumed.get(split_of(name), 0))
                 earlier = [old for old in state.get(name, []) if old["begins"] < split.plan.begins]
                 state[name] = [*earlier, split.plan.state(taken)]
+            elif number_of(name) is not None:  # only so that the set keeps its number
+                state[saved_name(name, is_full=True)] = [split.plan.state(split.taken(0))]
         return state
 
     def identity(self) -> str:
@@ -71,10 +74,14 @@ def open_datasets(
     phase: int = 0,
     micro_batch: int = 1,
     data_ranks: int = 1,
+    train_end: int | None = None,
+    has_same_names: bool = True,
 ) -> Datasets:
     """Check the data and open each split that `samples` asks of, going on from a `saved` state.
 
     Only `at_transition` may the training data differ from that which was saved at `iteration`.
+    Training stops at `train_end`, which may be short of the samples that its order is planned for.
+    With `has_same_names`, --validation-set-names means what it meant in the saved run.
     """
     saved, options = saved or {}, options_of(config)
     selections = {
@@ -83,7 +90,8 @@ def open_datasets(
         if samples.get(split_of(name)) or chosen.once
     }
     # A mistake in a later phase's data is found now, and not weeks into the run.
-    later = [select(config, n + 1)["train"] for n in range(phase, len(config.phase_data_path))]
+    later_phases = [select(config, n + 1) for n in range(phase, len(config.phase_data_path))]
+    later = [each["train"] for each in later_phases]
     users = {p: each for each in [*selections.values(), *later] for p in each.prefixes}
     known = fingerprints_in(saved, *SPLITS)
     sources = {
@@ -96,12 +104,16 @@ def open_datasets(
             checks.require_one_series(source)
         if is_new and isinstance(source, Conversations) and not config.sft_drop_long:
             checks.require_room(source, seq_length)
-    has_conversations = any(isinstance(source, Conversations) for source in sources.values())
-    if config.sft and "train" in selections and not has_conversations:
-        raise UserError(
-            "--sft is given, but the data is plain text, in which every token counts; remove it, "
-            "or make a dataset of conversations with tools/preprocess_data.py --sft"
-        )
+    if config.sft and "train" in selections:
+        history = list(map(Plan.from_state, saved.get("train", [])))
+        goes_on = bool(history) and history[-1].options.sft and not at_transition
+        _require_conversations([selections["train"], *later], sources, goes_on)
+    is_numbered_by_flags = config.phase_data_path and (config.data_path or config.data_args_path)
+    if has_same_names and not is_numbered_by_flags:
+        selections = with_saved_numbers(selections, sources, saved)
+    if any(split_of(name) == "valid" for name in selections):
+        for each in [selections, *later_phases]:
+            require_names(config.validation_set_names, each)
     for selection in later:
         shares_of("train", selection, sources, seq_length)
     trained: list[Source] = []
@@ -131,7 +143,10 @@ def open_datasets(
         if history:
             plan = _resume(name, history, plan, iteration, may_change)
         held = sum((share.tokens - 1) // seq_length - share.used for share in plan.sources)
-        size = held if plan.once else size
+        if plan.once:
+            size = held
+        elif name == "train" and train_end:
+            size = max(train_end, position)
         if selection.weights is None and len(shares) > 1 and size - plan.begins > held:
             message = "the %s blend holds %d samples and %d are needed, so it repeats"
             log.warning(message, name, max(held, 0), size - plan.begins)
@@ -153,6 +168,26 @@ def fingerprints_in(saved: Mapping[str, Any], *splits: str) -> set[str]:
             for phase in phases:
                 fingerprints.update(share.fingerprint for share in Plan.from_state(phase).sources)
     return fingerprints
+
+
+def _require_conversations(
+    phases: Sequence[Selection], sources: Mapping[str, Source], goes_on: bool
+) -> None:
+    """Refuse --sft with a phase of plain text alone, unless that only leads up to conversations.
+
+    `goes_on` says that the first of these phases is under way already.
+    """
+    holds = [
+        any(isinstance(sources[prefix], Conversations) for prefix in phase.prefixes)
+        for phase in phases
+    ]
+    first = holds.index(True) if any(holds) else int(goes_on)
+    for phase, has_conversations in zip(phases[first:], holds[first:], strict=True):
+        if phase.prefixes and not has_conversations:
+            raise UserError(
+                f"--sft is given, but the data is plain text in {phase.flag}, so every token would "
+                "count; remove --sft, or add conversations from tools/preprocess_data.py --sft"
+            )
 
 
 def _check_overlap(
@@ -212,12 +247,11 @@ def _resume(name: str, history: list[Plan], plan: Plan, iteration: int, may_chan
 
 def _describe(split: Samples) -> list[str]:
     plan, shares = split.plan, split.plan.sources
-    epochs = [
-        (share.used + taken) * plan.seq_length / share.tokens
-        for taken, share in zip(split.taken(len(split)), shares, strict=True)
-    ]
+    read = [share.used + n for n, share in zip(split.taken(len(split)), shares, strict=True)]
+    epochs = [n * plan.seq_length / share.tokens for n, share in zip(read, shares, strict=True)]
     amounts = [f"{share.tokens:,} tokens" for share in shares]
     for n, packs in split.packs.items():
+        epochs[n] = read[n] / packs.count
         held = f"{packs.conversations:,} conversations"
         amounts[n] = f"{held} in {packs.count:,} samples, {packs.fill:.1%} full"
     lines = [

@@ -2,10 +2,12 @@
 
 import math
 import os
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_lite.data.flat import split_in
+from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.sources import ReadOptions
 from megatron_lite.files import read_text
 from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
@@ -28,12 +30,13 @@ class Selection:
 def select(config: DataConfig, phase: int = 0) -> dict[str, Selection]:
     """What each split reads. Several validation sets are named valid-0, valid-1 and so on."""
     selections: dict[str, Selection] = {}
-    for name, selection in _select_splits(config).items():
-        if phase and config.phase_data_path and (name == "train" or selection.bounds):
-            flag = f"blend {phase} of --phase-data-path"
-            words = config.phase_data_path[phase - 1].split()
-            selection = Selection(flag, *parse_blend(words, flag), selection.bounds)
-        selections |= _validation_sets(selection, config) if name == "valid" else {name: selection}
+    for name, first in _select_splits(config).items():
+        phases = [first]  # up to this one
+        if name == "train" or first.bounds:
+            for number, blend in enumerate(config.phase_data_path[:phase], 1):
+                flag = f"blend {number} of --phase-data-path"
+                phases.append(Selection(flag, *parse_blend(blend.split(), flag), first.bounds))
+        selections |= _validation_sets(phases, config) if name == "valid" else {name: phases[-1]}
     return selections
 
 
@@ -48,14 +51,36 @@ def split_of(name: str) -> str:
     return name.partition("-")[0]
 
 
-def _validation_sets(valid: Selection, config: DataConfig) -> dict[str, Selection]:
+def number_of(name: str) -> int | None:
+    """The number in the name of one of several validation sets."""
+    number = name.partition("-")[2]
+    return int(number) if number.isdecimal() else None
+
+
+def _validation_sets(phases: list[Selection], config: DataConfig) -> dict[str, Selection]:
+    """The sets of the last of these phases."""
+    valid = phases[-1]
     if config.multiple_validation_sets or config.full_validation:
         if valid.weights and not valid.bounds:
             log.warning("the weights of %s have no effect, as nothing is blended", valid.flag)
         valid = replace(valid, weights=None, once=config.full_validation)
     if config.multiple_validation_sets and valid.prefixes:
-        return {f"valid-{n}": replace(valid, prefixes=[p]) for n, p in enumerate(valid.prefixes)}
+        numbered = sorted(zip(_numbers_of_last(phases), valid.prefixes, strict=True))
+        return {f"valid-{n}": replace(valid, prefixes=[prefix]) for n, prefix in numbered}
     return {"valid": valid}
+
+
+def _numbers_of_last(phases: list[Selection]) -> list[int]:
+    """A number for each dataset of the last phase, in the order of their first mention in any."""
+    numbers: dict[tuple[str, int], int] = {}
+    for selection in phases:
+        mentions = Counter[str]()  # a blend may list one dataset twice
+        latest = []
+        for prefix in selection.prefixes:
+            path = os.path.realpath(prefix_of(prefix))
+            mentions[path] += 1
+            latest.append(numbers.setdefault((path, mentions[path]), len(numbers)))
+    return latest
 
 
 def _select_splits(config: DataConfig) -> dict[str, Selection]:

@@ -84,6 +84,12 @@ class DataConfig:
                 f"{' and '.join(self.given)} each say which data to read; give only one"
             )
         split_bounds(self.split or DEFAULT_SPLIT)
+        names = self.validation_set_names
+        if len(set(names)) < len(names):
+            raise UserError(
+                f"--validation-set-names {' '.join(names)} has a name twice, so two losses would "
+                "share a curve; give each dataset its own"
+            )
         if self.phase_data_path and (self.data_dir or self.mock_data):
             raise UserError(f"--phase-data-path cannot follow {self.given[0]}; give --data-path")
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.flags.fit import check_fit
 from megatron_lite.flags.flag import flags_of, names_of, require_divisible
+from megatron_lite.flags.run import transitions_as_given
 from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
 
@@ -56,7 +57,7 @@ NEEDS = {
     "--multi-latent-attention": "--*-lora-rank --qk-*head-dim --v-head-dim",
     "the usual attention": "--kv-channels --add-qkv-bias",
     YARN: "--rotary-scaling-factor --mscale* --*yarn-* --*-type=yarn",
-    "--mtp-num-layers": "--mtp-loss-scaling-factor",
+    "--mtp-num-layers": "--mtp-loss-*",
     "--dataloader-type cyclic": "--no-data-sharding",
     "--sft": "--no-sft-packing",
     "--rollback-on-spike": "--max-rollbacks",
@@ -83,6 +84,7 @@ def check_together(settings: "Settings", saved: Checkpoint | None) -> None:
         )
     check_fit(architecture, settings.parallel, training.seq_length)
     _check_experts(settings, saved)
+    _require_rising_transitions(settings, saved)
     _require_means_to_go_on(settings)
 
 
@@ -110,6 +112,18 @@ def _check_experts(settings: "Settings", saved: Checkpoint | None) -> None:
             f"--ffn-hidden-size {dense} over --moe-ffn-hidden-size {width} is not "
             f"--moe-upcycling-granularity {routing.moe_upcycling_granularity}; the first is the "
             "dense model's, so change one of the others"
+        )
+
+
+def _require_rising_transitions(settings: "Settings", saved: Checkpoint | None) -> None:
+    """Steps out of order are a slip, or would pair with the wrong blends if they were sorted."""
+    training = settings.training
+    words = training.phase_transition_iterations
+    is_as_it_began = saved and saved.manifest.flags.get("phase_transition_iterations") == [*words]
+    if transitions_as_given(words) != training.transitions and not is_as_it_began:
+        raise UserError(
+            f"--phase-transition-iterations {' '.join(words)} does not rise; give each step once, "
+            "from the first to the last, and any blends of --phase-data-path in that order"
         )
 
 

@@ -39,7 +39,9 @@ def open_data(
     if resumed:
         _check_past_transitions(config.transitions, resumed)
     saved, tokenizer = resumed.manifest.data if resumed else None, settings.tokenizer
+    train_end = stretches[-1][1]  # a last batch that would not be full is left out
     if settings.recipe.dataset:
+        samples["train"] = min(samples["train"], train_end)  # it has no order to plan
         datasets = open_custom_datasets(
             settings.recipe.dataset, samples, settings.data.full_validation, saved,
             config.seq_length, tokenizer.vocab_size, config.seed,
@@ -55,6 +57,7 @@ def open_data(
             at_transition=bool(resumed) and now in config.transitions,
             phase=sum(step <= now for step in config.transitions),
             micro_batch=config.micro_batch_size, data_ranks=config.data_ranks,
+            train_end=train_end, has_same_names=_has_same_names(settings, resumed),
         )  # fmt: skip
         if not settings.data.allow_missing_eod:
             _check_end_tokens(settings, datasets, resumed)
@@ -65,12 +68,18 @@ def open_data(
                 "old blend; start it yourself, with the next phase's data or the same, or give "
                 "--phase-data-path"
             )
-    names, sets = settings.data.validation_set_names, [n for n in datasets.splits if "-" in n]
-    if names and sets and len(names) <= max(int(name.partition("-")[2]) for name in sets):
-        raise UserError("--validation-set-names has too few; give one for each validation dataset")
     # Which samples each step took, and will take, for tools/inspect_dataset.py.
     past = [each for each in datasets.saved.get("stretches", []) if each[0] < now]
     return replace(datasets, saved={**datasets.saved, "stretches": past + stretches})
+
+
+def _has_same_names(settings: Settings, resumed: Checkpoint | None) -> bool:
+    """Whether --validation-set-names is the checkpoint's, perhaps with more names at its end."""
+    names = list(settings.data.validation_set_names)
+    before = resumed.manifest.flags.get("validation_set_names") if resumed else None
+    if not isinstance(before, list):
+        return not names
+    return names[: len(before)] == before
 
 
 def _check_end_tokens(settings: Settings, datasets: Datasets, resumed: Checkpoint | None) -> None:
