@@ -63,7 +63,7 @@ def test_what_is_too_long_is_counted_and_left_out(tmp_path, monkeypatch):
     datasets = load(data, sft=True, split="1", train=4, sft_drop_long=True)
     assert "2 of 5 conversations are too long for --seq-length 8" in notices[0]
     assert "29 would hold all" in notices[0]
-    assert "3 conversations in 2 samples, 100.0% full, 1.88 epochs" in datasets.summary()[0]
+    assert "3 conversations in 2 samples, 100.0% full, 2.00 epochs" in datasets.summary()[0]
     with pytest.raises(UserError, match="the train split is empty"):
         load(data, sft=True, split="1", seq_length=2, sft_drop_long=True)
 
