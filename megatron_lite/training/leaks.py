@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Forward = Callable[[Tensor], Tensor]  # a layer, on [s, b, h]
 
 # A causal layer may still round otherwise when later tokens change, as a convolution by FFT does.
 # On GPUs convolutions run in TF32.
 ROUNDING = {"cpu": 1e-4, "cuda": 3e-3}
+_MARK = "is_trial_input"
 
 
 def sees_later_tokens(forward: Forward, x: Tensor, other: Tensor) -> bool:
@@ -38,8 +39,15 @@ def has_gradient_in_later_tokens(y: Tensor, x: Tensor, grad: Tensor) -> bool:
     return bool(later.abs().max() > ROUNDING[x.device.type] * found.abs().max())
 
 
-def reaches_other_leaves(results: Iterable[Tensor], own: Iterable[Tensor]) -> bool:
-    """Whether autograd's graph of `results` leads to a leaf that is not among `own`."""
+def new_input(x: Tensor) -> Tensor:
+    """A copy of `x` for one pass, which `reaches_another_pass` can tell from a layer's leaves."""
+    copy = x.clone().requires_grad_()
+    vars(copy)[_MARK] = True
+    return copy
+
+
+def reaches_another_pass(results: Iterable[Tensor], own: Iterable[Tensor]) -> bool:
+    """Whether autograd's graph of `results` leads to an input or a parameter outside `own`."""
     own_ids = {id(leaf) for leaf in own}
     waiting = [result.grad_fn for result in results]
     seen = set()
@@ -49,7 +57,8 @@ def reaches_other_leaves(results: Iterable[Tensor], own: Iterable[Tensor]) -> bo
             continue
         seen.add(node)
         leaf = getattr(node, "variable", None)
-        if leaf is not None and id(leaf) not in own_ids:
+        is_given = isinstance(leaf, nn.Parameter) or hasattr(leaf, _MARK)
+        if is_given and id(leaf) not in own_ids:
             return True
         waiting += [earlier for earlier, _ in node.next_functions]
     return False
@@ -71,7 +80,7 @@ def _seeded(forward: Forward, x: Tensor) -> Tensor:
         torch.default_generator.manual_seed(0)
         if x.is_cuda:
             torch.cuda.manual_seed(0)
-        return forward(x.clone().requires_grad_()).detach()
+        return forward(new_input(x)).detach()
 
 
 def _differs(found: Tensor, expected: Tensor) -> bool:

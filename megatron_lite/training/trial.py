@@ -145,9 +145,9 @@ class _Trial:
     def _require_causal(self, layer: nn.Module) -> None:
         """Refuse a layer that sees later tokens, or the tensors of its own last pass."""
         forward = self._forward_of(layer)
-        x = self.x.clone().requires_grad_()
+        x = leaks.new_input(self.x)
         y = forward(x)
-        if leaks.reaches_other_leaves([y], [x, *layer.parameters()]):
+        if leaks.reaches_another_pass([y], [x, *layer.parameters()]):
             raise self._kept_tensor_refusal()
         if self.settings.model.allow_noncausal_recipe:
             return
@@ -215,14 +215,15 @@ class _Trial:
         store = ParameterStore(layer, [], groups, UpdateRule())
         for piece in store.pieces(WEIGHT) if values else ():
             piece.tensor.copy_(values[piece.name].data[piece.box.index()])  # type: ignore[index]
-        x, grad = model.in_slice(self.x).clone().requires_grad_(), model.in_slice(self.grad)
+        x = leaks.new_input(model.in_slice(self.x))
+        grad = model.in_slice(self.grad)
         after_block = own.recipe.after_block if self.number < own.architecture.num_blocks else None
         inputs = model.inputs_for(self.number, model.inputs_of(self.batch))
         y, metrics = run_block(layer, x, inputs, self.keys[0], after_block)
         if not y.requires_grad:
             raise self._refusal("gives a result with no gradient", "do not detach all of it")
         trained_on = [y, *(each.value for each in metrics if each.loss_weight)]
-        if leaks.reaches_other_leaves(trained_on, [x, *layer.parameters()]):
+        if leaks.reaches_another_pass(trained_on, [x, *layer.parameters()]):
             raise self._kept_tensor_refusal()
 
         def joined(part: Tensor) -> Tensor:

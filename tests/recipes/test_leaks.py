@@ -70,6 +70,7 @@ ARE_RIGHT = {
     "a shared constant, and a record of its input": mlp(
         "KEPT['seen'] = x.detach()", "x = x * KEPT.setdefault(type(x), x.new_ones(32))"
     ),
+    "a leaf of its own": mlp("x = x + torch.zeros_like(x, requires_grad=True)"),
     "a running mean of its own": mlp(
         "y = x - self.mean",
         "self.mean.lerp_(x.detach().mean((0, 1)), 0.1)",
