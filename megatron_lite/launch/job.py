@@ -26,6 +26,17 @@ LAUNCHERS = {
     "pmix": ("PMIX_RANK", "", ""),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 }
+# How many of its ranks a launcher has put on this node. Slurm's lists each node's, as in "8(x2)".
+LOCAL_SIZES = {
+    "torchrun": ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"),  # the second is DeepSpeed's
+    "mpich": ("MPI_LOCALNRANKS",),
+    "openmpi": ("OMPI_COMM_WORLD_LOCAL_SIZE",),
+    "mvapich": ("MV2_COMM_WORLD_LOCAL_SIZE",),
+    "jsrun": ("JSM_NAMESPACE_LOCAL_SIZE",),
+    "pmi-port": ("MPI_LOCALNRANKS",),
+    "pals": ("PALS_LOCAL_SIZE",),
+    "srun": ("SLURM_STEP_TASKS_PER_NODE",),
+}
 # The rows that srun's --mpi plugins set too, and the variable in which each names its job.
 SLURM_PLUGINS = {"mpich": "PMI_JOBID", "pals": "PALS_APID", "pmix": "PMIX_NAMESPACE"}
 SLURM_JOB = r"(slurm\.pmix\.)?[\d.]+"
@@ -44,6 +55,7 @@ class Job:
     local_rank: int | None = None  # where the launcher gives one
     local_size: int = 1  # counted from the ranks' hosts, once they have met
     launcher: str = "python"
+    is_on_one_node: bool | None = None  # None where the launcher does not say
 
     @classmethod
     def find(cls, variables: Mapping[str, str]) -> "Job":
@@ -70,7 +82,8 @@ class Job:
                     "give torchrun --nnodes, or for separate runs unset "
                     + " and ".join(outer[0] for outer in outers)
                 )
-        return cls(rank, size, local_rank, launcher=launcher)
+        is_on_one_node = _is_on_one_node(variables, found, size)
+        return cls(rank, size, local_rank, launcher=launcher, is_on_one_node=is_on_one_node)
 
 
 def was_restarted() -> bool:
@@ -91,6 +104,20 @@ def _launchers(variables: Mapping[str, str]) -> list[str]:
     elif "PMI_FD" in variables and variables.get("PMI_JOBID", f".{step}").endswith(f".{step}"):
         echoes.discard("mpich")  # --mpi=pmi2, and of this step: an inner srun inherits the names
     return [launcher for launcher in found if launcher not in echoes]
+
+
+def _is_on_one_node(
+    variables: Mapping[str, str], launchers: list[str], world_size: int
+) -> bool | None:
+    """Whether all ranks are on this node, by the innermost launcher that says."""
+    for launcher in launchers:
+        size_name = LAUNCHERS[launcher][1]
+        if size_name and variables.get(size_name) != str(world_size):
+            continue  # its tasks are not the ranks, but have started them
+        for name in LOCAL_SIZES.get(launcher, ()):
+            if name in variables:
+                return variables[name] == str(world_size)
+    return None
 
 
 def _is_set_by_srun(variables: Mapping[str, str], launcher: str) -> bool:

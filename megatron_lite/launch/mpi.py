@@ -59,6 +59,9 @@ def through_open_mpi(address: str) -> str:
     name = "libmpi.40.dylib" if sys.platform == "darwin" else "libmpi.so.40"
     mpi, text = ctypes.CDLL(name, ctypes.RTLD_GLOBAL), ctypes.create_string_buffer(512)
     text.value = address.encode()
+    if os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == os.environ["OMPI_COMM_WORLD_SIZE"]:
+        # Shared memory will do on one node. Its TCP transport would listen on every interface.
+        os.environ.setdefault("OMPI_MCA_btl", "self,vader")
     mpi.MPI_Init(None, None)
     mpi.MPI_Bcast(text, len(text), mpi.ompi_mpi_byte, 0, mpi.ompi_mpi_comm_world)
     mpi.MPI_Finalize()

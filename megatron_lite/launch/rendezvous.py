@@ -15,6 +15,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+from megatron_lite.launch import loopback
 from megatron_lite.launch.job import LAUNCHERS, Job
 from megatron_lite.launch.mpi import BROADCASTS
 from megatron_lite.messages import LostRank, UserError, listed
@@ -24,6 +25,9 @@ PATIENCE = 20  # times the timeout, for a live rank that reads data or checkpoin
 STORE_IS_GONE = RuntimeError, futures.TimeoutError
 TIMED_OUT = "a rank did not answer within --distributed-timeout-minutes"
 ADVICE = "check the launcher, MASTER_ADDR and MASTER_PORT, or raise --distributed-timeout-minutes"
+
+# By port. They last as long as the process, so that the ranks of its next run find them too.
+_servers: dict[int, Any] = {}
 
 
 def within(seconds: float, call: Callable[[], Any]) -> Any:
@@ -100,6 +104,11 @@ class Member:
         self.hosts = self.share("host", socket.gethostname())
         self.job = replace(job, local_size=self.hosts.count(socket.gethostname()))
 
+    @property
+    def is_on_one_node(self) -> bool:
+        """Known once the ranks have met. Nodes may bear one name, so the launcher has a say."""
+        return len(set(self.hosts)) == 1 and self.job.is_on_one_node is not False
+
     def share(self, topic: str, value: Any) -> list[Any]:
         """Every rank's JSON value, before there are groups to carry it."""
         if not self.store:
@@ -112,6 +121,13 @@ class Member:
         return [json.loads(text) for text in self.store.multi_get(keys)]
 
 
+def _meets_on_loopback(job: Job) -> bool:
+    """Whether the job is known to be on one node before its ranks have met."""
+    if job.is_on_one_node is None:
+        return loopback.is_loopback(os.environ.get("MASTER_ADDR", ""))
+    return job.is_on_one_node
+
+
 def _address_of_rank_0(job: Job, seconds: float) -> tuple[str, int]:
     host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
     if port and not (port.isdecimal() and 0 < int(port) < 2**16):
@@ -122,7 +138,9 @@ def _address_of_rank_0(job: Job, seconds: float) -> tuple[str, int]:
         step = int(os.environ.get("SLURM_JOB_ID", 0)) * 97 + int(os.environ["SLURM_STEP_ID"])
         host, port = host or nodes.split(",")[0], port or str(20_000 + step % 9_000)
     elif job.launcher in BROADCASTS and can_ask and not (host and port):
-        mine = "" if job.rank else f"{host or socket.gethostname()},{_serve(int(port or 0)).port}"
+        mine = ""
+        if job.rank == 0:
+            mine = f"{host or socket.gethostname()},{_serve(job, int(port or 0)).port}"
         try:
             host, port = within(seconds, lambda: BROADCASTS[job.launcher](mine)).split(",")
         except (OSError, KeyError, ValueError, futures.TimeoutError) as error:
@@ -139,11 +157,14 @@ def _address_of_rank_0(job: Job, seconds: float) -> tuple[str, int]:
 def _connect(job: Job, seconds: float) -> Any:
     import torch.distributed as dist
 
+    if _meets_on_loopback(job):
+        # In the environment, since a process group that the caller makes later shares our server.
+        os.environ["MASTER_ADDR"] = loopback.ADDRESS
     host, port = _address_of_rank_0(job, seconds)
     serves = job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if serves:
-        _serve(port)
-    address = "127.0.0.1" if serves or host == socket.gethostname() else host, port
+        _serve(job, port)
+    address = loopback.ADDRESS if serves or host == socket.gethostname() else host, port
 
     def is_open() -> bool:  # torch would retry too, but with a page of C++ frames each time
         with contextlib.suppress(OSError), socket.create_connection(address, min(seconds, 5)):
@@ -158,11 +179,20 @@ def _connect(job: Job, seconds: float) -> Any:
     raise UserError(f"rank 0 does not answer at {host}:{port}; {ADVICE}")
 
 
-@functools.cache  # for the life of the process, so that the ranks of its next run find it too
-def _serve(port: int) -> Any:
+def _serve(job: Job, port: int) -> Any:
+    """The server of the job's store, on rank 0. Port 0 is any free one."""
     from torch.distributed import DistError, TCPStore
 
+    if port in _servers:
+        return _servers[port]
     try:
-        return TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, multi_tenant=True)
-    except DistError:
+        if _meets_on_loopback(job):
+            server = loopback.serve_store(port)
+        else:  # on every interface, whatever the address
+            server = TCPStore(
+                loopback.ADDRESS, port, is_master=True, wait_for_workers=False, multi_tenant=True
+            )
+    except (DistError, OSError):
         raise UserError(f"port {port} is taken on rank 0's host; set another MASTER_PORT") from None
+    _servers[server.port] = server
+    return server

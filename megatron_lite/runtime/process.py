@@ -19,6 +19,7 @@ from megatron_lite.flags.parallel import ParallelConfig
 from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.kernels.attention_choice import choose_flash_version
 from megatron_lite.kernels.compiler import set_compilation
+from megatron_lite.launch.loopback import backends_on_loopback
 from megatron_lite.launch.rendezvous import PATIENCE
 from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.layout.ranks import Layout
@@ -59,6 +60,9 @@ def meet(config: ParallelConfig, supervisor: Supervisor) -> None:
     if supervisor.job.world_size > 1:
         supervisor.meet(config.distributed_timeout_minutes * 60)
         _require_reachable(supervisor.hosts)
+        if supervisor.is_on_one_node:
+            # For the whole run, since NCCL reads its variable only at a group's first call.
+            supervisor.cleanup.enter_context(backends_on_loopback())
 
 
 @naming_lost_ranks()
