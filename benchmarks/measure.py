@@ -60,6 +60,13 @@ def peer(row: Row, precision: str) -> list[str]:
     return ["benchmarks.peer", json.dumps(asdict(row)), precision]
 
 
+def launcher(ranks: int) -> list[str]:
+    """The words between `python` and a program that start it on this many ranks of one node."""
+    if ranks == 1:
+        return []
+    return [str(ROOT / "tools" / "torchrun.py"), "--nproc-per-node", str(ranks)]
+
+
 def race(commands: Sequence[Command], timed_steps: int) -> list[Measurement]:
     results, steps = [Measurement() for _ in commands], UNTIMED_STEPS + timed_steps
     with ExitStack() as stack:
@@ -71,8 +78,7 @@ def race(commands: Sequence[Command], timed_steps: int) -> list[Measurement]:
 
 def _turns(command: Command, result: Measurement, steps: int, stack: ExitStack) -> Iterator[None]:
     """Runs the command, and yields with its ranks suspended each time that it logs a step."""
-    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc_per_node"
-    words = [*launcher.split(), str(command.ranks)] if command.ranks > 1 else []
+    words = launcher(command.ranks)
     start, output, ranks = time.perf_counter(), "", []
     process = subprocess.Popen(
         [sys.executable, *words, "-m", "benchmarks.watched", *command.words, str(steps)],

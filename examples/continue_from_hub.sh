@@ -21,7 +21,7 @@ if [[ ! -e $run/corpus_text_document.idx ]]; then
 fi
 
 # The model supplies the architecture and the tokenizer. A checkpoint in --load wins over its weights.
-torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node "$RANKS" "$checkout/pretrain_gpt.py" \
+python "$checkout/tools/torchrun.py" --nproc-per-node "$RANKS" "$checkout/pretrain_gpt.py" \
     --init-from-hf "$MODEL" --hidden-dropout 0 --attention-dropout 0 \
     --data-path "$run/corpus_text_document" --split 98,2,0 --seq-length 1024 \
     --micro-batch-size 4 --global-batch-size 64 --train-iters 1000 \

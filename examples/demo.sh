@@ -11,8 +11,7 @@ echo "== Tokenizing Python's own documentation"
 
 echo "== Training on two ranks, with the fast recipe"
 grep -v '^data-dir' examples/configs/shakespeare_char_fast.toml > "$RUN/recipe.toml"
-OMP_NUM_THREADS=1 "$PYTHON" -m torch.distributed.run --nproc_per_node 2 \
-    --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 pretrain_gpt.py \
+OMP_NUM_THREADS=1 "$PYTHON" tools/torchrun.py --nproc-per-node 2 pretrain_gpt.py \
     --config "$RUN/recipe.toml" --seq-length 128 \
     --micro-batch-size 4 --global-batch-size 8 --train-iters "${TRAIN_ITERS:-500}" \
     --use-distributed-optimizer --device cpu \

@@ -48,8 +48,7 @@ dataset() { # NAME KEY FLAGS...
 }
 
 train() { # NAME FLAGS...
-    OMP_NUM_THREADS=1 "$python" -m torch.distributed.run --nproc-per-node "$ranks" \
-        --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
+    OMP_NUM_THREADS=1 "$python" "$root/tools/torchrun.py" --nproc-per-node "$ranks" \
         "$root/pretrain_gpt.py" --config "$run/recipe.toml" --device "$device" \
         --use-distributed-optimizer --save "$run/$1" --load "$run/$1" --keep-last-checkpoints 2 \
         "${@:2}" | tee -a "$run/$1.log"

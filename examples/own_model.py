@@ -1,6 +1,7 @@
 """Train a model of your own with the library's parts: here, convolutions in place of attention.
 
-torchrun --nproc-per-node 2 examples/own_model.py --data-path data/corpus_text_document --tensor 2
+python tools/torchrun.py --nproc-per-node 2 examples/own_model.py \\
+    --data-path data/corpus_text_document --tensor 2
 """
 
 import argparse

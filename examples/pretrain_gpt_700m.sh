@@ -61,7 +61,7 @@ else
 fi
 RANKS=${MLP_WORKER_GPU:-$("$PYTHON" -c 'import torch; print(max(1, torch.cuda.device_count()))')}
 
-exec "$PYTHON" -m torch.distributed.run \
+exec "$PYTHON" "$ROOT/tools/torchrun.py" \
     --nproc_per_node "$RANKS" --nnodes "${MLP_WORKER_NUM:-1}" --node_rank "${MLP_ROLE_INDEX:-0}" \
     --master_addr "${MLP_WORKER_0_HOST:-127.0.0.1}" --master_port "${MLP_WORKER_0_PORT:-29500}" \
     "$ROOT/pretrain_gpt.py" "${RECIPE[@]}" \

@@ -21,7 +21,7 @@ if [[ ! -e $run/corpus_text_document.idx ]]; then
         --append-eod "${tokenizer[@]}"
 fi
 
-torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node "$RANKS" "$checkout/pretrain_gpt.py" \
+python "$checkout/tools/torchrun.py" --nproc-per-node "$RANKS" "$checkout/pretrain_gpt.py" \
     --num-layers 30 --hidden-size 576 --ffn-hidden-size 1536 --num-attention-heads 9 \
     --group-query-attention --num-query-groups 3 --swiglu --normalization RMSNorm \
     --position-embedding-type rope --rotary-base 100000 --disable-bias-linear \

@@ -29,7 +29,7 @@ pretrain() {
     local ranks=$1 experts=64
     shift
     while ((ranks % experts)); do experts=$((experts / 2)); done
-    "$PYTHON" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node "$ranks" \
+    "$PYTHON" "$ROOT/tools/torchrun.py" --nproc-per-node "$ranks" \
         "$ROOT/pretrain_gpt.py" "${RECIPE[@]}" --expert-model-parallel-size "$experts" "$@"
 }
 

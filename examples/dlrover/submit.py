@@ -50,6 +50,8 @@ def submit(argv: Sequence[str]) -> None:
 
     # The master only coordinates, and would otherwise reserve two cores.
     os.environ.setdefault("DLROVER_UNIFIED_MASTER_CPU", "0")
+    # A cluster that Ray starts for this job sends no usage report unless the user asks for one.
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Left to itself, DLRover uploads the working folder, with any data and checkpoints in it.
     cluster = ray.init(runtime_env={"working_dir": str(Path(__file__).parent)})
     with cluster:

@@ -51,13 +51,12 @@ if [[ ! -e ${DATA_PREFIX}_text_document.idx ]]; then
         --output-prefix "$DATA_PREFIX" --workers "${SLURM_CPUS_PER_TASK:-1}"
 fi
 
-# The ranks are signalled, not torchrun, which would kill them 30 seconds into their save. On
-# preemption Slurm signals torchrun too, so its patience is raised as well.
+# The ranks are signalled, and not torchrun, which would limit the time for their save and then
+# report a failure.
 stop_ranks() { pkill -TERM -P "$1"; }
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
 
 train_and_requeue "$RUN_DIR" \
-    torchrun --standalone --nproc-per-node "$RANKS" "$CHECKOUT/pretrain_gpt.py" \
+    python "$CHECKOUT/tools/torchrun.py" --nproc-per-node "$RANKS" "$CHECKOUT/pretrain_gpt.py" \
     --config "$CONFIG" --data-path "${DATA_PREFIX}_text_document" \
     --save "$RUN_DIR" --load "$RUN_DIR" --tensorboard-dir "$RUN_DIR.tensorboard" \
     --exit-signal-handler "$@"

@@ -7,9 +7,10 @@ import pytest
 
 from tests.launch.commands import OPEN_MPI, PYTHON, TORCHRUN, begin, finish, launch, script
 from tests.launchers.holds import Holds
-from tests.ranks import assert_follows
+from tests.ranks import ROOT, assert_follows
 
 SCRIPT = script(f"{os.environ['TEST_CLUSTER']}/local/cache")
+OUR_TORCHRUN = f"{PYTHON} {ROOT}/tools/torchrun.py"
 RENDEZVOUS = "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1:29400"
 
 
@@ -26,6 +27,7 @@ def test_torchrun_matches_with_no_shared_data_cache():
         pytest.param(f"srun -N 2 {PYTHON}", id="srun"),
         pytest.param(f"srun -N 2 --mpi=pmi2 {PYTHON}", id="srun with pmi2"),
         pytest.param(f"srun -N 2 {TORCHRUN} {RENDEZVOUS}", id="srun around torchrun"),
+        pytest.param(f"srun -N 2 {OUR_TORCHRUN} {RENDEZVOUS}", id="srun around our torchrun"),
         pytest.param(f"salloc -N 2 mpirun.mpich -n 2 -ppn 1 {PYTHON}", id="mpich"),
         pytest.param(f"salloc -N 2 {OPEN_MPI} -n 2 --map-by node {PYTHON}", id="openmpi"),
     ],
