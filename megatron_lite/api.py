@@ -35,7 +35,7 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe import ParameterGroup, Recipe
 from megatron_lite.runtime import allocator, process
 from megatron_lite.state.bucket import WEIGHT
-from megatron_lite.state.parameters import name_parameters, parameters_of
+from megatron_lite.state.parameters import checksum, name_parameters, parameters_of
 from megatron_lite.state.store import ParameterStore
 from megatron_lite.tokenizer import build_tokenizer
 from megatron_lite.torch_internals import assert_on_device, is_in_backward
@@ -69,6 +69,8 @@ class VocabParallelEmbedding(layers.VocabParallelEmbedding):
 
     def __init__(self, vocab_size: int, width: int, groups: Groups, *, std: float = 0.02) -> None:
         super().__init__(vocab_size, width, groups, std=std)
+        self._losses_without_backward: set[object] = set()
+        self._has_compared_labels = False
 
     # Traced by torch.compile, these two would lose gradients in some versions of torch.
     @torch.compiler.disable
@@ -91,7 +93,13 @@ class VocabParallelEmbedding(layers.VocabParallelEmbedding):
         fits = hasattr(scale, "__float__") and all(own in (1, size) for own, size in sizes)
         require(fits, "token_weights", scale, "a number, or a tensor of the labels' shape")
         weights = torch.ones_like(labels, dtype=torch.float32).mul_(scale)
-        return super().loss(hidden, labels, weights)
+        self._require_same_labels(labels)
+        loss = super().loss(hidden, labels, weights)
+        if loss.requires_grad:
+            ticket = object()
+            self._losses_without_backward.add(ticket)
+            loss.register_hook(lambda _: self._losses_without_backward.discard(ticket))
+        return loss
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
@@ -101,6 +109,21 @@ class VocabParallelEmbedding(layers.VocabParallelEmbedding):
         whole = part.new_empty(group.size * len(part), *part.shape[1:])
         group.all_gather(whole, part).wait()
         return whole[:size].movedim(0, -1).float()
+
+    def _require_same_labels(self, labels: Tensor) -> None:
+        """Only in the first call, which shows a wrong sampler, since this waits for the device."""
+        group = self.region.group
+        if self._has_compared_labels or group.size == 1:
+            return
+        own = torch.tensor([checksum(labels.contiguous())], device=labels.device)
+        every = own.new_empty(group.size)
+        group.all_gather(every, own).wait()
+        if len(set(every.tolist())) > 1:
+            raise UserError(
+                "ranks that share a matrix were given different labels; choose each rank's "
+                "samples by groups.data_rank and groups.data_size, and shuffle them by one seed"
+            )
+        self._has_compared_labels = True
 
     def _require_known(self, ids: Tensor) -> None:
         size = self.weight.spec.global_shape[0]
@@ -154,11 +177,17 @@ class DistributedOptimizer:
             for state in (WEIGHT, *self._optimizer.states)
             for name in self._parameters
         }
+        self._embeddings = [x for x in model.modules() if isinstance(x, VocabParallelEmbedding)]
         model.register_load_state_dict_post_hook(lambda *_: store.take_changed_weights())
 
     def step(self, lr: float) -> Tensor:
         """Average the gradients over the data ranks, clip, step, and clear. Returns their norm."""
         require(hasattr(lr, "__float__") and 0 <= lr < math.inf, "lr", lr, "a number from 0 up")
+        if any(embedding._losses_without_backward for embedding in self._embeddings):
+            raise UserError(
+                "a loss had no backward pass, but has added its gradient to the embedding; call "
+                "backward() on it, or compute it under torch.no_grad()"
+            )
         self._store.finish_gradients()
         groups = self._store.groups
         norm = self._optimizer.step(float(lr), self._weight_decay, loss_scale=groups.replicas.size)

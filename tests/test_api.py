@@ -282,6 +282,31 @@ def test_what_would_train_wrongly_in_silence_is_refused():
         api.parallel_groups(tensor_model_parallel_size=2).__enter__()
 
 
+def test_a_step_after_a_loss_with_no_backward_pass_is_refused():
+    with api.parallel_groups(device="cpu") as groups:
+        model = Small(groups)
+        optimizer = api.DistributedOptimizer(model, groups)
+    with torch.no_grad():
+        model(*batch())
+    model(*batch()).backward()
+    assert optimizer.step(0.1) > 0
+    model(*batch())  # as an evaluation that forgets no_grad
+    model(*batch()).backward()
+    with pytest.raises(api.UserError, match="no_grad"):
+        optimizer.step(0.1)
+
+
+def _split_the_batch_by_rank():
+    refusal = pytest.raises(api.UserError, match="data_rank")
+    with refusal, api.parallel_groups(tensor_model_parallel_size=2, device="cpu") as groups:
+        x, labels = batch()
+        Small(groups)(x[groups.rank :: 2], labels[groups.rank :: 2])
+
+
+def test_tensor_ranks_with_different_samples_are_refused():
+    Job(2, _split_the_batch_by_rank).wait().succeeded()
+
+
 BAD_CALLS = {
     "model is": lambda g: api.DistributedOptimizer([{"params": []}], g),
     "groups is": lambda g: api.DistributedOptimizer(nn.Linear(2, 2), None),
