@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.messages import LostRank
-from megatron_lite.parallel import tape
+from megatron_lite.parallel import tape, wire
 from megatron_lite.parallel.stopwatch import Stopwatch
 
 _ALL_GATHER = (
@@ -140,20 +140,31 @@ class Group:
         return Work(work, then=noted) if noted else work
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's Python value, on every rank. For the host group."""
-        values = [value] * self.size
-        if self.handle is not None:
-            with naming_lost_ranks():
-                dist.all_gather_object(values, value, self.handle)
-        return values
+        """All-gather of a plain Python value, as `wire.encode` takes them. For the host group."""
+        own = self._encoded(value)
+        if self.handle is None:
+            return _decoded([own] * self.size)
+        every = [torch.empty_like(own) for _ in self.ranks]
+        with naming_lost_ranks():
+            dist.all_gather(every, own, self.handle)
+        return _decoded(every)
 
     def collect(self, value: Any) -> list[Any]:
-        """Every rank's Python value on the first rank, and nothing on the others."""
-        values = [value] * self.size if self.index == 0 else []
-        if self.handle is not None:
-            with naming_lost_ranks():
-                dist.gather_object(value, values or None, self.ranks[0], self.handle)
-        return values
+        """As `share`, but only the first rank gets the values. The others get an empty list."""
+        own = self._encoded(value)
+        count = self.size if self.index == 0 else 0
+        if self.handle is None:
+            return _decoded([own] * count)
+        every = [torch.empty_like(own) for _ in range(count)]
+        with naming_lost_ranks():
+            dist.gather(own, every or None, self.ranks[0], self.handle)
+        return _decoded(every)
+
+    def _encoded(self, value: Any) -> Tensor:
+        """A value's bytes, padded to the longest on any rank with spaces, which JSON ignores."""
+        content = wire.encode(value)
+        (longest,) = self.largest(len(content))
+        return torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
 
     def count(self, *conditions: bool) -> list[int]:
         """On how many ranks each condition holds. For the host group."""
@@ -163,7 +174,7 @@ class Group:
 
     def largest(self, *numbers: int) -> list[int]:
         """The largest of each number on any rank. For the host group."""
-        largest = torch.tensor(numbers)
+        largest = torch.tensor(numbers, device="cpu")
         if self.handle is not None:
             with naming_lost_ranks():
                 dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.handle)
@@ -188,6 +199,10 @@ def new_handle(ranks: Sequence[int], backend: str, timeout: timedelta, device: t
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         return dist.new_group(list(ranks), timeout, backend)
+
+
+def _decoded(encoded: Sequence[Tensor]) -> list[Any]:
+    return [wire.decode(each.numpy().tobytes()) for each in encoded]
 
 
 def _taped(sent: Sequence[Tensor], received: Sequence[Tensor]) -> Callable[[], None] | None:

@@ -26,6 +26,17 @@ class Part(NamedTuple):
     matrix: Matrix
     box: Box
 
+    def to_plain(self) -> list[Any]:
+        """As strings, numbers and lists, which ranks can send each other."""
+        boxes = [[list(box.start), list(box.shape)] for box in (self.box, *self.matrix.boxes)]
+        return [self.matrix.name, list(self.matrix.shape), boxes]
+
+    @classmethod
+    def from_plain(cls, plain: list[Any]) -> "Part":
+        name, matrix_shape, boxes = plain
+        box, *matrix_boxes = (Box(tuple(start), tuple(shape)) for start, shape in boxes)
+        return cls(Matrix(name, tuple(matrix_boxes), tuple(matrix_shape)), box)
+
 
 @dataclass
 class _Round:
@@ -164,11 +175,17 @@ class MatrixOwners:
 def owners_of(store: ParameterStore, sets: Sequence[Sequence[Matrix]]) -> list[MatrixOwners]:
     """For each set of this rank's matrices. Every rank of the job calls it, once."""
     groups = store.groups
-    own = groups.pipeline.index, groups.stage.index, [[*held_parts(store, WEIGHT, x)] for x in sets]
-    held = {rank: parts for stage, rank, parts in groups.host.share(own) if stage == own[0]}
+    own_sets = []
+    for matrices in sets:
+        own_sets.append([part.to_plain() for part in held_parts(store, WEIGHT, matrices)])
+    reports = groups.host.share((groups.pipeline.index, groups.stage.index, own_sets))
+    held: list[dict[int, list[Part]]] = [{} for _ in sets]  # for each set, by rank in the stage
+    for stage, rank, its_sets in reports:
+        if stage == groups.pipeline.index:
+            for by_rank, parts in zip(held, its_sets, strict=True):
+                by_rank[rank] = [Part.from_plain(part) for part in parts]
     return [
-        MatrixOwners(store, matrices, {rank: parts[n] for rank, parts in held.items()})
-        for n, matrices in enumerate(sets)
+        MatrixOwners(store, matrices, by_rank) for matrices, by_rank in zip(sets, held, strict=True)
     ]
 
 
