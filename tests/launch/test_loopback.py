@@ -90,6 +90,13 @@ def test_our_torchrun_restarts_a_failed_rank_and_reports_a_signal_with_no_traceb
     assert "Traceback" not in run.stderr
 
 
+@pytest.mark.slow
+def test_our_torchrun_lets_a_rank_save_for_longer_than_torchruns_30_seconds():
+    script = 'trap "" TERM; kill -TERM $PPID; sleep 33; echo saved'
+    run = launch(f"{OUR_TORCHRUN} --no-python sh -c '{script}'", cwd=ROOT)
+    assert run.stdout == "saved\n"
+
+
 @pytest.mark.parametrize(
     ("words", "named"),
     [
