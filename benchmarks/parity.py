@@ -20,7 +20,7 @@ import torch.nn.functional as F
 import transformers
 from matplotlib.figure import Figure
 
-from benchmarks.measure import ROOT
+from benchmarks.measure import ROOT, launcher
 from megatron_lite.api import GPTDataset
 from megatron_lite.cli.plot_run import read_curves
 from megatron_lite.runtime.allocator import keep_freed_memory
@@ -66,16 +66,13 @@ def prepare(folder: Path) -> None:
 
 
 def ours(folder: Path, steps: int, ranks: int, layout: str) -> Curves:
-    launcher = (
-        f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node {ranks}"
-    )
     flags = f"""
         --init-from-hf start --tokenizer-type GPT2BPETokenizer --data-path python_text_document
         --split {SPLIT} --seq-length {LENGTH} --global-batch-size {BATCH} --train-iters {steps}
         --lr {RATE} --lr-decay-style cosine --lr-warmup-iters {int(WARMUP_SHARE * steps)}
         --weight-decay {DECAY} --hidden-dropout 0 --attention-dropout 0 --log-interval 1
         --eval-interval {steps // EVALUATIONS} --eval-iters {EVAL_BATCHES} --device cpu {layout}"""
-    words = [*launcher.split() * (ranks > 1), ROOT / "pretrain_gpt.py", *flags.split()]
+    words = [*launcher(ranks), ROOT / "pretrain_gpt.py", *flags.split()]
     with (folder / "log").open("w") as log:
         subprocess.run([sys.executable, *words], cwd=folder, stdout=log, check=True)
     return read_curves(folder / "log")

@@ -11,6 +11,7 @@ import tempfile
 from dataclasses import dataclass
 from functools import partial
 
+from benchmarks.measure import launcher
 from benchmarks.rows import ROWS
 from tests.cuda.helpers import BF16_MOMENTS
 from tests.gpu_check.kernels import KINDS
@@ -142,9 +143,8 @@ class Node:
             yield {f"speed: {row}": partial(benchmark, row)}
 
     def train(self, flags, ranks=1, module="pretrain_gpt", variables=None):
-        launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node"
         flags += f" --device {self.device}" + " --distributed-backend gloo" * (ranks > self.gpus)
-        words = f"{f'{launcher} {ranks}' * (ranks > 1)} -m {module} {flags}".split()
+        words = [*launcher(ranks), "-m", module, *flags.split()]
         run = python(words, variables=variables)
         assert run.losses and "without compilation" not in run.stdout, run.stdout
         assert "going on without" not in run.stdout, run.stdout
