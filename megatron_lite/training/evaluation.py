@@ -109,9 +109,17 @@ def mean_loss(
 
 
 def loss_on_last_batch(
-    runner: StepRunner, batches: Batches | None, settings: Settings, at: Progress
+    runner: StepRunner,
+    batches: Batches | None,
+    settings: Settings,
+    at: Progress,
+    first: int | None = None,
 ) -> float:
-    """The loss of the present weights on the last batch that was trained on."""
-    first = at.health.last_batch
+    """The loss of the present weights on the last batch that was trained on.
+
+    `first`, the number of a batch's first sample, names an earlier batch in its place.
+    """
+    if first is None:
+        first = at.health.last_batch
     assert batches and first is not None
     return mean_loss(runner, batches, [first], settings.training.batch_size_at(first))[0]

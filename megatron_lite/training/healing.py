@@ -49,7 +49,7 @@ class Healer:
         settings: Settings,
         runner: StepRunner,
         progress: Progress,
-        loss_on_last_batch: Callable[[], float],
+        loss_on_last_batch: Callable[..., float],
         starting_points: Callable[[], list[int]],
     ) -> None:
         self._settings, self._config, self._progress = settings, settings.guards, progress
@@ -59,6 +59,7 @@ class Healer:
         self._health = progress.health
         self._loss_on_last_batch, self._starting_points = loss_on_last_batch, starting_points
         self._reruns = self._config.rerun_mode == "validate_results"
+        self._batch_before_last: int | None = None  # its first sample
 
     def forward_backward(self, batch: list[Microbatch]) -> tuple[Tensor, list[Metric]] | None:
         """None if the batch is to be passed over."""
@@ -77,6 +78,7 @@ class Healer:
             first, attempt = attempt, self._attempt(batch)
             self._compare(first, attempt)
         if not (self._config.rollback_on_spike and self._is_bad(attempt)):
+            self._batch_before_last = self._health.last_batch
             return attempt.result
         undo()
         now, usual = self._progress.iteration, self._health.usual
@@ -88,6 +90,20 @@ class Healer:
                 self._roll_back(sign)
         self._record(sign, now, [now])
         return None
+
+    def check_last_update(self) -> None:
+        """Roll back if the last step of a run or a phase did harm, which no next step can show."""
+        if not self._config.rollback_on_spike or self._health.last_batch is None:
+            return
+        # An update flatters the batch that it was made for, so the one before is tried too.
+        loss = self._loss_on_last_batch()
+        if self._health.is_ordinary(loss) and self._batch_before_last is not None:
+            loss = self._loss_on_last_batch(self._batch_before_last)
+        if not self._health.is_ordinary(loss):
+            self._roll_back(
+                f"after iteration {self._progress.iteration} the loss is {loss:.4g}, against a "
+                f"usual loss of {self._health.usual:.4g}"
+            )
 
     def require_finite_weights(self) -> None:
         """An update can ruin them though its loss and gradient were fine."""

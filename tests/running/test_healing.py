@@ -59,6 +59,7 @@ def _ruin_after(batch, factor=50.0):
         (partial(_ruin_after, 22), [22], "--async-save --use-distributed-optimizer", 2),
         (partial(_ruin_after, 19), [19], "--keep-last-checkpoints 1", 1),
         (partial(_ruin_after, 9, 1e30), [9], "", 1),
+        (partial(_ruin_after, 29, 500.0), [29], "", 2),
     ],
 )
 def test_a_run_ends_by_itself_on_the_curve_of_one_that_was_told_to_skip(
@@ -75,6 +76,22 @@ def test_a_run_ends_by_itself_on_the_curve_of_one_that_was_told_to_skip(
     assert curve(tmp_path / "healed/tb") == curve(tmp_path / "told/tb")
     assert [n for each in last.manifest.health["rollbacks"] for n in each["skipped"]] == skipped
     assert set_aside(tmp_path / "healed") == [20] * (skipped == [19])
+
+
+def test_harm_in_the_last_step_of_a_phase_is_healed_before_the_transition(tmp_path):
+    phase = "--phase-transition-iterations 23 --save-interval 10"
+    train(f"{HEALS} {phase} {at(tmp_path / 'healed')}", before=partial(_ruin_after, 22)).succeeded()
+    train(f"{LEARNS} {phase} {at(tmp_path / 'told')} --iterations-to-skip 22").succeeded()
+    assert_same_state(read(tmp_path / "healed", 23), read(tmp_path / "told", 23))
+
+
+def test_a_resume_with_more_dropout_trains_though_its_loss_is_higher(tmp_path):
+    flags = f"{TINY} --train-iters 70 --global-batch-size 4 --lr 0.02 --lr-decay-style constant"
+    first = train(f"{flags} {at(tmp_path)} --exit-interval 60").succeeded()
+    resume = f"{flags} --load {tmp_path} --hidden-dropout 0.5"
+    unguarded = train(resume).succeeded().losses
+    assert unguarded[61] > 1.25 * first.losses[60]
+    assert train(f"{resume} --rollback-on-spike").succeeded().losses == unguarded
 
 
 def _ruin_and_stop_at_the_rollback():
