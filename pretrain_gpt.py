@@ -44,7 +44,8 @@ def main(
         process.disconnect(groups, supervisor)
         if stopper.was_interrupted:
             raise KeyboardInterrupt
-        return result
+    stopper.end_by_signal()
+    return result
 
 
 def pretrain(
@@ -97,12 +98,13 @@ def train(
         is_unattended = checkpoints.is_first_start and was_restarted()
         datasets = open_data(settings, progress, checkpoints.resumed, is_unattended)
         process.require_same_data(datasets, groups)
-        summary.announce(settings, groups, datasets, progress, checkpoints.describe_start())
+        start = checkpoints.describe_start()
+        summary.announce(settings, groups, datasets, progress, start, checkpoints.path)
         if checkpoints.is_first_start:
             memory.require_memory(settings, groups, supervisor.job)
         model, optimizer = build_model(settings, groups)
         checkpoints.load(model, optimizer)
-        stopper.save_on_ctrl_c(checkpoints.describe_safe)
+        stopper.save_on_signals(checkpoints.describe_safe)
         samples = datasets.train  # None under --skip-train
         batches = Batches(samples, config, settings.tokenizer, groups) if samples else None
         if batches and settings.model.compile and groups.world.size > 1:
@@ -132,11 +134,13 @@ def train(
         allocator.keep_freed_memory(groups.device)
         return True
 
-    def save() -> None:
+    def save(is_temporary: bool = False) -> None:
         with reporter.pausing():
             healer.require_finite_weights()
+            if progress.iteration == end:
+                healer.check_last_update()
             with patiently():
-                checkpoints.save(optimizer, progress, datasets)
+                checkpoints.save(optimizer, progress, datasets, is_temporary)
 
     while batches and progress.iteration < end and not stop:
         profiler.before_step(progress.iteration)
@@ -146,9 +150,12 @@ def train(
             reporter.skip(progress, size)
         now, validation = progress.iteration, evaluator.reserve(progress)
         checkpoints.poll()
-        stop, is_in_doubt = stopper.ask(now, host, batches.next_one_fails())
-        if stop or is_in_doubt or now == end or checkpoints.is_due(now):
+        is_in_doubt = batches.next_one_fails()
+        stop, wants_save = stopper.ask(now, host, is_in_doubt or checkpoints.is_due_by_clock)
+        if stop or now == end or checkpoints.is_due(now):
             save()
+        elif wants_save:
+            save(is_temporary=True)
         if validation is not None and evaluator.validate(progress, validation) and not stop:
             stop = stopper.ask(now, host)[0]
             save()

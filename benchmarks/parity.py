@@ -71,7 +71,8 @@ def ours(folder: Path, steps: int, ranks: int, layout: str) -> Curves:
         --split {SPLIT} --seq-length {LENGTH} --global-batch-size {BATCH} --train-iters {steps}
         --lr {RATE} --lr-decay-style cosine --lr-warmup-iters {int(WARMUP_SHARE * steps)}
         --weight-decay {DECAY} --hidden-dropout 0 --attention-dropout 0 --log-interval 1
-        --eval-interval {steps // EVALUATIONS} --eval-iters {EVAL_BATCHES} --device cpu {layout}"""
+        --eval-interval {steps // EVALUATIONS} --eval-iters {EVAL_BATCHES} --device cpu
+        --no-save {layout}"""
     words = [*launcher(ranks), ROOT / "pretrain_gpt.py", *flags.split()]
     with (folder / "log").open("w") as log:
         subprocess.run([sys.executable, *words], cwd=folder, stdout=log, check=True)

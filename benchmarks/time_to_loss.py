@@ -44,7 +44,7 @@ def prepare(text: Path | None, folder: Path) -> None:
 
 def ours(folder: Path, seed: int, *flags: object) -> Curve:
     words = [sys.executable, ROOT / "pretrain_gpt.py", *flags, "--data-dir", folder]
-    words += ["--seed", seed, "--log-interval", 1]
+    words += ["--seed", seed, "--log-interval", 1, "--no-save"]
     log = subprocess.run(
         list(map(str, words)), stdout=subprocess.PIPE, text=True, check=True
     ).stdout

@@ -121,6 +121,8 @@ def _be_a_rank(variables, cwd, folder, function, arguments):
 def _pretrain(words, before):
     import pretrain_gpt
 
+    if Path.cwd().samefile(REFERENCE) and "--save" not in words:
+        words = [*words, "--no-save"]  # or the run would leave its weights in the checkout
     after = before() if before else None
     result = pretrain_gpt.main(words, owns_process=True)
     return after() if after else result

@@ -78,7 +78,7 @@ class RunFolder:
         if theirs := self.written_by_megatron():
             raise UserError(
                 f"{option} {self.path} holds {theirs[0].name}, which Megatron-LM wrote; to train "
-                "from its weights, give that folder as --load, and a new one as --save"
+                "from its weights, give --finetune, that folder as --load, and a new one as --save"
             )
 
     def refuse_hub_model(self) -> None:
@@ -142,6 +142,12 @@ class LockedFolder(RunFolder):
             "replaced, and nothing there was touched; give --save and --load its new place"
         )
 
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            if os.listdir(self.path) == [LOCK]:
+                (self.path / LOCK).unlink()
+                self.path.rmdir()
+
     def new_unfinished(self) -> Path:
         self.require_own()
         path = self._unused(UNFINISHED)
@@ -175,18 +181,27 @@ class LockedFolder(RunFolder):
         (self.path / TRACKER).unlink(missing_ok=True)
         self._set_aside(0)
 
-    def prune(self, run: str, keep: int, is_spared: Callable[[int, Any], bool]) -> None:
-        """Delete all but the newest `keep` that `run` wrote. `is_spared(iteration, its flags)`
-        keeps one too, as does a reader, or a file in it that is not ours."""
+    def prune(self, run: str, keep: float, is_spared: Callable[[int, Any], bool]) -> None:
+        """Delete all but the newest `keep` that `run` wrote, and its older temporary ones.
+
+        `is_spared(iteration, its flags)` keeps one too, as does a reader, or a file in it that is
+        not ours.
+        """
         self.require_own()
+        kept = 0
         for iteration in self.iterations():
             folder = self.of(iteration)
-            if keep <= 0 and is_spared(iteration, {}):  # so milestones' manifests are not all read
+            if kept >= keep and is_spared(iteration, {}):  # so milestones' manifests are not read
                 continue
             with contextlib.suppress(UserError, OSError):
                 manifest = Checkpoint.read(folder).manifest
-                keep -= manifest.run == run
-                if keep >= 0 or manifest.run != run or is_spared(iteration, manifest.flags):
+                if manifest.run != run:
+                    continue
+                is_superseded = kept > 0 and manifest.is_temporary
+                if kept < keep and not is_superseded:
+                    kept += 1
+                    continue
+                if is_spared(iteration, manifest.flags):
                     continue
                 if folder.is_symlink() or set(os.listdir(folder)) - {MANIFEST, *manifest.files}:
                     continue

@@ -28,6 +28,7 @@ from megatron_lite.tokenizer import Tokenizer, restore_tokenizer
 
 FORMAT, VERSION = "megatron_lite checkpoint", 2
 MANIFEST = "manifest.json"
+TEMPORARY = "temporary"  # a key of `origin`
 BLANK_CHECKSUM = b"00000000"
 PLAIN_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 NUMBER, NONE, ABSENT = int | float, type(None), type(...)
@@ -118,7 +119,7 @@ class Manifest:
     schedule: dict[str, Any]
     data: dict[str, Any]
     tokenizer: dict[str, Any]
-    flags: dict[str, Any]  # those that were given, by name
+    flags: dict[str, Any]  # those that were given or inherited, by name
     origin: dict[str, Any]  # what the run that wrote this was asked to start from
     recipe: dict[str, Any] | None
     has_optimizer_states: bool
@@ -126,6 +127,11 @@ class Manifest:
     health: dict[str, Any]
     tensors: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether it was saved only against a crash, so that the run's next takes its place."""
+        return self.origin.get(TEMPORARY) is True
 
     def trained_on(self, skips: Sequence[int]) -> list[int]:
         """Those of `--iterations-to-skip` that come too late for this checkpoint."""

@@ -76,6 +76,15 @@ class MegatronCheckpoint:
                 raise UserError(f"the model in {file} cannot be built here: {error}") from None
 
     @property
+    def dropout(self) -> dict[str, Any]:
+        return {name: self.args.get(name) for name in ("hidden_dropout", "attention_dropout")}
+
+    @property
+    def is_mid_run(self) -> bool:
+        """Whether Megatron would resume it at some place in the data. A conversion has none."""
+        return self.folder.name != "release" and bool(self.args.get("consumed_train_samples"))
+
+    @property
     def tokenizer_flags(self) -> dict[str, Any]:
         args, kind = self.args, self.args.get("tokenizer_type")
         names = [*TOKENIZER, *OF_ONE_TOKENIZER.get(str(kind), "").split()]

@@ -45,8 +45,8 @@ class Saver:
         probe = self._new_unfinished()
         if not all(sees := self._writers.share(probe.is_dir())):
             raise UserError(
-                f"rank {sees.index(False)} does not see what rank 0 wrote in --save {self._path}; "
-                "give a folder that all nodes share"
+                f"rank {sees.index(False)} does not see what rank 0 wrote in {self._path}; "
+                "give --save a folder that all nodes share, or --no-save in its place"
             )
         if self._home:
             probe.rmdir()
@@ -80,7 +80,7 @@ class Saver:
         if not self._is_async:
             self.finish()
 
-    def prune(self, newest: int, run: str, keep: int, is_spared: Callable[..., bool]) -> None:
+    def prune(self, newest: int, run: str, keep: float, is_spared: Callable[..., bool]) -> None:
         """In the background, and only if the save of `newest` succeeds."""
 
         def delete() -> None:

@@ -1,5 +1,6 @@
 """What keeps a long run safe: saving and loading, stopping early, and checks on its health."""
 
+import math
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from megatron_lite.flags.flag import flag, spell
 from megatron_lite.messages import log
 
 CATCHABLE_SIGNALS = [s.name for s in signal.Signals if s.name not in ("SIGKILL", "SIGSTOP")]
+CLOCK_MINUTES = 10
 NEED_SAVE = ("save_interval", "async_save", "keep_last_checkpoints", "save_retain_interval")
 
 
@@ -15,12 +17,21 @@ NEED_SAVE = ("save_interval", "async_save", "keep_last_checkpoints", "save_retai
 class CheckpointConfig:
     """Saving and loading."""
 
-    save: Path | None = flag(None, "folder for checkpoints")
+    save: Path | None = flag(
+        None, "folder for checkpoints; without it, the weights alone go to a new folder weights_*"
+    )
+    no_save: bool = flag(False, "keep no weights, in a run that has no --save")
     save_interval: int | None = flag(
         None,
         "steps between saves; a run also saves when it ends",
         names=("--save-interval", "--persistent-save-interval"),
         at_least=1,
+    )
+    save_interval_in_mins: float | None = flag(
+        None,
+        f"minutes between saves, of which only the newest stays; by default {CLOCK_MINUTES} or "
+        "more, unless --save-interval is given",
+        above=0,
     )
     async_save: bool = flag(False, "write checkpoints in the background")
     keep_last_checkpoints: int | None = flag(None, "delete all but this many newest", at_least=1)
@@ -30,15 +41,18 @@ class CheckpointConfig:
         at_least=1,
     )
     no_save_optim: bool = flag(False, "save no Adam moments")
-    load: Path | None = flag(None, "folder to resume from; with no checkpoint there, a new run")
+    load: Path | None = flag(None, "folder to resume from; an empty one, or --save, begins a run")
     ckpt_step: int | None = flag(None, "roll back, once, to this step")
-    no_load_optim: bool = flag(False, "resume with Adam and the schedule afresh")
+    no_load_optim: bool = flag(False, "resume, once, with the optimizer and the schedule afresh")
+    no_inherit: tuple[str, ...] = flag(
+        (), "flags, as in eod-mask-loss, that take their default and not the checkpoint's value"
+    )
     finetune: bool = flag(False, "start a new run from the weights in --load")
     pretrained_checkpoint: Path | None = flag(
         None, "start a new run from the weights in this folder while --load holds no checkpoint"
     )
     use_checkpoint_args: bool = flag(
-        False, "take the architecture and tokenizer from the checkpoint, where flags are silent"
+        False, "a new run also takes the sequence length and the tokenizer from its checkpoint"
     )
     exit_on_missing_checkpoint: bool = flag(False, "fail if there is no checkpoint to load")
 
@@ -46,18 +60,26 @@ class CheckpointConfig:
         for name in () if self.save else NEED_SAVE:
             if value := getattr(self, name):
                 log.warning("%s has no effect without --save", spell(type(self), name, value))
+        if self.save and self.no_save:
+            log.warning("--no-save has no effect with --save")
 
     @property
-    def takes_model(self) -> bool:
-        """Whether a checkpoint gives the architecture, where the flags are silent."""
-        return bool(self.use_checkpoint_args or self.finetune or self.pretrained_checkpoint)
+    def saves_optimizer(self) -> bool:
+        return bool(self.save) and not self.no_save_optim
+
+    @property
+    def checkpoints_kept(self) -> float:
+        """How many of the newest stay, besides milestones."""
+        if self.keep_last_checkpoints:
+            return self.keep_last_checkpoints
+        return 1 if self.save_retain_interval else math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExitConfig:
     """Stopping early.
 
-    Each of these finishes the step, saves, and exits with status 0.
+    Each stop finishes the step and saves. One that a flag asks for exits with status 0.
     """
 
     exit_interval: int | None = flag(
@@ -66,8 +88,11 @@ class ExitConfig:
     exit_duration_in_mins: float | None = flag(
         None, "stop this long after the start", above=0, off={"0": None}
     )
-    exit_signal_handler: bool = flag(False, "stop when any rank gets --exit-signal")
-    exit_signal: str = flag("SIGTERM", "that signal", choices=CATCHABLE_SIGNALS)
+    exit_signal_handler: bool = flag(False, "stop, with status 0, when a rank gets --exit-signal")
+    exit_signal: str = flag(
+        "SIGTERM", "the signal of --exit-signal-handler", choices=CATCHABLE_SIGNALS
+    )
+    save_on_signal: bool = flag(True, "let SIGTERM, SIGHUP and the like end the run with no save")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -102,6 +102,16 @@ def from_config(given: Mapping[str, Any]) -> tuple[Family, Architecture]:
     return family, Architecture(**values, group_query_attention="num_query_groups" in values)
 
 
+def dropout_flags(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """The model's rates of dropout. Of the families, only GPT-2 has any outside attention."""
+    if family is GPT2:
+        return {
+            "hidden_dropout": config.get("resid_pdrop", 0.1),
+            "attention_dropout": config.get("attn_pdrop", 0.1),
+        }
+    return {"hidden_dropout": 0.0, "attention_dropout": config.get("attention_dropout") or 0.0}
+
+
 def to_config(
     architecture: Architecture, recipe: dict[str, Any] | None = None
 ) -> tuple[Family, dict[str, Any]]:

@@ -15,6 +15,9 @@ SIZE_KEYS = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
     "num_key_value_heads head_dim max_position_embeddings"
 )
+MTP_MODULES = {
+    name: f"mtp.{name}" for name in ("embedding_norm", "hidden_norm", "join", "final_norm")
+}
 DEFAULT_SIZES = {
     "llama": (32000, 4096, 11008, 32, 32, None, None, 2048),
     "qwen2": (151936, 4096, 22016, 32, 32, None, None, 32768),
@@ -58,6 +61,8 @@ class Family:
         if module.startswith("blocks."):
             _, layer, module = module.split(".", 2)
             prefix += f"{self.blocks}.{layer}."
+            # A module of multi-token prediction (MTP) is stored as one more layer.
+            module = MTP_MODULES.get(module, module.removeprefix("block."))
         return [f"{prefix}{name.format(expert)}.{kind}" for name in self.modules[module].split()]
 
     def readings(self, key: str) -> list[str]:
@@ -143,6 +148,10 @@ _LIKE_LLAMA = Family(
         "mlp.experts.down": "mlp.experts.{0}.down_proj",
         "mlp_post_norm": "post_feedforward_layernorm",
         "final_norm": "norm",
+        "mtp.embedding_norm": "enorm",
+        "mtp.hidden_norm": "hnorm",
+        "mtp.join": "eh_proj",
+        "mtp.final_norm": "shared_head.norm",
     },
     defaults={"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "hidden_act": "silu"},
     required={"use_sliding_window": False},

@@ -13,7 +13,7 @@ from megatron_lite.flags.flag import defaults_of, flags_of, spell
 from megatron_lite.flags.model import Architecture
 from megatron_lite.flags.positions import ROTATION, STRETCHING, inherited
 from megatron_lite.flags.tokenizer import TokenizerConfig
-from megatron_lite.hf.configuration import from_config
+from megatron_lite.hf.configuration import dropout_flags, from_config
 from megatron_lite.hf.families import GPT2, Family
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
@@ -35,6 +35,7 @@ class HubModel:
     folder: ModelFolder
     family: Family
     architecture: Architecture
+    dropout: dict[str, Any]  # its rates, as our flags
 
     @classmethod
     def open(cls, name: str) -> "HubModel":
@@ -45,7 +46,9 @@ class HubModel:
             )
         path = folder.path / "config.json"
         try:
-            return cls(name, folder, *from_config(parse_json(read_at_most(path))))
+            config = parse_json(read_at_most(path))
+            family, architecture = from_config(config)
+            return cls(name, folder, family, architecture, dropout_flags(config, family))
         except FileNotFoundError:
             is_a_run = any(path.parent.glob("iter_*"))
             remedy = "--load reads a run's checkpoints" if is_a_run else "give a model folder"

@@ -15,7 +15,10 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 
 class HubWeights(WeightSource):
     def __init__(self, source: HubModel, model: nn.Module) -> None:
-        """Checks that the files hold each of the model's parameters, before any is read."""
+        """Checks that the files hold each of the model's parameters, before any is read.
+
+        They need not hold its modules of multi-token prediction, which `names` then leaves out.
+        """
         self._name, self._family = source.name, source.family
         self._places: dict[str, tuple[Any, str]] = {}  # their name: a file, and its key there
         for path in source.weight_files():
@@ -32,14 +35,24 @@ class HubWeights(WeightSource):
             table = self._family.names("word_embeddings.weight")[0]
             if head := self._places.get("lm_head.weight"):
                 self._places.setdefault(table, head)
-        self.names = {name: tuple(x.shape) for name, x in tensors_of(model).items()}
+        first_absent = architecture.num_layers
+        while f"model.layers.{first_absent}.eh_proj.weight" in self._places:
+            first_absent += 1
+        self.names = {
+            name: tuple(tensor.shape)
+            for name, tensor in tensors_of(model).items()
+            if not name.startswith("blocks.") or int(name.split(".")[1]) < first_absent
+        }
         for name, shape in self.names.items():
             for key, wanted in self._family.shapes(name, shape, architecture).items():
                 self._check(key, wanted)
-        unexpected = [f"blocks.{architecture.num_layers}.attention.output.weight"]
-        if f"model.layers.{architecture.num_layers}.eh_proj.weight" in self._places:
-            log.warning("the weights of %s for multi-token prediction are not read", source.name)
-            unexpected = []
+        has_mtp = first_absent > architecture.num_layers
+        if has_mtp and f"blocks.{first_absent - 1}.join.weight" not in self.names:
+            log.warning(
+                "weights of %s for multi-token prediction are not read; --mtp-num-layers %d "
+                "trains them all", source.name, first_absent - architecture.num_layers,
+            )  # fmt: skip
+        unexpected = [f"blocks.{first_absent}.attention.output.weight"]
         if not architecture.add_qkv_bias:
             unexpected.append("blocks.0.attention.qkv.bias")
         for name in unexpected:

@@ -50,7 +50,7 @@ Megatron-LM's other flags are each accepted as having no effect, or refused with
 class Settings:
     """All that a run was asked to do, as one value that every part may read."""
 
-    given: dict[str, Any]  # the flags that were given, by field name
+    given: dict[str, Any]  # the flags that were given or inherited, by field name
     architecture: Architecture
     model: ModelOptions
     parallel: ParallelConfig
@@ -73,6 +73,14 @@ class Settings:
     meanings: list[str]  # of the flags that Megatron's releases read differently
     recipe: Recipe  # with the groups of --freeze and --lr-scale
 
+    @property
+    def saves(self) -> bool:
+        """Whether the run keeps its weights: in --save, or else in a folder that it names."""
+        if self.training.skip_train:
+            return False
+        is_a_trial = self.data.mock_data and not self.recipe.dataset
+        return bool(self.checkpoint.save) or not (self.checkpoint.no_save or is_a_trial)
+
 
 def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = None) -> Settings:
     given = parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS)
@@ -81,9 +89,10 @@ def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = 
 
 def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None = None) -> Settings:
     given, meanings = translate_release(with_rejected(translate_aliases(given)))
-    preview, routing = build(PreviewConfig, given), build(Routing, given)
+    preview = build(PreviewConfig, given)
+    origin, given = find_origin(given, preview.dry_run)
+    routing = build(Routing, given)
     options = build(ModelOptions, given | {"routing": routing, "fp8": build(Fp8Config, given)})
-    origin, given = find_origin(given, options, preview.dry_run)
     mup = build(Mup, given)
     values = {name: x for name, x in given.items() if mup.use_mup or name not in MULTIPLIERS}
     values = with_model_of(origin, values)

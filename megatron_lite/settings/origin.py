@@ -6,14 +6,19 @@ from typing import Any
 
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.megatron import MegatronCheckpoint
-from megatron_lite.checkpoint.start import find_start, megatron_start, saved_run
+from megatron_lite.checkpoint.start import (
+    find_start,
+    megatron_start,
+    restarts_optimizer,
+    saved_run,
+)
 from megatron_lite.flags.checkpoint import CheckpointConfig
 from megatron_lite.flags.flag import build
-from megatron_lite.flags.model import ModelOptions
 from megatron_lite.flags.positions import ROTATION, inherited
 from megatron_lite.flags.releases import rejected_iterations
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError, log
+from megatron_lite.settings.inheritance import inherit
 from megatron_lite.vocabulary import NAMES_A_TOKENIZER, Origin
 
 YARN_CONTEXT, LONGEST_CONTEXT = "yarn_original_max_position_embeddings", "max_position_embeddings"
@@ -23,25 +28,37 @@ REREAD = "untie_embeddings_and_output_weights", *ROTATION
 ONCE_IDLE = "use_te_activation_func", "padded_vocab_size"
 
 
-def find_origin(
-    given: dict[str, Any], options: ModelOptions, dry_run: bool
-) -> tuple[Origin, dict[str, Any]]:
-    """The origin, and the flags together with those that a saved run keeps."""
-    hub_model = HubModel.open(options.init_from_hf) if options.init_from_hf else None
-    if options.routing.moe_use_upcycling and given.get("load") not in (None, given.get("save")):
+def find_origin(given: dict[str, Any], dry_run: bool) -> tuple[Origin, dict[str, Any]]:
+    """The origin, and the flags together with those that the run inherits from it."""
+    hub_model = HubModel.open(given["init_from_hf"]) if "init_from_hf" in given else None
+    if given.get("moe_use_upcycling") and given.get("load") not in (None, given.get("save")):
         given["finetune"] = True
     checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
-    saved = megatron = None
-    if checkpoint.takes_model or not dry_run:
-        saved = saved_run(checkpoint, trains, given.get("iterations_to_skip", ()))
-        with contextlib.suppress(*[UserError, OSError] * dry_run):
-            megatron = None if saved else megatron_start(checkpoint)
+    saved = saved_run(checkpoint, trains, given.get("iterations_to_skip", ()))
+    megatron = None
+    with contextlib.suppress(*[UserError, OSError] * dry_run):
+        megatron = None if saved else megatron_start(checkpoint)
     folder = saved.folder.parent if saved else None
     is_resumed = bool(saved) and (
         folder == checkpoint.save or (folder == checkpoint.load and not checkpoint.finetune)
     )
     if saved and (is_resumed or not saved.manifest.run):
-        given = _as_it_began(saved, given, keeps_batch=is_resumed and trains)
+        given = _without_once_idle(saved, given)
+    if saved:
+        is_optimizer_new = restarts_optimizer(saved, checkpoint, given)
+        given = inherit(
+            given,
+            _flags_of(saved),
+            str(saved.folder),
+            goes_on=is_resumed,
+            is_optimizer_new=is_optimizer_new,
+        )
+    elif megatron:
+        given = inherit(given, megatron.dropout, str(megatron.folder))
+    elif hub_model:
+        given = inherit(given, hub_model.dropout, hub_model.name)
+    if saved and is_resumed and trains:
+        given = _with_saved_batch(saved, given)
     if hub_model and saved:
         hub_model = hub_model.with_values(**{n: getattr(saved.architecture, n) for n in REREAD})
     elif hub_model and not megatron and not (dry_run and hub_model.folder.model):
@@ -56,9 +73,10 @@ def with_model_of(origin: Origin, given: dict[str, Any]) -> dict[str, Any]:
     checkpoint, trains = build(CheckpointConfig, given), not given.get("skip_train")
     stored, hub_model = origin.saved or origin.megatron, origin.hub_model
     values = hub_model.join(given) if hub_model else dict(given)
-    if stored and checkpoint.takes_model:
+    names_a_source = checkpoint.load or checkpoint.pretrained_checkpoint
+    if stored:
         values = inherited(_architecture_of(stored, values.get("seq_length", 1)), given) | values
-    elif checkpoint.takes_model and "num_layers" not in values:
+    elif names_a_source and "num_layers" not in values:
         find_start(checkpoint, trains, ())  # it may know why
         raise UserError(
             "there is no whole checkpoint to take the architecture from; check --load or "
@@ -102,14 +120,23 @@ def _inputs_of(stored: Checkpoint | MegatronCheckpoint, given: dict[str, Any]) -
     return tokenizer | ({"seq_length": length} if isinstance(length, int) and length > 0 else {})
 
 
-def _as_it_began(saved: Checkpoint, given: dict[str, Any], keeps_batch: bool) -> dict[str, Any]:
-    """A saved run keeps its model, and its batch, which would else follow the data ranks."""
-    flags, progress = saved.manifest.flags, saved.manifest.progress
-    if idle := [name for name in ONCE_IDLE if name in given and name not in flags]:
+def _flags_of(saved: Checkpoint) -> dict[str, Any]:
+    """Those that took effect in its run."""
+    flags = saved.manifest.flags
+    if flags.get("use_mup"):
+        return flags
+    return {name: value for name, value in flags.items() if not name.startswith("mup_")}
+
+
+def _without_once_idle(saved: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
+    if idle := [name for name in ONCE_IDLE if name in given and name not in saved.manifest.flags]:
         options = " ".join(f"--{name.replace('_', '-')}" for name in idle)
         log.warning("these flags have no effect in a run that began without: %s", options)
-    given = {name: value for name, value in given.items() if name not in idle}
-    if not keeps_batch or "step_batch_size_schedule" in given:
+    return {name: value for name, value in given.items() if name not in idle}
+
+
+def _with_saved_batch(saved: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
+    """A run that no flag gave a batch keeps its own, which would else follow the data ranks."""
+    if "step_batch_size_schedule" in given:
         return given
-    size = flags.get("global_batch_size", progress["schedule_batch_size"])
-    return {"global_batch_size": size} | given
+    return {"global_batch_size": saved.manifest.progress["schedule_batch_size"]} | given

@@ -1,6 +1,7 @@
 """This rank's model and optimizer, and the values that they start from."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -78,7 +79,8 @@ def load_weights(
     elif isinstance(origin, MegatronCheckpoint):
         source = MegatronWeights(origin, outline(origin.architecture, NO_RECIPE))
     elif origin:
-        source = HubWeights(origin, outline(origin.architecture, NO_RECIPE))
+        with_mtp = replace(origin.architecture, mtp_num_layers=model.architecture.mtp_num_layers)
+        source = HubWeights(origin, outline(with_mtp, NO_RECIPE))
     if origin and model.architecture.num_experts and not origin.architecture.num_experts:
         source = Upcycled(source, drawn, model.architecture)
     if origin and is_new_run:

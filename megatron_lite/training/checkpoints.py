@@ -1,17 +1,26 @@
 """A run's checkpoints: whether the one it starts from fits, what it loads, and what it saves."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.load import SavedState
-from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
+from megatron_lite.checkpoint.manifest import TEMPORARY, Checkpoint, Manifest
 from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.save import Saver
-from megatron_lite.checkpoint.start import Start, choose_start, newest_whole, origin_of
+from megatron_lite.checkpoint.start import (
+    Start,
+    choose_start,
+    newest_whole,
+    origin_of,
+    restarts_optimizer,
+)
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.flags.flag import spell
 from megatron_lite.flags.model import Architecture
@@ -22,21 +31,31 @@ from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.comm import Group
 from megatron_lite.settings import Settings
+from megatron_lite.settings.inheritance import changes_loss
 from megatron_lite.state.bucket import WEIGHT
 from megatron_lite.training.build import load_weights
+from megatron_lite.training.clock import SaveClock
 from megatron_lite.training.health import Health
 from megatron_lite.training.progress import Progress
 
+SOURCE_FLAGS = "init_from_hf", "pretrained_checkpoint"
+
 
 class Checkpoints:
-    """A context in which `--save` is this job's. A save that has begun outlasts any failure."""
+    """A context in which the run's folder is this job's. A save once begun outlasts any failure.
+
+    That folder is `--save`. A run without the flag names a new one, for its weights alone.
+    """
 
     def __init__(self, settings: Settings, host: Group, writers: Group, cleanup: ExitStack) -> None:
         self._settings, self._config, self._host = settings, settings.checkpoint, host
-        path = None if settings.training.skip_train else self._config.save
+        self.path = path = _folder_to_save_to(settings, host)
         self._home = LockedFolder(path, cleanup) if path and host.index == 0 else None
         self._saver = Saver(path, self._home, writers, self._config.async_save) if path else None
-        self._folder = RunFolder(path) if path else None
+        # Where the run can start again from. Weights alone would not bring back the optimizer.
+        self._folder = RunFolder(path) if path and self._config.save else None
+        self._clock = SaveClock(self._config)
+        self._has_temporary = False
         self._next: int | None = None  # the iteration at which this process is to start again
         self._first_start: Start | None = None
 
@@ -46,37 +65,44 @@ class Checkpoints:
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         if self._saver and not isinstance(error, KeyboardInterrupt):
             self._saver.wait()
+        if self._home and not self._config.save:
+            self._home.remove_if_empty()
 
     def begin(self) -> Progress:
         """Find and check the checkpoint to start from, if any."""
         settings, host = self._settings, self._host
-        # One rank decides, so that all agree whatever their caches hold.
-        start = host.share(None if host.index else self._choose_start())[0]
+        start = self._agree_on_start()
         self._source = source = newest_whole(start, host) if start else None
         self.resumed = None if start and start.weights_only else source
         own = source if start and start.folder == self._folder else None
         self._last_saved = own.iteration if own else None
         self._run = own.manifest.run if own else os.urandom(8).hex()  # only rank 0's is used
-        self._afresh = self._config.no_load_optim  # of the optimizer and the schedule
-        if source and start.is_repeat and source.manifest.flags.get("no_load_optim"):
-            self._afresh &= not source.manifest.has_optimizer_states  # the flag acts only once
+        self._has_temporary |= bool(own and own.manifest.is_temporary)
         if weights := source or settings.megatron:
             _require_same_model(settings, weights, is_new_run=not self.resumed)
-        self._loads_moments = not self._afresh and not settings.training.skip_train
-        if self.resumed and self._loads_moments and not self.resumed.manifest.has_optimizer_states:
-            raise UserError(
-                f"{self.resumed.folder} was saved with --no-save-optim; give --no-load-optim to go "
-                "on with the optimizer and the schedule afresh"
-            )
+        self._afresh = False  # of the optimizer and the schedule
+        self._loads_moments = False
+        if self.resumed and not settings.training.skip_train:
+            has_moments = self.resumed.manifest.has_optimizer_states
+            if not has_moments and not self._config.no_load_optim:
+                raise UserError(
+                    f"{self.resumed.folder} holds weights alone, as after --no-save-optim or with "
+                    "no --save; give --no-load-optim to go on with the optimizer and the schedule "
+                    "afresh"
+                )
+            self._afresh = restarts_optimizer(self.resumed, self._config, settings.given)
+            self._loads_moments = has_moments and not self._afresh
         if self._saver and self.is_first_start:
             self._saver.require_shared_folder()
         progress = Progress.new(settings)
         if self.resumed:
             progress = Progress.resumed(settings, self.resumed.manifest, self._afresh)
+            if _has_another_loss(settings, self.resumed.manifest):
+                progress.health.forget(settings.architecture.vocabulary)
         if self.is_first_start:
             # A rollback may come back here, so the source is kept, and with it the hold on it.
             self._first_iteration, self._first_source = progress.iteration, source
-            if source:
+            if start and source:
                 self._first_start = replace(start, candidates=[source.iteration], is_pinned=True)
         else:
             progress.health.rollbacks = self._health.rollbacks
@@ -97,7 +123,7 @@ class Checkpoints:
         """The iterations whose weights are good, and from which the run went as it would now."""
         self.finish()
         size, points = self._settings.training.global_batch_size, []
-        if self._home:
+        if self._home and self._folder:
             good = (n for n in self._home.iterations() if n <= (self._health.good or 0))
             for saved in self._home.readable(good):
                 is_alike = saved.manifest.flags.get("global_batch_size", size) == size
@@ -108,10 +134,10 @@ class Checkpoints:
 
     def describe_safe(self) -> str:
         if not self._saver:
-            return "nothing is saved without --save"
+            return "this run saves nothing"
         if (iteration := self._saver.published) is None:
-            return f"{self._config.save} holds no checkpoint yet"
-        return f"iteration {iteration} is safe in {self._config.save}"
+            return f"{self.path} holds no checkpoint yet"
+        return f"iteration {iteration} is safe in {self.path}"
 
     def describe_start(self) -> str:
         if self.resumed:
@@ -149,18 +175,37 @@ class Checkpoints:
             self._home.clear()
         if self._saver:
             self._saver.published = self._last_saved
+        self._clock.restart()
+
+    @property
+    def is_due_by_clock(self) -> bool:
+        """On this rank; the ranks must agree before they save."""
+        return bool(self._saver) and self._clock.is_due
 
     def is_due(self, iteration: int) -> bool:
         interval = self._config.save_interval
         is_due = bool(interval and iteration % interval == 0)
-        return bool(self._saver) and (is_due or _is_kept(iteration, self._settings.given))
+        return bool(self._folder) and (is_due or _is_kept(iteration, self._settings.given))
 
-    def save(self, optimizer: Optimizer, progress: Progress, datasets: Datasets) -> None:
+    def save(
+        self,
+        optimizer: Optimizer,
+        progress: Progress,
+        datasets: Datasets,
+        is_temporary: bool = False,
+    ) -> None:
+        """A temporary save only guards against a crash, and the next one takes its place."""
         if not self._saver or progress.iteration == self._last_saved:
             return
+        began = time.monotonic()
         self.poll()
         optimizer.store.finish_weights()
-        settings, config, is_whole = self._settings, self._config, not self._config.no_save_optim
+        settings, config = self._settings, self._config
+        is_whole = config.saves_optimizer
+        origin = origin_of(config)
+        if is_temporary:
+            origin[TEMPORARY] = True
+            self._has_temporary = True
         tokenizer, tokenizer_files = settings.tokenizer.export()
         consumed = {"train": progress.consumed_samples, "valid": progress.consumed_valid_samples}
         manifest = Manifest(
@@ -169,8 +214,8 @@ class Checkpoints:
             schedule=asdict(progress.schedule),
             data=datasets.state(consumed),
             tokenizer=tokenizer,
-            flags=settings.given,
-            origin=origin_of(config),
+            flags=_provenance(self.resumed) | settings.given,
+            origin=origin,
             recipe=settings.recipe.record,
             has_optimizer_states=is_whole,
             run=self._run,
@@ -181,7 +226,8 @@ class Checkpoints:
         pieces = {state: list(optimizer.store.pieces(state, once=True)) for state in states}
         self._saver.save(manifest, pieces, optimizer.rules, tokenizer_files)
         self._last_saved = self._health.on_trial = progress.iteration
-        self._awaits_pruning = bool(config.keep_last_checkpoints or config.save_retain_interval)
+        self._awaits_pruning = self._has_temporary or math.isfinite(config.checkpoints_kept)
+        self._clock.restart(time.monotonic() - began)
 
     def has_saved(self, iteration: int) -> bool:
         return self._last_saved == iteration
@@ -207,7 +253,7 @@ class Checkpoints:
             is_kept = _is_kept(iteration, given) or _is_kept(iteration, flags)
             return is_better or is_kept or iteration in phases
 
-        self._saver.prune(newest, self._run, self._config.keep_last_checkpoints or 1, is_spared)
+        self._saver.prune(newest, self._run, self._config.checkpoints_kept, is_spared)
 
     def finish(self, loss_now: Callable[[], float] | None = None) -> None:
         """Wait for saves and pruning. With no step to follow, `loss_now` ends the last trial."""
@@ -220,14 +266,45 @@ class Checkpoints:
         self.poll()
         self._saver.wait()
 
+    def _agree_on_start(self) -> Start | None:
+        """One rank decides, so that all agree whatever their caches hold."""
+        start = self._choose_start() if self._host.index == 0 else None
+        fields = self._host.share(start.to_json() if start else None)[0]
+        return Start.from_json(fields) if fields else None
+
     def _choose_start(self) -> Start | None:
         settings = self._settings
         if self._next is None:
-            sources = bool(settings.hub_model), bool(settings.megatron)
-            return choose_start(self._config, settings.training, *sources)
+            from_hub = bool(settings.hub_model)
+            return choose_start(self._config, settings.training, from_hub, settings.megatron)
         if self._folder and (earlier := [n for n in self._folder.iterations() if n <= self._next]):
             return Start(self._folder, earlier, is_repeat=True, is_pinned=True)
         return self._first_start
+
+
+def _folder_to_save_to(settings: Settings, host: Group) -> Path | None:
+    if not settings.saves:
+        return None
+    if settings.checkpoint.save:
+        return settings.checkpoint.save
+    name = time.strftime("weights_%Y%m%d_%H%M%S_") + os.urandom(2).hex()
+    if host.index == 0 and not os.access(os.curdir, os.W_OK):
+        raise UserError(
+            "there is no --save, and the working folder cannot be written, so the weights would "
+            "be lost; give --save a folder, or --no-save to keep none"
+        )
+    return Path(host.share(name)[0])
+
+
+def _provenance(resumed: Checkpoint | None) -> dict[str, Any]:
+    """The flags that say where a run's first weights came from, which a resume may leave out."""
+    flags = resumed.manifest.flags if resumed else {}
+    return {name: flags[name] for name in SOURCE_FLAGS if name in flags}
+
+
+def _has_another_loss(settings: Settings, saved: Manifest) -> bool:
+    """Whether this start measures its loss otherwise, so that the saved losses are no guide."""
+    return changes_loss(settings.given, saved.flags) or settings.recipe.record != saved.recipe
 
 
 def _is_kept(iteration: int, flags: Mapping[str, Any]) -> bool:
@@ -238,13 +315,15 @@ def _is_kept(iteration: int, flags: Mapping[str, Any]) -> bool:
 
 
 def _require_same_training(settings: Settings, optimizer: Optimizer, saved: Checkpoint) -> None:
+    # If that flag is given and the states are being loaded, it has acted in this folder already.
+    remedy = "another --save" if settings.checkpoint.no_load_optim else "--no-load-optim"
     for name, rule in optimizer.rules.items():
         if (old := saved.manifest.tensors[name]["rule"]) != rule:
             raise UserError(
                 f"{name} trains by {rule}, but in {saved.folder} it "
                 f"{f'trained by {old}' if old else 'was frozen'}; restore --optimizer, --freeze "
-                "and the recipe, or give --no-load-optim to go on with the optimizer and the "
-                "schedule afresh"
+                f"and the recipe, or give {remedy} to go on with the optimizer and the schedule "
+                "afresh"
             )
     for name in ("freeze", "lr_scale"):
         now, then = getattr(settings.optimizer, name), saved.manifest.flags.get(name, [])
@@ -260,6 +339,12 @@ def _require_same_model(
     if isinstance(source, Checkpoint):  # the settings have checked Megatron's vocabulary
         _require_same_tokens(settings, source, is_new_run)
         source.require_recipe(settings.recipe.record, resumes=not is_new_run)
+    elif asked.mtp_num_layers and source.args.get("mtp_num_layers"):
+        raise UserError(
+            f"the weights of {source.folder} for multi-token prediction cannot be read; remove "
+            "--mtp-num-layers, or to train those layers from the seed, start from the folder that "
+            "tools/convert_checkpoint.py --to-hf makes of it"
+        )
     saved = replace(saved, vocabulary=asked.vocabulary)
     if is_new_run:  # which may change the rotation, and add or drop some parts
         if settings.checkpoint.finetune or settings.checkpoint.pretrained_checkpoint:

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import torch
 
@@ -82,17 +83,23 @@ def _describe_layout(settings: Settings) -> str:
 
 
 def announce(
-    settings: Settings, groups: Groups, datasets: Datasets, progress: Progress, start: str
+    settings: Settings,
+    groups: Groups,
+    datasets: Datasets,
+    progress: Progress,
+    start: str,
+    folder: Path | None,
 ) -> None:
+    """`start` describes where the run begins, and `folder` is where it saves."""
     if groups.host.index:
         return
     lines = describe_run(settings, progress.iteration, progress.consumed_samples)
     lines.append(_describe_device(settings, groups.device))
     log.info("%s", "\n".join([*lines, *_describe_groups(settings), *datasets.summary()]))
-    if not settings.checkpoint.save and not settings.training.skip_train:
-        log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
+    if folder:
+        _announce_checkpoints(settings, progress, folder)
     elif not settings.training.skip_train:
-        _announce_checkpoints(settings, progress)
+        log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
     log.info("start: %s", start)
     if settings.model.compile:
         log.info("the first step compiles, which can take a minute or two; --no-compile skips that")
@@ -138,12 +145,11 @@ def _describe_groups(settings: Settings) -> list[str]:
     return [f"recipe: {recipe.title}"] * bool(recipe.record) + [line] * is_varied
 
 
-def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
+def _announce_checkpoints(settings: Settings, progress: Progress, folder: Path) -> None:
     config, first = settings.checkpoint, progress.iteration
-    assert config.save
     each = 0
     for count, its in _treatments(settings):
-        has_states = its and not config.no_save_optim
+        has_states = its and config.saves_optimizer
         types = state_types(its.rule, settings.optimizer.bf16_states) if its and has_states else {}
         each += count * (4 + sum(dtype.itemsize for dtype in types.values()))
     last = settings.training.end(first, progress.consumed_samples)[0]
@@ -159,8 +165,22 @@ def _announce_checkpoints(settings: Settings, progress: Progress) -> None:
     if config.keep_last_checkpoints or milestone:
         # One more than is kept, since the oldest goes only once the newest is whole.
         count = min(count, (config.keep_last_checkpoints or 1) + 1 + multiples(milestone))
-    free = shutil.disk_usage(config.save).free
-    log.info("checkpoints: %s each, in %s", size(each), config.save)
+    if config.save:
+        log.info("checkpoints: %s each, in %s", size(each), folder)
+    else:
+        count = 1
+        log.info(
+            "checkpoints: the weights alone, %s, in %s; --save keeps all that a resume needs, and "
+            "--no-save nothing", size(each), folder,
+        )  # fmt: skip
+    total, _, free = shutil.disk_usage(folder)
+    if not total:  # some network filesystems report no size
+        return
+    if count and each > free:
+        raise UserError(
+            f"a checkpoint needs {size(each)}, but the disk of {folder} has {size(free)} free; "
+            "make room, or give --save a folder on another disk"
+        )
     if count * each > free:
         log.warning(
             "this run's %d checkpoints need %s, but the disk has %s free; make room, or give "

@@ -37,7 +37,8 @@ def flags_of(name):
 
 @pytest.mark.parametrize(("folder", "name"), SAVED)
 @pytest.mark.parametrize(
-    ("option", "ranks", "layout"), [("--load", 1, ""), ("--pretrained-checkpoint", 2, TENSOR)]
+    ("option", "ranks", "layout"),
+    [("--finetune --load", 1, ""), ("--pretrained-checkpoint", 2, TENSOR)],
 )
 def test_a_run_from_its_weights_is_the_reference_run(folder, name, option, ranks, layout):
     run = train(f"{flags_of(name)} {option} megatron_{folder} {layout} --exit-interval 5", ranks)
@@ -46,7 +47,8 @@ def test_a_run_from_its_weights_is_the_reference_run(folder, name, option, ranks
 
 
 def test_its_flags_are_taken_and_the_same_command_then_goes_on_from_ours(tmp_path):
-    flags = f"{BARE} --use-checkpoint-args --load megatron_mixtral_dist --save {tmp_path}"
+    flags = f"{BARE} --use-checkpoint-args --finetune --load megatron_mixtral_dist"
+    flags += f" --save {tmp_path}"
     first, second = (train(f"{flags} --exit-interval 1").succeeded() for _ in range(2))
     assert first.losses[1] == pytest.approx(recorded("mixtral")["steps"][0]["lm_loss"], abs=1e-4)
     assert list(second.losses) == [2]
@@ -57,14 +59,33 @@ def test_its_flags_are_taken_and_the_same_command_then_goes_on_from_ours(tmp_pat
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--rotary-base 5", ["--rotary-base 5.0", "has --rotary-base 10000"]),
+        ("--norm-epsilon 0.5", ["--norm-epsilon 0.5", "has --norm-epsilon 1e-05"]),
         ("--no-initialization --num-query-groups 1", ["--num-query-groups"]),
         ("--ckpt-step 7", ["--ckpt-step asks for", "iter_0000001"]),
         ("--tokenizer-type NullTokenizer --vocab-size 600", ["rows for only 512"]),
     ],
 )
 def test_flags_that_do_not_fit_it_are_refused(flags, words):
-    train(f"{flags_of('llama_blend')} --load megatron_llama_dist {flags}").refused(*words)
+    start = "--finetune --load megatron_llama_dist"
+    train(f"{flags_of('llama_blend')} {start} {flags}").refused(*words)
+
+
+def test_a_run_that_megatron_would_resume_is_refused_with_the_way_to_start_anew():
+    run = train(f"{flags_of('llama_blend')} --load megatron_llama_dist --no-load-optim", 2)
+    assert not run.refused("megatron_llama_dist", "--finetune").losses
+
+
+def test_a_conversion_that_has_read_no_data_starts_a_run_with_its_dropout(tmp_path):
+    folder = edited(tmp_path, consumed_train_samples=0)
+    flags = flags_of("llama_blend").replace("--hidden-dropout 0 --attention-dropout 0", "")
+    run = train(f"{flags} --load {folder} --exit-interval 2")
+    assert_follows(run, "llama_blend", steps=range(1, 3))
+
+
+def test_its_multi_token_prediction_is_not_drawn_anew_in_silence(tmp_path):
+    folder = edited(tmp_path, mtp_num_layers=1)
+    flags = f"{flags_of('llama_blend')} --finetune --load {folder} --mtp-num-layers 1"
+    train(flags).refused("multi-token prediction", "remove --mtp-num-layers")
 
 
 @pytest.mark.parametrize("folder", [folder for folder, _ in SAVED])
@@ -280,7 +301,7 @@ def test_from_0_19_the_flags_lie_among_the_tensors(tmp_path, capfd):
     metadata.storage_data[dcp.metadata.MetadataIndex("common_state/shard_0_1")] = place
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     old, new = (
-        train(f"{BARE} --use-checkpoint-args --load {load}").succeeded()
+        train(f"{BARE} --use-checkpoint-args --finetune --load {load}").succeeded()
         for load in ("megatron_llama_dist", folder.parent)
     )
     assert new.losses == old.losses and "384 tokens" in new.stdout

@@ -120,13 +120,19 @@ def test_fine_tuning_takes_only_the_weights_and_only_once(trunk, tmp_path):
     assert_same_state(*(read(tmp_path / name, 4) for name in commands))
 
 
-@pytest.mark.parametrize(
-    "load", ["", "--load {empty}", "--load {trunk}", "--load {run} --finetune"]
-)
+@pytest.mark.parametrize("load", ["--load {empty}", "--load {trunk}", "--load {run} --finetune"])
 def test_a_save_folder_that_holds_another_run_is_left_alone(finished, trunk, tmp_path, load):
     before, load = contents(finished), load.format(empty=tmp_path, trunk=trunk[0], run=finished)
-    train(f"{SMALL} --save {finished} {load}").refused("another run's", f"--load {finished}")
+    train(f"{SMALL} --save {finished} {load}").refused("do not lead to", f"--load {finished}")
     assert contents(finished) == before
+
+
+def test_the_same_command_twice_without_load_is_told_how_to_go_on(tmp_path):
+    flags = f"{SMALL} --save {tmp_path} --exit-interval 2"
+    train(flags).succeeded()
+    run = train(flags).refused("a run at iteration 2", f"add --load {tmp_path}")
+    assert "another run" not in run.stderr
+    assert saved(tmp_path) == [2]
 
 
 @pytest.mark.parametrize(
@@ -137,10 +143,45 @@ def test_a_flag_that_needs_a_checkpoint_is_refused_without_one(tmp_path, flag):
     train(f"{SMALL} {at(tmp_path)} {flag}").refused(flag.split()[0], "holds no checkpoint")
 
 
-def test_a_mistyped_load_and_flags_that_need_a_save_are_reported(tmp_path):
-    run = train(f"{SMALL} --load {tmp_path}/typo --async-save --train-iters 1").succeeded()
-    assert "typo holds no checkpoint, so this is a new run" in run.stdout
+@pytest.mark.parametrize(
+    "more", ["", "--init-from-hf tiny_gpt2 --num-layers 4", "--pretrained-checkpoint {trunk}"]
+)
+def test_a_mistyped_load_is_refused(trunk, tmp_path, more):
+    flags = f"{SMALL} --load {tmp_path}/bsae --save {tmp_path}/next {more.format(trunk=trunk[0])}"
+    assert not train(flags).refused("bsae does not exist", "remove --load").losses
+
+
+def test_the_parent_of_a_run_is_refused_as_load(finished):
+    train(f"{SMALL} --load {finished.parent}").refused("holds no checkpoint, but other files")
+
+
+def test_an_empty_load_begins_a_run_and_flags_that_need_a_save_are_reported(tmp_path):
+    run = train(f"{SMALL} --load {tmp_path} --async-save --train-iters 1").succeeded()
+    assert "holds no checkpoint, so this is a new run" in run.stdout
     assert "--async-save has no effect without --save" in run.stdout
+
+
+def test_skip_train_scores_what_the_command_saved_and_never_random_weights(finished, tmp_path):
+    flags = f"{SMALL} --eval-iters 1 --skip-train"
+    loaded = train(f"{flags} --load {finished}").succeeded().evaluations
+    assert "8 on test set" in loaded
+    assert train(f"{flags} --save {finished}").succeeded().evaluations == loaded
+    train(f"{flags} --save {tmp_path}/empty").refused("--skip-train", "no --load")
+
+
+def test_skip_train_does_not_guess_between_a_fine_tuned_run_and_its_base(trunk, tmp_path):
+    flags = f"{SMALL} --finetune --load {trunk[0]} --save {tmp_path} --train-iters 1"
+    train(flags).succeeded()
+    train(f"{flags} --eval-iters 1 --skip-train").refused("--skip-train", "remove --save")
+
+
+@pytest.mark.parametrize("more", ["", "--no-save-optim"])
+def test_no_load_optim_restarts_the_warm_up_once(halfway, trunk, more):
+    flags = f"{SMALL} {at(halfway)} --no-load-optim --exit-interval 6 {more}"
+    rates = train(flags).succeeded().figures("learning rate")
+    rates |= train(flags).succeeded().figures("learning rate")
+    from_the_start = trunk[1].figures("learning rate")
+    assert rates == {step + 4: from_the_start[step] for step in range(1, 5)}
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from megatron_lite.cli import convert_checkpoint
 from megatron_lite.hf.configuration import from_config, to_config
@@ -11,10 +11,11 @@ from megatron_lite.hf.source import HubModel
 from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import Microbatch
+from tests.checkpoint.helpers import read, whole_tensor
 from tests.experts.helpers import EXPERT, LATENT, RUNS, SEQUENCE, slowly
 from tests.hf.helpers import FILES, LLAMA, SHORT_RUN, TOKENS, call, logit_gap, opened, their_model
 from tests.models import settings_of
-from tests.ranks import REFERENCE, train
+from tests.ranks import REFERENCE, recorded, train
 
 SPARSE = f"{LLAMA} --num-experts 8 --moe-ffn-hidden-size 16"
 DENSE_LATENT = f"""--swiglu --normalization RMSNorm --position-embedding-type rope {LATENT}
@@ -56,6 +57,33 @@ def test_an_export_gives_transformers_our_logits_and_comes_back(
     print(f"{family}: logits differ by {gap:.1e}")
     assert gap < 1e-4
     assert logit_gap(opened(init_from_hf=str(out)).model(), theirs) < 1e-4
+
+
+def test_an_import_reads_the_multi_token_prediction_that_the_run_asks_for(tmp_path):
+    hub = shutil.copytree(REFERENCE / "tiny_deepseek", tmp_path / "hub")
+    tensors = load_file(hub / "model.safetensors")
+    # As DeepSeek-V3 stores it: one more layer, with four tensors of its own.
+    for key in [key for key in tensors if key.startswith("model.layers.3.")]:
+        tensors[key.replace(".3.", ".4.", 1)] = torch.randn_like(tensors[key])
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"model.layers.4.{name}.weight"] = torch.randn(32)
+    tensors["model.layers.4.eh_proj.weight"] = torch.randn(32, 64)
+    save_file(tensors, hub / "model.safetensors")
+    flags = f"{recorded('deepseek')['flags']} --init-from-hf {hub} --lr 0 --min-lr 0 --eval-iters 0"
+    run = train(f"{flags} --mtp-num-layers 2 --train-iters 1 --save {tmp_path}/run").succeeded()
+    assert "start from the seed: blocks.5." in run.stdout
+    places = {
+        "embedding_norm": "enorm",
+        "hidden_norm": "hnorm",
+        "join": "eh_proj",
+        "final_norm": "shared_head.norm",
+        "block.attention.output": "self_attn.o_proj",
+        "block.mlp.router": "mlp.gate",
+    }
+    saved = read(tmp_path / "run", 1)
+    for ours, theirs in places.items():
+        expected = tensors[f"model.layers.4.{theirs}.weight"]
+        assert torch.equal(whole_tensor(saved, f"blocks.4.{ours}.weight"), expected), ours
 
 
 def test_training_computes_the_yarn_that_generation_does(tmp_path):

@@ -19,9 +19,8 @@ slow = pytest.mark.skipif(not IS_THOROUGH, reason="slow; make test-launchers run
 
 
 def reference_flags(cache):
-    return (
-        f"{GPT2} --tensor-model-parallel-size 2 --no-compile --device cpu --data-cache-path {cache}"
-    )
+    layout = "--tensor-model-parallel-size 2 --no-compile --device cpu"
+    return f"{GPT2} {layout} --data-cache-path {cache} --no-save"
 
 
 def script(cache):

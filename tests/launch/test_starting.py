@@ -30,7 +30,7 @@ def _run(flags, differences):
 @pytest.fixture
 def run(tmp_path):
     def run(ranks, flags="", differences=None, **variables):
-        flags = f"{GPT2} --no-compile --device cpu --data-cache-path {tmp_path} {flags}"
+        flags = f"{GPT2} --no-compile --no-save --device cpu --data-cache-path {tmp_path} {flags}"
         return Job(ranks, _run, flags, differences or {}, environment=variables).wait(90)
 
     return run

@@ -43,6 +43,7 @@ def test_a_published_script_passes_a_dry_run_unchanged(script, tmp_path):
 def test_a_published_script_trains_with_smaller_sizes_appended(script, tmp_path):
     flags = json.loads(script.read_text())["flags"]
     paths = {"DATA": "a_text_document", "VOCAB": "vocab.json", "MERGES": "merges.txt"}
+    flags = flags.replace("--load LOAD", "--load SAVE")  # as in the scripts: one folder for both
     flags = " ".join(str(REFERENCE / paths[w]) if w in paths else w for w in flags.split())
     if "TOKENIZER" in flags or "NullTokenizer" in flags:
         flags += " --tokenizer-type NullTokenizer --vocab-size 383"

@@ -16,7 +16,7 @@ FLAGS = f"{SHORT} --device cpu --no-compile --lr-decay-style constant --weight-d
 
 
 def _main(flags):
-    pretrain_gpt.main(flags.split(), recipe=recipe)
+    pretrain_gpt.main([*flags.split(), "--no-save"], recipe=recipe)
 
 
 def plain_losses(w, samples):  # [b, s + 1]

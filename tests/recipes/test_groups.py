@@ -68,7 +68,7 @@ def test_a_bad_glob_is_refused(flags, words):
 def test_thawing_needs_a_fresh_optimizer(tmp_path):
     flags = f"{SHORT} {at(tmp_path)} --bf16"
     train(f"{flags} --freeze blocks.0.* --exit-interval 2").succeeded()
-    train(flags).refused("blocks.0.", "was frozen", "--no-load-optim")
+    train(f"{flags} --no-inherit freeze").refused("blocks.0.", "was frozen", "--no-load-optim")
     assert "had --freeze blocks.0.*" in train(f"{flags} --freeze blocks.* --exit-interval 3").stdout
     assert list(train(f"{flags} --no-load-optim").succeeded().losses) == [4]
 

@@ -85,7 +85,7 @@ def test_ctrl_c_with_nowhere_to_save_exits_at_once():
     job.wait_for("hanging")
     os.kill(job.processes[0].pid, signal.SIGINT)
     run = job.wait(20)
-    assert run.codes == [-signal.SIGINT] and "nothing is saved without --save" in run.stderr
+    assert run.codes == [-signal.SIGINT] and "this run saves nothing" in run.stderr
 
 
 def _call_main_and_press_ctrl_c(flags):

@@ -1,0 +1,73 @@
+"""Where its flags are silent, a run takes the values of what it starts from."""
+
+import json
+
+import pytest
+
+from megatron_lite.cli import convert_checkpoint
+from tests.checkpoint.helpers import at, read
+from tests.ranks import recorded, train
+
+JOB = """--data-path a_text_document --split 90,7,3 --vocab-file vocab.json --merge-file merges.txt
+    --micro-batch-size 2 --train-iters 6 --eval-iters 0 --log-interval 1"""
+MODEL = """--num-layers 1 --hidden-size 32 --num-attention-heads 4 --squared-relu --hidden-dropout 0
+    --attention-dropout 0 --use-mup --mup-base-hidden-size 8 --mup-embedding-mult 2"""
+SCHEDULE = "--seq-length 32 --lr 0.01 --lr-decay-style constant"
+TRAINING = f"""{SCHEDULE} --lr-warmup-iters 2 --eod-mask-loss --reset-attention-mask --seed 7
+    --reset-position-ids --z-loss-coeff 0.1 --adam-beta2 0.9 --clip-grad 0.1 --weight-decay 0.5
+    --freeze position_* --global-batch-size 6 --rampup-batch-size 2 2 12 --iterations-to-skip 3"""
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """An unbroken run that saved every second step: its folder, and its losses."""
+    folder = tmp_path_factory.mktemp("whole")
+    run = train(f"{JOB} {MODEL} {TRAINING} --save {folder} --save-interval 2").succeeded()
+    return folder, run.losses
+
+
+@pytest.mark.parametrize("more", ["", "--use-checkpoint-args"])
+def test_a_branch_and_its_resume_are_the_same_run_from_the_job_alone(whole, tmp_path, more):
+    folder, losses = whole
+    branch = f"{JOB} --load {folder} --ckpt-step 2 --save {tmp_path} --exit-interval 3 {more}"
+    first = train(branch).succeeded()
+    assert "inherited from" in first.stdout
+    second = train(f"{JOB} {at(tmp_path)} {more}").succeeded()
+    assert first.losses | second.losses == {step: losses[step] for step in (3, 5, 6)}
+
+
+def test_a_flag_that_is_given_or_declined_is_not_inherited(whole, tmp_path):
+    folder, losses = whole
+    changes = "--hidden-dropout 0.2 --no-inherit eod-mask-loss clip-grad"
+    run = train(f"{JOB} --load {folder} --ckpt-step 4 --save {tmp_path} {changes}").succeeded()
+    assert run.losses[5] != losses[5]
+    flags = read(tmp_path, 6).manifest.flags
+    assert flags["hidden_dropout"] == 0.2 and flags["reset_attention_mask"]
+    assert not flags.keys() & {"eod_mask_loss", "clip_grad"}
+    train(f"{JOB} --load {folder} --no-inherit masks").refused("--no-inherit masks")
+
+
+def test_a_given_flag_takes_the_place_of_its_other_form(whole):
+    folder, losses = whole
+    run = train(f"{JOB} --load {folder} --ckpt-step 4 --lr-warmup-samples 12").succeeded()
+    assert run.losses == {step: losses[step] for step in (5, 6)}
+
+
+def test_fine_tuning_inherits_the_model_and_nothing_of_its_training(whole, tmp_path):
+    flags = f"{JOB} {SCHEDULE} --finetune --load {whole[0]} --train-iters 3"
+    silent = train(f"{flags} --save {tmp_path}").succeeded()
+    assert silent.losses == train(f"{flags} {MODEL}").succeeded().losses
+    assert not read(tmp_path, 3).manifest.flags.keys() & {"eod_mask_loss", "freeze", "seed"}
+
+
+def test_a_hub_models_dropout_serves_the_run_and_its_export(tmp_path):
+    reference = recorded("llama_blend")
+    flags = reference["flags"].replace("--hidden-dropout 0 --attention-dropout 0", "")
+    first = train(f"{flags} {at(tmp_path / 'run')} --exit-interval 1").succeeded()
+    resume = flags.replace("--init-from-hf tiny_llama", at(tmp_path / "run"))
+    second = train(f"{resume} --exit-interval 2").succeeded()
+    expected = {step["iteration"]: step["lm_loss"] for step in reference["steps"][:2]}
+    assert first.losses | second.losses == pytest.approx(expected, abs=1e-4)
+    assert read(tmp_path / "run", 2).manifest.flags["init_from_hf"] == "tiny_llama"
+    assert convert_checkpoint.main(f"--load {tmp_path}/run --to-hf {tmp_path}/hub".split()) == 0
+    assert json.loads((tmp_path / "hub/config.json").read_text())["attention_dropout"] == 0
