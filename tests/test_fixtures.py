@@ -1,6 +1,7 @@
 """What users stored with an earlier version must open, whole, in this one.
 
-`tests/fixtures/vN` was written with version N of the formats. Never write it again; add a folder.
+`tests/fixtures/vN` was written with version N of the formats, `hub_tokenizer` by the release
+989b845, and `experts_chat` by the release ef12454. Never write one again; add a folder.
 """
 
 import shlex
@@ -17,15 +18,23 @@ FIRST_RELEASE = "989b845"
 SHARED = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 16 --lr 0.01
     --micro-batch-size 2 --global-batch-size 4 --train-iters 6 --log-interval 1 --eval-iters 0
     --load run --save run"""
+HUB_TOKENIZER = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model tokenizer"
 FLAGS = {
     "v1": f"""--data-path tiny_text_document --split 1
         --vocab-file {REFERENCE}/vocab.json --merge-file {REFERENCE}/merges.txt""",
     "v2": "--mock-data --tokenizer-type NullTokenizer --vocab-size 31 --recipe adapter.py",
+    "hub_tokenizer": f"--data-path tiny_text_document --split 1 {HUB_TOKENIZER} --eod-mask-loss",
+    "experts_chat": """--sft --data-path chat_messages_document --split 1 --recipe scaled.py
+        --optimizer muon --muon-fp32-matmul-prec high --muon-momentum 0.8 --num-experts 4
+        --moe-ffn-hidden-size 8 --moe-aux-loss-coeff 0.1 --swiglu --ffn-hidden-size 8
+        --disable-bias-linear --position-embedding-type rope""",
 }
-# Of the unbroken run, with dropout. The checkpoint is that of its step 3, on two tensor ranks.
+# Of the unbroken run, with dropout. The checkpoint is that of its step 3.
 LOSSES = {
     "v1": {4: 5.788303, 5: 5.771285, 6: 5.745756},
     "v2": {4: 3.349023, 5: 3.327975, 6: 3.309018},
+    "hub_tokenizer": {4: 2.569038, 5: 2.554151, 6: 2.524640},
+    "experts_chat": {4: 2.617430, 5: 2.540514, 6: 2.588901},
 }
 
 
@@ -34,6 +43,20 @@ def test_a_stored_dataset_and_checkpoint_go_on_as_they_would_have(version, tmp_p
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / version, tmp_path / version)
     run = train(f"{SHARED} {FLAGS[version]}", cwd=folder).succeeded()
     assert run.losses == pytest.approx(LOSSES[version], abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("hub_tokenizer", "--data-path tiny_text_document"),
+        ("experts_chat", "--data-path chat_messages_document --sft --recipe scaled.py"),
+    ],
+)
+def test_a_stored_run_hands_down_all_but_its_job(name, job, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / name, tmp_path / name)
+    flags = "--split 1 --micro-batch-size 2 --train-iters 6 --log-interval 1 --eval-iters 0"
+    run = train(f"{flags} {job} --load run --save run", cwd=folder).succeeded()
+    assert run.losses == pytest.approx(LOSSES[name], abs=2e-5)
 
 
 def test_a_run_that_the_first_release_saved_in_the_middle_of_a_phase_goes_on(tmp_path):
