@@ -22,18 +22,20 @@ from tests.ranks import start
 FLAGS = (
     f"{SMALL} --hidden-dropout 0.1 --attention-dropout 0.1 --fp16 --initial-loss-scale 524288 "
     "--loss-scale-window 2 --use-distributed-optimizer --eval-interval 5 --eval-iters 1 "
-    "--save-interval 1 --keep-last-checkpoints 2 --exit-signal-handler"
+    "--save-interval 1 --keep-last-checkpoints 2"
 )
 LAYOUTS = {
     2: "",
     4: "--pipeline-model-parallel-size 2",
     8: "--pipeline-model-parallel-size 2 --tensor-model-parallel-size 2 --sequence-parallel",
 }
+SIGNALS = {"SIGTERM": signal.SIGTERM, "SIGHUP": signal.SIGHUP, "Ctrl-C": signal.SIGINT}
+NO_FAULTS = "planned stop", "suspension"  # these are tallied, but nothing has gone wrong
 STEP = r"\] iteration"
 
 
 class Soak:
-    """Each start may meet damage and a suspension, and is then ended by one more fault."""
+    """Each start may meet damage and a suspension, and is then ended by a fault or a plan."""
 
     def __init__(self, ranks, steps, seed):
         self.ranks, self.steps, self.chance = ranks, steps, random.Random(seed)
@@ -55,7 +57,7 @@ class Soak:
     def start_with_faults(self, folder):
         """Returns whether the run got to its end."""
         chance, mode = self.chance, self.chance.choice(["", "--async-save"])
-        fault = chance.choice(["kill", "kill", "SIGTERM", "Ctrl-C", "full disk", "planned stop"])
+        fault = chance.choice(["kill", "kill", *SIGNALS, "full disk", "planned stop"])
         damaged = chance.random() < 0.5 and self.damage(folder)
         job = self.launch(folder, f"{mode} {'--exit-interval 3' * (fault == 'planned stop')}")
         if fault == "kill" and chance.random() < 0.3 and not damaged:
@@ -86,11 +88,13 @@ class Soak:
                     resource.prlimit(victim.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))
             run = job.wait()
             return run, any(run.codes) and bool(run.refused("File too large"))
-        if fault != "planned stop":
-            self.send(victims, signal.SIGTERM if fault == "SIGTERM" else signal.SIGINT)
+        status = 0
+        if fault in SIGNALS:
+            self.send(victims, SIGNALS[fault])
+            status = -SIGNALS[fault]
         run = job.wait()
         if stopped := "exiting program" in run.stdout:
-            assert set(run.codes) == {-signal.SIGINT if fault == "Ctrl-C" else 0}, run
+            assert set(run.codes) == {status}, run
             last = max(run.figures("consumed samples"), default=self.steps)
             assert f"iteration {last} is safe" in run.stdout, run
         else:
@@ -126,8 +130,10 @@ class Soak:
     def pause(self, most):
         time.sleep(self.chance.random() * most)
 
-    def count(self, fault):
-        self.counts.update(["faults", fault])
+    def count(self, event):
+        self.counts[event] += 1
+        if event not in NO_FAULTS:
+            self.counts["faults"] += 1
 
 
 def soak(scratch, faults, ranks, steps=60, seed=0):
