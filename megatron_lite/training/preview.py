@@ -70,7 +70,7 @@ def _costs(settings: Settings) -> list[str]:
         f"traffic of that rank in a step: {', '.join(sent) or 'none'}",
         *[timing + assumptions(work, Hardware())] * (device == "cuda"),
         f"assumed: {'CPUs' if device == 'cpu' else 'GPUs'}, the full batch size, and that the data "
-        f"and any checkpoint fit these flags; {opened}",
+        f"and any checkpoint's weights fit these flags; {opened}",
         *["a recipe's layers are tried on the layout only when a run starts"]
         * settings.recipe.runs_in_blocks,
         "the flags are valid",
