@@ -71,6 +71,10 @@ class Counting(TorchDispatchMode):
             a, b = args[1:3] if "add" in name else args[:2]
             kind = "FP8 product" if a.itemsize == 1 else "product"
             self.counts.flops[kind] += 2 * a.numel() * b.shape[-1]
+        elif name.startswith("grouped_mm_fallback"):
+            # transformers' loop over experts, which gets no rows here, counts as a grouped product.
+            products = 2 if "backward" in name else 1
+            self.counts.flops["product"] += products * 2 * args[0].numel() * args[1].shape[-1]
         elif "attention" in name:
             kernel = next(kernel for kernel in ATTENTION_KERNELS if kernel in name)
             self.counts.flops[kernel] += _attention_flops(name, given)

@@ -50,7 +50,7 @@ if [[ -z "${DATA_PATH:-}" ]]; then
         --micro-batch-size 1 --train-iters 3 --lr 1e-5 --min-lr 0 --initial-loss-scale 1024 \
         --data-path "$TRIAL/python_text_document" \
         --vocab-file "$TRIAL/vocab.json" --merge-file "$TRIAL/merges.txt" \
-        --log-interval 1 --eval-iters 0 "$@"
+        --log-interval 1 --eval-iters 0 --no-save "$@"
     exit
 fi
 
