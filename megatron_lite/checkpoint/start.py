@@ -69,7 +69,7 @@ def choose_start(
             )
         return None
     if config.load and origin_of(config)["load"] != ".":
-        _require_empty(config.load)
+        _require_empty(config.load, config.save)
     if start or megatron:
         return start
     if pretrained := config.pretrained_checkpoint:
@@ -90,13 +90,14 @@ def choose_start(
     return None
 
 
-def _require_empty(load: Path) -> None:
+def _require_empty(load: Path, save: Path | None) -> None:
     """For a `--load` that is not `--save` and holds no checkpoint, which is most often a slip."""
     remedy = "check the path, or remove --load to begin a new run"
     if not load.exists():
         raise UserError(f"--load {load} does not exist; {remedy}")
     RunFolder(load).refuse_hub_model()
-    if any(load.iterdir()):
+    made_for_save = [save.resolve(), *save.resolve().parents] if save else []
+    if any(entry.resolve() not in made_for_save for entry in load.iterdir()):
         raise UserError(f"--load {load} holds no checkpoint, but other files; {remedy}")
 
 

@@ -76,12 +76,14 @@ def open_datasets(
     data_ranks: int = 1,
     train_end: int | None = None,
     has_same_names: bool = True,
+    scored: Mapping[str, Any] | None = None,
 ) -> Datasets:
     """Check the data and open each split that `samples` asks of, going on from a `saved` state.
 
     Only `at_transition` may the training data differ from that which was saved at `iteration`.
     Training stops at `train_end`, which may be short of the samples that its order is planned for.
     With `has_same_names`, --validation-set-names means what it meant in the saved run.
+    `scored` is the state of a run that is only evaluated, whose data is read as that run read it.
     """
     saved, options = saved or {}, options_of(config)
     selections = {
@@ -93,7 +95,7 @@ def open_datasets(
     later_phases = [select(config, n + 1) for n in range(phase, len(config.phase_data_path))]
     later = [each["train"] for each in later_phases]
     users = {p: each for each in [*selections.values(), *later] for p in each.prefixes}
-    known = fingerprints_in(saved, *SPLITS)
+    known = fingerprints_in(scored or saved, *SPLITS)
     sources = {
         prefix: open_source(prefix, options, tokenizer, seq_length, bool(each.bounds), known)
         for prefix, each in users.items()

@@ -13,7 +13,7 @@ from dataclasses import Field
 from typing import Any
 
 from megatron_lite.flags.experts import Routing
-from megatron_lite.flags.flag import flags_of, names_of
+from megatron_lite.flags.flag import flags_of, names_of, spell
 from megatron_lite.flags.mup import MULTIPLIERS, Mup
 from megatron_lite.flags.optimizer import MuonConfig, OptimizerConfig, ScheduleConfig
 from megatron_lite.flags.parser import parse
@@ -106,6 +106,20 @@ def inherit(
     return inherited | given
 
 
+def require_same_mup(given: Mapping[str, Any], recorded: Mapping[str, Any], source: str) -> None:
+    """For a run that goes on. Its model keeps muP's scales, so the rates must keep theirs."""
+    if not (given.get("use_mup") or recorded.get("use_mup")):
+        return
+    for name in _names(Mup):
+        now = given.get(name, FLAGS[name].default)
+        before = recorded.get(name, FLAGS[name].default)
+        if now != before:
+            raise UserError(
+                f"this run has {spell(Mup, name, now)}, but {source} was trained with "
+                f"{spell(Mup, name, before)}; leave muP's flags as they were, or begin a new run"
+            )
+
+
 def changes_loss(given: Mapping[str, Any], recorded: Mapping[str, Any]) -> bool:
     """Whether the same weights give another training loss under these flags than under those."""
     for name in [*DROPOUT, *MASKS, "moe_expert_capacity_factor", "moe_token_drop_policy"]:
@@ -127,6 +141,8 @@ def _declined(given: Mapping[str, Any]) -> set[str]:
                 "flag's name without its dashes, as in --no-inherit eod-mask-loss"
             )
         declined.add(name)
+    if "dataloader_inter_document_masking" in declined:  # which turned these two on
+        declined |= {"reset_attention_mask", "reset_position_ids"}
     return declined
 
 

@@ -18,7 +18,7 @@ from megatron_lite.flags.positions import ROTATION, inherited
 from megatron_lite.flags.releases import rejected_iterations
 from megatron_lite.hf.source import HubModel
 from megatron_lite.messages import UserError, log
-from megatron_lite.settings.inheritance import inherit
+from megatron_lite.settings.inheritance import inherit, require_same_mup
 from megatron_lite.vocabulary import NAMES_A_TOKENIZER, Origin
 
 YARN_CONTEXT, LONGEST_CONTEXT = "yarn_original_max_position_embeddings", "max_position_embeddings"
@@ -58,6 +58,7 @@ def find_origin(given: dict[str, Any], dry_run: bool) -> tuple[Origin, dict[str,
     elif hub_model:
         given = inherit(given, hub_model.dropout, hub_model.name)
     if saved and is_resumed and trains:
+        require_same_mup(given, _flags_of(saved), str(saved.folder))
         given = _with_saved_batch(saved, given)
     if hub_model and saved:
         hub_model = hub_model.with_values(**{n: getattr(saved.architecture, n) for n in REREAD})

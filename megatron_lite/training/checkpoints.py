@@ -142,6 +142,8 @@ class Checkpoints:
     def describe_start(self) -> str:
         if self.resumed:
             how = ", with Adam and the schedule afresh" if self._afresh else ""
+            if not (self._afresh or self._loads_moments or self._settings.training.skip_train):
+                how = ", with the optimizer's states afresh, since none were saved"
             return f"resumed at iteration {self.resumed.iteration} from {self.resumed.folder}{how}"
         if not self._source and (megatron := self._settings.megatron):
             return (

@@ -18,6 +18,7 @@ def open_data(
     settings: Settings, progress: Progress, resumed: Checkpoint | None, is_restart: bool = False
 ) -> Datasets:
     config, now = settings.training, progress.iteration
+    scored = resumed.manifest.data if resumed and config.skip_train else None
     resumed = None if config.skip_train else resumed
     last, consumed = config.end(now, progress.consumed_samples)
     transition = config.next_transition(now, last)
@@ -57,7 +58,7 @@ def open_data(
             at_transition=bool(resumed) and now in config.transitions,
             phase=sum(step <= now for step in config.transitions),
             micro_batch=config.micro_batch_size, data_ranks=config.data_ranks,
-            train_end=train_end, has_same_names=_has_same_names(settings, resumed),
+            train_end=train_end, has_same_names=_has_same_names(settings, resumed), scored=scored,
         )  # fmt: skip
         if not settings.data.allow_missing_eod:
             _check_end_tokens(settings, datasets, resumed)

@@ -50,8 +50,13 @@ class Progress:
         if settings.precision.dynamic and saved["loss_scale"]:
             progress.loss_scale = LossScale(**saved["loss_scale"])
         schedule = Schedule(**manifest.schedule)
-        if not settings.schedule.override_scheduler and schedule != progress.schedule:
-            size = saved["schedule_batch_size"]
+        size = saved["schedule_batch_size"]
+        if settings.schedule.override_scheduler:
+            # A run whose flags have not changed keeps the way in which its steps were counted.
+            is_same_batch = settings.training.batch_varies and size == progress.schedule_batch_size
+            if is_same_batch and schedule == _at_one_batch_size(settings, size):
+                progress.schedule = schedule
+        elif schedule != progress.schedule:
             if not settings.schedule.use_checkpoint_scheduler:
                 _require_same(schedule, settings, size)
             progress.schedule, progress.schedule_batch_size = schedule, size
@@ -81,11 +86,17 @@ class Progress:
         return state if precision.dynamic else state | {"loss_scale": None}
 
 
+def _at_one_batch_size(settings: Settings, batch_size: int) -> Schedule:
+    """The schedule of the flags, if each of their steps has this many samples."""
+    training = settings.training
+    run_samples = training.sample_limit or (training.train_iters or 0) * batch_size
+    return Schedule.of(settings.schedule, batch_size, run_samples)
+
+
 def _require_same(saved: Schedule, settings: Settings, batch_size: int) -> None:
     """Refuse flags that do not give the saved schedule, which was made for that batch size."""
     training = settings.training
-    run_samples = training.sample_limit or (training.train_iters or 0) * batch_size
-    asked = Schedule.of(settings.schedule, batch_size, run_samples)
+    asked = _at_one_batch_size(settings, batch_size)
     if asked != saved and training.batch_varies:
         asked = Schedule.of_run(settings.schedule, training)
     is_in_steps = not training.sample_limit and not training.batch_varies

@@ -47,6 +47,26 @@ def test_a_flag_that_is_given_or_declined_is_not_inherited(whole, tmp_path):
     train(f"{JOB} --load {folder} --no-inherit masks").refused("--no-inherit masks")
 
 
+@pytest.mark.parametrize("change", ["--mup-base-hidden-size 32", "--no-inherit use-mup"])
+def test_a_run_that_goes_on_cannot_change_mup(whole, change):
+    train(f"{JOB} --load {whole[0]} --ckpt-step 4 {change}").refused("mup", "as they were")
+
+
+def test_declining_the_masking_of_documents_turns_both_of_its_masks_off(tmp_path):
+    flags = f"{JOB} {MODEL} {SCHEDULE} {at(tmp_path)}"
+    train(f"{flags} --dataloader-inter-document-masking --exit-interval 2").succeeded()
+    train(f"{flags} --no-inherit dataloader-inter-document-masking").succeeded()
+    assert not read(tmp_path, 6).manifest.flags.keys() & {
+        "reset_attention_mask",
+        "reset_position_ids",
+    }
+
+
+def test_an_empty_load_may_hold_the_new_runs_own_folder(tmp_path):
+    run = train(f"{JOB} {MODEL} {SCHEDULE} --load {tmp_path} --save {tmp_path}/runs/first")
+    assert "start: new run" in run.succeeded().stdout
+
+
 def test_a_given_flag_takes_the_place_of_its_other_form(whole):
     folder, losses = whole
     run = train(f"{JOB} --load {folder} --ckpt-step 4 --lr-warmup-samples 12").succeeded()

@@ -258,6 +258,8 @@ def test_a_saved_run_goes_on_with_data_that_a_new_one_would_be_refused(folder, r
     rest = train(f"{RUN} {flags} --save run", cwd=folder).succeeded()
     assert rest.losses == {step: unbroken.losses[step] for step in (3, 4)}
     assert rest.evaluations == unbroken.evaluations
+    scoring = f"{RUN} {flags} --skip-train"
+    assert train(scoring, cwd=folder).succeeded().evaluations
 
 
 def test_only_a_small_share_of_conversations_is_left_out_unasked(folder, opens, refusal):

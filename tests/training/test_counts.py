@@ -127,6 +127,8 @@ def test_runs_that_release_0_2_counted_otherwise_go_on_with_their_own_curves(cha
     subprocess.run(["tar", "-x", "-C", tmp_path], input=done.stdout, check=True)
     runs = {
         "growing": f"{MOCK} {GROWING} --train-iters 6 --lr-warmup-iters 2",
+        "overridden": f"{MOCK} {GROWING} --train-iters 6 --lr-warmup-iters 4 --lr 0.1"
+        " --override-opt_param-scheduler",
         "packed": f"{chat} --train-samples 24 --global-batch-size 4 --mtp-num-layers 1"
         " --position-embedding-type rope --mtp-loss-scaling-factor 1",
     }
