@@ -153,13 +153,14 @@ class AdamW(UpdateRule):
         if type(self) is not AdamW or is_compiled or _has_bf16_states(runs):
             return super()._apply(runs, step)
         masters, gradients, first, second = _columns(runs)
-        lr: Any = step.lr.float()
-        weight_decay = 0.0
-        if step.number.is_cuda:  # the kernel's own decay is a number, which a graph would fix
-            foreach_mul_(masters, step.decay_factor)
-        else:
+        lr: Any
+        if step.number.is_cpu:
             lr = step.lr.item()
             weight_decay = step.weight_decay.item()
+        else:  # the kernel takes its decay as a number, which a CUDA graph would fix
+            foreach_mul_(masters, step.decay_factor)
+            lr = step.lr.float()
+            weight_decay = 0.0
         fused_adamw_(
             masters, gradients, first, second, [], [step.number] * len(runs), lr=lr,
             beta1=self.betas[0], beta2=self.betas[1], eps=self.eps, weight_decay=weight_decay,

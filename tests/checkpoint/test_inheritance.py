@@ -69,7 +69,7 @@ def test_an_empty_load_may_hold_the_new_runs_own_folder(tmp_path):
 
 def test_a_given_flag_takes_the_place_of_its_other_form(whole):
     folder, losses = whole
-    run = train(f"{JOB} --load {folder} --ckpt-step 4 --lr-warmup-samples 12").succeeded()
+    run = train(f"{JOB} --load {folder} --ckpt-step 4 --lr-warmup-samples 4").succeeded()
     assert run.losses == {step: losses[step] for step in (5, 6)}
 
 

@@ -81,7 +81,7 @@ def test_a_prompt_may_be_a_url(tmp_path, capsys):
 
 
 def test_numbers_in_the_list_of_main_give_the_run_that_their_text_gives():
-    words = [*FROM_SEED.split(), "--device", "cpu", "--no-compile"]
+    words = [*FROM_SEED.split(), "--device", "cpu", "--no-compile", "--no-save"]
     words += ["--train-iters", np.int64(2), "--lr", 1e-2, "--eval-iters", 0]
     losses = Job(1, pretrain_gpt.main, words).wait().succeeded().losses
     assert list(losses) == [1, 2]

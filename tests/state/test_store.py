@@ -54,6 +54,7 @@ def _step_on_meta(flags, rank):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=16)
     groups.new_handle = lambda ranks, *_: dist.new_group(ranks)
     dist.batch_isend_irecv = lambda operations: []  # the fake backend has no messages
+    torch.library.register_fake("aten::_fused_adamw_.tensor_lr", lambda *_, **__: None)
     model, optimizer = build.build_model(
         settings, make_groups(settings.layout, meta, "nccl", sequence_parallel=True)
     )
