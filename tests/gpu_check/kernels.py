@@ -43,10 +43,11 @@ def _fp8(mode, tokens, inputs, outputs):
 
 def _assert_as_on_the_cpu(products, *operands):
     ours = products(*operands)
+    if driver.lacks_values():
+        return
     with torch.device("cpu"):
         for actual, expected in zip(ours, products(*(x.cpu() for x in operands)), strict=True):
-            if not driver.lacks_values():
-                twins.assert_near(actual, expected, BF16)
+            twins.assert_near(actual, expected, BF16)
 
 
 def _fp8_experts(counts):
