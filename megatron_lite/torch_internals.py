@@ -137,6 +137,19 @@ def new_graph(generators: Sequence[torch.Generator]) -> torch.cuda.CUDAGraph:
     return graph
 
 
+def free_cublas_workspaces() -> None:
+    """torch 2.11 keeps one for each stream, which pins the whole segment that it was cut from."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def drain_watchdog(handle: Any) -> None:
+    """Wait until an NCCL group's watchdog has no finished collective left to poll.
+
+    A poll that fails during a capture aborts the process.
+    """
+    handle._wait_for_pending_works()
+
+
 def abandon_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     """End a capture that has failed, and give its memory back.
 

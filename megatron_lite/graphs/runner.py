@@ -21,6 +21,7 @@ from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.optim.optimizer import Optimizer, Rates
 from megatron_lite.pipeline.executor import forward_backward
 from megatron_lite.state.bucket import GRADIENT
+from megatron_lite.torch_internals import drain_watchdog, free_cublas_workspaces
 
 Outcome = tuple[Tensor, list[Metric]]  # this rank's term of the loss, and its metrics
 
@@ -177,6 +178,10 @@ class GraphRunner(StepRunner):
         """On every rank. If it fails on any, the run gives up its graphs."""
         self._store.settle()
         torch.cuda.synchronize()
+        for group in self.model.groups.connected():
+            if not group.is_gloo:
+                drain_watchdog(group.handle)
+        free_cublas_workspaces()
         torch.cuda.empty_cache()  # the pool cannot take what plain code has freed
         failure = ""
         try:
@@ -184,6 +189,7 @@ class GraphRunner(StepRunner):
         except Exception as error:
             failure = first_line(error)
             self._store.abandon_step()
+        free_cublas_workspaces()  # the graphs' own are temporaries in their pool
         failures = [each for each in self._host.share(failure) if each]
         if failures:
             self._give_up(f"capture failed with {failures[0]!r}")

@@ -41,6 +41,12 @@ class Groups:
         """Those that hold the same shard."""
         return self.instances.get(f"across {replicas}", ALONE)
 
+    def connected(self) -> list[Group]:
+        """The groups that have a handle, each once, though one may serve two axes."""
+        every = *vars(self).values(), *self.instances.values()
+        with_handle = [x for x in every if isinstance(x, Group) and x.handle is not None]
+        return list(dict.fromkeys(with_handle))
+
     @property
     def sequence_slices(self) -> int:
         """Into how many a sequence is cut, between blocks."""

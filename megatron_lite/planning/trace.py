@@ -96,7 +96,8 @@ class _Trace:
             if name.endswith("_forward"):
                 ends, weight = (arguments[0], results[0]), math.prod(arguments[1].shape[-2:])
                 self.deferred += sum(x.nbytes for x in ends)
-                self.largest = max(self.largest, sum(x.numel() for x in ends) + 4 * weight)
+                casts = arguments[0].numel() + 2 * results[0].numel()  # a gradient goes both ways
+                self.largest = max(self.largest, casts + 4 * weight)
         elif name == "aten::convolution":
             self.flops += 2 * results[0].numel() * math.prod(arguments[1].shape[1:])
         elif "attention" in name:  # two products

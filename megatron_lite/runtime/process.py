@@ -81,7 +81,7 @@ def form_groups(config: ParallelConfig, supervisor: Supervisor) -> Groups:
     groups = make_groups(
         layout, device, backend, timeout, sequence_parallel=config.sequence_parallel
     )
-    for group in _connected(groups):
+    for group in groups.connected():
         supervisor.cleanup.push(partial(_close, group))
     return groups
 
@@ -93,7 +93,7 @@ def waiting_patiently(settings: Settings, groups: Groups, supervisor: Supervisor
 
     def stretch(factor: int) -> None:
         supervisor.longest_stall = stall * factor
-        for group in _connected(groups):
+        for group in groups.connected():
             group.handle.set_timeout(timeout * factor)
 
     stretch(PATIENCE)
@@ -132,12 +132,6 @@ def disconnect(groups: Groups, supervisor: Supervisor) -> None:
 def _timeout(config: ParallelConfig, supervisor: Supervisor) -> timedelta:
     margin = WATCHDOG_MARGIN if math.isfinite(supervisor.longest_stall) else 0
     return timedelta(minutes=config.distributed_timeout_minutes, seconds=margin)
-
-
-def _connected(groups: Groups) -> list[Group]:
-    """Each once, though a group may serve two axes."""
-    every = *vars(groups).values(), *groups.instances.values()
-    return list(dict.fromkeys(x for x in every if isinstance(x, Group) and x.handle is not None))
 
 
 def _close(group: Group, failure: object, *_: object) -> None:

@@ -102,7 +102,11 @@ static __thread enum cudaStreamCaptureMode thread_mode;
 long null_captures, null_replays;
 
 static Queue *queue(Queue *handle) { return (uintptr_t)handle < PAGE ? &default_stream : handle; }
-static bool is_captured(Queue *q) { return capture.number && queue(q)->capture == capture.number; }
+
+static bool is_captured(Queue *q) {
+  long number = capture.number;  // once, since NCCL's watchdog asks while a capture ends
+  return number && queue(q)->capture == number;
+}
 
 static int invalidate(int error) {
   capture.is_invalid = true;

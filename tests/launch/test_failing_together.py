@@ -159,8 +159,8 @@ def test_a_long_start_on_one_node_is_waited_for_and_then_the_timeout_holds_again
 def test_every_group_is_waited_for_and_closed_once():
     """A stage has a group of its own when it is split by both tensor and data."""
     tensor, stage = Group(handle="tensor"), Group(handle="stage")
-    assert process._connected(Groups(tensor=tensor, stage=stage)) == [tensor, stage]
-    assert process._connected(Groups(tensor=tensor, stage=tensor)) == [tensor]
+    assert Groups(tensor=tensor, stage=stage).connected() == [tensor, stage]
+    assert Groups(tensor=tensor, stage=tensor).connected() == [tensor]
 
 
 def _write_slowly_on_rank_1():

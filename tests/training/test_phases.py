@@ -155,7 +155,8 @@ def test_a_transition_needs_a_checkpoint_and_a_branch_leaves_the_first_run(folde
 
 
 def test_a_transition_with_nowhere_to_save_is_refused(folder):
-    flags = f"{STEADY.replace('--load run --save run', '')} --train-iters 6 --data-path a {TRANSITIONS} 3"
+    unsaved = STEADY.replace("--load run --save run", "")
+    flags = f"{unsaved} --train-iters 6 --data-path a {TRANSITIONS} 3"
     train(flags, cwd=folder).refused("iteration 3", "add --save")
 
 
