@@ -91,11 +91,20 @@ cast_both_ways = static_kernel(_quantize_both_ways)
 
 
 @static_kernel
-def _cast_again(weight: Tensor, targets: list[Tensor], tile: str) -> None:
+def _cast_into(weight: Tensor, targets: list[Tensor], tile: str) -> None:
     straight, transposed = _quantize_both_ways(weight, E4M3, tile)
     sources = straight.values, straight.scales, transposed.values, transposed.scales
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
+
+
+def _empty_casts(weight: Tensor, tile: str) -> BothWays:
+    def like(shapes: Cast) -> Cast:
+        values = torch.empty_like(shapes.values, device=weight.device)
+        return Cast(values, torch.empty_like(shapes.scales, device=weight.device), tile)
+
+    straight, transposed = _quantize_both_ways(torch.empty(weight.shape, device="meta"), E4M3, tile)
+    return BothWays(like(straight), like(transposed))
 
 
 class WeightCasts:
@@ -115,11 +124,12 @@ class WeightCasts:
     def of(self, weight: Tensor, tile: str) -> BothWays:
         address = weight.data_ptr()
         if address not in self._casts:
-            self._casts[address] = cast_both_ways(weight, E4M3, tile)
-        elif address in self._stale:
+            self._casts[address] = _empty_casts(weight, tile)
+            self._stale.add(address)
+        if address in self._stale:
             self._stale.remove(address)
             targets = [x for each in self._casts[address] for x in (each.values, each.scales)]
-            _cast_again(weight, targets, tile)
+            _cast_into(weight, targets, tile)
         return self._casts[address]
 
 

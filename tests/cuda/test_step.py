@@ -50,6 +50,7 @@ def in_each_step(name, flags, ranks=1):
         (1, f"--fp16 {EAGER} {MASKED}", 1),
         (1, f"{EAGER} {MASKED} --attention-dropout 0 --log-params-norm", 0),
         (2, f"--bf16 {SHARDED}", 0),
+        (1, "--bf16 --fp8-format hybrid --num-layers 1", 0),
         (2, f"--bf16 {FSDP} --fp8-format hybrid {BF16_MOMENTS}", 0),
         (
             4,
@@ -112,7 +113,8 @@ def _count_weight_casts():
     shapes, quantize = [], fp8_casts.quantize
 
     def counting(x, *rest):
-        shapes.append(tuple(x.shape))
+        if x.is_cuda:
+            shapes.append(tuple(x.shape))
         return quantize(x, *rest)
 
     fp8_casts.quantize = counting
