@@ -43,8 +43,9 @@ class Groups:
 
     def connected(self) -> list[Group]:
         """The groups that have a handle, each once, though one may serve two axes."""
-        every = *vars(self).values(), *self.instances.values()
-        with_handle = [x for x in every if isinstance(x, Group) and x.handle is not None]
+        every = [getattr(self, axis) for axis in (*AXES, "host", "stage")]
+        every.extend(self.instances.values())
+        with_handle = [group for group in every if group.handle is not None]
         return list(dict.fromkeys(with_handle))
 
     @property
