@@ -119,3 +119,19 @@ def making_room(what: str, needed: int, remedy: str) -> Iterator[None]:
         if not lack_of_memory(error):
             raise
         raise UserError(refusal) from None
+
+
+@contextlib.contextmanager
+def allocating(purpose: str) -> Iterator[None]:
+    """Label a lack of memory with what the memory was for. The innermost label holds."""
+    try:
+        yield
+    except Exception as error:
+        if lack_of_memory(error):
+            vars(error).setdefault("memory_purpose", purpose)
+        raise
+
+
+def purpose_of_allocation(error: BaseException) -> str | None:
+    """The label that `allocating` put on this error, if any."""
+    return vars(error).get("memory_purpose")

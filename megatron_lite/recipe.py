@@ -21,7 +21,7 @@ from megatron_lite.messages import LostRank, UserError, first_line, require
 
 PARTS = ("block", "attention", "mlp", "norm")
 ROLES = ("matrix", "vector", "embedding", "positions")
-_FILES: set[str] = set()  # that --recipe has named
+_MARK = "__recipe_file__"  # a global of each module that `load_recipe` has run
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Recipe:
     dataset: Callable[..., Any] | None = None
     name: str = ""  # by default, that of its file
     _file: str = field(default="", repr=False)
+    _was_loaded: bool = field(default=False, repr=False)  # by `load_recipe`
 
     def __post_init__(self) -> None:
         derive(self, "_file", sys._getframe(2).f_code.co_filename)
@@ -83,6 +84,16 @@ class Recipe:
     @property
     def runs_in_blocks(self) -> bool:
         return self.changes_model or bool(self.after_block)
+
+    @contextlib.contextmanager
+    def taking_blame(self) -> Iterator[None]:
+        """Around code that makes or calls the recipe's parts, which may fail outside its file."""
+        try:
+            yield
+        except Exception as error:
+            if self._was_loaded:
+                vars(error).setdefault(_MARK, self._file)
+            raise
 
     @cached_property
     def record(self) -> dict[str, Any] | None:
@@ -111,7 +122,7 @@ def load_recipe(path: Path | None) -> Recipe:
     module = types.ModuleType("megatron_lite_recipe_" + re.sub(r"\W", "_", path.stem))
     module.__file__, sys.modules[module.__name__] = str(path), module
     sys.path.append(str(path.resolve().parent))
-    _FILES.add(str(path))
+    setattr(module, _MARK, str(path))
     try:
         code = compile(read_at_most(path), path, "exec")
     except (SyntaxError, ValueError) as error:
@@ -119,7 +130,7 @@ def load_recipe(path: Path | None) -> Recipe:
     exec(code, vars(module))
     if not isinstance(recipe := vars(module).get("recipe"), Recipe):
         raise UserError(f"--recipe {path} sets no `recipe`; end it with recipe = Recipe(...)")
-    return replace(recipe, _file=str(path))
+    return replace(recipe, _file=str(path), _was_loaded=True)
 
 
 @contextlib.contextmanager
@@ -128,18 +139,22 @@ def naming_faults_of_recipes() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        # A part may also fail as we make or call it, or in a neighbour of the file.
-        places = [
-            f"--recipe {min(_FILES)}" for f in frames if _FILES and f.name in ("_make", "call")
-        ]
-        places += [f"{f.filename}, line {f.lineno}" for f in frames if f.filename in _FILES]
-        if not places or isinstance(error, LostRank):
+        place = _place_in_recipe(error)
+        if place is None or isinstance(error, LostRank):
             raise
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-        raise UserError(f"{places[-1]}: {kind}{first_line(error)}") from error
-    finally:
-        _FILES.clear()
+        raise UserError(f"{place}: {kind}{first_line(error)}") from error
+
+
+def _place_in_recipe(error: BaseException) -> str | None:
+    """The last line of a recipe's file that led to the error, or else the recipe to blame."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = frame.f_code.co_filename
+        if frame.f_globals.get(_MARK) == file:
+            return f"{file}, line {line}"
+    if _MARK in vars(error):
+        return f"--recipe {vars(error)[_MARK]}"
+    return None
 
 
 @dataclass(frozen=True)

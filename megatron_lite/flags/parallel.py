@@ -90,6 +90,21 @@ class ParallelConfig:
             )
 
     @property
+    def pipeline(self) -> "ParallelConfig":
+        """Only the flags that decide which layers each stage holds, with the rest at defaults."""
+        return ParallelConfig(
+            pipeline_model_parallel_size=self.pipeline_model_parallel_size,
+            num_layers_per_virtual_pipeline_stage=self.num_layers_per_virtual_pipeline_stage,
+            num_virtual_stages_per_pipeline_rank=self.num_virtual_stages_per_pipeline_rank,
+            account_for_embedding_in_pipeline_split=self.account_for_embedding_in_pipeline_split,
+            account_for_loss_in_pipeline_split=self.account_for_loss_in_pipeline_split,
+            decoder_first_pipeline_num_layers=self.decoder_first_pipeline_num_layers,
+            decoder_last_pipeline_num_layers=self.decoder_last_pipeline_num_layers,
+            pipeline_model_parallel_layout=self.pipeline_model_parallel_layout,
+            pipeline_schedule=self.pipeline_schedule,
+        )
+
+    @property
     def schedule(self) -> str:
         return self.pipeline_schedule if self.pipeline_model_parallel_size > 1 else ONE_F_ONE_B
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from megatron_lite.graphs.capture import Graph
 from megatron_lite.graphs.comparison import Fingerprint, Snapshot
 from megatron_lite.graphs.passes import PassesGraph, Segment, segments_of
+from megatron_lite.limits import allocating
 from megatron_lite.messages import first_line, log
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel, Microbatch
@@ -37,6 +38,7 @@ class StepRunner:
         self.model = model
         self.optimizer = optimizer
 
+    @allocating("a step's activations")
     def forward_backward(self, batch: Sequence[Microbatch]) -> Outcome:
         """Leave the global batch's gradient in the store."""
         return forward_backward(self.model, self.optimizer.store, batch)
@@ -77,6 +79,7 @@ class GraphRunner(StepRunner):
         self._steps = 0
         self._has_given_up = False
 
+    @allocating("a step's activations")
     def forward_backward(self, batch: Sequence[Microbatch]) -> Outcome:
         if self._has_given_up or self._steps < self._plan.warmup_steps:
             return self._run_plainly(batch)

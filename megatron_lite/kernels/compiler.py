@@ -3,9 +3,7 @@
 import functools
 import os
 import weakref
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +16,7 @@ from torch.utils.checkpoint import (
 
 from megatron_lite import torch_internals
 from megatron_lite.messages import first_line, log
+from megatron_lite.parallel.operators import checksum_of_operators
 
 LOG2_E = 1.4426950408889634  # as a call to `math`, it would put a C++ kernel in a GPU's graph
 
@@ -40,10 +39,7 @@ def _configure_torch() -> None:
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default; if unset, Triton warns
     torch_internals.configure_compiler()
     # The cache on disk outlives an upgrade, and does not see inside our operators.
-    package = Path(__file__).parents[1]
-    paths = sorted([*package.glob("kernels/*.py"), *package.glob("parallel/*.py")])
-    sources = b"".join(path.read_bytes() for path in paths)
-    torch.compiler.config.cache_key_tag = f"{zlib.crc32(sources):08x}"
+    torch.compiler.config.cache_key_tag = checksum_of_operators()
 
 
 def compiled(

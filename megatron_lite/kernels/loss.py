@@ -13,6 +13,7 @@ from megatron_lite.kernels import compiler, native
 from megatron_lite.kernels.compiler import exp_, gpu_kernel, kernel
 from megatron_lite.kernels.linear import own_rows
 from megatron_lite.kernels.matmul import add_product, add_rows, cache_sized, multiply, widened
+from megatron_lite.limits import allocating
 from megatron_lite.parallel.comm import Group
 from megatron_lite.parallel.tensor import TensorRegion, finished
 from megatron_lite.state.parameters import Parameter
@@ -26,6 +27,7 @@ def chunk_tokens(device: torch.device, itemsize: int) -> int:
     return 1024 if device.type == "cpu" else 16384 // itemsize
 
 
+@allocating("the logits")
 def output_loss(
     hidden: Tensor,  # [s / slices, b, h]
     weight: Parameter,  # [vocabulary / ranks, h]

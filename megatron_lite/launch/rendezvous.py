@@ -20,6 +20,7 @@ from megatron_lite.launch.job import LAUNCHERS, Job
 from megatron_lite.launch.mpi import BROADCASTS
 from megatron_lite.messages import LostRank, UserError, listed
 
+WAITS_FOR_RANKS = True  # for the supervisor, which tells a rank that waits from one that hangs
 ANSWER_SECONDS = 60.0  # for a store whose port is open
 PATIENCE = 20  # times the timeout, for a live rank that reads data or checkpoints
 STORE_IS_GONE = RuntimeError, futures.TimeoutError

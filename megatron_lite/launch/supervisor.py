@@ -18,6 +18,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from megatron_lite.launch.job import Job
@@ -28,9 +29,9 @@ WATCH_SECONDS = 0.5
 GRACE_SECONDS = 3.0
 LAST_WORD_SECONDS = 0.2  # for rank 0 to speak, before a launcher sees another rank exit
 MEETING_TO_FAIL = 40.0  # seconds; the others may still be importing torch
-PACKAGE, LOOP, DEEPEST_STACK = str(Path(__file__).parent.parent), "pretrain_gpt.py", 40
+DEEPEST_STACK = 40  # frames
 WAITS = "waits for another rank"
-WAITS_HERE = ("comm.py", "groups.py", "rendezvous.py", "supervisor.py")
+WAITS_FOR_RANKS = True  # each module that sets this is one in which a rank waits for the others
 
 
 class Supervisor(Member):
@@ -45,6 +46,7 @@ class Supervisor(Member):
         self.longest_stall = math.inf  # seconds that the run may stand at one instruction
         self._done, self._failing = threading.Event(), threading.Lock()
         self._watcher: threading.Thread | None = None
+        self._program = sys._getframe(1).f_globals  # of the module that runs the loop
 
     def __enter__(self) -> "Supervisor":
         if self.owns_process:
@@ -138,7 +140,8 @@ class Supervisor(Member):
     def _place(self) -> str:
         # Where collectives do not block, the stack cannot tell who waits from who hangs.
         verb = "stands" if self.longest_stall < math.inf else None
-        return _place_of(traceback.extract_stack(self._frame()), verb)
+        stack = list(traceback.walk_stack(self._frame()))
+        return _place_of(stack[::-1], self._program, verb)
 
     def _fail(self, error: Exception) -> str:
         """Settle with the other ranks on the first cause, and end the process if it is ours."""
@@ -172,8 +175,8 @@ class Supervisor(Member):
     def _agree(self, error: Exception, message: str) -> str:
         """The first rank to fail prints its message, and the others return that one."""
         store, job = self.store.clone(), self.job
-        stack = traceback.extract_tb(error.__traceback__)
-        place = _place_of(stack, WAITS) if stack else self._place()
+        stack = list(traceback.walk_tb(error.__traceback__))
+        place = _place_of(stack, self._program, WAITS) if stack else self._place()
         store.compare_set(f"place {job.rank}", "", place)
         if isinstance(error, LostRank):  # a rank that knows why goes first
             wait_until(lambda: store.check(["cause"]), WATCH_SECONDS)
@@ -201,14 +204,23 @@ class Supervisor(Member):
             say(f"error: {message}")
 
 
-def _place_of(stack: traceback.StackSummary, verb: str | None = None) -> str:
+def _place_of(
+    stack: Sequence[tuple[FrameType, int]], program: dict[str, Any], verb: str | None = None
+) -> str:
     """Where a rank is. One that is not held up by the others gives its whole stack."""
-    ours = [f for f in stack if f.filename.startswith(PACKAGE) or f.filename.endswith(LOOP)]
-    waits = any(frame.filename.endswith(WAITS_HERE) for frame in ours[-1:])
-    verb = verb or (WAITS if waits else "hangs")
-    ours = [frame for frame in ours if not frame.filename.endswith(WAITS_HERE)]
-    steps = [f"{f.name} ({Path(f.filename).name}:{f.lineno})" for f in reversed(ours[-3:])]
-    frames = [] if verb == WAITS else reversed(stack[-DEEPEST_STACK:])
+    package = __name__.partition(".")[0]
+    ours = []
+    is_waiting = False
+    for frame, line in stack:
+        module = frame.f_globals
+        if module is program or module.get("__name__", "").partition(".")[0] == package:
+            is_waiting = module.get("WAITS_FOR_RANKS", False)
+            if not is_waiting:
+                code = frame.f_code
+                ours.append(f"{code.co_name} ({Path(code.co_filename).name}:{line})")
+    verb = verb or (WAITS if is_waiting else "hangs")
+    steps = reversed(ours[-3:])
+    frames = [] if verb == WAITS else traceback.StackSummary.extract(stack[-DEEPEST_STACK:][::-1])
     lines = "".join(f"\n      {f.filename}:{f.lineno} in {f.name}" for f in frames)
     return f"{verb} in {', from '.join(steps)}{lines}"
 

@@ -260,7 +260,8 @@ class GPTModel(nn.Module):
             if self._no_counts is not None:
                 inputs = inputs._replace(so_far=(so_far or {}).get(layer, self._no_counts))
             its_inputs = self.inputs_for(layer, inputs)
-            x, more = run(block, x, its_inputs, self._layer_keys[layer], after_block)
+            with self.recipe.taking_blame():
+                x, more = run(block, x, its_inputs, self._layer_keys[layer], after_block)
             if self.store:
                 x, *losses = self.store.release(block, x, *(m.value for m in more if m.loss_weight))
                 more = [m._replace(value=losses.pop(0)) if m.loss_weight else m for m in more]

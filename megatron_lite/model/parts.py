@@ -43,9 +43,11 @@ class LayerConfig:
         return self.init_std / math.sqrt(2 * self.architecture.num_layers)
 
     def _make(self, part: str, usual: Callable[["LayerConfig"], nn.Module]) -> nn.Module:
-        made = (getattr(self._recipe, part) or usual)(self)
-        made = usual(self) if made is None else made
-        require(isinstance(made, nn.Module), f"the recipe's {part}", made, "an nn.Module, or None")
+        with self._recipe.taking_blame():
+            made = (getattr(self._recipe, part) or usual)(self)
+            made = usual(self) if made is None else made
+            is_module = isinstance(made, nn.Module)
+            require(is_module, f"the recipe's {part}", made, "an nn.Module, or None")
         return made
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_lite.limits import allocating
 from megatron_lite.optim.rules import Step, name_of
 from megatron_lite.recipe import Treatment
 from megatron_lite.state.bucket import GRADIENT, WEIGHT, Run
@@ -71,6 +72,7 @@ class Optimizer:
         on_host = torch.tensor(rates, dtype=torch.float64, device="cpu", pin_memory=is_pinned)
         return on_host.to(self.steps.device, non_blocking=True)
 
+    @allocating("the optimizer's update")
     def update(self, rates: Tensor) -> Tensor:
         """The step of what this rank owns, without the gather of the new weights."""
         lr, weight_decay, embedding_lr, loss_scale = rates

@@ -20,6 +20,7 @@ from megatron_lite.messages import LostRank
 from megatron_lite.parallel import tape, wire
 from megatron_lite.parallel.stopwatch import Stopwatch
 
+WAITS_FOR_RANKS = True  # for the supervisor, which tells a rank that waits from one that hangs
 _ALL_GATHER = (
     "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 )

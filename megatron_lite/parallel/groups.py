@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron_lite.layout.ranks import Layout
 from megatron_lite.parallel.comm import ALONE, Group, new_handle
 
+WAITS_FOR_RANKS = True  # for the supervisor, which tells a rank that waits from one that hangs
 CPU = torch.device("cpu")
 AXES = ("tensor", "context", "replicas", "experts", "expert_replicas", "pipeline", "ends", "world")
 REPLICA_AXES = ("replicas", "expert_replicas")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_lite.kernels import fp8_casts
 from megatron_lite.layout.stages import stages_by_depth
+from megatron_lite.limits import allocating
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.parallel.comm import Work
@@ -25,6 +26,7 @@ from megatron_lite.state.gradients import Deferred, deferring
 from megatron_lite.state.store import ParameterStore
 
 
+@allocating("a step's activations")
 def forward_backward(
     model: GPTModel,
     store: ParameterStore,

@@ -70,8 +70,7 @@ class Workload:
     def stages(self) -> list[list[Chunk]]:
         """With the blocks of multi-token prediction in the last chunk."""
         architecture = self.architecture
-        of_pipeline = {n: x for n, x in vars(self.parallel).items() if "pipeline" in n}
-        return _stages(architecture.num_layers, architecture.mtp_num_layers, **of_pipeline)
+        return _stages(architecture.num_layers, architecture.mtp_num_layers, self.parallel.pipeline)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -278,9 +277,9 @@ def _elements_held(buckets: list[BucketSize], is_sharded: bool) -> int:
 
 
 @lru_cache(maxsize=256)
-def _stages(layers: int, mtp_layers: int, **of_pipeline: Any) -> list[list[Chunk]]:
+def _stages(layers: int, mtp_layers: int, pipeline: ParallelConfig) -> list[list[Chunk]]:
     def with_mtp(chunk: Chunk) -> Chunk:
         return replace(chunk, layers=range(chunk.layers.start, layers + mtp_layers))
 
-    stages = split_layers(layers, ParallelConfig(**of_pipeline), mtp_layers)
+    stages = split_layers(layers, pipeline, mtp_layers)
     return [[with_mtp(chunk) if chunk.is_last else chunk for chunk in each] for each in stages]

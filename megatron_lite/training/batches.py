@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_lite.data.samples import Samples
 from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.kernels.attention import Mask, MaskSize
+from megatron_lite.limits import allocating
 from megatron_lite.model.gpt import Microbatch
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.stopwatch import Stopwatch
@@ -35,6 +36,7 @@ class Batches:
         self._reader = reader or ThreadPoolExecutor(1, "batches")
         self._ahead: dict[tuple[int, int], Future[dict[str, Tensor]]] = {}
 
+    @allocating("a batch of tokens")
     def for_training(self, first: int, size: int, loss_scale: float) -> list[Microbatch]:
         """Weighted so that the losses of all ranks' microbatches add up to the scaled mean."""
         batch = self._take(first, size)

@@ -19,6 +19,7 @@ from megatron_lite.hf.source import HubModel
 from megatron_lite.hf.weights import HubWeights
 from megatron_lite.kernels.fp8 import require_fp8
 from megatron_lite.kernels.fp8_casts import WeightCasts
+from megatron_lite.limits import allocating
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, outline
 from megatron_lite.model.seed import SeedWeights
@@ -33,6 +34,7 @@ from megatron_lite.state.store import ParameterStore
 from megatron_lite.training.trial import try_recipe
 
 
+@allocating("the weights, gradients and optimizer's states")
 def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer]:
     parallel, precision, recipe = settings.parallel, settings.precision, settings.recipe
     chunks = settings.stages[groups.pipeline.index]

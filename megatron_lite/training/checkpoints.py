@@ -26,6 +26,7 @@ from megatron_lite.flags.flag import spell
 from megatron_lite.flags.model import Architecture
 from megatron_lite.flags.optimizer import OptimizerConfig
 from megatron_lite.flags.run import parse_transitions
+from megatron_lite.limits import allocating
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
@@ -153,6 +154,7 @@ class Checkpoints:
         source = self._source.folder if self._source else self._settings.model.init_from_hf
         return f"new run, from the weights of {source}" if source else "new run"
 
+    @allocating("the starting weights")
     def load(self, model: GPTModel, optimizer: Optimizer) -> None:
         """Give the model and optimizer their starting values, from wherever those come."""
         settings, store, origin = self._settings, optimizer.store, self._source
@@ -189,6 +191,7 @@ class Checkpoints:
         is_due = bool(interval and iteration % interval == 0)
         return bool(self._folder) and (is_due or _is_kept(iteration, self._settings.given))
 
+    @allocating("a checkpoint")
     def save(
         self,
         optimizer: Optimizer,

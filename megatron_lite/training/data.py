@@ -9,11 +9,13 @@ from megatron_lite.data.custom import open_custom_datasets
 from megatron_lite.data.datasets import Datasets, fingerprints_in, open_datasets
 from megatron_lite.data.sources import IndexedSource, Source
 from megatron_lite.flags.run import parse_transitions
+from megatron_lite.limits import allocating
 from megatron_lite.messages import UserError
 from megatron_lite.settings import Settings
 from megatron_lite.training.progress import Progress
 
 
+@allocating("the datasets' indexes")
 def open_data(
     settings: Settings, progress: Progress, resumed: Checkpoint | None, is_restart: bool = False
 ) -> Datasets:

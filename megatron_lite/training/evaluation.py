@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.graphs.runner import StepRunner
+from megatron_lite.limits import allocating
 from megatron_lite.pipeline.executor import forward_only
 from megatron_lite.settings import Settings
 from megatron_lite.tokenizer.sizes import token_bytes
@@ -85,6 +86,7 @@ class Evaluator:
         return torch.from_numpy(token_bytes(self._tokenizer)).to(self._groups.device)
 
 
+@allocating("an evaluation's activations")
 def mean_loss(
     runner: StepRunner,
     batches: Batches,

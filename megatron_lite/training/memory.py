@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import traceback
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
@@ -11,25 +10,11 @@ import torch
 
 from megatron_lite.flags.parallel import ONE_F_ONE_B
 from megatron_lite.launch.job import Job
-from megatron_lite.limits import host_memory, lack_of_memory
+from megatron_lite.limits import host_memory, lack_of_memory, purpose_of_allocation
 from megatron_lite.messages import UserError, size
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.memory import Workload
 from megatron_lite.settings import Settings
-
-# What did not fit, by the first of these functions that the failure lies below.
-WORK = {
-    "open_data": "the datasets' indexes",
-    "build_model": "the weights, gradients and optimizer's states",
-    "load": "the starting weights",
-    "save": "a checkpoint",
-    "for_training": "a batch of tokens",
-    "mean_loss": "an evaluation's activations",
-    "output_loss": "the logits",
-    "forward_backward": "a step's activations",
-    "update": "the optimizer's update",
-    "step": "the optimizer's update",
-}
 
 
 def workload_of(settings: Settings, device: torch.device) -> Workload:
@@ -44,8 +29,7 @@ def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
     except Exception as error:
         if not lack_of_memory(error):
             raise
-        frames = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
-        work = next((work for name, work in WORK.items() if name in frames), "the run's start")
+        work = purpose_of_allocation(error) or "the run's start"
         asked = re.search(r"allocate ([\d.]+ \w+)", str(error))
         more = f", asking for {asked[1]} more" if asked else ""
         cause = f"rank {groups.host.index} ran out of memory for {work}{more}"

@@ -163,7 +163,12 @@ class _Trial:
         """The unsplit layer, as a function of its input."""
         model = self._model_on(Groups(device=self.groups.device))
         inputs = model.inputs_for(self.number, model.inputs_of(self.batch))
-        return lambda x: run_block(layer, x, inputs, self.keys[0], None)[0]
+
+        def forward(x: Tensor) -> Tensor:
+            with model.recipe.taking_blame():
+                return run_block(layer, x, inputs, self.keys[0], None)[0]
+
+        return forward
 
     def _model_on(self, groups: Groups) -> GPTModel:
         """A model with no layers, which gives a layer its inputs on these groups."""
@@ -219,7 +224,8 @@ class _Trial:
         grad = model.in_slice(self.grad)
         after_block = own.recipe.after_block if self.number < own.architecture.num_blocks else None
         inputs = model.inputs_for(self.number, model.inputs_of(self.batch))
-        y, metrics = run_block(layer, x, inputs, self.keys[0], after_block)
+        with own.recipe.taking_blame():
+            y, metrics = run_block(layer, x, inputs, self.keys[0], after_block)
         if not y.requires_grad:
             raise self._refusal("gives a result with no gradient", "do not detach all of it")
         trained_on = [y, *(each.value for each in metrics if each.loss_weight)]
