@@ -67,7 +67,7 @@ gpu-check: ## qualify this node's GPUs, with no network: in .venv if there is on
 	$(if $(OURS),python3,$(PYTHON)) -m tests.gpu_check
 
 docs: $(call needs,dev) ## write docs/flags.md again from the flags' declarations
-	$(PYTHON) -m megatron_lite.flags.reference > docs/flags.md
+	$(PYTHON) -m megatron_lite.arguments.reference > docs/flags.md
 
 $(VENV)/has-%: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/python || $(BASE_PYTHON) -m venv $(VENV)

@@ -8,14 +8,14 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from megatron_lite.launch.job import was_restarted
-from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import log, log_to_console
 from megatron_lite.recipe import Recipe, naming_faults_of_recipes
+from megatron_lite.runtime.job import was_restarted
 from megatron_lite.runtime.stopping import Stopper
-from megatron_lite.settings import Settings, read_settings
+from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.preview import preview
 from megatron_lite.training.result import Result
+from megatron_lite.training.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     from megatron_lite.parallel.groups import Groups
@@ -36,7 +36,7 @@ def main(
         stopper = Stopper(settings, supervisor)
         # From here on we import torch, which `--help` and a wrong flag should not wait for.
         from megatron_lite.runtime import process
-        from megatron_lite.training import memory
+        from megatron_lite.training.guards import memory
 
         groups = process.connect(settings, supervisor)
         with memory.advising_on_memory(settings, groups):
@@ -54,7 +54,7 @@ def pretrain(
     """A rollback or a new phase is a new start from a checkpoint, within this process."""
     from megatron_lite.runtime import process
     from megatron_lite.training.checkpoints import Checkpoints
-    from megatron_lite.training.healing import StartAgain
+    from megatron_lite.training.guards.rollback import StartAgain
 
     writers = process.join_writers(settings, groups, supervisor)
     with Checkpoints(settings, groups.host, writers, supervisor.cleanup) as checkpoints:
@@ -76,20 +76,21 @@ def train(
     checkpoints: "Checkpoints",
     cleanup: ExitStack,
 ) -> Result:
-    from megatron_lite.monitor.profiling import Profiler
     from megatron_lite.optim.optimizer import Rates
-    from megatron_lite.pipeline.executor import warm_up
+    from megatron_lite.parallel.pipeline.executor import warm_up
     from megatron_lite.runtime import allocator, process
-    from megatron_lite.training import memory, summary
     from megatron_lite.training.balance import Balancer
     from megatron_lite.training.batches import Batches
     from megatron_lite.training.build import build_model
     from megatron_lite.training.data import open_data
     from megatron_lite.training.evaluation import Evaluator, loss_on_last_batch
     from megatron_lite.training.graphs import choose_runner
-    from megatron_lite.training.guards import Guards
-    from megatron_lite.training.healing import Healer, StartAgain
-    from megatron_lite.training.report import Reporter
+    from megatron_lite.training.guards import memory
+    from megatron_lite.training.guards.checks import Guards
+    from megatron_lite.training.guards.rollback import Healer, StartAgain
+    from megatron_lite.training.logging import summary
+    from megatron_lite.training.logging.profiling import Profiler
+    from megatron_lite.training.logging.report import Reporter
 
     config, host = settings.training, groups.host
     patiently = partial(process.waiting_patiently, settings, groups, supervisor)

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.runtime import process
-from megatron_lite.settings import read_settings
+from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.build import build_model
 from megatron_lite.training.checkpoints import Checkpoints
 from megatron_lite.training.data import open_data
+from megatron_lite.training.settings import read_settings
 
 FLAGS = (
     "--num-layers 12 --hidden-size 768 --num-attention-heads 12 --seq-length 1024 --lr 1e-4 "

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from transformers import AutoModelForCausalLM
 
-from megatron_lite.flags.inference import DTYPES, GenerationConfig, SourceConfig
+from megatron_lite.inference.flags import DTYPES, GenerationConfig, SourceConfig
 from megatron_lite.inference.generation import generate
 from megatron_lite.inference.trained import Trained
 

@@ -22,8 +22,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.measure import ROOT, launcher
 from megatron_lite.api import GPTDataset
-from megatron_lite.cli.plot_run import read_curves
 from megatron_lite.runtime.allocator import keep_freed_memory
+from megatron_lite.tools.plot_run import read_curves
 
 Curves = dict[str, dict[int, float]]  # "lm loss" and "validation", by iteration
 LARGEST_GAP = 0.03

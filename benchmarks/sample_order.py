@@ -19,12 +19,12 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.data.blend import Blend
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.indexed import write_index
 from megatron_lite.data.samples import Samples
-from megatron_lite.flags.data import DataConfig
-from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import build_tokenizer
 
 SEQ_LENGTH = 1024

@@ -13,10 +13,10 @@ import torch
 from benchmarks import time_to_loss
 from benchmarks.measure import OUR_ALLOCATOR, Command, Measurement, ours, peer, race
 from benchmarks.rows import ROWS, Row
-from megatron_lite.flags.inference import DTYPES
-from megatron_lite.flags.model import Architecture
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.inference.flags import DTYPES
 from megatron_lite.kernels.matmul import product_type
-from megatron_lite.pipeline.schedule import SCHEDULES
+from megatron_lite.parallel.pipeline.schedule import SCHEDULES
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig
+from megatron_lite.arguments.flags.optimizer import OptimizerConfig, ScheduleConfig
+from megatron_lite.arguments.flags.parallel import SHARDS_OPTIMIZER, ParallelConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.parser import section_from_keywords
 from megatron_lite.data.datasets import open_datasets
-from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig
-from megatron_lite.flags.optimizer import OptimizerConfig, ScheduleConfig
-from megatron_lite.flags.parallel import SHARDS_OPTIMIZER, ParallelConfig
-from megatron_lite.flags.parser import section_from_keywords
-from megatron_lite.flags.tokenizer import TokenizerConfig
-from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError, require, require_counts
 from megatron_lite.model import layers
 from megatron_lite.model.block import Block
@@ -32,11 +31,12 @@ from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.rules import AdamW, UpdateRule
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.parameters import checksum, name_parameters, parameters_of
+from megatron_lite.parallel.zero.bucket import WEIGHT
+from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.recipe import ParameterGroup, Recipe
 from megatron_lite.runtime import allocator, process
-from megatron_lite.state.bucket import WEIGHT
-from megatron_lite.state.parameters import checksum, name_parameters, parameters_of
-from megatron_lite.state.store import ParameterStore
+from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.tokenizer import build_tokenizer
 from megatron_lite.torch_internals import assert_on_device, is_in_backward
 

@@ -14,10 +14,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.flags.flag import derive
-from megatron_lite.layout.shards import ParameterSpec
+from megatron_lite.arguments.flag import derive
 from megatron_lite.limits import FLOAT32, read_at_most
 from megatron_lite.messages import LostRank, UserError, first_line, require
+from megatron_lite.parallel.specs import ParameterSpec
 
 PARTS = ("block", "attention", "mlp", "norm")
 ROLES = ("matrix", "vector", "embedding", "positions")

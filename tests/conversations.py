@@ -3,7 +3,7 @@
 import json
 import random
 
-from megatron_lite.cli import preprocess
+from megatron_lite.tools import preprocess
 from tests.ranks import REFERENCE
 
 FILES = f"--vocab-file {REFERENCE}/vocab.json --merge-file {REFERENCE}/merges.txt"

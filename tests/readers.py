@@ -14,28 +14,28 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.preprocess import CorpusConfig
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
-from megatron_lite.checkpoint.megatron import MegatronCheckpoint
-from megatron_lite.checkpoint.megatron_weights import MegatronWeights
-from megatron_lite.cli.inspect_dataset import positions_of
 from megatron_lite.data import cache, flat
+from megatron_lite.data.corpus.formats import Bad
+from megatron_lite.data.corpus.sources import FileSource
 from megatron_lite.data.indexed import IndexedDataset, write_index
 from megatron_lite.data.paths import select
-from megatron_lite.flags.data import DataConfig
-from megatron_lite.flags.preprocess import CorpusConfig
-from megatron_lite.hf.source import HubModel
+from megatron_lite.interop.huggingface.source import HubModel
+from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
+from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import outline
-from megatron_lite.preprocess.formats import Bad
-from megatron_lite.preprocess.sources import FileSource
+from megatron_lite.parallel.parameters import Piece
 from megatron_lite.recipe import NO_RECIPE
-from megatron_lite.settings import read_settings
-from megatron_lite.state.parameters import Piece
 from megatron_lite.tokenizer import build_tokenizer, config_from
 from megatron_lite.tokenizer.characters import flags_of_folder, meta_of
 from megatron_lite.tokenizer.record import read_record, record_of, write_record
+from megatron_lite.tools.inspect_dataset import positions_of
 from megatron_lite.training.data import open_data
 from megatron_lite.training.progress import Progress
+from megatron_lite.training.settings import read_settings
 
 TESTS = Path(__file__).parent
 REFERENCE = TESTS / "reference"

@@ -12,7 +12,7 @@ from collections import defaultdict
 import torch
 
 from megatron_lite.parallel import groups as groups_module
-from megatron_lite.parallel.comm import Group, Work
+from megatron_lite.parallel.collectives import Group, Work
 from tests.streams import Timeline, stuck_calls
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.cli import merge_datasets, plot_run, prepare_text, preprocess, train_tokenizer
+from megatron_lite.tools import merge_datasets, plot_run, prepare_text, preprocess, train_tokenizer
 from tests.checkpoint.helpers import contents
 from tests.conversations import FILES, write_lines
 from tests.ranks import REFERENCE, ROOT

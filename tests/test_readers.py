@@ -7,8 +7,8 @@ import pytest
 
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
 from megatron_lite.messages import UserError
-from megatron_lite.settings import read_settings
 from megatron_lite.training.progress import Progress
+from megatron_lite.training.settings import read_settings
 from tests.readers import FLAGS, READERS, REFUSALS, with_an_odd_value, with_checksum
 
 

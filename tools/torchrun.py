@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from megatron_lite.cli.torchrun import main
+from megatron_lite.tools.torchrun import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pretrain_gpt
-from megatron_lite.cli.command import command
 from megatron_lite.messages import UserError
-from megatron_lite.settings import read_settings
+from megatron_lite.tools.command import command
+from megatron_lite.training.settings import read_settings
 
 
 def work() -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_lite.state.parameters import TABLES, Piece, WeightSource
+from megatron_lite.parallel.parameters import TABLES, Piece, WeightSource
 
 
 class Grown(WeightSource):

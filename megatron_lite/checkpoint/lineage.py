@@ -14,7 +14,7 @@ from pathlib import Path
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError
 from megatron_lite.outputs import Inputs
 

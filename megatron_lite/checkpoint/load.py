@@ -6,9 +6,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from megatron_lite.checkpoint.manifest import Checkpoint, Damaged, key_of, reading
-from megatron_lite.layout.shards import Box
 from megatron_lite.messages import UserError
-from megatron_lite.state.parameters import Piece, WeightSource
+from megatron_lite.parallel.parameters import Piece, WeightSource
+from megatron_lite.parallel.specs import Box
 
 MAPPED_BYTES = 2**25  # what an open file has given stays in memory, so it is then opened anew
 

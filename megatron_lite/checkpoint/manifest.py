@@ -19,9 +19,9 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.flags.flag import flags_of
-from megatron_lite.flags.model import Architecture
-from megatron_lite.flags.optimizer import ScheduleConfig
+from megatron_lite.arguments.flag import flags_of
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.optimizer import ScheduleConfig
 from megatron_lite.limits import COUNT, MANIFEST_BYTES, TooLarge, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, restore_tokenizer

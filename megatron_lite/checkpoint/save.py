@@ -22,8 +22,8 @@ from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, key_of
 from megatron_lite.files import write_durably, writing
 from megatron_lite.limits import making_room
 from megatron_lite.messages import UserError, log
-from megatron_lite.parallel.comm import Group
-from megatron_lite.state.parameters import Piece
+from megatron_lite.parallel.collectives import Group
+from megatron_lite.parallel.parameters import Piece
 
 SAVED = "  successfully saved checkpoint from iteration %7d to %s"  # Megatron's words
 SNAPSHOT_PART_BYTES = 2**28  # torch rounds each pinned allocation up to a power of two

@@ -8,8 +8,8 @@ router's weights. With G = 1 and the usual softmax, the model computes what the 
 import torch
 from torch import Tensor
 
-from megatron_lite.flags.model import Architecture
-from megatron_lite.state.parameters import Piece, WeightSource
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.parallel.parameters import Piece, WeightSource
 
 
 class Upcycled(WeightSource):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megatron_lite.arguments.flags.data import SPLITS, DataConfig
 from megatron_lite.data import checks
 from megatron_lite.data.cache import digest_of
 from megatron_lite.data.cyclic import Cycle
@@ -23,7 +24,6 @@ from megatron_lite.data.plan import (
 from megatron_lite.data.samples import Samples
 from megatron_lite.data.sources import Conversations, FlatSource, Source, open_source
 from megatron_lite.data.validation_sets import require_names, saved_name, with_saved_numbers
-from megatron_lite.flags.data import SPLITS, DataConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
 

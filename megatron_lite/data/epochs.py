@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+from megatron_lite.arguments.flags.data import SPLITS, DataConfig
 from megatron_lite.data.datasets import fingerprints_in
 from megatron_lite.data.paths import options_of, select
 from megatron_lite.data.plan import shares_of
 from megatron_lite.data.sources import open_source
-from megatron_lite.flags.data import SPLITS, DataConfig
 from megatron_lite.tokenizer import Tokenizer
 
 

@@ -6,12 +6,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
+from megatron_lite.arguments.parser import refuse_url
 from megatron_lite.data.flat import split_in
 from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.sources import ReadOptions
 from megatron_lite.files import read_text
-from megatron_lite.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
-from megatron_lite.flags.parser import refuse_url
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
 

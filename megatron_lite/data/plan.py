@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from megatron_lite.arguments.flags.data import SPLITS
 from megatron_lite.data.cyclic import Cycle
 from megatron_lite.data.order import count_epochs
 from megatron_lite.data.paths import Selection, split_of
 from megatron_lite.data.sources import Conversations, ReadOptions, Source
-from megatron_lite.flags.data import SPLITS
 from megatron_lite.messages import UserError, log
 
 

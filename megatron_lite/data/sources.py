@@ -12,11 +12,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from megatron_lite.arguments.flags.data import TOKEN_BITS
 from megatron_lite.data.flat import Stream, names_shards
 from megatron_lite.data.headerless import UnknownWidth
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.order import Packs
-from megatron_lite.flags.data import TOKEN_BITS
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record

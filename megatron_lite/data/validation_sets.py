@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
+from megatron_lite.arguments.flags.data import SPLITS
 from megatron_lite.data.paths import Selection, number_of, split_of
 from megatron_lite.data.sources import Source
-from megatron_lite.flags.data import SPLITS
 from megatron_lite.messages import UserError
 
 

@@ -11,8 +11,8 @@ from megatron_lite.graphs.capture import BlockGenerators, Graph
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel, Microbatch
-from megatron_lite.pipeline.executor import forward_backward
-from megatron_lite.state.store import ParameterStore
+from megatron_lite.parallel.pipeline.executor import forward_backward
+from megatron_lite.parallel.zero.store import ParameterStore
 
 
 @dataclass(frozen=True)

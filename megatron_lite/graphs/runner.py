@@ -20,8 +20,8 @@ from megatron_lite.messages import first_line, log
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.optim.optimizer import Optimizer, Rates
-from megatron_lite.pipeline.executor import forward_backward
-from megatron_lite.state.bucket import GRADIENT
+from megatron_lite.parallel.pipeline.executor import forward_backward
+from megatron_lite.parallel.zero.bucket import GRADIENT
 from megatron_lite.torch_internals import drain_watchdog, free_cublas_workspaces
 
 Outcome = tuple[Tensor, list[Metric]]  # this rank's term of the loss, and its metrics

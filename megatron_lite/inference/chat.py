@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from megatron_lite.flags.inference import GenerationConfig
+from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import KeyValueCache, generate, stream
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, say

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron_lite.flags.inference import GenerationConfig
+from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.kernels.attention import attend
 from megatron_lite.kernels.loss import capped
 from megatron_lite.kernels.matmul import times, times_one_token

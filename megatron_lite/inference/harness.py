@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm, trange
 
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.flags.inference import GenerationConfig, ScoringConfig
+from megatron_lite.inference.flags import GenerationConfig, ScoringConfig
 from megatron_lite.inference.generation import (
     KeyValueCache,
     generate,

@@ -10,21 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, split_bounds
+from megatron_lite.arguments.flags.preprocess import CorpusConfig
 from megatron_lite.checkpoint.lineage import forebears
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.checkpoint.megatron import MegatronCheckpoint
+from megatron_lite.data.corpus.batches import checked, open_corpus, read_batches
+from megatron_lite.data.corpus.sources import FileSource
 from megatron_lite.data.flat import names_shards
 from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.plan import cut
 from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
-from megatron_lite.flags.data import DEFAULT_SPLIT, split_bounds
-from megatron_lite.flags.inference import ScoringConfig
-from megatron_lite.flags.preprocess import CorpusConfig
+from megatron_lite.inference.flags import ScoringConfig
 from megatron_lite.inference.trained import Trained
+from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.limits import making_room
 from megatron_lite.messages import UserError
-from megatron_lite.preprocess.runs import checked, open_corpus, read_batches
-from megatron_lite.preprocess.sources import FileSource
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText, whole_characters
 from megatron_lite.tokenizer.sizes import token_bytes

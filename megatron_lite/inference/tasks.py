@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.lineage import inputs_of
-from megatron_lite.flags.inference import ScoringConfig, TaskConfig
-from megatron_lite.hf.source import HubModel
+from megatron_lite.inference.flags import ScoringConfig, TaskConfig
 from megatron_lite.inference.trained import Trained
+from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.messages import UserError, first_line, listed
 from megatron_lite.outputs import Inputs, Output, receipt_beside
 from megatron_lite.tokenizer.sources import import_extra

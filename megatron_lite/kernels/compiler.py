@@ -15,8 +15,8 @@ from torch.utils.checkpoint import (
 )
 
 from megatron_lite import torch_internals
+from megatron_lite.kernels.operators import checksum_of_operators
 from megatron_lite.messages import first_line, log
-from megatron_lite.parallel.operators import checksum_of_operators
 
 LOG2_E = 1.4426950408889634  # as a call to `math`, it would put a C++ kernel in a GPU's graph
 

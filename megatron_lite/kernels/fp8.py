@@ -23,9 +23,9 @@ from megatron_lite.kernels.fp8_casts import (
     cast_both_ways,
     cast_weight,
 )
+from megatron_lite.kernels.gradients import take_if_stale
 from megatron_lite.kernels.matmul import multiply
 from megatron_lite.messages import UserError
-from megatron_lite.state.gradients import take_if_stale
 
 SCALING_TYPES = {
     TENSOR: F.ScalingType.TensorWise,

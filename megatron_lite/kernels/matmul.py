@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.kernels.compiler import kernel
-from megatron_lite.state.gradients import current, take_if_stale
+from megatron_lite.kernels.gradients import current, take_if_stale
 from megatron_lite.torch_internals import cpu_has_bf16, onednn_linear
 
 CACHED_ELEMENTS = 3 * 2**20

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from megatron_lite.kernels.compiler import saved_sum
 from megatron_lite.model.context import ForwardContext, call
-from megatron_lite.model.experts import MixtureOfExperts
-from megatron_lite.model.latent import LatentAttention
 from megatron_lite.model.layers import Linear
+from megatron_lite.model.mla import LatentAttention
+from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
 
 

@@ -12,7 +12,7 @@ from megatron_lite.kernels.attention import Mask, attend
 from megatron_lite.kernels.compiler import compiled
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.messages import require
-from megatron_lite.model.rotary import rotate
+from megatron_lite.model.rope import rotate
 from megatron_lite.parallel.context import ContextRegion
 
 OWN = "\0"  # a prefix of the library's own metrics, which no name of a recipe's can have

@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.compiler import recomputed_on_cpu
-from megatron_lite.layout.shards import replicated, split_rows
 from megatron_lite.messages import require
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.parameters import sharded_parameter
+from megatron_lite.parallel.specs import replicated, split_rows
 from megatron_lite.parallel.tensor import TensorRegion, f, g
 from megatron_lite.recipe import Recipe
-from megatron_lite.state.parameters import sharded_parameter
 
 
 @dataclass(frozen=True)

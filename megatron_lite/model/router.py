@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.flags.experts import BALANCING_LOSSES, Z_LOSS
+from megatron_lite.arguments.flags.experts import BALANCING_LOSSES, Z_LOSS
 from megatron_lite.kernels.matmul import widened
-from megatron_lite.layout.shards import replicated
 from megatron_lite.model.context import CHOSEN, KEPT, OWN, SO_FAR, ForwardContext
 from megatron_lite.model.parts import LayerConfig
 from megatron_lite.parallel.experts import Dispatcher
-from megatron_lite.state.parameters import sharded_parameter
+from megatron_lite.parallel.parameters import sharded_parameter
+from megatron_lite.parallel.specs import replicated
 
 DTYPES = {None: None, "fp32": torch.float32, "fp64": torch.float64}
 

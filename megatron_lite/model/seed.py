@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.state.parameters import Piece, WeightSource, checksum
+from megatron_lite.parallel.parameters import Piece, WeightSource, checksum
 
 
 class SeedWeights(WeightSource):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.flags.optimizer import PrecisionConfig
+from megatron_lite.arguments.flags.optimizer import PrecisionConfig
 from megatron_lite.messages import UserError
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.flags.optimizer import MuonConfig, OptimizerConfig
-from megatron_lite.flags.parser import section_from_keywords
+from megatron_lite.arguments.flags.optimizer import MuonConfig, OptimizerConfig
+from megatron_lite.arguments.parser import section_from_keywords
 from megatron_lite.kernels.matmul import widened
-from megatron_lite.layout.shards import Matrix, ParameterSpec
 from megatron_lite.optim.rules import AdamW, ApexAdamW, Step, UpdateRule, publish
-from megatron_lite.state.bucket import GRADIENT, WEIGHT, Run
-from megatron_lite.state.owners import MatrixOwners
+from megatron_lite.parallel.specs import Matrix, ParameterSpec
+from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Run
+from megatron_lite.parallel.zero.owners import MatrixOwners
 
 QUINTICS = (
     (4.0848, -6.8946, 2.9270),

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_lite.flags.optimizer import OptimizerConfig
-from megatron_lite.flags.parser import section_from_keywords
+from megatron_lite.arguments.flags.optimizer import OptimizerConfig
+from megatron_lite.arguments.parser import section_from_keywords
 from megatron_lite.kernels import compiler
-from megatron_lite.layout.shards import Matrix, ParameterSpec
 from megatron_lite.messages import UserError
-from megatron_lite.state.bucket import GRADIENT, WEIGHT, Run
-from megatron_lite.state.owners import MatrixOwners
+from megatron_lite.parallel.specs import Matrix, ParameterSpec
+from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Run
+from megatron_lite.parallel.zero.owners import MatrixOwners
 from megatron_lite.torch_internals import foreach_mul_, fused_adamw_, mark_length_dynamic
 
 ROWS_AT_ONCE = {"cpu": 2**11, "cuda": 2**17}  # uncompiled, an update makes several copies of them

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from megatron_lite.flags.optimizer import ScheduleConfig
-from megatron_lite.flags.run import TrainingConfig
+from megatron_lite.arguments.flags.optimizer import ScheduleConfig
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.messages import UserError
 
 # The share of the way from the floor to the peak, at a share `x` of the decay.

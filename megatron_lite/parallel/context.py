@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel.collectives import Group
 
 # A compiled graph can hold a size but not a process group.
 _BY_SIZE: dict[int, Group] = {}

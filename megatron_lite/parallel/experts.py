@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels.operators import opaque, traced
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.operators import opaque, traced
 
 # A compiled graph can hold a name but not a process group.
 _BY_NAME: dict[str, Groups] = {}

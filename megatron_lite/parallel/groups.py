@@ -6,8 +6,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from megatron_lite.layout.ranks import Layout
-from megatron_lite.parallel.comm import ALONE, Group, new_handle
+from megatron_lite.parallel.collectives import ALONE, Group, new_handle
+from megatron_lite.parallel.layout import Layout
 
 WAITS_FOR_RANKS = True  # for the supervisor, which tells a rank that waits from one that hangs
 CPU = torch.device("cpu")

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.parallel.comm import ALONE, Group, Work
-from megatron_lite.parallel.operators import opaque, traced
+from megatron_lite.kernels.operators import opaque, traced
+from megatron_lite.parallel.collectives import ALONE, Group, Work
 
 # A compiled graph can hold a name but not a process group.
 _BY_NAME: dict[str, "TensorRegion"] = {}

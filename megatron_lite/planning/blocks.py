@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from megatron_lite.flags.model import Architecture, ModelOptions
-from megatron_lite.flags.optimizer import OptimizerConfig
+from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.kernels.attention import Mask
-from megatron_lite.layout.ranks import Layout
 from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.model.context import run_block
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, outline
-from megatron_lite.model.latent import LatentAttention
+from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.router import Router
 from megatron_lite.optim.checks import check_groups
 from megatron_lite.optim.muon import rule_of
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.layout import Layout
+from megatron_lite.parallel.parameters import parameters_of, tensors_of
+from megatron_lite.parallel.zero.bucket import divide, round_up, state_types
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.recipe import NO_RECIPE, Recipe
-from megatron_lite.state.bucket import divide, round_up, state_types
-from megatron_lite.state.parameters import parameters_of, tensors_of
 from megatron_lite.torch_internals import tensors_without_memory
 
 _OF_EVERY_MODULE = set(vars(nn.Module()))

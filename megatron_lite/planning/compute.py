@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.matmul import multiply, widened
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.blocks import block_costs

@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 
-from megatron_lite.flags.fit import check_fit
-from megatron_lite.flags.fp8 import Fp8Config
-from megatron_lite.flags.model import Architecture, ModelOptions
-from megatron_lite.flags.optimizer import OptimizerConfig, PrecisionConfig
-from megatron_lite.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS, ParallelConfig
-from megatron_lite.flags.run import TrainingConfig
+from megatron_lite.arguments.fit import check_fit
+from megatron_lite.arguments.flags.fp8 import Fp8Config
+from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig
+from megatron_lite.arguments.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS, ParallelConfig
+from megatron_lite.arguments.flags.run import TrainingConfig
+from megatron_lite.arguments.stages import Chunk, split_layers
 from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
 from megatron_lite.kernels.matmul import product_type
-from megatron_lite.layout.ranks import Layout
-from megatron_lite.layout.stages import Chunk, split_layers
 from megatron_lite.parallel.groups import groups_without_ranks
-from megatron_lite.pipeline.schedule import Pipeline, in_flight
+from megatron_lite.parallel.layout import Layout
+from megatron_lite.parallel.pipeline.schedule import Pipeline, in_flight
+from megatron_lite.parallel.zero.bucket import ALIGNMENT, round_up
+from megatron_lite.parallel.zero.owners import ROUND_ELEMENTS
+from megatron_lite.parallel.zero.store import REDUCTIONS_IN_FLIGHT
 from megatron_lite.planning.blocks import BucketSize, block_costs, bucket_sizes
 from megatron_lite.planning.trace import BlockCost
 from megatron_lite.recipe import Recipe
-from megatron_lite.state.bucket import ALIGNMENT, round_up
-from megatron_lite.state.owners import ROUND_ELEMENTS
-from megatron_lite.state.store import REDUCTIONS_IN_FLIGHT
 
 GPU_LIBRARY_BYTES = 2**28  # cuBLAS's workspaces, the compiler's trials, the allocator's rounding
 

@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, product
 from typing import Any
 
-from megatron_lite.flags.flag import flags_of, spell
-from megatron_lite.flags.hardware import Hardware
-from megatron_lite.flags.parallel import (
+from megatron_lite.arguments.flag import flags_of, spell
+from megatron_lite.arguments.flags.parallel import (
     ONE_F_ONE_B,
     SHARDING_STRATEGIES,
     SHARDS_GRADIENTS,
@@ -22,9 +21,10 @@ from megatron_lite.flags.parallel import (
     ZERO_BUBBLE_V,
     ParallelConfig,
 )
-from megatron_lite.layout.ranks import Layout
 from megatron_lite.messages import UserError
-from megatron_lite.pipeline.schedule import SCHEDULES
+from megatron_lite.parallel.layout import Layout
+from megatron_lite.parallel.pipeline.schedule import SCHEDULES
+from megatron_lite.planning.hardware import Hardware
 from megatron_lite.planning.memory import Workload
 from megatron_lite.planning.timing import (
     bubble,

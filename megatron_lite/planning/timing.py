@@ -3,10 +3,10 @@
 import math
 from functools import cache
 
-from megatron_lite.flags.hardware import Hardware
-from megatron_lite.flags.parallel import SHARDS_GRADIENTS, ZERO_BUBBLE_V
-from megatron_lite.pipeline.schedule import Pipeline, pass_times
+from megatron_lite.arguments.flags.parallel import SHARDS_GRADIENTS, ZERO_BUBBLE_V
+from megatron_lite.parallel.pipeline.schedule import Pipeline, pass_times
 from megatron_lite.planning.compute import flops_per_token
+from megatron_lite.planning.hardware import Hardware
 from megatron_lite.planning.memory import Workload
 from megatron_lite.planning.traffic import traffic
 

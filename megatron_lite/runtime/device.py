@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.flags.parallel import ParallelConfig
-from megatron_lite.launch.supervisor import Supervisor
+from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.runtime import allocator
+from megatron_lite.runtime.supervisor import Supervisor
 
 
 def choose_device(config: ParallelConfig, supervisor: Supervisor) -> tuple[torch.device, str]:

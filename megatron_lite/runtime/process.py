@@ -13,21 +13,21 @@ from ipaddress import ip_address
 import torch
 import torch.distributed as dist
 
+from megatron_lite.arguments.flag import REQUIRED, flags_of, spell
+from megatron_lite.arguments.flags.parallel import ParallelConfig
+from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.data.datasets import Datasets
-from megatron_lite.flags.flag import REQUIRED, flags_of, spell
-from megatron_lite.flags.parallel import ParallelConfig
-from megatron_lite.flags.sections import TRAINING_SECTIONS
 from megatron_lite.kernels.attention_choice import choose_flash_version
 from megatron_lite.kernels.compiler import set_compilation
-from megatron_lite.launch.loopback import backends_on_loopback
-from megatron_lite.launch.rendezvous import PATIENCE
-from megatron_lite.launch.supervisor import Supervisor
-from megatron_lite.layout.ranks import Layout
 from megatron_lite.messages import UserError
-from megatron_lite.parallel.comm import Group, naming_lost_ranks, new_handle
+from megatron_lite.parallel.collectives import Group, naming_lost_ranks, new_handle
 from megatron_lite.parallel.groups import Groups, make_groups
+from megatron_lite.parallel.layout import Layout
 from megatron_lite.runtime.device import choose_device, settle_on
-from megatron_lite.settings import Settings
+from megatron_lite.runtime.loopback import backends_on_loopback
+from megatron_lite.runtime.rendezvous import PATIENCE
+from megatron_lite.runtime.supervisor import Supervisor
+from megatron_lite.training.settings import Settings
 
 # Where files lie may differ from node to node. What they hold is compared on its own.
 LOCATIONS = ("_path", "_file", "_dir", "tokenizer_model", "recipe")

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import UserError, say
-from megatron_lite.settings import Settings
+from megatron_lite.runtime.supervisor import Supervisor
+from megatron_lite.training.settings import Settings
 
 if TYPE_CHECKING:
-    from megatron_lite.parallel.comm import Group
+    from megatron_lite.parallel.collectives import Group
 
 CTRL_C = "Ctrl-C"
 ECHO_SECONDS = 0.05  # within which a terminal and a launcher may both pass on one key press

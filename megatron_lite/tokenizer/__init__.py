@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.flags.flag import flags_of, names_of
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.flag import flags_of, names_of
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.base import PATH_FIELDS, Tokenizer
 from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.sources import read_file, read_template
 

@@ -10,8 +10,8 @@ import numpy as np
 import regex
 import tiktoken
 
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.files import decode
-from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText

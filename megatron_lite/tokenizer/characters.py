@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import SETTINGS_BYTES, parse_json, require_modest_pickle
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText

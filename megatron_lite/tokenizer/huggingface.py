@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.files import decode
-from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import folder

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 

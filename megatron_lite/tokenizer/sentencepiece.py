@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.sources import import_extra, refuse_rank_file

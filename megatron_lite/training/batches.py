@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.data.samples import Samples
-from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.kernels.attention import Mask, MaskSize
 from megatron_lite.limits import allocating
 from megatron_lite.model.gpt import Microbatch

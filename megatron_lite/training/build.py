@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import torch
 
+from megatron_lite.arguments.flag import spell
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.parallel import SHARDS_WEIGHTS
+from megatron_lite.arguments.flags.positions import ROTATION
 from megatron_lite.checkpoint.growing import Grown
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.checkpoint.megatron import MegatronCheckpoint
-from megatron_lite.checkpoint.megatron_weights import MegatronWeights
 from megatron_lite.checkpoint.upcycling import Upcycled
-from megatron_lite.flags.flag import spell
-from megatron_lite.flags.model import Architecture
-from megatron_lite.flags.parallel import SHARDS_WEIGHTS
-from megatron_lite.flags.positions import ROTATION
-from megatron_lite.hf.source import HubModel
-from megatron_lite.hf.weights import HubWeights
+from megatron_lite.interop.huggingface.source import HubModel
+from megatron_lite.interop.huggingface.weights import HubWeights
+from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
+from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.kernels.fp8 import require_fp8
 from megatron_lite.kernels.fp8_casts import WeightCasts
 from megatron_lite.limits import allocating
@@ -27,11 +27,11 @@ from megatron_lite.optim.muon import rule_of
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.rules import require_apex
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.parameters import Piece, WeightSource, tensors_of
+from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.recipe import NO_RECIPE
-from megatron_lite.settings import Settings
-from megatron_lite.state.parameters import Piece, WeightSource, tensors_of
-from megatron_lite.state.store import ParameterStore
-from megatron_lite.training.trial import try_recipe
+from megatron_lite.training.settings import Settings
+from megatron_lite.training.trial.layers import try_recipe
 
 
 @allocating("the weights, gradients and optimizer's states")

@@ -9,35 +9,35 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.arguments.flag import spell
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.optimizer import OptimizerConfig
+from megatron_lite.arguments.flags.run import parse_transitions
 from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import TEMPORARY, Checkpoint, Manifest
-from megatron_lite.checkpoint.megatron import MegatronCheckpoint
 from megatron_lite.checkpoint.save import Saver
-from megatron_lite.checkpoint.start import (
+from megatron_lite.data.datasets import Datasets
+from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
+from megatron_lite.limits import allocating
+from megatron_lite.messages import UserError, log
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.parallel.collectives import Group
+from megatron_lite.parallel.zero.bucket import WEIGHT
+from megatron_lite.training.build import load_weights
+from megatron_lite.training.clock import SaveClock
+from megatron_lite.training.guards.health import Health
+from megatron_lite.training.progress import Progress
+from megatron_lite.training.settings import Settings
+from megatron_lite.training.settings.inheritance import changes_loss
+from megatron_lite.training.start.choice import (
     Start,
     choose_start,
     newest_whole,
     origin_of,
     restarts_optimizer,
 )
-from megatron_lite.data.datasets import Datasets
-from megatron_lite.flags.flag import spell
-from megatron_lite.flags.model import Architecture
-from megatron_lite.flags.optimizer import OptimizerConfig
-from megatron_lite.flags.run import parse_transitions
-from megatron_lite.limits import allocating
-from megatron_lite.messages import UserError, log
-from megatron_lite.model.gpt import GPTModel
-from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.parallel.comm import Group
-from megatron_lite.settings import Settings
-from megatron_lite.settings.inheritance import changes_loss
-from megatron_lite.state.bucket import WEIGHT
-from megatron_lite.training.build import load_weights
-from megatron_lite.training.clock import SaveClock
-from megatron_lite.training.health import Health
-from megatron_lite.training.progress import Progress
 
 SOURCE_FLAGS = "init_from_hf", "pretrained_checkpoint"
 

@@ -3,7 +3,7 @@
 import math
 import time
 
-from megatron_lite.flags.checkpoint import CLOCK_MINUTES, CheckpointConfig
+from megatron_lite.arguments.flags.checkpoint import CLOCK_MINUTES, CheckpointConfig
 
 TRAINING_PER_SAVING = 20  # by default, slow saves come so seldom that they cost 5% of the time
 

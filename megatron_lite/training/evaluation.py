@@ -12,12 +12,12 @@ from torch import Tensor
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.graphs.runner import StepRunner
 from megatron_lite.limits import allocating
-from megatron_lite.pipeline.executor import forward_only
-from megatron_lite.settings import Settings
+from megatron_lite.parallel.pipeline.executor import forward_only
 from megatron_lite.tokenizer.sizes import token_bytes
 from megatron_lite.training.batches import Batches
+from megatron_lite.training.logging.report import Reporter
 from megatron_lite.training.progress import Progress
-from megatron_lite.training.report import Reporter
+from megatron_lite.training.settings import Settings
 
 
 class Evaluator:

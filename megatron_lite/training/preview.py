@@ -2,12 +2,12 @@
 
 from dataclasses import asdict
 
-from megatron_lite.checkpoint.start import find_start
-from megatron_lite.flags.hardware import Hardware
 from megatron_lite.messages import log, size
-from megatron_lite.settings import Settings
+from megatron_lite.planning.hardware import Hardware
 from megatron_lite.training.data import open_data
 from megatron_lite.training.progress import Progress
+from megatron_lite.training.settings import Settings
+from megatron_lite.training.start.choice import find_start
 
 LARGEST_GPU_BYTES = 432e9
 
@@ -38,8 +38,8 @@ def _costs(settings: Settings) -> list[str]:
     from megatron_lite.planning.compute import flops_per_token
     from megatron_lite.planning.timing import assumptions, bubble, gpu_hours, step_seconds
     from megatron_lite.planning.traffic import traffic
-    from megatron_lite.training.memory import remedies, workload_of
-    from megatron_lite.training.summary import describe_run
+    from megatron_lite.training.guards.memory import remedies, workload_of
+    from megatron_lite.training.logging.summary import describe_run
 
     device, training = "cpu" if settings.parallel.device == "cpu" else "cuda", settings.training
     work = workload_of(settings, torch.device(device))

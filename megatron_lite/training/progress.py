@@ -4,13 +4,13 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from megatron_lite.arguments.flags.optimizer import PrecisionConfig
 from megatron_lite.checkpoint.manifest import Manifest
-from megatron_lite.flags.optimizer import PrecisionConfig
 from megatron_lite.messages import UserError, log
 from megatron_lite.optim.loss_scaler import LossScale
 from megatron_lite.optim.schedule import Schedule
-from megatron_lite.settings import Settings
-from megatron_lite.training.health import Health
+from megatron_lite.training.guards.health import Health
+from megatron_lite.training.settings import Settings
 
 
 @dataclass

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.state.parameters import Piece
+from megatron_lite.parallel.parameters import Piece
 from tests.ranks import FROM_SEED
 
 SMALL = f"{FROM_SEED} --num-layers 2 --global-batch-size 4 --train-iters 8 --eval-iters 0"

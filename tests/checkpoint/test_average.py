@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from megatron_lite.checkpoint.load import SavedState
-from megatron_lite.checkpoint.start import open_checkpoint
-from megatron_lite.cli import average_checkpoints as tool
-from megatron_lite.cli import convert_checkpoint, generate
+from megatron_lite.tools import average_checkpoints as tool
+from megatron_lite.tools import convert_checkpoint, generate
+from megatron_lite.training.start.choice import open_checkpoint
 from tests.checkpoint.helpers import SMALL, WEIGHTS, at, contents, flip, set_aside, whole_tensor
 from tests.hf.helpers import call, refusal
 from tests.ranks import REFERENCE, ROOT, Job, train

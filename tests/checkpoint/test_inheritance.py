@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megatron_lite.cli import convert_checkpoint
+from megatron_lite.tools import convert_checkpoint
 from tests.checkpoint.helpers import at, read
 from tests.ranks import recorded, train
 

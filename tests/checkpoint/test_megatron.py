@@ -12,16 +12,16 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from megatron_lite.checkpoint.megatron import COUNTS, MegatronCheckpoint
-from megatron_lite.checkpoint.megatron_weights import MegatronWeights
-from megatron_lite.checkpoint.pickles import unpickle
-from megatron_lite.cli import convert_checkpoint, generate
-from megatron_lite.hf.source import HubModel
-from megatron_lite.hf.weights import HubWeights
+from megatron_lite.interop.huggingface.source import HubModel
+from megatron_lite.interop.huggingface.weights import HubWeights
+from megatron_lite.interop.megatron.checkpoint import COUNTS, MegatronCheckpoint
+from megatron_lite.interop.megatron.pickles import unpickle
+from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import outline
+from megatron_lite.parallel.parameters import Piece, tensors_of
 from megatron_lite.recipe import NO_RECIPE
-from megatron_lite.state.parameters import Piece, tensors_of
+from megatron_lite.tools import convert_checkpoint, generate
 from tests.ranks import REFERENCE, assert_follows, recorded, train
 
 SAVED = [("llama_dist", "llama_blend"), ("llama_torch", "llama_blend"), ("mixtral_dist", "mixtral")]

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from megatron_lite.checkpoint import save
-from megatron_lite.monitor.events import EventWriter
+from megatron_lite.training.logging.events import EventWriter
 from tests.checkpoint.helpers import ENDLESS, SMALL, at, curve, read, saved
 from tests.ranks import REFERENCE, ROOT, Run, free_port, start, train
 

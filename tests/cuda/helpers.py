@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from safetensors.torch import load_file
 
-from megatron_lite.training.report import Reporter
+from megatron_lite.training.logging.report import Reporter
 from tests.cuda.simulation import values
 from tests.ranks import Job, _pretrain
 

@@ -8,14 +8,14 @@ import torch.testing._internal.distributed.fake_pg
 
 import pretrain_gpt
 from megatron_lite.kernels.compiler import set_compilation
-from megatron_lite.launch.supervisor import Supervisor
 from megatron_lite.messages import log_to_console
 from megatron_lite.parallel import groups as groups_module
-from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel.collectives import Group
 from megatron_lite.runtime.device import settle_on
 from megatron_lite.runtime.stopping import Stopper
-from megatron_lite.settings import read_settings
+from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training import checkpoints
+from megatron_lite.training.settings import read_settings
 
 ID_BYTES = 128
 

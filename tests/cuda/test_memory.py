@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_lite.training.memory import workload_of
+from megatron_lite.training.guards.memory import workload_of
 from tests.cuda import lone_rank
 from tests.cuda.helpers import (
     BF16_MOMENTS,

@@ -129,7 +129,7 @@ def test_a_weight_is_cast_to_fp8_once_a_step():
 
 
 def _generate(folder):
-    from megatron_lite.cli import generate
+    from megatron_lite.tools import generate
 
     backends, attention = [], torch.nn.functional.scaled_dot_product_attention
 

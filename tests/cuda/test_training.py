@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import pretrain_gpt
-from megatron_lite.training import evaluation, healing
+from megatron_lite.training import evaluation
+from megatron_lite.training.guards import rollback as healing
 from tests.cuda import lone_rank
 from tests.cuda.helpers import (
     CONTEXT,

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 
+from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.indexed import write_index
-from megatron_lite.flags.data import DataConfig
-from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import build_tokenizer
 
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from megatron_lite.flags.data import DataConfig, split_bounds
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.flags.data import DataConfig, split_bounds
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import build_tokenizer
 from megatron_lite.tokenizer.record import record_of, write_record

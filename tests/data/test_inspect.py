@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megatron_lite.cli.inspect_dataset import main
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import build_tokenizer
 from megatron_lite.tokenizer.record import record_of, write_record
+from megatron_lite.tools.inspect_dataset import main
 from tests.data.helpers import write_dataset
 
 

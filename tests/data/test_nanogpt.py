@@ -12,11 +12,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.cli import inspect_dataset, prepare_text
 from megatron_lite.messages import UserError
-from megatron_lite.settings import read_settings
 from megatron_lite.tokenizer import restore_tokenizer
 from megatron_lite.tokenizer.characters import CharacterTokenizer, read_meta
+from megatron_lite.tools import inspect_dataset, prepare_text
+from megatron_lite.training.settings import read_settings
 from tests.data.helpers import load, rows, stored
 from tests.ranks import train
 

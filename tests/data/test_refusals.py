@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import pretrain_gpt
-from megatron_lite.cli import preprocess
 from megatron_lite.messages import UserError
+from megatron_lite.tools import preprocess
 from tests.data.helpers import llm_c, write_dataset
 from tests.ranks import REFERENCE, train
 

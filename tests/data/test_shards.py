@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.cli import inspect_dataset
+from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.flat import Stream
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.flags.data import DataConfig
 from megatron_lite.messages import UserError
+from megatron_lite.tools import inspect_dataset
 from tests.data.helpers import llm_c
 from tests.ranks import FROM_SEED, REFERENCE, train
 from tests.tokenizer.helpers import make

@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.cli import plan
-from megatron_lite.flags.model import Architecture
-from megatron_lite.layout import shards
-from megatron_lite.layout.ranks import Layout
+from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.messages import UserError
+from megatron_lite.parallel import specs as shards
+from megatron_lite.parallel.layout import Layout
 from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.planning.traffic import traffic
-from megatron_lite.training.memory import workload_of
+from megatron_lite.tools import plan
+from megatron_lite.training.guards.memory import workload_of
 from tests.experts.helpers import EXPERT, LATENT, SEQUENCE, SHARDS, slow
 from tests.flags.test_flags import notices  # noqa: F401
 from tests.models import TINY, settings_of

@@ -5,12 +5,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_lite.cli import convert_checkpoint
-from megatron_lite.hf.configuration import from_config, to_config
-from megatron_lite.hf.source import HubModel
 from megatron_lite.inference.generation import KeyValueCache, next_logits
+from megatron_lite.interop.huggingface.configuration import from_config, to_config
+from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import Microbatch
+from megatron_lite.tools import convert_checkpoint
 from tests.checkpoint.helpers import read, whole_tensor
 from tests.experts.helpers import EXPERT, LATENT, RUNS, SEQUENCE, slowly
 from tests.hf.helpers import FILES, LLAMA, SHORT_RUN, TOKENS, call, logit_gap, opened, their_model

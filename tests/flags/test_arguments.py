@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import pretrain_gpt
-from megatron_lite.cli import generate, inspect_dataset
 from megatron_lite.messages import UserError
+from megatron_lite.tools import generate, inspect_dataset
 from tests.ranks import FROM_SEED, REFERENCE, Job, train
 
 URL = "s3://lab/run"
@@ -64,7 +64,7 @@ def test_a_url_is_refused_wherever_a_run_takes_a_path(words, tmp_path, monkeypat
     ],
 )
 def test_each_tool_refuses_a_url(tool, flag, capsys):
-    assert importlib.import_module(f"megatron_lite.cli.{tool}").main([flag, URL]) == 1
+    assert importlib.import_module(f"megatron_lite.tools.{tool}").main([flag, URL]) == 1
     assert f"{flag} {URL} is a URL" in capsys.readouterr().err
 
 

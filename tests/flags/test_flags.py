@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from megatron_lite.flags.flag import flags_of, names_of
-from megatron_lite.flags.megatron_flags import FOREIGN_FLAGS
-from megatron_lite.flags.reference import reference
-from megatron_lite.flags.sections import TRAINING_SECTIONS
+from megatron_lite.arguments.flag import flags_of, names_of
+from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.arguments.reference import reference
+from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
-from megatron_lite.settings import read_settings
-from megatron_lite.settings.relations import NEEDS
+from megatron_lite.training.settings import read_settings
+from megatron_lite.training.settings.relations import NEEDS
 from tests.models import TINY, settings_of
 from tests.ranks import FROM_SEED, ROOT, train
 

@@ -6,15 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite.arguments.flags.run import TrainingConfig
+from megatron_lite.arguments.releases import translate_release
 from megatron_lite.data.indexed import write_index
-from megatron_lite.flags.releases import translate_release
-from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.settings import read_settings
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.data import open_data
 from megatron_lite.training.progress import Progress
+from megatron_lite.training.settings import read_settings
 from tests.models import TINY, initialised, microbatches, settings_of
 from tests.ranks import GPT2, train
 

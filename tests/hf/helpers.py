@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from megatron_lite.flags.inference import SourceConfig
+from megatron_lite.inference.flags import SourceConfig
 from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.inference.trained import Trained
 from tests.ranks import REFERENCE

@@ -9,14 +9,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_lite.cli import convert_checkpoint, generate, preprocess
-from megatron_lite.flags.tokenizer import TokenizerConfig
-from megatron_lite.hf.configuration import from_config
-from megatron_lite.hf.families import FAMILIES
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
+from megatron_lite.interop.huggingface.configuration import from_config
+from megatron_lite.interop.huggingface.families import FAMILIES
 from megatron_lite.messages import UserError
-from megatron_lite.settings import read_settings
 from megatron_lite.tokenizer import huggingface
 from megatron_lite.tokenizer.bpe import bytes_of
+from megatron_lite.tools import convert_checkpoint, generate, preprocess
+from megatron_lite.training.settings import read_settings
 from tests.hf.helpers import call, logit_gap, opened, transformers
 from tests.ranks import REFERENCE, train
 from tests.tokenizer.helpers import from_hub, make

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_lite.cli import convert_checkpoint, generate
 from megatron_lite.data.indexed import write_index
+from megatron_lite.tools import convert_checkpoint, generate
 from tests.hf.helpers import call, their_loss, their_model, transformers
 from tests.inference.test_chat import their_answers
 from tests.ranks import ROOT, train

@@ -10,14 +10,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_lite.cli import generate
-from megatron_lite.hf.configuration import from_config
-from megatron_lite.hf.source import HubModel
-from megatron_lite.hf.tokenizer_files import tokenizer_files
+from megatron_lite.interop.huggingface.configuration import from_config
+from megatron_lite.interop.huggingface.source import HubModel
+from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError
-from megatron_lite.settings import read_settings
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.sources import download
+from megatron_lite.tools import generate
+from megatron_lite.training.settings import read_settings
 from tests.hf.helpers import DATA, FILES, LLAMA, call, logit_gap, opened, refusal, transformers
 from tests.ranks import Job, train
 from tests.tokenizer.conftest import piece_model, tiny  # noqa: F401

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.hf.tokenizer_files import tokenizer_files
+from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from tests.hf.helpers import transformers
 from tests.tokenizer.conftest import hf_folder, piece_model, ranked_file, tiny  # noqa: F401

@@ -7,12 +7,12 @@ import sys
 import pytest
 import torch
 
-from megatron_lite.cli import generate as tool
-from megatron_lite.flags.inference import GenerationConfig
-from megatron_lite.hf.export import export
 from megatron_lite.inference import generation
 from megatron_lite.inference.chat import Conversation
+from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import KeyValueCache, next_logits
+from megatron_lite.interop.huggingface.export import export
+from megatron_lite.tools import generate as tool
 from tests.experts.helpers import LATENT
 from tests.hf.helpers import (
     FILES,

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.cli import generate as tool
-from megatron_lite.flags.inference import GenerationConfig
-from megatron_lite.hf.export import export
 from megatron_lite.inference import generation
+from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import draw, generate, next_logits, stream
+from megatron_lite.interop.huggingface.export import export
+from megatron_lite.tools import generate as tool
 from tests.hf.helpers import TOKENS, call, opened, refusal, their_model
 from tests.ranks import train
 from tests.tokenizer.conftest import piece_model, tiny  # noqa: F401
@@ -108,7 +108,7 @@ def test_bad_input_is_named(run, reference, tmp_path, capsys):
 
 
 def test_a_character_model_names_the_characters_that_it_lacks(tmp_path, capsys):
-    from megatron_lite.cli import evaluate, prepare_text
+    from megatron_lite.tools import evaluate, prepare_text
 
     (tmp_path / "text.txt").write_text("to be or not to be\n" * 200)
     call(prepare_text, capsys, "--input", tmp_path / "text.txt", "--output-dir", tmp_path / "data")

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from megatron_lite.cli import evaluate, preprocess
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.hf.export import export
+from megatron_lite.interop.huggingface.export import export
+from megatron_lite.tools import evaluate, preprocess
 from tests.data.helpers import write_dataset
 from tests.hf.helpers import FILES, call, opened, refusal, their_loss, their_model
 from tests.ranks import FROM_SEED, GPT2, recorded, train

@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from megatron_lite.cli import evaluate
-from megatron_lite.hf.export import export
 from megatron_lite.inference.generation import hidden_states, logits_of, next_logits
+from megatron_lite.interop.huggingface.export import export
+from megatron_lite.tools import evaluate
 from tests.experts.helpers import LATENT
 from tests.hf.helpers import call, opened, refusal
 from tests.inference.test_chat import talker  # noqa: F401

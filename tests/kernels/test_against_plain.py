@@ -9,12 +9,12 @@ from megatron_lite.kernels import (
     attention,
     attention_choice,
     blocked_attention,
-    linear,
     loss,
     matmul,
     native,
 )
-from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel import linear
+from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.tensor import TensorRegion
 from tests.kernels import twins
 from tests.kernels.twins import check_attention, table

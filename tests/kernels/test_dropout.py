@@ -3,11 +3,11 @@ from itertools import combinations
 import pytest
 import torch
 
-from megatron_lite.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.dropout import dropout, kept, threshold_of
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.gpt import GPTModel, Microbatch
-from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.data import open_data

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from megatron_lite.flags.fp8 import Fp8Config
-from megatron_lite.kernels import fp8, fp8_grouped, grouped, linear
+from megatron_lite.arguments.flags.fp8 import Fp8Config
+from megatron_lite.kernels import fp8, fp8_grouped, grouped
+from megatron_lite.parallel import linear
 from megatron_lite.parallel.tensor import TensorRegion
 from megatron_lite.training import build
 from tests.experts.helpers import MIXTRAL, PIPELINE, SEQUENCE, assert_same_curve, slowly

@@ -9,14 +9,14 @@ from functools import partial
 import pytest
 
 import megatron_lite.checkpoint.save
-import megatron_lite.launch.supervisor
-from megatron_lite.launch.supervisor import Supervisor
+import megatron_lite.runtime.supervisor
 from megatron_lite.messages import UserError
-from megatron_lite.parallel.comm import Group
+from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.runtime import process
-from megatron_lite.settings import read_settings
+from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.batches import Batches
+from megatron_lite.training.settings import read_settings
 from tests.launch.commands import slow
 from tests.ranks import GPT2, Job, start
 
@@ -59,7 +59,7 @@ def plant(fault, rank):
         return read(self, consumed, *others)
 
     Batches.for_training = for_training
-    megatron_lite.launch.supervisor.GRACE_SECONDS = 1.5
+    megatron_lite.runtime.supervisor.GRACE_SECONDS = 1.5
 
 
 @pytest.fixture
@@ -183,7 +183,7 @@ def test_a_save_that_outlasts_the_timeout_is_waited_for(flags, mode, tmp_path):
 def _fail_while_a_rank_cannot_reach_the_store(stalled, its_world_size):
     if int(os.environ["RANK"]) == stalled:
         os.environ["WORLD_SIZE"] = str(its_world_size)
-        megatron_lite.launch.supervisor.GRACE_SECONDS = 0.5
+        megatron_lite.runtime.supervisor.GRACE_SECONDS = 0.5
         Supervisor._agree = lambda *_: hang()
     with Supervisor(owns_process=True) as supervisor:
         supervisor.meet(60)

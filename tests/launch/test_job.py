@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from megatron_lite.launch.job import Job
-from megatron_lite.launch.rendezvous import _address_of_rank_0
 from megatron_lite.messages import UserError
+from megatron_lite.runtime.job import Job
+from megatron_lite.runtime.rendezvous import _address_of_rank_0
 from tests.launch.commands import PYTHON
 from tests.ranks import ROOT
 
@@ -131,7 +131,7 @@ def task(tmp_path):
     if sys.platform != "linux":
         pytest.skip("Slurm's tasks run on Linux")
     (tmp_path / "report.py").write_text(
-        "import os\nfrom megatron_lite.launch.job import Job\njob = Job.find(os.environ)\n"
+        "import os\nfrom megatron_lite.runtime.job import Job\njob = Job.find(os.environ)\n"
         "print(job.launcher, job.world_size, file=open('job', 'w'), flush=True)\n"
     )
     (tmp_path / "script.sh").write_text(f"{PYTHON} report.py\nexit\n")

@@ -10,7 +10,7 @@ import socket
 
 import pytest
 
-from megatron_lite.launch.job import Job as Place
+from megatron_lite.runtime.job import Job as Place
 from tests.launch.commands import OPEN_MPI, PYTHON, launch
 from tests.launch.listeners import report
 from tests.launch.sockets import needs_proc

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.layout import shards
+from megatron_lite.parallel import specs as shards
 
 sizes = st.integers(1, 5)
 

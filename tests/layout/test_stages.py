@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.flags.parallel import ParallelConfig
-from megatron_lite.layout.ranks import Layout
-from megatron_lite.layout.stages import split_layers
+from megatron_lite.arguments.flags.parallel import ParallelConfig
+from megatron_lite.arguments.stages import split_layers
 from megatron_lite.messages import UserError
+from megatron_lite.parallel.layout import Layout
 
 LAYOUT, V = "pipeline_model_parallel_layout", {"pipeline_schedule": "zero-bubble-v"}
 

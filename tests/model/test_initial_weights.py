@@ -4,7 +4,7 @@ import torch
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.state.parameters import Piece
+from megatron_lite.parallel.parameters import Piece
 from tests.models import settings_of
 
 

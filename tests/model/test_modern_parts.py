@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.flags.model import Architecture
+from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.kernels import plain
 from megatron_lite.messages import UserError
 from megatron_lite.model.context import LOGIT_Z_LOSS
-from megatron_lite.pipeline.executor import forward_backward
+from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.planning.compute import flops_per_token
 from tests import strict
 from tests.checkpoint.helpers import at, read

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.layout.shards import Matrix
 from megatron_lite.optim import muon
-from megatron_lite.state import owners
+from megatron_lite.parallel.specs import Matrix
+from megatron_lite.parallel.zero import owners
 from tests import strict
 from tests.checkpoint.helpers import assert_same_state, at, read
 from tests.experts.helpers import DEEPSEEK, EXPERT, SHARDS, assert_same_curve, from_seed, slowly

@@ -8,9 +8,9 @@ from megatron_lite import api
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.rules import AdamW, dithered
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.pipeline.executor import forward_backward
-from megatron_lite.state.parameters import name_parameters, weights_of
-from megatron_lite.state.store import ParameterStore
+from megatron_lite.parallel.parameters import name_parameters, weights_of
+from megatron_lite.parallel.pipeline.executor import forward_backward
+from megatron_lite.parallel.zero.store import ParameterStore
 from tests.checkpoint.helpers import at
 from tests.models import TINY, initialised, microbatches, settings_of
 from tests.ranks import GPT2, Job, assert_follows, train

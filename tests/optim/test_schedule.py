@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from megatron_lite.flags.optimizer import PrecisionConfig
+from megatron_lite.arguments.flags.optimizer import PrecisionConfig
 from megatron_lite.messages import UserError
 from megatron_lite.optim.loss_scaler import LossScale
 from megatron_lite.training.progress import Progress

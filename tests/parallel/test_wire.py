@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from megatron_lite.api import parallel_groups
-from megatron_lite.parallel.comm import ALONE
+from megatron_lite.parallel.collectives import ALONE
 from tests.ranks import FROM_SEED, Job, train
 
 VALUES = [

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from megatron_lite.pipeline.schedule import (
+from megatron_lite.parallel.pipeline.schedule import (
     BACKWARD,
     FORWARD,
     SCHEDULES,

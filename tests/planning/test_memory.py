@@ -6,7 +6,7 @@ import torch
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.planning.blocks import parameter_count
 from megatron_lite.training import build
-from megatron_lite.training.memory import workload_of
+from megatron_lite.training.guards.memory import workload_of
 from tests.models import TINY, settings_of
 from tests.ranks import train
 

@@ -8,16 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.cli import plan
-from megatron_lite.flags.hardware import Hardware
-from megatron_lite.parallel.comm import Group
-from megatron_lite.pipeline.schedule import SCHEDULES, pass_times
+from megatron_lite.parallel.collectives import Group
+from megatron_lite.parallel.pipeline.schedule import SCHEDULES, pass_times
+from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.planning import search
 from megatron_lite.planning.compute import flops_per_token
+from megatron_lite.planning.hardware import Hardware
 from megatron_lite.planning.timing import bubble, least_bubble, step_seconds
 from megatron_lite.planning.traffic import traffic
-from megatron_lite.state.store import ParameterStore
-from megatron_lite.training.memory import workload_of
+from megatron_lite.tools import plan
+from megatron_lite.training.guards.memory import workload_of
 from tests.models import TINY, settings_of
 from tests.ranks import REFERENCE, ROOT, train
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.cli.preprocess import main
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.flags.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import build_tokenizer
+from megatron_lite.tools.preprocess import main
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.preprocess import runs
+from megatron_lite.data.corpus import batches as runs
 from tests.preprocess.conftest import files_of, json_lines
 from tests.preprocess.test_inputs import FORMS, parquet
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.cli import inspect_dataset, merge_datasets
+from megatron_lite.data.corpus import batches as runs
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.preprocess import runs
 from megatron_lite.tokenizer.chat import DEFAULT_TEMPLATE, Chat
 from megatron_lite.tokenizer.record import read_record
+from megatron_lite.tools import inspect_dataset, merge_datasets
 from tests.conversations import TEMPLATE, made_up, turns, write_lines
 from tests.preprocess.conftest import files_of
 

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.cli import train_tokenizer
-from megatron_lite.preprocess import gigatoken, runs
-from megatron_lite.preprocess.gigatoken import Gigatoken
+from megatron_lite.data.corpus import batches as runs
+from megatron_lite.tools import train_tokenizer
+from megatron_lite.tools.preprocess import gigatoken
+from megatron_lite.tools.preprocess.gigatoken import Gigatoken
 from tests.conversations import write_lines
 from tests.preprocess.conftest import files_of
 from tests.tokenizer.helpers import any_text, from_hub, make

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.preprocess import runs
+from megatron_lite.data.corpus import batches as runs
 from tests.preprocess.conftest import files_of, json_lines
 
 ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"

@@ -5,9 +5,9 @@ from unittest.mock import patch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.flags.preprocess import CorpusConfig
-from megatron_lite.preprocess import formats
-from megatron_lite.preprocess.formats import Bad
+from megatron_lite.arguments.flags.preprocess import CorpusConfig
+from megatron_lite.data.corpus import formats
+from megatron_lite.data.corpus.formats import Bad
 
 scalars = st.none() | st.booleans() | st.floats(allow_nan=False) | st.text()
 values = scalars | st.lists(scalars | st.dictionaries(st.text(), scalars, max_size=2), max_size=3)

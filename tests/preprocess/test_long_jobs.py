@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megatron_lite.cli.merge_datasets import main as merge
 from megatron_lite.data.indexed import IndexedDataset, write_index
 from megatron_lite.tokenizer.record import read_record
+from megatron_lite.tools.merge_datasets import main as merge
 from tests.preprocess.conftest import ROOT, files_of, json_lines
 
 

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite.arguments.flags.preprocess import CorpusConfig
+from megatron_lite.data.corpus.sources import FileSource
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.flags.preprocess import CorpusConfig
-from megatron_lite.preprocess.sources import FileSource
 from tests.preprocess.conftest import json_lines
 
 TEXTS = ["the king", 'a "quoted", odd; text\twith\n\nlines', "café 東京", " 3.5 "]

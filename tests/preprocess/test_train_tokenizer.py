@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.cli import preprocess, train_tokenizer
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.preprocess.bpe import _sample
 from megatron_lite.tokenizer.chat import Chat
+from megatron_lite.tools import preprocess, train_tokenizer
+from megatron_lite.tools.train_tokenizer.bpe import _sample
 from tests.conversations import turns, write_lines
 from tests.hf.helpers import call, refusal, transformers
 from tests.ranks import ROOT

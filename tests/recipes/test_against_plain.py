@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import pretrain_gpt
-from megatron_lite.checkpoint.start import open_checkpoint
+from megatron_lite.training.start.choice import open_checkpoint
 from tests.checkpoint.helpers import whole_tensor
 from tests.ranks import Job
 from tests.recipes.every_example import recipe

@@ -5,7 +5,7 @@ import re
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_lite.cli import convert_checkpoint, evaluate, generate, inspect_dataset, plan
+from megatron_lite.tools import convert_checkpoint, evaluate, generate, inspect_dataset, plan
 from tests.hf.helpers import call, refusal
 from tests.ranks import FROM_SEED, ROOT, train
 from tests.recipes.helpers import EXAMPLES, FULL, PIPELINE, SEQUENCE, SHARDED, SHORT, at

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from megatron_lite.data.samples import Samples
-from megatron_lite.kernels import linear
 from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.parallel import linear
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.checkpoints import Checkpoints
 from tests.checkpoint.helpers import assert_same_state, at, curve, read, set_aside

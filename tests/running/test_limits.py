@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.cli import plan
-from megatron_lite.flags.flag import flags_of, kind_of, names_of
-from megatron_lite.flags.run import TrainingConfig
-from megatron_lite.flags.sections import TRAINING_SECTIONS
+from megatron_lite.arguments.flag import flags_of, kind_of, names_of
+from megatron_lite.arguments.flags.run import TrainingConfig
+from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError
+from megatron_lite.tools import plan
 from tests.checkpoint.helpers import SMALL, at
 from tests.models import TINY, settings_of
 from tests.ranks import train

@@ -8,7 +8,7 @@ import torch
 
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.training import build
-from megatron_lite.training.memory import workload_of
+from megatron_lite.training.guards.memory import workload_of
 from tests import strict
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read
 from tests.experts.helpers import (

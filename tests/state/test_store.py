@@ -5,9 +5,10 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron_lite.parallel import comm, groups
+from megatron_lite.parallel import collectives as comm
+from megatron_lite.parallel import groups
 from megatron_lite.parallel.groups import make_groups
-from megatron_lite.pipeline.executor import forward_backward
+from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.training import build
 from tests.models import TINY, at_each_block, microbatches, settings_of
 from tests.ranks import Job, train

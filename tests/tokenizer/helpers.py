@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 from hypothesis import strategies as st
 
-from megatron_lite.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import build_tokenizer
 
 AWKWARD = [

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.hf.tokenizer_files import tokenizer_files
+from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer, template
 from megatron_lite.tokenizer.chat import DEFAULT_TEMPLATE, Chat

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from megatron_lite.cli import preprocess
+from megatron_lite.tools import preprocess
 from tests.ranks import FROM_SEED, REFERENCE, train
 
 MERGES = (REFERENCE / "merges.txt").read_bytes()

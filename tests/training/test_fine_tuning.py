@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from megatron_lite.cli import convert_checkpoint
+from megatron_lite.tools import convert_checkpoint
 from tests.conversations import FILES, TEMPLATE, dataset_of, made_up, turns
 from tests.hf.helpers import call, their_model, transformers
 from tests.ranks import REFERENCE, train

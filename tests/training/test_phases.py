@@ -8,11 +8,11 @@ import signal
 import numpy as np
 import pytest
 
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.cli.inspect_dataset import main as inspect_main
 from megatron_lite.data.indexed import write_index
-from megatron_lite.flags.run import TrainingConfig
 from megatron_lite.messages import UserError, log
+from megatron_lite.tools.inspect_dataset import main as inspect_main
 from tests.data.helpers import counting, write_dataset
 from tests.ranks import start, train
 

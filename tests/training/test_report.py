@@ -12,7 +12,7 @@ import threading
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_lite.cli import plot_run
+from megatron_lite.tools import plot_run
 from tests.ranks import GPT2, recorded, train
 
 NUMBER = r"\d\.\d{6}E[+-]\d\d"
@@ -99,7 +99,7 @@ def _attach(terminal):
     os.dup2(descriptor, 1)
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     os.environ.pop("COLUMNS", None)
-    sys.modules["megatron_lite.monitor.bar"].REDRAW_SECONDS = 0
+    sys.modules["megatron_lite.training.logging.bar"].REDRAW_SECONDS = 0
 
 
 def test_a_terminal_gets_a_bar_under_whole_log_lines():

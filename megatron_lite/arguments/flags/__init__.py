@@ -1,0 +1,1 @@
+"""The flags of `pretrain_gpt.py`: a frozen dataclass for each section of its `--help`."""

@@ -1,0 +1,142 @@
+"""The flags of the tools that use a trained model. None of them needs the model's own flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_lite import limits
+from megatron_lite.arguments.flag import REQUIRED, at_most_one, flag
+from megatron_lite.arguments.flags.data import SPLITS, TOKEN_BITS, split_bounds
+from megatron_lite.arguments.flags.model import ONE_RECIPE
+from megatron_lite.arguments.flags.preprocess import OVERWRITE
+from megatron_lite.messages import UserError
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig:
+    """The model."""
+
+    load: Path | None = flag(None, "the folder that a run was given as --save")
+    ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
+    init_from_hf: str | None = flag(None, "a Hugging Face folder or hub model, in place of --load")
+    recipe: Path | None = flag(
+        None, "the run's --recipe, if that changed its model", once=ONE_RECIPE
+    )
+    dtype: str = flag("fp32", "the type to compute in", choices=tuple(DTYPES))
+    device: str = flag("auto", "where to compute", choices=("auto", "cpu", "cuda"))
+
+    def __post_init__(self) -> None:
+        at_most_one(self, "load", "init_from_hf")
+        if not self.load and (not self.init_from_hf or self.ckpt_step is not None):
+            raise UserError("give --load the folder of a run, or --init-from-hf a model alone")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig:
+    """Generation."""
+
+    prompt: str = flag("", "the text to continue; by default a new document begins")
+    chat: bool = flag(False, "answer each line of standard input in turn, or else --prompt alone")
+    system_prompt: str = flag("", "with --chat, the system's message that comes first")
+    special_tokens_in_text: bool = flag(False, "turn special tokens that it spells into their ids")
+    max_new_tokens: int | None = flag(
+        None, "the most tokens to add; by default until the context is full", at_least=0
+    )
+    temperature: float = flag(1.0, "divides the logits; 0 takes the likeliest token", at_least=0)
+    top_k: int = flag(0, "draw from only this many of the likeliest tokens", at_least=0)
+    top_p: float = flag(1.0, "draw from the fewest that hold this probability", above=0, at_most=1)
+    seed: int = flag(1234, "seeds the draws", at_least=0, below=2**63)
+    ignore_eod: bool = flag(False, "go on past the end of a document, and other stop ids")
+
+    def __post_init__(self) -> None:
+        at_most_one(self, "chat", "special_tokens_in_text")
+        if self.system_prompt and not self.chat:
+            raise UserError("--system-prompt is part of a conversation; give --chat too")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringConfig:
+    """What to score."""
+
+    data_path: str | None = flag(None, "a dataset's prefix, or shards such as nanoGPT's val.bin")
+    tasks: tuple[str, ...] = flag((), "lm-eval's tasks by name, or YAML files of your own")
+    split: tuple[str, ...] = flag(
+        (),
+        "the part of --data-path to score (train, valid or test), and shares if not the run's; "
+        "by default valid of data that the run trained on, and all of any other",
+    )
+    token_bits: int = flag(0, "of an id in files with no header", choices=TOKEN_BITS)
+    max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
+    seq_length: int | None = flag(
+        None,
+        "tokens in a window; by default the run's, up to 2048 of a hub model's, or all for --tasks",
+        at_least=1,
+        at_most=limits.LENGTH,
+    )
+    micro_batch_size: int = flag(4, "windows in one forward pass", at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.split and not self.data_path:
+            raise UserError("--split cuts a --data-path; remove it")
+        if self.tasks and (self.max_tokens or self.token_bits):
+            raise UserError("--max-tokens and --token-bits are not for --tasks; see --limit")
+        parts = [word for word in self.split if word in SPLITS]
+        if len(parts) > 1 or len(self.split) > len(parts) + 1 or self.shares.isalpha():
+            raise UserError("--split takes train, valid or test, and shares: --split test 949,50,1")
+        split_bounds(self.shares or "1")
+
+    @property
+    def part(self) -> str:
+        return next((word for word in self.split if word in SPLITS), "valid")
+
+    @property
+    def shares(self) -> str:
+        return next((word for word in self.split if word not in SPLITS), "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig:
+    """With --tasks."""
+
+    include_path: Path | None = flag(None, "a folder of further tasks and groups")
+    trust_tasks: bool = flag(False, "let your own tasks, and those such as HumanEval, run code")
+    num_fewshot: int | None = flag(None, "examples in a prompt; by default the task's", at_least=0)
+    limit: int | None = flag(None, "score only this many of each task's documents", at_least=1)
+    chat: bool = flag(False, "put each prompt in the chat template")
+    output: Path | None = flag(None, "a file for lm-eval's results as JSON")
+    overwrite: bool = flag(False, OVERWRITE)
+    log_samples: bool = flag(False, "add each prompt and the model's answer to --output")
+
+    def __post_init__(self) -> None:
+        if self.log_samples and not self.output:
+            raise UserError("--log-samples adds to the file of --output; give that too")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    """Export."""
+
+    load: Path = flag(REQUIRED, "the folder that a run was given as --save")
+    to_hf: Path = flag(REQUIRED, "a new or empty folder, or an earlier export of that run")
+    overwrite: bool = flag(False, OVERWRITE)
+    allow_tokenizer_mismatch: bool = flag(
+        False, "export a Qwen 2 even if AutoTokenizer will give other ids than training had"
+    )
+    ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
+    dtype: str | None = flag(None, "the weights' type; by default the run's", choices=tuple(DTYPES))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AverageConfig:
+    """Averaging."""
+
+    load: tuple[Path, ...] = flag(REQUIRED, "the folder of a run, or several")
+    ckpt_step: tuple[int, ...] = flag((), "each run's steps; by default its newest", at_least=0)
+    last: int | None = flag(None, "take this many of each run's newest checkpoints", at_least=1)
+    save: Path = flag(REQUIRED, "a folder that holds no checkpoint yet")
+    overwrite: bool = flag(False, "move other checkpoints in --save aside; never those of --load")
+    allow_unrelated: bool = flag(False, "average runs that are not known to share an ancestor")
+
+    def __post_init__(self) -> None:
+        at_most_one(self, "ckpt_step", "last")

@@ -1,0 +1,1 @@
+"""Hugging Face's and Megatron-LM's models, in and out."""

@@ -1,0 +1,1 @@
+"""Reading Megatron-LM's own checkpoints."""

@@ -1,1 +1,0 @@
-"""Who holds and does what: pure functions of the sizes, with no torch and no processes."""

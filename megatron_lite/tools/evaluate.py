@@ -1,0 +1,50 @@
+"""Print a model's loss, perplexity and bits per byte on some text, or its scores on tasks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megatron_lite.arguments.flag import build, flags_of, names_of
+from megatron_lite.arguments.flags.preprocess import CorpusConfig
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.parser import parse
+from megatron_lite.inference.flags import ScoringConfig, SourceConfig, TaskConfig
+from megatron_lite.messages import UserError
+from megatron_lite.tools.command import command
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    sections = [SourceConfig, ScoringConfig, CorpusConfig, TaskConfig, TokenizerConfig]
+    given = parse(argv, __doc__, sections)
+    source = build(SourceConfig, given)
+    config = build(ScoringConfig, given)
+    if len(given.keys() & {"input", "hf_dataset", "data_path", "tasks"}) != 1:
+        raise UserError("give one of --input, --hf-dataset, --data-path and --tasks")
+    if not config.tasks:
+        _refuse_flags(TaskConfig, given, "--tasks")
+    if config.tasks or config.data_path:
+        _refuse_flags(CorpusConfig, given, "--input")
+
+    # Only now, so that --help answers at once.
+    from megatron_lite.inference.scoring import score
+    from megatron_lite.inference.streams import corpus_stream, dataset_stream
+    from megatron_lite.inference.tasks import run_tasks
+    from megatron_lite.inference.trained import Trained
+
+    trained = Trained.open(source, given)
+    if (length := config.seq_length or 0) > (most := trained.architecture.max_position_embeddings):
+        raise UserError(f"--seq-length {length} is past the model's context; give up to {most}")
+    if config.tasks:
+        run_tasks(trained, config, build(TaskConfig, given))
+        return
+    if config.data_path:
+        stream = dataset_stream(config, trained)
+    else:
+        stream = corpus_stream(build(CorpusConfig, given), trained.tokenizer, config.max_tokens)
+    print(score(trained, stream, config))
+
+
+def _refuse_flags(section: type, given: Mapping[str, Any], needed: str) -> None:
+    for item in flags_of(section):
+        if item.name in given:
+            raise UserError(f"{names_of(item)[0]} goes with {needed}; remove it")

@@ -1,0 +1,20 @@
+"""Join datasets that one tokenizer wrote, such as the parts from a Slurm array, into one."""
+
+from collections.abc import Sequence
+
+from megatron_lite.arguments.flag import build
+from megatron_lite.arguments.flags.preprocess import REFUSED_IN_MERGE, MergeConfig
+from megatron_lite.arguments.parser import foreign_flags, parse
+from megatron_lite.tools.command import command
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    given = parse(argv, __doc__, [MergeConfig], foreign_flags({}, REFUSED_IN_MERGE))
+    config = build(MergeConfig, given)
+
+    from megatron_lite.tools.merge_datasets.merge import (
+        merge,  # only now, so that --help answers at once
+    )
+
+    merge(config)

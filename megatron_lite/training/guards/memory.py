@@ -1,0 +1,76 @@
+"""Refusing a run that cannot fit in memory, and saying what would help one that ran out."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from megatron_lite.arguments.flags.parallel import ONE_F_ONE_B
+from megatron_lite.limits import host_memory, lack_of_memory, purpose_of_allocation
+from megatron_lite.messages import UserError, size
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.planning.memory import Workload
+from megatron_lite.runtime.job import Job
+from megatron_lite.training.settings import Settings
+
+
+def workload_of(settings: Settings, device: torch.device) -> Workload:
+    parts: dict[str, Any] = vars(settings) | {"device": device}
+    return Workload(**{item.name: parts[item.name] for item in fields(Workload)})
+
+
+@contextlib.contextmanager
+def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not lack_of_memory(error):
+            raise
+        work = purpose_of_allocation(error) or "the run's start"
+        asked = re.search(r"allocate ([\d.]+ \w+)", str(error))
+        more = f", asking for {asked[1]} more" if asked else ""
+        cause = f"rank {groups.host.index} ran out of memory for {work}{more}"
+        raise _refusal(cause, settings, groups) from error
+
+
+def require_memory(settings: Settings, groups: Groups, job: Job) -> None:
+    """Refuse, before anything is allocated, a run that cannot fit."""
+    memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
+    if groups.device.type == "cuda":
+        available = torch.cuda.get_device_properties(groups.device).total_memory
+    else:
+        available = host_memory(job.local_size)
+    groups.host.share(None)  # no rank allocates while another still measures
+    # The activations are only an estimate, which must not refuse a run that would fit.
+    if memory.total - memory.activations // 2 > available:
+        raise _refusal(f"only {size(available)} of memory is there for a rank", settings, groups)
+
+
+def _refusal(cause: str, settings: Settings, groups: Groups) -> UserError:
+    memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
+    return UserError(
+        f"{cause}. This run needs about {size(memory.total)}: "
+        f"{size(memory.weights + memory.gradients + memory.optimizer)} for weights, gradients and "
+        f"the optimizer, and {size(memory.activations + memory.workspace)} for activations. Try "
+        f"{remedies(settings)}, or a smaller model: `make demo` trains one that fits any laptop"
+    )
+
+
+def remedies(settings: Settings) -> str:
+    layout, parallel = settings.layout, settings.parallel
+    has_replicas = layout.data * layout.context > 1
+    would_help = {
+        "--use-distributed-optimizer": has_replicas and not parallel.zero_stage,
+        "--use-megatron-fsdp": has_replicas and not parallel.use_megatron_fsdp,
+        "a larger --expert-model-parallel-size": layout.span("expert_replicas")[1] > 1,
+        "--moe-expert-capacity-factor, if a few experts get most tokens": layout.expert > 1,
+        "--sequence-parallel": layout.tensor > 1 and not parallel.sequence_parallel,
+        "--pipeline-schedule 1f1b": parallel.schedule != ONE_F_ONE_B,
+        "--recompute-granularity full": settings.model.recompute_granularity != "full",
+        "a smaller --micro-batch-size": settings.training.micro_batch_size > 1,
+        "more devices with --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
+    }
+    return ", ".join(filter(would_help.get, would_help))

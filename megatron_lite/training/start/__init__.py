@@ -1,0 +1,1 @@
+"""Where a run starts: its weights, its model, its tokenizer and any state to resume."""

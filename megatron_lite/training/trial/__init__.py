@@ -1,0 +1,1 @@
+"""Trying a recipe's layers before a run."""
