@@ -11,8 +11,8 @@ import sys
 
 import pytest
 
-from tests.launch.commands import begin, finish
 from tests.ranks import FROM_SEED, REFERENCE, ROOT, train
+from tests.runtime.commands import begin, finish
 
 FIRST_RELEASE = "989b845"
 SHARED = """--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 16 --lr 0.01

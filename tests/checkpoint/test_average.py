@@ -11,10 +11,10 @@ from megatron_lite.tools import average_checkpoints as tool
 from megatron_lite.tools import convert_checkpoint, generate
 from megatron_lite.training.start.choice import open_checkpoint
 from tests.checkpoint.helpers import SMALL, WEIGHTS, at, contents, flip, set_aside, whole_tensor
-from tests.hf.helpers import call, refusal
+from tests.interop.helpers import call, refusal
+from tests.model.recipes.helpers import PIPELINE, SHARDED, SHORT, TENSOR, written
+from tests.model.recipes.test_parts import OWN_ATTENTION
 from tests.ranks import REFERENCE, ROOT, Job, train
-from tests.recipes.helpers import PIPELINE, SHARDED, SHORT, TENSOR, written
-from tests.recipes.test_parts import OWN_ATTENTION
 
 
 def assert_is_mean(folder, sources):

@@ -3,8 +3,8 @@ import re
 import pytest
 import torch
 
-from tests.launch.commands import PYTHON, begin, finish
 from tests.ranks import ROOT
+from tests.runtime.commands import PYTHON, begin, finish
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.12", reason="slow, so only on the oldest torch")

@@ -16,9 +16,9 @@ from tests.cuda.helpers import (
 )
 from tests.cuda.test_memory import _plan_and_peak
 from tests.cuda.test_step import in_each_step
-from tests.launch.commands import PYTHON, launch
 from tests.model.test_modern_parts import MODERN
 from tests.ranks import ROOT, Job
+from tests.runtime.commands import PYTHON, launch
 
 ALL = f"{SMALL} {MODERN} --optimizer muon --qk-norm-across-heads"
 

@@ -31,8 +31,8 @@ from tests.cuda.helpers import (
     on_the_gpu,
     train,
 )
-from tests.launch.commands import OPEN_MPI, PYTHON, TORCHRUN, launch
 from tests.ranks import ROOT, Job
+from tests.runtime.commands import OPEN_MPI, PYTHON, TORCHRUN, launch
 
 CLUSTER = ROOT / "tests/launchers/cluster.sh"
 GROUPED = f"{LLAMA} --num-query-groups 2 --qk-layernorm"

@@ -1,1 +1,1 @@
-from tests.hf.conftest import run  # noqa: F401
+from tests.interop.conftest import run  # noqa: F401

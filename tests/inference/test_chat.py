@@ -13,8 +13,7 @@ from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import generate as tool
-from tests.experts.helpers import LATENT
-from tests.hf.helpers import (
+from tests.interop.helpers import (
     FILES,
     LLAMA,
     SHORT_RUN,
@@ -24,6 +23,7 @@ from tests.hf.helpers import (
     their_model,
     transformers,
 )
+from tests.model.experts.helpers import LATENT
 from tests.models import TINY, initialised, settings_of
 from tests.ranks import ROOT, train
 

@@ -10,7 +10,7 @@ from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import draw, generate, next_logits, stream
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import generate as tool
-from tests.hf.helpers import TOKENS, call, opened, refusal, their_model
+from tests.interop.helpers import TOKENS, call, opened, refusal, their_model
 from tests.ranks import train
 from tests.tokenizer.conftest import piece_model, tiny  # noqa: F401
 from tests.tokenizer.helpers import make

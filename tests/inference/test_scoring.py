@@ -10,7 +10,7 @@ from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import evaluate, preprocess
 from tests.data.helpers import write_dataset
-from tests.hf.helpers import FILES, call, opened, refusal, their_loss, their_model
+from tests.interop.helpers import FILES, call, opened, refusal, their_loss, their_model
 from tests.ranks import FROM_SEED, GPT2, recorded, train
 
 TEXT = "And the king said: café, 日本.\nSo it was.\n" * 5

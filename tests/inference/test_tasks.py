@@ -8,9 +8,9 @@ import torch
 from megatron_lite.inference.generation import hidden_states, logits_of, next_logits
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import evaluate
-from tests.experts.helpers import LATENT
-from tests.hf.helpers import call, opened, refusal
 from tests.inference.test_chat import talker  # noqa: F401
+from tests.interop.helpers import call, opened, refusal
+from tests.model.experts.helpers import LATENT
 from tests.models import TINY, initialised, settings_of
 from tests.ranks import REFERENCE
 

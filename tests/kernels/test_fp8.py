@@ -13,8 +13,8 @@ from megatron_lite.kernels import fp8, fp8_grouped, grouped
 from megatron_lite.parallel import linear
 from megatron_lite.parallel.tensor import TensorRegion
 from megatron_lite.training import build
-from tests.experts.helpers import MIXTRAL, PIPELINE, SEQUENCE, assert_same_curve, slowly
 from tests.kernels import twins
+from tests.model.experts.helpers import MIXTRAL, PIPELINE, SEQUENCE, assert_same_curve, slowly
 from tests.models import initialised, settings_of
 from tests.ranks import FROM_SEED, GPT2, ROOT, assert_follows, train
 

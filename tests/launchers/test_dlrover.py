@@ -1,9 +1,9 @@
 import os
 import signal
 
-from tests.launch.commands import begin, finish, launch, reference_flags
 from tests.launchers.holds import Holds
 from tests.ranks import ROOT, assert_follows
+from tests.runtime.commands import begin, finish, launch, reference_flags
 
 SUBMIT = (
     f"{os.environ['RAY_PYTHON']} {ROOT}/examples/dlrover/submit.py --devices-per-node 2 "

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from tests.launch.commands import OPEN_MPI, PYTHON, launch
 from tests.ranks import ROOT
+from tests.runtime.commands import OPEN_MPI, PYTHON, launch
 
 
 def addresses(launcher, **variables):
-    run = launch(f"{launcher} -m tests.launch.listeners", cwd=ROOT, **variables)
+    run = launch(f"{launcher} -m tests.runtime.listeners", cwd=ROOT, **variables)
     found = set()
     for report in json.loads(run.succeeded().stdout):
         found.update(report["rank"], report.get("torchrun", []))

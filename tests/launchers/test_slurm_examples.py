@@ -1,9 +1,9 @@
 import re
 import time
 
-from tests.launch.commands import launch, reference_flags
 from tests.launchers.holds import Holds, wait_until
 from tests.ranks import REFERENCE, ROOT, Run, assert_follows
+from tests.runtime.commands import launch, reference_flags
 
 TOKENIZER = "--vocab-file vocab.json --merge-file merges.txt"
 SMALL = (

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from tests.launch.commands import OPEN_MPI, PYTHON, TORCHRUN, launch, script
 from tests.ranks import assert_follows
+from tests.runtime.commands import OPEN_MPI, PYTHON, TORCHRUN, launch, script
 
 SCRIPT = script(f"{os.environ['TEST_CLUSTER']}/local/cache")
 SCRIPT += " --exit-interval 2 --distributed-timeout-minutes 1"

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from tests.launch.commands import OPEN_MPI, PYTHON, TORCHRUN, begin, finish, launch, script
 from tests.launchers.holds import Holds
 from tests.ranks import ROOT, assert_follows
+from tests.runtime.commands import OPEN_MPI, PYTHON, TORCHRUN, begin, finish, launch, script
 
 SCRIPT = script(f"{os.environ['TEST_CLUSTER']}/local/cache")
 OUR_TORCHRUN = f"{PYTHON} {ROOT}/tools/torchrun.py"

@@ -16,10 +16,8 @@ from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.planning.compute import flops_per_token
 from tests import strict
 from tests.checkpoint.helpers import at, read
-from tests.experts.helpers import EXPERT, LATENT, assert_same_curve, slowly
-from tests.models import TINY, initialised, microbatches, settings_of
-from tests.ranks import FROM_SEED, train
-from tests.recipes.helpers import (
+from tests.model.experts.helpers import EXPERT, LATENT, assert_same_curve, slowly
+from tests.model.recipes.helpers import (
     CONTEXT,
     EXAMPLES,
     FULL,
@@ -29,6 +27,8 @@ from tests.recipes.helpers import (
     TENSOR,
     written,
 )
+from tests.models import TINY, initialised, microbatches, settings_of
+from tests.ranks import FROM_SEED, train
 
 MODERN = """--num-layers 4 --position-embedding-type rope --no-rope-freq 3 --window-size 4,0
     --window-attn-skip-freq 2 --squared-relu --normalization RMSNorm --disable-bias-linear

@@ -12,11 +12,18 @@ from megatron_lite.parallel.specs import Matrix
 from megatron_lite.parallel.zero import owners
 from tests import strict
 from tests.checkpoint.helpers import assert_same_state, at, read
-from tests.experts.helpers import DEEPSEEK, EXPERT, SHARDS, assert_same_curve, from_seed, slowly
+from tests.model.experts.helpers import (
+    DEEPSEEK,
+    EXPERT,
+    SHARDS,
+    assert_same_curve,
+    from_seed,
+    slowly,
+)
+from tests.model.recipes.helpers import CONTEXT, PIPELINE, SEQUENCE, SHARDED, TENSOR, written
 from tests.models import TINY, initialised, settings_of
 from tests.optim.test_optimizer import _overflow_on_rank_1_in_step_2
 from tests.ranks import assert_follows, recorded, train
-from tests.recipes.helpers import CONTEXT, PIPELINE, SEQUENCE, SHARDED, TENSOR, written
 
 REFERENCE = recorded("llama_muon")["flags"]
 MUON = "--optimizer muon --muon-fp32-matmul-prec high"

@@ -9,9 +9,9 @@ import pytest
 
 from tests.conversations import FILES, dataset_of, made_up
 from tests.data.helpers import counting, write_dataset
-from tests.launch.commands import begin, finish
+from tests.model.recipes.helpers import written
 from tests.ranks import ROOT, train
-from tests.recipes.helpers import written
+from tests.runtime.commands import begin, finish
 
 MODEL = """--num-layers 1 --hidden-size 16 --num-attention-heads 2 --micro-batch-size 2 --lr 0.01
     --hidden-dropout 0 --attention-dropout 0 --log-interval 1 --eval-iters 0"""

@@ -8,7 +8,7 @@ import torch
 
 from megatron_lite.tools import convert_checkpoint
 from tests.conversations import FILES, TEMPLATE, dataset_of, made_up, turns
-from tests.hf.helpers import call, their_model, transformers
+from tests.interop.helpers import call, their_model, transformers
 from tests.ranks import REFERENCE, train
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
