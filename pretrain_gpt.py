@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from megatron_lite.messages import log, log_to_console
-from megatron_lite.recipe import Recipe, naming_faults_of_recipes
+from megatron_lite.model.recipe import Recipe, naming_faults_of_recipes
 from megatron_lite.runtime.job import was_restarted
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor

@@ -15,26 +15,28 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig, ScheduleConfig
-from megatron_lite.arguments.flags.parallel import SHARDS_OPTIMIZER, ParallelConfig
+from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.parser import section_from_keywords
+from megatron_lite.arguments.schedule import schedule_of
+from megatron_lite.config.optimizer import ParameterGroup
+from megatron_lite.config.parallel import SHARDS_OPTIMIZER
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.messages import UserError, require, require_counts
-from megatron_lite.model import layers
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
+from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.checks import check_groups
 from megatron_lite.optim.muon import Muon, rule_of
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.rules import AdamW, UpdateRule
-from megatron_lite.optim.schedule import Schedule
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum, name_parameters, parameters_of
+from megatron_lite.parallel.tensor import layers
+from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.parallel.zero.bucket import WEIGHT
 from megatron_lite.parallel.zero.store import ParameterStore
-from megatron_lite.recipe import ParameterGroup, Recipe
 from megatron_lite.runtime import allocator, process
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.tokenizer import build_tokenizer
@@ -168,7 +170,7 @@ class DistributedOptimizer:
             holders = groups.world if parameter.spec.replicated_over else groups.replicas
             holders.all_reduce(parameter.data.mul_(holders.index == 0)).wait()
         self._store = store = ParameterStore(
-            model, [], groups, rule_of(config), parameter_groups,
+            model, [], groups, rule_of(config.rule), parameter_groups,
             dtype=torch.bfloat16 if bf16 else torch.float32, zero_stage=SHARDS_OPTIMIZER,
         )  # fmt: skip
         self._optimizer, self._weight_decay = Optimizer(store, config.clip_grad), weight_decay
@@ -297,4 +299,4 @@ def learning_rate_schedule(
         ScheduleConfig, lr=lr, min_lr=min_lr, lr_decay_style=lr_decay_style,
         lr_warmup_iters=lr_warmup_iters, lr_wsd_decay_iters=lr_wsd_decay_iters,
     )  # fmt: skip
-    return Schedule.of(config, batch_size=1, run_samples=train_iters).rate
+    return schedule_of(config, batch_size=1, run_samples=train_iters).rate

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,25 @@ def require(holds: bool, name: str, value: Any, wanted: str) -> None:
 def require_counts(**counts: Any) -> None:
     for name, count in counts.items():
         require(hasattr(count, "__index__") and count > 0, name, count, "a whole number from 1 up")
+
+
+def require_number(name: str, value: Any, at_least: float, below: float) -> float:
+    """A number from a user's Python, as a float. Refuses one outside the bounds."""
+    is_within = hasattr(value, "__float__") and at_least <= value < below
+    require(is_within, name, value, f"a number from {at_least:g} up, and below {below:g}")
+    return float(value)
+
+
+def require_divisible(name: str, value: int, divisor_name: str, divisor: int) -> None:
+    """The refusal offers the six nearest divisors."""
+    if value % divisor:
+        small = [n for n in range(1, math.isqrt(min(value, 2**40)) + 1) if value % n == 0]
+        divisors = sorted({*small, *(value // n for n in small)})
+        *others, last = sorted(sorted(divisors, key=lambda n: abs(n - divisor))[:6])
+        choices = f"{', '.join(map(str, others))} or {last}" if others else last
+        raise UserError(
+            f"{name} {value} is not divisible by {divisor_name} {divisor}; use {choices}"
+        )
 
 
 def explain(error: BaseException) -> str | None:

@@ -27,8 +27,8 @@ from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import outline
+from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.parallel.parameters import Piece
-from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.tokenizer import build_tokenizer, config_from
 from megatron_lite.tokenizer.characters import flags_of_folder, meta_of
 from megatron_lite.tokenizer.record import read_record, record_of, write_record

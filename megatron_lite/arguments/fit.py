@@ -1,9 +1,8 @@
 """Refusing sizes that a layout cannot split."""
 
-from megatron_lite.arguments.flag import require_divisible
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.parallel import ParallelConfig
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, require_divisible
 
 
 def check_fit(architecture: Architecture, parallel: ParallelConfig, seq_length: int) -> None:

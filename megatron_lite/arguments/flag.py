@@ -141,15 +141,3 @@ def require_order(section: Any, lower: str, upper: str) -> None:
     if getattr(section, lower) > getattr(section, upper):
         one, other = (spell(section, name, getattr(section, name)) for name in (lower, upper))
         raise UserError(f"{one} is above {other}; lower the one or raise the other")
-
-
-def require_divisible(name: str, value: int, divisor_name: str, divisor: int) -> None:
-    """The refusal offers the six nearest divisors."""
-    if value % divisor:
-        small = [n for n in range(1, math.isqrt(min(value, 2**40)) + 1) if value % n == 0]
-        divisors = sorted({*small, *(value // n for n in small)})
-        *others, last = sorted(sorted(divisors, key=lambda n: abs(n - divisor))[:6])
-        choices = f"{', '.join(map(str, others))} or {last}" if others else last
-        raise UserError(
-            f"{name} {value} is not divisible by {divisor_name} {divisor}; use {choices}"
-        )

@@ -1,32 +1,15 @@
 """Which layers each pipeline stage holds."""
 
 import re
-from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate
 
 from megatron_lite import limits
-from megatron_lite.arguments.flag import require_divisible
-from megatron_lite.arguments.flags.parallel import ZERO_BUBBLE_V, ParallelConfig
-from megatron_lite.messages import UserError
+from megatron_lite.arguments.flags.parallel import ParallelConfig
+from megatron_lite.config.parallel import ZERO_BUBBLE_V
+from megatron_lite.messages import UserError, require_divisible
+from megatron_lite.parallel.pipeline.stages import Chunk, stages_by_depth
 
 LAYOUT = "--pipeline-model-parallel-layout"
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Layers that run back to back on one rank. The first chunk embeds; the last takes the loss."""
-
-    layers: range
-    is_first: bool = True
-    is_last: bool = True
-
-
-@cache
-def stages_by_depth(stages: int, chunks: int, schedule: str) -> tuple[int, ...]:
-    """The stage of each of the model's chunks. They are dealt out in rounds, or down and back."""
-    down = tuple(range(stages))
-    return down + down[::-1] if schedule == ZERO_BUBBLE_V else down * chunks
 
 
 def split_layers(num_layers: int, config: ParallelConfig, mtp_layers: int = 0) -> list[list[Chunk]]:

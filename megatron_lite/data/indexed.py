@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from megatron_lite.data.mapping import DataFile
 from megatron_lite.messages import UserError
+from megatron_lite.tokenizer.record import SUFFIX
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -183,3 +184,7 @@ def _how_to_name(prefix: str) -> str:
     whole = [index.with_suffix("") for index in alike if index.with_suffix(".bin").is_file()]
     example = f", such as {whole[0]}" if whole else ", which tools/preprocess_data.py writes"
     return f"give the prefix of a .bin and .idx pair{example}"
+
+
+SUFFIXES = (".bin", SUFFIX, ".idx")  # the index last: with it, the files become a dataset
+UNFINISHED = ".unfinished"

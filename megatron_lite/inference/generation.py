@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.kernels.attention import attend
-from megatron_lite.kernels.loss import capped
 from megatron_lite.kernels.matmul import times, times_one_token
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel, Microbatch
+from megatron_lite.parallel.tensor.cross_entropy import capped
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import common_length
 

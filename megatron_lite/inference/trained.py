@@ -10,19 +10,19 @@ from megatron_lite.arguments.flags.experts import Routing
 from megatron_lite.arguments.flags.model import Architecture, ModelOptions
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.inference.flags import DTYPES, SourceConfig
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError, say
 from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import move_into, tensors_of, weights_of
-from megatron_lite.recipe import Recipe, load_recipe
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.training.build import load_weights
-from megatron_lite.training.start.choice import open_checkpoint
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from megatron_lite.kernels.fp8_grouped import MOST_GROUPS, rows_of
 from megatron_lite.kernels.gradients import is_deferring, take_if_stale
 from megatron_lite.kernels.matmul import add_products, widened
 from megatron_lite.kernels.operators import opaque, traced
-from megatron_lite.parallel.linear import defer, tracked
 from megatron_lite.parallel.parameters import Parameter
+from megatron_lite.parallel.tensor.linear import defer, tracked
 
 WIDTH_MULTIPLE = 8  # of torch's grouped product
 

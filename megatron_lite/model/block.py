@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from megatron_lite.kernels.compiler import saved_sum
 from megatron_lite.model.context import ForwardContext, call
-from megatron_lite.model.layers import Linear
 from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
+from megatron_lite.parallel.tensor.layers import Linear
 
 
 class Block(nn.Module):

@@ -16,13 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.arguments.flags.experts import BALANCING_LOSSES
 from megatron_lite.arguments.flags.model import Architecture, ModelOptions
-from megatron_lite.arguments.flags.parallel import ONE_F_ONE_B
-from megatron_lite.arguments.stages import Chunk
+from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.kernels.fp8_casts import WeightCasts
-from megatron_lite.kernels.loss import output_loss
 from megatron_lite.messages import UserError, require
 from megatron_lite.model import rope as rotary
 from megatron_lite.model.block import Block, Prediction
@@ -35,20 +33,22 @@ from megatron_lite.model.context import (
     run_block,
     run_compiled_block,
 )
-from megatron_lite.model.layers import (
+from megatron_lite.model.moe import Experts
+from megatron_lite.model.parts import LayerConfig, Norm
+from megatron_lite.model.recipe import NO_RECIPE, Recipe
+from megatron_lite.parallel.context import ContextRegion
+from megatron_lite.parallel.groups import Groups, groups_without_ranks
+from megatron_lite.parallel.layout import Layout
+from megatron_lite.parallel.parameters import name_parameters, tensors_of
+from megatron_lite.parallel.pipeline.stages import Chunk
+from megatron_lite.parallel.tensor.cross_entropy import output_loss
+from megatron_lite.parallel.tensor.layers import (
     ColumnParallelLinear,
     PositionEmbedding,
     RowParallelLinear,
     VocabParallelEmbedding,
 )
-from megatron_lite.model.moe import Experts
-from megatron_lite.model.parts import LayerConfig, Norm
-from megatron_lite.parallel.context import ContextRegion
-from megatron_lite.parallel.groups import Groups, groups_without_ranks
-from megatron_lite.parallel.layout import Layout
-from megatron_lite.parallel.parameters import name_parameters, tensors_of
 from megatron_lite.parallel.zero.store import ParameterStore
-from megatron_lite.recipe import NO_RECIPE, Recipe
 
 NO_LAYERS, ONE_RANK = (Chunk(range(0), False, False),), Layout()
 _fused_dropout, _signature = gpu_kernel(dropout), lru_cache(inspect.signature)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.layers import ColumnParallelLinear, Linear, RowParallelLinear
 from megatron_lite.model.parts import LayerConfig, Norm
-from megatron_lite.parallel.tensor import f
+from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, Linear, RowParallelLinear
+from megatron_lite.parallel.tensor.region import f
 
 
 class LatentAttention(nn.Module):

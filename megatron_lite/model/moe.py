@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from megatron_lite.kernels.compiler import recomputed_on_cpu
 from megatron_lite.kernels.grouped import grouped_linear, waits_for_device
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.layers import Linear
 from megatron_lite.model.parts import MLP, LayerConfig, activate
 from megatron_lite.model.router import Router
 from megatron_lite.parallel import specs as shards
 from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.parallel.parameters import Parameter, sharded_parameter
 from megatron_lite.parallel.specs import ParameterSpec
+from megatron_lite.parallel.tensor.layers import Linear
 
 
 class MixtureOfExperts(nn.Module):

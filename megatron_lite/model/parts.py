@@ -15,12 +15,12 @@ from megatron_lite.arguments.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.compiler import recomputed_on_cpu
 from megatron_lite.messages import require
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import sharded_parameter
 from megatron_lite.parallel.specs import replicated, split_rows
-from megatron_lite.parallel.tensor import TensorRegion, f, g
-from megatron_lite.recipe import Recipe
+from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_lite.parallel.tensor.region import TensorRegion, f, g
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config.optimizer import ParameterGroup, require_groups
 from megatron_lite.messages import UserError, require
 from megatron_lite.optim.rules import UpdateRule, guarded_update, name_of
-from megatron_lite.parallel.parameters import parameters_of
+from megatron_lite.parallel.parameters import parameters_of, treatment_of
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, divide
-from megatron_lite.recipe import ParameterGroup, require_groups, treatment_of
 
 
 def check_groups(model: nn.Module, groups: Sequence[ParameterGroup]) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.arguments.flags.optimizer import PrecisionConfig
+from megatron_lite.config.optimizer import LossScaling
 from megatron_lite.messages import UserError
 
 
@@ -13,21 +13,21 @@ class LossScale:
     overflows: int = 0  # since the last doubling
 
     @classmethod
-    def initial(cls, config: PrecisionConfig) -> "LossScale":
-        return cls((config.loss_scale or config.initial_loss_scale) if config.fp16 else 1.0)
+    def initial(cls, config: LossScaling) -> "LossScale":
+        return cls(config.initial)
 
-    def after_step(self, overflowed: bool, config: PrecisionConfig) -> "LossScale":
-        if not config.dynamic:
+    def after_step(self, overflowed: bool, config: LossScaling) -> "LossScale":
+        if not config.is_dynamic:
             return self
         if not overflowed:
-            if self.good_steps + 1 >= config.loss_scale_window:
+            if self.good_steps + 1 >= config.window:
                 return LossScale(self.value * 2)
             return LossScale(self.value, self.good_steps + 1, self.overflows)
         if self.overflows + 1 < config.hysteresis:
             return LossScale(self.value, 0, self.overflows + 1)
-        if self.value <= config.min_loss_scale:
+        if self.value <= config.minimum:
             raise UserError(
-                f"gradients overflow even at --min-loss-scale {config.min_loss_scale:g}; "
+                f"gradients overflow even at --min-loss-scale {config.minimum:g}; "
                 "go on from the last checkpoint with --bf16 or a lower --lr"
             )
-        return LossScale(max(self.value / 2, config.min_loss_scale), 0, self.overflows + 1)
+        return LossScale(max(self.value / 2, config.minimum), 0, self.overflows + 1)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.arguments.flags.optimizer import MuonConfig, OptimizerConfig
-from megatron_lite.arguments.parser import section_from_keywords
+from megatron_lite.config.optimizer import MuonOptions, RuleOptions
 from megatron_lite.kernels.matmul import widened
+from megatron_lite.limits import FLOAT32
+from megatron_lite.messages import require_number
 from megatron_lite.optim.rules import AdamW, ApexAdamW, Step, UpdateRule, publish
 from megatron_lite.parallel.specs import Matrix, ParameterSpec
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Run
@@ -45,10 +46,11 @@ class Muon(UpdateRule):
     def __init__(
         self, momentum: float = 0.9, *, nesterov: bool = False, extra_scale_factor: float = 1.0
     ) -> None:
-        self._config = section_from_keywords(
-            MuonConfig, muon_momentum=momentum, muon_extra_scale_factor=extra_scale_factor,
-            muon_use_nesterov=[] if nesterov else None,
-        )  # fmt: skip
+        self._config = MuonOptions(
+            momentum=require_number("momentum", momentum, 0, 1),
+            nesterov=bool(nesterov),
+            extra_scale_factor=require_number("extra_scale_factor", extra_scale_factor, 0, FLOAT32),
+        )
         self._others: UpdateRule = self
 
     def update(
@@ -71,8 +73,8 @@ class Muon(UpdateRule):
         return len(spec.global_shape) - spec.is_stacked == 2
 
     def _matrices(self, spec: ParameterSpec) -> list[Matrix]:
-        is_qkv = len(spec.sections) == 3 and self._config.muon_split_qkv
-        return spec.matrices(by_section=is_qkv, by_shard=self._config.muon_tp_mode == "blockwise")
+        is_qkv = len(spec.sections) == 3 and self._config.split_qkv
+        return spec.matrices(by_section=is_qkv, by_shard=self._config.by_shard)
 
     def _apply_to_matrices(
         self, runs: list[Run], owners: MatrixOwners, step_of: Callable[[Any], Step]
@@ -93,13 +95,13 @@ class Muon(UpdateRule):
 
     @property
     def _dtype(self) -> torch.dtype:
-        return torch.float32 if self._config.muon_fp32_matmul_prec == "high" else torch.bfloat16
+        return torch.float32 if self._config.iterates_in_fp32 else torch.bfloat16
 
     def _direction(self, gradient: Tensor, momentum: Tensor, goes_on: Any) -> Tensor:
         """Moves the momentum, and writes what is to be made orthogonal over the gradient."""
-        beta = self._config.muon_momentum
+        beta = self._config.momentum
         momentum.lerp_(gradient, (1 - beta) * goes_on)
-        is_nesterov = self._config.muon_use_nesterov
+        is_nesterov = self._config.nesterov
         return gradient.lerp_(momentum, beta) if is_nesterov else gradient.copy_(momentum)
 
     def _orthogonalise(self, stack: Tensor) -> None:
@@ -108,11 +110,11 @@ class Muon(UpdateRule):
             "spectral": max(rows, columns),
             "shape_scaling": max(1, rows / columns),
             "unit_rms_norm": rows / columns,
-        }[config.muon_scale_mode]
+        }[config.scale_mode]
         dtype = widened(stack.new_empty(0, dtype=self._dtype)).dtype
         with _tensor_cores() if stack.is_cuda else contextlib.nullcontext():
-            orthogonal = newton_schulz(stack, config.muon_num_ns_steps, dtype)
-        torch.mul(orthogonal, size**0.5 * config.muon_extra_scale_factor, out=stack)
+            orthogonal = newton_schulz(stack, config.newton_schulz_steps, dtype)
+        torch.mul(orthogonal, size**0.5 * config.extra_scale_factor, out=stack)
 
 
 @contextlib.contextmanager
@@ -125,15 +127,15 @@ def _tensor_cores() -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def rule_of(config: OptimizerConfig) -> UpdateRule:
-    """The rule of the flags, which has the parameters that no group gives another."""
-    kind = ApexAdamW if config.adam_impl == "apex" else AdamW
-    adam = kind(config.adam_beta1, config.adam_beta2, config.adam_eps)
-    if config.optimizer == "adam":
-        if config.width != 1:
-            eps = config.adam_eps / config.width
-            adam._for_matrices = kind(config.adam_beta1, config.adam_beta2, eps)
+def rule_of(options: RuleOptions) -> UpdateRule:
+    """The run's update rule, which has the parameters that no group gives another."""
+    kind = ApexAdamW if options.implementation == "apex" else AdamW
+    adam = kind(options.beta1, options.beta2, options.eps)
+    if options.matrix_eps is not None:
+        adam._for_matrices = kind(options.beta1, options.beta2, options.matrix_eps)
+    if options.muon is None:
         return adam
     muon = Muon()
-    muon._config, muon._others = config.muon, adam
+    muon._config = options.muon
+    muon._others = adam
     return muon

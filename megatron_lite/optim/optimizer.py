@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_lite.config.optimizer import Treatment
 from megatron_lite.limits import allocating
 from megatron_lite.optim.rules import Step, name_of
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Run
 from megatron_lite.parallel.zero.owners import owners_of
 from megatron_lite.parallel.zero.store import ParameterStore
-from megatron_lite.recipe import Treatment
 from megatron_lite.torch_internals import foreach_norm
 
 NORM_PIECE = 65_536  # one fp32 sum over millions of squares comes out too low on CPUs

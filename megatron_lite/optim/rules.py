@@ -1,16 +1,16 @@
 """Update rules: what a step does to some weights, once their gradient is summed and clipped."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_lite.arguments.flags.optimizer import OptimizerConfig
-from megatron_lite.arguments.parser import section_from_keywords
 from megatron_lite.kernels import compiler
-from megatron_lite.messages import UserError
+from megatron_lite.limits import FLOAT32
+from megatron_lite.messages import UserError, require_number
 from megatron_lite.parallel.specs import Matrix, ParameterSpec
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Run
 from megatron_lite.parallel.zero.owners import MatrixOwners
@@ -123,10 +123,8 @@ class AdamW(UpdateRule):
     _for_matrices: UpdateRule | None = None
 
     def __init__(self, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8) -> None:
-        config = section_from_keywords(
-            OptimizerConfig, adam_beta1=beta1, adam_beta2=beta2, adam_eps=eps
-        )
-        self.betas, self.eps = (config.adam_beta1, config.adam_beta2), config.adam_eps
+        self.betas = require_number("beta1", beta1, 0, 1), require_number("beta2", beta2, 0, 1)
+        self.eps = require_number("eps", eps, sys.float_info.min, FLOAT32)
         self._log_betas = [math.log(beta or 1e-30) for beta in self.betas]
 
     def _rule_for(self, spec: ParameterSpec) -> UpdateRule:

@@ -2,13 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config.optimizer import ParameterGroup, Treatment
 from megatron_lite.messages import require
 from megatron_lite.parallel.specs import Box, ParameterSpec, replicated
 
@@ -72,6 +73,21 @@ def name_parameters(module: nn.Module, sequence_parallel: bool = False) -> None:
         spec = getattr(parameter, "spec", plain)
         role = spec.role or ("matrix" if parameter.dim() > 1 else "vector")
         parameter.spec = replace(spec, name=name, role=role)
+
+
+def treatment_of(
+    spec: ParameterSpec, groups: Sequence[ParameterGroup], usual_rule: Any
+) -> Treatment | None:
+    """Where groups overlap, their rates multiply, and the last rule and decay hold."""
+    rule, role = usual_rule and usual_rule._rule_for(spec), spec.role
+    found = Treatment(rule, 1.0, 0.0 if role == "vector" else None, role == "embedding")
+    for group in (group for group in groups if group.has(spec.name, role)):
+        if group.frozen:
+            return None
+        given = {key: getattr(group, key) for key in ("rule", "weight_decay")}
+        given = {key: value for key, value in given.items() if value is not None}
+        found = replace(found, lr_scale=found.lr_scale * group.lr_scale, **given)
+    return found
 
 
 def move_into(tensor: Tensor, memory: Tensor) -> None:

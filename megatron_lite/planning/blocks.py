@@ -19,6 +19,7 @@ from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.model.context import run_block
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, outline
 from megatron_lite.model.mla import LatentAttention
+from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.model.router import Router
 from megatron_lite.optim.checks import check_groups
 from megatron_lite.optim.muon import rule_of
@@ -27,7 +28,6 @@ from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.parameters import parameters_of, tensors_of
 from megatron_lite.parallel.zero.bucket import divide, round_up, state_types
 from megatron_lite.planning.trace import BlockCost, block_cost
-from megatron_lite.recipe import NO_RECIPE, Recipe
 from megatron_lite.torch_internals import tensors_without_memory
 
 _OF_EVERY_MODULE = set(vars(nn.Module()))
@@ -61,7 +61,7 @@ def bucket_sizes(
             raise UserError(f"the recipe {recipe.title} replaces all that {flag} builds; remove it")
     sizes: dict[str, tuple[BucketSize, ...]] = {}
     blocks = list(model.blocks.values())
-    for _, members in divide(model, blocks, recipe.parameter_groups, rule_of(optimizer)):
+    for _, members in divide(model, blocks, recipe.parameter_groups, rule_of(optimizer.rule)):
         first, is_trained = members[0][0].spec, members[0][1] is not None
         elements, states, in_matrices, matrices = 0, 0, 0, []
         for parameter, treatment in members:

@@ -7,9 +7,9 @@ import torch
 
 from megatron_lite.arguments.flags.model import Architecture, ModelOptions
 from megatron_lite.kernels.matmul import multiply, widened
+from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.blocks import block_costs
-from megatron_lite.recipe import NO_RECIPE, Recipe
 
 # The makers' dense half-precision TFLOP/s, by the first of these that a GPU's name contains.
 HALF_PRECISION_PEAKS = {

@@ -15,20 +15,22 @@ from megatron_lite.arguments.fit import check_fit
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.model import Architecture, ModelOptions
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig
-from megatron_lite.arguments.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS, ParallelConfig
+from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
-from megatron_lite.arguments.stages import Chunk, split_layers
-from megatron_lite.kernels.loss import EAGER_ROWS, chunk_tokens
+from megatron_lite.arguments.stages import split_layers
+from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.kernels.matmul import product_type
+from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.pipeline.schedule import Pipeline, in_flight
+from megatron_lite.parallel.pipeline.stages import Chunk
+from megatron_lite.parallel.tensor.cross_entropy import EAGER_ROWS, chunk_tokens
 from megatron_lite.parallel.zero.bucket import ALIGNMENT, round_up
 from megatron_lite.parallel.zero.owners import ROUND_ELEMENTS
 from megatron_lite.parallel.zero.store import REDUCTIONS_IN_FLIGHT
 from megatron_lite.planning.blocks import BucketSize, block_costs, bucket_sizes
 from megatron_lite.planning.trace import BlockCost
-from megatron_lite.recipe import Recipe
 
 GPU_LIBRARY_BYTES = 2**28  # cuBLAS's workspaces, the compiler's trials, the allocator's rounding
 

@@ -13,16 +13,15 @@ from itertools import chain, product
 from typing import Any
 
 from megatron_lite.arguments.flag import flags_of, spell
-from megatron_lite.arguments.flags.parallel import (
+from megatron_lite.arguments.flags.parallel import SHARDING_STRATEGIES, ParallelConfig
+from megatron_lite.arguments.layout import layout_of
+from megatron_lite.config.parallel import (
     ONE_F_ONE_B,
-    SHARDING_STRATEGIES,
     SHARDS_GRADIENTS,
     SHARDS_WEIGHTS,
     ZERO_BUBBLE_V,
-    ParallelConfig,
 )
 from megatron_lite.messages import UserError
-from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.pipeline.schedule import SCHEDULES
 from megatron_lite.planning.hardware import Hardware
 from megatron_lite.planning.memory import Workload
@@ -150,7 +149,7 @@ def _splits(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workload]
             expert_tensor_parallel_size=int(experts > 0),  # a shard gets a copy of each token
         )
         with contextlib.suppress(UserError):  # the checks are training's own
-            layout = Layout.of(parallel, gpus)
+            layout = layout_of(parallel, gpus)
             training = replace(work.training, data_ranks=layout.data)
             if stages <= layers:
                 yield replace(work, parallel=parallel, layout=layout, training=training)
@@ -183,5 +182,5 @@ def _forms(split: Workload, hardware: Hardware, only_lean: bool = False) -> Iter
         schedules, models = schedules[:1], models[1:]
     for schedule, sharding, model in product(schedules, shardings, models):
         parallel = replace(split.parallel, **schedule, **sharding)
-        layout = Layout.of(parallel, split.layout.world_size)
+        layout = layout_of(parallel, split.layout.world_size)
         yield replace(split, parallel=parallel, layout=layout, model=model)

@@ -3,7 +3,7 @@
 import math
 from functools import cache
 
-from megatron_lite.arguments.flags.parallel import SHARDS_GRADIENTS, ZERO_BUBBLE_V
+from megatron_lite.config.parallel import SHARDS_GRADIENTS, ZERO_BUBBLE_V
 from megatron_lite.parallel.pipeline.schedule import Pipeline, pass_times
 from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.planning.hardware import Hardware

@@ -1,6 +1,6 @@
 """The bytes that a rank sends in a step, with ring collectives."""
 
-from megatron_lite.arguments.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS, ZERO_BUBBLE_V
+from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS, ZERO_BUBBLE_V
 from megatron_lite.planning.memory import Workload
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from megatron_lite.arguments.flag import REQUIRED, flags_of, spell
 from megatron_lite.arguments.flags.parallel import ParallelConfig
+from megatron_lite.arguments.layout import layout_of
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.kernels.attention_choice import choose_flash_version
@@ -22,7 +23,6 @@ from megatron_lite.kernels.compiler import set_compilation
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.collectives import Group, naming_lost_ranks, new_handle
 from megatron_lite.parallel.groups import Groups, make_groups
-from megatron_lite.parallel.layout import Layout
 from megatron_lite.runtime.device import choose_device, settle_on
 from megatron_lite.runtime.loopback import backends_on_loopback
 from megatron_lite.runtime.rendezvous import PATIENCE
@@ -68,7 +68,7 @@ def meet(config: ParallelConfig, supervisor: Supervisor) -> None:
 @naming_lost_ranks()
 def form_groups(config: ParallelConfig, supervisor: Supervisor) -> Groups:
     job = supervisor.job
-    layout = Layout.of(config, job.world_size)
+    layout = layout_of(config, job.world_size)
     device, backend = choose_device(config, supervisor)
     settle_on(device, config)
     if backend == "nccl" and job.world_size > 1:

@@ -206,3 +206,10 @@ def bytes_of(token: str) -> bytes:
 
 def spelling_of(token: bytes) -> str:
     return "".join(map(_CHARACTER_OF.__getitem__, token))
+
+
+# As in Qwen2: GPT-4's words, but each digit alone.
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)

@@ -105,3 +105,11 @@ def _load(transformers: Any, files: dict[str, bytes], model_type: str | None) ->
 
 def as_json(content: Any) -> bytes:
     return json.dumps(content, indent=2).encode()
+
+
+# The files of a model's folder that make up its tokenizer. Any one of them changes the ids.
+TOKENIZER_FILES = tuple(
+    name
+    for name in (*VOCABULARIES, "merges.txt", *BESIDE)
+    if name not in ("config.json", GENERATION)
+)

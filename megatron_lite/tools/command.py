@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from megatron_lite.messages import discard_output, explain, log_to_console
-from megatron_lite.recipe import naming_faults_of_recipes
+from megatron_lite.model.recipe import naming_faults_of_recipes
 
 
 def command(run: Callable[[Sequence[str]], None]) -> Callable[..., int]:

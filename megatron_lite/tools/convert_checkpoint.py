@@ -19,9 +19,9 @@ def main(argv: Sequence[str]) -> None:
     tokenizer = tokenizer_flags_in(given)
 
     # Only now, so that --help answers at once.
+    from megatron_lite.checkpoint.find import open_checkpoint
     from megatron_lite.interop.huggingface.export import export
     from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
-    from megatron_lite.training.start.choice import open_checkpoint
 
     theirs = MegatronCheckpoint.find(config.load, config.ckpt_step)
     if tokenizer and not theirs:

@@ -18,6 +18,7 @@ from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, SPLITS, TOKEN_BITS
 from megatron_lite.arguments.flags.tokenizer import NO_EFFECT, REFUSED, TokenizerConfig
 from megatron_lite.arguments.parser import foreign_flags, parse
 from megatron_lite.arguments.releases import Release, translate_release
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.data.flat import Stream, names_shards, shards_of
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.order import Packs
@@ -29,7 +30,6 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer, restore_tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
 from megatron_lite.tools.command import command
-from megatron_lite.training.start.choice import open_checkpoint
 
 _CHUNK = 1 << 24
 

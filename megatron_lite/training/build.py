@@ -7,12 +7,12 @@ import torch
 
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import Architecture
-from megatron_lite.arguments.flags.parallel import SHARDS_WEIGHTS
 from megatron_lite.arguments.flags.positions import ROTATION
 from megatron_lite.checkpoint.growing import Grown
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.checkpoint.upcycling import Upcycled
+from megatron_lite.config.parallel import SHARDS_WEIGHTS
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.huggingface.weights import HubWeights
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
@@ -22,6 +22,7 @@ from megatron_lite.kernels.fp8_casts import WeightCasts
 from megatron_lite.limits import allocating
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, outline
+from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.optim.muon import rule_of
 from megatron_lite.optim.optimizer import Optimizer
@@ -29,7 +30,6 @@ from megatron_lite.optim.rules import require_apex
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import Piece, WeightSource, tensors_of
 from megatron_lite.parallel.zero.store import ParameterStore
-from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.trial.layers import try_recipe
 
@@ -53,7 +53,7 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
         model,
         list(model.blocks.values()),
         groups,
-        rule_of(settings.optimizer),
+        rule_of(settings.optimizer.rule),
         recipe.parameter_groups,
         dtype=getattr(torch, precision.name),
         zero_stage=parallel.zero_stage,

@@ -13,6 +13,7 @@ from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.arguments.flags.run import parse_transitions
+from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import TEMPORARY, Checkpoint, Manifest
@@ -31,13 +32,7 @@ from megatron_lite.training.guards.health import Health
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.settings.inheritance import changes_loss
-from megatron_lite.training.start.choice import (
-    Start,
-    choose_start,
-    newest_whole,
-    origin_of,
-    restarts_optimizer,
-)
+from megatron_lite.training.start.choice import choose_start, origin_of, restarts_optimizer
 
 SOURCE_FLAGS = "init_from_hf", "pretrained_checkpoint"
 
@@ -58,7 +53,7 @@ class Checkpoints:
         self._clock = SaveClock(self._config)
         self._has_temporary = False
         self._next: int | None = None  # the iteration at which this process is to start again
-        self._first_start: Start | None = None
+        self._first_start: Candidates | None = None
 
     def __enter__(self) -> "Checkpoints":
         return self
@@ -73,7 +68,7 @@ class Checkpoints:
         """Find and check the checkpoint to start from, if any."""
         settings, host = self._settings, self._host
         start = self._agree_on_start()
-        self._source = source = newest_whole(start, host) if start else None
+        self._source = source = newest_intact(start, host) if start else None
         self.resumed = None if start and start.weights_only else source
         own = source if start and start.folder == self._folder else None
         self._last_saved = own.iteration if own else None
@@ -271,19 +266,19 @@ class Checkpoints:
         self.poll()
         self._saver.wait()
 
-    def _agree_on_start(self) -> Start | None:
+    def _agree_on_start(self) -> Candidates | None:
         """One rank decides, so that all agree whatever their caches hold."""
         start = self._choose_start() if self._host.index == 0 else None
         fields = self._host.share(start.to_json() if start else None)[0]
-        return Start.from_json(fields) if fields else None
+        return Candidates.from_json(fields) if fields else None
 
-    def _choose_start(self) -> Start | None:
+    def _choose_start(self) -> Candidates | None:
         settings = self._settings
         if self._next is None:
             from_hub = bool(settings.hub_model)
             return choose_start(self._config, settings.training, from_hub, settings.megatron)
         if self._folder and (earlier := [n for n in self._folder.iterations() if n <= self._next]):
-            return Start(self._folder, earlier, is_repeat=True, is_pinned=True)
+            return Candidates(self._folder, earlier, is_repeat=True, is_pinned=True)
         return self._first_start
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from megatron_lite.arguments.flags.optimizer import PrecisionConfig
+from megatron_lite.arguments.schedule import schedule_of, schedule_of_run
 from megatron_lite.checkpoint.manifest import Manifest
 from megatron_lite.messages import UserError, log
 from megatron_lite.optim.loss_scaler import LossScale
@@ -26,9 +27,9 @@ class Progress:
 
     @classmethod
     def new(cls, settings: Settings) -> "Progress":
-        schedule = Schedule.of_run(settings.schedule, settings.training)
+        schedule = schedule_of_run(settings.schedule, settings.training)
         size = settings.training.global_batch_size
-        return cls(schedule, size, LossScale.initial(settings.precision))
+        return cls(schedule, size, LossScale.initial(settings.precision.loss_scaling))
 
     @classmethod
     def resumed(cls, settings: Settings, manifest: Manifest, afresh: bool = False) -> "Progress":
@@ -73,7 +74,7 @@ class Progress:
         self.health.last_batch = self.consumed_samples
         self.consumed_samples += samples
         self.schedule_samples += 0 if overflowed else samples
-        self.loss_scale = self.loss_scale.after_step(overflowed, precision)
+        self.loss_scale = self.loss_scale.after_step(overflowed, precision.loss_scaling)
 
     def skip(self, samples: int) -> None:
         log.info("  passed over the batch of iteration %d", self.iteration + 1)
@@ -90,7 +91,7 @@ def _at_one_batch_size(settings: Settings, batch_size: int) -> Schedule:
     """The schedule of the flags, if each of their steps has this many samples."""
     training = settings.training
     run_samples = training.sample_limit or (training.train_iters or 0) * batch_size
-    return Schedule.of(settings.schedule, batch_size, run_samples)
+    return schedule_of(settings.schedule, batch_size, run_samples)
 
 
 def _require_same(saved: Schedule, settings: Settings, batch_size: int) -> None:
@@ -98,7 +99,7 @@ def _require_same(saved: Schedule, settings: Settings, batch_size: int) -> None:
     training = settings.training
     asked = _at_one_batch_size(settings, batch_size)
     if asked != saved and training.batch_varies:
-        asked = Schedule.of_run(settings.schedule, training)
+        asked = schedule_of_run(settings.schedule, training)
     is_in_steps = not training.sample_limit and not training.batch_varies
     for name in (item.name for item in fields(Schedule)):
         old, new = getattr(saved, name), getattr(asked, name)

@@ -6,10 +6,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.tools import average_checkpoints as tool
 from megatron_lite.tools import convert_checkpoint, generate
-from megatron_lite.training.start.choice import open_checkpoint
 from tests.checkpoint.helpers import SMALL, WEIGHTS, at, contents, flip, set_aside, whole_tensor
 from tests.interop.helpers import call, refusal
 from tests.model.recipes.helpers import PIPELINE, SHARDED, SHORT, TENSOR, written

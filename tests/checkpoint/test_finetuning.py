@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.tools import preprocess
-from megatron_lite.training.start.choice import open_checkpoint
 from tests.checkpoint.helpers import whole_tensor
 from tests.ranks import REFERENCE, train
 

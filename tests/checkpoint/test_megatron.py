@@ -19,8 +19,8 @@ from megatron_lite.interop.megatron.pickles import unpickle
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import outline
+from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.parallel.parameters import Piece, tensors_of
-from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.tools import convert_checkpoint, generate
 from tests.ranks import REFERENCE, assert_follows, recorded, train
 

@@ -57,7 +57,7 @@ CASES = {  # ranks, flags
     ),
     "FP8 experts": (1, f"{EAGER} --bf16 {TINY_EXPERTS} --fp8-hybrid --num-layers 1"),
     "Muon": (1, f"{EAGER} --bf16 --optimizer muon"),
-    "a recipe": (1, f"{EAGER} --bf16 --recipe {ROOT}/tests/recipes/every_example.py {ASKED}"),
+    "a recipe": (1, f"{EAGER} --bf16 --recipe {ROOT}/tests/model/recipes/every_example.py {ASKED}"),
     "a growing batch": (1, f"{EAGER} --bf16 --global-batch-size 8 --rampup-batch-size 2 2 6"),
     "the whole step": (1, f"{EAGER} --bf16 --cuda-graph-scope full_iteration"),
     "data": (2, f"{EAGER} --bf16 {TWO_DATA_RANKS} {MASKED} --rollback-on-spike"),

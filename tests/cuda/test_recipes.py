@@ -9,7 +9,7 @@ from tests.cuda.helpers import EAGER, GPT_124M, PIPELINE, SEQUENCE, SHARDED, SMA
 from tests.cuda.test_step import in_each_step
 from tests.ranks import ROOT, Job
 
-EVERY_EXAMPLE = f"--recipe {ROOT}/tests/recipes/every_example.py"
+EVERY_EXAMPLE = f"--recipe {ROOT}/tests/model/recipes/every_example.py"
 
 
 def test_every_example_at_once_compiles_and_adds_no_wait_between_log_lines():

@@ -38,7 +38,7 @@ FP16 = "--fp16 --loss-scale 1024"
 EXTRA_LOSSES = "--z-loss-coeff 0.01 --final-logit-softcapping 5"
 BY_BLOCK = "--fp8-e4m3 --fp8-recipe blockwise --hidden-size 128 --ffn-hidden-size 648"
 FP8_EXPERTS = f"--bf16 {TINY_EXPERTS} --fp8-hybrid"
-EVERY_EXAMPLE = f"--recipe {ROOT}/tests/recipes/every_example.py"
+EVERY_EXAMPLE = f"--recipe {ROOT}/tests/model/recipes/every_example.py"
 
 # Of a gradient's norm. The two paths round at different places, and in FP8 or with a router, a
 # value that rounds the other way moves far.

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from megatron_lite.kernels import attention, compiler, fp8, fp8_grouped, grouped
-from megatron_lite.parallel import linear
+from megatron_lite.parallel.tensor import linear
 from tests.cuda import driver
 from tests.kernels import twins
 

@@ -124,7 +124,8 @@ class Node:
             "save, resume on tensor 2, generate": self.resume,
             "guards": partial(follows, "gpt2", f"--no-compile {GUARDS}", 2),
             "a recipe, beside the CPU": partial(
-                self.beside_the_cpu, f"{FROM_SEED} --recipe {ROOT}/tests/recipes/every_example.py"
+                self.beside_the_cpu,
+                f"{FROM_SEED} --recipe {ROOT}/tests/model/recipes/every_example.py",
             ),
             "a user's own model": self.own_model,
         }

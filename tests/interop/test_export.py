@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.interop.huggingface import export
 from megatron_lite.interop.huggingface.configuration import to_config
 from megatron_lite.messages import UserError
 from megatron_lite.tools import convert_checkpoint
-from megatron_lite.training.start.choice import open_checkpoint
 from tests.checkpoint.helpers import contents, whole_tensor
 from tests.interop.helpers import (
     FILES,

@@ -5,17 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from megatron_lite import torch_internals
-from megatron_lite.kernels import (
-    attention,
-    attention_choice,
-    blocked_attention,
-    loss,
-    matmul,
-    native,
-)
-from megatron_lite.parallel import linear
+from megatron_lite.kernels import attention, attention_choice, blocked_attention, matmul, native
 from megatron_lite.parallel.collectives import Group
-from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.parallel.tensor import cross_entropy as loss
+from megatron_lite.parallel.tensor import linear
+from megatron_lite.parallel.tensor.region import TensorRegion
 from tests.kernels import twins
 from tests.kernels.twins import check_attention, table
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.kernels import fp8, fp8_grouped, grouped
-from megatron_lite.parallel import linear
-from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.parallel.tensor import linear
+from megatron_lite.parallel.tensor.region import TensorRegion
 from megatron_lite.training import build
 from tests.kernels import twins
 from tests.model.experts.helpers import MIXTRAL, PIPELINE, SEQUENCE, assert_same_curve, slowly
@@ -152,7 +152,7 @@ def test_a_run_stays_near_megatrons_and_says_how_it_scales():
     ("model", "ranks", "flags"),
     [
         (MIXTRAL, 2, f"{PIPELINE} --pipeline-schedule zero-bubble-v"),
-        slowly(f"{FROM_SEED} --recipe {ROOT}/tests/recipes/every_example.py", 2, SEQUENCE),
+        slowly(f"{FROM_SEED} --recipe {ROOT}/tests/model/recipes/every_example.py", 2, SEQUENCE),
     ],
 )
 def test_rowwise_scales_give_nearly_the_curve_of_one_process(model, ranks, flags):

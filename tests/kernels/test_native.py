@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite import torch_internals
-from megatron_lite.kernels import attention, blocked_attention, loss, matmul, native, plain
+from megatron_lite.kernels import attention, blocked_attention, matmul, native, plain
 from megatron_lite.kernels.compiler import set_compilation
+from megatron_lite.parallel.tensor import cross_entropy as loss
 from tests.kernels import twins
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")

@@ -6,13 +6,14 @@ The tests run these on the CPU, and `make gpu-check` on a GPU.
 import torch
 from torch.testing import assert_close
 
-from megatron_lite.kernels import attention, loss, plain
+from megatron_lite.kernels import attention, plain
 from megatron_lite.kernels.gradients import Accumulator, mark_stale
 from megatron_lite.optim.rules import AdamW, Step, UpdateRule
-from megatron_lite.parallel import linear
 from megatron_lite.parallel.parameters import sharded_parameter
 from megatron_lite.parallel.specs import split_vocabulary
-from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.parallel.tensor import cross_entropy as loss
+from megatron_lite.parallel.tensor import linear
+from megatron_lite.parallel.tensor.region import TensorRegion
 from megatron_lite.parallel.zero.bucket import Run
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}

@@ -31,4 +31,4 @@ fi
 
 export TEST_CLUSTER RAY_PYTHON
 unshare --net --uts --mount --pid --fork --kill-child --mount-proc \
-    bash tests/launchers/cluster.sh python -m pytest tests/launch tests/launchers "$@"
+    bash tests/launchers/cluster.sh python -m pytest tests/runtime tests/launchers "$@"

@@ -1,4 +1,4 @@
-"""Windows, activations, further norms, the cap and the z-loss. `tests/hf` holds those that
+"""Windows, activations, further norms, the cap and the z-loss. `tests/interop` holds those that
 transformers has too against it."""
 
 import pytest

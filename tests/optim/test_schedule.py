@@ -47,9 +47,9 @@ def test_the_batch_ramps_up_by_megatrons_rule():
 
 def scales(overflows, **flags):
     config = PrecisionConfig(fp16=True, initial_loss_scale=8, loss_scale_window=3, **flags)
-    scale, values = LossScale.initial(config), []
+    scale, values = LossScale.initial(config.loss_scaling), []
     for overflowed in overflows:
-        scale = scale.after_step(overflowed == "x", config)
+        scale = scale.after_step(overflowed == "x", config.loss_scaling)
         values.append(scale.value)
     return values
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_lite.parallel import linear
+from megatron_lite.parallel.tensor import linear
 from tests import strict
 from tests.models import TINY, at_each_block
 from tests.ranks import train

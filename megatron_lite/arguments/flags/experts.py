@@ -10,13 +10,12 @@ from megatron_lite.arguments.flag import (
     defaults_of,
     derive,
     flag,
-    require_divisible,
     require_order,
     reset,
     spell,
 )
 from megatron_lite.arguments.patterns import is_marked, layer_pattern
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, require_divisible
 
 BALANCING_LOSSES = {
     "aux_loss": "load_balancing_loss",

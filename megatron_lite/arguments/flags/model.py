@@ -19,14 +19,13 @@ from megatron_lite.arguments.flag import (
     defaults_of,
     derive,
     flag,
-    require_divisible,
     reset,
     spell,
 )
 from megatron_lite.arguments.flags.experts import Experts, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.positions import ROTATION, Positions
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, require_divisible
 
 NOT_WITH_LATENT = (
     "group_query_attention", "rotary_percent", "rotary_interleaved", "use_rope_scaling",

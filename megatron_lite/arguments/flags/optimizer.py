@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from megatron_lite.arguments.flag import FLOAT32, REQUIRED, at_most_one, flag, require_order
+from megatron_lite.config.optimizer import LossScaling, MuonOptions, RuleOptions
 from megatron_lite.messages import UserError
 
 MOMENT_TYPES = "fp32", "bf16", "fp16", "fp8"
@@ -38,6 +39,19 @@ class MuonConfig:
         choices=("low", "medium", "high"),
     )
 
+    @property
+    def options(self) -> MuonOptions:
+        return MuonOptions(
+            momentum=self.muon_momentum,
+            nesterov=self.muon_use_nesterov,
+            newton_schulz_steps=self.muon_num_ns_steps,
+            scale_mode=self.muon_scale_mode,
+            extra_scale_factor=self.muon_extra_scale_factor,
+            split_qkv=self.muon_split_qkv,
+            by_shard=self.muon_tp_mode == "blockwise",
+            iterates_in_fp32=self.muon_fp32_matmul_prec == "high",
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
@@ -66,6 +80,18 @@ class OptimizerConfig:
 
     width: float = 1.0  # the hidden size over that of --use-mup's base
     muon: MuonConfig = field(default_factory=MuonConfig)
+
+    @property
+    def rule(self) -> RuleOptions:
+        is_adam = self.optimizer == "adam"
+        return RuleOptions(
+            beta1=self.adam_beta1,
+            beta2=self.adam_beta2,
+            eps=self.adam_eps,
+            matrix_eps=self.adam_eps / self.width if is_adam and self.width != 1 else None,
+            implementation="apex" if self.adam_impl == "apex" else "torch",
+            muon=None if is_adam else self.muon.options,
+        )
 
     @property
     def bf16_states(self) -> tuple[str, ...]:
@@ -110,6 +136,18 @@ class PrecisionConfig:
     @property
     def dynamic(self) -> bool:
         return self.fp16 and not self.loss_scale
+
+    @property
+    def loss_scaling(self) -> LossScaling:
+        if not self.fp16:
+            return LossScaling()
+        return LossScaling(
+            initial=self.loss_scale or self.initial_loss_scale,
+            is_dynamic=self.dynamic,
+            minimum=self.min_loss_scale,
+            window=self.loss_scale_window,
+            hysteresis=self.hysteresis,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,17 @@ from dataclasses import dataclass
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import RANKS, at_most_one, flag
+from megatron_lite.config.parallel import (
+    ONE_F_ONE_B,
+    SHARDS_GRADIENTS,
+    SHARDS_WEIGHTS,
+    ZERO_BUBBLE,
+    ZERO_BUBBLE_V,
+)
 from megatron_lite.messages import UserError
 
-ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V = "1f1b", "zero-bubble", "zero-bubble-v"
-# By ZeRO's stage: what the data ranks share out among themselves.
-SHARDING_STRATEGIES = "no_shard", "optim", "optim_grads", "optim_grads_params"
-SHARDS_OPTIMIZER, SHARDS_GRADIENTS, SHARDS_WEIGHTS = 1, 2, 3
+# In the order of ZeRO's stages.
+SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 
 
 @dataclass(frozen=True, kw_only=True)

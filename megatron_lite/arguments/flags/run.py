@@ -8,17 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite import limits
-from megatron_lite.arguments.flag import (
-    LENGTH,
-    RANKS,
-    REQUIRED,
-    at_most_one,
-    derive,
-    flag,
-    require_divisible,
-    spell,
-)
-from megatron_lite.messages import UserError
+from megatron_lite.arguments.flag import LENGTH, RANKS, REQUIRED, at_most_one, derive, flag, spell
+from megatron_lite.messages import UserError, require_divisible
 
 LENGTHS = ("train_iters", "train_samples", "train_epochs")
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from megatron_lite.data.indexed import SUFFIXES, UNFINISHED
 from megatron_lite.messages import UserError, listed, log
-from megatron_lite.tools.preprocess.output import SUFFIXES, UNFINISHED
 
 COMPRESSED = r"\.(gz|gzip|xz|bz2|zst|zstd)"
 _ABOUT_THE_CORPUS = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)

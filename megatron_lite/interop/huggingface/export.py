@@ -26,14 +26,13 @@ from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import outline
+from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.outputs import Output
 from megatron_lite.parallel.parameters import Piece, WeightSource, tensors_of
 from megatron_lite.parallel.specs import Box
-from megatron_lite.recipe import NO_RECIPE
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
-from megatron_lite.tokenizer.folder import GENERATION, MODEL, as_json
-from megatron_lite.tools.train_tokenizer.bpe import TOKENIZER_FILES
+from megatron_lite.tokenizer.folder import GENERATION, MODEL, TOKENIZER_FILES, as_json
 
 RECORD = "megatron_lite_export.json"  # the receipt
 UNFINISHED = ".unfinished-export"

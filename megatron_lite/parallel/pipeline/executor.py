@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_lite.arguments.stages import stages_by_depth
 from megatron_lite.kernels import fp8_casts
 from megatron_lite.kernels.gradients import Deferred, deferring
 from megatron_lite.limits import allocating
@@ -22,6 +21,7 @@ from megatron_lite.parallel.pipeline.schedule import (
     Pipeline,
     actions_of,
 )
+from megatron_lite.parallel.pipeline.stages import stages_by_depth
 from megatron_lite.parallel.pipeline.staging import StagedMessages
 from megatron_lite.parallel.zero.store import ParameterStore
 

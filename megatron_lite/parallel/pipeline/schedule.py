@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from megatron_lite.arguments.flags.parallel import ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V
-from megatron_lite.arguments.stages import stages_by_depth
+from megatron_lite.config.parallel import ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V
+from megatron_lite.parallel.pipeline.stages import stages_by_depth
 
 # A backward pass makes the weights' gradients too, unless the schedule has passes for those.
 FORWARD, BACKWARD, WEIGHTS = "F", "B", "W"

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.arguments.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
+from megatron_lite.config.optimizer import ParameterGroup, Treatment
+from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.parallel.collectives import Group, Work
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import Parameter, move_into, parameters_of
+from megatron_lite.parallel.parameters import Parameter, move_into, parameters_of, treatment_of
 from megatron_lite.parallel.specs import ParameterSpec
-from megatron_lite.recipe import ParameterGroup, Treatment, treatment_of
 
 ALIGNMENT = 128  # elements, so at least 256 bytes
 WEIGHT, GRADIENT = "weight", "gradient"  # the states of every rule, always in fp32

@@ -18,13 +18,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from megatron_lite.arguments.flags.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
+from megatron_lite.config.optimizer import ParameterGroup
+from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.kernels.gradients import Accumulator, current, mark_stale, now_or_later
 from megatron_lite.parallel.collectives import Group, Work
 from megatron_lite.parallel.groups import REPLICA_AXES, Groups
 from megatron_lite.parallel.parameters import Piece, move_into, parameters_of, pieces_of
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Bucket, Slot, Span, divide
-from megatron_lite.recipe import ParameterGroup
 from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
 
 REDUCTIONS_IN_FLIGHT = 2  # each may hold a temporary of its bucket's size

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.parser import parse
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.inference.flags import AverageConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tools.command import command
-from megatron_lite.training.start.choice import open_checkpoint
 
 
 @command

@@ -14,6 +14,7 @@ import torch
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.header import TYPES
 from megatron_lite.checkpoint.lineage import ANCESTORS, digest_of, marks_of
@@ -26,7 +27,7 @@ from megatron_lite.outputs import Inputs, Output
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.parameters import Piece
 from megatron_lite.parallel.specs import Box
-from megatron_lite.training.start.choice import open_checkpoint, origin_of
+from megatron_lite.training.start.choice import origin_of
 
 PARTS = 32  # of the largest tensor; a part, its fp64 sum and their copies take ten parts or so
 RECEIPT = ".average-checkpoints.receipt"

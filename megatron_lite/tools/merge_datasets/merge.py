@@ -9,11 +9,11 @@ import numpy as np
 
 from megatron_lite.arguments.flags.preprocess import MergeConfig
 from megatron_lite.data.corpus.sources import each_once
-from megatron_lite.data.indexed import IndexedDataset, prefix_of, write_index
+from megatron_lite.data.indexed import SUFFIXES, IndexedDataset, prefix_of, write_index
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs, receipt_beside
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record, write_record
-from megatron_lite.tools.preprocess.output import SUFFIXES, DatasetOutput, staging
+from megatron_lite.tools.preprocess.output import DatasetOutput, staging
 
 _TASK = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<key>_[^/]*_document)")
 _STAGED_FILES = re.compile(r"merged\.(bin|idx|tokenizer)")

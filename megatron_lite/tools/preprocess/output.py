@@ -14,14 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.data.indexed import write_index
+from megatron_lite.data.indexed import SUFFIXES, UNFINISHED, write_index
 from megatron_lite.files import flush, lock
 from megatron_lite.messages import UserError, listed
 from megatron_lite.outputs import Inputs, Output, receipt_beside
 from megatron_lite.tokenizer.record import SUFFIX, TokenizerRecord, read_record, write_record
 
-SUFFIXES = (".bin", SUFFIX, ".idx")  # the index last: with it, the files become a dataset
-UNFINISHED = ".unfinished"
 JOURNAL = "journal"
 LOCK = "lock"
 FLAG = "--output-prefix"

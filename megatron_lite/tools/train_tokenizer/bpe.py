@@ -15,34 +15,22 @@ from megatron_lite.limits import making_room
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.outputs import Output
 from megatron_lite.tokenizer.base import UnencodableText, whole_characters
+from megatron_lite.tokenizer.bpe import WORDS
 from megatron_lite.tokenizer.conversation import conversation_of, messages_of
 from megatron_lite.tokenizer.folder import (
-    BESIDE,
     GENERAL_CLASS,
-    GENERATION,
     MODEL,
     SETTINGS,
-    VOCABULARIES,
+    TOKENIZER_FILES,
     as_json,
 )
 from megatron_lite.tokenizer.sources import import_extra
 
-# As in Qwen2: GPT-4's words, but each digit alone.
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _PIECE = 2**12  # characters; it also bounds a word, whose merges take quadratic time
 _PIECE_COST = 128  # the bytes that Python's objects add to a piece
 _HELD_OUT = 50  # one piece in so many
 _TOKEN_COST = 128  # the bytes that the library sets aside for each token that it is asked for
 _RECEIPT = ".train-tokenizer.receipt"
-# The files of a model's folder that make up its tokenizer. Any one of them changes the ids.
-TOKENIZER_FILES = tuple(
-    name
-    for name in (*VOCABULARIES, "merges.txt", *BESIDE)
-    if name not in ("config.json", GENERATION)
-)
 
 
 def train_tokenizer(corpus: CorpusConfig, config: VocabularyConfig) -> None:

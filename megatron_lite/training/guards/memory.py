@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megatron_lite.arguments.flags.parallel import ONE_F_ONE_B
+from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.limits import host_memory, lack_of_memory, purpose_of_allocation
 from megatron_lite.messages import UserError, size
 from megatron_lite.parallel.groups import Groups

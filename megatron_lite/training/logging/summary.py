@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.arguments.flags.parallel import ONE_F_ONE_B
+from megatron_lite.config.optimizer import Treatment
+from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
@@ -18,7 +19,6 @@ from megatron_lite.optim.rules import name_of
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.zero.bucket import divide, state_types
 from megatron_lite.planning.blocks import parameter_count
-from megatron_lite.recipe import Treatment
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 
@@ -131,7 +131,7 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
 def _treatments(settings: Settings) -> list[tuple[int, Treatment | None]]:
     """Each parameter's elements, and how it is trained; None if it is frozen."""
     model = outline(settings.architecture, settings.recipe)
-    buckets = divide(model, [], settings.recipe.parameter_groups, rule_of(settings.optimizer))
+    buckets = divide(model, [], settings.recipe.parameter_groups, rule_of(settings.optimizer.rule))
     return [(math.prod(p.spec.global_shape), its) for _, [(p, its)] in buckets]
 
 

@@ -25,16 +25,19 @@ from megatron_lite.arguments.flags.optimizer import (
 )
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
+from megatron_lite.arguments.layout import fewest_ranks, layout_of
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.releases import translate_release
 from megatron_lite.arguments.sections import TRAINING_SECTIONS, translate_aliases
-from megatron_lite.arguments.stages import Chunk, split_layers
+from megatron_lite.arguments.stages import split_layers
+from megatron_lite.config.optimizer import ParameterGroup
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError, require
+from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.parallel.layout import Layout
-from megatron_lite.recipe import ParameterGroup, Recipe, load_recipe
+from megatron_lite.parallel.pipeline.stages import Chunk
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.settings.counting import with_counts
 from megatron_lite.training.settings.origin import find_origin, with_model_of, with_rejected
@@ -102,13 +105,13 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     values = with_model_of(origin, values)
     parallel = _parallel(build(ParallelConfig, given), bool(values.get("num_experts")))
     if preview.dry_run or preview.build_indexes_only:
-        world_size = preview.world_size or Layout.fewest_ranks(parallel)
+        world_size = preview.world_size or fewest_ranks(parallel)
     elif preview.world_size not in (None, world_size):
         raise UserError(
             f"--world-size {preview.world_size} starts no ranks, and the launcher started "
             f"{world_size}; remove it, or add --dry-run"
         )
-    layout = Layout.of(parallel, world_size)
+    layout = layout_of(parallel, world_size)
     if values.get("skip_train"):
         values.setdefault("lr", 0.0)
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import spell
+from megatron_lite.arguments.schedule import schedule_of_run
 from megatron_lite.checkpoint.manifest import Manifest
 from megatron_lite.data.epochs import as_written, samples_in_epoch
 from megatron_lite.data.sources import ReadOptions
 from megatron_lite.messages import UserError
-from megatron_lite.optim.schedule import Schedule
 
 if TYPE_CHECKING:
     from megatron_lite.training.settings import Settings
@@ -31,7 +31,7 @@ def with_counts(settings: "Settings", resumed: Manifest | None) -> "Settings":
         settings = _with_epochs(settings, resumed)
     if settings.training.train_samples and not resumed:
         _require_a_step(settings, "train_samples")
-    Schedule.of_run(settings.schedule, settings.training)  # which checks the warm-up's length
+    schedule_of_run(settings.schedule, settings.training)  # which checks the warm-up's length
     return settings
 
 

@@ -10,11 +10,11 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.arguments.fit import check_fit
-from megatron_lite.arguments.flag import flags_of, names_of, require_divisible
+from megatron_lite.arguments.flag import flags_of, names_of
 from megatron_lite.arguments.flags.run import transitions_as_given
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError, log, require_divisible
 
 if TYPE_CHECKING:
     from megatron_lite.training.settings import Settings

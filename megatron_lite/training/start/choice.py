@@ -6,39 +6,19 @@ on with its run.
 """
 
 import contextlib
-import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
+from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
-from megatron_lite.checkpoint.manifest import Checkpoint, Damaged, Manifest
+from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError, log
 
-if TYPE_CHECKING:
-    from megatron_lite.parallel.collectives import Group
-
 PLAIN_RESUME = {"load": ".", "ckpt_step": None, "finetune": False}
-
-
-@dataclass(frozen=True)
-class Start:
-    folder: RunFolder
-    candidates: list[int]  # best first
-    weights_only: bool = False
-    is_repeat: bool = False  # of a command that rolled back, branched or began to fine-tune
-    is_pinned: bool = False  # a newer checkpoint will not do
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"folder": str(self.folder.path)}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Start":
-        return replace(cls(**fields), folder=RunFolder(Path(fields["folder"])))
 
 
 def origin_of(config: CheckpointConfig) -> dict[str, Any]:
@@ -54,7 +34,7 @@ def choose_start(
     training: TrainingConfig,
     from_hub: bool,
     megatron: MegatronCheckpoint | None,
-) -> Start | None:
+) -> Candidates | None:
     """The checkpoint of ours to start from. A new run is refused where a flag counts on one."""
     start = find_start(config, not training.skip_train, training.iterations_to_skip)
     if start and start.folder.path in (config.save, config.load):
@@ -122,7 +102,7 @@ def saved_run(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> C
     """The checkpoint that these flags lead to. The start itself reports a folder's faults."""
     with contextlib.suppress(UserError, OSError):
         if start := find_start(config, trains, skips):
-            return newest_whole(start, verified=False, held=False)
+            return newest_intact(start, verified=False, held=False)
     return None
 
 
@@ -135,47 +115,7 @@ def megatron_start(config: CheckpointConfig) -> MegatronCheckpoint | None:
     return next(filter(None, found), None)
 
 
-def open_checkpoint(load: Path, step: int | None, *, verified: bool = True) -> Checkpoint:
-    """For a tool, which is one process and cannot do without one."""
-    folder = RunFolder(load)
-    folder.refuse_megatron("--load")
-    if not (candidates := folder.candidates(step)):
-        folder.refuse_hub_model()
-        raise UserError(f"--load {load} holds no checkpoint; give the folder that a run saved to")
-    return newest_whole(Start(folder, candidates, is_pinned=step is not None), verified=verified)
-
-
-def newest_whole(
-    start: Start, host: "Group | None" = None, *, verified: bool = True, held: bool = True
-) -> Checkpoint:
-    """The first of the candidates whose files all check. The ranks share the reading."""
-    folder, waiting = start.folder, list(start.candidates)
-    faults: list[str] = []
-    share: Callable[[Any], list[Any]] = host.share if host else lambda value: [value]
-    while waiting:
-        path, fault = folder.of(iteration := waiting.pop(0)), None
-        try:
-            checkpoint = Checkpoint.read(path, held=held)
-            if verified:
-                checkpoint.verify(*((host.index, host.size) if host else ()))
-        except Damaged as damage:
-            fault = str(damage)
-        if not (found := list(dict.fromkeys(filter(None, share(fault))))):
-            if faults and verified:
-                log.warning("%s; going back to iteration %d", "; ".join(faults), iteration)
-            return checkpoint
-        was_pruned = not start.is_pinned and not os.path.lexists(path)  # by a job that is running
-        if newer := share(folder.candidates() if was_pruned else [])[0]:
-            waiting, faults = newer, []
-        else:
-            faults += found
-    raise UserError(
-        f"{'; '.join(faults)}. There is no whole checkpoint to go on from; restore a copy, "
-        "choose another --ckpt-step, or start a new run in another folder"
-    )
-
-
-def find_start(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> Start | None:
+def find_start(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> Candidates | None:
     """In `--save`, or else `--load`, or else `--pretrained-checkpoint`; None for a new run."""
     if config.save and trains:
         home = RunFolder(config.save)
@@ -189,26 +129,26 @@ def find_start(config: CheckpointConfig, trains: bool, skips: Sequence[int]) -> 
         if path and RunFolder(path).written_by_megatron():
             break
         if path and (candidates := RunFolder(path).candidates(config.ckpt_step)):
-            return Start(RunFolder(path), candidates, weights_only, is_pinned=is_pinned)
+            return Candidates(RunFolder(path), candidates, weights_only, is_pinned=is_pinned)
     return None
 
 
 def _resume(
     home: RunFolder, candidates: list[int], config: CheckpointConfig, skips: Sequence[int]
-) -> Start:
+) -> Candidates:
     """For a `--save` that holds checkpoints: go on, roll back, or refuse."""
     origin = origin_of(config)
     if origin == PLAIN_RESUME:
-        return Start(home, candidates)
+        return Candidates(home, candidates)
     newest = next((checkpoint.manifest for checkpoint in home.readable(candidates)), None)
     if config.load and newest and _was_begun_by(config, newest) and not newest.trained_on(skips):
         log.warning(
             "going on with the run that this command began; to go back, write the step in %s",
             home.path / TRACKER,
         )
-        return Start(home, candidates, is_repeat=True)
+        return Candidates(home, candidates, is_repeat=True)
     if origin["load"] == "." and not config.finetune:
-        return Start(home, home.candidates(config.ckpt_step))
+        return Candidates(home, home.candidates(config.ckpt_step))
     if not config.load and not config.finetune:
         raise UserError(
             f"--save {home.path} already holds a run at iteration {candidates[0]}, which is never "
@@ -221,14 +161,14 @@ def _resume(
     )
 
 
-def _trained_by_this_command(home: RunFolder, config: CheckpointConfig) -> Start | None:
+def _trained_by_this_command(home: RunFolder, config: CheckpointConfig) -> Candidates | None:
     """For --skip-train: what the same command without that flag has put into `--save`."""
     if origin_of(config)["load"] == "." or home.written_by_megatron():
         return None
     if not config.load:
         candidates = home.candidates(config.ckpt_step)
         is_pinned = config.ckpt_step is not None
-        return Start(home, candidates, is_pinned=is_pinned) if candidates else None
+        return Candidates(home, candidates, is_pinned=is_pinned) if candidates else None
     newest = next(home.readable(home.candidates()), None)
     if newest and _was_begun_by(config, newest.manifest):
         raise UserError(

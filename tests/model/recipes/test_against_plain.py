@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import pretrain_gpt
-from megatron_lite.training.start.choice import open_checkpoint
+from megatron_lite.checkpoint.find import open_checkpoint
 from tests.checkpoint.helpers import whole_tensor
 from tests.model.recipes.every_example import recipe
 from tests.model.recipes.helpers import PIPELINE, SEQUENCE, SHARDED, SHORT

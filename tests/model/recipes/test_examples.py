@@ -50,7 +50,7 @@ def test_it_gives_one_new_curve_from_one_process_to_eight_ranks_and_back(name, u
 
 @pytest.mark.slow
 def test_all_of_them_together_compiled_and_recomputed_give_the_eager_curve():
-    flags = f"{SHORT} --recipe {ROOT}/tests/recipes/every_example.py"
+    flags = f"{SHORT} --recipe {ROOT}/tests/model/recipes/every_example.py"
     eager, compiled = train(flags).succeeded(), train(f"{flags} {FULL}", compiled=True).succeeded()
     assert "without compilation" not in compiled.stdout and "stands in" not in compiled.stdout
     for label in ("lm loss", "kurtosis"):

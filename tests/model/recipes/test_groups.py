@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_lite.training.start.choice import open_checkpoint
+from megatron_lite.checkpoint.find import open_checkpoint
 from tests import strict
 from tests.checkpoint.helpers import whole_tensor
 from tests.model.recipes.helpers import EXAMPLES, PIPELINE, SEQUENCE, SHARDED, SHORT, at, written

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import generate, next_logits
 from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.training.guards.memory import workload_of
-from megatron_lite.training.start.choice import open_checkpoint
 from tests.checkpoint.helpers import whole_tensor
 from tests.interop.helpers import opened
 from tests.model.recipes.helpers import (

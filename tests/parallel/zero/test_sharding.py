@@ -37,7 +37,7 @@ LAYOUTS = [
     (2, H1),
     (2, V),
 ]
-RECIPE = f"--recipe {ROOT}/tests/recipes/every_example.py"
+RECIPE = f"--recipe {ROOT}/tests/model/recipes/every_example.py"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 
 from megatron_lite.data.samples import Samples
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.parallel import linear
+from megatron_lite.parallel.tensor import linear
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.checkpoints import Checkpoints
 from tests.checkpoint.helpers import assert_same_state, at, curve, read, set_aside

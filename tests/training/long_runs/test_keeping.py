@@ -8,8 +8,8 @@ from functools import partial
 
 import pytest
 
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.manifest import MANIFEST
-from megatron_lite.training.start.choice import open_checkpoint
 from tests.checkpoint.helpers import (
     ENDLESS,
     SMALL,

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from megatron_lite.arguments.flag import require_divisible
-from megatron_lite.kernels.loss import output_loss
-from megatron_lite.messages import require, require_counts
+from megatron_lite.messages import require, require_counts, require_divisible
 from megatron_lite.parallel import specs as shards
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.linear import VocabParallelLookup, column_linear, row_linear
 from megatron_lite.parallel.parameters import sharded_parameter
-from megatron_lite.parallel.tensor import TensorRegion
+from megatron_lite.parallel.tensor.cross_entropy import output_loss
+from megatron_lite.parallel.tensor.linear import VocabParallelLookup, column_linear, row_linear
+from megatron_lite.parallel.tensor.region import TensorRegion
 
 
 def _region_of(groups: Groups, **split_sizes: int) -> TensorRegion:

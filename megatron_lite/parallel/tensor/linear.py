@@ -17,7 +17,7 @@ from megatron_lite.kernels.gradients import is_deferring, now_or_later
 from megatron_lite.kernels.matmul import add_product, add_rows, times, times_one_token, widened
 from megatron_lite.kernels.operators import opaque, traced
 from megatron_lite.parallel.parameters import Parameter
-from megatron_lite.parallel.tensor import TensorRegion, finished
+from megatron_lite.parallel.tensor.region import TensorRegion, finished
 
 SUMMED_AT_ONCE = 64  # tokens
 

@@ -14,9 +14,9 @@ from megatron_lite.kernels.compiler import exp_, gpu_kernel, kernel
 from megatron_lite.kernels.matmul import add_product, add_rows, cache_sized, multiply, widened
 from megatron_lite.limits import allocating
 from megatron_lite.parallel.collectives import Group
-from megatron_lite.parallel.linear import own_rows
 from megatron_lite.parallel.parameters import Parameter
-from megatron_lite.parallel.tensor import TensorRegion, finished
+from megatron_lite.parallel.tensor.linear import own_rows
+from megatron_lite.parallel.tensor.region import TensorRegion, finished
 from megatron_lite.torch_internals import assert_on_device
 
 EAGER_ROWS = 512  # of logits that a GPU widens at a time, where no kernel is compiled

@@ -8,43 +8,17 @@ import traceback
 import types
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.arguments.flag import derive
-from megatron_lite.limits import FLOAT32, read_at_most
+from megatron_lite.config.optimizer import ParameterGroup, require_groups
+from megatron_lite.limits import read_at_most
 from megatron_lite.messages import LostRank, UserError, first_line, require
-from megatron_lite.parallel.specs import ParameterSpec
 
 PARTS = ("block", "attention", "mlp", "norm")
-ROLES = ("matrix", "vector", "embedding", "positions")
 _MARK = "__recipe_file__"  # a global of each module that `load_recipe` has run
-
-
-@dataclass(frozen=True)
-class ParameterGroup:
-    """Parameters, chosen by a glob on the global name and by role, and how they are trained."""
-
-    glob: str = "*"
-    _: KW_ONLY
-    role: str | None = None
-    rule: Any = None
-    lr_scale: float = 1.0
-    weight_decay: float | None = None
-    frozen: bool = False
-
-    def __post_init__(self) -> None:
-        require(isinstance(self.glob, str), "glob", self.glob, 'a text such as "blocks.*.mlp.*"')
-        require(self.role in (None, *ROLES), "role", self.role, f"one of {', '.join(ROLES)}")
-        for name, x in (("lr_scale", self.lr_scale), ("weight_decay", self.weight_decay or 0)):
-            is_valid = isinstance(x, int | float) and 0 <= x <= FLOAT32
-            require(is_valid, name, x, f"a number from 0 to {FLOAT32:g}")
-
-    def has(self, name: str, role: str) -> bool:
-        return fnmatchcase(name, self.glob) and self.role in (None, role)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,7 +37,8 @@ class Recipe:
     _was_loaded: bool = field(default=False, repr=False)  # by `load_recipe`
 
     def __post_init__(self) -> None:
-        derive(self, "_file", sys._getframe(2).f_code.co_filename)
+        if not self._file:  # that of the caller, past the generated `__init__`
+            object.__setattr__(self, "_file", sys._getframe(2).f_code.co_filename)
         for name in (*PARTS, "after_block", "dataset"):
             maker = getattr(self, name)
             is_maker = callable(maker) and (
@@ -103,11 +78,6 @@ class Recipe:
         linecache.checkcache(self._file)
         checksum = zlib.crc32("".join(linecache.getlines(self._file)).encode())
         return {"name": self.title, "crc32": f"{checksum:08x}", "changes_model": self.changes_model}
-
-
-def require_groups(groups: Any) -> None:
-    is_list = isinstance(groups, Sequence) and all(isinstance(g, ParameterGroup) for g in groups)
-    require(is_list, "parameter_groups", groups, "a list of ParameterGroup")
 
 
 NO_RECIPE = Recipe()
@@ -155,28 +125,3 @@ def _place_in_recipe(error: BaseException) -> str | None:
     if _MARK in vars(error):
         return f"--recipe {vars(error)[_MARK]}"
     return None
-
-
-@dataclass(frozen=True)
-class Treatment:
-    """How one parameter is trained. A frozen one has none."""
-
-    rule: Any
-    lr_scale: float
-    weight_decay: float | None  # None for the run's
-    has_embedding_rate: bool
-
-
-def treatment_of(
-    spec: ParameterSpec, groups: Sequence[ParameterGroup], usual_rule: Any
-) -> Treatment | None:
-    """Where groups overlap, their rates multiply, and the last rule and decay hold."""
-    rule, role = usual_rule and usual_rule._rule_for(spec), spec.role
-    found = Treatment(rule, 1.0, 0.0 if role == "vector" else None, role == "embedding")
-    for group in (group for group in groups if group.has(spec.name, role)):
-        if group.frozen:
-            return None
-        given = {key: getattr(group, key) for key in ("rule", "weight_decay")}
-        given = {key: value for key, value in given.items() if value is not None}
-        found = replace(found, lr_scale=found.lr_scale * group.lr_scale, **given)
-    return found

@@ -1,0 +1,1 @@
+"""Tensor and sequence parallelism: the operators f and g, and the layers that are split."""
