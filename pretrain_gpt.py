@@ -93,7 +93,7 @@ def train(
     from megatron_lite.training.logging.report import Reporter
 
     config, host = settings.training, groups.host
-    patiently = partial(process.waiting_patiently, settings, groups, supervisor)
+    patiently = partial(process.with_long_timeout, settings, groups, supervisor)
     with patiently():
         progress = checkpoints.begin()
         is_unattended = checkpoints.is_first_start and was_restarted()

@@ -15,7 +15,7 @@ from benchmarks.measure import OUR_ALLOCATOR, Command, Measurement, ours, peer, 
 from benchmarks.rows import ROWS, Row
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.inference.flags import DTYPES
-from megatron_lite.kernels.matmul import product_type
+from megatron_lite.kernels.matmul import matmul_dtype
 from megatron_lite.parallel.pipeline.schedule import SCHEDULES
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
 
@@ -180,7 +180,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.rows) - set(known):
         parser.error(f"no row {', '.join(unknown)}; use {', '.join(known)}")
-    has_bf16 = product_type(DEVICE, torch.bfloat16) == torch.bfloat16
+    has_bf16 = matmul_dtype(DEVICE, torch.bfloat16) == torch.bfloat16
     if not args.precision and not has_bf16:
         print("This CPU has no bf16 instructions, so both sides run in fp32.")
     precision, results = args.precision or ("bf16" if has_bf16 else "fp32"), {}

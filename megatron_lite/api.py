@@ -222,7 +222,7 @@ class DistributedOptimizer:
             for span, view in self._store.views(each, name=name):
                 view.copy_(state[key].flatten()[span.first :][: len(view)])
         self._optimizer.steps.copy_(state["steps"])
-        self._store.publish_weights()
+        self._store.copy_master_weights()
 
     @property
     def _place(self) -> Tensor:

@@ -20,7 +20,7 @@ def settings_of(flags="", world_size=1):
 def initialised(settings, groups=None):
     model, optimizer = build_model(settings, groups or Groups())
     load_weights(model, optimizer.store.pieces("weight"), None, 0)
-    optimizer.store.publish_weights()
+    optimizer.store.copy_master_weights()
     return model, optimizer
 
 

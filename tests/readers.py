@@ -26,7 +26,7 @@ from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
-from megatron_lite.model.gpt import outline
+from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.parallel.parameters import Piece
 from megatron_lite.tokenizer import build_tokenizer, config_from
@@ -233,7 +233,7 @@ class MegatronCheckpoints:
             self.seeds = [archive.read(archive.namelist()[0])]
         self.seeds.append((self.folder / ".metadata").read_bytes())
         self.architecture = MegatronCheckpoint.find(self.folder, None).architecture
-        self.model = outline(self.architecture, NO_RECIPE)
+        self.model = meta_model(self.architecture, NO_RECIPE)
 
     def read(self, content):
         is_flags = b"Namespace" in content

@@ -7,7 +7,7 @@ from megatron_lite import limits
 from megatron_lite.arguments.flag import LENGTH, flag
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
 from megatron_lite.arguments.flags.data import DataConfig
-from megatron_lite.arguments.flags.experts import Experts, Routing
+from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.graphs import GraphConfig
 from megatron_lite.arguments.flags.logging import LogConfig
@@ -55,7 +55,7 @@ TRAINING_SECTIONS = (
     Backbone,
     Positions,
     ModelOptions,
-    Experts,
+    ExpertFlags,
     Routing,
     Latent,
     TrainingConfig,

@@ -48,7 +48,7 @@ def newest_intact(
     """The first of the candidates whose files all check. The ranks share the reading."""
     folder, waiting = start.folder, list(start.candidates)
     faults: list[str] = []
-    share: Callable[[Any], list[Any]] = host.share if host else lambda value: [value]
+    share: Callable[[Any], list[Any]] = host.all_gather_object if host else lambda value: [value]
     while waiting:
         path, fault = folder.of(iteration := waiting.pop(0)), None
         try:

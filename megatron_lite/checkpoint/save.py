@@ -43,7 +43,7 @@ class Saver:
 
     def require_shared_folder(self) -> None:
         probe = self._new_unfinished()
-        if not all(sees := self._writers.share(probe.is_dir())):
+        if not all(sees := self._writers.all_gather_object(probe.is_dir())):
             raise UserError(
                 f"rank {sees.index(False)} does not see what rank 0 wrote in {self._path}; "
                 "give --save a folder that all nodes share, or --no-save in its place"
@@ -114,7 +114,7 @@ class Saver:
             written = {name: write_durably(unfinished / name, files[name]) for name in files}
         except UserError as error:
             failure = str(error)
-        reports = self._writers.collect((failure, written, boxes))
+        reports = self._writers.gather_object((failure, written, boxes))
         if self._home:
             try:
                 with writing(self._path):
@@ -127,12 +127,12 @@ class Saver:
                 failure = str(error)
                 shutil.rmtree(unfinished, ignore_errors=True)  # a full disk gets its room back
         # No rank exits, and has the others killed, before this point.
-        if failure := self._writers.share(failure)[0]:
+        if failure := self._writers.all_gather_object(failure)[0]:
             raise UserError(failure)
         self.published = step
 
     def _new_unfinished(self) -> Path:
-        name = self._writers.share(self._home and self._home.new_unfinished().name)[0]
+        name = self._writers.all_gather_object(self._home and self._home.new_unfinished().name)[0]
         list(self._path.iterdir())  # a network filesystem may remember it as missing
         return self._path / name
 

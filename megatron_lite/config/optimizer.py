@@ -77,7 +77,7 @@ def require_groups(groups: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Treatment:
+class ParameterOptions:
     """How one parameter is trained. A frozen one has none."""
 
     rule: Any

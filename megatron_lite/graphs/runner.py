@@ -193,7 +193,7 @@ class GraphRunner(StepRunner):
             failure = first_line(error)
             self._store.abandon_step()
         free_cublas_workspaces()  # the graphs' own are temporaries in their pool
-        failures = [each for each in self._host.share(failure) if each]
+        failures = [each for each in self._host.all_gather_object(failure) if each]
         if failures:
             self._give_up(f"capture failed with {failures[0]!r}")
         return not failures

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.kernels.attention import attend
-from megatron_lite.kernels.matmul import times, times_one_token
+from megatron_lite.kernels.matmul import linear, linear_one_token
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel, Microbatch
 from megatron_lite.parallel.tensor.cross_entropy import capped
@@ -75,7 +75,7 @@ def hidden_states(model: GPTModel, ids: Tensor, cache: KeyValueCache | None = No
 
 def logits_of(model: GPTModel, x: Tensor) -> Tensor:
     """For one hidden state, or a row of them."""
-    logits = (times_one_token if x.dim() == 1 else times)(x, model.output_table.weight)
+    logits = (linear_one_token if x.dim() == 1 else linear)(x, model.output_table.weight)
     cap = model.architecture.final_logit_softcapping
     return capped(logits, cap)[0] if cap else logits
 

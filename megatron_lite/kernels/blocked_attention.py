@@ -18,7 +18,7 @@ from torch import Tensor
 from megatron_lite.kernels import native
 from megatron_lite.kernels.compiler import exp_, kernel
 from megatron_lite.kernels.dropout import fold, threshold_of
-from megatron_lite.kernels.matmul import product, widened
+from megatron_lite.kernels.matmul import matmul_fp32, upcast
 
 CPU_TILE, GPU_TILE = (128, 2**21), (1024, 2**26)  # positions in a block, and scores in all
 FIRST, LAST, KEY, THRESHOLD = range(4)  # a query's rules: the keys it sees, and how to drop them
@@ -117,13 +117,13 @@ def _attention(
     if native.takes_attention(q):
         return native.attend(q, k, v, rules, kept)
     output, log_sum = _empty_results(q, k, v)
-    q, k, v = (widened(_for_each_head(x, len(q))) for x in (q, k, v))
+    q, k, v = (upcast(_for_each_head(x, len(q))) for x in (q, k, v))
     for heads, queries, keys in _tiles(q, window, backward=False):
         scores = q[heads, queries] @ k[heads, keys].mT
         weights, total, top = _weights(scores, *_cut([*rules], heads, queries))
         log_sum[heads, queries] = top + total.log()
         # In fp32, since fp16 could overflow before the division.
-        mixed = product(weights, v[heads, keys]).div_(kept * total.unsqueeze(2))
+        mixed = matmul_fp32(weights, v[heads, keys]).div_(kept * total.unsqueeze(2))
         output[queries, heads] = mixed.transpose(0, 1)
     return output, log_sum
 
@@ -165,7 +165,7 @@ def _backward_in_tiles(
     grad_q = q.new_zeros(q.shape, dtype=torch.float32)
     grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
     grad_sum, grad = _gradient_by_head(grad, output, log_sum.new_full((), kept))
-    grad, q, k, v = (widened(x) for x in (grad, q, k, v))
+    grad, q, k, v = (upcast(x) for x in (grad, q, k, v))
     for heads, keys, queries in _tiles(q, window, backward=True):
         its_q, its_grad, *rest = _cut([q, grad, log_sum, grad_sum, *rules], heads, queries)
         its_k, its_v = _cut([k, v], heads, keys)

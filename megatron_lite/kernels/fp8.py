@@ -24,7 +24,7 @@ from megatron_lite.kernels.fp8_casts import (
     cast_weight,
 )
 from megatron_lite.kernels.gradients import take_if_stale
-from megatron_lite.kernels.matmul import multiply
+from megatron_lite.kernels.matmul import matmul
 from megatron_lite.messages import UserError
 
 SCALING_TYPES = {
@@ -123,8 +123,8 @@ def scaled_matmul(a: Cast, b: Cast, dtype: torch.dtype) -> Tensor:
         dtype = torch.bfloat16 if a.tile == ROW else dtype
         return F.scaled_mm(*_for_torch(a, b), output_dtype=dtype)
     if a.tile == STRIP:  # the scales vary along the sum
-        return multiply(_restored(a), _restored(b).T)
-    return multiply(a.values.float(), b.values.float().T).mul_(a.scales).mul_(b.scales.T)
+        return matmul(_restored(a), _restored(b).T)
+    return matmul(a.values.float(), b.values.float().T).mul_(a.scales).mul_(b.scales.T)
 
 
 def unpadded(y: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

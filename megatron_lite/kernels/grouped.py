@@ -15,7 +15,7 @@ from megatron_lite.kernels import fp8_grouped
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.fp8_grouped import MOST_GROUPS, rows_of
 from megatron_lite.kernels.gradients import is_deferring, take_if_stale
-from megatron_lite.kernels.matmul import add_products, widened
+from megatron_lite.kernels.matmul import add_matmuls, upcast
 from megatron_lite.kernels.operators import opaque, traced
 from megatron_lite.parallel.parameters import Parameter
 from megatron_lite.parallel.tensor.linear import defer, tracked
@@ -77,8 +77,8 @@ def _add_weight_gradients(totals: Tensor, fp8: str, grad: Tensor, x: Tensor, end
     elif _is_one_product(x.dtype, totals):
         terms = F.grouped_mm(grad.T, x.contiguous(), offs=ends)
     else:
-        factors = ((widened(grad[rows]).T, widened(x[rows])) for rows in rows_of(ends))
-        return add_products(totals.data, factors)
+        factors = ((upcast(grad[rows]).T, upcast(x[rows])) for rows in rows_of(ends))
+        return add_matmuls(totals.data, factors)
     add = _write if take_if_stale(totals) else _add
     add(totals.data, terms, ends)
 
@@ -106,11 +106,11 @@ def _one_by_one(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     for matrix, own in zip(matrices, rows_of(ends), strict=True):
         if own.start == own.stop:
             continue
-        part = widened(x[own])
+        part = upcast(x[own])
         if part.dtype == y.dtype:
             torch.mm(part, matrix, out=y[own])
         else:
-            y[own] = part @ widened(matrix)
+            y[own] = part @ upcast(matrix)
     return y
 
 

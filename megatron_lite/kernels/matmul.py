@@ -15,7 +15,7 @@ from megatron_lite.torch_internals import cpu_has_bf16, onednn_linear
 CACHED_ELEMENTS = 3 * 2**20
 _QUICK_ON_THIS_CPU = {
     torch.bfloat16: cpu_has_bf16(),
-    torch.float16: False,  # where it exists, its results could overflow before they are widened
+    torch.float16: False,  # where it exists, its results could overflow before they are upcast
 }
 # On AMD's CPUs, MKL leaves AVX-512 unused. Elsewhere it is the quicker of the two. This is not
 # decided by timing, since a resumed run must round as the first did.
@@ -27,14 +27,14 @@ _ONEDNN_IS_QUICKER = (
 ONEDNN_FROM = 2**26  # multiplications, under which its calls cost more than they save
 
 
-def product_type(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def matmul_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """fp32 on a CPU that lacks instructions for `dtype`."""
     return dtype if device.type != "cpu" or _QUICK_ON_THIS_CPU.get(dtype, True) else torch.float32
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` in the type of its products. Never saved for backward."""
-    return x.to(product_type(x.device, x.dtype)) if x.is_cpu else x
+    return x.to(matmul_dtype(x.device, x.dtype)) if x.is_cpu else x
 
 
 def cache_sized(matrix: Tensor) -> list[slice]:
@@ -43,7 +43,7 @@ def cache_sized(matrix: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(matrix), step)]
 
 
-def multiply(a: Tensor, b: Tensor, spare: Tensor | None = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, spare: Tensor | None = None) -> Tensor:
     """a @ b for matrices. The result may lie in `spare`."""
     if not _is_for_onednn(a, b):
         return torch.mm(a, b, out=spare)
@@ -59,15 +59,15 @@ def _is_for_onednn(a: Tensor, b: Tensor) -> bool:
     return _ONEDNN_IS_QUICKER and a.is_cpu and a.dtype == torch.float32 and is_large
 
 
-def times(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
     if not x.is_cpu:
         return F.linear(x, weight, bias)
-    y = multiply(widened(x).reshape(-1, x.shape[-1]), widened(weight).T)
+    y = matmul(upcast(x).reshape(-1, x.shape[-1]), upcast(weight).T)
     return (y if bias is None else y.add_(bias)).to(weight.dtype).view(*x.shape[:-1], len(weight))
 
 
-def times_one_token(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear_one_token(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """MKL may read the matrix on one thread for a single token, but it shares out a batch."""
     if not x.is_cpu or x.dtype != torch.float32:
         return F.linear(x, weight, bias)
@@ -76,7 +76,7 @@ def times_one_token(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     return y if bias is None else y + bias
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     """a @ b as fp32, for matrices or batches of them."""
     mm: Any = torch.mm if a.dim() == 2 else torch.bmm
     if a.is_cuda and a.dtype != torch.float32:
@@ -84,12 +84,12 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return mm(a, b).float()
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, where `total` is an fp32 gradient."""
     _add_product(total, a, b, kept=0 if take_if_stale(total) else 1)
 
 
-def add_products(totals: Tensor, factors: Iterable[tuple[Tensor, Tensor]]) -> None:
+def add_matmuls(totals: Tensor, factors: Iterable[tuple[Tensor, Tensor]]) -> None:
     """The same for each matrix of a stack."""
     kept = 0 if take_if_stale(totals) else 1
     for total, (a, b) in zip(totals, factors, strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_lite import torch_internals
 from megatron_lite.kernels import compiler
-from megatron_lite.kernels.matmul import widened
+from megatron_lite.kernels.matmul import upcast
 from megatron_lite.messages import first_line, log
 
 FLAGS = ("-ffp-contract=fast", "-fno-unsafe-math-optimizations", "-fno-strict-aliasing")
@@ -87,7 +87,7 @@ def attend_backward(
 
 
 def _operands(*tensors: Tensor) -> list[Tensor]:
-    return [widened(x).contiguous() for x in tensors]
+    return [upcast(x).contiguous() for x in tensors]
 
 
 def _parts(q: Tensor) -> int:

@@ -13,13 +13,13 @@ _OPERATORS = torch.library.Library("megatron_lite", "FRAGMENT")
 _SOURCE_FILES: set[str] = set()  # of the operators, which torch too keeps for the whole process
 
 
-def opaque(outline: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """An operator with no derivative that the compiler calls as it is. `outline` gives the shape
+def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """An operator with no derivative that the compiler calls as it is. `fake` gives the shape
     of its result. `torch.library.custom_op` would cost the host several times as much a call."""
 
     def register(function: Callable[..., Any]) -> Any:
         operator = _define(function, "CompositeExplicitAutograd")
-        torch.library.register_fake(operator, outline, lib=_OPERATORS)
+        torch.library.register_fake(operator, fake, lib=_OPERATORS)
         _OPERATORS.impl(function.__name__, torch.library.fallthrough_kernel, "Autograd")
         return operator
 

@@ -347,7 +347,7 @@ def _seed_torch(device: torch.device, seed: int, offset: int) -> None:
 
 
 @lru_cache(maxsize=16)
-def outline(
+def meta_model(
     architecture: Architecture, recipe: Recipe, layout: Layout = ONE_RANK, pad_to: int = 1
 ) -> GPTModel:
     """All stages of one rank, for their names and sizes."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.arguments.flags.experts import BALANCING_LOSSES, Z_LOSS
-from megatron_lite.kernels.matmul import widened
+from megatron_lite.kernels.matmul import upcast
 from megatron_lite.model.context import CHOSEN, KEPT, OWN, SO_FAR, ForwardContext
 from megatron_lite.model.parts import LayerConfig
 from megatron_lite.parallel.experts import Dispatcher
@@ -65,9 +65,7 @@ class Router(nn.Module):
 
     def _logits(self, x: Tensor) -> Tensor:
         dtype = self.dtype or x.dtype
-        given = [
-            widened(each.to(dtype)) for each in (x, self.weight, self.bias) if each is not None
-        ]
+        given = [upcast(each.to(dtype)) for each in (x, self.weight, self.bias) if each is not None]
         return F.linear(*given).to(dtype).to(torch.promote_types(dtype, torch.float32))
 
     def _choose(self, values: Tensor) -> Tensor:

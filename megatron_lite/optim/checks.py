@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megatron_lite.config.optimizer import ParameterGroup, require_groups
 from megatron_lite.messages import UserError, require
 from megatron_lite.optim.rules import UpdateRule, guarded_update, name_of
-from megatron_lite.parallel.parameters import parameters_of, treatment_of
+from megatron_lite.parallel.parameters import options_of, parameters_of
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, divide
 
 
@@ -27,9 +27,9 @@ def check_groups(model: nn.Module, groups: Sequence[ParameterGroup]) -> None:
                 f"the glob {group.glob!r} matches no {group.role or 'parameter'}; it must match a "
                 f"whole name, and these are, with N for a layer from 0 up: {', '.join(names)}"
             )
-    trained = [(spec, its.rule) for spec in specs if (its := treatment_of(spec, groups, None))]
+    trained = [(spec, its.rule) for spec in specs if (its := options_of(spec, groups, None))]
     for spec, rule in trained:
-        if rule is not None and not rule._takes(spec):
+        if rule is not None and not rule.accepts_parameter(spec):
             raise UserError(
                 f"{name_of(rule)} steps only matrices, but its group has {spec.name}, of shape "
                 f'{spec.global_shape}; narrow the group by role="matrix" or its glob'

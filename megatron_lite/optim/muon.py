@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config.optimizer import MuonOptions, RuleOptions
-from megatron_lite.kernels.matmul import widened
+from megatron_lite.kernels.matmul import upcast
 from megatron_lite.limits import FLOAT32
 from megatron_lite.messages import require_number
 from megatron_lite.optim.rules import AdamW, ApexAdamW, Step, UpdateRule, publish
 from megatron_lite.parallel.specs import Matrix, ParameterSpec
-from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Run
+from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, FlatShard
 from megatron_lite.parallel.zero.owners import MatrixOwners
 
 QUINTICS = (
@@ -66,21 +66,21 @@ class Muon(UpdateRule):
         self._orthogonalise(direction.unsqueeze(0))
         weight.mul_(1 - lr * weight_decay).sub_(lr * direction)
 
-    def _rule_for(self, spec: ParameterSpec) -> UpdateRule:
-        return self if self._takes(spec) and spec.role != "embedding" else self._others
+    def rule_for(self, spec: ParameterSpec) -> UpdateRule:
+        return self if self.accepts_parameter(spec) and spec.role != "embedding" else self._others
 
-    def _takes(self, spec: ParameterSpec) -> bool:
+    def accepts_parameter(self, spec: ParameterSpec) -> bool:
         return len(spec.global_shape) - spec.is_stacked == 2
 
-    def _matrices(self, spec: ParameterSpec) -> list[Matrix]:
+    def matrices_of(self, spec: ParameterSpec) -> list[Matrix]:
         is_qkv = len(spec.sections) == 3 and self._config.split_qkv
         return spec.matrices(by_section=is_qkv, by_shard=self._config.by_shard)
 
-    def _apply_to_matrices(
-        self, runs: list[Run], owners: MatrixOwners, step_of: Callable[[Any], Step]
+    def step_matrices(
+        self, runs: list[FlatShard], owners: MatrixOwners, step_of: Callable[[Any], Step]
     ) -> None:
         if type(self).update is not Muon.update:
-            return super()._apply_to_matrices(runs, owners, step_of)
+            return super().step_matrices(runs, owners, step_of)
         steps = [step_of(run.treatment) for run in runs]
         goes_on = 1 - steps[0].overflow if steps else 1.0  # 0 in a step that overflowed
         for run, step in zip(runs, steps, strict=True):
@@ -111,7 +111,7 @@ class Muon(UpdateRule):
             "shape_scaling": max(1, rows / columns),
             "unit_rms_norm": rows / columns,
         }[config.scale_mode]
-        dtype = widened(stack.new_empty(0, dtype=self._dtype)).dtype
+        dtype = upcast(stack.new_empty(0, dtype=self._dtype)).dtype
         with _tensor_cores() if stack.is_cuda else contextlib.nullcontext():
             orthogonal = newton_schulz(stack, config.newton_schulz_steps, dtype)
         torch.mul(orthogonal, size**0.5 * config.extra_scale_factor, out=stack)

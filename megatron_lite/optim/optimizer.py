@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_lite.config.optimizer import Treatment
+from megatron_lite.config.optimizer import ParameterOptions
 from megatron_lite.limits import allocating
 from megatron_lite.optim.rules import Step, name_of
-from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Run
+from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, FlatShard
 from megatron_lite.parallel.zero.owners import owners_of
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.torch_internals import foreach_norm
@@ -37,7 +37,7 @@ class Optimizer:
         self.rules = {name: name_of(each.rule) for name, each in treatments.items()}
         self.states = sorted({s for each in treatments.values() for s in each.rule.states})
         runs = {id(run): run for bucket in store.buckets for run in bucket.runs.values()}.values()
-        self._sets: list[tuple[Treatment, list[Run]]] = []
+        self._sets: list[tuple[ParameterOptions, list[FlatShard]]] = []
         for treatment in treatments.values():
             if all(treatment != other for other, _ in self._sets):
                 self._sets.append((treatment, [run for run in runs if run.treatment == treatment]))
@@ -46,7 +46,7 @@ class Optimizer:
         rules = [rule for n, rule in enumerate(rules) if rule not in rules[:n]]
         specs = [spec for b in store.buckets for spec in b.specs.values() if b.is_trained]
         matrices = [
-            [x for s in specs if treatments[s.name].rule == rule for x in rule._matrices(s)]
+            [x for s in specs if treatments[s.name].rule == rule for x in rule.matrices_of(s)]
             for rule in rules
         ]
         self._owners = list(zip(rules, owners_of(store, matrices), strict=True))
@@ -94,10 +94,10 @@ class Optimizer:
 
         for (treatment, runs), step in zip(self._sets, steps, strict=True):
             if runs and not treatment.rule.needs_whole_matrices:
-                treatment.rule._apply(runs, step)
+                treatment.rule.step_shards(runs, step)
         for rule, owners in self._owners:
             runs = [run for its, runs in self._sets if its.rule == rule for run in runs]
-            rule._apply_to_matrices(runs, owners, lambda its: steps[treatments.index(its)])
+            rule.step_matrices(runs, owners, lambda its: steps[treatments.index(its)])
         return norm
 
     def changed_tensors(self) -> list[Tensor]:

@@ -12,7 +12,7 @@ from megatron_lite.kernels import compiler
 from megatron_lite.limits import FLOAT32
 from megatron_lite.messages import UserError, require_number
 from megatron_lite.parallel.specs import Matrix, ParameterSpec
-from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Run
+from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, FlatShard
 from megatron_lite.parallel.zero.owners import MatrixOwners
 from megatron_lite.torch_internals import foreach_mul_, fused_adamw_, mark_length_dynamic
 
@@ -51,28 +51,30 @@ class UpdateRule:
         """Change `weight` and the tensors in `state`, in place. All are fp32."""
         raise UserError(f"the rule {type(self).__name__} has no method `update`; give it one")
 
-    def _rule_for(self, spec: ParameterSpec) -> "UpdateRule":
+    def rule_for(self, spec: ParameterSpec) -> "UpdateRule":
         """As the run's usual rule, it may hand a parameter to another."""
         return self
 
-    def _takes(self, spec: ParameterSpec) -> bool:
+    def accepts_parameter(self, spec: ParameterSpec) -> bool:
         return True
 
-    def _matrices(self, spec: ParameterSpec) -> list[Matrix]:
+    def matrices_of(self, spec: ParameterSpec) -> list[Matrix]:
         return spec.matrices()
 
-    def _apply_to_matrices(
-        self, runs: list[Run], owners: MatrixOwners, step_of: Callable[[Any], Step]
+    def step_matrices(
+        self, runs: list[FlatShard], owners: MatrixOwners, step_of: Callable[[Any], Step]
     ) -> None:
         def step_each(treatments: list[Any], stacks: dict[str, Tensor]) -> None:
             for n, treatment in enumerate(treatments):
                 matrix = {state: stack[n] for state, stack in stacks.items()}
-                self._apply([Run(treatment, 0, matrix, matrix[WEIGHT])], step_of(treatment))
+                self.step_shards(
+                    [FlatShard(treatment, 0, matrix, matrix[WEIGHT])], step_of(treatment)
+                )
 
         owners.apply(step_each, [GRADIENT, WEIGHT, *self.states], [WEIGHT, *self.states])
         publish(runs)
 
-    def _apply(self, runs: list[Run], step: Step) -> None:
+    def step_shards(self, runs: list[FlatShard], step: Step) -> None:
         rates = step.lr.float(), step.weight_decay.float()
         numbers = *rates, step.number, step.divisor, step.overflow
         for run in runs:
@@ -100,13 +102,13 @@ def guarded_update(
     rule.update(weight, gradient, new, lr, weight_decay, number.clamp(min=1))
     for name, value in (new | {WEIGHT: weight}).items():
         if states[name].dtype == torch.bfloat16:
-            value = dithered(value, number)
+            value = stochastically_rounded(value, number)
         states[name].copy_(value.where(overflow == 0, states[name]))
     for each in published:
         each.copy_(states[WEIGHT])
 
 
-def dithered(x: Tensor, step: Tensor) -> Tensor:
+def stochastically_rounded(x: Tensor, step: Tensor) -> Tensor:
     """x with bf16's digits, rounded up on that share of the steps which keeps its mean.
 
     Rounded to the nearest, a moment that is to decay by a thousandth would never change.
@@ -127,7 +129,7 @@ class AdamW(UpdateRule):
         self.eps = require_number("eps", eps, sys.float_info.min, FLOAT32)
         self._log_betas = [math.log(beta or 1e-30) for beta in self.betas]
 
-    def _rule_for(self, spec: ParameterSpec) -> UpdateRule:
+    def rule_for(self, spec: ParameterSpec) -> UpdateRule:
         return self._for_matrices if self._for_matrices and spec.role == "matrix" else self
 
     def update(
@@ -145,11 +147,11 @@ class AdamW(UpdateRule):
         size = (second / corrections[1]).sqrt() + self.eps
         weight.mul_(1 - lr * weight_decay).sub_(lr / corrections[0] * first / size)
 
-    def _apply(self, runs: list[Run], step: Step) -> None:
+    def step_shards(self, runs: list[FlatShard], step: Step) -> None:
         # torch's kernel writes the gradients back, and leaves the weights for another pass.
         is_compiled = step.number.is_cuda and compiler.is_enabled()
         if type(self) is not AdamW or is_compiled or _has_bf16_states(runs):
-            return super()._apply(runs, step)
+            return super().step_shards(runs, step)
         masters, gradients, first, second = _columns(runs)
         lr: Any
         if step.number.is_cpu:
@@ -170,11 +172,11 @@ class AdamW(UpdateRule):
 class ApexAdamW(AdamW):
     """FusedAdam takes its step number from the host, so this waits for the device once a step."""
 
-    def _apply(self, runs: list[Run], step: Step) -> None:
+    def step_shards(self, runs: list[FlatShard], step: Step) -> None:
         from apex.optimizers import FusedAdam
 
         if _has_bf16_states(runs):
-            return super()._apply(runs, step)
+            return super().step_shards(runs, step)
         if step.overflow.item():
             return
         columns = _columns(runs)
@@ -205,15 +207,15 @@ def name_of(rule: UpdateRule) -> str:
     return type(rule).__name__.removeprefix("Apex")
 
 
-def publish(runs: list[Run]) -> None:
+def publish(runs: list[FlatShard]) -> None:
     for run in runs:
         if run.published.dtype != torch.float32:
             run.published.copy_(run.states[WEIGHT])
 
 
-def _has_bf16_states(runs: list[Run]) -> bool:
+def _has_bf16_states(runs: list[FlatShard]) -> bool:
     return any(x.dtype == torch.bfloat16 for x in runs[0].states.values())
 
 
-def _columns(runs: list[Run]) -> list[list[Tensor]]:
+def _columns(runs: list[FlatShard]) -> list[list[Tensor]]:
     return [[run.states[name] for run in runs] for name in (WEIGHT, GRADIENT, *AdamW.states)]

@@ -140,7 +140,7 @@ class Group:
             work = Work(*dist.batch_isend_irecv(operations), then=operations.clear)
         return Work(work, then=noted) if noted else work
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """All-gather of a plain Python value, as `wire.encode` takes them. For the host group."""
         own = self._encoded(value)
         if self.handle is None:
@@ -150,8 +150,8 @@ class Group:
             dist.all_gather(every, own, self.handle)
         return _decoded(every)
 
-    def collect(self, value: Any) -> list[Any]:
-        """As `share`, but only the first rank gets the values. The others get an empty list."""
+    def gather_object(self, value: Any) -> list[Any]:
+        """Gather a plain Python value on the first rank. The others get an empty list."""
         own = self._encoded(value)
         count = self.size if self.index == 0 else 0
         if self.handle is None:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.config.optimizer import ParameterGroup, Treatment
+from megatron_lite.config.optimizer import ParameterGroup, ParameterOptions
 from megatron_lite.messages import require
 from megatron_lite.parallel.specs import Box, ParameterSpec, replicated
 
@@ -75,12 +75,12 @@ def name_parameters(module: nn.Module, sequence_parallel: bool = False) -> None:
         parameter.spec = replace(spec, name=name, role=role)
 
 
-def treatment_of(
+def options_of(
     spec: ParameterSpec, groups: Sequence[ParameterGroup], usual_rule: Any
-) -> Treatment | None:
+) -> ParameterOptions | None:
     """Where groups overlap, their rates multiply, and the last rule and decay hold."""
-    rule, role = usual_rule and usual_rule._rule_for(spec), spec.role
-    found = Treatment(rule, 1.0, 0.0 if role == "vector" else None, role == "embedding")
+    rule, role = usual_rule and usual_rule.rule_for(spec), spec.role
+    found = ParameterOptions(rule, 1.0, 0.0 if role == "vector" else None, role == "embedding")
     for group in (group for group in groups if group.has(spec.name, role)):
         if group.frozen:
             return None

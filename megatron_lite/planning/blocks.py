@@ -17,7 +17,7 @@ from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.model.context import run_block
-from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, outline
+from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, meta_model
 from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.model.router import Router
@@ -53,7 +53,7 @@ def bucket_sizes(
     pad_to: int,
 ) -> dict[str, tuple[BucketSize, ...]]:
     """By a layer's number or another module's name. Refuses a recipe that could not train."""
-    model = outline(architecture, recipe, replace(layout, expert=1), pad_to)
+    model = meta_model(architecture, recipe, replace(layout, expert=1), pad_to)
     check_groups(model, recipe.parameter_groups)
     for name, kind in (("num_experts", Router), ("multi_latent_attention", LatentAttention)):
         if getattr(architecture, name) and not any(isinstance(m, kind) for m in model.modules()):
@@ -72,7 +72,7 @@ def bucket_sizes(
                 states += round_up(count) * sum(dtype.itemsize for dtype in types)
             if treatment and treatment.rule.needs_whole_matrices:
                 in_matrices += count
-                matrices += treatment.rule._matrices(parameter.spec)
+                matrices += treatment.rule.matrices_of(parameter.spec)
         largest = max((matrix.size for matrix in matrices), default=0)
         each = states / max(elements, 1)
         size = BucketSize(elements, first.trained_over, is_trained, each, in_matrices, largest)
@@ -88,7 +88,7 @@ def parameter_count(
     parameters leave out the experts that a token does not choose."""
     ahead = tuple(f"blocks.{n}." for n in range(architecture.num_layers, architecture.num_blocks))
     count = 0
-    for spec in (p.spec for p in parameters_of(outline(architecture, recipe))):
+    for spec in (p.spec for p in parameters_of(meta_model(architecture, recipe))):
         if not spec.name.startswith(ahead):
             is_chosen, shape = active and spec.is_stacked, spec.global_shape
             count += math.prod((architecture.moe_router_topk, *shape[1:]) if is_chosen else shape)
@@ -125,7 +125,7 @@ def block_costs(
 @lru_cache(maxsize=4)
 def _first_alike(architecture: Architecture, recipe: Recipe) -> list[int]:
     """For each block, the first that has the same build and window, and so the same cost."""
-    built_like = first_of_each_kind(outline(architecture, recipe).layers)
+    built_like = first_of_each_kind(meta_model(architecture, recipe).layers)
     kinds = [(built_like[n], architecture.window_of(n)) for n in range(architecture.num_blocks)]
     return [kinds.index(kind) for kind in kinds]
 

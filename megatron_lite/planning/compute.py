@@ -6,7 +6,7 @@ import time
 import torch
 
 from megatron_lite.arguments.flags.model import Architecture, ModelOptions
-from megatron_lite.kernels.matmul import multiply, widened
+from megatron_lite.kernels.matmul import matmul, upcast
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.blocks import block_costs
@@ -40,10 +40,10 @@ def peak_flops(device: torch.device, dtype: str) -> float:
 def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> float:
     """The best FLOP/s of a large matrix product, in the type that our kernels would use."""
     n = 1536 if device.type == "cpu" else 8192
-    a = widened(torch.randn(n, n, device=device).to(dtype))
+    a = upcast(torch.randn(n, n, device=device).to(dtype))
     result, times = None if a.is_cpu else torch.empty_like(a), []
     for _ in range(repeats):
         start = time.perf_counter()
-        multiply(a, a.T, result)[0, 0].item()
+        matmul(a, a.T, result)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * n**3 / min(times)

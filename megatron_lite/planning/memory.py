@@ -19,7 +19,7 @@ from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
-from megatron_lite.kernels.matmul import product_type
+from megatron_lite.kernels.matmul import matmul_dtype
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.layout import Layout
@@ -228,7 +228,7 @@ class Workload:
         copies = 0 if self.on_cpu or self.model.compile else 3 * 4 * min(tokens, EAGER_ROWS)
         multiple = self.model.make_vocab_size_divisible_by * self.layout.tensor
         columns = round_up(self.architecture.vocabulary, multiple) // self.layout.tensor
-        dtype = product_type(self.device, getattr(torch, self.precision.name))
+        dtype = matmul_dtype(self.device, getattr(torch, self.precision.name))
         return (tokens * dtype.itemsize + copies) * columns
 
     def matrix_workspace(self, buckets: list[BucketSize]) -> int:

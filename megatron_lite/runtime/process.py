@@ -87,7 +87,7 @@ def form_groups(config: ParallelConfig, supervisor: Supervisor) -> Groups:
 
 
 @contextlib.contextmanager
-def waiting_patiently(settings: Settings, groups: Groups, supervisor: Supervisor) -> Iterator[None]:
+def with_long_timeout(settings: Settings, groups: Groups, supervisor: Supervisor) -> Iterator[None]:
     """For work that may take one node far longer than another. A dead rank is still noticed."""
     timeout, stall = _timeout(settings.parallel, supervisor), supervisor.longest_stall
 
@@ -98,7 +98,7 @@ def waiting_patiently(settings: Settings, groups: Groups, supervisor: Supervisor
 
     stretch(PATIENCE)
     yield
-    groups.host.share(None)
+    groups.host.all_gather_object(None)
     stretch(1)
 
 
@@ -113,7 +113,7 @@ def join_writers(settings: Settings, groups: Groups, supervisor: Supervisor) -> 
 
 
 def require_same_data(datasets: Datasets, groups: Groups) -> None:
-    identities = groups.host.share(datasets.identity())
+    identities = groups.host.all_gather_object(datasets.identity())
     for rank, identity in enumerate(identities):
         if identity != identities[0]:
             raise UserError(
@@ -124,9 +124,9 @@ def require_same_data(datasets: Datasets, groups: Groups) -> None:
 
 def disconnect(groups: Groups, supervisor: Supervisor) -> None:
     """Leave together, since rank 0 may serve the store that the others watch."""
-    groups.host.share(None)
+    groups.host.all_gather_object(None)
     supervisor.stop_watching()
-    groups.host.share(None)
+    groups.host.all_gather_object(None)
 
 
 def _timeout(config: ParallelConfig, supervisor: Supervisor) -> timedelta:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_lite.messages import listed, log
 from megatron_lite.model.context import CHOSEN, KEPT, LOGIT_Z_LOSS, OWN, PREDICTION_LOSS, Metric
-from megatron_lite.model.gpt import GPTModel, outline
+from megatron_lite.model.gpt import GPTModel, meta_model
 from megatron_lite.model.router import Router
 
 STARVED = 0.1  # of an even share of the tokens
@@ -24,7 +24,7 @@ class Balancer:
     def __init__(self, model: GPTModel) -> None:
         self._architecture = architecture = model.architecture
         self._routing, self._groups = model.options.routing, model.groups
-        self._sparse = list(routers_of(outline(architecture, model.recipe)))
+        self._sparse = list(routers_of(meta_model(architecture, model.recipe)))
         self._biases = [
             (number, router.expert_bias)
             for number, routers in routers_of(model).items()

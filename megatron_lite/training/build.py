@@ -21,7 +21,7 @@ from megatron_lite.kernels.fp8 import require_fp8
 from megatron_lite.kernels.fp8_casts import WeightCasts
 from megatron_lite.limits import allocating
 from megatron_lite.messages import UserError, listed, log
-from megatron_lite.model.gpt import GPTModel, outline
+from megatron_lite.model.gpt import GPTModel, meta_model
 from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.optim.muon import rule_of
@@ -79,10 +79,10 @@ def load_weights(
     if isinstance(origin, Checkpoint):
         source = SavedState(origin)
     elif isinstance(origin, MegatronCheckpoint):
-        source = MegatronWeights(origin, outline(origin.architecture, NO_RECIPE))
+        source = MegatronWeights(origin, meta_model(origin.architecture, NO_RECIPE))
     elif origin:
         with_mtp = replace(origin.architecture, mtp_num_layers=model.architecture.mtp_num_layers)
-        source = HubWeights(origin, outline(with_mtp, NO_RECIPE))
+        source = HubWeights(origin, meta_model(with_mtp, NO_RECIPE))
     if origin and model.architecture.num_experts and not origin.architecture.num_experts:
         source = Upcycled(source, drawn, model.architecture)
     if origin and is_new_run:
@@ -96,7 +96,7 @@ def load_weights(
                 "the vocabulary grows from %d to %d tokens; each new row starts as the mean of the "
                 "old", before.vocabulary, now.vocabulary,
             )  # fmt: skip
-    whole, theirs = outline(model.architecture, model.recipe), set(source.names)
+    whole, theirs = meta_model(model.architecture, model.recipe), set(source.names)
     ours = tensors_of(whole).keys() & whole.state_dict().keys()
     new, unused = sorted(ours - theirs), sorted(theirs - ours)
     if isinstance(origin, Checkpoint) and (new or unused) and not is_new_run:

@@ -126,7 +126,7 @@ class Checkpoints:
                 if is_alike or saved.iteration == self._first_iteration:
                     points.append(saved.iteration)
         is_elsewhere = not self._first_start or self._first_start.folder != self._folder
-        return self._host.share(points)[0] or [self._first_iteration] * is_elsewhere
+        return self._host.all_gather_object(points)[0] or [self._first_iteration] * is_elsewhere
 
     def describe_safe(self) -> str:
         if not self._saver:
@@ -163,11 +163,13 @@ class Checkpoints:
                 for piece in store.pieces(state):
                     saved.fill(piece)
             optimizer.steps.fill_(self.resumed.manifest.progress["optimizer_steps"])
-        store.publish_weights()
+        store.copy_master_weights()
         may_return = settings.guards.rollback_on_spike and self._last_saved is None
         if origin and origin.hold and not may_return:
             origin.hold.release()
-        self._host.share(None)  # every check has passed on every rank, so the folder may change
+        self._host.all_gather_object(
+            None
+        )  # every check has passed on every rank, so the folder may change
         if self._home and self._last_saved is not None:
             self._home.rewind(self._last_saved)
         elif self._home and not self.is_first_start:
@@ -269,7 +271,7 @@ class Checkpoints:
     def _agree_on_start(self) -> Candidates | None:
         """One rank decides, so that all agree whatever their caches hold."""
         start = self._choose_start() if self._host.index == 0 else None
-        fields = self._host.share(start.to_json() if start else None)[0]
+        fields = self._host.all_gather_object(start.to_json() if start else None)[0]
         return Candidates.from_json(fields) if fields else None
 
     def _choose_start(self) -> Candidates | None:
@@ -293,7 +295,7 @@ def _folder_to_save_to(settings: Settings, host: Group) -> Path | None:
             "there is no --save, and the working folder cannot be written, so the weights would "
             "be lost; give --save a folder, or --no-save to keep none"
         )
-    return Path(host.share(name)[0])
+    return Path(host.all_gather_object(name)[0])
 
 
 def _provenance(resumed: Checkpoint | None) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def choose_runner(
         if config.is_asked_for:
             log.warning("the flags of CUDA graphs have no effect on a CPU")
         return StepRunner(model, optimizer)
-    obstacles = model.groups.host.share(_obstacle(settings, model))
+    obstacles = model.groups.host.all_gather_object(_obstacle(settings, model))
     if any(obstacles):
         tell = log.warning if config.is_asked_for else log.info
         tell("CUDA graphs: none, since %s", max(obstacles))

@@ -18,7 +18,7 @@ from megatron_lite.interop.megatron.checkpoint import COUNTS, MegatronCheckpoint
 from megatron_lite.interop.megatron.pickles import unpickle
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
-from megatron_lite.model.gpt import outline
+from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.parallel.parameters import Piece, tensors_of
 from megatron_lite.tools import convert_checkpoint, generate
@@ -121,7 +121,7 @@ def test_with_no_tokenizer_at_hand_the_padding_is_converted_too(tmp_path, monkey
 
 def all_of(source, architecture):
     found = {}
-    for name, x in tensors_of(outline(architecture, NO_RECIPE)).items():
+    for name, x in tensors_of(meta_model(architecture, NO_RECIPE)).items():
         piece = Piece.whole(name, torch.empty(x.shape))
         source.fill(Piece(**vars(piece) | {"is_stacked": ".experts." in name}))
         found[name] = piece.tensor
@@ -130,7 +130,7 @@ def all_of(source, architecture):
 
 def read_all(folder, architecture=None):
     saved = MegatronCheckpoint.find(folder, None)
-    weights = MegatronWeights(saved, outline(saved.architecture, NO_RECIPE))
+    weights = MegatronWeights(saved, meta_model(saved.architecture, NO_RECIPE))
     return all_of(weights, architecture or saved.architecture)
 
 
@@ -214,7 +214,7 @@ def sequential(key, number):
 def test_ranks_of_any_layout_are_joined(tmp_path, model, names, stages, expert_ranks, expert_key):
     hub = HubModel.open(str(REFERENCE / f"tiny_{model}"))
     architecture = hub.architecture
-    tensors = all_of(HubWeights(hub, outline(architecture, NO_RECIPE)), architecture)
+    tensors = all_of(HubWeights(hub, meta_model(architecture, NO_RECIPE)), architecture)
     save_by_rank(tmp_path, tensors, architecture, names, stages, expert_ranks, expert_key)
     assert MegatronCheckpoint.find(tmp_path, None).architecture.differences(architecture) == [
         "vocabulary"

@@ -14,7 +14,7 @@ from megatron_lite.parallel.specs import split_vocabulary
 from megatron_lite.parallel.tensor import cross_entropy as loss
 from megatron_lite.parallel.tensor import linear
 from megatron_lite.parallel.tensor.region import TensorRegion
-from megatron_lite.parallel.zero.bucket import Run
+from megatron_lite.parallel.zero.bucket import FlatShard
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
@@ -150,12 +150,12 @@ def check_adam(dtype, is_the_gpus=False):
     twin = master.clone().requires_grad_()
     theirs = torch.optim.AdamW([twin], 0.1, weight_decay=0.2, fused=True)
     states = {name: torch.zeros(6, 128) for name in ("gradient", *rule.states)}
-    run = Run(None, 0, states | {"weight": master}, master.to(dtype))
+    run = FlatShard(None, 0, states | {"weight": master}, master.to(dtype))
     for step, overflow in ((1, 0), (1, 1), (2, 0)):
         twin.grad = torch.randn(6, 128)
         states["gradient"].copy_(twin.grad * (torch.inf if overflow else 8))
         numbers = torch.tensor([step, 0.1, 0.2, 8, overflow]).unbind()
-        (UpdateRule if is_the_gpus else AdamW)._apply(rule, [run], Step(*numbers))
+        (UpdateRule if is_the_gpus else AdamW).step_shards(rule, [run], Step(*numbers))
         if not overflow:
             theirs.step()
         assert_near(master, twin, torch.float32)

@@ -6,7 +6,7 @@ from torch import nn
 
 from megatron_lite import api
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.rules import AdamW, dithered
+from megatron_lite.optim.rules import AdamW, stochastically_rounded
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import name_parameters, weights_of
 from megatron_lite.parallel.pipeline.executor import forward_backward
@@ -151,7 +151,7 @@ def test_a_moment_in_bf16_decays_though_each_step_is_under_its_last_digit():
     exact = kept = nearest = torch.linspace(1, 2, 64).bfloat16().float()
     for step in torch.arange(1.0, 1001):
         exact, nearest = 0.999 * exact, (0.999 * nearest).bfloat16().float()
-        kept = dithered(0.999 * kept, step)
+        kept = stochastically_rounded(0.999 * kept, step)
         assert torch.equal(kept, kept.bfloat16().float())
     # Random rounding would stray by about this in the mean.
     assert (kept / exact - 1).abs().max() < 0.05 and (nearest / exact).min() > 2

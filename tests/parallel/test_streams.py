@@ -20,7 +20,7 @@ def _record():
         return lambda *given: timeline.compute(label) or function(*given)
 
     at_each_block(lambda: timeline.compute("forward"))
-    linear.add_product = marking("weight gradient", linear.add_product)
+    linear.add_matmul = marking("weight gradient", linear.add_matmul)
     linear.times = marking("product", linear.times)
     return strict.install(timeline=timeline)
 

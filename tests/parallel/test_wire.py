@@ -22,7 +22,7 @@ VALUES = [
 def _share_and_collect():
     own = VALUES[int(os.environ["RANK"])]
     with parallel_groups(device="cpu") as groups:
-        return groups.host.share(own), groups.host.collect(own)
+        return groups.host.all_gather_object(own), groups.host.gather_object(own)
 
 
 def test_values_of_any_length_arrive_with_their_types():
@@ -33,7 +33,7 @@ def test_values_of_any_length_arrive_with_their_types():
 
 def test_a_value_that_ranks_could_not_send_fails_in_one_process_too():
     with pytest.raises(TypeError):
-        ALONE.share([Path("run")])
+        ALONE.all_gather_object([Path("run")])
 
 
 def _watch_unpickling():

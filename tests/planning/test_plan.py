@@ -101,8 +101,8 @@ def _count_bytes():
 
         setattr(Group, name, call)
 
-    publish = ParameterStore.publish_weights  # which ends the start
-    ParameterStore.publish_weights = lambda store: publish(store) or sent.clear()
+    publish = ParameterStore.copy_master_weights  # which ends the start
+    ParameterStore.copy_master_weights = lambda store: publish(store) or sent.clear()
     counting("all_reduce", lambda others, x: 2 * others * x.nbytes)
     counting("all_gather", lambda others, whole, _: others * whole.nbytes)
     counting("reduce_scatter", lambda others, _, whole: others * whole.nbytes)

@@ -15,7 +15,7 @@ def report():
         own = {"rank": list(opened), "nccl": os.environ.get("NCCL_SOCKET_IFNAME")}
         if "TORCHELASTIC_RUN_ID" in os.environ:
             own["torchrun"] = listening_addresses(os.getppid())
-        return groups.host.collect(own)
+        return groups.host.gather_object(own)
 
 
 if __name__ == "__main__":

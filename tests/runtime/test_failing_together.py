@@ -144,10 +144,10 @@ def _take_turns_to_be_slow(flags):
     with Supervisor(owns_process=True) as supervisor:
         settings = read_settings(flags.split(), 2)
         groups = process.connect(settings, supervisor)
-        with process.waiting_patiently(settings, groups, supervisor):
+        with process.with_long_timeout(settings, groups, supervisor):
             time.sleep(4 * supervisor.job.rank)
-            print(groups.host.share(supervisor.job.rank), flush=True)
-        hang() if supervisor.job.rank else groups.host.share(None)
+            print(groups.host.all_gather_object(supervisor.job.rank), flush=True)
+        hang() if supervisor.job.rank else groups.host.all_gather_object(None)
 
 
 def test_a_long_start_on_one_node_is_waited_for_and_then_the_timeout_holds_again():

@@ -30,7 +30,7 @@ NOT_BUILT = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
+class ExpertFlags:
     """Experts."""
 
     num_experts: int = flag(0, "experts in place of each MLP", at_most=limits.EXPERTS)
@@ -63,7 +63,7 @@ class Experts:
 
     def _normalise_experts(self, layers: int, dense_width: int) -> None:
         if not self.num_experts:
-            return reset(self, *defaults_of(Experts))
+            return reset(self, *defaults_of(ExpertFlags))
         experts, chosen = self.num_experts, self.moe_router_topk
         if not 1 <= chosen <= experts:
             raise UserError(f"--moe-router-topk {chosen} must be from 1 to --num-experts {experts}")

@@ -22,7 +22,7 @@ from megatron_lite.arguments.flag import (
     reset,
     spell,
 )
-from megatron_lite.arguments.flags.experts import Experts, Routing
+from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.positions import ROTATION, Positions
 from megatron_lite.messages import UserError, require_divisible
@@ -115,7 +115,7 @@ class Latent:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture(Latent, Experts, Backbone, Positions):
+class Architecture(Latent, ExpertFlags, Backbone, Positions):
     """Two of these are equal exactly when they describe the same function of the same weights.
 
     So `__post_init__` normalises the flags: it fills in derived sizes, gives each variant one

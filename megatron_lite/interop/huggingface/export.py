@@ -25,7 +25,7 @@ from megatron_lite.interop.huggingface.tokenizer_files import splits_like_qwen2,
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError, log
-from megatron_lite.model.gpt import outline
+from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.outputs import Output
 from megatron_lite.parallel.parameters import Piece, WeightSource, tensors_of
@@ -57,7 +57,7 @@ def export(
     else:
         flags, recipe, iteration = dict(saved.args), None, None
         tokenizer, architecture = _tokenizer_of_megatron(saved, tokenizer_flags or {})
-        weights = MegatronWeights(saved, outline(architecture, NO_RECIPE))
+        weights = MegatronWeights(saved, meta_model(architecture, NO_RECIPE))
     family, config = to_config(architecture, recipe)
     if architecture.mtp_num_layers:
         log.warning("transformers has no multi-token prediction, so its weights are left out")
@@ -146,7 +146,7 @@ def _dropout(flags: Mapping[str, Any], family: Family) -> dict[str, float]:
 def _shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """Of each tensor of the model that `config` describes, by our names."""
     family, architecture = from_config(config)
-    tensors = tensors_of(outline(architecture, NO_RECIPE))
+    tensors = tensors_of(meta_model(architecture, NO_RECIPE))
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     if family is DEEPSEEK_V3:  # which always has shared experts, if only of no width
         for layer in filter(architecture.has_experts, range(architecture.num_layers)):

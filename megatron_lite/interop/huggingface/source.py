@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from megatron_lite.arguments.flag import defaults_of, flags_of, spell
-from megatron_lite.arguments.flags.experts import Experts
+from megatron_lite.arguments.flags.experts import ExpertFlags
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION, STRETCHING, inherited
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
@@ -144,7 +144,7 @@ class HubModel:
         """Those that may differ from the model's. Any other change is more likely a mistake."""
         architecture, free = self.architecture, {"mtp_num_layers"}
         if given.get("moe_use_upcycling"):
-            free.update(defaults_of(Experts))
+            free.update(defaults_of(ExpertFlags))
         if not architecture.is_rotary:
             return free
         yarn = given.get("rotary_scaling_factor", 1) if given.get("rope_type") != "rope" else 1

@@ -50,7 +50,7 @@ TYPES = {"Double": torch.float64, "Float": torch.float32, "Half": torch.float16}
 TYPES |= {"BFloat16": torch.bfloat16}
 
 
-class Chunk(NamedTuple):
+class StoredChunk(NamedTuple):
     box: Box  # the `torch` format gives only its shape; the ranks' order tells where it lies
     read: Callable[[], Tensor]
 
@@ -62,7 +62,7 @@ class MegatronWeights(WeightSource):
         self.names = {name: tuple(x.shape) for name, x in tensors_of(model).items()}
         by_rank = any(source.folder.glob(RANK_FILES))  # the `torch` format, and not `torch_dist`
         self._join = self._concatenated if by_rank else _assembled
-        self._chunks: dict[tuple[str, int | None], list[Chunk]] = defaultdict(list)
+        self._chunks: dict[tuple[str, int | None], list[StoredChunk]] = defaultdict(list)
         for name, expert, chunk in self._of_torch() if by_rank else self._of_torch_dist():
             self._chunks[name, expert].append(chunk)
         tied_copy = {"output_layer.weight"} - self.names.keys()
@@ -98,7 +98,7 @@ class MegatronWeights(WeightSource):
         sizes = [size // groups for size in self._architecture.qkv_sizes]
         return torch.cat([y.flatten(0, 1) for y in x.unflatten(0, (groups, -1)).split(sizes, 1)])
 
-    def _concatenated(self, name: str, chunks: list[Chunk], shape: tuple[int, ...]) -> Tensor:
+    def _concatenated(self, name: str, chunks: list[StoredChunk], shape: tuple[int, ...]) -> Tensor:
         """From one chunk for each tensor rank, which is a copy, some rows or some columns."""
         if name in TABLES:
             return torch.cat([chunk.read() for chunk in chunks])[: shape[0]]
@@ -115,7 +115,7 @@ class MegatronWeights(WeightSource):
         is_latent = self._architecture.multi_latent_attention
         return key.replace("q_layernorm", "query.norm" if is_latent else "query_norm")
 
-    def _of_torch_dist(self) -> Iterator[tuple[str, int | None, Chunk]]:
+    def _of_torch_dist(self) -> Iterator[tuple[str, int | None, StoredChunk]]:
         """Layers are stacked, unless they differ, and experts are stacked within them."""
         folder = self._source.folder
         with decoding(folder / ".metadata"):
@@ -140,13 +140,15 @@ class MegatronWeights(WeightSource):
                     yield (
                         name.replace(".", f".{start[0]}.", 1) if by_layer else name,
                         start[by_layer] if by_expert else None,
-                        Chunk(box, partial(_read_range, folder, places[key, start], box.shape)),
+                        StoredChunk(
+                            box, partial(_read_range, folder, places[key, start], box.shape)
+                        ),
                     )
 
-    def _of_torch(self) -> Iterator[tuple[str, int | None, Chunk]]:
+    def _of_torch(self) -> Iterator[tuple[str, int | None, StoredChunk]]:
         """Each file numbers its own layers and experts from 0."""
         source = self._source
-        stages: dict[tuple[int, int], list[tuple[int, int, str, Chunk]]] = defaultdict(list)
+        stages: dict[tuple[int, int], list[tuple[int, int, str, StoredChunk]]] = defaultdict(list)
         has_stages = source.args["pipeline_model_parallel_size"] > 1
         ranks = source.args["expert_model_parallel_size"]
         local_experts = self._architecture.num_experts // ranks
@@ -160,7 +162,7 @@ class MegatronWeights(WeightSource):
                     found = stages[int(key[5:] or 0), stage]  # by virtual stage, then by stage
                     for name, stored in _tensors_in(archive.content[key]):
                         box = Box.whole(stored.arguments[2])
-                        chunk = Chunk(box, partial(_read, path, archive, stored))
+                        chunk = StoredChunk(box, partial(_read, path, archive, stored))
                         found.append((tensor, first, self._renamed(name), chunk))
         layers, seen = 0, set()
         for _, found in sorted(stages.items()):
@@ -216,7 +218,7 @@ def _read_range(folder: Path, place: Mapping[str, Any], shape: Sequence[int]) ->
         return _tensor(part, archive := Archive(part), archive.content).reshape(shape)
 
 
-def _assembled(name: str, chunks: list[Chunk], shape: tuple[int, ...]) -> Tensor:
+def _assembled(name: str, chunks: list[StoredChunk], shape: tuple[int, ...]) -> Tensor:
     whole, box, filled = torch.empty(shape), Box.whole(shape), 0
     for chunk in chunks:
         if overlap := chunk.box.overlap(box):

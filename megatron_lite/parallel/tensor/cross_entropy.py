@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_lite.kernels import compiler, native
 from megatron_lite.kernels.compiler import exp_, gpu_kernel, kernel
-from megatron_lite.kernels.matmul import add_product, add_rows, cache_sized, multiply, widened
+from megatron_lite.kernels.matmul import add_matmul, add_rows, cache_sized, matmul, upcast
 from megatron_lite.limits import allocating
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.parameters import Parameter
@@ -66,14 +66,14 @@ class _OutputLoss(torch.autograd.Function):
         training: bool,
     ) -> tuple[Tensor, Tensor | None]:
         whole = finished(region.enter(hidden))
-        x, table, box = widened(whole).flatten(0, -2), widened(weight), weight.spec.boxes[0]
+        x, table, box = upcast(whole).flatten(0, -2), upcast(weight), weight.spec.boxes[0]
         labels, token_weights = labels.flatten() - box.start[0], token_weights.flatten()
         grad_x = torch.empty_like(x, dtype=hidden.dtype)
         size = min(len(x), chunk_tokens(x.device, x.itemsize))
         buffer, losses, log_sums = x.new_empty(size, len(table)), [], []
         for start in range(0, len(x), size):
             part = slice(start, start + size)
-            logits = multiply(x[part], table.T, spare=buffer[: len(x[part])])
+            logits = matmul(x[part], table.T, spare=buffer[: len(x[part])])
             # Padding takes no probability. Minus infinity would make NaNs of a shard of padding.
             logits[:, box.shape[0] :] = torch.finfo(logits.dtype).min
             kind = _ChunkOnCpu if x.is_cpu else _ChunkOnGpu
@@ -140,9 +140,9 @@ class _ChunkOnCpu:
             scale, at_label = scale * (1 + more), at_label + more * (at_label + 1)
         at_label = (weights * ~self.elsewhere * at_label * self.label_slope).unsqueeze(1)
         scale = scale.unsqueeze(1)
-        grad_x.copy_(multiply(self.logits, table).float() * scale + table[self.rows] * at_label)
+        grad_x.copy_(matmul(self.logits, table).float() * scale + table[self.rows] * at_label)
         if grad_table is not None:
-            add_product(grad_table, self.logits.T, (x * scale).to(x.dtype))
+            add_matmul(grad_table, self.logits.T, (x * scale).to(x.dtype))
             add_rows(grad_table, self.rows, x * at_label)
 
 
@@ -174,7 +174,7 @@ class _ChunkOnGpu:
             _overwrite_with_gradient(*part, self.cap, self.z_coeff)
         torch.mm(self.logits, table, out=grad_x)
         if grad_table is not None:
-            add_product(grad_table, self.logits.T, x)
+            add_matmul(grad_table, self.logits.T, x)
 
     def _parts(self, *more: Tensor) -> Any:
         return zip(*(x.split(self.rows) for x in (self.logits, self.labels, *more)), strict=True)

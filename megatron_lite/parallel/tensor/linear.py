@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_lite.kernels import fp8 as in_fp8
 from megatron_lite.kernels.compiler import is_enabled
 from megatron_lite.kernels.gradients import is_deferring, now_or_later
-from megatron_lite.kernels.matmul import add_product, add_rows, times, times_one_token, widened
+from megatron_lite.kernels.matmul import add_matmul, add_rows, linear, linear_one_token, upcast
 from megatron_lite.kernels.operators import opaque, traced
 from megatron_lite.parallel.parameters import Parameter
 from megatron_lite.parallel.tensor.region import TensorRegion, finished
@@ -27,7 +27,7 @@ def column_linear(
 ) -> Tensor:
     """enter(x) @ weight.T + bias: [s / slices, b, in] -> [s, b, out / ranks]"""
     if _is_one_token(x, region) and not fp8:
-        return times_one_token(x, weight, bias)
+        return linear_one_token(x, weight, bias)
     inside = None if x.is_cpu or fp8 else bias  # cuBLAS adds a bias at no cost
     y = _column(tracked(x), weight.detach(), inside, weight.main_grad, region.name, fp8)
     return y if inside is bias else y + bias
@@ -38,7 +38,7 @@ def row_linear(
 ) -> Tensor:
     """leave(x @ weight.T) + bias: [s, b, in / ranks] -> [s / slices, b, out]"""
     if _is_one_token(x, region) and not fp8:
-        return times_one_token(x, weight, bias)
+        return linear_one_token(x, weight, bias)
     y = _row(tracked(x), weight.detach(), weight.main_grad, region.name, fp8)
     return y if bias is None else y + bias
 
@@ -123,12 +123,12 @@ def _column_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, region: str, fp8: str
 ) -> Tensor:
     x = finished(TensorRegion.named(region).enter(x))
-    return in_fp8.output(x, weight, fp8) if fp8 else times(x, weight, bias)
+    return in_fp8.output(x, weight, fp8) if fp8 else linear(x, weight, bias)
 
 
 @opaque(_left)
 def _row_forward(x: Tensor, weight: Tensor, region: str, fp8: str) -> Tensor:
-    y = in_fp8.output(x, weight, fp8) if fp8 else times(x, weight)
+    y = in_fp8.output(x, weight, fp8) if fp8 else linear(x, weight)
     return finished(TensorRegion.named(region).leave(y))
 
 
@@ -178,11 +178,11 @@ def _for_both_products(grad: Tensor, main_grad: Tensor | None, fp8: str) -> Any:
     """The output's gradient, in the type that the two products of backward take."""
     if main_grad is not None and "wgrad" in fp8:
         return in_fp8.cast_gradient(grad, fp8)
-    return widened(grad)
+    return upcast(grad)
 
 
 def _input_gradient(grad: Any, weight: Tensor, fp8: str) -> Tensor:
-    return in_fp8.input_gradient(grad, weight, fp8) if fp8 else times(grad, weight.T)
+    return in_fp8.input_gradient(grad, weight, fp8) if fp8 else linear(grad, weight.T)
 
 
 def _add(main_grad: Tensor | None, grad: Any, x: Tensor, fp8: str) -> None:
@@ -190,7 +190,7 @@ def _add(main_grad: Tensor | None, grad: Any, x: Tensor, fp8: str) -> None:
     if main_grad is not None and "wgrad" in fp8:
         in_fp8.add_weight_gradient(main_grad.data, grad, x, fp8)
     elif main_grad is not None:
-        add_product(main_grad.data, widened(grad.flatten(0, -2)).T, widened(x.flatten(0, -2)))
+        add_matmul(main_grad.data, upcast(grad.flatten(0, -2)).T, upcast(x.flatten(0, -2)))
 
 
 class VocabParallelLookup(torch.autograd.Function):

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.config.optimizer import ParameterGroup, Treatment
+from megatron_lite.config.optimizer import ParameterGroup, ParameterOptions
 from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.parallel.collectives import Group, Work
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import Parameter, move_into, parameters_of, treatment_of
+from megatron_lite.parallel.parameters import Parameter, move_into, options_of, parameters_of
 from megatron_lite.parallel.specs import ParameterSpec
 
 ALIGNMENT = 128  # elements, so at least 256 bytes
 WEIGHT, GRADIENT = "weight", "gradient"  # the states of every rule, always in fp32
 
-Member = tuple[Parameter, Treatment | None]
+Member = tuple[Parameter, ParameterOptions | None]
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Run:
+class FlatShard:
     """What this rank owns of neighbouring parameters that are treated alike, as [rows, 128]."""
 
-    treatment: Treatment | None
+    treatment: ParameterOptions | None
     start: int  # within the bucket
     states: dict[str, Tensor]
     published: Tensor  # the model's weights; in fp32, the masters themselves
@@ -53,12 +53,12 @@ def divide(
         kinds: dict[tuple[str, bool], list[Member]] = {}
         # Matrices first, so that the optimizer can step each kind in one piece.
         for p in sorted(parameters, key=lambda parameter: parameter.dim() < 2):
-            found = treatment_of(p.spec, groups, rule) if p.requires_grad else None
+            found = options_of(p.spec, groups, rule) if p.requires_grad else None
             kinds.setdefault((p.spec.trained_over, found is None), []).append((p, found))
         yield from ((block, members) for members in kinds.values())
 
 
-class Slot:
+class DoubleBuffer:
     """Memory in which blocks take turns. Their views of it never change."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Bucket:
         groups: Groups,
         zero_stage: int,
         bf16_states: Sequence[str],
-        slots: defaultdict[Any, Slot],
+        slots: defaultdict[Any, DoubleBuffer],
         turn: int | None,
     ) -> None:
         self.block, self.specs = block, {p.spec.name: p.spec for p, _ in members}
@@ -118,7 +118,9 @@ class Bucket:
         self.share = slice(rank * size // ranks, (rank + 1) * size // ranks)
         self.owned = self.share if zero_stage else slice(0, size)
 
-        def memory(slot: Slot | None, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        def memory(
+            slot: DoubleBuffer | None, size: int, dtype: torch.dtype
+        ) -> tuple[Tensor, Tensor]:
             """The whole, and the part that this rank owns."""
             own = torch.zeros(size // (ranks if slot else 1), dtype=dtype, device=groups.device)
             return (slot.view(size, dtype, groups.device), own) if slot else (own, own[self.owned])
@@ -192,7 +194,7 @@ class Bucket:
                 return group.reduce_scatter(gradients[self.share], gradients)
             return group.all_reduce(gradients)
         sent = gradients.to(sent_as)
-        slot = self._terms_slot or Slot()
+        slot = self._terms_slot or DoubleBuffer()
         slot.work.wait()
         terms = slot.view(len(sent), sent_as, sent.device)
 
@@ -222,8 +224,8 @@ class Bucket:
             p.main_grad = self.gradients[place].view(shape).data if self.is_trained else None
         return spans
 
-    def _cut_into_runs(self) -> dict[str, Run]:
-        runs: dict[str, Run] = {}
+    def _cut_into_runs(self) -> dict[str, FlatShard]:
+        runs: dict[str, FlatShard] = {}
         for treatment, alike in groupby(self.spans, lambda span: self.treatments[span.spec.name]):
             spans = list(alike)
             start = spans[0].place.start
@@ -235,7 +237,7 @@ class Bucket:
                 runs |= {span.spec.name: run for span in spans}
         return runs
 
-    def _new_run(self, treatment: Treatment | None, start: int, stop: int) -> Run:
+    def _new_run(self, treatment: ParameterOptions | None, start: int, stop: int) -> FlatShard:
         def rows(own: Tensor) -> Tensor:
             return own[start - self.owned.start : stop - self.owned.start].view(-1, ALIGNMENT).data
 
@@ -244,7 +246,7 @@ class Bucket:
             states[GRADIENT] = rows(self.own_gradients)
             for name, dtype in state_types(treatment.rule, self._bf16_states).items():
                 states[name] = torch.zeros_like(states[WEIGHT], dtype=dtype)
-        return Run(treatment, start, states, rows(self.own_weights))
+        return FlatShard(treatment, start, states, rows(self.own_weights))
 
 
 def state_types(rule: Any, bf16_states: Sequence[str]) -> dict[str, torch.dtype]:

@@ -80,7 +80,7 @@ class MatrixOwners:
         self, store: ParameterStore, matrices: Sequence[Matrix], held: Mapping[int, Sequence[Part]]
     ) -> None:
         """`matrices` are this rank's, and `held` has the parts on each rank of the stage."""
-        self._store, self._group, self._matrices = store, store.groups.stage, matrices
+        self._store, self._group, self.matrices_of = store, store.groups.stage, matrices
         self.device = store.groups.device
         self._views: dict[str, dict[Part, Tensor]] = {}
         self._places: dict[Part, Any] = {}  # in a round's buffer, as `as_strided` takes them
@@ -105,7 +105,7 @@ class MatrixOwners:
         that is read. It changes those that are written, in place."""
         for state in read:
             if state not in self._views:
-                self._views[state] = held_parts(self._store, state, self._matrices)
+                self._views[state] = held_parts(self._store, state, self.matrices_of)
         for each in self._rounds:
             self._play(each, function, read, written, dtype)
 
@@ -178,7 +178,7 @@ def owners_of(store: ParameterStore, sets: Sequence[Sequence[Matrix]]) -> list[M
     own_sets = []
     for matrices in sets:
         own_sets.append([part.to_plain() for part in held_parts(store, WEIGHT, matrices)])
-    reports = groups.host.share((groups.pipeline.index, groups.stage.index, own_sets))
+    reports = groups.host.all_gather_object((groups.pipeline.index, groups.stage.index, own_sets))
     held: list[dict[int, list[Part]]] = [{} for _ in sets]  # for each set, by rank in the stage
     for stage, rank, its_sets in reports:
         if stage == groups.pipeline.index:

@@ -24,7 +24,7 @@ from megatron_lite.kernels.gradients import Accumulator, current, mark_stale, no
 from megatron_lite.parallel.collectives import Group, Work
 from megatron_lite.parallel.groups import REPLICA_AXES, Groups
 from megatron_lite.parallel.parameters import Piece, move_into, parameters_of, pieces_of
-from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Bucket, Slot, Span, divide
+from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Bucket, DoubleBuffer, Span, divide
 from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
 
 REDUCTIONS_IN_FLIGHT = 2  # each may hold a temporary of its bucket's size
@@ -52,7 +52,10 @@ class ParameterStore:
         self.groups, self.zero_stage, self._overlap = groups, zero_stage, overlap
         self._reduce_dtype, self._accumulator = reduce_dtype, Accumulator()
         self.in_last_backward = False  # set by whoever runs the backward passes
-        slots, turns = defaultdict[Any, Slot](Slot), dict(zip(blocks, cycle([0, 1])))
+        slots, turns = (
+            defaultdict[Any, DoubleBuffer](DoubleBuffer),
+            dict(zip(blocks, cycle([0, 1]))),
+        )
         self.buckets = [
             Bucket(block, members, dtype, groups, zero_stage, bf16_states, slots, turns.get(block))  # type: ignore[arg-type]
             for block, members in divide(model, blocks, parameter_groups, rule)
@@ -138,7 +141,7 @@ class ParameterStore:
         _all_reduce_together(self._averaged, self.groups.tensor, average=True)
         _all_reduce_together(self._summed["ends"], self.groups.ends)
 
-    def publish_weights(self) -> None:
+    def copy_master_weights(self) -> None:
         """Make the model's weights those of the masters, after a load."""
         for bucket in self.buckets:
             if bucket.weights.dtype != bucket.masters.dtype:

@@ -78,7 +78,7 @@ class Guards:
         # A sum and not `any`, since every rank must go through all the buckets.
         if sum(not bucket.weights.isfinite().all() for bucket in self._store.whole_buckets()):
             moment = -1
-        reports = self._host.share((moment, self._name))
+        reports = self._host.all_gather_object((moment, self._name))
         first = min(moment for moment, _ in reports)
         names = [name for moment, name in reports if moment == first]
         if first < 0:
@@ -97,7 +97,7 @@ class Guards:
                 if "tensor" in span.spec.replicated_over:
                     checksums["tensor"].append(checksum(bucket.weights[span.place]))
         for axis, kind in RANKS_WITH_COPIES.items():
-            reports = self._host.share((tuple(checksums[axis]), self._name))
+            reports = self._host.all_gather_object((tuple(checksums[axis]), self._name))
             for ranks in self._settings.layout.groups(axis):
                 votes = Counter(reports[rank][0] for rank in ranks)
                 # Those outside the majority; with no majority, all of them.
@@ -114,7 +114,7 @@ class Guards:
             return
         computing, reading = (1000 * mean(each) for each in zip(*self._times, strict=True))
         self._times = []
-        reports = self._host.share((computing, reading, self._name))
+        reports = self._host.all_gather_object((computing, reading, self._name))
         reports.sort(key=lambda report: -report[0] - report[1])
         slowest = [
             f"{name}: compute {computing:.1f} ms, wait for data {reading:.1f} ms"

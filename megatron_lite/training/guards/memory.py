@@ -43,7 +43,7 @@ def require_memory(settings: Settings, groups: Groups, job: Job) -> None:
         available = torch.cuda.get_device_properties(groups.device).total_memory
     else:
         available = host_memory(job.local_size)
-    groups.host.share(None)  # no rank allocates while another still measures
+    groups.host.all_gather_object(None)  # no rank allocates while another still measures
     # The activations are only an estimate, which must not refuse a run that would fit.
     if memory.total - memory.activations // 2 > available:
         raise _refusal(f"only {size(available)} of memory is there for a rank", settings, groups)

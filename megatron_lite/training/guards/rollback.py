@@ -144,7 +144,7 @@ class Healer:
             )  # fmt: skip
             return
         is_source = tape.differs_of_itself(first.tape, second.tape, noise)
-        reports = groups.host.share((is_source, name_of_rank(groups.host)))
+        reports = groups.host.all_gather_object((is_source, name_of_rank(groups.host)))
         names = [name for is_source, name in reports if is_source] or [n for _, n in reports]
         log.warning(
             "at iteration %d %s, but in a repeat %s: the device of %s is faulty. The repeat is "

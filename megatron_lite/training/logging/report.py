@@ -187,7 +187,7 @@ class Reporter:
         if self._settings.recipe.runs_in_blocks:
             values = torch.stack([each.value for each in metrics]).tolist() if metrics else []
             pairs = [(each.name, value) for each, value in zip(metrics, values, strict=True)]
-            for name, value in chain(*self._groups.host.collect(pairs)):
+            for name, value in chain(*self._groups.host.gather_object(pairs)):
                 found[name].append(value)
         return {name: sum(values) / len(values) for name, values in found.items()}
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.config.optimizer import Treatment
+from megatron_lite.config.optimizer import ParameterOptions
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
-from megatron_lite.model.gpt import outline
+from megatron_lite.model.gpt import meta_model
 from megatron_lite.optim.muon import rule_of
 from megatron_lite.optim.rules import name_of
 from megatron_lite.parallel.groups import Groups
@@ -128,9 +128,9 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
     )
 
 
-def _treatments(settings: Settings) -> list[tuple[int, Treatment | None]]:
+def _treatments(settings: Settings) -> list[tuple[int, ParameterOptions | None]]:
     """Each parameter's elements, and how it is trained; None if it is frozen."""
-    model = outline(settings.architecture, settings.recipe)
+    model = meta_model(settings.architecture, settings.recipe)
     buckets = divide(model, [], settings.recipe.parameter_groups, rule_of(settings.optimizer.rule))
     return [(math.prod(p.spec.global_shape), its) for _, [(p, its)] in buckets]
 

@@ -132,7 +132,7 @@ def _fail_once(rank, name, factor):
     ("layout", "ranks", "rank", "name", "factor"),
     [
         ("", 1, 0, "times", torch.nan),
-        ("--use-distributed-optimizer", 2, 1, "add_product", 1e6),
+        ("--use-distributed-optimizer", 2, 1, "add_matmul", 1e6),
         (SPLIT, 4, 1, "times", torch.inf),
     ],
 )
