@@ -113,7 +113,7 @@ def train(
 
     runner = choose_runner(settings, model, optimizer, supervisor.job, cleanup)
     guards = Guards(settings, optimizer.store, batches, progress.health)
-    balancer = Balancer(model)
+    balancer = Balancer(model, settings.model.routing.moe_per_layer_logging)
     reporter = Reporter(settings, optimizer, guards, balancer, progress, cleanup)
     evaluator = Evaluator(settings, runner, datasets, reporter, partial(stopper.signal, host))
     loss_now = partial(loss_on_last_batch, runner, batches, settings, progress)

@@ -23,9 +23,15 @@ from megatron_lite.config.optimizer import ParameterGroup
 from megatron_lite.config.parallel import SHARDS_OPTIMIZER
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.messages import UserError, require, require_counts
+from megatron_lite.model.attention import Attention
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
+from megatron_lite.model.forward_pass import ForwardPass
+from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.mla import LatentAttention
+from megatron_lite.model.mlp import MLP
+from megatron_lite.model.moe import MixtureOfExperts
+from megatron_lite.model.norm import Norm
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.checks import check_groups
 from megatron_lite.optim.muon import Muon, rule_of
@@ -34,7 +40,8 @@ from megatron_lite.optim.rules import AdamW, UpdateRule
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum, name_parameters, parameters_of
 from megatron_lite.parallel.tensor import layers
-from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, Linear, RowParallelLinear
+from megatron_lite.parallel.tensor.region import f, g
 from megatron_lite.parallel.zero.bucket import WEIGHT
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.runtime import allocator, process
@@ -43,11 +50,33 @@ from megatron_lite.tokenizer import build_tokenizer
 from megatron_lite.torch_internals import assert_on_device, is_in_backward
 
 __all__ = [
-    "MLP", "AdamW", "Attention", "Block", "ColumnParallelLinear", "DistributedOptimizer",
-    "ForwardContext", "GPTDataset", "Groups", "LayerConfig", "Muon", "Norm", "ParameterGroup",
-    "Recipe", "RowParallelLinear", "UpdateRule", "UserError", "VocabParallelEmbedding",
-    "learning_rate_schedule", "parallel_groups",
-]  # fmt: skip
+    "MLP",
+    "AdamW",
+    "Attention",
+    "Block",
+    "ColumnParallelLinear",
+    "DistributedOptimizer",
+    "ForwardContext",
+    "ForwardPass",
+    "GPTDataset",
+    "Groups",
+    "LatentAttention",
+    "LayerConfig",
+    "Linear",
+    "MixtureOfExperts",
+    "Muon",
+    "Norm",
+    "ParameterGroup",
+    "Recipe",
+    "RowParallelLinear",
+    "UpdateRule",
+    "UserError",
+    "VocabParallelEmbedding",
+    "f",
+    "g",
+    "learning_rate_schedule",
+    "parallel_groups",
+]
 STATE_VERSION = 1
 
 

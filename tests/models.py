@@ -2,8 +2,8 @@
 
 import torch
 
-from megatron_lite.model import gpt
-from megatron_lite.model.gpt import Microbatch
+from megatron_lite.model import forward_pass
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.build import build_model, load_weights
 from megatron_lite.training.settings import read_settings
@@ -38,7 +38,7 @@ def microbatches(tokens, size):
 
 def at_each_block(before=lambda: None, after=lambda block, y: None):
     """In training, and outside the compiled graph. `after` may give another output."""
-    real = gpt.run_compiled_block
+    real = forward_pass.run_compiled_block
 
     def run(block, *given):
         before()
@@ -46,4 +46,4 @@ def at_each_block(before=lambda: None, after=lambda block, y: None):
         changed = after(block, y)
         return y if changed is None else changed, metrics
 
-    gpt.run_compiled_block = run
+    forward_pass.run_compiled_block = run

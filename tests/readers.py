@@ -11,11 +11,13 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.preprocess import CorpusConfig
+from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
 from megatron_lite.data import cache, flat
 from megatron_lite.data.corpus.formats import Bad
@@ -31,6 +33,7 @@ from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.parallel.parameters import Piece
 from megatron_lite.tokenizer import build_tokenizer, config_from
 from megatron_lite.tokenizer.characters import flags_of_folder, meta_of
+from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.tokenizer.record import read_record, record_of, write_record
 from megatron_lite.tools.inspect_dataset import positions_of
 from megatron_lite.training.data import open_data
@@ -97,15 +100,15 @@ class Manifests:
             self.seeds.append(json.dumps(fields | ours).encode())
         (folder / MANIFEST).write_bytes(with_checksum(self.seeds[-1]))
         newest = json.loads(Checkpoint.read(folder).manifest.to_bytes())
-        newest["architecture"] = vars(HubModel.open(str(REFERENCE / "tiny_deepseek")).architecture)
+        newest["model"] = msgspec.to_builtins(HubModel.open(str(REFERENCE / "tiny_deepseek")).spec)
         self.seeds.append(json.dumps(newest).encode())
 
     def read(self, content):
         (self.folder / MANIFEST).write_bytes(with_checksum(content))
         checkpoint = Checkpoint.read(self.folder)
-        checkpoint.architecture.differences(self.settings.architecture)
+        differing_flags(architecture_of(checkpoint.spec), self.settings.architecture)
         if checkpoint.manifest.tokenizer.get("tokenizer_type") == "NullTokenizer":  # never the hub
-            checkpoint.read_tokenizer()
+            tokenizer_of(checkpoint)
         progress = Progress.resumed(self.settings, checkpoint.manifest)
         assert len(progress.rates) == 3 and progress.health.is_ordinary(1.0) in (True, False)
         phases = checkpoint.manifest.data.get("train", [])
@@ -233,7 +236,7 @@ class MegatronCheckpoints:
             self.seeds = [archive.read(archive.namelist()[0])]
         self.seeds.append((self.folder / ".metadata").read_bytes())
         self.architecture = MegatronCheckpoint.find(self.folder, None).architecture
-        self.model = meta_model(self.architecture, NO_RECIPE)
+        self.model = meta_model(model_spec(self.architecture), NO_RECIPE)
 
     def read(self, content):
         is_flags = b"Namespace" in content

@@ -29,15 +29,25 @@ METHODS = {
     api.DistributedOptimizer: ["step", "state_dict", "load_state_dict"],
     api.VocabParallelEmbedding: ["loss", "logits"],
     api.Groups: ["average"],
-    api.ForwardContext: ["attend", "dropout", "add_loss", "log_metric"],
+    api.ForwardContext: [
+        "attend",
+        "dropout",
+        "add_loss",
+        "log_metric",
+        "log_expert_loads",
+        "sum_counts",
+        "running_total",
+    ],
+    api.LayerConfig: ["make", "parameter"],
     api.UpdateRule: ["update"],
     api.Block: ["forward"],
     api.Attention: ["forward"],
 }
 ATTRIBUTES = {
     "Groups": "rank tensor_rank tensor_size data_rank data_size device",
-    "LayerConfig": "number architecture groups init_std output_init_std",
-    "ForwardContext": "positions",
+    "LayerConfig": "number spec model options architecture groups init_std output_init_std",
+    "ForwardContext": "positions is_generating later_embeddings",
+    "ForwardPass": "batch groups embed run_blocks cross_entropy log_metric",
     "UpdateRule": "states needs_whole_matrices",
 }
 

@@ -11,7 +11,7 @@ from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.graphs import GraphConfig
 from megatron_lite.arguments.flags.logging import LogConfig
-from megatron_lite.arguments.flags.model import ACTIVATIONS, Backbone, Latent, ModelOptions
+from megatron_lite.arguments.flags.model import ACTIVATIONS, Backbone, Latent, ModelOptionFlags
 from megatron_lite.arguments.flags.mup import Mup
 from megatron_lite.arguments.flags.optimizer import (
     MuonConfig,
@@ -54,7 +54,7 @@ class Aliases:
 TRAINING_SECTIONS = (
     Backbone,
     Positions,
-    ModelOptions,
+    ModelOptionFlags,
     ExpertFlags,
     Routing,
     Latent,

@@ -11,17 +11,24 @@ import os
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Protocol
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError
 from megatron_lite.outputs import Inputs
 
 ANCESTORS = "ancestors"  # in an average's `origin`: the marks of all its sources
 
 
-def inputs_of(saved: Checkpoint | MegatronCheckpoint) -> Inputs:
+class SavedModel(Protocol):
+    """A checkpoint, ours or Megatron's."""
+
+    @property
+    def folder(self) -> Path: ...
+
+
+def inputs_of(saved: SavedModel) -> Inputs:
     """The run as a tool's input. Any of its steps is the same input; a new run there is not."""
     run = saved.folder.parent
     files = [saved.folder, *run.glob("iter_*"), run / TRACKER]

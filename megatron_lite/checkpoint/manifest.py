@@ -19,14 +19,14 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.arguments.flag import flags_of
-from megatron_lite.arguments.flags.model import Architecture
-from megatron_lite.arguments.flags.optimizer import ScheduleConfig
+import msgspec
+
+from megatron_lite.checkpoint.stored_flags import spec_of_stored_flags
+from megatron_lite.config.model import ModelSpec
 from megatron_lite.limits import COUNT, MANIFEST_BYTES, TooLarge, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
-from megatron_lite.tokenizer import Tokenizer, restore_tokenizer
 
-FORMAT, VERSION = "megatron_lite checkpoint", 2
+FORMAT, VERSION = "megatron_lite checkpoint", 3
 MANIFEST = "manifest.json"
 TEMPORARY = "temporary"  # a key of `origin`
 BLANK_CHECKSUM = b"00000000"
@@ -47,25 +47,15 @@ _PHASE = _keys(int, "seed seq_length iteration begins ends") | {
 }  # fmt: skip
 _BOX, _STRETCH = [str, [int], [int]], [int, int, int]  # a box is [file, start, shape]
 _STYLES = {
-    item.name: set(item.metadata["flag"].choices)
-    for item in flags_of(ScheduleConfig)
-    if item.name.endswith("_style")
+    "lr_decay_style": {"constant", "linear", "cosine", "inverse-square-root", "WSD"},
+    "lr_wsd_decay_style": {"exponential", "linear", "cosine", "minus_sqrt"},
+    "weight_decay_incr_style": {"constant", "linear", "cosine"},
 }
 SCHEMA = {
     "progress": _keys(int, "iteration optimizer_steps consumed_samples consumed_valid_samples")
     | _keys(int, "schedule_samples schedule_batch_size")
     | {"loss_scale": (_keys(NUMBER, "value good_steps overflows"), NONE)},
-    # The keys that every version has, and the lists. `Architecture` checks all values.
-    "architecture": _keys(
-        NUMBER,  # a switch too
-        """num_layers hidden_size num_attention_heads max_position_embeddings ffn_hidden_size
-        kv_channels group_query_attention num_query_groups qk_layernorm rotary_base rotary_percent
-        rotary_interleaved use_rope_scaling rope_scaling_factor norm_epsilon apply_layernorm_1p
-        swiglu tanh_gelu add_bias_linear add_qkv_bias untie_embeddings_and_output_weights
-        vocabulary""",
-    )
-    | _keys(([str], ABSENT), "moe_layer_freq no_rope_freq window_size window_attn_skip_freq")
-    | {"position_embedding_type": str, "normalization": str, str: object},
+    "model": dict,
     "schedule": _keys(NUMBER, "lr min_lr lr_warmup_init decoupled_lr decoupled_min_lr")
     | _keys(NUMBER, "train_samples lr_warmup_samples lr_decay_samples lr_wsd_decay_samples")
     | _keys(NUMBER, "weight_decay end_weight_decay")
@@ -115,7 +105,7 @@ def reading(path: Path) -> Iterator[None]:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     progress: dict[str, Any]
-    architecture: dict[str, Any]
+    model: ModelSpec
     schedule: dict[str, Any]
     data: dict[str, Any]
     tokenizer: dict[str, Any]
@@ -140,9 +130,10 @@ class Manifest:
         return [n for n in skips if n < self.progress["iteration"] and n not in skipped]
 
     def to_bytes(self) -> bytes:
-        _check(json.loads(json.dumps(vars(self), default=str)))
+        fields = vars(self) | {"model": msgspec.to_builtins(self.model)}
+        _check(json.loads(json.dumps(fields, default=str)))
         head = {"crc32": BLANK_CHECKSUM.decode(), "format": FORMAT, "version": VERSION}
-        lines = [f'"{k}": {json.dumps(v, default=str)}' for k, v in (head | vars(self)).items()]
+        lines = [f'"{k}": {json.dumps(v, default=str)}' for k, v in (head | fields).items()]
         blank = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
         return blank.replace(BLANK_CHECKSUM, b"%08x" % zlib.crc32(blank), 1)
 
@@ -161,7 +152,6 @@ class Hold:
 class Checkpoint:
     folder: Path
     manifest: Manifest
-    architecture: Architecture
     hold: Hold | None
 
     @classmethod
@@ -178,15 +168,19 @@ class Checkpoint:
                 raise Mismatch("its checksum differs")
             if kind != FORMAT or version <= VERSION:
                 manifest = _manifest_of(fields, version)
-                return cls(folder, manifest, Architecture(**manifest.architecture), hold)
-        except (Mismatch, UserError) as error:
+                return cls(folder, manifest, hold)
+        except (Mismatch, msgspec.ValidationError) as error:
             raise Damaged(f"{path} is damaged: {error}") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
             raise Damaged(f"{path} is damaged: it is not a checkpoint's manifest") from None
         raise UserError(  # a later version is no damage
             f"{path} has format version {version}, and this megatron_lite reads up to {VERSION}; "
             "upgrade it"
         )
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.manifest.model
 
     @property
     def iteration(self) -> int:
@@ -209,9 +203,8 @@ class Checkpoint:
                 "give --finetune and a new --save to begin a run from these weights"
             )
 
-    def read_tokenizer(self) -> Tokenizer:
+    def verify_tokenizer_files(self) -> None:
         self._verify([name for name in self.manifest.files if not name.endswith(".safetensors")])
-        return restore_tokenizer(self.manifest.tokenizer, self.folder)
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Check one share of the files against their checksums."""
@@ -247,7 +240,10 @@ def _manifest_of(fields: dict[str, Any], version: int) -> Manifest:
     if not fields.keys() & {"run", "health"}:
         unknown = _keys(None, "best last_batch good on_trial")
         fields |= {"run": "", "health": {"losses": [], "norms": [], "rollbacks": []} | unknown}
+    if version < 3:  # which stored the model's flags
+        fields["model"] = msgspec.to_builtins(spec_of_stored_flags(fields.pop("architecture")))
     _check(fields)
+    fields["model"] = msgspec.convert(fields["model"], ModelSpec)
     if 0 in (fields["progress"]["schedule_batch_size"], fields["flags"].get("global_batch_size")):
         raise Mismatch("its batch size is 0")
     used = {box[0] for tensor in fields["tensors"].values() for box in tensor["boxes"]}

@@ -8,15 +8,17 @@ router's weights. With G = 1 and the usual softmax, the model computes what the 
 import torch
 from torch import Tensor
 
-from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.config.model import ModelSpec, MoESpec
 from megatron_lite.parallel.parameters import Piece, WeightSource
 
 
 class Upcycled(WeightSource):
-    def __init__(self, dense: WeightSource, new: WeightSource, architecture: Architecture) -> None:
-        self._dense, self._new, self._architecture = dense, new, architecture
-        self._slices = slices = architecture.ffn_hidden_size // architecture.moe_ffn_hidden_size
-        layers = list(filter(architecture.has_experts, range(architecture.num_blocks)))
+    def __init__(self, dense: WeightSource, new: WeightSource, model: ModelSpec) -> None:
+        moe = model.moe
+        assert moe
+        self._dense, self._new, self._is_gated = dense, new, moe.expert.is_gated
+        self._slices = slices = moe.dense.width // moe.expert.width
+        layers = [n for n, x in enumerate(model.blocks) if isinstance(x.feed_forward, MoESpec)]
         mlps = tuple(f"blocks.{n}{inner}.mlp." for n in layers for inner in ("", ".block"))
         self.names = {
             name.replace(".mlp.", ".mlp.experts.") if name.startswith(mlps) else name
@@ -26,9 +28,11 @@ class Upcycled(WeightSource):
             name.replace("experts.up", "router") for name in self.names if "experts.up.w" in name
         }
         self.names |= self._routers
-        copies = architecture.num_experts / architecture.moe_router_topk
-        gain = slices * (copies if architecture.moe_router_pre_softmax else 1)
-        self._scale = gain ** (1 / (2 + (architecture.is_gated or architecture.squared_relu)))
+        copies = moe.experts / moe.router.top_k
+        gain = slices * (copies if moe.router.pre_softmax else 1)
+        self._scale = gain ** (
+            1 / (2 + (self._is_gated or moe.expert.activation == "squared_relu"))
+        )
         self._mlp: tuple[str, Tensor] | None = None
 
     def fill(self, piece: Piece) -> None:
@@ -49,6 +53,6 @@ class Upcycled(WeightSource):
             self._dense.fill(Piece.whole(*self._mlp))
         if not is_cut:
             return self._mlp[1]
-        sections = 1 if axis else 1 + self._architecture.is_gated
+        sections = 1 if axis else 1 + self._is_gated
         cut = self._mlp[1].unflatten(axis, (sections, slices, -1)).select(axis + 1, expert % slices)
         return cut.flatten(axis, axis + 1) * self._scale

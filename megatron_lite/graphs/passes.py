@@ -10,7 +10,8 @@ from torch import Tensor
 from megatron_lite.graphs.capture import BlockGenerators, Graph
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.model.context import Metric
-from megatron_lite.model.gpt import GPTModel, Microbatch
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.parallel.zero.store import ParameterStore
 

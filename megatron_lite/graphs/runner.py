@@ -18,7 +18,8 @@ from megatron_lite.graphs.passes import PassesGraph, Segment, segments_of
 from megatron_lite.limits import allocating
 from megatron_lite.messages import first_line, log
 from megatron_lite.model.context import Metric
-from megatron_lite.model.gpt import GPTModel, Microbatch
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.optim.optimizer import Optimizer, Rates
 from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.parallel.zero.bucket import GRADIENT

@@ -20,7 +20,7 @@ class Conversation:
 
     def answer(self, text: str) -> Iterator[str]:
         """As it is written. One that is cut short stays in the conversation as far as it got."""
-        config, context = self._config, self._model.architecture.max_position_embeddings
+        config, context = self._config, self._model.spec.context_length
         most = context if config.max_new_tokens is None else config.max_new_tokens
         turns = [*self.turns, {"role": "user", "content": text}]
         prompt = self._chat.prompt(self._opening + turns)

@@ -13,7 +13,9 @@ from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.kernels.attention import attend
 from megatron_lite.kernels.matmul import linear, linear_one_token
 from megatron_lite.messages import UserError, log
-from megatron_lite.model.gpt import GPTModel, Microbatch
+from megatron_lite.model.forward_pass import ForwardPass
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.tensor.cross_entropy import capped
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import common_length
@@ -28,19 +30,25 @@ class KeyValueCache:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self._calls = 0
-        self._stores: dict[int, Tensor] = {}  # by call in a pass: [2 or 1, b, groups, room, d]
+        # By layer, and call within it: [2 or 1, b, groups, room, d]
+        self._stores: dict[tuple[int, int], Tensor] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor | None, window: int) -> Tensor:
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    def attend(
+        self, layer: int, call: int, query: Tensor, key: Tensor, value: Tensor | None, window: int
+    ) -> Tensor:
         """Takes and gives [s, b, heads, d]. With no value, the key is a latent for both."""
         new = torch.stack([key] if value is None else [key, value]).permute(0, 2, 3, 1, 4)
         start, end, store = len(self.tokens), len(self.tokens) + len(query), new
         if start:
-            store = self._stores[self._calls]
+            store = self._stores[layer, call]
             while end > store.shape[3]:
                 store = torch.cat([store, torch.empty_like(store)], 3)
             store[:, :, :, start:end] = new
-        self._stores[self._calls], self._calls = store, self._calls + 1
+        self._stores[layer, call] = store
         if 0 < window < len(query) and not start:
             return attend(query, key, key if value is None else value, window=window)
         seen, mask = store[:, :, :, max(0, start + 1 - (window or end)) : end], None
@@ -57,26 +65,25 @@ class KeyValueCache:
 
     def advance(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
-        self._calls = 0
 
     def rewind(self, text: list[int]) -> None:
         """Keep only what `text` begins with."""
-        self.tokens, self._calls = text[: common_length(self.tokens, text)], 0
+        self.tokens = text[: common_length(self.tokens, text)]
 
 
 def hidden_states(model: GPTModel, ids: Tensor, cache: KeyValueCache | None = None) -> Tensor:
     """From [s, b] to what the output layer takes, [s, b, h]."""
     start = len(cache.tokens) if cache else 0
     places = torch.arange(start, start + len(ids), device=ids.device).unsqueeze(1).expand_as(ids)
-    inputs = model.inputs_of(Microbatch(ids, places, ids, ids), start, cache)
-    x, _ = model.run(range(model.architecture.num_layers), model.embed(ids, places), inputs)
-    return model.for_logits(model.final_norm(x).to(x.dtype))
+    forward = ForwardPass(model, Microbatch(ids, places, ids, ids), cache=cache)
+    x = forward.run_blocks(range(model.spec.num_layers), forward.embed(ids))
+    return model.scale_for_logits(model.final_norm(x))
 
 
 def logits_of(model: GPTModel, x: Tensor) -> Tensor:
     """For one hidden state, or a row of them."""
     logits = (linear_one_token if x.dim() == 1 else linear)(x, model.output_table.weight)
-    cap = model.architecture.final_logit_softcapping
+    cap = model.spec.logit_cap
     return capped(logits, cap)[0] if cap else logits
 
 
@@ -96,8 +103,8 @@ def can_cache(model: GPTModel) -> bool:
     """Not if a recipe's part looks at earlier tokens other than through `context.attend`."""
     if not model.recipe.changes_model:
         return True
-    count, cache = min(TRIED_TOKENS, model.architecture.max_position_embeddings), KeyValueCache()
-    tokens = [7 * n % model.architecture.vocabulary for n in range(max(count, 2))]
+    count, cache = min(TRIED_TOKENS, model.spec.context_length), KeyValueCache()
+    tokens = [7 * n % model.spec.vocab_size for n in range(max(count, 2))]
     whole, _ = next_logits(model, tokens), next_logits(model, tokens[:-1], cache)
     with contextlib.suppress(RuntimeError, IndexError):
         if (next_logits(model, tokens[-1:], cache) - whole).norm() <= 1e-4 * whole.norm():
@@ -130,7 +137,7 @@ def generate(
     stops: Sequence[int] = (),
 ) -> Iterator[int]:
     """The new tokens. Past the end of the context, it goes on from the later half of it."""
-    context, count = model.architecture.max_position_embeddings, config.max_new_tokens
+    context, count = model.spec.context_length, config.max_new_tokens
     generator, stops = torch.Generator().manual_seed(config.seed), stops or tokenizer.stops
     tokens, cache, is_cached = list(prompt), cache or KeyValueCache(), can_cache(model)
     cache.rewind(tokens[:-1])  # the last must pass again, for its logits

@@ -7,9 +7,11 @@ import torch
 
 from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.experts import Routing
-from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
+from megatron_lite.arguments.model_options import model_options
+from megatron_lite.arguments.model_spec import architecture_of, model_spec
 from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.inference.flags import DTYPES, SourceConfig
@@ -22,6 +24,7 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import move_into, tensors_of, weights_of
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.chat import Chat
+from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.training.build import load_weights
 
 
@@ -53,7 +56,7 @@ class Trained:
         elif config.load:
             source = open_checkpoint(config.load, config.ckpt_step)
             source.require_recipe(recipe.record, resumes=recipe.changes_model)
-            tokenizer, architecture = source.read_tokenizer(), source.architecture
+            tokenizer, architecture = tokenizer_of(source), architecture_of(source.spec)
             flags = source.manifest.flags
         else:
             source = HubModel.open(str(config.init_from_hf)).with_stored_head()
@@ -77,8 +80,13 @@ class Trained:
         stds = {key: x for key, x in self.flags.items() if key == "init_method_std"}  # for recipes
         routes_in_fp32 = "moe_router_dtype" in self.flags or not isinstance(self.source, Checkpoint)
         routing = Routing(moe_router_dtype="fp32" if routes_in_fp32 else None)
-        options = ModelOptions(make_vocab_size_divisible_by=1, routing=routing, **stds)
-        model = GPTModel(self.architecture, options, Groups(device=device), recipe=self.recipe)
+        options = ModelOptionFlags(make_vocab_size_divisible_by=1, routing=routing, **stds)
+        model = GPTModel(
+            model_spec(self.architecture),
+            model_options(options),
+            Groups(device=device),
+            recipe=self.recipe,
+        )
         dtype = getattr(torch, DTYPES[self.config.dtype])
         for x in tensors_of(model).values():
             kind = dtype if isinstance(x, torch.nn.Parameter) else x.dtype

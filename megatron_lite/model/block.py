@@ -1,57 +1,78 @@
-"""One transformer block, and the one that looks a token further ahead."""
+"""The transformer block, and the one compiled function through which every block runs."""
 
-import torch
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
-from megatron_lite.kernels.compiler import saved_sum
-from megatron_lite.model.context import ForwardContext, call
+from megatron_lite.config.model import AttentionSpec, LatentAttentionSpec, MLPSpec, MoESpec
+from megatron_lite.kernels.compiler import compiled, saved_sum
+from megatron_lite.messages import require
+from megatron_lite.model.attention import Attention
+from megatron_lite.model.context import BlockInputs, ForwardContext, Metric
+from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.mla import LatentAttention
+from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe import MixtureOfExperts
-from megatron_lite.model.parts import MLP, Attention, LayerConfig, Norm
-from megatron_lite.parallel.tensor.layers import Linear
+from megatron_lite.model.norm import Norm
+
+# The class that each kind of record builds.
+PART_CLASSES: dict[type, Callable[[LayerConfig], nn.Module]] = {
+    AttentionSpec: Attention,
+    LatentAttentionSpec: LatentAttention,
+    MLPSpec: MLP,
+    MoESpec: MixtureOfExperts,
+}
 
 
 class Block(nn.Module):
-    def __init__(self, layer: LayerConfig) -> None:
-        super().__init__()
-        is_latent = layer.architecture.multi_latent_attention
-        is_sparse = layer.architecture.has_experts(layer.number)
+    """One transformer layer: attention and then an MLP, each added to the residual stream."""
 
-        def norm(unless: str) -> nn.Module:
-            is_left_out = layer.architecture.norm_placement == unless
-            return nn.Identity() if is_left_out else layer._make("norm", Norm)
-
-        self.attention_norm = norm(unless="after")
-        self.attention = layer._make("attention", LatentAttention if is_latent else Attention)
-        self.attention_post_norm, self.mlp_norm = norm(unless="before"), norm(unless="after")
-        self.mlp = layer._make("mlp", MixtureOfExperts if is_sparse else MLP)
-        self.mlp_post_norm = norm(unless="before")
-
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        y = _branch(x, context, self.attention_norm, self.attention, self.attention_post_norm)
-        x = saved_sum(x, y)
-        return x + _branch(x, context, self.mlp_norm, self.mlp, self.mlp_post_norm)
-
-
-def _branch(x: Tensor, context: ForwardContext, *parts: nn.Module) -> Tensor:
-    for part in parts:
-        x = call(part, x, context)
-    return context.dropout(x)
-
-
-class Prediction(nn.Module):
-    """One depth of multi-token prediction. It takes and gives what the output layer reads."""
+    PARTS = (
+        "attention_norm",
+        "attention",
+        "attention_post_norm",
+        "mlp_norm",
+        "mlp",
+        "mlp_post_norm",
+    )
 
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
-        hidden = layer.architecture.hidden_size
-        self.hidden_norm, self.embedding_norm = (layer._make("norm", Norm) for _ in range(2))
-        self.join = Linear(2 * hidden, hidden, layer.groups, std=layer.init_std)
-        self.block, self.final_norm = layer._make("block", Block), layer._make("norm", Norm)
+        self.attention_norm = _norm(layer, "before")
+        self.attention = layer.make("attention", PART_CLASSES[type(layer.spec.mixer)])
+        self.attention_post_norm = _norm(layer, "after")
+        self.mlp_norm = _norm(layer, "before")
+        self.mlp = layer.make("mlp", PART_CLASSES[type(layer.spec.feed_forward)])
+        self.mlp_post_norm = _norm(layer, "after")
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        ahead = context._inputs.ahead  # a trial or an estimate has no tokens
-        hidden = call(self.hidden_norm, x, context)
-        ahead = call(self.embedding_norm, x if ahead is None else ahead, context)
-        x = call(self.block, self.join(torch.cat([ahead, hidden], -1)), context)
-        return call(self.final_norm, x, context)
+        y = self.attention(self.attention_norm(x), context=context)
+        x = saved_sum(x, context.dropout(self.attention_post_norm(y)))  # x + the branch
+
+        y = self.mlp(self.mlp_norm(x), context=context)
+        return x + context.dropout(self.mlp_post_norm(y))
+
+
+def _norm(layer: LayerConfig, place: str) -> nn.Module:
+    """The norm "before" or "after" a part, or an identity if the layer has none there."""
+    if layer.spec.norm_placement in (place, "both"):
+        return layer.make("norm", Norm)
+    return nn.Identity()
+
+
+def run_block(
+    block: nn.Module,
+    x: Tensor,
+    inputs: BlockInputs,
+    after_block: Callable[[Tensor, ForwardContext], None] | None = None,
+) -> tuple[Tensor, list[Metric]]:
+    """Run one block, and then a recipe's hook. Returns its output and what it reported."""
+    context = ForwardContext(inputs)
+    y = block(x, context=context)
+    if after_block is not None:
+        result = after_block(y, context)
+        require(result is None, "the result of after_block", result, "None; a block may change x")
+    return y, context.metrics
+
+
+run_compiled_block = compiled(run_block)  # one graph serves all blocks that are built alike

@@ -1,136 +1,178 @@
-"""A block's contract. It takes activations [s / slices, b, h] and a `ForwardContext`, and returns
-activations. Whatever else it needs of the run, or has to tell it, goes through that context."""
+"""`ForwardContext`: all that a part gets besides its activations, and its way to report back."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_lite.kernels.attention import Mask, attend
-from megatron_lite.kernels.compiler import compiled
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.messages import require
-from megatron_lite.model.rope import rotate
+from megatron_lite.model.rope import apply_rope
 from megatron_lite.parallel.context import ContextRegion
+from megatron_lite.parallel.experts import Dispatcher
 
-OWN = "\0"  # a prefix of the library's own metrics, which no name of a recipe's can have
-CHOSEN, KEPT, SO_FAR = (OWN + name for name in ("chosen", "kept", "so far"))
-PREDICTION_LOSS, LOGIT_Z_LOSS = OWN + "mtp", OWN + "logit_z_loss"
+# Metrics that are counts, and not means. No name of a mean can begin with this character.
+TOKENS_CHOSEN = "\0tokens that chose each expert"
+TOKENS_KEPT = "\0tokens that each expert kept"
+RUNNING_TOTAL = "\0running total"
+
+# Attends from a layer's key-value cache: (the call's number in the layer, q, k, v, window) -> y.
+LayerCache = Callable[[int, Tensor, Tensor, Tensor | None, int], Tensor]
 
 
-class BatchInputs(NamedTuple):
-    """What all blocks are told of a microbatch."""
+class BlockInputs(NamedTuple):
+    """What one block is told of one microbatch.
+
+    Whatever differs between layers or ranks of one kind is a tensor, so that they share a graph.
+    """
 
     positions: Tensor  # [s / slices, b]
-    head_share: Tensor  # the number of this rank's slice of the heads
-    region: ContextRegion
-    rotations: Tensor | None = None
-    rotary_interleaved: bool = False
-    mask: Mask | None = None
-    sample_keys: Tensor | None = None  # [b]; None turns dropout off
-    token_keys: Tensor | None = None  # [s / slices, b]
-    hidden_dropout: float = 0.0
-    attention_dropout: float = 0.0
-    cache: Callable[[Tensor, Tensor, Any, int], Tensor] | None = None  # attends, in generation
-    so_far: Tensor | None = None  # [experts]: this block's choices in the step's earlier passes
-    ahead: Tensor | None = None  # embeddings of later tokens, for multi-token prediction
-    window_rotations: Tensor | None = None  # in place of `rotations`, for a layer with a window
-    query_gain: float = 1.0
-    window: int = 0  # this block's
+    mask: Mask | None
+    window: int  # the tokens that one sees, with itself; 0 for all
+    query_scale: float  # on top of attention's own 1 / sqrt(head size)
+    cos_sin: Tensor | None  # RoPE's, for this rank's positions; None for a layer without it
+    rope_interleaved: bool
+
+    hidden_dropout: float
+    attention_dropout: float
+    sample_keys: Tensor | None  # [b]; None turns dropout off
+    token_keys: Tensor | None  # [s / slices, b]
+    layer_key: Tensor | None
+    head_shard: Tensor  # the number of this rank's shard of the heads
+
+    context_region: ContextRegion
+    dispatcher: Dispatcher  # for its sums over ranks
+    running_total: Tensor | None  # of this block, over the step's earlier microbatches
+    later_embeddings: Tensor | None  # for multi-token prediction
+    cache: LayerCache | None  # in generation
 
 
 class Metric(NamedTuple):
+    """A figure that a forward pass reports: an auxiliary loss, a value to log, or counts."""
+
     name: str
-    value: Tensor  # a mean over the tokens that this rank has
+    value: Tensor  # a mean over this rank's tokens, or counts of them
     loss_weight: float  # 0 for one that is only logged
     layer: int = 0
 
 
 class ForwardContext:
-    """For one pass through one block."""
+    """The run's services for one pass through one block: attention, dropout, losses and metrics.
 
-    def __init__(self, inputs: BatchInputs, layer_key: Tensor | None) -> None:
-        self._inputs, self._layer_key, self._dropouts = inputs, layer_key, 0
-        self._metrics: list[Metric] = []
+    Through these a part works on every layout, and with recomputation and generation's cache.
+    """
+
+    def __init__(self, inputs: BlockInputs) -> None:
+        self.metrics: list[Metric] = []
+        self._inputs = inputs
+        self._dropout_calls = 0
+        self._attention_calls = 0
 
     @property
     def positions(self) -> Tensor:
+        """The positions of this rank's tokens, as [s / slices, b]."""
         return self._inputs.positions
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Causal attention on [s, b, heads or groups, d], with the run's positions and masks."""
-        inputs, region = self._inputs, self._inputs.region
-        q = q if inputs.query_gain == 1 else q * inputs.query_gain
-        q, k = self._rotate(q), self._rotate(k)
+    @property
+    def is_generating(self) -> bool:
+        """Whether `attend` keeps keys and values in a cache, for the tokens that follow."""
+        return self._inputs.cache is not None
+
+    @property
+    def later_embeddings(self) -> Tensor | None:
+        """In a block of multi-token prediction, the embeddings of the tokens that it looks at."""
+        return self._inputs.later_embeddings
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor | None) -> Tensor:
+        """Causal attention on [s, b, heads, d], with the layer's RoPE, window and document masks.
+
+        Keys and values may have fewer heads than queries (GQA). With no `v`, the rotated keys are
+        the values too, and a cache holds them only once.
+        """
+        inputs = self._inputs
+        if inputs.query_scale != 1:
+            q = q * inputs.query_scale
+        if inputs.cos_sin is not None:
+            q = apply_rope(q, inputs.cos_sin, inputs.rope_interleaved)
+            k = apply_rope(k, inputs.cos_sin, inputs.rope_interleaved)
         if inputs.cache is not None:
-            return inputs.cache(q, k, v, inputs.window)
-        # With too few groups for the context ranks, each gets a copy of the one that it needs.
+            self._attention_calls += 1
+            return inputs.cache(self._attention_calls, q, k, v, inputs.window)
+        if v is None:
+            v = k
+
+        # Context parallelism trades this rank's slice of the sequence for a slice of the heads.
+        # With too few query groups for the ranks, each gets a copy of the one that it needs.
+        region = inputs.context_region
         copies = region.size // math.gcd(k.shape[2], region.size)
         if copies > 1:
-            k, v = (x.repeat_interleave(copies, 2) for x in (k, v))
-        q, k, v = (region.enter(x) for x in (q, k, v))
-        keys = self._next_keys(self._head_keys(len(q), q.shape[2]))
+            k = k.repeat_interleave(copies, 2)
+            v = v.repeat_interleave(copies, 2)
+        q = region.enter(q)
+        k = region.enter(k)
+        v = region.enter(v)
+        keys = self._keys_for_next_dropout(self._attention_keys(len(q), q.shape[2]))
         y = attend(q, k, v, inputs.mask, keys, inputs.attention_dropout, inputs.window)
         return region.leave(y)
 
     def dropout(self, x: Tensor, rate: float | None = None) -> Tensor:
-        """On [s / slices, b, features], with the same masks on every layout."""
-        rate = self._inputs.hidden_dropout if rate is None else rate
-        return dropout(x, self._next_keys(self._inputs.token_keys), rate)
+        """Dropout on [s / slices, b, features], with the same masks on every layout."""
+        if rate is None:
+            rate = self._inputs.hidden_dropout
+        return dropout(x, self._keys_for_next_dropout(self._inputs.token_keys), rate)
 
     def add_loss(self, name: str, value: Tensor, weight: float = 1.0) -> None:
         """Add `weight` times the mean of `value` to the loss, and log that mean."""
         require(isinstance(name, str) and name.isprintable(), "a metric's name", name, "a text")
-        self._add_loss(name, value, weight)
-
-    def log_metric(self, name: str, value: Tensor) -> None:
-        self.add_loss(name, value.detach(), 0.0)
-
-    def _add_loss(self, name: str, value: Tensor, weight: float) -> None:
         if weight and torch.is_grad_enabled() and not value.requires_grad:
             weight = 0.0  # it depends on frozen parameters alone
-        self._metrics.append(Metric(name, value.float().mean(), weight))
+        self.metrics.append(Metric(name, value.float().mean(), weight))
 
-    def _count(self, name: str, counts: Tensor) -> None:
-        self._metrics.append(Metric(name, counts, 0.0))
+    def log_metric(self, name: str, value: Tensor) -> None:
+        """Log the mean of `value`."""
+        self.add_loss(name, value.detach(), 0.0)
 
-    def _rotate(self, x: Tensor) -> Tensor:
-        rotations = self._inputs.rotations
-        return x if rotations is None else rotate(x, rotations, self._inputs.rotary_interleaved)
+    def log_expert_loads(self, chosen: Tensor, kept: Tensor | None = None) -> None:
+        """Report how many tokens chose each expert, and how many it kept if it may drop some."""
+        self.metrics.append(Metric(TOKENS_CHOSEN, chosen, 0.0))
+        if kept is not None:
+            self.metrics.append(Metric(TOKENS_KEPT, kept, 0.0))
 
-    def _head_keys(self, length: int, heads: int) -> Tensor | None:
-        """[b, heads, s]"""
-        keys, share = self._inputs.sample_keys, self._inputs.head_share
-        if keys is None or not self._inputs.attention_dropout:
+    def sum_counts(self, counts: Tensor, over: Literal["sequence", "batch"]) -> Tensor:
+        """Sum counts over the ranks that share each sequence, or over all that hold this layer."""
+        if over == "sequence":
+            return self._inputs.dispatcher.sum_over_sequence(counts)
+        return self._inputs.dispatcher.sum_over_batch(counts)
+
+    def running_total(self, counts: Tensor) -> Tensor:
+        """`counts`, plus those that this block gave in the step's earlier microbatches.
+
+        A block has one such total, whose length one of its modules gives as `running_total_size`.
+        """
+        if self._inputs.running_total is not None:
+            counts = counts + self._inputs.running_total
+        self.metrics.append(Metric(RUNNING_TOTAL, counts, 0.0))
+        return counts
+
+    def _attention_keys(self, length: int, heads: int) -> Tensor | None:
+        """A dropout key for each row of attention's weights, as [b, heads, s]."""
+        inputs = self._inputs
+        if inputs.sample_keys is None or not inputs.attention_dropout:
             return None
-        numbers = torch.arange(max(length, heads), dtype=torch.int32, device=keys.device)
-        keys = fold(keys.unsqueeze(1), ~(numbers[:heads] + share * heads))
-        return fold(keys.unsqueeze(2), numbers[:length])
+        device = inputs.sample_keys.device
+        numbers = torch.arange(max(length, heads), dtype=torch.int32, device=device)
+        global_heads = numbers[:heads] + inputs.head_shard * heads
+        # Inverted, so that no head has the key of a token.
+        head_keys = fold(inputs.sample_keys.unsqueeze(1), ~global_heads)
+        return fold(head_keys.unsqueeze(2), numbers[:length])
 
-    def _next_keys(self, keys: Tensor | None) -> Tensor | None:
-        self._dropouts += 1
-        return None if keys is None else fold(keys, self._layer_key + (self._dropouts - 1))  # type: ignore[operator]
-
-
-def call(part: nn.Module, x: Tensor, context: ForwardContext) -> Tensor:
-    """A part is given the context only if its `forward` has an argument of that name."""
-    y = part(x, context=context) if getattr(part, "_takes_context", False) else part(x)
-    is_alike = isinstance(y, torch.Tensor) and y.shape == x.shape
-    require(is_alike, "the result of a part", y, "one tensor of the shape of its input")
-    return y.to(x.dtype)
-
-
-def run_block(
-    block: nn.Module, x: Tensor, inputs: BatchInputs, layer_key: Tensor | None, after_block: Any
-) -> tuple[Tensor, list[Metric]]:
-    context = ForwardContext(inputs, layer_key)
-    y = call(block, x, context)
-    if after_block is not None:
-        result = after_block(y, context)
-        require(result is None, "the result of after_block", result, "None; a block may change x")
-    return y, context._metrics
-
-
-run_compiled_block = compiled(run_block)  # one graph serves all blocks that are alike
+    def _keys_for_next_dropout(self, keys: Tensor | None) -> Tensor | None:
+        """The keys, made distinct for this layer and for each use of dropout within it."""
+        call = self._dropout_calls
+        self._dropout_calls += 1
+        if keys is None or self._inputs.layer_key is None:
+            return None
+        return fold(keys, self._inputs.layer_key + call)

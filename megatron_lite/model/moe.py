@@ -1,95 +1,119 @@
-"""A mixture of experts, in the place of a block's MLP."""
+"""A mixture of experts (MoE), in the place of a block's MLP.
 
-from typing import Any
+Dai et al., "DeepSeekMoE" (2024), https://arxiv.org/abs/2401.06066: shared and routed experts
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.config.model import MoESpec
 from megatron_lite.kernels.compiler import recomputed_on_cpu
 from megatron_lite.kernels.grouped import grouped_linear, waits_for_device
+from megatron_lite.messages import UserError
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.parts import MLP, LayerConfig, activate
+from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.mlp import MLP, activate, up_widths
 from megatron_lite.model.router import Router
-from megatron_lite.parallel import specs as shards
+from megatron_lite.parallel import specs
 from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.parallel.parameters import Parameter, sharded_parameter
-from megatron_lite.parallel.specs import ParameterSpec
 from megatron_lite.parallel.tensor.layers import Linear
 
 
 class MixtureOfExperts(nn.Module):
+    """Sends each token to the experts that the router chooses, and to any shared expert."""
+
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
-        architecture = layer.architecture
-        self.dispatcher = Dispatcher.of(layer.groups, architecture.num_experts)
-        self.router, self.experts = Router(layer, self.dispatcher), Experts(layer)
-        width = architecture.moe_shared_expert_intermediate_size
-        self.shared = MLP(layer, _width=width) if width else None
+        spec = layer.spec.feed_forward
+        if not isinstance(spec, MoESpec):
+            raise UserError(f"layer {layer.number} has no experts; use MLP")
+        self.dispatcher = Dispatcher.of(layer.groups, spec.experts)
+        self.router = Router(layer, spec)
+        self.experts = Experts(layer, spec)
+        self.shared = None
+        if spec.shared:
+            self.shared = MLP(layer, spec=spec.shared)
         self.shared_gate = None
-        if architecture.moe_shared_expert_gate:
-            self.shared_gate = Linear(architecture.hidden_size, 1, layer.groups, std=layer.init_std)
+        if spec.shared_gate:
+            self.shared_gate = Linear(layer.model.hidden_size, 1, layer.groups, std=layer.init_std)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        y = self.dispatcher.apply(self.experts, x.flatten(0, 1), *self.router(x, context))
+        tokens = x.flatten(0, 1)
+        choices, weights, is_kept = self.router(x, context)
+        y = self.dispatcher.apply(self.experts, tokens, choices, weights, is_kept).view(x.shape)
         if self.shared is None:
-            return y.view(x.shape)
-        gate = 1 if self.shared_gate is None else self.shared_gate(x).sigmoid()
-        return y.view(x.shape) + self.shared(x) * gate
+            return y
+        if self.shared_gate is None:
+            return y + self.shared(x)
+        gate = self.shared_gate(x).sigmoid()
+        return y + self.shared(x) * gate
+
+
+class StackedLinear(nn.Module):
+    """The weights and biases of one linear layer of each expert, stacked along a first axis."""
+
+    def __init__(self, weight: Parameter, bias: Parameter | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
 
 
 class Experts(nn.Module):
-    """This rank's experts, or its shard of each. The shards' results add up to the whole."""
+    """This rank's routed experts, or its shard of each. The shards' results add up."""
 
-    fp8 = ""
+    fp8 = ""  # the mode of its matmuls, which the model sets
 
-    def __init__(self, layer: LayerConfig) -> None:
+    def __init__(self, layer: LayerConfig, moe: MoESpec) -> None:
         super().__init__()
-        architecture, groups = layer.architecture, layer.groups
-        self.kind = architecture.activation
-        hidden, inner = architecture.hidden_size, architecture.moe_ffn_hidden_size
-        run, shard = divmod(groups.experts.index, groups.expert_shards)
-        place, runs = (shard, groups.expert_shards), groups.experts.size // groups.expert_shards
+        hidden = layer.model.hidden_size
+        # Neighbouring ranks share each expert, and each set of neighbours has its own experts.
+        shards = layer.groups.expert_shards
+        sets = layer.groups.experts.size // shards
+        own_set, own_shard = divmod(layer.groups.experts.index, shards)
 
-        def stack(one: ParameterSpec, std: float = 0.0) -> Parameter:
-            spec = shards.stacked(one, architecture.num_experts, run, runs)
-            return sharded_parameter(spec, std=std)
+        def stacked(one_expert: specs.ParameterSpec, std: float = 0.0) -> Parameter:
+            return sharded_parameter(specs.stacked(one_expert, moe.experts, own_set, sets), std=std)
 
-        def linear(weight: ParameterSpec, rows: list[int], std: float) -> nn.Module:
-            made = nn.Module()
-            made.weight = stack(weight, std)
-            has_bias = architecture.add_bias_linear
-            made.register_parameter(
-                "bias", stack(shards.split_rows(rows, (), *place)) if has_bias else None
-            )
-            return made
+        def bias(widths: list[int]) -> Parameter | None:
+            if not moe.expert.bias:
+                return None
+            return stacked(specs.split_rows(widths, (), own_shard, shards))
 
-        rows = [inner] * (1 + architecture.is_gated)
-        self.up: Any = linear(shards.split_rows(rows, (hidden,), *place), rows, layer.init_std)
-        weight = shards.split_columns(hidden, inner, *place)
-        self.down: Any = linear(weight, [hidden], layer.output_init_std)
-        # A shard adds its own slice of the output's bias.
-        width = hidden // groups.expert_shards
-        self.padding = shard * width, hidden - (shard + 1) * width
+        self.kind = moe.expert.activation
+        widths = up_widths(moe.expert)
+        up = specs.split_rows(widths, (hidden,), own_shard, shards)
+        self.up = StackedLinear(stacked(up, layer.init_std), bias(widths))
+        down = specs.split_columns(hidden, moe.expert.width, own_shard, shards)
+        self.down = StackedLinear(stacked(down, layer.output_init_std), bias([hidden]))
+        # A shard adds its own slice of the output's bias, with zeros before and after it.
+        bias_width = hidden // shards
+        self.bias_padding = own_shard * bias_width, hidden - (own_shard + 1) * bias_width
 
     @property
     def is_grouped(self) -> bool:
-        """Whether each product is one kernel for all experts, with no wait of the host."""
+        """Whether each matmul is one kernel for all experts, for which the host does not wait."""
         return not any(waits_for_device(each.weight, self.fp8) for each in (self.up, self.down))
 
     def forward(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        """x: [rows, h], sorted by expert. Weighed before `down`, its result need not be saved."""
+        """Run the rows of x [rows, h], which are sorted by expert and end at `ends`.
 
-        def weighed(inner: Tensor) -> Tensor:
+        The router's `weights` apply before the projection down, whose result need not be saved.
+        """
+
+        def activate_and_weigh(inner: Tensor) -> Tensor:
             return (activate(inner, self.kind) * weights).to(inner.dtype)
 
         inner = grouped_linear(x, self.up.weight, ends, self.fp8)
-        if self.up.bias is None:
-            inner = recomputed_on_cpu(weighed, inner)
+        if self.up.bias is None or self.down.bias is None:
+            inner = recomputed_on_cpu(activate_and_weigh, inner)
             return grouped_linear(inner, self.down.weight, ends, self.fp8)
-        # By a product, since an index's backward pass would add in no fixed order on a GPU.
-        numbers = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
-        is_own = ((numbers < ends) & (numbers >= F.pad(ends, (1, -1)))).to(x.dtype)
-        inner = recomputed_on_cpu(weighed, inner + is_own @ self.up.bias)
-        bias = (is_own * weights).to(x.dtype) @ F.pad(self.down.bias, self.padding)
+
+        # Biases are picked by a matmul, since an index's backward pass adds in no fixed order.
+        rows = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
+        starts = F.pad(ends, (1, -1))
+        one_hot = ((rows < ends) & (rows >= starts)).to(x.dtype)  # [rows, experts]
+        inner = recomputed_on_cpu(activate_and_weigh, inner + one_hot @ self.up.bias)
+        bias = (one_hot * weights).to(x.dtype) @ F.pad(self.down.bias, self.bias_padding)
         return grouped_linear(inner, self.down.weight, ends, self.fp8) + bias

@@ -1,4 +1,4 @@
-"""New weights. Each follows from the seed and its name, so that every layout starts alike."""
+"""New weights. Each tensor follows from the seed and its name, so every layout starts alike."""
 
 import hashlib
 from typing import Any
@@ -12,42 +12,58 @@ from megatron_lite.parallel.parameters import Piece, WeightSource, checksum
 
 
 class SeedWeights(WeightSource):
+    """Draws each global tensor from the seed, or takes it from a recipe's constructor."""
+
     def __init__(self, model: GPTModel, seed: int) -> None:
-        self._model, self._seed = model, seed
-        self._maker = GPTModel(model.architecture, model.options, Groups(), NO_LAYERS, model.recipe)
-        self._layer: tuple[int, nn.Module] | None = None
+        self._model = model
+        self._seed = seed
+        self._unsplit = GPTModel(model.spec, model.options, Groups(), NO_LAYERS, model.recipe)
+        self._last_layer: dict[int, nn.Module] = {}  # at most one, by its number
 
     def whole(self, piece: Piece, expert: int | None) -> Tensor:
-        prefix, _, rest = piece.name.partition(".")
-        tensor: Any
-        if self._model.recipe.changes_model and prefix in ("blocks", "final_norm"):
-            number = str(self._model.architecture.num_blocks)
-            if prefix == "blocks":
-                number, _, rest = rest.partition(".")
-            owner, _, leaf = rest.rpartition(".")
-            tensor = getattr(self.layer(int(number)).get_submodule(owner), leaf)
-            # A recipe's constructor has the last word.
+        tensor: Any = self._from_constructor(piece.name)
+        if tensor is not None:
+            # A constructor has the last word on what it made or changed.
             if getattr(tensor, "drawn", None) != checksum(tensor):
                 return tensor.data if expert is None else tensor.data[expert]
-        elif piece.name.endswith(".expert_bias"):
+        elif piece.name.endswith(".expert_bias"):  # the usual model's only buffer
             return torch.zeros(piece.global_shape)
         else:
             tensor = self._model.get_parameter(piece.name)
-        name = piece.name if expert is None else f"{piece.name} {expert}"
-        generator = torch.Generator().manual_seed(self._seed_of(name))
+
+        name = piece.name
+        shape = piece.global_shape
+        if expert is not None:
+            name = f"{name} {expert}"
+            shape = shape[1:]
         mean, std = tensor.spec.distribution
-        return torch.normal(mean, std, piece.global_shape[piece.is_stacked :], generator=generator)
+        generator = torch.Generator().manual_seed(self._seed_of(name))
+        return torch.normal(mean, std, shape, generator=generator)
 
     def layer(self, number: int) -> nn.Module:
-        """One layer as a single process would make it, with the values of its constructor."""
-        if not self._layer or self._layer[0] != number:
-            self._layer = None
+        """One layer as a single process would build it, with the values of its constructor."""
+        if number not in self._last_layer:
+            self._last_layer.clear()
             with torch.random.fork_rng(devices=[]), torch.device("cpu"):
                 torch.default_generator.manual_seed(self._seed_of(f"layer {number}"))
-                self._layer = number, self._maker.make_layer(number)
-        return self._layer[1]
+                self._last_layer[number] = self._unsplit.make_layer(number)
+        return self._last_layer[number]
+
+    def _from_constructor(self, name: str) -> Tensor | None:
+        """The tensor of this name, freshly built, if it is in a layer that a recipe may change."""
+        if not self._model.recipe.changes_model:
+            return None
+        if name.startswith("blocks."):
+            _, number, path = name.split(".", 2)
+            layer = self.layer(int(number))
+        elif name.startswith("final_norm."):
+            path = name.removeprefix("final_norm.")
+            layer = self.layer(self._model.spec.num_blocks)
+        else:
+            return None
+        owner, _, attribute = path.rpartition(".")
+        return getattr(layer.get_submodule(owner), attribute)
 
     def _seed_of(self, name: str) -> int:
-        return int.from_bytes(
-            hashlib.sha256(f"{self._seed} {name}".encode()).digest()[:8], "little"
-        )
+        digest = hashlib.sha256(f"{self._seed} {name}".encode()).digest()
+        return int.from_bytes(digest[:8], "little")

@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig
+from megatron_lite.arguments.model_options import model_options
+from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.messages import UserError, first_line, log
-from megatron_lite.model.context import run_block
-from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch, meta_model
+from megatron_lite.model.block import run_block
+from megatron_lite.model.forward_pass import ForwardPass
+from megatron_lite.model.gpt import NO_LAYERS, GPTModel, meta_model
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.model.router import Router
@@ -53,7 +57,7 @@ def bucket_sizes(
     pad_to: int,
 ) -> dict[str, tuple[BucketSize, ...]]:
     """By a layer's number or another module's name. Refuses a recipe that could not train."""
-    model = meta_model(architecture, recipe, replace(layout, expert=1), pad_to)
+    model = meta_model(model_spec(architecture), recipe, replace(layout, expert=1), pad_to)
     check_groups(model, recipe.parameter_groups)
     for name, kind in (("num_experts", Router), ("multi_latent_attention", LatentAttention)):
         if getattr(architecture, name) and not any(isinstance(m, kind) for m in model.modules()):
@@ -88,7 +92,7 @@ def parameter_count(
     parameters leave out the experts that a token does not choose."""
     ahead = tuple(f"blocks.{n}." for n in range(architecture.num_layers, architecture.num_blocks))
     count = 0
-    for spec in (p.spec for p in parameters_of(meta_model(architecture, recipe))):
+    for spec in (p.spec for p in parameters_of(meta_model(model_spec(architecture), recipe))):
         if not spec.name.startswith(ahead):
             is_chosen, shape = active and spec.is_stacked, spec.global_shape
             count += math.prod((architecture.moe_router_topk, *shape[1:]) if is_chosen else shape)
@@ -99,7 +103,7 @@ def parameter_count(
 def block_costs(
     architecture: Architecture,
     recipe: Recipe,
-    options: ModelOptions,
+    options: ModelOptionFlags,
     groups: Groups,
     shape: tuple[int, int],
     documents: bool = False,
@@ -107,10 +111,10 @@ def block_costs(
 ) -> list[BlockCost]:
     """Of each layer, for a microbatch of this shape. One block of each kind is run."""
     firsts, costs = _first_alike(architecture, recipe), {}
-    model = GPTModel(architecture, options, groups, NO_LAYERS, recipe)
+    model = GPTModel(model_spec(architecture), model_options(options), groups, NO_LAYERS, recipe)
     for number in set(firsts):
         try:
-            costs[number] = _cost(model, number, shape, documents, dtype)
+            costs[number] = _cost(model, number, shape, documents, dtype, options.compile)
         except Exception as error:
             if not recipe.runs_in_blocks:
                 raise
@@ -125,13 +129,18 @@ def block_costs(
 @lru_cache(maxsize=4)
 def _first_alike(architecture: Architecture, recipe: Recipe) -> list[int]:
     """For each block, the first that has the same build and window, and so the same cost."""
-    built_like = first_of_each_kind(meta_model(architecture, recipe).layers)
+    built_like = first_of_each_kind(meta_model(model_spec(architecture), recipe).layers)
     kinds = [(built_like[n], architecture.window_of(n)) for n in range(architecture.num_blocks)]
     return [kinds.index(kind) for kind in kinds]
 
 
 def _cost(
-    model: GPTModel, number: int, shape: tuple[int, int], documents: bool, dtype: torch.dtype
+    model: GPTModel,
+    number: int,
+    shape: tuple[int, int],
+    documents: bool,
+    dtype: torch.dtype,
+    compiled: bool,
 ) -> BlockCost:
     device = model.groups.device
     mask = Mask.of(torch.zeros(shape[::-1], dtype=torch.int32), device) if documents else None
@@ -148,8 +157,8 @@ def _cost(
         ids = torch.empty(shape, dtype=torch.int32, device=device)
         batch = Microbatch(ids, ids, ids, ids, mask, sample_keys=ids[0])
         x = torch.empty(model.activation_shape(batch), dtype=dtype, device=device)
-        inputs = model.inputs_for(number, model.inputs_of(batch))
-        rest, compiled = (inputs, ids[0, 0], model.recipe.after_block), model.options.compile
+        inputs = ForwardPass(model, batch).block_inputs(number, {})
+        rest = inputs._replace(layer_key=ids[0, 0]), model.recipe.after_block
         return block_cost(lambda x: run_block(block, x, *rest)[0], x, compiled, inputs.window)
 
 

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.kernels.matmul import matmul, upcast
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.parallel.groups import Groups
@@ -21,7 +21,7 @@ HALF_PRECISION_PEAKS = {
 @functools.lru_cache(maxsize=16)
 def flops_per_token(architecture: Architecture, seq_length: int, recipe: Recipe = NO_RECIPE) -> int:
     """Forward and backward, as Megatron counts: half of causal attention, and no recomputation."""
-    costs = block_costs(architecture, recipe, ModelOptions(), Groups(), (seq_length, 1))
+    costs = block_costs(architecture, recipe, ModelOptionFlags(), Groups(), (seq_length, 1))
     logits = architecture.vocabulary * (1 + architecture.mtp_num_layers)
     forward = sum(cost.flops for cost in costs) // seq_length
     return 3 * (forward + 2 * architecture.hidden_size * logits)

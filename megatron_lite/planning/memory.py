@@ -13,10 +13,11 @@ import torch
 
 from megatron_lite.arguments.fit import check_fit
 from megatron_lite.arguments.flags.fp8 import Fp8Config
-from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
+from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
 from megatron_lite.kernels.matmul import matmul_dtype
@@ -55,7 +56,7 @@ class Workload:
     """A run on one layout."""
 
     architecture: Architecture
-    model: ModelOptions
+    model: ModelOptionFlags
     parallel: ParallelConfig
     training: TrainingConfig
     precision: PrecisionConfig
@@ -100,7 +101,11 @@ class Workload:
 
     def runs(self, stage: int) -> list[tuple[range, bool]]:
         """A stage's layers in runs, each with whether it is recomputed."""
-        return [run for c in self.stages[stage] for run in self.model.recomputed_runs(c.layers)]
+        return [
+            run
+            for c in self.stages[stage]
+            for run in model_options(self.model).recomputation.segments(c.layers)
+        ]
 
     def buckets(self, stage: int) -> list[BucketSize]:
         """Those of a stage, padded for the ranks that shard them."""
@@ -163,7 +168,11 @@ class Workload:
         if not self.model.fp8.fp8_format or self.parallel.zero_stage >= SHARDS_WEIGHTS:
             return 0
         layers = [layer for chunk in self.stages[stage] for layer in chunk.layers]
-        in_fp8 = [n for n in layers if self.model.fp8.mode_of(n, self.architecture.num_layers)]
+        in_fp8 = [
+            n
+            for n in layers
+            if model_options(self.model).fp8.mode_of(n, self.architecture.num_layers)
+        ]
         return 2 * sum(bucket.elements for n in in_fp8 for bucket in self._buckets.get(str(n), ()))
 
     def _activations(self, stage: int) -> int:
@@ -178,7 +187,7 @@ class Workload:
     def _saved_by_chunk(self, chunk: Chunk) -> int:
         architecture, stream = self.architecture, self.activation_bytes
         saved = stream  # the output, from which backward starts, or the loss's gradient
-        for layers, is_recomputed in self.model.recomputed_runs(chunk.layers):
+        for layers, is_recomputed in model_options(self.model).recomputation.segments(chunk.layers):
             saved += stream if is_recomputed else self._saved_by(layers)
         if chunk.is_first and self.model.hidden_dropout:  # the embedding's mask
             saved += stream // self.itemsize

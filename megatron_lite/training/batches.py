@@ -11,7 +11,7 @@ from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.data.samples import Samples
 from megatron_lite.kernels.attention import Mask, MaskSize
 from megatron_lite.limits import allocating
-from megatron_lite.model.gpt import Microbatch
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.stopwatch import Stopwatch
 from megatron_lite.tokenizer import Tokenizer

@@ -8,6 +8,8 @@ import torch
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION
+from megatron_lite.arguments.model_options import model_options
+from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
 from megatron_lite.checkpoint.growing import Grown
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
@@ -39,7 +41,12 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
     parallel, precision, recipe = settings.parallel, settings.precision, settings.recipe
     chunks = settings.stages[groups.pipeline.index]
     model = GPTModel(
-        settings.architecture, settings.model, groups, chunks, recipe, parallel.schedule
+        model_spec(settings.architecture),
+        model_options(settings.model),
+        groups,
+        chunks,
+        recipe,
+        parallel.schedule,
     )
     if settings.optimizer.adam_impl == "apex":
         require_apex(groups.device)
@@ -79,15 +86,15 @@ def load_weights(
     if isinstance(origin, Checkpoint):
         source = SavedState(origin)
     elif isinstance(origin, MegatronCheckpoint):
-        source = MegatronWeights(origin, meta_model(origin.architecture, NO_RECIPE))
+        source = MegatronWeights(origin, meta_model(origin.spec, NO_RECIPE))
     elif origin:
-        with_mtp = replace(origin.architecture, mtp_num_layers=model.architecture.mtp_num_layers)
-        source = HubWeights(origin, meta_model(with_mtp, NO_RECIPE))
-    if origin and model.architecture.num_experts and not origin.architecture.num_experts:
-        source = Upcycled(source, drawn, model.architecture)
+        with_mtp = replace(origin.architecture, mtp_num_layers=len(model.spec.mtp_layers))
+        source = HubWeights(origin, meta_model(model_spec(with_mtp), NO_RECIPE))
+    if origin and model.spec.moe and not origin.spec.moe:
+        source = Upcycled(source, drawn, model.spec)
     if origin and is_new_run:
-        before, now = origin.architecture, model.architecture
-        for name in (name for name in before.differences(now) if name in ROTATION):
+        before, now = architecture_of(origin.spec), architecture_of(model.spec)
+        for name in (name for name in differing_flags(before, now) if name in ROTATION):
             new_flag, old_flag = (spell(Architecture, name, vars(x)[name]) for x in (now, before))
             log.warning("this run has %s, and its weights were made for %s", new_flag, old_flag)
         if now.vocabulary > before.vocabulary:
@@ -96,7 +103,7 @@ def load_weights(
                 "the vocabulary grows from %d to %d tokens; each new row starts as the mean of the "
                 "old", before.vocabulary, now.vocabulary,
             )  # fmt: skip
-    whole, theirs = meta_model(model.architecture, model.recipe), set(source.names)
+    whole, theirs = meta_model(model.spec, model.recipe), set(source.names)
     ours = tensors_of(whole).keys() & whole.state_dict().keys()
     new, unused = sorted(ours - theirs), sorted(theirs - ours)
     if isinstance(origin, Checkpoint) and (new or unused) and not is_new_run:

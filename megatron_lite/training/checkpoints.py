@@ -13,6 +13,7 @@ from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.arguments.flags.run import parse_transitions
+from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
 from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.load import SavedState
@@ -26,6 +27,7 @@ from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.zero.bucket import WEIGHT
+from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.training.build import load_weights
 from megatron_lite.training.clock import SaveClock
 from megatron_lite.training.guards.health import Health
@@ -212,7 +214,7 @@ class Checkpoints:
         consumed = {"train": progress.consumed_samples, "valid": progress.consumed_valid_samples}
         manifest = Manifest(
             progress=progress.state(settings.precision) | {"optimizer_steps": int(optimizer.steps)},
-            architecture=asdict(settings.architecture),
+            model=model_spec(settings.architecture),
             schedule=asdict(progress.schedule),
             data=datasets.state(consumed),
             tokenizer=tokenizer,
@@ -337,7 +339,7 @@ def _require_same_training(settings: Settings, optimizer: Optimizer, saved: Chec
 def _require_same_model(
     settings: Settings, source: Checkpoint | MegatronCheckpoint, is_new_run: bool
 ) -> None:
-    asked, saved = settings.architecture, source.architecture
+    asked, saved = settings.architecture, architecture_of(source.spec)
     if isinstance(source, Checkpoint):  # the settings have checked Megatron's vocabulary
         _require_same_tokens(settings, source, is_new_run)
         source.require_recipe(settings.recipe.record, resumes=not is_new_run)
@@ -353,7 +355,7 @@ def _require_same_model(
             saved = saved.rotated_like(asked)
         asked = replace(asked, mtp_num_layers=saved.mtp_num_layers)
         asked = replace(asked, num_experts=0) if settings.model.routing.moe_use_upcycling else asked
-    for name in saved.differences(asked):
+    for name in differing_flags(saved, asked):
         now, then = (spell(Architecture, name, getattr(each, name)) for each in (asked, saved))
         raise UserError(
             f"this run has {now}, but {source.folder} has {then}; restore the flag, or "
@@ -362,7 +364,7 @@ def _require_same_model(
 
 
 def _require_same_tokens(settings: Settings, saved: Checkpoint, may_grow: bool) -> None:
-    ours, theirs, rows = settings.tokenizer, saved.read_tokenizer(), saved.architecture.vocabulary
+    ours, theirs, rows = settings.tokenizer, tokenizer_of(saved), saved.spec.vocab_size
     by_ids_alone = "NullTokenizer" in (ours.config.tokenizer_type, theirs.config.tokenizer_type)
     same_tokens = by_ids_alone or ours.fingerprint == theirs.fingerprint
     same_size = settings.hub_model or ours.vocab_size in (theirs.vocab_size, rows)

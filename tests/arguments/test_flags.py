@@ -7,6 +7,7 @@ import pytest
 
 from megatron_lite.arguments.flag import flags_of, names_of
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.reference import reference
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
@@ -178,7 +179,7 @@ def test_megatrons_ways_to_say_off_are_taken():
     settings = read_settings([*words, ""], 1)
     assert settings.exit.exit_interval is settings.log.wandb_project is None
     assert settings.training.eval_iters == 0
-    assert settings.model.recomputed_runs(range(4)) == [(range(4), False)]
+    assert model_options(settings.model).recomputation.segments(range(4)) == [(range(4), False)]
 
 
 @pytest.mark.parametrize(

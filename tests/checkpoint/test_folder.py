@@ -15,6 +15,7 @@ from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer
 from tests.checkpoint.helpers import WEIGHTS, flip, read, saved, whole_tensor
+from tests.ranks import ROOT
 from tests.readers import with_checksum
 
 
@@ -65,15 +66,26 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(finished):
 
 
 @pytest.mark.parametrize(
+    "change", [{"hidden_size": "wide"}, {"layers": []}, {"layers": {}}, {"unknown": 1}]
+)
+def test_a_spec_that_makes_no_sense_is_damage(finished, change):
+    assert_damage(finished / "iter_0000008", "model", change)
+
+
+@pytest.mark.parametrize(
     "change", [{"num_experts": "many"}, {"window_size": 4}, {"window_size": {}}, {"unknown": 1}]
 )
-def test_an_architecture_that_makes_no_sense_is_damage(finished, change):
-    path = finished / "iter_0000008" / MANIFEST
-    fields = json.loads(path.read_bytes())
-    fields["architecture"] |= change
-    path.write_bytes(with_checksum(json.dumps(fields).encode()))
+def test_an_architecture_of_format_2_that_makes_no_sense_is_damage(tmp_path, change):
+    stored = ROOT / "tests/fixtures/experts_chat/run/iter_0000003"
+    assert_damage(shutil.copytree(stored, tmp_path / stored.name), "architecture", change)
+
+
+def assert_damage(folder, key, change):
+    fields = json.loads((folder / MANIFEST).read_bytes())
+    fields[key] |= change
+    (folder / MANIFEST).write_bytes(with_checksum(json.dumps(fields).encode()))
     with pytest.raises(Damaged, match=MANIFEST):
-        Checkpoint.read(path.parent)
+        Checkpoint.read(folder)
 
 
 @pytest.mark.parametrize("content", [None, b"", b"\xc7", b"release", b"9"])

@@ -12,6 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
+from megatron_lite.arguments.model_spec import differing_flags, model_spec
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.huggingface.weights import HubWeights
 from megatron_lite.interop.megatron.checkpoint import COUNTS, MegatronCheckpoint
@@ -121,7 +122,7 @@ def test_with_no_tokenizer_at_hand_the_padding_is_converted_too(tmp_path, monkey
 
 def all_of(source, architecture):
     found = {}
-    for name, x in tensors_of(meta_model(architecture, NO_RECIPE)).items():
+    for name, x in tensors_of(meta_model(model_spec(architecture), NO_RECIPE)).items():
         piece = Piece.whole(name, torch.empty(x.shape))
         source.fill(Piece(**vars(piece) | {"is_stacked": ".experts." in name}))
         found[name] = piece.tensor
@@ -130,7 +131,7 @@ def all_of(source, architecture):
 
 def read_all(folder, architecture=None):
     saved = MegatronCheckpoint.find(folder, None)
-    weights = MegatronWeights(saved, meta_model(saved.architecture, NO_RECIPE))
+    weights = MegatronWeights(saved, meta_model(saved.spec, NO_RECIPE))
     return all_of(weights, architecture or saved.architecture)
 
 
@@ -214,9 +215,9 @@ def sequential(key, number):
 def test_ranks_of_any_layout_are_joined(tmp_path, model, names, stages, expert_ranks, expert_key):
     hub = HubModel.open(str(REFERENCE / f"tiny_{model}"))
     architecture = hub.architecture
-    tensors = all_of(HubWeights(hub, meta_model(architecture, NO_RECIPE)), architecture)
+    tensors = all_of(HubWeights(hub, meta_model(model_spec(architecture), NO_RECIPE)), architecture)
     save_by_rank(tmp_path, tensors, architecture, names, stages, expert_ranks, expert_key)
-    assert MegatronCheckpoint.find(tmp_path, None).architecture.differences(architecture) == [
+    assert differing_flags(MegatronCheckpoint.find(tmp_path, None).architecture, architecture) == [
         "vocabulary"
     ]
     torch.testing.assert_close(read_all(tmp_path, architecture), tensors, rtol=0, atol=0)

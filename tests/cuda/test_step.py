@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_lite.kernels import fp8_casts
-from megatron_lite.model import gpt
+from megatron_lite.model import forward_pass
 from tests.cuda import driver, lone_rank
 from tests.cuda.helpers import (
     BF16_MOMENTS,
@@ -92,7 +92,7 @@ def test_a_step_of_124m_takes_few_launches(flags, most):
 
 def _note_the_losss_memory():
     lone_rank.leave_the_weights_undrawn()
-    extras, loss = [], gpt.output_loss
+    extras, loss = [], forward_pass.output_loss
 
     def noting(*given):
         torch.cuda.reset_peak_memory_stats()
@@ -100,7 +100,7 @@ def _note_the_losss_memory():
         extras.append(torch.cuda.max_memory_allocated() - before)
         return result
 
-    gpt.output_loss = noting
+    forward_pass.output_loss = noting
     return lambda: extras[-1]
 
 

@@ -3,10 +3,14 @@ from itertools import combinations
 import pytest
 import torch
 
-from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.model_options import model_options
+from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.kernels.dropout import dropout, kept, threshold_of
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.gpt import GPTModel, Microbatch
+from megatron_lite.model.forward_pass import ForwardPass
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.batches import Batches
@@ -38,14 +42,16 @@ def test_masks_are_independent_across_samples_layers_sites_heads_and_ranks(rate)
     masks = []
     for rank in range(2):
         groups = Groups(tensor=Group((0, 1), rank), sequence_parallel=True)
-        model = GPTModel(architecture, ModelOptions(), groups)
+        model = GPTModel(model_spec(architecture), model_options(ModelOptionFlags()), groups)
         tokens, neighbours = torch.zeros(256, 2), torch.tensor([7_000, 90_001], dtype=torch.int32)
-        inputs = model.inputs_of(Microbatch(*[tokens] * 4, sample_keys=neighbours))
-        keys = [inputs.token_keys.T]
-        for layer_key in model._layer_keys.values():
-            context = ForwardContext(inputs, layer_key)
-            keys += context._next_keys(context._head_keys(256, 2))[..., :128].unbind(1)
-            keys += [context._next_keys(inputs.token_keys).T for _ in range(2)]
+        forward = ForwardPass(model, Microbatch(*[tokens] * 4, sample_keys=neighbours))
+        token_keys = forward.block_inputs(0, {}).token_keys
+        keys = [token_keys.T]
+        for layer in range(2):
+            context = ForwardContext(forward.block_inputs(layer, {}))
+            next_keys = context._keys_for_next_dropout
+            keys += next_keys(context._attention_keys(256, 2))[..., :128].unbind(1)
+            keys += [next_keys(token_keys).T for _ in range(2)]
         masks += [kept(sample, 256, threshold_of(rate)) for each in keys for sample in each]
     assert len(masks) == 2 * 2 * (1 + 2 * 4)
     assert_independent(masks, rate)

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from megatron_lite.arguments.model_options import model_options
+from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.parallel.groups import Groups
@@ -10,7 +12,7 @@ from tests.models import settings_of
 
 def drawn(flags, seed=0):
     settings = settings_of(f"--hidden-size 128 --num-layers 8 --seq-length 128 {flags}")
-    model = GPTModel(settings.architecture, settings.model, Groups())
+    model = GPTModel(model_spec(settings.architecture), model_options(settings.model), Groups())
     source = SeedWeights(model, seed)
     return {name: source.whole(Piece.whole(name, x), None) for name, x in model.named_parameters()}
 

@@ -11,7 +11,7 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.kernels import plain
 from megatron_lite.messages import UserError
-from megatron_lite.model.context import LOGIT_Z_LOSS
+from megatron_lite.model.objective import LOGIT_Z_LOSS
 from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.planning.compute import flops_per_token
 from tests import strict
@@ -146,7 +146,7 @@ def test_a_checkpoint_holds_its_window_and_a_new_run_may_stretch_it(tmp_path):
     train(f"{flags} {at(tmp_path / 'short')}").refused("--rope-type yarn")
     flags += " --seq-length 64 --finetune"
     train(f"{flags} --load {tmp_path}/short --save {tmp_path}/long").succeeded()
-    assert read(tmp_path / "long", 2).architecture.yarn_original_max_position_embeddings == 16
+    assert read(tmp_path / "long", 2).spec.layers[0].mixer.rope.yarn.original_context == 16
 
 
 def test_a_recipes_block_may_not_leave_out_the_norms_after(tmp_path):

@@ -15,14 +15,19 @@ from megatron_lite.arguments.flag import (
     spell,
 )
 from megatron_lite.arguments.patterns import is_marked, layer_pattern
+from megatron_lite.config.model_options import (
+    GLOBAL_BALANCE,
+    MICROBATCH_BALANCE,
+    ROUTER_Z_LOSS,
+    SEQUENCE_BALANCE,
+)
 from megatron_lite.messages import UserError, require_divisible
 
 BALANCING_LOSSES = {
-    "aux_loss": "load_balancing_loss",
-    "seq_aux_loss": "seq_load_balancing_loss",
-    "global_aux_loss": "global_load_balancing_loss",
+    "aux_loss": MICROBATCH_BALANCE,
+    "seq_aux_loss": SEQUENCE_BALANCE,
+    "global_aux_loss": GLOBAL_BALANCE,
 }
-Z_LOSS = "z_loss"
 NOT_BUILT = (
     "moe_input_jitter_eps", "moe_latent_size", "moe_apply_probs_on_input",
     "moe_router_force_load_balancing",
@@ -147,7 +152,9 @@ class Routing:
         """The coefficient of each that is on, by its label in the log."""
         kinds = self.moe_router_load_balancing_type or ("aux_loss",)
         pairs = zip(map(BALANCING_LOSSES.get, kinds), self.moe_aux_loss_coeff, strict=False)
-        return {name: x for name, x in [*pairs, (Z_LOSS, self.moe_z_loss_coeff)] if name and x}
+        return {
+            name: x for name, x in [*pairs, (ROUTER_Z_LOSS, self.moe_z_loss_coeff)] if name and x
+        }
 
     def check(self) -> None:
         """For a model with experts. Any other takes these flags as having no effect."""

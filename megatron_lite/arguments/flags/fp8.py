@@ -43,9 +43,3 @@ class Fp8Config:
         if self.fp8_format and self.first_last_layers_bf16:
             return range(self.num_layers_at_start_in_bf16, count - self.num_layers_at_end_in_bf16)
         return range(count if self.fp8_format else 0)
-
-    def mode_of(self, layer: int, layers: int) -> str:
-        """As text, which a compiled graph can hold. Prediction's blocks go by the last layer."""
-        if min(layer, layers - 1) not in self.layers(layers):
-            return ""
-        return f"{self.fp8_format} {self.fp8_recipe}" + " wgrad" * self.fp8_wgrad

@@ -1,7 +1,7 @@
 """What the model is, and how it is initialised, regularised and recomputed."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -187,12 +187,6 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
                 raise UserError(f"--multi-latent-attention does not go with {other}; remove that")
         assign(self, kv_channels=self.qk_head_dim + self.qk_pos_emb_head_dim, add_qkv_bias=False)
 
-    def differences(self, other: "Architecture") -> list[str]:
-        """The fields that keep these weights from serving `other`."""
-        names = [f.name for f in fields(self) if getattr(self, f.name) != getattr(other, f.name)]
-        has_table = self.position_embedding_type == "learned_absolute"
-        return [name for name in names if has_table or name != "max_position_embeddings"]
-
     def rotated_like(self, other: "Architecture") -> "Architecture":
         """With the other's rotary base and scaling, which a new run may change."""
         if not (self.is_rotary and other.is_rotary):
@@ -240,7 +234,7 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions:
+class ModelOptionFlags:
     """Initialisation, regularisation and recomputation."""
 
     recipe: Path | None = flag(
@@ -295,12 +289,3 @@ class ModelOptions:
     output_layer_std: float | None = None  # set by --use-mup, in place of `init_method_std`
     routing: Routing = field(default_factory=Routing)
     fp8: Fp8Config = field(default_factory=Fp8Config)
-
-    def recomputed_runs(self, layers: range) -> list[tuple[range, bool]]:
-        """A stage's layers in runs, each with whether only its input is kept for backward."""
-        count = self.recompute_num_layers
-        if self.recompute_granularity != "full" or not count:
-            return [(layers, False)]
-        if self.recompute_method == "block":
-            return [(layers[i : i + 1], i < count) for i in range(len(layers))]
-        return [(layers[i : i + count], True) for i in range(0, len(layers), count)]

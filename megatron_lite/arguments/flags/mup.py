@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import WIDTH, flag
-from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.messages import UserError
 
 MULTIPLIERS = "mup_embedding_mult", "mup_output_mult"
@@ -32,8 +32,8 @@ class Mup:
         return model.hidden_size / self.mup_base_hidden_size if has_base else 1.0
 
     def scale(
-        self, model: Architecture, options: ModelOptions
-    ) -> tuple[Architecture, ModelOptions]:
+        self, model: Architecture, options: ModelOptionFlags
+    ) -> tuple[Architecture, ModelOptionFlags]:
         if not self.use_mup:
             return model, options
         if model.multi_latent_attention:

@@ -1,6 +1,5 @@
 """Position embeddings, ways to stretch rotary ones over a longer context, and sliding windows."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -82,9 +81,6 @@ class Positions:
 
     def skips_rotation(self, layer: int) -> bool:
         return is_marked(self.no_rope_freq, layer, False)
-
-    def yarn_gain(self, mscale: float) -> float:
-        return 1 + 0.1 * mscale * math.log(self.rotary_scaling_factor)
 
     @property
     def is_yarn(self) -> bool:

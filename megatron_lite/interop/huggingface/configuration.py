@@ -12,6 +12,7 @@ from typing import Any
 from megatron_lite import limits
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import ACTIVATIONS, Architecture
+from megatron_lite.arguments.model_spec import differing_flags
 from megatron_lite.interop.huggingface import families
 from megatron_lite.interop.huggingface.families import (
     DEEPSEEK_V3,
@@ -253,5 +254,5 @@ def _obstacle(architecture: Architecture, family: Family, config: Mapping[str, A
     if math.isclose(architecture.softmax_scale, theirs.softmax_scale, rel_tol=1e-6):
         converted.append("softmax_scale")
     exported = replace(architecture, **{name: getattr(theirs, name) for name in converted})
-    names = exported.differences(theirs)
+    names = differing_flags(exported, theirs)
     return "squared_relu" if "squared_relu" in names else next(iter(names), None)

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.model_spec import architecture_of, model_spec
 from megatron_lite.checkpoint.header import safetensors_header
 from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.checkpoint.load import SavedState
@@ -33,6 +34,7 @@ from megatron_lite.parallel.specs import Box
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tokenizer.folder import GENERATION, MODEL, TOKENIZER_FILES, as_json
+from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 
 RECORD = "megatron_lite_export.json"  # the receipt
 UNFINISHED = ".unfinished-export"
@@ -52,12 +54,12 @@ def export(
     weights: WeightSource
     if isinstance(saved, Checkpoint):
         flags, recipe, iteration = saved.manifest.flags, saved.manifest.recipe, saved.iteration
-        tokenizer: Tokenizer | None = saved.read_tokenizer()
-        architecture, weights = saved.architecture, SavedState(saved)
+        tokenizer: Tokenizer | None = tokenizer_of(saved)
+        architecture, weights = architecture_of(saved.spec), SavedState(saved)
     else:
         flags, recipe, iteration = dict(saved.args), None, None
         tokenizer, architecture = _tokenizer_of_megatron(saved, tokenizer_flags or {})
-        weights = MegatronWeights(saved, meta_model(architecture, NO_RECIPE))
+        weights = MegatronWeights(saved, meta_model(model_spec(architecture), NO_RECIPE))
     family, config = to_config(architecture, recipe)
     if architecture.mtp_num_layers:
         log.warning("transformers has no multi-token prediction, so its weights are left out")
@@ -135,7 +137,7 @@ def _require_qwen2_tokenizer(tokenizer_json: bytes, source: Path) -> None:
 
 def _dropout(flags: Mapping[str, Any], family: Family) -> dict[str, float]:
     hidden, attention = (
-        flags.get(name, getattr(ModelOptions, name))
+        flags.get(name, getattr(ModelOptionFlags, name))
         for name in ("hidden_dropout", "attention_dropout")
     )
     if family is GPT2:
@@ -146,7 +148,7 @@ def _dropout(flags: Mapping[str, Any], family: Family) -> dict[str, float]:
 def _shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """Of each tensor of the model that `config` describes, by our names."""
     family, architecture = from_config(config)
-    tensors = tensors_of(meta_model(architecture, NO_RECIPE))
+    tensors = tensors_of(meta_model(model_spec(architecture), NO_RECIPE))
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     if family is DEEPSEEK_V3:  # which always has shared experts, if only of no width
         for layer in filter(architecture.has_experts, range(architecture.num_layers)):

@@ -13,6 +13,8 @@ from megatron_lite.arguments.flags.experts import ExpertFlags
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION, STRETCHING, inherited
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.model_spec import model_spec
+from megatron_lite.config.model import ModelSpec
 from megatron_lite.interop.huggingface.configuration import dropout_flags, from_config
 from megatron_lite.interop.huggingface.families import GPT2, Family
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
@@ -57,6 +59,10 @@ class HubModel:
             raise UserError(f"--init-from-hf cannot follow {path}: it lacks {error}") from None
         except (ValueError, TypeError, AttributeError, ArithmeticError, UserError) as error:
             raise UserError(f"--init-from-hf cannot follow {path}: {error}") from None
+
+    @property
+    def spec(self) -> ModelSpec:
+        return model_spec(self.architecture)
 
     def with_stored_head(self) -> "HubModel":
         """transformers ties no output layer that is stored with values of its own."""

@@ -11,7 +11,9 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.mup import MULTIPLIERS
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS, OTHER_MODELS
+from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder, is_written_by_megatron
+from megatron_lite.config.model import ModelSpec
 from megatron_lite.interop.megatron.pickles import Archive, decoding, unpickle
 from megatron_lite.limits import MANIFEST_BYTES, read_at_most
 from megatron_lite.messages import UserError
@@ -93,6 +95,10 @@ class MegatronCheckpoint:
         if kind == "NullTokenizer" and "null_tokenizer_eod_id" in args and "vocab_size" in found:
             found["vocab_size"] -= 1
         return {name: tuple(x) if isinstance(x, list) else x for name, x in found.items()}
+
+    @property
+    def spec(self) -> ModelSpec:
+        return model_spec(self.architecture)
 
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
         """By the `given` flags, or with none by those of its run."""

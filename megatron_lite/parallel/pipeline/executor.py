@@ -10,7 +10,8 @@ from megatron_lite.kernels import fp8_casts
 from megatron_lite.kernels.gradients import Deferred, deferring
 from megatron_lite.limits import allocating
 from megatron_lite.model.context import Metric
-from megatron_lite.model.gpt import GPTModel, Microbatch
+from megatron_lite.model.gpt import GPTModel
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.collectives import Work
 from megatron_lite.parallel.pipeline.schedule import (
     BACKWARD,
@@ -79,7 +80,7 @@ def _execute(
     awaiting_backward: dict[tuple[int, int], tuple[Tensor | None, Tensor, list[Tensor]]] = {}
     awaiting_weights: dict[tuple[int, int], Deferred] = {}
     metrics: list[Metric] = []
-    so_far: dict[int, Tensor] = {}
+    running_totals: dict[int, Tensor] = {}
     in_flight: deque[list[Work]] = deque([[]])  # by the pass after which they were posted
     loss = torch.zeros((), device=like.device)
     is_captured = like.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -88,7 +89,7 @@ def _execute(
     def forward(work: Pass, x: Tensor | None) -> None:
         if x is not None:
             x.requires_grad_(store is not None)
-        y, emitted = model(batch[work.microbatch], x, work.chunk, so_far)
+        y, emitted = model(batch[work.microbatch], x, work.chunk, running_totals)
         if store:
             weight = batch[work.microbatch].weight
             losses = [m.value * (weight * m.loss_weight) for m in emitted if m.loss_weight]

@@ -14,6 +14,7 @@ import torch
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.model_spec import architecture_of, differing_flags
 from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.header import TYPES
@@ -27,6 +28,7 @@ from megatron_lite.outputs import Inputs, Output
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.parameters import Piece
 from megatron_lite.parallel.specs import Box
+from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.training.start.choice import origin_of
 
 PARTS = 32  # of the largest tensor; a part, its fp64 sum and their copies take ten parts or so
@@ -60,7 +62,7 @@ def average(checkpoints: Sequence[Checkpoint], config: AverageConfig) -> None:
     manifest = replace(last.manifest, has_optimizer_states=False, run=run, origin=origin)
     pieces = {"weight": [_outline(last, name) for name in manifest.tensors]}
     rules = {name: entry["rule"] for name, entry in manifest.tensors.items()}
-    _, tokenizer_files = last.read_tokenizer().export()
+    _, tokenizer_files = tokenizer_of(last).export()
     with ExitStack() as cleanup:
         home = LockedFolder(path, cleanup)
         cleanup.callback(home.delete_unfinished)  # after Ctrl-C
@@ -91,9 +93,9 @@ def _require_related(checkpoints: Sequence[Checkpoint], lineages: Sequence[set[s
 
 def _require_alike(one: Checkpoint, other: Checkpoint) -> None:
     def traits(saved: Checkpoint) -> set[str]:
-        if flags := one.architecture.differences(other.architecture):
-            return {spell(Architecture, flags[0], getattr(saved.architecture, flags[0]))}
-        tokenizer, recipe = saved.read_tokenizer(), saved.manifest.recipe or {}
+        if flags := differing_flags(architecture_of(one.spec), architecture_of(other.spec)):
+            return {spell(Architecture, flags[0], getattr(architecture_of(saved.spec), flags[0]))}
+        tokenizer, recipe = tokenizer_of(saved), saved.manifest.recipe or {}
         return {
             f"a vocabulary of {tokenizer.vocab_size:,} tokens ({tokenizer.fingerprint})",
             *[f"the recipe {recipe.get('name')}"] * recipe.get("changes_model", 0),

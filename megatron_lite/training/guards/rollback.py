@@ -16,7 +16,7 @@ from torch import Tensor
 from megatron_lite.graphs.runner import StepRunner
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.context import Metric
-from megatron_lite.model.gpt import Microbatch
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel import tape
 from megatron_lite.training.guards.checks import name_of_rank
 from megatron_lite.training.guards.health import RECENT_STEPS, highest_ordinary

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.config.optimizer import ParameterOptions
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
@@ -130,7 +131,7 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
 
 def _treatments(settings: Settings) -> list[tuple[int, ParameterOptions | None]]:
     """Each parameter's elements, and how it is trained; None if it is frozen."""
-    model = meta_model(settings.architecture, settings.recipe)
+    model = meta_model(model_spec(settings.architecture), settings.recipe)
     buckets = divide(model, [], settings.recipe.parameter_groups, rule_of(settings.optimizer.rule))
     return [(math.prod(p.spec.global_shape), its) for _, [(p, its)] in buckets]
 

@@ -15,7 +15,7 @@ from megatron_lite.arguments.flags.experts import Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.graphs import GraphConfig
 from megatron_lite.arguments.flags.logging import LogConfig
-from megatron_lite.arguments.flags.model import Architecture, ModelOptions
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.arguments.flags.mup import MULTIPLIERS, Mup
 from megatron_lite.arguments.flags.optimizer import (
     MuonConfig,
@@ -59,7 +59,7 @@ class Settings:
 
     given: dict[str, Any]  # the flags that were given or inherited, by field name
     architecture: Architecture
-    model: ModelOptions
+    model: ModelOptionFlags
     parallel: ParallelConfig
     graphs: GraphConfig
     training: TrainingConfig
@@ -99,7 +99,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     preview = build(PreviewConfig, given)
     origin, given = find_origin(given, preview.dry_run)
     routing = build(Routing, given)
-    options = build(ModelOptions, given | {"routing": routing, "fp8": build(Fp8Config, given)})
+    options = build(ModelOptionFlags, given | {"routing": routing, "fp8": build(Fp8Config, given)})
     mup = build(Mup, given)
     values = {name: x for name, x in given.items() if mup.use_mup or name not in MULTIPLIERS}
     values = with_model_of(origin, values)

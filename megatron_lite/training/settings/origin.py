@@ -7,6 +7,7 @@ from typing import Any
 from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.positions import ROTATION, inherited
+from megatron_lite.arguments.model_spec import architecture_of
 from megatron_lite.arguments.releases import rejected_iterations
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.interop.huggingface.source import HubModel
@@ -61,7 +62,9 @@ def find_origin(given: dict[str, Any], dry_run: bool) -> tuple[Origin, dict[str,
         require_same_mup(given, _flags_of(saved), str(saved.folder))
         given = _with_saved_batch(saved, given)
     if hub_model and saved:
-        hub_model = hub_model.with_values(**{n: getattr(saved.architecture, n) for n in REREAD})
+        hub_model = hub_model.with_values(
+            **{n: getattr(architecture_of(saved.spec), n) for n in REREAD}
+        )
     elif hub_model and not megatron and not (dry_run and hub_model.folder.model):
         hub_model = hub_model.with_stored_head()
     if (stored := saved or megatron) and checkpoint.use_checkpoint_args:
@@ -85,7 +88,8 @@ def with_model_of(origin: Origin, given: dict[str, Any]) -> dict[str, Any]:
         )
     values.setdefault("max_position_embeddings", values.get("seq_length", 1))
     if (source := stored or hub_model) and YARN_CONTEXT not in given:
-        before = source.architecture  # YaRN stretches the context that the weights were made for
+        # YaRN stretches the context that the weights were made for.
+        before = architecture_of(source.spec)
         values[YARN_CONTEXT] = getattr(before, YARN_CONTEXT if before.is_yarn else LONGEST_CONTEXT)
     return values
 
@@ -104,9 +108,9 @@ def with_rejected(given: dict[str, Any]) -> dict[str, Any]:
 
 def _architecture_of(stored: Checkpoint | MegatronCheckpoint, seq_length: int) -> dict[str, Any]:
     """Its architecture as flags. Loading the weights refuses given flags that differ."""
-    theirs = asdict(stored.architecture)
+    theirs = asdict(architecture_of(stored.spec))
     del theirs["vocabulary"]
-    if stored.architecture.position_embedding_type != "learned_absolute":
+    if not stored.spec.learned_positions:
         theirs[LONGEST_CONTEXT] = max(theirs[LONGEST_CONTEXT], seq_length)
     return theirs
 

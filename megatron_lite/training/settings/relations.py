@@ -98,7 +98,7 @@ def _check_experts(settings: "Settings", saved: Checkpoint | None) -> None:
         return
     origin = saved or settings.megatron or settings.hub_model
     is_resumed = saved and saved.folder.parent == settings.checkpoint.save
-    is_dense = origin and (is_resumed or not origin.architecture.num_experts)
+    is_dense = origin and (is_resumed or not origin.spec.moe)
     if not architecture.num_experts or not (is_dense or settings.preview.dry_run):
         raise UserError(
             "--moe-use-upcycling needs --num-experts, and a dense model in --load or --init-from-hf"

@@ -24,6 +24,7 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import flags_of_folder
 from megatron_lite.tokenizer.chat import Chat
+from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.merges import TruncatedMerges
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record
@@ -49,7 +50,7 @@ def choose_vocabulary(
     """`values` are the flags that were `given`, with what the origin supplies."""
     saved, is_dry, earlier = origin.saved, bool(given.get("dry_run")), None
     with contextlib.suppress(UserError):  # the start reports damage, and goes back past it
-        earlier = saved.read_tokenizer() if saved else None
+        earlier = tokenizer_of(saved) if saved else None
     if data.data_dir:
         values = _join_folder(data.data_dir, given, values, is_dry)
     record, tokenizer = _record_of(data), None
@@ -124,7 +125,7 @@ def _rows(
         origin.hub_model.check_tokenizer(tokenizer, may_grow=True)
         rows = origin.hub_model.architecture.vocabulary
     if origin.saved:
-        rows = origin.saved.architecture.vocabulary
+        rows = origin.saved.spec.vocab_size
         if not earlier or earlier.extends(tokenizer):
             tokenizer.fit_within(rows)
     if padded and padded < tokenizer.vocab_size:

@@ -10,15 +10,21 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor, nn
 
-from megatron_lite.arguments.flags.fp8 import Fp8Config
+from megatron_lite.config.model import LayerSpec, MoESpec
+from megatron_lite.config.model_options import Fp8Options
 from megatron_lite.data.custom import global_generators
 from megatron_lite.kernels import compiler
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.messages import UserError, first_line
-from megatron_lite.model.context import run_block
-from megatron_lite.model.gpt import NO_LAYERS, GPTModel, Microbatch
+from megatron_lite.model.block import run_block
+from megatron_lite.model.context import BlockInputs
+from megatron_lite.model.contract import hold_to_contract
+from megatron_lite.model.forward_pass import ForwardPass
+from megatron_lite.model.gpt import NO_LAYERS, GPTModel
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.optim.rules import UpdateRule
 from megatron_lite.parallel.groups import Groups
@@ -64,15 +70,25 @@ def try_recipe(model: GPTModel, settings: Settings) -> None:
 def _without_choices(model: GPTModel) -> GPTModel:
     """With no FP8, and a few experts that all take every token. Otherwise a correct split could
     differ: in an FP8 scale, in a token's choice of experts, or in which tokens are dropped."""
-    architecture, groups = model.architecture, model.groups
-    if architecture.num_experts:
-        count = max(2, groups.experts.size // groups.expert_shards)
-        architecture = replace(
-            architecture, num_experts=count, moe_router_topk=count, moe_router_group_topk=0
-        )
-    routing = replace(model.options.routing, moe_expert_capacity_factor=-1)
-    options = replace(model.options, routing=routing, fp8=Fp8Config())
-    return GPTModel(architecture, options, groups, NO_LAYERS, model.recipe)
+    groups = model.groups
+    count = max(2, groups.experts.size // groups.expert_shards)
+
+    def with_few_experts(layer: LayerSpec) -> LayerSpec:
+        moe = layer.feed_forward
+        if not isinstance(moe, MoESpec):
+            return layer
+        router = structs.replace(moe.router, top_k=count, groups=None, group_top_k=None)
+        moe = structs.replace(moe, experts=count, router=router)
+        return structs.replace(layer, feed_forward=moe)
+
+    spec = structs.replace(
+        model.spec,
+        layers=tuple(map(with_few_experts, model.spec.layers)),
+        mtp_layers=tuple(map(with_few_experts, model.spec.mtp_layers)),
+    )
+    routing = replace(model.options.routing, capacity_factor=None)
+    options = replace(model.options, routing=routing, fp8=Fp8Options())
+    return GPTModel(spec, options, groups, NO_LAYERS, model.recipe)
 
 
 class _Trial:
@@ -82,7 +98,7 @@ class _Trial:
         self.is_split = self.groups.tensor.size * self.groups.context.size > 1
         most = round_up(SPLIT_TOKENS, self.groups.sequence_slices) if self.is_split else math.inf
         length = int(min(training.seq_length, most))
-        shape = length, min(2, training.micro_batch_size), model.architecture.hidden_size
+        shape = length, min(2, training.micro_batch_size), model.spec.hidden_size
         self.x, self.grad = self._draw(2, *shape) * 2 - 1
         ids = torch.arange(length).view(-1, 1).expand(shape[:2])
         self.later = ids[:, 0] >= length // 3  # the second of two documents
@@ -113,7 +129,7 @@ class _Trial:
         self.changing_state = min(changed, default="")
         if changed and "torch's generator" in changed[0]:
             raise self._split_refusal("it draws random numbers")
-        if changed and (groups.world.size > 1 or options.recompute_granularity == "full"):
+        if changed and (groups.world.size > 1 or options.recomputation.layers):
             cause = f"changes {changed[0]} as it runs, so ranks or recomputation would spoil that"
             raise self._refusal(cause, "use one process, with no --recompute-granularity full")
         self.is_finite = bool(expected["output"].isfinite().all())
@@ -162,20 +178,25 @@ class _Trial:
     def _forward_of(self, layer: nn.Module) -> leaks.Forward:
         """The unsplit layer, as a function of its input."""
         model = self._model_on(Groups(device=self.groups.device))
-        inputs = model.inputs_for(self.number, model.inputs_of(self.batch))
+        hold_to_contract(layer)  # or a final norm would not take the context
+        inputs = self._inputs(model)
 
         def forward(x: Tensor) -> Tensor:
             with model.recipe.taking_blame():
-                return run_block(layer, x, inputs, self.keys[0], None)[0]
+                return run_block(layer, x, inputs)[0]
 
         return forward
+
+    def _inputs(self, model: GPTModel) -> BlockInputs:
+        inputs = ForwardPass(model, self.batch).block_inputs(self.number, {})
+        return inputs._replace(layer_key=self.keys[0])
 
     def _model_on(self, groups: Groups) -> GPTModel:
         """A model with no layers, which gives a layer its inputs on these groups."""
         own = self.model
         is_hashed = groups.device.type == "cpu"  # a GPU's attention draws masks of its own
         options = own.options if is_hashed else replace(own.options, attention_dropout=0.0)
-        return GPTModel(own.architecture, options, groups, NO_LAYERS, own.recipe)
+        return GPTModel(own.spec, options, groups, NO_LAYERS, own.recipe)
 
     def _compare(self, values: dict[str, Tensor], expected: dict[str, Tensor]) -> set[str]:
         with torch.device("meta"):
@@ -217,15 +238,16 @@ class _Trial:
         their own, scaled up, or the output's far larger gradients would hide an error in theirs."""
         own = self.model
         model = self._model_on(groups)
+        hold_to_contract(layer)
         store = ParameterStore(layer, [], groups, UpdateRule())
         for piece in store.pieces(WEIGHT) if values else ():
             piece.tensor.copy_(values[piece.name].data[piece.box.index()])  # type: ignore[index]
-        x = leaks.new_input(model.in_slice(self.x))
-        grad = model.in_slice(self.grad)
-        after_block = own.recipe.after_block if self.number < own.architecture.num_blocks else None
-        inputs = model.inputs_for(self.number, model.inputs_of(self.batch))
+        x = leaks.new_input(model.sequence_slice(self.x))
+        grad = model.sequence_slice(self.grad)
+        after_block = own.recipe.after_block if self.number < own.spec.num_blocks else None
+        inputs = self._inputs(model)
         with own.recipe.taking_blame():
-            y, metrics = run_block(layer, x, inputs, self.keys[0], after_block)
+            y, metrics = run_block(layer, x, inputs, after_block)
         if not y.requires_grad:
             raise self._refusal("gives a result with no gradient", "do not detach all of it")
         trained_on = [y, *(each.value for each in metrics if each.loss_weight)]
@@ -234,7 +256,7 @@ class _Trial:
 
         def joined(part: Tensor) -> Tensor:
             whole = torch.zeros_like(self.x)
-            model.in_slice(whole).copy_(part)
+            model.sequence_slice(whole).copy_(part)
             return _sum_over_slices(whole, groups)
 
         results = {"output": joined(y.detach() - x.detach())}

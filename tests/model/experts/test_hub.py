@@ -9,7 +9,7 @@ from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.interop.huggingface.configuration import from_config, to_config
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.messages import UserError
-from megatron_lite.model.gpt import Microbatch
+from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.tools import convert_checkpoint
 from tests.checkpoint.helpers import read, whole_tensor
 from tests.interop.helpers import (

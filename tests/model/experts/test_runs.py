@@ -174,7 +174,7 @@ def test_killed_and_resumed_it_is_the_unbroken_run_with_its_biases(tmp_path):
 
 
 def _send_all_to(expert):
-    Router._choose = lambda _, values: values.new_full((len(values), 1), expert, dtype=torch.int64)
+    Router._top_k = lambda _, values: values.new_full((len(values), 1), expert, dtype=torch.int64)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,311 @@
+"""Translation between Megatron's model flags and the `ModelSpec` that the core is built from.
+
+`model_spec` goes inward. `architecture_of` goes outward, so that a run can inherit a checkpoint's
+model as flags, and a message can name the flag in which two models differ.
+"""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any, Literal, cast
+
+from megatron_lite.arguments.flags.model import ACTIVATIONS, Architecture
+from megatron_lite.config.model import (
+    AttentionSpec,
+    FeedForwardSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MixerSpec,
+    MLPSpec,
+    ModelSpec,
+    MoESpec,
+    NormSpec,
+    RopeSpec,
+    RouterSpec,
+    YarnSpec,
+)
+from megatron_lite.messages import UserError
+
+FlagValues = dict[str, Any]  # by the name of the flag's field
+
+
+@lru_cache(maxsize=16)
+def model_spec(flags: Architecture) -> ModelSpec:
+    """The model that the flags describe."""
+    norm = NormSpec(
+        kind=cast(Any, flags.normalization),
+        epsilon=float(flags.norm_epsilon),
+        zero_centered=bool(flags.apply_layernorm_1p),
+    )
+    layers = tuple(
+        LayerSpec(
+            mixer=_mixer(flags, number),
+            feed_forward=_feed_forward(flags, number),
+            norm=norm,
+            norm_placement=cast(Any, flags.norm_placement),
+        )
+        for number in range(flags.num_layers)
+    )
+    return ModelSpec(
+        vocab_size=flags.vocabulary,
+        hidden_size=flags.hidden_size,
+        context_length=flags.max_position_embeddings,
+        learned_positions=flags.position_embedding_type == "learned_absolute",
+        scale_embeddings=bool(flags.scale_embeddings),
+        embedding_multiplier=float(flags.mup_embedding_mult),
+        embedding_norm=norm if flags.embedding_norm else None,
+        layers=layers,
+        mtp_layers=layers[-1:] * flags.mtp_num_layers,  # each is built like the last layer
+        final_norm=norm,
+        tied_embeddings=not flags.untie_embeddings_and_output_weights,
+        output_multiplier=float(flags.mup_output_mult),
+        logit_cap=float(flags.final_logit_softcapping) or None,
+    )
+
+
+def _mixer(flags: Architecture, layer: int) -> MixerSpec:
+    window = flags.window_of(layer) or None
+    if flags.multi_latent_attention:
+        scales_scores = flags.rotary_scaling_factor > 1 and flags.mscale_all_dim > 0
+        return LatentAttentionSpec(
+            heads=flags.num_attention_heads,
+            query_rank=flags.q_lora_rank or None,
+            kv_rank=flags.kv_lora_rank,
+            unrotated_size=flags.qk_head_dim,
+            rotated_size=flags.qk_pos_emb_head_dim,
+            value_size=flags.v_head_dim,
+            norms_latents=bool(flags.qk_layernorm),
+            output_bias=bool(flags.add_bias_linear),
+            rope=_rope(flags, layer),
+            window=window,
+            context_factor=float(flags.rotary_scaling_factor) if scales_scores else 1.0,
+            mscale_all_dim=float(flags.mscale_all_dim) if scales_scores else 0.0,
+        )
+    qk_norm: Literal["per_head", "across_heads"] | None = None
+    if flags.qk_norm_across_heads:
+        qk_norm = "across_heads"
+    elif flags.qk_layernorm:
+        qk_norm = "per_head"
+    is_rotated = flags.is_rotary and not flags.skips_rotation(layer)
+    return AttentionSpec(
+        heads=flags.num_attention_heads,
+        query_groups=flags.num_query_groups,
+        head_size=flags.kv_channels,
+        qkv_bias=bool(flags.add_qkv_bias),
+        output_bias=bool(flags.add_bias_linear),
+        qk_norm=qk_norm,
+        softmax_scale=float(flags.softmax_scale) or None,
+        rope=_rope(flags, layer) if is_rotated else None,
+        window=window,
+    )
+
+
+def _rope(flags: Architecture, layer: int) -> RopeSpec:
+    fraction = float(flags.rotary_percent)
+    interleaved = bool(flags.rotary_interleaved or flags.multi_latent_attention)
+    if flags.window_rotary_base and flags.window_of(layer):  # such a layer is never stretched
+        base = float(flags.window_rotary_base)
+        return RopeSpec(base=base, fraction=fraction, interleaved=interleaved)
+    yarn = None
+    if flags.is_yarn:
+        yarn = YarnSpec(
+            factor=float(flags.rotary_scaling_factor),
+            original_context=flags.yarn_original_max_position_embeddings,
+            beta_fast=float(flags.yarn_beta_fast),
+            beta_slow=float(flags.yarn_beta_slow),
+            rounds_ramp=bool(flags.yarn_correction_range_round_to_int),
+            mscale=float(flags.mscale),
+            mscale_all_dim=float(flags.mscale_all_dim),
+        )
+    return RopeSpec(
+        base=float(flags.rotary_base),
+        fraction=fraction,
+        interleaved=interleaved,
+        linear_factor=float(flags.rotary_seq_len_interpolation_factor),
+        llama3_factor=float(flags.rope_scaling_factor) if flags.use_rope_scaling else None,
+        yarn=yarn,
+    )
+
+
+def _feed_forward(flags: Architecture, layer: int) -> FeedForwardSpec:
+    def mlp(width: int) -> MLPSpec:
+        return MLPSpec(width=width, activation=flags.activation, bias=bool(flags.add_bias_linear))
+
+    if not flags.has_experts(layer):
+        return mlp(flags.ffn_hidden_size)
+    router = RouterSpec(
+        top_k=flags.moe_router_topk,
+        score=cast(Any, flags.moe_router_score_function),
+        pre_softmax=bool(flags.moe_router_pre_softmax),
+        weight_scale=float(flags.moe_router_topk_scaling_factor),
+        groups=flags.moe_router_num_groups or None,
+        group_top_k=flags.moe_router_group_topk or None,
+        has_balancing_bias=bool(flags.moe_router_enable_expert_bias),
+    )
+    shared_width = flags.moe_shared_expert_intermediate_size
+    return MoESpec(
+        experts=flags.num_experts,
+        expert=mlp(flags.moe_ffn_hidden_size),
+        router=router,
+        shared=mlp(shared_width) if shared_width else None,
+        shared_gate=bool(flags.moe_shared_expert_gate),
+        dense=mlp(flags.ffn_hidden_size),
+    )
+
+
+@lru_cache(maxsize=16)
+def architecture_of(spec: ModelSpec) -> Architecture:
+    """The flags that describe this model. Refuses a model that no flags describe."""
+    first = spec.layers[0]
+    flags = Architecture(
+        vocabulary=spec.vocab_size,
+        num_layers=spec.num_layers,
+        hidden_size=spec.hidden_size,
+        max_position_embeddings=spec.context_length,
+        normalization=first.norm.kind,
+        norm_epsilon=first.norm.epsilon,
+        apply_layernorm_1p=first.norm.zero_centered,
+        norm_placement=first.norm_placement,
+        embedding_norm=spec.embedding_norm is not None,
+        scale_embeddings=spec.scale_embeddings,
+        mup_embedding_mult=spec.embedding_multiplier,
+        mup_output_mult=spec.output_multiplier,
+        final_logit_softcapping=spec.logit_cap or 0.0,
+        untie_embeddings_and_output_weights=not spec.tied_embeddings,
+        mtp_num_layers=len(spec.mtp_layers),
+        **_mixer_flags(first.mixer),
+        **_position_flags(spec),
+        **_mlp_flags(first.dense_mlp),
+        **_expert_flags(spec),
+    )
+    if model_spec(flags) != spec:
+        raise UserError("this model has parts that no flags describe; upgrade megatron_lite")
+    return flags
+
+
+def differing_flags(one: Architecture, other: Architecture) -> list[str]:
+    """The flags that keep one model's weights from serving the other, by their fields' names."""
+    # By way of the spec, which drops each flag that no layer reads.
+    one = architecture_of(model_spec(one))
+    other = architecture_of(model_spec(other))
+    names = [item.name for item in fields(one)]
+    if one.position_embedding_type != "learned_absolute":  # no table has a row for each position
+        names.remove("max_position_embeddings")
+    return [name for name in names if getattr(one, name) != getattr(other, name)]
+
+
+def _mixer_flags(mixer: MixerSpec) -> FlagValues:
+    if isinstance(mixer, LatentAttentionSpec):
+        return {
+            "multi_latent_attention": True,
+            "num_attention_heads": mixer.heads,
+            "q_lora_rank": mixer.query_rank or 0,
+            "kv_lora_rank": mixer.kv_rank,
+            "qk_head_dim": mixer.unrotated_size,
+            "qk_pos_emb_head_dim": mixer.rotated_size,
+            "v_head_dim": mixer.value_size,
+            "qk_layernorm": mixer.norms_latents,
+        }
+    return {
+        "num_attention_heads": mixer.heads,
+        "group_query_attention": True,
+        "num_query_groups": mixer.query_groups,
+        "kv_channels": mixer.head_size,
+        "add_qkv_bias": mixer.qkv_bias,
+        "qk_layernorm": mixer.qk_norm is not None,
+        "qk_norm_across_heads": mixer.qk_norm == "across_heads",
+        "softmax_scale": mixer.softmax_scale or 0.0,
+    }
+
+
+def _position_flags(spec: ModelSpec) -> FlagValues:
+    """The flags of learned positions, RoPE and sliding windows."""
+    mixers = [layer.mixer for layer in spec.layers]
+    flags: FlagValues = {"position_embedding_type": "none"}
+
+    windows = [mixer.window for mixer in mixers if mixer.window]
+    if windows:
+        flags["window_size"] = (str(windows[0] - 1), "0")
+        flags["window_attn_skip_freq"] = _pattern(mixer.window is not None for mixer in mixers)
+
+    # The layers that see all tokens set the RoPE. Those with a window may have another base.
+    rotated = [mixer for mixer in mixers if mixer.rope]
+    rotated.sort(key=lambda mixer: mixer.window is not None)
+    ropes = [mixer.rope for mixer in rotated if mixer.rope]
+    if ropes:
+        flags["position_embedding_type"] = "rope"
+        flags["no_rope_freq"] = _pattern(mixer.rope is None for mixer in mixers)
+        flags |= _rope_flags(ropes[0], rotated[0])
+        if ropes[-1] != ropes[0]:
+            flags["window_rotary_base"] = ropes[-1].base
+
+    if spec.learned_positions:
+        flags["position_embedding_type"] = "learned_absolute"
+    return flags
+
+
+def _rope_flags(rope: RopeSpec, mixer: MixerSpec) -> FlagValues:
+    flags: FlagValues = {
+        "rotary_base": rope.base,
+        "rotary_percent": rope.fraction,
+        "rotary_seq_len_interpolation_factor": rope.linear_factor,
+    }
+    if isinstance(mixer, AttentionSpec):  # latent attention always interleaves
+        flags["rotary_interleaved"] = rope.interleaved
+    if rope.llama3_factor:
+        flags["use_rope_scaling"] = True
+        flags["rope_scaling_factor"] = rope.llama3_factor
+    if rope.yarn:
+        flags["rope_type"] = "yarn"
+        flags["rotary_scaling_factor"] = rope.yarn.factor
+        flags["yarn_original_max_position_embeddings"] = rope.yarn.original_context
+        flags["yarn_beta_fast"] = rope.yarn.beta_fast
+        flags["yarn_beta_slow"] = rope.yarn.beta_slow
+        flags["yarn_correction_range_round_to_int"] = rope.yarn.rounds_ramp
+        flags["mscale"] = rope.yarn.mscale
+        flags["mscale_all_dim"] = rope.yarn.mscale_all_dim
+    elif isinstance(mixer, LatentAttentionSpec):  # which may scale its scores without YaRN
+        flags["rope_type"] = "rope"
+        flags["rotary_scaling_factor"] = mixer.context_factor
+        flags["mscale_all_dim"] = mixer.mscale_all_dim
+    return flags
+
+
+def _mlp_flags(mlp: MLPSpec) -> FlagValues:
+    kind = mlp.activation.removeprefix("exact_")
+    flags: FlagValues = {
+        "ffn_hidden_size": mlp.width,
+        "add_bias_linear": mlp.bias,
+        "tanh_gelu": kind == mlp.activation,
+        # Without biases, Megatron's GELU is the exact one unless this flag is given.
+        "use_te_activation_func": mlp.activation == "gelu" and not mlp.bias,
+    }
+    if kind in ACTIVATIONS:
+        flags[kind] = True
+    return flags
+
+
+def _expert_flags(spec: ModelSpec) -> FlagValues:
+    moe = spec.moe
+    if moe is None:
+        return {}
+    has_experts = (isinstance(layer.feed_forward, MoESpec) for layer in spec.layers)
+    return {
+        "num_experts": moe.experts,
+        "moe_layer_freq": _pattern(has_experts),
+        "moe_ffn_hidden_size": moe.expert.width,
+        "moe_shared_expert_intermediate_size": moe.shared.width if moe.shared else 0,
+        "moe_shared_expert_gate": moe.shared_gate,
+        "moe_router_topk": moe.router.top_k,
+        "moe_router_score_function": moe.router.score,
+        "moe_router_pre_softmax": moe.router.pre_softmax,
+        "moe_router_topk_scaling_factor": moe.router.weight_scale,
+        "moe_router_num_groups": moe.router.groups or 0,
+        "moe_router_group_topk": moe.router.group_top_k or 0,
+        "moe_router_enable_expert_bias": moe.router.has_balancing_bias,
+    }
+
+
+def _pattern(marks: Iterable[bool]) -> tuple[str, ...]:
+    """A flag's pattern of layers, as a list, since a lone 1 would mean "every Nth layer"."""
+    return (str([int(mark) for mark in marks]),)

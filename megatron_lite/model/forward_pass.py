@@ -1,0 +1,215 @@
+"""One microbatch's way through a model: its embedding, its blocks and its cross-entropy."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from megatron_lite.config.model import AttentionSpec
+from megatron_lite.kernels.compiler import gpu_kernel
+from megatron_lite.kernels.dropout import dropout, fold
+from megatron_lite.model.block import run_block, run_compiled_block
+from megatron_lite.model.context import RUNNING_TOTAL, BlockInputs, Metric
+from megatron_lite.model.microbatch import Microbatch
+from megatron_lite.model.rope import cos_and_sin
+from megatron_lite.parallel.tensor.cross_entropy import output_loss
+
+if TYPE_CHECKING:
+    from megatron_lite.model.gpt import GPTModel
+
+RunningTotals = dict[int, Tensor]  # by layer: what `ForwardContext.running_total` has summed
+
+_fused_dropout = gpu_kernel(dropout)
+
+
+class Cache(Protocol):
+    """What generation keeps of the tokens before those of a pass."""
+
+    @property
+    def length(self) -> int:
+        """How many tokens it holds."""
+
+    def attend(
+        self, layer: int, call: int, q: Tensor, k: Tensor, v: Tensor | None, window: int
+    ) -> Tensor:
+        """Add the keys and values of a layer's `call`, and attend to all that it has of those."""
+
+
+class ForwardPass:
+    """The steps of a forward pass, with what they share: the microbatch, RoPE and dropout's keys.
+
+    `metrics` collects what the blocks and the objectives report. `running_totals` is carried from
+    one microbatch of a step to the next. With a `cache`, the tokens follow those that it holds.
+    """
+
+    def __init__(
+        self,
+        model: "GPTModel",
+        batch: Microbatch,
+        running_totals: RunningTotals | None = None,
+        cache: Cache | None = None,
+    ) -> None:
+        self.model = model
+        self.groups = model.groups
+        self.batch = batch
+        self.metrics: list[Metric] = []
+        self._running_totals = {} if running_totals is None else running_totals
+        self._cache = cache
+        self._positions = model.sequence_slice(batch.positions)
+        self._token_keys = self._keys_of_tokens()
+
+        length = len(batch.tokens) // self.groups.context.size
+        start = self.groups.context.index * length
+        if cache is not None:
+            start += cache.length
+        self._cos_sin = {
+            (rope, size): cos_and_sin(rope, frequencies, start, length)
+            for (rope, size), frequencies in model.rope_frequencies.items()
+        }
+
+    def embed(self, tokens: Tensor, depth: int = 0) -> Tensor:
+        """From tokens [s, b] to the first block's input, or to that of a `depth` of MTP."""
+        model = self.model
+        spec = model.spec
+        x = model.word_embeddings(model.context_slice(tokens))  # [s / slices, b, h]
+        if spec.scale_embeddings:
+            x = x * spec.hidden_size**0.5
+        if spec.learned_positions:
+            x = x + model.position_embeddings(self._positions)
+        if spec.embedding_multiplier != 1:
+            x = x * spec.embedding_multiplier
+        if spec.embedding_norm and not depth:  # an MTP module has a norm of its own
+            x = model.embedding_norm(x)
+        if self._token_keys is not None and model.options.hidden_dropout:
+            keys = fold(self._token_keys, -depth) if depth else self._token_keys
+            x = _fused_dropout(x, keys, model.options.hidden_dropout)
+        if torch.is_grad_enabled():
+            x.requires_grad_()  # the blocks need a backward pass even if the embeddings are frozen
+        return x
+
+    def run_blocks(
+        self, layers: range, x: Tensor, later_embeddings: Tensor | None = None
+    ) -> Tensor:
+        """Run these layers on x. Those that are to be recomputed keep only their input."""
+        for segment in self.model.options.recomputation.segments(layers):
+            totals = dict(self._running_totals)  # as they are now, for a recomputation too
+            run = partial(self._run_segment, segment.layers, totals)
+            if segment.is_recomputed and torch.is_grad_enabled():
+                x, metrics = checkpoint(
+                    run, x, later_embeddings, use_reentrant=False, preserve_rng_state=False
+                )
+            else:
+                x, metrics = run(x, later_embeddings)
+            for metric in metrics:
+                if metric.name == RUNNING_TOTAL:
+                    self._running_totals[metric.layer] = metric.value
+                else:
+                    self.metrics.append(metric)
+        return x
+
+    def cross_entropy(
+        self, hidden: Tensor, labels: Tensor, token_weights: Tensor, z_loss_weight: float = 0.0
+    ) -> tuple[Tensor, Tensor | None]:
+        """Apply the output layer, and return the weighted sums of the losses and of any z-losses.
+
+        `labels` and `token_weights` are [s, b]. In training this makes the gradient at once.
+        """
+        model = self.model
+        table = model.output_table
+        return output_loss(
+            model.scale_for_logits(hidden),
+            table.weight,
+            model.context_slice(labels),
+            model.context_slice(token_weights),
+            table.region,
+            model.spec.logit_cap or 0.0,
+            z_loss_weight,
+        )
+
+    def log_metric(self, name: str, mean: Tensor, layer: int = 0) -> None:
+        """Report a mean over this rank's tokens, for the log."""
+        self.metrics.append(Metric(name, mean, 0.0, layer))
+
+    def block_inputs(
+        self, layer: int, totals: RunningTotals, later_embeddings: Tensor | None = None
+    ) -> BlockInputs:
+        """What this layer is told of the microbatch."""
+        model = self.model
+        mixer = model.layer_spec(layer).mixer
+        query_scale = 1.0
+        if isinstance(mixer, AttentionSpec) and mixer.softmax_scale:
+            query_scale = mixer.softmax_scale * mixer.head_size**0.5
+        cos_sin = None
+        if mixer.rope:
+            cos_sin = self._cos_sin[mixer.rope, mixer.rotated_size]
+        cache = None
+        if self._cache is not None:
+            cache = partial(self._cache.attend, layer)
+        return BlockInputs(
+            positions=self._positions,
+            mask=self.batch.mask,
+            window=mixer.window or 0,
+            query_scale=query_scale,
+            cos_sin=cos_sin,
+            rope_interleaved=bool(mixer.rope and mixer.rope.interleaved),
+            hidden_dropout=model.options.hidden_dropout,
+            attention_dropout=model.options.attention_dropout,
+            sample_keys=self.batch.sample_keys,
+            token_keys=self._token_keys,
+            layer_key=model.layer_keys.get(layer),
+            head_shard=model.head_shard,
+            context_region=model.context_region,
+            dispatcher=model.dispatcher,
+            running_total=totals.get(layer, model.initial_totals.get(layer)),
+            later_embeddings=later_embeddings,
+            cache=cache,
+        )
+
+    def _run_segment(
+        self, layers: range, totals: RunningTotals, x: Tensor, later_embeddings: Tensor | None
+    ) -> tuple[Tensor, list[Metric]]:
+        """Run consecutive blocks. This changes nothing, so the backward pass may repeat it."""
+        model = self.model
+        is_training = torch.is_grad_enabled()
+        # Evaluation is too small a part of a run to repay a compiled graph of its own.
+        run = run_compiled_block if is_training else run_block
+        after_block = model.recipe.after_block if is_training else None
+        metrics = []
+        for layer in layers:
+            block = model.blocks[str(layer)]
+            if model.store:
+                model.store.acquire(block)  # waits for its weights, if they are being gathered
+            model.seed_block(layer, self.batch)
+            inputs = self.block_inputs(layer, totals, later_embeddings)
+            with model.recipe.taking_blame():
+                x, reported = run(block, x, inputs, after_block)
+            if model.store:
+                x, reported = self._release(block, x, reported)
+            metrics += [metric._replace(layer=layer) for metric in reported]
+        return x, metrics
+
+    def _release(
+        self, block: torch.nn.Module, x: Tensor, metrics: list[Metric]
+    ) -> tuple[Tensor, list[Metric]]:
+        """Pass a block's output and losses through the store, which so sees its backward begin."""
+        assert self.model.store
+        losses = [metric.value for metric in metrics if metric.loss_weight]
+        x, *losses = self.model.store.release(block, x, *losses)
+        released = []
+        for metric in metrics:
+            if metric.loss_weight:
+                metric = metric._replace(value=losses.pop(0))
+            released.append(metric)
+        return x, released
+
+    def _keys_of_tokens(self) -> Tensor | None:
+        """A dropout key for each of this rank's tokens, from its sample's key and its position."""
+        model = self.model
+        sample_keys = self.batch.sample_keys
+        may_drop = model.options.hidden_dropout or model.recipe.runs_in_blocks
+        if sample_keys is None or not may_drop:
+            return None
+        places = torch.arange(len(self.batch.tokens), dtype=torch.int32, device=sample_keys.device)
+        return fold(sample_keys, model.sequence_slice(places).unsqueeze(1))

@@ -1,0 +1,82 @@
+"""Multi-token prediction (MTP): further blocks, each trained to predict one more token ahead.
+
+DeepSeek-AI, "DeepSeek-V3" (2024), https://arxiv.org/abs/2412.19437, section 2.2
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_lite.model.block import Block
+from megatron_lite.model.context import ForwardContext
+from megatron_lite.model.forward_pass import ForwardPass
+from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.norm import Norm
+from megatron_lite.parallel.tensor.layers import Linear
+
+MTP_LOSS = "objective/mtp_loss"  # the name of each depth's metric
+
+
+class MTPModule(nn.Module):
+    """One depth of MTP: it joins the last activations with a later token, and runs a block."""
+
+    def __init__(self, layer: LayerConfig) -> None:
+        super().__init__()
+        hidden = layer.model.hidden_size
+        self.hidden_norm = layer.make("norm", Norm)
+        self.embedding_norm = layer.make("norm", Norm)
+        self.join = Linear(2 * hidden, hidden, layer.groups, std=layer.init_std)
+        self.block = layer.make("block", Block)
+        self.final_norm = layer.make("norm", Norm)
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        embeddings = context.later_embeddings
+        if embeddings is None:  # a trial or an estimate has no tokens
+            embeddings = x
+        hidden = self.hidden_norm(x)
+        embeddings = self.embedding_norm(embeddings)
+        x = self.join(torch.cat([embeddings, hidden], -1))
+        return self.final_norm(self.block(x, context=context))
+
+
+class MTPLoss:
+    """The objective of MTP: the mean of its depths' losses, times `weight`.
+
+    It adds to the gradient and not to the value, so the logged loss stays the next token's.
+    """
+
+    def __init__(self, layers: range, weight: float) -> None:
+        self.layers = layers  # the numbers of the MTP modules
+        self.depth_weight = weight / len(layers)
+
+    def __call__(self, hidden: Tensor, forward: ForwardPass) -> Tensor | None:
+        if not torch.is_grad_enabled():
+            return None
+        terms = []
+        for depth, layer in enumerate(self.layers, 1):
+            embeddings = forward.embed(_shifted(forward.batch.tokens, depth), depth)
+            hidden = forward.run_blocks(range(layer, layer + 1), hidden, embeddings)
+            loss = self._loss_of_depth(hidden, forward, depth, layer)
+            terms.append(loss - loss.detach())
+        return sum(terms[1:], terms[0])
+
+    def _loss_of_depth(
+        self, hidden: Tensor, forward: ForwardPass, depth: int, layer: int
+    ) -> Tensor:
+        """The weighted cross-entropy of the labels that stand `depth` positions later."""
+        batch = forward.batch
+        weight = batch.weight * forward.groups.sequence_slices * self.depth_weight
+        if batch.mtp_weights is None:  # the mean over this microbatch's labels
+            is_counted = _shifted(batch.token_weights.sign(), depth)
+            token_weights = is_counted * (weight / is_counted.sum().clamp(min=1))
+        else:
+            token_weights = batch.mtp_weights[depth - 1] * self.depth_weight
+        loss, _ = forward.cross_entropy(hidden, _shifted(batch.labels, depth), token_weights)
+        mean = loss.detach() * (forward.groups.context.size / weight)
+        forward.log_metric(MTP_LOSS, mean, layer)
+        return loss
+
+
+def _shifted(x: Tensor, places: int) -> Tensor:
+    """Move the rows of x [s, b] so many positions earlier, and fill the end with zeros."""
+    return F.pad(x[places:], (0, 0, 0, min(places, len(x))))
