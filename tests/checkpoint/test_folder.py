@@ -51,7 +51,7 @@ def test_plain_json_and_safetensors_read_a_checkpoint_as_the_manual_says(trunk):
 
 def test_a_later_format_is_refused_and_is_not_damage(finished):
     path = finished / "iter_0000008" / MANIFEST
-    path.write_bytes(with_checksum(path.read_bytes().replace(b'"version": 2', b'"version": 3', 1)))
+    path.write_bytes(with_checksum(path.read_bytes().replace(b'"version": 3', b'"version": 4', 1)))
     with pytest.raises(UserError, match="upgrade") as caught:
         Checkpoint.read(path.parent)
     assert not isinstance(caught.value, Damaged)
