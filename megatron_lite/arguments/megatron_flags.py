@@ -1,11 +1,12 @@
 """Megatron-LM's flags that set nothing here, from 23.06 to August 2026, each with the reason.
 
+A flag in NO_EFFECT is accepted and named in a notice. A flag in REFUSED ends the command.
 `--flag` is a switch and `--flag=` takes values. A refused `--flag=0` is accepted at that value.
 A flag that would change the trained model, or that guards a run, never stands in NO_EFFECT.
 """
 
 from megatron_lite.arguments.flags import tokenizer
-from megatron_lite.arguments.parser import foreign_flags
+from megatron_lite.arguments.foreign import foreign_flags
 
 NO_EFFECT = {
     "it tunes Megatron's kernels, memory or communication": """
@@ -316,4 +317,6 @@ REFUSED = {
 }
 
 FOREIGN_FLAGS = foreign_flags(NO_EFFECT | tokenizer.NO_EFFECT, REFUSED | tokenizer.REFUSED)
+
+# The flags of model variants that are not built. A Megatron checkpoint that sets one is refused.
 OTHER_MODELS = [name for name, entry in FOREIGN_FLAGS.items() if entry.reason == NOT_BUILT]

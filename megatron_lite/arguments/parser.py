@@ -1,160 +1,134 @@
-"""Parsing a command line against flag declarations.
+"""Parsing a command line, and any `--config` files that it names, against flag declarations.
 
 The rule: a flag works, or is named in one notice as having no effect, or is refused with the
 reason. None is passed over in silence.
 """
 
 import argparse
-import difflib
-import inspect
 import numbers
 import os
-import re
-import sys
-import types
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import Field, dataclass
+from dataclasses import Field
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NoReturn, get_args, get_origin
 
-from megatron_lite.arguments.flag import REQUIRED, Flag, Section, build, flags_of, kind_of, names_of
+from megatron_lite.arguments.config_file import read_toml, words_of_entry
+from megatron_lite.arguments.flag import (
+    Section,
+    build,
+    dashed,
+    declaration_of,
+    flags_of,
+    help_of,
+    kind_of,
+    names_of,
+    title_of,
+)
 from megatron_lite.arguments.flags.model import ONE_RECIPE
-from megatron_lite.files import decode
-from megatron_lite.limits import read_at_most
-from megatron_lite.messages import UserError, log
+from megatron_lite.arguments.foreign import ForeignFlag, refuse_or_report
+from megatron_lite.arguments.foreign import foreign_flags as foreign_flags
+from megatron_lite.arguments.hints import explain_unknown, nearest_flag
+from megatron_lite.arguments.values import convert_word, local_path
+from megatron_lite.arguments.values import refuse_url as refuse_url
+from megatron_lite.messages import UserError
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-# What transformers' Trainer and nanoGPT call things, where the spelling would mislead.
-OTHER_TOOLS = {
-    "num-epochs": "--train-epochs", "batch": "--micro-batch-size", "seq-len": "--seq-length",
-    "epochs": "--train-epochs", "num-train-epochs": "--train-epochs", "steps": "--train-iters",
-    "max-steps": "--train-iters", "max-iters": "--train-iters", "learning-rate": "--lr",
-    "output-dir": "--save", "out-dir": "--save", "warmup-steps": "--lr-warmup-iters",
-    "block-size": "--seq-length", "n-embd": "--hidden-size", "n-head": "--num-attention-heads",
-    "gradient-accumulation-steps": "--global-batch-size", "grad-clip": "--clip-grad",
-    "per-device-train-batch-size": "--micro-batch-size", "max-grad-norm": "--clip-grad",
-}  # fmt: skip
-
-# Any other flag's value may name a file, so a new flag refuses a URL unless it is listed here.
-FREE_TEXT = {
-    "prompt",
-    "system_prompt",
-    "document_separator",
-    "special_tokens",
-    "tiktoken_special_tokens",
-    "wandb_exp_name",
-}
-# One slash is enough, as pathlib drops the second. fsspec chains its schemes with "::".
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*:/")
-
-
-@dataclass(frozen=True)
-class ForeignFlag:
-    """One of Megatron's flags that sets nothing here."""
-
-    reason: str
-    takes_values: bool
-    refused: bool
-    off_values: Sequence[str]  # at which even a refused flag asks for nothing that we lack
-
-
-def foreign_flags(
-    no_effect: Mapping[str, str], refused: Mapping[str, str]
-) -> dict[str, ForeignFlag]:
-    """Read tables of `reason: "--switch --takes-values= --is-off-at=0"`."""
-    flags = {}
-    for table in (no_effect, refused):
-        for reason, entries in table.items():
-            for entry in entries.split():
-                name, equals, off = entry.partition("=")
-                flags[name] = ForeignFlag(reason, bool(equals), table is refused, off.split())
-    return flags
-
-
-def refuse_url(flag: str, path: str) -> None:
-    """Refuse a URL, which the filesystem would take for a folder such as `s3:`."""
-    if _URL.match(path):
-        raise UserError(
-            f"{flag} {path} is a URL, and only local paths are read and written; copy or mount "
-            "the files and give their path, or give something on the Hugging Face hub by its name"
-        )
-
-
-def local_path(flag: str, text: str) -> Path:
-    """A flag's value as a path on this machine."""
-    refuse_url(flag, text)
-    return Path(os.path.expanduser(text))
-
-
-def command_line(argv: Sequence[Any]) -> list[str]:
-    """The arguments of a `main` as a shell would pass them. Python may give numbers and paths."""
-    if isinstance(argv, str | bytes) or not isinstance(argv, Iterable):
-        raise UserError(
-            f"the arguments are {argv!r:.60}; give a list with a word for each flag and value"
-        )
-    words: list[str] = []
-    for word in argv:
-        is_number = isinstance(word, numbers.Real) and not isinstance(word, bool)
-        if not is_number and not isinstance(word, str | os.PathLike):
-            raise UserError(
-                f"argument {len(words) + 1} is {word!r:.60}; give text, a number or a path, with "
-                "each value as a word of its own and none after a switch"
-            )
-        text = str(word) if is_number else os.fsdecode(word)
-        # A script saved on Windows leaves a carriage return at the end of a word.
-        words.append(text.rstrip("\r"))
-    return words
+# What stands for a value of each type in `--help`.
+_METAVARS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
 
 
 def parse(
     argv: Sequence[Any],
     description: str,
     sections: Sequence[type],
-    foreign: Mapping[str, ForeignFlag] = types.MappingProxyType({}),
+    foreign: Mapping[str, ForeignFlag] = MappingProxyType({}),
 ) -> dict[str, Any]:
-    """The flags that were given, by field name; `flag.build` makes sections of them."""
+    """Parse a command line, and return the values of the flags that were given, by field name.
+
+    Defaults are not filled in: `flag.build` does that, when it makes a section of these values.
+    The command line overrides `--config` files, and a later file overrides an earlier one.
+    """
     parser = _Parser(description, sections, foreign)
-    typed = parser.read(command_line(argv))
+    typed = parser.read_words(command_line(argv))
+    from_files = _read_config_files(parser, typed.pop("config", []))
+
+    given = {}
+    given_foreign = {}
+    for name, value in _merge(from_files, typed).items():
+        if value is None:  # turned off, as by `--exit-interval 0` or by `false` in a file
+            continue
+        if name in foreign:
+            given_foreign[name] = value
+        elif isinstance(value, list):
+            given[name] = tuple(value)
+        else:
+            given[name] = value
+    refuse_or_report(given_foreign, foreign)
+    return given
+
+
+def section_from_keywords(section: type[Section], **keywords: Any) -> Section:
+    """Build a section from Python keywords, with the checks and messages of the command line."""
+    words = []
+    for name, value in keywords.items():
+        if value is None:
+            continue
+        words.append(dashed(name))
+        if isinstance(value, list | tuple):
+            words.extend(str(element) for element in value)
+        else:
+            words.append(str(value))
+    return build(section, parse(words, "", [section]))
+
+
+def command_line(argv: Sequence[Any]) -> list[str]:
+    """Convert the arguments of a `main` to strings. A Python caller may give numbers and paths."""
+    if isinstance(argv, str | bytes) or not isinstance(argv, Iterable):
+        raise UserError(
+            f"the arguments are {argv!r:.60}; give a list with a word for each flag and value"
+        )
+    words = []
+    for position, argument in enumerate(argv, start=1):
+        if isinstance(argument, numbers.Real) and not isinstance(argument, bool):
+            word = str(argument)
+        elif isinstance(argument, str | os.PathLike):
+            word = os.fsdecode(argument)
+        else:
+            raise UserError(
+                f"argument {position} is {argument!r:.60}; give text, a number or a path, with "
+                "each value as a word of its own and none after a switch"
+            )
+        # A script saved on Windows leaves a carriage return at the end of a word.
+        words.append(word.rstrip("\r"))
+    return words
+
+
+def _read_config_files(parser: "_Parser", paths: Sequence[Path]) -> dict[str, Any]:
+    """The flags of all `--config` files, merged in order. An error names its file."""
     given: dict[str, Any] = {}
-    for path in typed.pop("config", []):
+    for path in paths:
         try:
-            given = _joined(given, parser.read_file(path))
+            given = _merge(given, parser.read_file(path))
         except (UserError, ValueError) as error:
             raise UserError(f"--config {path}: {error}") from None
         except RecursionError:
             raise UserError(f"--config {path} nests too deeply; a value is one flat list") from None
-    given = {name: value for name, value in _joined(given, typed).items() if value is not None}
-    _screen({name: given.pop(name) for name in list(given) if name in foreign}, foreign)
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
+    return given
 
 
-def section_from_keywords(section: type[Section], **keywords: Any) -> Section:
-    """A section from Python's values, with the checks and messages of the command line."""
-    words = []
-    for name, value in keywords.items():
-        values = value if isinstance(value, list | tuple) else [value]
-        words += [] if value is None else [f"--{name.replace('_', '-')}", *map(str, values)]
-    return build(section, parse(words, "", [section]))
-
-
-def title_of(section: type) -> str:
-    return (inspect.getdoc(section) or "").splitlines()[0].rstrip(".")
-
-
-def help_of(item: Field[Any]) -> str:
-    text = item.metadata["flag"].help
-    if item.default is REQUIRED:
-        return f"{text} (required)"
-    # An empty default means "off" or "follows from other flags", which the help itself says.
-    return f"{text} (default {item.default})" if item.default and item.type is not bool else text
+def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Merge two sources of flags. The later one wins, but two different recipes are refused."""
+    first = earlier.get("recipe")
+    second = later.get("recipe")
+    if first and second and os.path.realpath(first) != os.path.realpath(second):
+        raise UserError(f"--recipe is given twice, as {first} and {second}; {ONE_RECIPE}")
+    return earlier | later
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argparse parser for the flags of some sections, which raises `UserError` for a mistake."""
+
     def __init__(
         self, description: str, sections: Sequence[type], foreign: Mapping[str, ForeignFlag]
     ) -> None:
@@ -163,157 +137,110 @@ class _Parser(argparse.ArgumentParser):
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
-            argument_default=argparse.SUPPRESS,
+            argument_default=argparse.SUPPRESS,  # a flag that is not given stays out of the result
         )
-        text = "a TOML file whose keys are flags; later files and the command line override it"
-        config_file = partial(local_path, "--config")
-        self.add_argument("--config", action="append", type=config_file, metavar="FILE", help=text)
-        self._working = ["--config"]  # the flags that set something here
+        self.add_argument(
+            "--config",
+            action="append",
+            type=partial(local_path, "--config"),
+            metavar="FILE",
+            help="a TOML file whose keys are flags; later files and the command line override it",
+        )
+        self._own_flags = ["--config"]
         for section in sections:
-            group = self.add_argument_group(title_of(section))
-            for item in flags_of(section):
-                group.add_argument(*names_of(item), dest=item.name, **_options(item))
-                self._working += names_of(item)
+            self._add_section(section)
         for name, entry in foreign.items():
-            arity: Any = {"nargs": "*"} if entry.takes_values else {"action": "store_true"}
-            self.add_argument(name, dest=name, help=argparse.SUPPRESS, **arity)
-        self._known = [*self._working, *foreign]
+            self._add_foreign_flag(name, entry)
+        self._known_flags = [*self._own_flags, *foreign]
+
+    def _add_section(self, section: type) -> None:
+        group = self.add_argument_group(title_of(section))
+        for item in flags_of(section):
+            names = names_of(item)
+            group.add_argument(*names, dest=item.name, **_argparse_options(item))
+            self._own_flags.extend(names)
+
+    def _add_foreign_flag(self, name: str, entry: ForeignFlag) -> None:
+        if entry.takes_values:
+            self.add_argument(name, dest=name, help=argparse.SUPPRESS, nargs="*")
+        else:
+            self.add_argument(name, dest=name, help=argparse.SUPPRESS, action="store_true")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message.removeprefix("argument "))
 
-    def read(self, words: list[str]) -> dict[str, Any]:
+    def read_words(self, words: list[str]) -> dict[str, Any]:
+        """Parse a command line. Our flags are keyed by field name, and foreign ones by flag."""
         namespace, unknown = self.parse_known_args(words)
         if unknown:
-            raise UserError(self._explain_unknown(unknown[0], words))
+            raise UserError(explain_unknown(unknown[0], words, self._own_flags, self._known_flags))
         return vars(namespace)
 
     def read_file(self, path: Path) -> dict[str, Any]:
-        """A switch that is false gives None, which takes back that of an earlier file."""
+        """Parse a TOML file of flags, whose keys may have underscores in place of dashes.
+
+        A switch that is false gives None, which takes back the `true` of an earlier file.
+        """
+        flags = {name.replace("_", "-"): name for name in self._known_flags}
+        del flags["--config"]  # files do not nest
+
         given: dict[str, Any] = {}
-        flags = {name[2:].replace("_", "-"): name for name in self._known if name != "--config"}
-        for key, value in tomllib.loads(decode(read_at_most(path))).items():
-            name = flags.get(key.replace("_", "-"))
+        for key, value in read_toml(path).items():
             if isinstance(value, dict):
                 raise UserError(f"[{key}] is a table; remove that line, and keep its keys")
-            if name is None:
-                nearest = self._nearest(f"--{key}")[2:]
+            flag = flags.get(dashed(key))
+            if flag is None:
+                nearest = nearest_flag(dashed(key), self._own_flags).removeprefix("--")
                 raise UserError(f"unknown key {key}; the nearest known key is {nearest}")
-            found = self.read(_words_of(name, value))
-            given |= dict.fromkeys(found) if value is False else found
+            parsed = self.read_words(words_of_entry(flag, value))
+            if value is False:
+                parsed = dict.fromkeys(parsed, None)
+            given.update(parsed)
         return given
 
-    def _explain_unknown(self, word: str, words: list[str]) -> str:
-        if not word.strip():
-            return "an argument is blank; is there a space after a line's closing backslash?"
-        if not re.match(r"[-\u2010-\u2015]+[A-Za-z]", word):
-            earlier = [other for other in words[: words.index(word)] if other in self._known]
-            after = f" after {earlier[-1]}, which takes no such value" if earlier else ""
-            return f"unexpected {word!r}{after}; remove it, or put its flag before it"
-        name = word.partition("=")[0]
-        return f"unknown flag {name}; the nearest known flag is {self._nearest(name)}"
 
-    def _nearest(self, name: str) -> str:
-        name = name.replace("_", "-")[:99]
-        if (ours := OTHER_TOOLS.get(name.lstrip("-"))) in self._working:
-            return str(ours)
-        return difflib.get_close_matches(name, self._working, n=1, cutoff=0)[0]
+def _argparse_options(item: Field[Any]) -> dict[str, Any]:
+    """Translate a flag's declaration into the keywords of argparse's `add_argument`."""
+    declared = declaration_of(item)
+    kind = kind_of(item)
+    # argparse takes a help text for a %-format.
+    options: dict[str, Any] = {"help": help_of(item).replace("%", "%%")}
+    if kind is bool:
+        options["action"] = "store_false" if item.default else "store_true"
+        return options
+
+    if get_origin(kind) is tuple:
+        element_kinds = get_args(kind)
+        options["nargs"] = "+" if ... in element_kinds else len(element_kinds)
+        kind = element_kinds[0]
+    options["type"] = partial(convert_word, item, kind)
+    options["choices"] = declared.choices
+    if not declared.choices:
+        options["metavar"] = _METAVARS[kind]
+    if declared.once:
+        options["action"] = partial(_StoreOnce, remedy=declared.once)
+    return options
 
 
 class _StoreOnce(argparse.Action):
-    """Refuses a second value, where a user would take it for an addition to the first."""
+    """An argparse action that refuses a second, different value for a flag.
+
+    It is for flags where a user would expect the two values to add up.
+    """
 
     def __init__(self, remedy: str, **options: Any) -> None:
         super().__init__(**options)
         self._remedy = remedy
 
-    def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
-        if getattr(namespace, self.dest, value) != value:
-            raise UserError(f"{option} is given twice, and the first would be lost; {self._remedy}")
-        setattr(namespace, self.dest, value)
-
-
-def _joined(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """The flags of two sources. The later one overrides the earlier, but never its recipe."""
-    recipes = [flags["recipe"] for flags in (earlier, later) if flags.get("recipe")]
-    if len(set(map(os.path.realpath, recipes))) > 1:
-        raise UserError(f"--recipe is given twice, as {recipes[0]} and {recipes[1]}; {ONE_RECIPE}")
-    return earlier | later
-
-
-def _words_of(name: str, value: Any) -> list[str]:
-    """A key of a TOML file, as a shell would pass it."""
-    if isinstance(value, bool):
-        return [name]
-    words = []
-    for entry in value if isinstance(value, list) else [value]:
-        word = str(entry)
-        if isinstance(entry, list | dict | bool) or "\0" in word:
-            raise UserError(f"{name[2:]} holds {word!r:.60}; give it only numbers or text")
-        words.append(os.path.expanduser(word) if word.startswith("~/") else word)
-    if not isinstance(value, list):
-        return [f"{name}={words[0]}"]
-    if not words or any(re.match(r"-\D", word) for word in words):
-        raise UserError(f"the list of {name[2:]} is empty or holds a flag; give it its own values")
-    return [name, *words]
-
-
-def _options(item: Field[Any]) -> dict[str, Any]:
-    declared, kind = item.metadata["flag"], kind_of(item)
-    options: dict[str, Any] = {"help": help_of(item).replace("%", "%%")}
-    if kind is bool:
-        return options | {"action": "store_false" if item.default else "store_true"}
-    if get_origin(kind) is tuple:
-        options["nargs"] = "+" if ... in get_args(kind) else len(get_args(kind))
-        kind = get_args(kind)[0]
-    if not declared.choices:
-        options["metavar"] = {int: "N", float: "X", str: "TEXT"}.get(kind, "PATH")
-    if declared.once:
-        options["action"] = partial(_StoreOnce, remedy=declared.once)
-    return options | {"type": partial(_convert, kind, item), "choices": declared.choices}
-
-
-def _convert(kind: Any, item: Field[Any], text: str) -> Any:
-    declared: Flag = item.metadata["flag"]
-    for word, meaning in declared.off.items():
-        if _is_same(text, word):
-            return meaning
-    if not text.strip(" \t\r"):
-        raise argparse.ArgumentTypeError("the value is empty; is a shell variable unset?")
-    if kind is Path:
-        return local_path(names_of(item)[0], text)
-    if kind is str:
-        if item.name not in FREE_TEXT:
-            refuse_url(names_of(item)[0], text)
-        return text
-    try:
-        value, shown = kind(text), text
-    except ValueError:
-        value, shown = None, repr(text)
-    if fault := declared.fault(value, kind):
-        raise argparse.ArgumentTypeError(f"{shown:.60} {fault}")
-    return value
-
-
-def _screen(given: Mapping[str, Any], foreign: Mapping[str, ForeignFlag]) -> None:
-    """Refuse the foreign flags that ask for what we lack, and name the others in one notice."""
-    refusals = []
-    for name, values in given.items():
-        entry = foreign[name]
-        words = values if entry.takes_values else []
-        is_off = words and any(all(_is_same(w, off) for w in words) for off in entry.off_values)
-        if entry.refused and not is_off:
-            remedy = f"give {entry.off_values[0]} or remove it" if entry.off_values else "remove it"
-            refusals.append(f"{' '.join([name, *words])} is refused: {entry.reason}; {remedy}")
-    if refusals:
-        raise UserError("\n       ".join(refusals))
-    if given:
-        log.warning("these flags have no effect here: %s", " ".join(given))
-
-
-def _is_same(one: str, other: str) -> bool:
-    """The same number, as 0 and 0.0 are, or else the same word."""
-    try:
-        return float(one) == float(other)
-    except ValueError:
-        return one == other
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        if hasattr(namespace, self.dest) and getattr(namespace, self.dest) != values:
+            raise UserError(
+                f"{option_string} is given twice, and the first would be lost; {self._remedy}"
+            )
+        setattr(namespace, self.dest, values)
