@@ -1,40 +1,69 @@
-"""Refusing sizes that a layout cannot split."""
+"""Checks that the model and the sequence divide evenly among tensor, context and expert ranks."""
 
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.messages import UserError, require_divisible
 
+TENSOR_SIZE = "--tensor-model-parallel-size"
+CONTEXT_SIZE = "--context-parallel-size"
+EXPERT_SIZE = "--expert-model-parallel-size"
+EXPERT_TENSOR_SIZE = "--expert-tensor-parallel-size"
+
 
 def check_fit(architecture: Architecture, parallel: ParallelConfig, seq_length: int) -> None:
-    tensor = "--tensor-model-parallel-size", parallel.tensor_model_parallel_size
-    context = "--context-parallel-size", parallel.context_parallel_size
-    require_divisible("--num-attention-heads", architecture.num_attention_heads, *tensor)
-    require_divisible("--num-query-groups", architecture.num_query_groups, *tensor)
+    """Refuse a model or a sequence length that the parallel sizes cannot shard evenly."""
+    tensor = parallel.tensor_model_parallel_size
+    heads = architecture.num_attention_heads
+    require_divisible("--num-attention-heads", heads, TENSOR_SIZE, tensor)
+    require_divisible("--num-query-groups", architecture.num_query_groups, TENSOR_SIZE, tensor)
     if architecture.num_experts:
         _check_experts(architecture, parallel)
-    if architecture.moe_layer_freq or not architecture.num_experts:
-        require_divisible("--ffn-hidden-size", architecture.ffn_hidden_size, *tensor)
-    each = "each tensor rank's " * (tensor[1] > 1)
-    require_divisible(
-        f"{each}--num-attention-heads", architecture.num_attention_heads // tensor[1], *context
-    )
-    require_divisible("--seq-length", seq_length, *context)
+    has_dense_mlp = architecture.moe_layer_freq or not architecture.num_experts
+    if has_dense_mlp:
+        require_divisible("--ffn-hidden-size", architecture.ffn_hidden_size, TENSOR_SIZE, tensor)
+    _check_context_parallel(heads, seq_length, parallel)
     if parallel.sequence_parallel:
-        each = "each context rank's " * (context[1] > 1)
-        require_divisible(
-            f"with --sequence-parallel, {each}--seq-length", seq_length // context[1], *tensor
-        )
+        _check_sequence_parallel(seq_length, parallel)
+
+
+def _check_context_parallel(heads: int, seq_length: int, parallel: ParallelConfig) -> None:
+    """Check Ulysses context parallelism, which shards heads in attention and tokens elsewhere."""
+    tensor = parallel.tensor_model_parallel_size
+    context = parallel.context_parallel_size
+    subject = "--num-attention-heads"
+    if tensor > 1:
+        subject = "each tensor rank's --num-attention-heads"
+    require_divisible(subject, heads // tensor, CONTEXT_SIZE, context)
+    require_divisible("--seq-length", seq_length, CONTEXT_SIZE, context)
+
+
+def _check_sequence_parallel(seq_length: int, parallel: ParallelConfig) -> None:
+    """Check sequence parallelism, which shards a context rank's tokens among the tensor ranks."""
+    tensor = parallel.tensor_model_parallel_size
+    context = parallel.context_parallel_size
+    subject = "with --sequence-parallel, --seq-length"
+    if context > 1:
+        subject = "with --sequence-parallel, each context rank's --seq-length"
+    require_divisible(subject, seq_length // context, TENSOR_SIZE, tensor)
 
 
 def _check_experts(architecture: Architecture, parallel: ParallelConfig) -> None:
-    tensor = "--tensor-model-parallel-size", parallel.tensor_model_parallel_size
-    expert = "--expert-model-parallel-size", parallel.expert_model_parallel_size
-    shards = "--expert-tensor-parallel-size", parallel.expert_tensor_parallel_size
-    if tensor[1] > 1 and not parallel.sequence_parallel:
-        raise UserError(f"experts at {tensor[0]} {tensor[1]} need --sequence-parallel; add it")
-    require_divisible("--num-experts", architecture.num_experts, *expert)
-    require_divisible("--moe-ffn-hidden-size", architecture.moe_ffn_hidden_size, *shards)
+    """Check that an MoE layer's routed and shared experts shard evenly."""
+    tensor = parallel.tensor_model_parallel_size
+    expert = parallel.expert_model_parallel_size
+    expert_tensor = parallel.expert_tensor_parallel_size
+    if tensor > 1 and not parallel.sequence_parallel:
+        raise UserError(f"experts at {TENSOR_SIZE} {tensor} need --sequence-parallel; add it")
+    require_divisible("--num-experts", architecture.num_experts, EXPERT_SIZE, expert)
+    require_divisible(
+        "--moe-ffn-hidden-size", architecture.moe_ffn_hidden_size, EXPERT_TENSOR_SIZE, expert_tensor
+    )
     if architecture.add_bias_linear:
-        require_divisible("with biases, --hidden-size", architecture.hidden_size, *shards)
-    shared = architecture.moe_shared_expert_intermediate_size
-    require_divisible("--moe-shared-expert-intermediate-size", shared, *tensor)
+        require_divisible(
+            "with biases, --hidden-size",
+            architecture.hidden_size,
+            EXPERT_TENSOR_SIZE,
+            expert_tensor,
+        )
+    shared_width = architecture.moe_shared_expert_intermediate_size
+    require_divisible("--moe-shared-expert-intermediate-size", shared_width, TENSOR_SIZE, tensor)

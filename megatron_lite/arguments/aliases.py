@@ -1,0 +1,142 @@
+"""Flags that are other spellings of our flags, and the translation that replaces them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_lite import limits
+from megatron_lite.arguments.flag import LENGTH, flag
+from megatron_lite.arguments.flags.model import ACTIVATIONS
+from megatron_lite.messages import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aliases:
+    """Other spellings of flags.
+
+    `translate_aliases` replaces each by the flag that it stands for, before anything reads it.
+    """
+
+    use_rotary_position_embeddings: bool = flag(False, "stands for --position-embedding-type rope")
+    no_position_embedding: bool = flag(
+        False, "stands for --position-embedding-type none, unless another flag asks for RoPE"
+    )
+    openai_gelu: bool = flag(
+        False, "use the tanh approximation of GELU, even with --no-bias-gelu-fusion"
+    )
+    checkpoint_activations: bool = flag(False, "stands for --recompute-granularity full")
+    recompute_activations: bool = flag(False, "stands for --recompute-granularity selective")
+    exit_signal_handler_for_training: bool = flag(False, "stands for --exit-signal-handler")
+    use_torch_fsdp2: bool = flag(
+        False,
+        "stands for --use-megatron-fsdp --data-parallel-sharding-strategy optim_grads_params "
+        "(ZeRO-3)",
+    )
+    torch_fsdp2_no_reshard_after_forward: bool = flag(
+        False,
+        "with --use-torch-fsdp2, keep the weights unsharded, as "
+        "--data-parallel-sharding-strategy optim_grads (ZeRO-2) does",
+    )
+    fp8_hybrid: bool = flag(False, "stands for --fp8-format hybrid")
+    fp8_e4m3: bool = flag(False, "stands for --fp8-format e4m3")
+    enable_cuda_graph: bool = flag(
+        False,
+        "stands for --cuda-graph-impl local",
+        names=("--enable-cuda-graph", "--external-cuda-graph"),
+    )
+    encoder_num_layers: int | None = flag(
+        None, "stands for --num-layers", at_least=1, at_most=limits.LAYERS
+    )
+    encoder_seq_length: int | None = flag(None, "stands for --seq-length", **LENGTH)
+
+
+def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the given flags with each alias replaced, and the flags that they imply added."""
+    values = dict(given)
+    _translate_positions(values)
+    _translate_openai_gelu(values)
+    if values.get("optimizer") == "dist_muon":
+        values["optimizer"] = "muon"
+        values["use_distributed_optimizer"] = True
+    _translate_torch_fsdp2(values)
+    _translate_fp8_formats(values)
+    if values.pop("enable_cuda_graph", False):
+        values["cuda_graph_impl"] = "local"
+    if values.pop("exit_signal_handler_for_training", False):
+        values["exit_signal_handler"] = True
+    _add_implied_document_masks(values)
+    if values.pop("recompute_activations", False):
+        values.setdefault("recompute_granularity", "selective")
+    if values.pop("checkpoint_activations", False):
+        values["recompute_granularity"] = "full"
+    _translate_encoder_sizes(values)
+    return values
+
+
+def _translate_positions(values: dict[str, Any]) -> None:
+    """Replace the two switches of Megatron 23.06 by --position-embedding-type. RoPE wins."""
+    asks_for_none = values.pop("no_position_embedding", False)
+    asks_for_rope = values.pop("use_rotary_position_embeddings", False)
+    if values.get("position_embedding_type") in ("rope", "yarn"):
+        return
+    if asks_for_rope:
+        values["position_embedding_type"] = "rope"
+    elif asks_for_none:
+        values["position_embedding_type"] = "none"
+
+
+def _translate_openai_gelu(values: dict[str, Any]) -> None:
+    if not values.pop("openai_gelu", False):
+        return
+    has_other_activation = any(values.get(name) for name in ACTIVATIONS)
+    has_biases = values.get("add_bias_linear", True)
+    if has_other_activation or not has_biases:
+        raise UserError(
+            "--openai-gelu goes with neither another activation, such as --swiglu, nor "
+            "--disable-bias-linear"
+        )
+    values["tanh_gelu"] = True
+
+
+def _translate_torch_fsdp2(values: dict[str, Any]) -> None:
+    if not values.pop("use_torch_fsdp2", False):
+        return
+    if values.pop("torch_fsdp2_no_reshard_after_forward", False):
+        strategy = "optim_grads"
+    else:
+        strategy = "optim_grads_params"
+    if values.get("data_parallel_sharding_strategy", strategy) != strategy:
+        raise UserError(
+            f"--use-torch-fsdp2 means {strategy}; for another "
+            "--data-parallel-sharding-strategy give --use-megatron-fsdp in its place"
+        )
+    values["use_megatron_fsdp"] = True
+    values["data_parallel_sharding_strategy"] = strategy
+
+
+def _translate_fp8_formats(values: dict[str, Any]) -> None:
+    for name in ("hybrid", "e4m3"):
+        if not values.pop(f"fp8_{name}", False):
+            continue
+        if values.get("fp8_format", name) != name:
+            raise UserError(f"--fp8-{name} and the format {values['fp8_format']} differ; keep one")
+        values["fp8_format"] = name
+
+
+def _add_implied_document_masks(values: dict[str, Any]) -> None:
+    """Add the flags that keep packed documents apart, where another flag implies them."""
+    if values.get("sft"):
+        values["dataloader_inter_document_masking"] = True
+    if values.get("dataloader_inter_document_masking"):
+        values["reset_attention_mask"] = True
+        values["reset_position_ids"] = True
+
+
+def _translate_encoder_sizes(values: dict[str, Any]) -> None:
+    for name in ("num_layers", "seq_length"):
+        size = values.pop(f"encoder_{name}", None)
+        if not size:
+            continue
+        if values.get(name, size) != size:
+            option = name.replace("_", "-")
+            raise UserError(f"--encoder-{option} and --{option} differ; give only --{option}")
+        values[name] = size
