@@ -1,41 +1,48 @@
-"""Whether a step runs as CUDA graphs, and how much of it each graph holds."""
+"""The flags that decide whether a step runs as CUDA graphs, and how much each graph captures."""
 
 from dataclasses import dataclass
 
 from megatron_lite.arguments.flag import flag
 
-WHOLE_STEP = "full_iteration"
+FULL_ITERATION = "full_iteration"
 
 
 @dataclass(frozen=True, kw_only=True)
 class GraphConfig:
-    """CUDA graphs."""
+    """Capturing training steps as CUDA graphs."""
 
     cuda_graph_impl: str | None = flag(
         None,
-        "none turns graphs off; the other values turn them on, which is the default on GPUs",
-        choices=("none", "local", "transformer_engine", WHOLE_STEP),
+        "none turns CUDA graphs off; any other value turns them on, which is the default on GPUs; "
+        f"{FULL_ITERATION} also captures all microbatches of a step in one graph",
+        choices=("none", "local", "transformer_engine", FULL_ITERATION),
     )
     cuda_graph_scope: tuple[str, ...] = flag(
         (),
-        f"{WHOLE_STEP} puts all microbatches of a step into one graph; with any other value, a "
-        "graph holds one whole microbatch",
+        f"{FULL_ITERATION} captures all microbatches of a step in one CUDA graph; with any other "
+        "value, a graph captures one microbatch",
         names=("--cuda-graph-scope", "--cuda-graph-modules"),
     )
-    cuda_graph_warmup_steps: int = flag(1, "steps that run without graphs after each start")
+    cuda_graph_warmup_steps: int = flag(
+        1, "steps that run without CUDA graphs after each start, before any is captured"
+    )
     optimizer_cuda_graph: bool = flag(
-        False, "capture the optimizer's step even for a large model, where it saves little"
+        False,
+        "capture the optimizer's step in a CUDA graph even for a large model, where that saves "
+        "little",
     )
 
     @property
     def is_allowed(self) -> bool:
+        """Whether the run may use CUDA graphs, which it may unless a flag turns them off."""
         return self.cuda_graph_impl != "none"
 
     @property
     def is_asked_for(self) -> bool:
-        """Whether any flag says more than the defaults do."""
+        """Whether a flag asks for CUDA graphs, as opposed to their being on by default."""
         return self.is_allowed and self != GraphConfig()
 
     @property
     def holds_whole_step(self) -> bool:
-        return WHOLE_STEP in (self.cuda_graph_impl, *self.cuda_graph_scope)
+        """Whether one CUDA graph captures all microbatches of a step."""
+        return self.cuda_graph_impl == FULL_ITERATION or FULL_ITERATION in self.cuda_graph_scope

@@ -1,93 +1,167 @@
-"""How a run is spread over ranks and devices."""
+"""The flags that spread a run over ranks: tensor, context, pipeline, expert and data parallel."""
 
 from dataclasses import dataclass
 
 from megatron_lite import limits
-from megatron_lite.arguments.flag import RANKS, at_most_one, flag
+from megatron_lite.arguments.flag import RANKS, at_most_one, flag, on_by_default
 from megatron_lite.config.parallel import (
     ONE_F_ONE_B,
     SHARDS_GRADIENTS,
+    SHARDS_OPTIMIZER,
     SHARDS_WEIGHTS,
     ZERO_BUBBLE,
     ZERO_BUBBLE_V,
 )
 from megatron_lite.messages import UserError
 
-# In the order of ZeRO's stages.
+# Megatron's names for the stages of ZeRO, from 0 to 3.
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineSplit:
+    """The options that decide which layers each pipeline stage holds."""
+
+    stages: int
+    schedule: str
+    layout: str | None  # every chunk spelled out, in Megatron's notation
+    # Two ways to ask for an interleaved pipeline. A chunk is one of Megatron's virtual stages.
+    layers_per_chunk: int | None
+    chunks_per_stage: int | None
+    # Two ways to lighten the stages at the ends.
+    first_stage_layers: int | None
+    last_stage_layers: int | None
+    embedding_counts_as_layer: bool
+    loss_counts_as_layer: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
     """Parallelism and devices."""
 
-    tensor_model_parallel_size: int = flag(1, "ranks that share each matrix", **RANKS)
-    sequence_parallel: bool = flag(False, "also split norms and dropout along the sequence")
-    context_parallel_size: int = flag(1, "ranks that share each sequence", **RANKS)
-    pipeline_model_parallel_size: int = flag(1, "pipeline stages", **RANKS)
+    tensor_model_parallel_size: int = flag(
+        1, "tensor parallelism (TP): ranks that each weight matrix is sharded over", **RANKS
+    )
+    sequence_parallel: bool = flag(
+        False,
+        "sequence parallelism: between the tensor-parallel layers, shard the activations of norms "
+        "and dropout along the sequence",
+    )
+    context_parallel_size: int = flag(
+        1,
+        "context parallelism (CP): ranks that each sequence is sharded over, with Ulysses "
+        "all-to-alls around attention",
+        **RANKS,
+    )
+    pipeline_model_parallel_size: int = flag(
+        1, "pipeline parallelism (PP): stages that the layers are divided among", **RANKS
+    )
     expert_model_parallel_size: int = flag(
-        1, "ranks that a layer's experts are dealt out to", **RANKS
+        1, "expert parallelism (EP): ranks that an MoE layer's experts are divided among", **RANKS
     )
     expert_tensor_parallel_size: int = flag(
         0,
-        "ranks that share each expert; by default --tensor-model-parallel-size",
+        "ranks that each expert's matrices are sharded over; by default "
+        "--tensor-model-parallel-size",
         at_most=limits.RANKS,
     )
     num_layers_per_virtual_pipeline_stage: int | None = flag(
-        None, "interleave the pipeline, in chunks of this many layers", at_least=1
+        None, "interleave the pipeline, in chunks (virtual stages) of this many layers", at_least=1
     )
     num_virtual_stages_per_pipeline_rank: int | None = flag(
-        None, "interleave the pipeline, with this many chunks on each stage", at_least=1
+        None,
+        "interleave the pipeline, with this many chunks (virtual stages) on each stage",
+        at_least=1,
     )
-    account_for_embedding_in_pipeline_split: bool = flag(False, "count the embedding as a layer")
-    account_for_loss_in_pipeline_split: bool = flag(False, "count the loss as a layer")
-    decoder_first_pipeline_num_layers: int | None = flag(None, "layers of the first stage")
-    decoder_last_pipeline_num_layers: int | None = flag(None, "layers of the last stage")
+    account_for_embedding_in_pipeline_split: bool = flag(
+        False, "count the embedding as a layer when dividing the layers among pipeline stages"
+    )
+    account_for_loss_in_pipeline_split: bool = flag(
+        False, "count the loss as a layer when dividing the layers among pipeline stages"
+    )
+    decoder_first_pipeline_num_layers: int | None = flag(
+        None, "layers on the first pipeline stage; by default an even share"
+    )
+    decoder_last_pipeline_num_layers: int | None = flag(
+        None, "layers on the last pipeline stage; by default an even share"
+    )
     pipeline_model_parallel_layout: str | None = flag(
-        None, "each chunk's parts, as in Et*3|(tt|)*2tL: embedding, transformer layer, MTP and loss"
+        None,
+        "what each pipeline chunk holds, as in Et*3|(tt|)*2tL: E is the embedding, t a transformer "
+        "layer, m an MTP block and L the loss; | ends a chunk, and *N repeats",
     )
     pipeline_schedule: str = flag(
         ONE_F_ONE_B,
-        "the zero-bubble ones fill idle time with the weights' gradients; a V has 2 chunks a stage",
+        "order of the pipeline's passes: 1f1b is one forward, one backward (1F1B); zero-bubble "
+        "defers the weights' gradients into idle time; zero-bubble-v does so with 2 chunks a "
+        "stage, in a V",
         choices=(ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V),
     )
     use_distributed_optimizer: bool = flag(
-        False, "shard master weights and Adam's moments over the data ranks"
+        False, "ZeRO-1: shard the master weights and the optimizer's state over data-parallel ranks"
     )
-    use_megatron_fsdp: bool = flag(False, "shard what --data-parallel-sharding-strategy names")
+    use_megatron_fsdp: bool = flag(
+        False, "FSDP: shard what --data-parallel-sharding-strategy names over data-parallel ranks"
+    )
     data_parallel_sharding_strategy: str = flag(
         SHARDING_STRATEGIES[SHARDS_WEIGHTS],
-        "nothing; the optimizer's states; the blocks' gradients too; or their weights as well",
+        "what --use-megatron-fsdp shards: no_shard nothing, optim the optimizer's state (ZeRO-1), "
+        "optim_grads also the blocks' gradients (ZeRO-2), and optim_grads_params also their "
+        "weights (ZeRO-3)",
         choices=SHARDING_STRATEGIES,
     )
     num_distributed_optimizer_instances: int = flag(
-        1, "shard within each of this many groups of data ranks", **RANKS
+        1,
+        "hybrid sharding (HSDP): divide the data and context ranks into this many equal groups, "
+        "shard within each group, and replicate across them",
+        **RANKS,
     )
-    overlap: bool = flag(
-        True, "reduce gradients after backward and gather weights before forward, not during them"
+    overlap: bool = on_by_default(
+        "overlap the gradients' reduction with the backward pass, or the weights' all-gather with "
+        "the forward pass"
     )
     device: str = flag(
-        "auto", "auto takes GPUs where there are any", choices=("auto", "cpu", "cuda")
+        "auto",
+        "kind of device to run on; auto takes GPUs where there are any",
+        choices=("auto", "cpu", "cuda"),
     )
     distributed_backend: str | None = flag(
         None,
-        "by default nccl on GPUs and gloo on CPUs; with gloo, ranks may share a GPU",
+        "backend of torch.distributed; by default nccl on GPUs and gloo on CPUs; with gloo, ranks "
+        "may share a GPU",
         choices=("nccl", "gloo"),
     )
-    deterministic_mode: bool = flag(False, "on GPUs, use only kernels that repeat exactly")
+    deterministic_mode: bool = flag(
+        False, "on GPUs, use only deterministic kernels, so that a run repeats bit for bit"
+    )
     distributed_timeout_minutes: float = flag(
-        10.0, "how long to wait for another rank", above=0, at_most=10**6
+        10.0, "minutes that a rank waits for the others before it fails", above=0, at_most=10**6
     )
 
     def __post_init__(self) -> None:
-        layout = "pipeline_model_parallel_layout"
-        virtual = "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"
-        at_most_one(self, *virtual, layout)
-        for end, part in (("first", "embedding"), ("last", "loss")):
-            names = f"decoder_{end}_pipeline_num_layers", f"account_for_{part}_in_pipeline_split"
-            at_most_one(self, *names, layout)
-        ends = self.decoder_first_pipeline_num_layers, self.decoder_last_pipeline_num_layers
-        if self.schedule == ZERO_BUBBLE_V and ends != (None, None):
+        at_most_one(
+            self,
+            "num_layers_per_virtual_pipeline_stage",
+            "num_virtual_stages_per_pipeline_rank",
+            "pipeline_model_parallel_layout",
+        )
+        at_most_one(
+            self,
+            "decoder_first_pipeline_num_layers",
+            "account_for_embedding_in_pipeline_split",
+            "pipeline_model_parallel_layout",
+        )
+        at_most_one(
+            self,
+            "decoder_last_pipeline_num_layers",
+            "account_for_loss_in_pipeline_split",
+            "pipeline_model_parallel_layout",
+        )
+        fixes_an_end = (
+            self.decoder_first_pipeline_num_layers is not None
+            or self.decoder_last_pipeline_num_layers is not None
+        )
+        if self.schedule == ZERO_BUBBLE_V and fixes_an_end:
             raise UserError(
                 "--pipeline-schedule zero-bubble-v has both ends of the model on the first stage; "
                 "replace --decoder-{first,last}-pipeline-num-layers by "
@@ -95,27 +169,36 @@ class ParallelConfig:
             )
 
     @property
-    def pipeline(self) -> "ParallelConfig":
-        """Only the flags that decide which layers each stage holds, with the rest at defaults."""
-        return ParallelConfig(
-            pipeline_model_parallel_size=self.pipeline_model_parallel_size,
-            num_layers_per_virtual_pipeline_stage=self.num_layers_per_virtual_pipeline_stage,
-            num_virtual_stages_per_pipeline_rank=self.num_virtual_stages_per_pipeline_rank,
-            account_for_embedding_in_pipeline_split=self.account_for_embedding_in_pipeline_split,
-            account_for_loss_in_pipeline_split=self.account_for_loss_in_pipeline_split,
-            decoder_first_pipeline_num_layers=self.decoder_first_pipeline_num_layers,
-            decoder_last_pipeline_num_layers=self.decoder_last_pipeline_num_layers,
-            pipeline_model_parallel_layout=self.pipeline_model_parallel_layout,
-            pipeline_schedule=self.pipeline_schedule,
+    def pipeline(self) -> PipelineSplit:
+        """The options that decide which layers each pipeline stage holds."""
+        return PipelineSplit(
+            stages=self.pipeline_model_parallel_size,
+            schedule=self.schedule,
+            layout=self.pipeline_model_parallel_layout,
+            layers_per_chunk=self.num_layers_per_virtual_pipeline_stage,
+            chunks_per_stage=self.num_virtual_stages_per_pipeline_rank,
+            first_stage_layers=self.decoder_first_pipeline_num_layers,
+            last_stage_layers=self.decoder_last_pipeline_num_layers,
+            embedding_counts_as_layer=self.account_for_embedding_in_pipeline_split,
+            loss_counts_as_layer=self.account_for_loss_in_pipeline_split,
         )
 
     @property
     def schedule(self) -> str:
-        return self.pipeline_schedule if self.pipeline_model_parallel_size > 1 else ONE_F_ONE_B
+        """The pipeline schedule in effect. A single stage has no bubble, and always runs 1F1B."""
+        if self.pipeline_model_parallel_size == 1:
+            return ONE_F_ONE_B
+        return self.pipeline_schedule
 
     @property
     def zero_stage(self) -> int:
-        asked = SHARDING_STRATEGIES.index(self.data_parallel_sharding_strategy)
-        # A pipeline uses its weights for microbatch after microbatch, so they stay gathered.
-        most = SHARDS_GRADIENTS if self.pipeline_model_parallel_size > 1 else SHARDS_WEIGHTS
-        return max(min(asked, most) * self.use_megatron_fsdp, int(self.use_distributed_optimizer))
+        """The ZeRO stage in effect, from 0 (nothing is sharded) to 3 (the weights are too)."""
+        stage = 0
+        if self.use_megatron_fsdp:
+            stage = SHARDING_STRATEGIES.index(self.data_parallel_sharding_strategy)
+        if self.use_distributed_optimizer:
+            stage = max(stage, SHARDS_OPTIMIZER)
+        if self.pipeline_model_parallel_size > 1:
+            # A pipeline uses its weights for microbatch after microbatch, so they stay gathered.
+            stage = min(stage, SHARDS_GRADIENTS)
+        return stage

@@ -17,6 +17,7 @@ TOKENIZER_TYPES = (
     "NullTokenizer",
 )
 
+# Megatron's tokenizer flags that set nothing here, in the notation of `megatron_flags.py`.
 NO_EFFECT = {
     "Hugging Face tokenizers are always the fast ones": (
         "--tokenizer-hf-use-fast --tokenizer-hf-no-use-fast"
@@ -39,49 +40,79 @@ REFUSED = {
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig:
-    """Tokenizer."""
+    """The tokenizer and its files."""
 
     tokenizer_type: str = flag("GPT2BPETokenizer", "kind of tokenizer", choices=TOKENIZER_TYPES)
     vocab_file: Path | None = flag(
-        None, "vocab.json of GPT2BPETokenizer; with no files, GPT-2's come from the hub"
+        None,
+        "the vocab.json of GPT2BPETokenizer; without it and --merge-file, GPT-2's own files come "
+        "from the Hugging Face hub",
     )
-    merge_file: Path | None = flag(None, "merges.txt of GPT2BPETokenizer")
+    merge_file: Path | None = flag(None, "the merges.txt of GPT2BPETokenizer, with its BPE merges")
     tokenizer_model: str | None = flag(
-        None, "a SentencePiece model, a TikTokenizer vocabulary, or a Hugging Face folder or name"
+        None,
+        "the tokenizer's file: a SentencePiece model, a TikTokenizer vocabulary, or a Hugging Face "
+        "folder or hub name",
     )
     vocab_size: int | None = flag(
         None,
-        "NullTokenizer: the ids before the end of document; TikTokenizer: the ids to keep",
+        "for NullTokenizer, the number of ids before its end-of-document id; for TikTokenizer, the "
+        "number of ids to keep",
         at_least=1,
         below=2**31,
     )
     null_tokenizer_eod_id: int | None = flag(
-        None, "NullTokenizer's end of document, if not its last id", at_least=0
+        None, "NullTokenizer's end-of-document id; by default its last id", at_least=0
     )
     null_tokenizer_pad_id: int | None = flag(
-        None, "an id of NullTokenizer whose labels have no loss", at_least=0, off={"-1": None}
+        None,
+        "NullTokenizer's padding id; labels that equal it are masked from the loss",
+        at_least=0,
+        off={"-1": None},
     )
-    tiktoken_pattern: str = flag("v2", "how TikTokenizer splits words", choices=("v1", "v2"))
+    tiktoken_pattern: str = flag(
+        "v2",
+        "which of Megatron's regular expressions TikTokenizer splits text by, before BPE",
+        choices=("v1", "v2"),
+    )
     tiktoken_num_special_tokens: int = flag(
-        1000, "ids that TikTokenizer reserves before its vocabulary", at_least=1, at_most=2**20
+        1000,
+        "ids that TikTokenizer reserves for special tokens, before its vocabulary",
+        at_least=1,
+        at_most=2**20,
     )
     tiktoken_special_tokens: tuple[str, ...] | None = flag(
         None,
-        "names of the first reserved ids; </s> ends a document",
+        "names of TikTokenizer's first special tokens; </s> ends a document",
         names=("--tiktoken-special-tokens", "--tokenizer-special-tokens"),
     )
     tokenizer_hf_include_special_tokens: bool = flag(
         False, "let HuggingFaceTokenizer add its own start and end tokens to each document"
     )
     legacy_tokenizer: bool = flag(
-        False, "as older Megatron: Llama2Tokenizer and HuggingFaceTokenizer add start tokens"
+        False, "Llama2Tokenizer and HuggingFaceTokenizer add start tokens, as in older Megatron"
     )
     chat_template: str | None = flag(
         None, "a Jinja template for conversations, or its file, in place of the tokenizer's own"
     )
 
     def __post_init__(self) -> None:
-        check_values(self, "CharacterTokenizer")  # which --data-dir brings
+        check_values(self, "CharacterTokenizer")  # which only a --data-dir brings
+        self._require_vocabulary()
+        kind = self.tokenizer_type
+        if self.tiktoken_special_tokens and kind != "TikTokenizer":
+            raise UserError(
+                f"--tokenizer-special-tokens cannot add tokens to {kind}; "
+                "add them to the tokenizer's files, and remove the flag"
+            )
+        if self.legacy_tokenizer and kind == "SentencePieceTokenizer":
+            raise UserError(
+                f"--legacy-tokenizer is refused with {kind}: it adds tokens that the vocabulary "
+                "does not have; remove it, or use GPTSentencePieceTokenizer"
+            )
+
+    def _require_vocabulary(self) -> None:
+        """Refuse flags that do not give this kind of tokenizer its vocabulary."""
         kind = self.tokenizer_type
         if kind == "GPT2BPETokenizer":
             if bool(self.vocab_file) != bool(self.merge_file):
@@ -96,17 +127,8 @@ class TokenizerConfig:
                 raise UserError(f"--tokenizer-type {kind} needs --vocab-size")
         elif not self.tokenizer_model:
             raise UserError(f"--tokenizer-type {kind} needs --tokenizer-model")
-        if self.tiktoken_special_tokens and kind != "TikTokenizer":
-            raise UserError(
-                f"--tokenizer-special-tokens cannot add tokens to {kind}; "
-                "add them to the tokenizer's files, and remove the flag"
-            )
-        if self.legacy_tokenizer and kind == "SentencePieceTokenizer":
-            raise UserError(
-                f"--legacy-tokenizer is refused with {kind}: it adds tokens that the vocabulary "
-                "does not have; remove it, or use GPTSentencePieceTokenizer"
-            )
 
 
 def tokenizer_flags_in(given: dict[str, Any]) -> dict[str, Any]:
+    """Pick the tokenizer's flags out of all the flags that were given."""
     return {name: given[name] for name in defaults_of(TokenizerConfig) if name in given}
