@@ -1,4 +1,4 @@
-"""From the flags of parallelism to a layout of ranks."""
+"""Translating the flags of parallelism and a world size into a `Layout` of ranks."""
 
 import math
 
@@ -8,37 +8,68 @@ from megatron_lite.parallel.layout import Layout
 
 
 def layout_of(config: ParallelConfig, world_size: int) -> Layout:
-    """The layout of so many ranks under these flags."""
-    tensor, context = config.tensor_model_parallel_size, config.context_parallel_size
-    expert, shards = config.expert_model_parallel_size, config.expert_tensor_parallel_size
+    """Arrange `world_size` ranks as the flags ask. Data parallelism takes the ranks left over."""
+    tensor = config.tensor_model_parallel_size
+    context = config.context_parallel_size
     pipeline = config.pipeline_model_parallel_size
-    for sizes in (
-        {"tensor-model": tensor, "context": context, "pipeline-model": pipeline},
-        {"expert-tensor": shards or 1, "expert-model": expert, "pipeline-model": pipeline},
-    ):
-        if world_size % (model := math.prod(sizes.values())):
-            flags = [f"--{kind}-parallel-size {n}" for kind, n in sizes.items() if n > 1]
-            raise UserError(
-                f"{' x '.join(flags)} needs a multiple of {model} ranks, but the world size is "
-                f"{world_size}; start that many (torchrun --nproc_per_node), or use smaller "
-                "sizes"
-            )
+    dense_sizes = {
+        "--tensor-model-parallel-size": tensor,
+        "--context-parallel-size": context,
+        "--pipeline-model-parallel-size": pipeline,
+    }
+    # MoE layers divide the same ranks in a second way.
+    expert_sizes = {
+        "--expert-tensor-parallel-size": config.expert_tensor_parallel_size or 1,
+        "--expert-model-parallel-size": config.expert_model_parallel_size,
+        "--pipeline-model-parallel-size": pipeline,
+    }
+    _require_whole_replicas(dense_sizes, world_size)
+    _require_whole_replicas(expert_sizes, world_size)
+
     data = world_size // (tensor * context * pipeline)
-    instances = config.num_distributed_optimizer_instances if config.zero_stage else 1
-    if config.use_megatron_fsdp:  # without it, the first release took any number
-        name = "--num-distributed-optimizer-instances"
-        require_divisible("the count of data and context ranks", data * context, name, instances)
-    instances = math.gcd(instances, data * context)
-    return Layout(tensor, context, data, pipeline, expert, shards, instances)
+    instances = _optimizer_instances(config)
+    require_divisible(
+        "the count of data and context ranks",
+        data * context,
+        "--num-distributed-optimizer-instances",
+        instances,
+    )
+    return Layout(
+        tensor=tensor,
+        context=context,
+        data=data,
+        pipeline=pipeline,
+        expert=config.expert_model_parallel_size,
+        expert_tensor=config.expert_tensor_parallel_size,
+        instances=instances,
+    )
 
 
 def fewest_ranks(config: ParallelConfig) -> int:
-    """The smallest world size that these flags allow."""
-    within_stage = math.lcm(
-        config.tensor_model_parallel_size * config.context_parallel_size,
+    """The smallest world size that the flags of parallelism allow."""
+    tensor = config.tensor_model_parallel_size
+    ranks_per_stage = math.lcm(
+        tensor * config.context_parallel_size,
+        tensor * _optimizer_instances(config),
         config.expert_model_parallel_size * (config.expert_tensor_parallel_size or 1),
     )
-    if config.use_megatron_fsdp:
-        instances = config.num_distributed_optimizer_instances
-        within_stage = math.lcm(within_stage, config.tensor_model_parallel_size * instances)
-    return within_stage * config.pipeline_model_parallel_size
+    return ranks_per_stage * config.pipeline_model_parallel_size
+
+
+def _optimizer_instances(config: ParallelConfig) -> int:
+    """The number of HSDP groups, each of which shards one copy of the optimizer's state."""
+    if not config.zero_stage:
+        return 1
+    return config.num_distributed_optimizer_instances
+
+
+def _require_whole_replicas(sizes: dict[str, int], world_size: int) -> None:
+    """Refuse a world size that is not a multiple of the product of these flags' parallel sizes."""
+    ranks_per_replica = math.prod(sizes.values())
+    if world_size % ranks_per_replica:
+        factors = [f"{flag} {size}" for flag, size in sizes.items() if size > 1]
+        raise UserError(
+            f"{' x '.join(factors)} needs a multiple of {ranks_per_replica} ranks, but the world "
+            f"size is {world_size}; start that many (torchrun --nproc_per_node), or use smaller "
+            "sizes"
+        )

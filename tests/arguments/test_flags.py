@@ -2,11 +2,13 @@ import fnmatch
 import logging
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import pytest
 
-from megatron_lite.arguments.flag import flags_of, names_of
+from megatron_lite.arguments.flag import flags_of, help_of, names_of, on_by_default
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.reference import reference
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
@@ -47,6 +49,25 @@ def test_every_flag_of_megatron_is_known_with_its_arity(file):
             FOREIGN_FLAGS[name].takes_values if name in FOREIGN_FLAGS else name not in switches
         )
         assert takes_values == (values != "0"), name
+
+
+def test_a_field_that_is_on_by_default_has_a_flag_and_a_help_that_turn_it_off():
+    @dataclass
+    class Section:
+        """A section."""
+
+        packing: bool = on_by_default("pack documents", instead="pad each one")
+
+    (item,) = flags_of(Section)
+    assert Section().packing is True
+    assert parse(["--no-packing"], "", [Section]) == {"packing": False}
+    assert help_of(item) == "do not pack documents; pad each one"
+
+
+def test_a_dry_run_assumes_enough_ranks_for_the_optimizers_instances():
+    flags = "--use-distributed-optimizer --num-distributed-optimizer-instances 3 --dry-run"
+    layout = settings_of(flags).layout
+    assert (layout.data, layout.instances) == (3, 3)
 
 
 def test_the_flag_reference_is_current():
@@ -122,6 +143,7 @@ def test_derived_sizes_are_megatrons():
         ("--fp8-format e4m3 --fp8-recipe mxfp8", 1, "mxfp8 is not built; use tensorwise"),
         ("--fp8-format e4m3 --fp8-hybrid", 1, "keep one"),
         ("--use-megatron-fsdp --num-distributed-optimizer-instances 3", 4, "use 1, 2 or 4"),
+        ("--use-distributed-optimizer --num-distributed-optimizer-instances 3", 2, "use 1 or 2"),
         ("--optimizer sgd", 1, "--optimizer"),
         ("--lr nan", 1, "not a finite number"),
         ("--num-layers 2.5", 1, "not a whole number"),
@@ -204,7 +226,6 @@ def test_a_run_with_no_save_says_that_its_weights_are_discarded():
     ("flags", "words"),
     [
         ("--data-parallel-sharding-strategy optim_grads", "without --use-megatron-fsdp"),
-        ("--use-distributed-optimizer --num-distributed-optimizer-instances 3", "so it is 1"),
         ("--use-precision-aware-optimizer", "no effect without bf16 for --exp-avg-dtype"),
         ("--exp-avg-dtype bf16", "no effect without --use-precision-aware-optimizer"),
         ("--use-precision-aware-optimizer --exp-avg-dtype fp8", "is kept in fp32"),
