@@ -1,6 +1,7 @@
-"""Publishing, locking and decoding files, for the whole library.
+"""Writing files durably and atomically, locking them, and decoding a user's text files.
 
-The rule: a file is written under another name, and gets its own once it is whole and on the disk.
+A file is first written under another name, where it is "staged". It is "published", which is to
+say renamed, only once it is complete and on the disk. So a kill never leaves half a file.
 """
 
 import errno
@@ -19,9 +20,12 @@ from typing import IO, Any
 from megatron_lite.limits import SETTINGS_BYTES, read_at_most
 from megatron_lite.messages import UserError
 
+LOCK_POLL_SECONDS = 0.05
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in this context into a UserError which says that `path` cannot be written."""
     try:
         yield
     except OSError as error:
@@ -31,38 +35,46 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_durably(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
-    """Write buffers back to back, and return the file's entry for a manifest."""
-    checksum = size = 0
-    with writing(path), open(path, "wb") as file, ThreadPoolExecutor(1) as beside:
+    """Write buffers to a file back to back and fsync it. Returns its size and CRC-32.
+
+    A part is anything with the buffer protocol. The result is the file's entry in a manifest.
+    """
+    checksum = 0
+    size = 0
+    with writing(path), open(path, "wb") as file, ThreadPoolExecutor(1) as checksum_thread:
         for part in parts:
-            summing = beside.submit(zlib.crc32, part, checksum)
+            # Both calls release the GIL, so the checksum is computed while the part is written.
+            next_checksum = checksum_thread.submit(zlib.crc32, part, checksum)
             size += file.write(part)
-            checksum = summing.result()
+            checksum = next_checksum.result()
         flush(file)
     return {"bytes": size, "crc32": f"{checksum:08x}"}
 
 
 def flush(file: IO[bytes]) -> None:
+    """Flush an open file through Python's buffer and the system's cache to the disk."""
     file.flush()
     os.fsync(file.fileno())
 
 
 def sync(path: Path) -> None:
-    """Put a closed file, or the names in a folder, on the disk."""
+    """Flush a closed file, or the names in a folder, to the disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL or not path.is_dir():  # not every filesystem syncs folders
+        cannot_sync_folders = error.errno == errno.EINVAL and path.is_dir()  # on some filesystems
+        if not cannot_sync_folders:
             raise
     finally:
         os.close(descriptor)
 
 
 def publish(names: Mapping[Path, Path], stale: Iterable[Path] = ()) -> None:
-    """Delete `stale`, then give staged files or folders their final `names`, both in order.
+    """Delete the `stale` files, then rename each staged file or folder in `names` to its value.
 
-    Put the file that marks a set as whole first in `stale` and last in `names`.
+    Both happen in the order given. If one file marks a set as complete, as an index does, put it
+    first in `stale` and last in `names`.
     """
     for staged in names:
         sync(staged)
@@ -76,9 +88,11 @@ def publish(names: Mapping[Path, Path], stale: Iterable[Path] = ()) -> None:
 def lock(
     file: IO[bytes], busy: str, seconds: float = 0, report: Callable[[str], None] | None = None
 ) -> bool:
-    """Hold `file` until it is closed or this process dies. False on a filesystem without locks.
+    """Take an exclusive lock on `file`, which holds until it is closed or this process dies.
 
-    While another process holds it, `busy` goes to `report`, and after `seconds` it is the error.
+    While another process holds the lock, this waits and passes the message `busy` to `report`.
+    After `seconds` it raises that message as a UserError. Returns False, with no lock taken, on a
+    filesystem that has no locks.
     """
     deadline = time.monotonic() + seconds
     while True:
@@ -92,18 +106,20 @@ def lock(
             return False
         if report:
             report(busy)
-        time.sleep(0.05)
+        time.sleep(LOCK_POLL_SECONDS)
 
 
 def decode(content: bytes, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32, less any byte-order mark, just as `json.loads` reads bytes."""
+    """Decode UTF-8, UTF-16 or UTF-32 and drop any byte-order mark, just as `json.loads` does."""
     return content.decode(json.detect_encoding(content), errors)
 
 
 def read_text(path: Path, remedy: str = "save it as UTF-8", most: int = SETTINGS_BYTES) -> str:
-    """A user's text file, with every line end as a newline."""
+    """Read a user's text file of at most `most` bytes, with every line ending as a newline."""
+    content = read_at_most(path, most)
     try:
-        return re.sub("\r\n?", "\n", decode(read_at_most(path, most)))
+        text = decode(content)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text; {remedy}") from None
+    return re.sub("\r\n?", "\n", text)

@@ -1,4 +1,4 @@
-"""How the library speaks: `log` for progress and notices, `UserError` for what must stop a run."""
+"""Messages to the user: `log` for progress and notices, and `UserError` for what stops a run."""
 
 import atexit
 import contextlib
@@ -11,53 +11,78 @@ from typing import Any
 
 log = logging.getLogger("megatron_lite")
 
+LISTED_NAMES = 8
+SUGGESTED_DIVISORS = 6
+BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
+
 
 class UserError(Exception):
     """Bad input. The message says what was given, why it cannot work, and what would."""
 
 
 class LostRank(UserError):
-    """Another rank died or hangs. If that rank could say why, its word comes first."""
+    """Another rank has died or hangs. If that rank said why, its message replaces this one."""
 
 
-def require(holds: bool, name: str, value: Any, wanted: str) -> None:
-    """For values that come from a user's Python."""
-    if not holds:
-        kind = f"a {type(value).__name__} of shape {[*getattr(value, 'shape', ())]}"
-        shown = kind if hasattr(value, "shape") else repr(value).partition("\n")[0][:60]
-        raise UserError(f"{name} is {shown}; it must be {wanted}")
+# Refusing bad input.
+
+
+def require(holds: bool, name: str, value: object, wanted: str) -> None:
+    """Refuse a value from a user's Python code unless `holds`, and say what is `wanted`."""
+    if holds:
+        return
+    if hasattr(value, "shape"):
+        shown = f"a {type(value).__name__} of shape {list(value.shape)}"
+    else:
+        shown = repr(value).partition("\n")[0][:60]
+    raise UserError(f"{name} is {shown}; it must be {wanted}")
 
 
 def require_counts(**counts: Any) -> None:
+    """Refuse any keyword argument that is not a positive integer, by its name."""
     for name, count in counts.items():
-        require(hasattr(count, "__index__") and count > 0, name, count, "a whole number from 1 up")
+        is_positive_integer = hasattr(count, "__index__") and count > 0
+        require(is_positive_integer, name, count, "a whole number from 1 up")
 
 
 def require_number(name: str, value: Any, at_least: float, below: float) -> float:
-    """A number from a user's Python, as a float. Refuses one outside the bounds."""
+    """Return a number from a user's Python code as a float, and refuse one outside the bounds."""
     is_within = hasattr(value, "__float__") and at_least <= value < below
     require(is_within, name, value, f"a number from {at_least:g} up, and below {below:g}")
     return float(value)
 
 
 def require_divisible(name: str, value: int, divisor_name: str, divisor: int) -> None:
-    """The refusal offers the six nearest divisors."""
-    if value % divisor:
-        small = [n for n in range(1, math.isqrt(min(value, 2**40)) + 1) if value % n == 0]
-        divisors = sorted({*small, *(value // n for n in small)})
-        *others, last = sorted(sorted(divisors, key=lambda n: abs(n - divisor))[:6])
-        choices = f"{', '.join(map(str, others))} or {last}" if others else last
-        raise UserError(
-            f"{name} {value} is not divisible by {divisor_name} {divisor}; use {choices}"
-        )
+    """Refuse a `divisor` that does not divide `value`, and suggest the nearest ones that do."""
+    if value % divisor == 0:
+        return
+    by_distance = sorted(_divisors(value), key=lambda candidate: abs(candidate - divisor))
+    *others, last = [str(number) for number in sorted(by_distance[:SUGGESTED_DIVISORS])]
+    choices = f"{', '.join(others)} or {last}" if others else last
+    raise UserError(f"{name} {value} is not divisible by {divisor_name} {divisor}; use {choices}")
+
+
+def _divisors(value: int) -> list[int]:
+    """The divisors of `value` in order. Above 2**40 some are left out, to keep the search short."""
+    divisors = set()
+    for candidate in range(1, math.isqrt(min(value, 2**40)) + 1):
+        if value % candidate == 0:
+            divisors.add(candidate)
+            divisors.add(value // candidate)
+    return sorted(divisors)
+
+
+# Wording.
 
 
 def explain(error: BaseException) -> str | None:
-    """One line for a fault that the user can mend; None for a bug, which keeps its traceback."""
+    """Describe in one line an error that the user can mend. None means a bug, with a traceback."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        if error.filename:
+            return f"{error.filename}: {error.strerror}"
+        return error.strerror
     if isinstance(error, MemoryError):
         return f"out of memory ({first_line(error)}); give less input, or use a larger machine"
     if isinstance(error, KeyboardInterrupt):
@@ -66,64 +91,80 @@ def explain(error: BaseException) -> str | None:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's fault, short enough to stand inside a message of ours."""
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    """The start of an exception's message, short enough to be quoted in a message of ours."""
+    line = str(error).strip().partition("\n")[0]
+    if not line:
+        return type(error).__name__
+    return line[:300]
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    """Join names with commas, and cut a long list short with "and N more"."""
+    text = ", ".join(names[:LISTED_NAMES])
+    if len(names) > LISTED_NAMES:
+        text += f" and {len(names) - LISTED_NAMES} more"
+    return text
 
 
 def size(count: float) -> str:
-    """A number of bytes, as in 1.5 GB."""
-    power = max(1, min(4, (len(str(int(count))) - 1) // 3))
-    return f"{count / 1000**power:.1f} {' kMGT'[power]}B"
+    """Format a number of bytes in decimal units from kB to TB, as in "1.5 GB"."""
+    digits = len(str(int(count)))
+    power = min(max((digits - 1) // 3, 1), len(BYTE_UNITS) - 1)
+    return f"{count / 1000**power:.1f} {BYTE_UNITS[power]}"
+
+
+# Printing.
 
 
 def say(text: str) -> None:
-    """On standard error, from any thread, and with no lock to wait for."""
+    """Write a line to standard error. It takes no lock, so any thread or signal handler may."""
     with contextlib.suppress(OSError):
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
 
 def discard_output() -> None:
-    """Or Python would fail again at its exit, on what is still in the buffer."""
+    """Point a broken standard output at /dev/null, so that the flush at exit cannot fail too."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class _Console(logging.Handler):
-    """It gives each notice once."""
+    """The log handler that prints to standard output. A warning is printed once, as a notice."""
 
     def __init__(self, is_essential: bool) -> None:
         super().__init__()
-        self._is_essential, self._has_failed = is_essential, False
-        self._notices: set[str] = set()
+        self._is_essential = is_essential
+        self._has_reported_failure = False
+        self._printed_notices: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
         if record.levelno >= logging.WARNING:
-            if (text := f"notice: {text}") in self._notices:
+            text = f"notice: {text}"
+            if text in self._printed_notices:
                 return
-            self._notices.add(text)
+            self._printed_notices.add(text)
         try:
             sys.stdout.write(f"{text}\n")
             sys.stdout.flush()
         except (OSError, ValueError) as error:
             if self._is_essential:
                 raise
-            self.fail(first_line(error))
+            self.report_failure(first_line(error))
 
-    def fail(self, cause: str) -> None:
-        if not self._has_failed:
-            self._has_failed = True
-            atexit.register(discard_output)
-            say(f"notice: standard output fails ({cause}), so log lines are lost")
+    def report_failure(self, cause: str) -> None:
+        """Say once, on standard error, that standard output cannot be written."""
+        if self._has_reported_failure:
+            return
+        self._has_reported_failure = True
+        atexit.register(discard_output)
+        say(f"notice: standard output fails ({cause}), so log lines are lost")
 
 
 def log_to_console(speaks: bool = True, *, is_essential: bool = True) -> None:
-    """Send `log` to standard output. In a job of several ranks, only one of them speaks.
+    """Send `log` to standard output, or nowhere on a rank for which `speaks` is false.
 
-    A tool's output is essential. A run goes on without its own.
+    With `is_essential`, as for a tool whose result is its output, a failure to print is an error.
+    Without it, as for training, the failure costs one notice and the work goes on.
     """
     console = _Console(is_essential)
     log.handlers = [console if speaks else logging.NullHandler()]
@@ -134,4 +175,4 @@ def log_to_console(speaks: bool = True, *, is_essential: bool = True) -> None:
             raise UserError("standard output is closed; send it to a file, or to /dev/null")
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         if speaks:
-            console.fail("it is closed")
+            console.report_failure("it is closed")

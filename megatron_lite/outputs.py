@@ -1,11 +1,11 @@
-"""What a tool may replace.
+"""Publishing a tool's output files without overwriting what the user would miss.
 
 The rule: a tool replaces only what it can tell that it wrote from the same input, unless
 `--overwrite` is given, and never its own input.
 
 It can tell by the receipt that it left beside the files, which names their inputs and holds each
 file's size and time. A file that already has the right bytes is simply left as it is, so a command
-can also be repeated over a copy of its output, or over what an earlier release wrote.
+can also be repeated over a copy of its output, or over an output that has no receipt.
 """
 
 import filecmp
@@ -20,28 +20,38 @@ from megatron_lite.files import publish, write_durably
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, listed
 
-VERSION = 2  # in version 1, only exports had a receipt, and it named no input
+VERSION = 2  # of the receipt; one of any other version proves nothing
+
+Stamp = list[int]  # a file's size and time of modification, as a receipt's JSON holds them
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """What a tool reads. An input goes by its name, so a log that has grown is still the same."""
+    """The files and other sources that a tool reads to make its output.
+
+    An input is known by its name and not by its content, so a log that has grown is the same input.
+    """
 
     paths: Sequence[str | Path] = ()  # files, folders and globs that the output is made from
     names: Sequence[str] = ()  # inputs that have no path, such as a dataset on the hub
-    also_read: Sequence[str | Path] = ()  # further files, and folders of which all is read
-    is_final: bool = False  # whether these names are too little to ever replace the output
+    # Further files, and folders whose every file is read. They are protected, but not recorded.
+    also_read: Sequence[str | Path] = ()
+    # Whether the output depends on more than these inputs, so that it is never replaced unasked.
+    is_final: bool = False
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """The record of an output. Its paths are relative to its folder, so that a project can move."""
+    """The record that a tool leaves beside its output: which files it wrote, from which inputs.
+
+    Its paths are relative to its own folder, so that a project can be moved.
+    """
 
     tool: str
     paths: list[str]
     names: list[str]
     is_final: bool
-    files: dict[str, list[int]]  # each one's size and time of modification
+    files: dict[str, Stamp]
 
 
 def receipt_beside(path: str | Path) -> Path:
@@ -51,30 +61,34 @@ def receipt_beside(path: str | Path) -> Path:
 
 
 class Output:
-    """Files that a tool writes together, in or below the folder of their receipt."""
+    """A set of files that a tool writes together, with one receipt to guard their replacement.
+
+    The files lie in or below the receipt's folder. `flag` is the tool's flag that names the output,
+    which a refusal tells the user to change.
+    """
 
     def __init__(
         self, tool: str, flag: str, receipt: Path, inputs: Inputs, overwrite: bool
     ) -> None:
         self._tool = tool
-        self._flag = flag  # the one that names the output
-        self._receipt = receipt
+        self._flag = flag
+        self._receipt_path = receipt
         self._inputs = inputs
         self._overwrite = overwrite
         self._folder = os.path.realpath(receipt.parent)
-        self._earlier: Receipt | None = None
+        self._old_receipt: Receipt | None = None
         try:
-            self._earlier = _read_receipt(receipt, tool)
+            self._old_receipt = _read_receipt(receipt, tool)
         except (ValueError, TypeError, KeyError):  # it is no receipt, and so someone else's file
             self.refuse_others([receipt])
-        self._has_same_input = self._includes_earlier_input()
+        self._has_same_input = self._includes_old_inputs()
 
     def check(self, paths: Sequence[Path], may_match: bool = False) -> None:
         """Refuse, before the work is done, to replace files that are not ours to replace.
 
         With `may_match`, a file that could turn out to have the right bytes is left to `publish`.
         """
-        self.refuse_inputs([*paths, self._receipt])
+        self.refuse_inputs([*paths, self._receipt_path])
         for path in paths:
             if path.exists() and not path.is_file():
                 raise UserError(f"{path} is a folder or a device; change {self._flag}")
@@ -83,32 +97,31 @@ class Output:
         self.refuse_others(paths)
 
     def refuse_inputs(self, paths: Iterable[Path], also_read: Iterable[str | Path] = ()) -> None:
-        """Refuse to touch an input, by any of its names, or a file in a folder that is read."""
+        """Refuse output `paths` that are an input by any name, or lie in a folder that is read."""
         present = [path for path in paths if path.exists()]
         if not present:
             return
         read = [*self._inputs.also_read, *also_read]
         for path in present:
-            victims = [given for given in (*self._inputs.paths, *read) if _is_same(path, given)]
-            if not self.wrote(path):
-                victims += [path for given in read if _is_inside(path, given)]
-            if victims:
+            victim = self._input_at(path, read)
+            if victim is not None:
                 raise UserError(
-                    f"the output would overwrite the input {victims[0]}; change {self._flag}"
+                    f"the output would overwrite the input {victim}; change {self._flag}"
                 )
 
     def refuse_others(self, paths: Iterable[Path]) -> None:
         """Refuse files that the output would replace or hide, unless they are ours to replace."""
         for path in paths:
-            if fault := self._objection(path):
+            objection = self._objection(path)
+            if objection:
                 raise UserError(
-                    f"{path} {fault}, and is never overwritten or hidden unasked; "
+                    f"{path} {objection}, and is never overwritten or hidden unasked; "
                     f"change {self._flag}, or give --overwrite"
                 )
 
     def require_writable(self) -> None:
-        """Find out now, and not after hours of work. It makes no folder."""
-        nearest = next(folder for folder in self._receipt.parents if os.path.lexists(folder))
+        """Refuse an output folder that cannot be written, ahead of the work. No folder is made."""
+        nearest = next(folder for folder in self._receipt_path.parents if os.path.lexists(folder))
         try:
             TemporaryFile(dir=nearest).close()
         except OSError as error:
@@ -118,15 +131,15 @@ class Output:
 
     def wrote(self, path: Path) -> bool:
         """Whether the tool wrote this file, from any input, and nobody has changed it since."""
-        if not self._earlier or not os.path.lexists(path):
+        if not self._old_receipt or not os.path.lexists(path):
             return False
-        return self._earlier.files.get(self._name_of(path)) == _stamp(path)
+        return self._old_receipt.files.get(self._name_in_receipt(path)) == _stamp(path)
 
     def write(self, contents: Mapping[Path, bytes], stale: Sequence[Path] = ()) -> None:
-        """`publish`, for files that are held in memory."""
+        """Write files from their `contents` in memory, and publish them with a receipt."""
         self.require_writable()
-        self._receipt.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".unfinished-", dir=self._receipt.parent) as staging:
+        self._receipt_path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".unfinished-", dir=self._receipt_path.parent) as staging:
             names = {}
             for final, content in contents.items():
                 staged = Path(staging, final.name)
@@ -137,79 +150,101 @@ class Output:
     def publish(
         self, names: Mapping[Path, Path], stale: Sequence[Path] = (), exempt: Sequence[Path] = ()
     ) -> None:
-        """Give staged files their final `names`, and delete the `stale` ones that they supersede.
+        """Rename staged files to their final `names`, and delete the `stale` ones they supersede.
 
-        Put the file that marks the set as whole last. The rule is not applied to `exempt` files,
-        which the caller knows to belong to the others.
+        Put the file that marks the set as complete last. An `exempt` file is replaced unchecked,
+        since the caller knows that it belongs with the others.
         """
-        changes = {}
-        kept = []
+        renames = {}
+        unchanged = []  # not ours to replace, but they hold the right bytes already
         for staged, final in names.items():
             if self._objection(final) and _has_same_bytes(staged, final):
-                kept.append(final)
+                unchanged.append(final)
             else:
-                changes[staged] = final
-        # The old files all go before the new receipt comes, so no kill leaves one without its own.
+                renames[staged] = final
+
+        # The old files all go before the new receipt comes, so that a kill leaves no file that its
+        # receipt does not describe. The one that marks the set as complete goes first.
         finals = list(names.values())
-        doomed = [path for path in (*reversed(finals), *stale) if path not in kept]
-        self.check([path for path in doomed if path not in exempt])
-        stamps = {final: _stamp(staged) for staged, final in changes.items()}
-        stamps |= {path: _stamp(path) for path in kept if self.wrote(path)}
-        self._publish_with_receipt(changes, doomed, stamps)
+        to_delete = [path for path in (*reversed(finals), *stale) if path not in unchanged]
+        self.check([path for path in to_delete if path not in exempt])
+
+        stamps = {final: _stamp(staged) for staged, final in renames.items()}
+        for path in unchanged:
+            if self.wrote(path):
+                stamps[path] = _stamp(path)
+        self._publish_with_receipt(renames, to_delete, stamps)
 
     def record(self, paths: Iterable[Path]) -> None:
         """Leave a receipt for files that the tool has published in a way of its own."""
         self._publish_with_receipt({}, [], {path: _stamp(path) for path in paths})
 
     def _publish_with_receipt(
-        self, names: Mapping[Path, Path], stale: Sequence[Path], stamps: Mapping[Path, list[int]]
+        self, names: Mapping[Path, Path], stale: Sequence[Path], stamps: Mapping[Path, Stamp]
     ) -> None:
+        """Delete `stale`, then publish a receipt for the files in `stamps`, and then `names`."""
         paths = [os.path.realpath(path) for path in self._inputs.paths]
         receipt = Receipt(
             tool=self._tool,
             paths=[os.path.relpath(path, self._folder) for path in paths],
             names=list(self._inputs.names),
             is_final=self._inputs.is_final,
-            files={self._name_of(path): stamp for path, stamp in stamps.items()},
+            files={self._name_in_receipt(path): stamp for path, stamp in stamps.items()},
         )
         content = json.dumps({"version": VERSION} | asdict(receipt), indent=2)
-        with TemporaryDirectory(prefix=".unfinished-", dir=self._receipt.parent) as staging:
+        with TemporaryDirectory(prefix=".unfinished-", dir=self._receipt_path.parent) as staging:
             staged = Path(staging, "receipt")
             write_durably(staged, [content.encode()])
-            publish({staged: self._receipt, **names}, stale)
+            publish({staged: self._receipt_path, **names}, stale)
+
+    def _input_at(self, path: Path, also_read: Sequence[str | Path]) -> str | Path | None:
+        """The input that writing to `path` would destroy, if there is one."""
+        for given in (*self._inputs.paths, *also_read):
+            if _is_same_file(path, given):
+                return given
+        if not self.wrote(path) and any(_is_inside(path, folder) for folder in also_read):
+            return path
+        return None
 
     def _objection(self, path: Path) -> str | None:
-        """Why this file is not ours to replace, if it is not."""
+        """The reason why the tool may not replace this file, or None if it may."""
         if self._overwrite or not os.path.lexists(path):
             return None
-        if not self._earlier or not self.wrote(path):
+        if not self._old_receipt or not self.wrote(path):
             return "is not known to be as this tool wrote it"
         if not self._has_same_input:
-            return f"was written from other input ({self._describe(self._earlier)})"
-        if self._earlier.is_final:
+            return f"was written from other input ({self._list_inputs(self._old_receipt)})"
+        if self._old_receipt.is_final:
             return "differs from what this command would write"
         return None
 
-    def _includes_earlier_input(self) -> bool:
-        """More input loses nothing, and a folder stands for the files in it."""
-        if not self._earlier or not set(self._earlier.names) <= set(self._inputs.names):
+    def _includes_old_inputs(self) -> bool:
+        """Whether every input in the old receipt is among the present inputs, or inside one.
+
+        Replacing the output then loses nothing, even if there is more input than before.
+        """
+        if self._old_receipt is None:
+            return False
+        if not set(self._old_receipt.names) <= set(self._inputs.names):
             return False
         given = {Path(os.path.realpath(path)) for path in self._inputs.paths}
-        earlier = self._paths_of(self._earlier)
-        return all(given.intersection([path, *path.parents]) for path in earlier)
+        old_paths = self._input_paths(self._old_receipt)
+        return all(given.intersection([path, *path.parents]) for path in old_paths)
 
-    def _paths_of(self, receipt: Receipt) -> list[Path]:
+    def _input_paths(self, receipt: Receipt) -> list[Path]:
+        """The absolute paths of a receipt's inputs."""
         return [Path(os.path.normpath(Path(self._folder, path))) for path in receipt.paths]
 
-    def _describe(self, receipt: Receipt) -> str:
-        return listed([*map(str, self._paths_of(receipt)), *receipt.names])
+    def _list_inputs(self, receipt: Receipt) -> str:
+        paths = [str(path) for path in self._input_paths(receipt)]
+        return listed(paths + receipt.names)
 
-    def _name_of(self, path: Path) -> str:
-        return os.path.relpath(path, self._receipt.parent)
+    def _name_in_receipt(self, path: Path) -> str:
+        return os.path.relpath(path, self._receipt_path.parent)
 
 
 def _read_receipt(path: Path, tool: str) -> Receipt | None:
-    """The receipt, if there is one that this tool wrote in this version."""
+    """Read the receipt at `path`. None if there is none, or one of another tool or version."""
     if not path.exists():
         return None
     fields = dict(parse_json(read_at_most(path, TABLE_BYTES)))
@@ -224,7 +259,7 @@ def _read_receipt(path: Path, tool: str) -> Receipt | None:
     )
 
 
-def _stamp(path: Path) -> list[int]:
+def _stamp(path: Path) -> Stamp:
     status = path.lstat()
     return [status.st_size, status.st_mtime_ns]
 
@@ -233,9 +268,9 @@ def _has_same_bytes(staged: Path, final: Path) -> bool:
     return final.is_file() and filecmp.cmp(staged, final, shallow=False)
 
 
-def _is_same(path: Path, given: str | Path) -> bool:
+def _is_same_file(path: Path, given: str | Path) -> bool:
     return os.path.exists(given) and path.samefile(given)
 
 
-def _is_inside(path: Path, given: str | Path) -> bool:
-    return os.path.isdir(given) and path.parent.resolve().is_relative_to(Path(given).resolve())
+def _is_inside(path: Path, folder: str | Path) -> bool:
+    return os.path.isdir(folder) and path.parent.resolve().is_relative_to(Path(folder).resolve())
