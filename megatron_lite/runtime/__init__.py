@@ -1,1 +1,1 @@
-"""The process: its device and allocator, joining the other ranks, and when to stop."""
+"""A rank's process: its launcher, its device, joining the other ranks, failing and stopping."""

@@ -1,4 +1,4 @@
-"""Keeping a job on one node off the network.
+"""Keeping the sockets of a single-node job on the loopback interface, and so off the network.
 
 Neither torch's store, nor gloo, nor NCCL asks who connects. On loopback, only this machine can.
 """
@@ -9,7 +9,10 @@ import socket
 import sys
 from collections.abc import Iterator
 from ipaddress import ip_address
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 ADDRESS = "127.0.0.1"
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -17,9 +20,9 @@ INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 def is_loopback(host: str) -> bool:
-    """Whether `host` is loopback as it is written.
+    """Whether `host` is a loopback address, or the name "localhost".
 
-    It is not looked up, since a node's own name often resolves to loopback on that node alone.
+    A name is not looked up: a node's own name often resolves to loopback on that node alone.
     """
     try:
         return ip_address(host).is_loopback
@@ -27,12 +30,12 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def serve_store(port: int = 0) -> Any:
+def serve_store(port: int = 0) -> "TCPStore":
     """Start a TCPStore's server on loopback. Port 0 is any free one.
 
     Whoever else in this process serves a multi-tenant store on its port shares this server.
     """
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # here, so that --help does not wait for torch
 
     # torch listens on every interface whatever host it is given, unless it is handed a socket.
     listener = socket.create_server((ADDRESS, port))
@@ -48,7 +51,7 @@ def serve_store(port: int = 0) -> Any:
 
 @contextlib.contextmanager
 def backends_on_loopback() -> Iterator[None]:
-    """Within this, gloo and NCCL listen on loopback, unless the user has named an interface."""
+    """Make gloo and NCCL listen on loopback in this context, unless the user names an interface."""
     unset = [name for name in INTERFACE_VARIABLES if not os.environ.get(name)]
     for name in unset:
         os.environ[name] = INTERFACE

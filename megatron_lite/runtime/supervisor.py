@@ -1,7 +1,8 @@
-"""Failing together: when one rank fails, all leave promptly, and the cause is printed once.
+"""Failing together: when one rank fails, all ranks exit promptly, and the cause is printed once.
 
-A failing rank uses the store and never a collective, since a dead peer would hang that. On each
-rank a thread watches the store, and answers for its rank even when that is blocked.
+A failing rank tells the others through the job's store, and never through a collective, which a
+dead peer would hang. On each rank a watchdog thread polls the store, so it can answer for its rank
+and end it even while the training thread is blocked.
 """
 
 import contextlib
@@ -16,46 +17,56 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
-from pathlib import Path
-from types import FrameType
-from typing import Any
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING
 
 from megatron_lite.messages import LostRank, UserError, explain, say
 from megatron_lite.runtime.job import Job
-from megatron_lite.runtime.rendezvous import STORE_IS_GONE, TIMED_OUT, Member, wait_until, within
+from megatron_lite.runtime.liveness import POLL_SECONDS, Heartbeat, StallTimer
+from megatron_lite.runtime.rendezvous import CAUSE, TIMED_OUT, Rendezvous
+from megatron_lite.runtime.roll_call import STANDS, WAITS, describe_stack, format_roll_call
+from megatron_lite.runtime.tcp_store import STORE_ERRORS
+from megatron_lite.runtime.waiting import call_with_timeout, wait_until
 
-WATCH_SECONDS = 0.5
-GRACE_SECONDS = 3.0
-LAST_WORD_SECONDS = 0.2  # for rank 0 to speak, before a launcher sees another rank exit
-MEETING_TO_FAIL = 40.0  # seconds; the others may still be importing torch
-DEEPEST_STACK = 40  # frames
-WAITS = "waits for another rank"
-WAITS_FOR_RANKS = True  # each module that sets this is one in which a rank waits for the others
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+WAITS_FOR_RANKS = True  # see roll_call.py
+
+GRACE_SECONDS = 3.0  # for the other ranks to respond to a failure
+INTERRUPT_DELAY_SECONDS = 0.2  # for rank 0 to print, before a launcher sees another rank exit
+LATE_MEETING_SECONDS = 40.0  # to meet only to report a failure; others may still import torch
+
+# Keys in the store, beside CAUSE.
+FAILED_COUNT = "failed"  # how many ranks have failed
+LEFT_COUNT = "left"  # how many ranks have read the cause, and need the store no more
+ROLL_CALL = "roll call"  # set to ask every rank where it is
+LOCATION = "location"  # followed by a rank: that rank's answer
 
 
-class Supervisor(Member):
-    """A context for one run. One that owns the process ends it on a failure; another raises."""
+class Supervisor(Rendezvous):
+    """The context manager around one training run, which makes its ranks fail together.
+
+    With `owns_process`, as under a script, a failure is printed and ends the process. Without it,
+    as in a call from a user's program, the failure is raised.
+    """
 
     def __init__(self, owns_process: bool) -> None:
         super().__init__()
-        self._thread = threading.current_thread()
-        self.owns_process = owns_process and self._thread is threading.main_thread()
+        self._training_thread = threading.current_thread()
+        self.owns_process = owns_process and self._training_thread is threading.main_thread()
         self.started = time.monotonic()
-        self.cleanup = contextlib.ExitStack()
-        self.longest_stall = math.inf  # seconds that the run may stand at one instruction
-        self._done, self._failing = threading.Event(), threading.Lock()
-        self._watcher: threading.Thread | None = None
-        self._program = sys._getframe(1).f_globals  # of the module that runs the loop
+        self.cleanup = contextlib.ExitStack()  # unwound when the run ends
+        self.longest_stall = math.inf  # seconds that training may stand at one instruction
+        self._watchdog: threading.Thread | None = None
+        self._is_done = threading.Event()
+        self._failing = threading.Lock()  # taken by the first thread to fail, and never released
+        # The module that makes the supervisor has the loop, so a roll call names its functions.
+        self._program = sys._getframe(1).f_globals
 
     def __enter__(self) -> "Supervisor":
         if self.owns_process:
-            # Until there is something to save, Ctrl-C ends a rank at once.
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            # torch's C++ warns of each host name that it cannot look up and each closed socket.
-            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-            # Full collections would take a second of torch's import, and steps make few cycles.
-            gc.set_threshold(*gc.get_threshold()[:2], 500)
+            _configure_process()
         try:
             self.job = Job.find(os.environ)
         except Exception as error:
@@ -63,173 +74,223 @@ class Supervisor(Member):
             raise
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        cause = self._fail(error) if isinstance(error, Exception) else None
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        cause = None
+        if isinstance(error, Exception):
+            cause = self._fail(error)
         self.stop_watching()
-        self.cleanup.__exit__(kind, error, trace)
+        self.cleanup.__exit__(error_type, error, trace)
         if isinstance(error, KeyboardInterrupt) and self.owns_process:
             self.interrupt()
         if isinstance(error, LostRank):
             raise LostRank(cause) from None
 
+    def meet(self, seconds: float) -> None:
+        """Wait up to `seconds` for all ranks to arrive, and start the watchdog thread."""
+        super().meet(seconds)
+        self._watchdog = threading.Thread(target=self._watch, args=[self._connect()], daemon=True)
+        self._postpone_stack_dump()
+        self._watchdog.start()
+
+    def stop_watching(self) -> None:
+        """Stop the watchdog thread, so that the other ranks may exit without failing this one."""
+        self._is_done.set()
+        if self._watchdog:
+            self._watchdog.join(GRACE_SECONDS)
+        self._cancel_stack_dump()
+
     def interrupt(self) -> None:
-        """End by Ctrl-C's signal, so that a shell's loop ends too. Any thread may call this."""
+        """End the process by SIGINT, as Ctrl-C does, so that a shell's loop around it ends too.
+
+        Any thread may call this. If the process is not ours, it raises KeyboardInterrupt.
+        """
         if not self.owns_process:
             raise KeyboardInterrupt
         self._failing.acquire(blocking=False)  # the other ranks are leaving too, and are not lost
-        time.sleep(LAST_WORD_SECONDS * (self.job.world_size > 1))
+        if self.job.world_size > 1:
+            time.sleep(INTERRUPT_DELAY_SECONDS)
+        # Restore the default action through libc: `signal.signal` works only on the main thread.
         ctypes.CDLL(None).signal(signal.SIGINT, None)
         os.kill(os.getpid(), signal.SIGINT)
 
-    def meet(self, seconds: float) -> None:
-        """Wait for all ranks, and start to watch them."""
-        super().meet(seconds)
-        connection = self.store.clone()  # of its own, since a blocked call holds the first
-        self._watcher = threading.Thread(target=self._watch, args=[connection], daemon=True)
-        self._postpone_dump()
-        self._watcher.start()
+    def _connect(self) -> "Store":
+        """Open another connection to the store, since a blocked call may be holding the first."""
+        assert self.store is not None
+        return self.store.clone()  # type: ignore[attr-defined]
 
-    def stop_watching(self) -> None:
-        self._done.set()
-        if self._watcher:
-            self._watcher.join(GRACE_SECONDS)
-        self._cancel_dump()
+    # The watchdog thread.
 
-    def _postpone_dump(self) -> None:
-        """A rank that hangs with Python's lock held cannot answer, so a timer prints its stack."""
+    def _watch(self, store: "Store") -> None:
+        """Fail this rank when another fails, when the next is silent, or when training stalls."""
+        heartbeat = Heartbeat(store, self.job)
+        stall = StallTimer()
+
+        def poll_for_failure() -> bool:
+            heartbeat.beat()
+            if store.check([ROLL_CALL]):
+                self._answer_roll_call(store, self._describe_training_thread())
+            return store.check([CAUSE])
+
+        with contextlib.suppress(*STORE_ERRORS):  # a lost store is a failure too
+            while not self._is_done.wait(POLL_SECONDS):
+                self._postpone_stack_dump()
+                stall.sample(self._training_frame(), self.longest_stall)
+                if call_with_timeout(self.timeout, poll_for_failure):
+                    self.is_cause_reported = True
+                    break
+                if heartbeat.silent_seconds > self.timeout:
+                    break
+                if stall.stalled_seconds > self.longest_stall:
+                    break
+        if self.owns_process and not self._is_done.is_set():
+            self._fail(LostRank(TIMED_OUT))
+
+    def _postpone_stack_dump(self) -> None:
+        """Restart the timer that prints this rank's stack if the watchdog thread stops running.
+
+        A rank that hangs while it holds the GIL cannot answer a roll call. The timer needs no GIL.
+        """
         if self.owns_process:
             faulthandler.dump_traceback_later(max(self.timeout, GRACE_SECONDS), file=2)
 
-    def _cancel_dump(self) -> None:
+    def _cancel_stack_dump(self) -> None:
         if self.owns_process:
             faulthandler.cancel_dump_traceback_later()
 
-    def _watch(self, store: Any) -> None:
-        """Fail when any rank does, when the next rank's pulse stops, or when this run stalls."""
+    # The roll call.
 
-        def look() -> tuple[int, bool]:
-            rank = self.job.rank
-            store.add(f"pulse {rank}", 1)
-            if store.check(["roll call"]):
-                store.compare_set(f"place {rank}", "", self._place())
-            return store.add(f"pulse {(rank + 1) % self.job.world_size}", 0), store.check(["cause"])
+    def _training_frame(self) -> FrameType:
+        assert self._training_thread.ident is not None
+        return sys._current_frames()[self._training_thread.ident]
 
-        # Counted in rounds and not by the clock, so that a suspended job can be continued.
-        pulse, spot, silence, stall = 0, None, 0.0, 0.0
-        with contextlib.suppress(*STORE_IS_GONE):
-            while silence <= self.timeout and stall <= self.longest_stall:
-                if self._done.wait(WATCH_SECONDS):
-                    return
-                self._postpone_dump()
-                last_pulse, last_spot, frame = pulse, spot, self._frame()
-                spot = id(frame), frame.f_lasti
-                stall = stall + WATCH_SECONDS if spot == last_spot else 0
-                # A frame that we hold lends its id to no later one, but keeps its tensors alive.
-                frame = frame if stall > self.longest_stall / 2 else None
-                pulse, has_failed = within(self.timeout, look)
-                silence = silence + WATCH_SECONDS if pulse == last_pulse else 0
-                if has_failed:
-                    self.knows_cause = True
-                    break
-        if self.owns_process and not self._done.is_set():
-            self._fail(LostRank(TIMED_OUT))
+    def _describe_training_thread(self) -> str:
+        """Say where the training thread is at this moment."""
+        stack = list(traceback.walk_stack(self._training_frame()))
+        if self.longest_stall < math.inf:
+            # NCCL's collectives do not block, so the stack cannot tell who waits from who hangs.
+            return describe_stack(stack, self._program, STANDS)
+        return describe_stack(stack, self._program)
 
-    def _frame(self) -> Any:
-        return sys._current_frames()[self._thread.ident or 0]
+    def _describe_origin(self, error: Exception) -> str:
+        """Say where the training thread was when `error` arose."""
+        if error.__traceback__ is None:  # the watchdog made it, and training is still blocked
+            return self._describe_training_thread()
+        stack = list(traceback.walk_tb(error.__traceback__))
+        stack.reverse()
+        return describe_stack(stack, self._program, WAITS)
 
-    def _place(self) -> str:
-        # Where collectives do not block, the stack cannot tell who waits from who hangs.
-        verb = "stands" if self.longest_stall < math.inf else None
-        stack = list(traceback.walk_stack(self._frame()))
-        return _place_of(stack[::-1], self._program, verb)
+    def _answer_roll_call(self, store: "Store", location: str) -> None:
+        """Leave this rank's location in the store, unless it has left one before."""
+        store.compare_set(f"{LOCATION} {self.job.rank}", "", location)
+
+    def _call_roll(self, store: "Store") -> str:
+        """Ask every rank where it is, and return the answers as lines for a message."""
+        keys = self._key_for_each_rank(LOCATION)
+        store.set(ROLL_CALL, "")
+        wait_until(lambda: store.check(keys), GRACE_SECONDS)
+        answers = [store.get(key).decode() if store.check([key]) else None for key in keys]
+        return format_roll_call(answers, self.hosts)
+
+    # Failing.
 
     def _fail(self, error: Exception) -> str:
-        """Settle with the other ranks on the first cause, and end the process if it is ours."""
-        self._failing.acquire()  # for good: the watcher and the run may both come here
-        self._cancel_dump()
-        job, message = self.job, explain(error)
-        if message is None or isinstance(error, OSError):
-            where = f"rank {job.rank} on {socket.gethostname()}: " * (job.world_size > 1)
-            message = where + (message or "".join(traceback.format_exception(error)).rstrip())
+        """Report `error` to the job, and end the process if it is ours.
+
+        Otherwise return the message of the job's first failure, which may be another rank's.
+        """
+        self._failing.acquire()  # the watchdog and the training thread may both come here
+        self._cancel_stack_dump()
+        message = self._message_for(error)
         try:
-            if job.world_size > 1 and not self.timeout:
-                with contextlib.suppress(UserError):
-                    self.meet(MEETING_TO_FAIL)
-            if self.store:
-                message = within(4 * GRACE_SECONDS, lambda: self._agree(error, message or ""))
-            else:
-                self._say(message)
-        except STORE_IS_GONE:  # the store has gone, and so has whoever served it
-            if isinstance(error, LostRank):
-                message = "lost rank 0, or its launcher:" + _roll_call([None], self.hosts[:1])
-            if isinstance(error, LostRank) and job.rank < job.world_size - 1:
-                time.sleep(GRACE_SECONDS)  # while the last rank speaks for all
-            else:
-                self._say(message)
+            cause = self._report(error, message)
+        except STORE_ERRORS:
+            cause = self._report_without_store(error, message)
         if self.owns_process:
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(1)
+        return cause
+
+    def _message_for(self, error: Exception) -> str:
+        """Describe `error`: one line for bad input, and a traceback for a bug."""
+        explanation = explain(error)
+        message = explanation
+        if message is None:
+            message = "".join(traceback.format_exception(error)).rstrip()
+        may_be_local = explanation is None or isinstance(error, OSError)
+        if may_be_local and self.job.world_size > 1:
+            return f"rank {self.job.rank} on {socket.gethostname()}: {message}"
         return message
 
-    def _agree(self, error: Exception, message: str) -> str:
-        """The first rank to fail prints its message, and the others return that one."""
-        store, job = self.store.clone(), self.job
-        stack = list(traceback.walk_tb(error.__traceback__))
-        place = _place_of(stack, self._program, WAITS) if stack else self._place()
-        store.compare_set(f"place {job.rank}", "", place)
-        if isinstance(error, LostRank):  # a rank that knows why goes first
-            wait_until(lambda: store.check(["cause"]), WATCH_SECONDS)
-        if store.add("failures", 1) == 1:
+    def _report(self, error: Exception, message: str) -> str:
+        """Have the job's first failure printed once, and return its message."""
+        has_tried_to_meet = self.timeout > 0
+        if self.job.world_size > 1 and not has_tried_to_meet:
+            with contextlib.suppress(UserError):
+                self.meet(LATE_MEETING_SECONDS)
+        if self.store is None:
+            self._print_error(message)
+            return message
+        return call_with_timeout(4 * GRACE_SECONDS, lambda: self._agree_on_cause(error, message))
+
+    def _agree_on_cause(self, error: Exception, message: str) -> str:
+        """Settle with the other ranks which failure was first. That rank prints its message."""
+        store = self._connect()
+
+        def is_cause_known() -> bool:
+            return store.check([CAUSE])
+
+        self._answer_roll_call(store, self._describe_origin(error))
+        if isinstance(error, LostRank):  # only a symptom, so let a rank that knows why go first
+            wait_until(is_cause_known, POLL_SECONDS)
+
+        is_first = store.add(FAILED_COUNT, 1) == 1
+        if is_first:
             if isinstance(error, LostRank):
-                keys = [f"place {rank}" for rank in range(job.world_size)]
-                store.set("roll call", "")
-                wait_until(lambda: store.check(keys), GRACE_SECONDS)
-                places = [store.get(key).decode() if store.check([key]) else None for key in keys]
-                message += _roll_call(places, self.hosts)
-            self._say(message)
-            store.set("cause", message)
+                message += self._call_roll(store)
+            self._print_error(message)
+            store.set(CAUSE, message)
+
         # A launcher kills the rest when one rank exits, so none may leave before the message.
-        if not wait_until(lambda: store.check(["cause"]), 2 * GRACE_SECONDS):
-            self._say(message)
-        message = store.compare_set("cause", "", message).decode()
-        self.knows_cause = True
-        store.add("left", 1)
-        if job.rank == 0 and self.owns_process:  # it may serve the store, which others still read
-            wait_until(lambda: store.add("left", 0) >= job.world_size, GRACE_SECONDS)
+        if not wait_until(is_cause_known, 2 * GRACE_SECONDS):
+            self._print_error(message)
+        cause = store.compare_set(CAUSE, "", message).decode()
+        self.is_cause_reported = True
+
+        store.add(LEFT_COUNT, 1)
+        if self.job.rank == 0 and self.owns_process:  # it may serve the store that others read
+            wait_until(lambda: store.add(LEFT_COUNT, 0) >= self.job.world_size, GRACE_SECONDS)
+        return cause
+
+    def _report_without_store(self, error: Exception, message: str) -> str:
+        """Print this rank's failure when the store's server is gone, and return the message."""
+        if not isinstance(error, LostRank):
+            self._print_error(message)
+            return message
+        # Every surviving rank comes to this conclusion, so the last one prints it for all.
+        message = "lost rank 0, or its launcher:" + format_roll_call([None], self.hosts)
+        if self.job.rank == self.job.world_size - 1:
+            self._print_error(message)
+        else:
+            time.sleep(GRACE_SECONDS)
         return message
 
-    def _say(self, message: str) -> None:
-        if self.owns_process and not self.knows_cause:
+    def _print_error(self, message: str) -> None:
+        if self.owns_process and not self.is_cause_reported:
             say(f"error: {message}")
 
 
-def _place_of(
-    stack: Sequence[tuple[FrameType, int]], program: dict[str, Any], verb: str | None = None
-) -> str:
-    """Where a rank is. One that is not held up by the others gives its whole stack."""
-    package = __name__.partition(".")[0]
-    ours = []
-    is_waiting = False
-    for frame, line in stack:
-        module = frame.f_globals
-        if module is program or module.get("__name__", "").partition(".")[0] == package:
-            is_waiting = module.get("WAITS_FOR_RANKS", False)
-            if not is_waiting:
-                code = frame.f_code
-                ours.append(f"{code.co_name} ({Path(code.co_filename).name}:{line})")
-    verb = verb or (WAITS if is_waiting else "hangs")
-    steps = reversed(ours[-3:])
-    frames = [] if verb == WAITS else traceback.StackSummary.extract(stack[-DEEPEST_STACK:][::-1])
-    lines = "".join(f"\n      {f.filename}:{f.lineno} in {f.name}" for f in frames)
-    return f"{verb} in {', from '.join(steps)}{lines}"
-
-
-def _roll_call(places: Sequence[str | None], hosts: Sequence[str]) -> str:
-    """A line for each place, with those at fault first. None is a rank that gave no answer."""
-    ranks: dict[str, list[str]] = {}
-    for rank, place in enumerate(places):
-        place = place or "does not answer: it is dead, frozen or cut off"
-        ranks.setdefault(place, []).append(f"rank {rank} on {hosts[rank]}")
-    order = sorted(ranks, key=lambda place: (place.startswith(WAITS), len(ranks[place])))
-    return "".join(f"\n  {', '.join(ranks[place])}: {place}" for place in order)
+def _configure_process() -> None:
+    """Set the process-wide options that a script may set, and a library call may not."""
+    # Until there is something to save, Ctrl-C ends a rank at once.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # torch's C++ warns of each host name that it cannot look up, and of each closed socket.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Full collections would take a second of torch's import, and steps make few cycles.
+    young_threshold, middle_threshold, _ = gc.get_threshold()
+    gc.set_threshold(young_threshold, middle_threshold, 500)

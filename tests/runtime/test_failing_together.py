@@ -109,7 +109,10 @@ def test_a_rank_that_cannot_answer_prints_its_own_stack(flags):
 def _hang_on_meeting():
     with Supervisor(owns_process=True) as supervisor:
         supervisor.meet(4)
-        hang_with_pythons_lock() if supervisor.job.rank else hang()
+        if supervisor.job.rank == 0:
+            hang()
+        else:
+            hang_with_pythons_lock()
 
 
 def test_a_rank_prints_its_own_stack_even_if_it_hangs_as_soon_as_the_ranks_have_met():
@@ -147,7 +150,10 @@ def _take_turns_to_be_slow(flags):
         with process.with_long_timeout(settings, groups, supervisor):
             time.sleep(4 * supervisor.job.rank)
             print(groups.host.all_gather_object(supervisor.job.rank), flush=True)
-        hang() if supervisor.job.rank else groups.host.all_gather_object(None)
+        if supervisor.job.rank == 0:
+            groups.host.all_gather_object(None)
+        else:
+            hang()
 
 
 def test_a_long_start_on_one_node_is_waited_for_and_then_the_timeout_holds_again():
@@ -184,10 +190,13 @@ def _fail_while_a_rank_cannot_reach_the_store(stalled, its_world_size):
     if int(os.environ["RANK"]) == stalled:
         os.environ["WORLD_SIZE"] = str(its_world_size)
         megatron_lite.runtime.supervisor.GRACE_SECONDS = 0.5
-        Supervisor._agree = lambda *_: hang()
+        Supervisor._agree_on_cause = lambda *_: hang()
     with Supervisor(owns_process=True) as supervisor:
         supervisor.meet(60)
-        hang() if supervisor.job.rank == stalled else mistake()
+        if supervisor.job.rank == stalled:
+            hang()
+        else:
+            mistake()
 
 
 @pytest.mark.parametrize(("rank", "size", "words"), [(0, 4, "world size of 4"), (1, 2, "on fire")])

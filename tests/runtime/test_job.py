@@ -6,7 +6,7 @@ import pytest
 
 from megatron_lite.messages import UserError
 from megatron_lite.runtime.job import Job
-from megatron_lite.runtime.rendezvous import _address_of_rank_0
+from megatron_lite.runtime.tcp_store import master_address
 from tests.ranks import ROOT
 from tests.runtime.commands import PYTHON
 
@@ -109,7 +109,7 @@ def test_unsetting_the_launchers_own_rank_gives_separate_runs(variables):
 
 def address(monkeypatch, variables):
     monkeypatch.setattr(os, "environ", parse(variables))
-    return _address_of_rank_0(find(variables), 1)
+    return master_address(find(variables), 1)
 
 
 @pytest.mark.parametrize(("given", "host"), [("", "nid01"), ("MASTER_ADDR=other", "other")])

@@ -94,7 +94,8 @@ def _choose_among_made_up_gpus(seen_by_rank, backend):
     host, *gpus = seen_by_rank[int(os.environ["RANK"])].split()
     del os.environ["LOCAL_RANK"]
     socket.gethostname = lambda: host
-    torch.cuda.is_available, torch.cuda.device_count = lambda: True, partial(len, gpus)
+    torch.cuda.is_available = lambda: True
+    torch.cuda.device_count = partial(len, gpus)
     torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=gpus[index])
     with Supervisor(owns_process=True) as supervisor:
         supervisor.meet(60)
