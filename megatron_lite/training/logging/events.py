@@ -1,7 +1,11 @@
 """TensorBoard's event files, written so that a run that restarts still shows one curve.
 
-A new file begins at each save. A restart then only has to rename the files that began at or after
-its checkpoint: TensorBoard's own purge goes by step, and would wipe the curves against samples.
+A restart from a checkpoint repeats the steps since that checkpoint, so their first points must be
+hidden. `SummaryWriter(purge_step=N)` hides the points from step N on in every chart, which also
+wipes most of each chart whose x-axis counts samples. So a new file begins at each save instead,
+and a restart renames the files that began at or after its checkpoint.
+
+The encoding is TensorBoard's own.
 """
 
 import contextlib
@@ -19,70 +23,129 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_lite.messages import log
 
-OURS = re.compile(
-    r"(events\.out\.tfevents|superseded)\.(?P<rest>\d+\.(?P<run>\w{8})\.after_(?P<after>\d+))"
+# A file is named PREFIX.TIME.RUN_ID.after_ITERATION. TensorBoard reads only the first prefix.
+VISIBLE = "events.out.tfevents"
+HIDDEN = "superseded"
+FILE_NAME = re.compile(
+    rf"({re.escape(VISIBLE)}|{HIDDEN})\.(?P<suffix>\d+\.(?P<run_id>\w{{8}})\.after_(?P<after>\d+))"
 )
 
 
 class EventWriter:
+    """Writes the scalars of a run that starts at `iteration` to a TensorBoard folder.
+
+    A run is known by its `save` folder. If it is training, its earlier points past `iteration` are
+    hidden. A failed write raises OSError, and the next one makes the folder and a file anew.
+    """
+
     def __init__(
         self, folder: Path, iteration: int, is_training: bool, save: Path | None = None
     ) -> None:
-        """A run is known by its `save` folder. Beside another run's files, it gets a subfolder."""
-        way = os.path.relpath(save.resolve(), folder.resolve()) if save else ""
-        self._run, self._after = f"{zlib.crc32(os.fsencode(way)):08x}", iteration
-        own = folder / f"{save.resolve().name if save else 'unsaved'}-{self._run}"
-        runs = {file["run"] for file in _files_in(folder)}
-        if own.is_dir() or (runs and self._run not in runs):
-            log.warning("%s holds another run's curves, so this one's go to %s", folder, own)
-            folder = own
-        for file in _files_in(folder):
-            if is_training and file["run"] == self._run and int(file["after"]) >= iteration:
-                (folder / file[0]).rename(folder / f"superseded.{file['rest']}")
-        self._folder, self._name = folder, ""
-        self._descriptor: int | None = None  # of the folder, to follow it if it is moved
+        self._run_id = _run_id(folder, save)
+        self._folder = _choose_folder(folder, self._run_id, save)
+        if is_training:
+            _hide_points_after(iteration, self._folder, self._run_id)
+        self._saved_iteration = iteration
+        # Files are reached through the folder's descriptor, which follows it if it is moved.
+        self._folder_descriptor: int | None = None
         self._file: BinaryIO | None = None
-        self._write(Event())
+        self._file_name = ""
+        self._write(Event())  # claims the folder for this run
 
     def add(self, scalars: Mapping[str, float], iteration: int, samples: int) -> None:
-        for suffix, step in (("", iteration), (" vs samples", samples)):
-            values = [Summary.Value(tag=tag + suffix, simple_value=x) for tag, x in scalars.items()]
-            self._write(Event(step=step, summary=Summary(value=values)))
+        """Add a point to each scalar's two charts: against iterations, and against samples."""
+        self._write(_scalar_event(scalars, step=iteration))
+        self._write(_scalar_event(scalars, step=samples, tag_suffix=" vs samples"))
 
     def mark_save(self, iteration: int) -> None:
-        """Ends the file. The next point begins another, with this iteration in its name."""
-        self._after, file, self._file = iteration, self._file, None
-        if file:
-            file.close()
+        """End the file at a checkpoint. The next point begins one with `iteration` in its name."""
+        self._saved_iteration = iteration
+        self._close_file()
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        descriptor = self._folder_descriptor
+        self._folder_descriptor = None
         if descriptor is not None:
             os.close(descriptor)
-        self.mark_save(self._after)
+        self._close_file()
 
     def _write(self, event: Event) -> None:
-        """After a failure, the next point makes the folder and a file anew."""
+        """Append an event to the current file, and begin a file if there is none."""
         try:
-            if self._descriptor is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._descriptor = os.open(self._folder, os.O_RDONLY)
             if self._file is None:
-                self._name = f"events.out.tfevents.{time.time_ns()}.{self._run}.after_{self._after}"
-                made = os.open(self._name, os.O_WRONLY | os.O_CREAT, 0o666, dir_fd=self._descriptor)
-                self._file = open(made, "wb", buffering=0)  # noqa: SIM115
-                self._write(Event(file_version="brain.Event:2"))
-            event.wall_time = time.time()
-            os.stat(self._name, dir_fd=self._descriptor)  # a deleted file would take it in silence
-            RecordWriter(self._file).write(event.SerializeToString())
+                self._file = self._open_file()
+                self._append(self._file, Event(file_version="brain.Event:2"))
+            self._append(self._file, event)
         except OSError:
-            with contextlib.suppress(OSError):  # or a full disk would fill with empty files
-                if self._file and not self._file.tell():
-                    os.unlink(self._name, dir_fd=self._descriptor)
+            self._delete_file_if_empty()  # or a full disk would fill with empty files
             self.close()
             raise
 
+    def _open_file(self) -> BinaryIO:
+        if self._folder_descriptor is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder_descriptor = os.open(self._folder, os.O_RDONLY)
+        self._file_name = f"{VISIBLE}.{time.time_ns()}.{self._run_id}.after_{self._saved_iteration}"
+        descriptor = os.open(
+            self._file_name, os.O_WRONLY | os.O_CREAT, 0o666, dir_fd=self._folder_descriptor
+        )
+        return open(descriptor, "wb", buffering=0)
 
-def _files_in(folder: Path) -> list[re.Match[str]]:
+    def _append(self, file: BinaryIO, event: Event) -> None:
+        # This raises if the file has been deleted, when a write would succeed and be lost.
+        os.stat(self._file_name, dir_fd=self._folder_descriptor)
+        event.wall_time = time.time()
+        RecordWriter(file).write(event.SerializeToString())
+
+    def _delete_file_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._file is not None and self._file.tell() == 0:
+                os.unlink(self._file_name, dir_fd=self._folder_descriptor)
+
+    def _close_file(self) -> None:
+        file = self._file
+        self._file = None  # first, since closing may fail
+        if file is not None:
+            file.close()
+
+
+def _scalar_event(scalars: Mapping[str, float], step: int, tag_suffix: str = "") -> Event:
+    values = [
+        Summary.Value(tag=tag + tag_suffix, simple_value=value) for tag, value in scalars.items()
+    ]
+    return Event(step=step, summary=Summary(value=values))
+
+
+def _run_id(folder: Path, save: Path | None) -> str:
+    """Eight hex digits that identify a run by the path from its events to its checkpoints.
+
+    The path is relative, so the id survives a move of both folders together.
+    """
+    path = os.path.relpath(save.resolve(), folder.resolve()) if save else ""
+    return f"{zlib.crc32(os.fsencode(path)):08x}"
+
+
+def _choose_folder(folder: Path, run_id: str, save: Path | None) -> Path:
+    """The folder for a run's events: `folder`, or a subfolder if another run's files are there."""
+    run_name = save.resolve().name if save else "unsaved"
+    subfolder = folder / f"{run_name}-{run_id}"
+    run_ids = {name["run_id"] for name in _event_file_names(folder)}
+    is_taken = bool(run_ids) and run_id not in run_ids
+    if is_taken or subfolder.is_dir():
+        log.warning("%s holds another run's curves, so this one's go to %s", folder, subfolder)
+        return subfolder
+    return folder
+
+
+def _hide_points_after(iteration: int, folder: Path, run_id: str) -> None:
+    """Rename a run's files that began at or after `iteration`, so that TensorBoard skips them."""
+    for name in _event_file_names(folder):
+        if name["run_id"] == run_id and int(name["after"]) >= iteration:
+            (folder / name.string).rename(folder / f"{HIDDEN}.{name['suffix']}")
+
+
+def _event_file_names(folder: Path) -> list[re.Match[str]]:
+    """The parsed names of our event files in `folder`, hidden ones too. It makes the folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    return list(filter(None, map(OURS.fullmatch, os.listdir(folder))))
+    matches = [FILE_NAME.fullmatch(name) for name in os.listdir(folder)]
+    return [match for match in matches if match]

@@ -9,28 +9,33 @@ from megatron_lite.messages import first_line, log
 
 
 class Profiler:
+    """Runs torch's profiler on one rank, from --profile-step-start up to --profile-step-end."""
+
     def __init__(self, config: LogConfig, rank: int) -> None:
-        self._config = config
-        self._trace: torch.profiler.profile | None = None
-        self._is_on = config.profile and rank in config.profile_ranks
-        self._path = (config.tensorboard_dir or Path()) / f"trace_rank{rank}.json"
+        self._is_enabled = config.profile and rank in config.profile_ranks
+        self._traced_steps = range(config.profile_step_start, config.profile_step_end)
+        folder = config.tensorboard_dir or Path()
+        self._path = folder / f"trace_rank{rank}.json"
+        self._profile: torch.profiler.profile | None = None
 
     def before_step(self, finished_steps: int) -> None:
-        config = self._config
-        if not config.profile_step_start <= finished_steps < config.profile_step_end:
+        """Start the trace if the coming step is to be traced, and end it if that step is not."""
+        if finished_steps not in self._traced_steps:
             self.close()
-        elif self._is_on and self._trace is None:
-            self._trace = torch.profiler.profile(record_shapes=True)
-            self._trace.start()
+        elif self._is_enabled and self._profile is None:
+            self._profile = torch.profiler.profile(record_shapes=True)
+            self._profile.start()
 
     def close(self) -> None:
-        trace, self._trace = self._trace, None
-        if trace is None:
+        """End the trace, if one is running, and write its file."""
+        profile = self._profile
+        if profile is None:
             return
-        trace.stop()
+        self._profile = None
+        profile.stop()
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            trace.export_chrome_trace(str(self._path))
+            profile.export_chrome_trace(str(self._path))
             log.info("  wrote the trace to %s", self._path)
         except (OSError, RuntimeError) as error:
             log.warning("--profile cannot write %s: %s", self._path, first_line(error))
