@@ -1,4 +1,4 @@
-"""One HTML file about a run of from_text_to_chat.sh: its scores, curves and samples.
+"""Write one HTML page about a run of from_text_to_chat.sh: its scores, curves and samples.
 
     python examples/chat_page.py FOLDER
 
@@ -13,8 +13,10 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+# By the name that each model's files bear.
 MODELS = {"base": "Pretrained", "chat": "Fine-tuned"}
-SHOWN = 8
+STAGES = {"base": "Pretraining", "chat": "Fine-tuning"}
+SHOWN_ANSWERS = 8
 HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -35,48 +37,70 @@ HEAD = """<!doctype html>
 </style>
 <h1>From text to chat</h1>"""
 
-
-def table(head: list[str], rows: Iterable[list[str]]) -> str:
-    def row(tag: str, cells: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
-
-    return f"<table>\n{row('th', head)}{''.join(row('td', cells) for cells in rows)}</table>"
+Evaluation = dict[str, Any]  # lm-eval's results for one model
 
 
-def scores(results: list[Any]) -> Iterator[list[str]]:
-    for task, figures in results[0]["results"].items():
-        for metric, is_higher in results[0]["higher_is_better"][task].items():
-            values = (f"{each['results'][task][f'{metric},none']:.3f}" for each in results)
-            yield [
-                task,
-                str(figures["sample_len"]),
-                f"{metric} {'↑' if is_higher else '↓'}",
-                *values,
-            ]
+def table_row(tag: str, cells: list[str]) -> str:
+    content = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
+    return f"<tr>{content}</tr>\n"
 
 
-def answers(results: list[Any]) -> Iterator[list[str]]:
-    for samples in zip(*(each["samples"]["backwards"][:SHOWN] for each in results), strict=True):
-        marked = (f"{'✓' if x['exact_match'] else '✗'} {x['filtered_resps'][0]}" for x in samples)
-        yield [samples[0]["doc"]["prompt"], *marked]
+def table(headings: list[str], rows: Iterable[list[str]]) -> str:
+    body = "".join(table_row("td", cells) for cells in rows)
+    return f"<table>\n{table_row('th', headings)}{body}</table>"
+
+
+def score_rows(evaluations: list[Evaluation]) -> Iterator[list[str]]:
+    """Yield a table row for each metric of each task, with every model's score."""
+    first = evaluations[0]
+    for task, figures in first["results"].items():
+        for metric, is_higher_better in first["higher_is_better"][task].items():
+            arrow = "↑" if is_higher_better else "↓"
+            row = [task, str(figures["sample_len"]), f"{metric} {arrow}"]
+            for evaluation in evaluations:
+                score = evaluation["results"][task][f"{metric},none"]
+                row.append(f"{score:.3f}")
+            yield row
+
+
+def answer_rows(evaluations: list[Evaluation]) -> Iterator[list[str]]:
+    """Yield a table row for each of the first prompts, with every model's answer to it."""
+    by_model = [evaluation["samples"]["backwards"][:SHOWN_ANSWERS] for evaluation in evaluations]
+    for samples in zip(*by_model, strict=True):
+        row = [samples[0]["doc"]["prompt"]]
+        for sample in samples:
+            mark = "✓" if sample["exact_match"] else "✗"
+            row.append(f"{mark} {sample['filtered_resps'][0]}")
+        yield row
 
 
 def page(folder: Path) -> Iterator[str]:
-    results = [json.loads((folder / f"{name}.json").read_bytes()) for name in MODELS]
+    """Yield the HTML of the page about the run in `folder`, part by part."""
+    evaluations = [json.loads((folder / f"{name}.json").read_bytes()) for name in MODELS]
     yield HEAD
-    yield f"<p>The run in <code>{escape(str(folder.resolve()))}</code>.</p>\n<h2>Scores</h2>"
-    yield table(["Task", "Documents", "Metric", *MODELS.values()], scores(results))
+    yield f"<p>The run in <code>{escape(str(folder.resolve()))}</code>.</p>"
+
+    yield "<h2>Scores</h2>"
+    yield table(["Task", "Documents", "Metric", *MODELS.values()], score_rows(evaluations))
+
     yield "<h2>Answers to prompts that neither model saw</h2>"
-    yield table(["Prompt", *MODELS.values()], answers(results))
+    yield table(["Prompt", *MODELS.values()], answer_rows(evaluations))
+
     yield "<h2>What the pretrained model writes</h2>"
-    yield f"<pre>{escape((folder / 'base.txt').read_text(errors='replace').strip())}</pre>"
-    for name, title in ("base", "Pretraining"), ("chat", "Fine-tuning"):
+    text = (folder / "base.txt").read_text(errors="replace")
+    yield f"<pre>{escape(text.strip())}</pre>"
+
+    for name, title in STAGES.items():
         picture = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
         yield f"<h2>{title}</h2>"
         yield f'<img alt="{title}: its curves" src="data:image/png;base64,{picture}">'
 
 
-if __name__ == "__main__":
-    path = Path(sys.argv[1], "report.html")
-    path.write_text("\n".join(page(path.parent)) + "\n", encoding="utf-8", errors="replace")
+def main(folder: Path) -> None:
+    path = folder / "report.html"
+    path.write_text("\n".join(page(folder)) + "\n", encoding="utf-8", errors="replace")
     print(f"wrote {path}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -17,59 +17,85 @@ from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 
-MERGES, WORDS_LEARNED_FROM = 767, 2000
+# The folders of the standard library whose docstrings are taken.
+FOLDERS = (".", "asyncio", "email", "http", "logging", "multiprocessing", "unittest", "xml/*")
+MERGES = 767  # with the 256 bytes and the end token, a vocabulary of at most 1,024
+WORDS_LEARNED_FROM = 2000
+SPACE = "\u0120"  # as GPT-2's files spell it
+
+PREPROCESS = Path(__file__).resolve().parent.parent / "tools" / "preprocess_data.py"
+PREPROCESS_FLAGS = (
+    "--input python.jsonl --output-prefix python --append-eod --workers 1 "
+    "--vocab-file vocab.json --merge-file merges.txt"
+)
 
 
 def documents() -> Iterator[str]:
-    """The pages of `help()`, and each library module's docstrings."""
+    """Yield the pages of `help()`, and then each library module's docstrings as one text."""
     yield from topics.values()
     library = Path(sysconfig.get_paths()["stdlib"])
-    packages = ["asyncio", "email", "http", "logging", "multiprocessing", "unittest", "xml/*"]
-    for path in sorted(p for folder in [".", *packages] for p in library.glob(f"{folder}/*.py")):
-        nodes = ast.walk(ast.parse(path.read_bytes()))
-        kinds = ast.Module, ast.ClassDef, ast.FunctionDef
-        docstrings = [ast.get_docstring(node) for node in nodes if isinstance(node, kinds)]
-        yield "\n\n".join(filter(None, docstrings))
+    modules = []
+    for folder in FOLDERS:
+        modules.extend(library.glob(f"{folder}/*.py"))
+    for module in sorted(modules):
+        yield "\n\n".join(docstrings(module))
+
+
+def docstrings(module: Path) -> Iterator[str]:
+    """Yield the docstrings of a Python file, and of its classes and functions."""
+    for node in ast.walk(ast.parse(module.read_bytes())):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            docstring = ast.get_docstring(node)
+            if docstring:
+                yield docstring
 
 
 def learn_merges(text: str) -> list[tuple[str, str]]:
-    """Byte-pair encoding of the commonest words. GPT-2's files spell a space as U+0120."""
-    common = Counter(re.findall(r" ?[A-Za-z]+| {2,}(?= )", text)).most_common(WORDS_LEARNED_FROM)
-    words = {
-        " ".join(word.replace(" ", "\u0120")).center(2 * len(word) + 1): n for word, n in common
-    }
+    """Learn byte-pair encoding (BPE) merges from the commonest words of `text`."""
+    word_counts = Counter(re.findall(r" ?[A-Za-z]+| {2,}(?= )", text))
+    # A word is held with a space around each of its tokens, so that a merge is a `str.replace`.
+    words = {}
+    for word, count in word_counts.most_common(WORDS_LEARNED_FROM):
+        tokens = " ".join(word.replace(" ", SPACE))
+        words[f" {tokens} "] = count
+
     merges = []
     for _ in range(MERGES):
-        pairs: Counter[tuple[str, str]] = Counter()
+        pair_counts: Counter[tuple[str, str]] = Counter()
         for word, count in words.items():
             for pair in pairwise(word.split()):
-                pairs[pair] += count
-        left, right = max(pairs, key=pairs.__getitem__)
+                pair_counts[pair] += count
+        (left, right), _ = pair_counts.most_common(1)[0]
         merges.append((left, right))
-        words = {
-            word.replace(f" {left} {right} ", f" {left}{right} "): n for word, n in words.items()
-        }
+        apart = f" {left} {right} "
+        merged = f" {left}{right} "
+        words = {word.replace(apart, merged): count for word, count in words.items()}
     return list(dict.fromkeys(merges))
+
+
+def make_vocabulary(merges: list[tuple[str, str]]) -> dict[str, int]:
+    """Number the tokens as GPT-2 does: the 256 bytes, then the merges, then the end token."""
+    printable = [chr(byte) for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    # The other bytes are spelled as the characters from U+0100 on.
+    stand_ins = [chr(256 + index) for index in range(256 - len(printable))]
+    merged = [left + right for left, right in merges]
+    tokens = dict.fromkeys([*printable, *stand_ins, *merged, "<|endoftext|>"])
+    return {token: index for index, token in enumerate(tokens)}
 
 
 def main(folder: Path) -> None:
     texts = [text for text in documents() if text]
     merges = learn_merges("".join(texts))
-    visible = [chr(byte) for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    alphabet = visible + [chr(256 + n) for n in range(256 - len(visible))]
-    tokens = dict.fromkeys([*alphabet, *map("".join, merges), "<|endoftext|>"])
-    folder.mkdir(parents=True, exist_ok=True)
     files = {
         "python.jsonl": "".join(json.dumps({"text": text}) + "\n" for text in texts),
-        "vocab.json": json.dumps({token: n for n, token in enumerate(tokens)}),
+        "vocab.json": json.dumps(make_vocabulary(merges)),
         "merges.txt": "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in merges),
     }
+    folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(content, encoding="utf-8")
-    preprocess = Path(__file__).resolve().parent.parent / "tools" / "preprocess_data.py"
-    flags = "--input python.jsonl --output-prefix python --append-eod --workers 1"
-    flags += " --vocab-file vocab.json --merge-file merges.txt"
-    sys.exit(subprocess.run([sys.executable, preprocess, *flags.split()], cwd=folder).returncode)
+    result = subprocess.run([sys.executable, PREPROCESS, *PREPROCESS_FLAGS.split()], cwd=folder)
+    sys.exit(result.returncode)
 
 
 if __name__ == "__main__":
