@@ -10,15 +10,14 @@ import pytest
 
 import megatron_lite.checkpoint.save
 import megatron_lite.runtime.supervisor
-from megatron_lite.messages import UserError
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.runtime import process
 from megatron_lite.runtime.supervisor import Supervisor
-from megatron_lite.training.batches import Batches
 from megatron_lite.training.settings import read_settings
 from tests.ranks import GPT2, Job, start
 from tests.runtime.commands import slow
+from tests.runtime.faults import mistake, plant
 
 HOST = socket.gethostname()
 BRIEFLY = "--distributed-timeout-minutes 0.07"
@@ -27,10 +26,6 @@ BRIEFLY = "--distributed-timeout-minutes 0.07"
 def said(run):
     """Without torch's C++ warnings: forked ranks load torch before the run can turn those off."""
     return re.sub(r"(?m)^\[W.*\n", "", run.stderr)
-
-
-def mistake():
-    raise UserError("the disk is on fire")
 
 
 def bug():
@@ -47,19 +42,6 @@ def freeze():
 
 def hang():
     time.sleep(1000)
-
-
-def plant(fault, rank):
-    """Make this rank meet `fault` as it reads its second batch."""
-    read = Batches.for_training
-
-    def for_training(self, consumed, *others):
-        if consumed and int(os.environ["RANK"]) == rank:
-            fault()
-        return read(self, consumed, *others)
-
-    Batches.for_training = for_training
-    megatron_lite.runtime.supervisor.GRACE_SECONDS = 1.5
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pretrain_gpt
 from megatron_lite.messages import UserError
 from tests.ranks import Job, assert_follows, recorded
 from tests.runtime.commands import reference_flags, slow
-from tests.runtime.test_failing_together import mistake, plant
+from tests.runtime.faults import mistake, plant
 
 
 def _on_a_thread(flags):
