@@ -1,9 +1,9 @@
-"""A Hugging Face tokenizer, from a tokenizer.json and the settings that name its end token."""
+"""A Hugging Face tokenizer, from a tokenizer.json and the settings that name its special tokens."""
 
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,94 +13,122 @@ from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import folder
 from megatron_lite.tokenizer.base import Tokenizer
+from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import GENERATION, MODEL, ROLES, SETTINGS
-from megatron_lite.tokenizer.sources import import_extra
 
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-_STRETCH, _OVERLAP = 2**20, 64
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+
+# The `tokenizers` library needs over 100 bytes of memory for a character, so a long text is
+# encoded in chunks. Each starts between two words, and gets some of the text before it as context.
+_CHUNK_CHARACTERS = 2**20
+_CONTEXT_CHARACTERS = 64
 _BETWEEN_WORDS = re.compile(r"(?<=\w) \w")
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    """A tokenizer that the `tokenizers` library runs, from the files of `folder.resolve`."""
+
     paths: ClassVar = {"tokenizer_model": "."}
     options = ("tokenizer_hf_include_special_tokens", "legacy_tokenizer")
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         super().__init__(config, files)
-        library = import_extra("tokenizers", config.tokenizer_type)
+        tokenizers = import_extra("tokenizers", config.tokenizer_type)
         try:
-            self._model = library.Tokenizer.from_str(decode(files[MODEL]))
+            self._model = tokenizers.Tokenizer.from_str(decode(files[MODEL]))
             self.hf_settings = parse_json(files.get(SETTINGS, b"{}"))
-            # Checkpoints of the first release have this file too, and it outranks the other.
-            older = parse_json(files.get("special_tokens_map.json", b"{}"))
-            self.hf_settings |= {role: token for role, token in older.items() if token}
             self.role_names = {
-                role: token["content"] if isinstance(token, dict) else token
-                for role in ROLES
-                if (token := self.hf_settings.get(role))
+                role: self.hf_settings[role] for role in ROLES if self.hf_settings.get(role)
             }
             ids = {role: self._model.token_to_id(name) for role, name in self.role_names.items()}
-            own = self.hf_settings.get("chat_template")
-            if isinstance(own, list):
-                own = {each["name"]: each["template"] for each in own}.get("default")
-            stops = parse_json(files.get(GENERATION, b"{}")).get("eos_token_id")
-            self._stops = [] if stops is None else np.ravel(stops).astype(int).tolist()
+            self.own_template = _default_template(self.hf_settings)
+            self._stops = _stop_ids(parse_json(files.get(GENERATION, b"{}")))
         except Exception as error:  # the library raises nothing narrower
             raise folder.unreadable(config.tokenizer_model, error) from None
         self._model.no_padding()
         self._model.no_truncation()
-        self._model.encode_special_tokens = True
-        self.vocab_size = self._all_ids = max(self._model.get_vocab().values(), default=0) + 1
-        eod, pad = ids.get("eos_token"), ids.get("pad_token")
-        if eod is None:  # GPT-2's files, for one, leave it to the default of a Python class
-            added = self._model.get_added_tokens_decoder()
-            usual = [number for number, token in added.items() if token.content in _USUAL_ENDS]
-            if len(usual) != 1:
-                raise UserError(
-                    f"--tokenizer-model {config.tokenizer_model} does not say which token ends a "
-                    'document; set "eos_token" in a tokenizer_config.json beside its file'
-                )
-            eod = usual[0]
-        self.eod, self.pad = eod, None if pad in (eod, ids.get("bos_token")) else pad
-        self.own_template = own
+        self._model.encode_special_tokens = True  # which means: encode their spelling as text
+
+        self._num_ids = max(self._model.get_vocab().values(), default=0) + 1
+        self.vocab_size = self._num_ids  # until `fit_within` lowers it
+        eod = ids.get("eos_token")
+        self.eod = self._usual_end_token() if eod is None else eod
+        pad = ids.get("pad_token")
+        if pad not in (self.eod, ids.get("bos_token")):
+            self.pad = pad
         if not config.chat_template:
             self.template_name = f"the chat template of {config.tokenizer_model}"
+
+    def _usual_end_token(self) -> int:
+        """The one added token that is spelled like an end of text, for settings that name none.
+
+        GPT-2's files, for one, leave the end token to the default of a Python class.
+        """
+        added = self._model.get_added_tokens_decoder()
+        usual = [number for number, token in added.items() if token.content in _USUAL_END_TOKENS]
+        if len(usual) != 1:
+            raise UserError(
+                f"--tokenizer-model {self.config.tokenizer_model} does not say which token ends a "
+                'document; set "eos_token" in a tokenizer_config.json beside its file'
+            )
+        return usual[0]
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
         return folder.resolve(config.tokenizer_model or "")
 
     def ending_with(self, eod: int) -> "HuggingFaceTokenizer":
-        """A copy with another end of document."""
-        settings = parse_json(self.files[SETTINGS]) | {"eos_token": self._model.id_to_token(eod)}
+        """A copy of this tokenizer that ends documents with the token `eod`."""
+        settings = self.hf_settings | {"eos_token": self._model.id_to_token(eod)}
         return type(self)(self.config, self.files | {SETTINGS: folder.as_json(settings)})
 
     @property
     def adds_special(self) -> bool:
+        """Whether `encode` puts BOS and the like around a text, as transformers does."""
         return self.config.tokenizer_hf_include_special_tokens or self.config.legacy_tokenizer
 
     @property
     def omitted(self) -> list[int]:
-        """What transformers would put around any text, and `encode` does not."""
-        return [] if self.adds_special else self._model.encode("").ids
+        """The ids that transformers would put around any text, and that `encode` does not."""
+        if self.adds_special:
+            return []
+        return self._model.encode("").ids
 
     @property
     def bos(self) -> int | None:
-        """The first release's checkpoints may hold one that is not marked as special."""
+        """The id of the BOS token, whether or not tokenizer.json marks it as special."""
         return self._model.token_to_id(self.role_names.get("bos_token", ""))
 
     @property
     def start(self) -> list[int]:
-        return self.omitted[:1] if self.omitted[:1] == [self.bos] else []
+        omitted = self.omitted
+        if omitted and omitted[0] == self.bos:
+            return [omitted[0]]
+        return []
 
     @property
     def stops(self) -> list[int]:
-        return [n for n in dict.fromkeys([*self._stops, self.eod]) if 0 <= n < self.vocab_size]
+        distinct = dict.fromkeys([*self._stops, self.eod])
+        return [token for token in distinct if 0 <= token < self.vocab_size]
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         added = self._model.get_added_tokens_decoder()
         return {token.content: number for number, token in added.items() if token.special}
+
+    def fit_within(self, rows: int) -> None:
+        # Gemma 3's last token, for one, stands for images and has no row in its text models.
+        added = self._model.get_added_tokens_decoder()
+        surplus = range(rows, self.vocab_size)
+        are_all_special = all(number in added and added[number].special for number in surplus)
+        if surplus and are_all_special and self.eod < rows:
+            self.vocab_size = rows
+
+    def vocabulary(self) -> Iterable[str]:
+        return map(self._model.id_to_token, range(self._num_ids))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._model.decode([int(token) for token in ids], skip_special_tokens=False)
 
     def _encode_with_special(self, text: str) -> np.ndarray:
         self._model.encode_special_tokens = False
@@ -109,35 +137,44 @@ class HuggingFaceTokenizer(Tokenizer):
         finally:
             self._model.encode_special_tokens = True
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode([int(token) for token in ids], skip_special_tokens=False)
-
-    def fit_within(self, rows: int) -> None:
-        added = self._model.get_added_tokens_decoder()  # Gemma 3's last is for images
-        surplus = range(rows, self.vocab_size)
-        if surplus and self.eod < rows and all(n in added and added[n].special for n in surplus):
-            self.vocab_size = rows
-
     def _encode(self, text: str) -> np.ndarray:
-        """The library needs over 100 bytes a character, so long texts go in stretches.
-
-        Each starts between words, after some of the text before it, whose ids are then dropped.
-        """
-        stretches: list[np.ndarray] = []
-        start = 0
-        while start < len(text) or not stretches:
-            seam = _BETWEEN_WORDS.search(text, start + _STRETCH)
-            end = seam.start() if seam else len(text)
-            before = text[max(0, start - _OVERLAP) : start]
-            ids, known = self._ids(before + text[start:end]), self._ids(before) if start else []
-            if ids[: len(known)] != known:  # tokens span words, or one is added at the end
-                return np.array(self._ids(text), np.int32)
-            stretches.append(np.array(ids[len(known) :], np.int32))
+        """Encode a text in chunks, or at once if a chunk's context shows that ids may differ."""
+        end = _chunk_end(text, 0)
+        chunks = [np.array(self._encode_at_once(text[:end]), np.int32)]
+        while end < len(text):
             start = end
-        return np.concatenate(stretches)
+            end = _chunk_end(text, start)
+            context = text[max(0, start - _CONTEXT_CHARACTERS) : start]
+            context_ids = self._encode_at_once(context)
+            ids = self._encode_at_once(context + text[start:end])
+            if ids[: len(context_ids)] != context_ids:
+                # Tokens span words, or the tokenizer adds one at the end of each text.
+                return np.array(self._encode_at_once(text), np.int32)
+            chunks.append(np.array(ids[len(context_ids) :], np.int32))
+        return np.concatenate(chunks)
 
-    def _ids(self, text: str) -> list[int]:
+    def _encode_at_once(self, text: str) -> list[int]:
         return self._model.encode(text, add_special_tokens=self.adds_special).ids
 
-    def _tokens(self) -> Iterable[str]:
-        return map(self._model.id_to_token, range(self._all_ids))
+
+def _chunk_end(text: str, start: int) -> int:
+    """Where the chunk from `start` ends: between two words, or else at the end of the text."""
+    space = _BETWEEN_WORDS.search(text, start + _CHUNK_CHARACTERS)
+    return space.start() if space else len(text)
+
+
+def _default_template(settings: dict[str, Any]) -> str | None:
+    """The chat template in a tokenizer_config.json: its only one, or the one named "default"."""
+    templates = settings.get("chat_template")
+    if not isinstance(templates, list):
+        return templates
+    by_name = {entry["name"]: entry["template"] for entry in templates}
+    return by_name.get("default")
+
+
+def _stop_ids(generation_config: dict[str, Any]) -> list[int]:
+    """The ids that end generation, which a generation_config.json gives as one or as a list."""
+    stops = generation_config.get("eos_token_id")
+    if stops is None:
+        return []
+    return np.ravel(stops).astype(int).tolist()

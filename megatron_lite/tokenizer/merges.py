@@ -1,4 +1,4 @@
-"""Whether a BPE's merges.txt is whole. Cut short, it still encodes any text, but to other ids."""
+"""Detecting a truncated merges.txt, with which a BPE still encodes any text, but to other ids."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ _MOST_ADDED_BY_HAND = 8
 
 
 class TruncatedMerges(UserError):
-    """A list of merges that lacks some of its vocabulary's."""
+    """A merges.txt lacks merges that its vocabulary needs."""
 
 
 def require_whole_merges(files: Mapping[str, bytes], name: object) -> None:
@@ -22,8 +22,8 @@ def require_whole_merges(files: Mapping[str, bytes], name: object) -> None:
     ids: dict[str, int] = parse_json(files["vocab.json"])
     lines = decode(files["merges.txt"], "replace").splitlines()
     made = {"".join(line.split()) for line in lines} & ids.keys()
-    made |= {token for token in ids if len(token) == 1}
-    lost = [token for token in ids.keys() - made if _is_two_of(token, made)]
+    made |= {token for token in ids if len(token) == 1}  # the bytes, which need no merge
+    lost = [token for token in ids.keys() - made if _joins_two_of(token, made)]
     # Ids mostly follow the order of the merges, and then the loss of even one shows.
     next_id = max((ids[token] for token in made), default=-1) + 1
     if len(lost) > _MOST_ADDED_BY_HAND or any(ids[token] == next_id for token in lost):
@@ -34,5 +34,6 @@ def require_whole_merges(files: Mapping[str, bytes], name: object) -> None:
         )
 
 
-def _is_two_of(token: str, parts: set[str]) -> bool:
+def _joins_two_of(token: str, parts: set[str]) -> bool:
+    """Whether a token is the concatenation of two of `parts`."""
     return any(token[:cut] in parts and token[cut:] in parts for cut in range(1, len(token)))

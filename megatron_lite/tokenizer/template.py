@@ -12,80 +12,111 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
+
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from megatron_lite.messages import UserError, first_line, size
 from megatron_lite.tokenizer.base import UnencodableText
 
-# Around what {% generation %} writes. No valid text holds half a surrogate pair.
-OPENS, CLOSES = "\ud801", "\ud802"
-SECONDS, MEMORY = 5, 2**30
-_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
+# These are put around what {% generation %} writes. They are lone surrogates, which no valid text
+# holds.
+ANSWER_START = "\ud801"
+ANSWER_END = "\ud802"
+
+# What one compilation or rendering may take: CPU time, and bytes beyond those in use.
+SECONDS = 5
+MEMORY = 2**30
+
+_GENERATION_TAG = re.compile(r"(?P<opening>\{%[-+]?\s*)(?P<end>end)?generation\b")
 
 
 class Template:
-    def __init__(self, source: str, name: str) -> None:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment  # plain text starts without it
+    """A compiled Jinja chat template, whose output has marks around each {% generation %} block."""
 
+    def __init__(self, source: str, name: str) -> None:
         self.name = name
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.filters |= {"tojson": _to_json, "answer": lambda text: OPENS + text + CLOSES}
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
-        source = _GENERATION.sub(
-            lambda m: m[1] + ("endfilter" if m[2] else "filter answer"), source
-        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.filters["answer"] = _mark_answer
+        sandbox.globals["raise_exception"] = _raise_exception
+        sandbox.globals["strftime_now"] = datetime.now().strftime
+        source = _GENERATION_TAG.sub(_as_filter_tag, source)
         with self._guarded():  # compiling works out constants, such as 9 ** 9 ** 9
             self._compiled = sandbox.from_string(source)
 
-    def render(self, most: int, **variables: Any) -> str:
+    def render(self, most_characters: int, **variables: object) -> str:
+        """Render the template, and refuse an output of more than `most_characters`."""
         with self._guarded():
             text = self._compiled.render(variables)
-        if len(text) > most:
+        if len(text) > most_characters:
             raise UserError(f"{self.name} writes {len(text):,} characters; mend the template")
         return text
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Bound the template's time and memory, and report any failure with its line."""
         try:
             with _bounded():
                 yield
         except Exception as error:  # a template can raise anything
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [frame.lineno for frame in frames if frame.filename == "<template>"]
-            line = lines[-1] if lines else getattr(error, "lineno", None)
-            place = self.name + f", line {line}" * bool(line)
+            line = _template_line(error)
+            place = f"{self.name}, line {line}" if line else self.name
             if isinstance(error, TimeoutError | MemoryError):
-                most = f"{SECONDS} s or {size(MEMORY)}"
-                raise UserError(f"{place}: it takes over {most}; mend the template") from None
+                limits = f"{SECONDS} s or {size(MEMORY)}"
+                raise UserError(f"{place}: it takes over {limits}; mend the template") from None
             raise UnencodableText(f"{place}: {first_line(error)}") from None
+
+
+def _as_filter_tag(tag: re.Match[str]) -> str:
+    """Rewrite the {% generation %} tags of transformers as a block of Jinja's own `filter`."""
+    if tag["end"]:
+        return tag["opening"] + "endfilter"
+    return tag["opening"] + "filter answer"
+
+
+def _template_line(error: Exception) -> int | None:
+    """The line of the template at which an error arose, if Jinja tells."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename == "<template>":
+            return frame.lineno
+    return getattr(error, "lineno", None)
 
 
 @contextmanager
 def _bounded() -> Iterator[None]:
-    """Only the main thread can be interrupted, and only Linux tells the memory in use."""
+    """Limit the CPU time and the memory of a block, where the thread and the system allow it."""
     with ExitStack() as undo:
-        with suppress(ValueError):
-            undo.callback(signal.signal, signal.SIGPROF, signal.signal(signal.SIGPROF, _time_out))
+        with suppress(ValueError):  # only the main thread can be interrupted
+            previous_handler = signal.signal(signal.SIGPROF, _time_out)
+            undo.callback(signal.signal, signal.SIGPROF, previous_handler)
             undo.callback(signal.setitimer, signal.ITIMER_PROF, 0)
-            signal.setitimer(signal.ITIMER_PROF, SECONDS, 1)  # again, should Jinja swallow it
-        with suppress(OSError, ValueError):
-            used = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
-            limits = resource.getrlimit(resource.RLIMIT_AS)
-            undo.callback(resource.setrlimit, resource.RLIMIT_AS, limits)
-            resource.setrlimit(resource.RLIMIT_AS, (used + MEMORY, limits[1]))
+            # It fires again every second, in case Jinja swallows the exception.
+            signal.setitimer(signal.ITIMER_PROF, SECONDS, 1)
+        with suppress(OSError, ValueError):  # only Linux tells the memory in use
+            pages_in_use = int(Path("/proc/self/statm").read_bytes().split()[0])
+            bytes_in_use = pages_in_use * resource.getpagesize()
+            soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+            undo.callback(resource.setrlimit, resource.RLIMIT_AS, (soft_limit, hard_limit))
+            resource.setrlimit(resource.RLIMIT_AS, (bytes_in_use + MEMORY, hard_limit))
         yield
 
 
-def _time_out(*_: Any) -> NoReturn:
+def _time_out(signal_number: int, frame: FrameType | None) -> NoReturn:
     raise TimeoutError
 
 
-def _refuse(reason: str) -> NoReturn:
+def _mark_answer(text: str) -> str:
+    return ANSWER_START + text + ANSWER_END
+
+
+def _raise_exception(reason: str) -> NoReturn:
     raise ValueError(reason)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **style: Any) -> str:
-    """Jinja's own would escape HTML."""
+def _to_json(value: object, ensure_ascii: bool = False, **style: Any) -> str:
+    """The `tojson` filter of transformers, which does not escape HTML as Jinja's own does."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **style)

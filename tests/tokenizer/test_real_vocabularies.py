@@ -63,7 +63,7 @@ def test_gpt2_comes_from_the_hub_and_gives_the_ids_of_tiktoken_and_of_tokenizers
     [(GPT2, 50257, 50256, None), (SMOL, 49152, 2, None), (T5, 32100, 1, 0)],
 )
 @pytest.mark.parametrize("special", [False, True])
-def test_hugging_face_gives_its_librarys_ids_even_in_stretches(
+def test_hugging_face_gives_its_librarys_ids_even_in_chunks(
     name, size, eod, pad, special, monkeypatch, reference
 ):
     theirs = library_tokenizer(name)
@@ -71,7 +71,7 @@ def test_hugging_face_gives_its_librarys_ids_even_in_stretches(
     ours = make("HuggingFaceTokenizer", file, tokenizer_hf_include_special_tokens=special)
     assert (ours.vocab_size, ours.eod, ours.pad) == (size, eod, pad)
     agree(ours, lambda text: theirs.encode(text, add_special_tokens=special).ids)
-    monkeypatch.setattr(huggingface, "_STRETCH", 50)
+    monkeypatch.setattr(huggingface, "_CHUNK_CHARACTERS", 50)
     text = (reference / "b.jsonl").read_text("utf-8")
     assert ours.encode(text) == theirs.encode(text, add_special_tokens=special).ids
 

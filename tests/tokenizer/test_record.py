@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -45,6 +46,21 @@ def test_the_record_rebuilds_its_tokenizer_while_the_files_last(prefix, referenc
     assert read_record(prefix).rebuild().decode([383]) == "<|endoftext|>"
     vocab.unlink()
     assert read_record(prefix).rebuild() is None
+
+
+def test_a_record_is_written_as_version_2_and_version_1_reads_the_same(prefix, tiny):
+    path = prefix.with_suffix(".tokenizer")
+    content = json.loads(path.read_text())
+    assert content["version"] == 2
+    path.write_text(json.dumps(content | {"version": 1}))
+    assert read_record(prefix) == record_of(tiny)
+
+
+def test_a_field_of_the_wrong_type_is_damage(prefix):
+    path = prefix.with_suffix(".tokenizer")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"fingerprint": 7}))
+    with pytest.raises(UserError, match="damaged"):
+        read_record(prefix)
 
 
 @pytest.mark.parametrize(
