@@ -1,7 +1,10 @@
-"""Keeping built indexes in files, so that one process builds each and all the others map it.
+"""The index cache: one process builds an index into a file, and the others memory-map that file.
 
-A file is named by a digest of all that decides its content, and appears only when it is whole.
+A file is named by a digest of all that decides its content, and appears only when it is complete.
 The lock merely saves work: without it, each process builds the same bytes.
+
+A file holds, in this order: a magic line, the arrays (each padded to 8 bytes), JSON that lists
+their types and shapes, the JSON's length in 8 bytes, and the CRC-32 of all that.
 """
 
 import contextlib
@@ -14,7 +17,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from socket import gethostname
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,69 +26,102 @@ from megatron_lite.files import flush, lock, publish
 from megatron_lite.limits import BLOCK_BYTES, parse_json
 from megatron_lite.messages import log
 
-# A file is this line, the arrays (each padded to 8 bytes), JSON that lists their types and shapes,
-# the JSON's length in 8 bytes, and the CRC-32 of all that.
 _MAGIC = b"megatron_lite index 2\n".ljust(24)
+_ALIGNMENT = 8
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
 _DTYPES = {np.dtype(code).str: np.dtype(code) for code in ("u1", "u2", "u4", "i8")}
 _SECONDS_BETWEEN_REPORTS = 5.0
 
-Progress = Callable[[float], None]  # takes the share of the work that is done
+Progress = Callable[[float], None]  # takes the fraction of the work that is done
 Build = Callable[[Progress], Iterable[np.ndarray]]
 
 
 class Index(NamedTuple):
+    """The arrays of an index, with the cache file from which they are mapped, if there is one."""
+
     arrays: list[np.ndarray]
-    file: DataFile | None = None  # that the arrays are mapped from
+    file: DataFile | None = None
 
     def require_unchanged(self) -> None:
-        with contextlib.suppress(FileNotFoundError):  # a map outlives its file's name
-            if self.file:
-                self.file.require_unchanged()
+        """Refuse to go on if the cache file has been rewritten in place."""
+        if self.file is None:
+            return
+        with contextlib.suppress(FileNotFoundError):  # a memory map outlives its file's name
+            self.file.require_unchanged()
 
 
-def digest_of(value: Any) -> str:
+class _Reporter:
+    """Logs how the building of one index is going, at most once every few seconds."""
+
+    def __init__(self, what: str) -> None:
+        self.what = what
+        self._started = time.monotonic()
+        self._reported = self._started
+
+    def report(self, text: str) -> None:
+        now = time.monotonic()
+        if now - self._reported >= _SECONDS_BETWEEN_REPORTS:
+            self._reported = now
+            log.info("%s (%.0f s)", text, now - self._started)
+
+    def progress(self, done: float) -> None:
+        self.report(f"building {self.what}: {done:.0%}")
+
+
+def digest_of(value: object) -> str:
+    """A short hash of any value that is made of JSON's types and dataclasses."""
     return hashlib.sha256(json.dumps(value, default=vars).encode()).hexdigest()[:32]
 
 
-def cached(folders: Sequence[Path], what: str, key: Any, build: Build) -> Index:
-    """The arrays of `build(progress)`: from the first folder that has or takes them, if any."""
-    paths = [folder / f"{digest_of([_MAGIC.decode(), key])}.index" for folder in folders]
-    for path in paths:
-        if index := _load(path):
+def cached(folders: Sequence[Path], what: str, key: object, build: Build) -> Index:
+    """Load an index from the first folder that has it, or build it in the first that is writable.
+
+    If no folder is writable, the index is built in memory. `key` must hold all that decides the
+    arrays of `build`, and `what` names the index in messages.
+    """
+    name = digest_of([_MAGIC.decode(), key]) + ".index"
+    for folder in folders:
+        index = _load(folder / name)
+        if index is not None:
             return index
-    started = reported = time.monotonic()
 
-    def report(text: str) -> None:
-        nonlocal reported
-        if time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
-            reported = time.monotonic()
-            log.info("%s (%.0f s)", text, reported - started)
-
-    def progress(done: float) -> None:
-        report(f"building {what}: {done:.0%}")
-
-    for path, next_place in zip(paths, [*folders[1:], "memory"], strict=False):
+    reporter = _Reporter(what)
+    fallbacks = [*folders[1:], "memory"]
+    for folder, fallback in zip(folders, fallbacks, strict=False):
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.with_suffix(".lock").open("ab") as file:
-                if lock(file, f"waiting for another process to build {what}", math.inf, report):
-                    # Only this host's: on some filesystems a lock does not reach other nodes.
-                    for leftover in path.parent.glob(f"{path.stem}.{gethostname()}.*.partial"):
-                        leftover.unlink(missing_ok=True)
-                if not _load(path):
-                    log.info("building %s in %s", what, path.parent)
-                    _store(path, build(progress))
-            if index := _load(path):
-                return index
+            _build_once(folder / name, build, reporter)
         except OSError as error:
             log.warning(
                 "%s cannot be kept in %s (%s), so it goes to %s; --data-cache-path sets the folder",
-                *(what, path.parent, error.strerror, next_place),
+                what,
+                folder,
+                error.strerror,
+                fallback,
             )
-    return Index(list(build(progress)))
+            continue
+        index = _load(folder / name)
+        if index is not None:
+            return index
+    return Index(list(build(reporter.progress)))
+
+
+def _build_once(path: Path, build: Build, reporter: _Reporter) -> None:
+    """Take an index's lock and build its file, unless another process has built it meanwhile."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    waiting = f"waiting for another process to build {reporter.what}"
+    with path.with_suffix(".lock").open("ab") as lock_file:
+        if lock(lock_file, waiting, math.inf, reporter.report):
+            # Only this host's: on some filesystems a lock does not reach other nodes.
+            for leftover in path.parent.glob(f"{path.stem}.{gethostname()}.*.partial"):
+                leftover.unlink(missing_ok=True)
+        if _load(path) is None:
+            log.info("building %s in %s", reporter.what, path.parent)
+            _store(path, build(reporter.progress))
 
 
 def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:
+    """Write an index file under a temporary name, and rename it once it is complete."""
     partial = path.with_suffix(f".{gethostname()}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
@@ -94,39 +130,62 @@ def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:
             for array in arrays:
                 table.append((array.dtype.str, array.shape))
                 file.write(array.data)
-                file.write(bytes(-array.nbytes % 8))
+                file.write(bytes(_padding_after(array)))
             listing = json.dumps(table).encode()
-            file.write(listing + len(listing).to_bytes(8, "little"))
+            file.write(listing)
+            file.write(len(listing).to_bytes(_LENGTH_BYTES, "little"))
             file.flush()
             file.write(_checksum(DataFile(partial), file.tell()))
             flush(file)
-        if not _load(path):  # another node's copy may be in use by now
+        if _load(path) is None:  # another node's copy may be in use already
             publish({partial: path})
     finally:
         partial.unlink(missing_ok=True)
 
 
 def _load(path: Path) -> Index | None:
-    """None if it is missing or damaged."""
+    """Memory-map an index file. Returns None if it is missing or damaged."""
     try:
         file = DataFile(path)
-        if file.size < len(_MAGIC) + 12 or file.read(0, len(_MAGIC)) != _MAGIC:
+        if not _is_intact(file):
             return None
-        if file.read(file.size - 4, 4) != _checksum(file, file.size - 4):
-            return None
-        data, offset, arrays = file.map()[:-4], len(_MAGIC), []
-        listing = data[-8 - int.from_bytes(data[-8:].tobytes(), "little") : -8]
-        for dtype, shape in parse_json(listing.tobytes()):
-            array = np.frombuffer(data, _DTYPES[dtype], math.prod(shape), offset)
-            arrays.append(array.reshape(shape))
-            offset += array.nbytes + -array.nbytes % 8
+        return Index(_map_arrays(file), file)
     except (OSError, ValueError, TypeError, KeyError, OverflowError):
         return None
-    return Index(arrays, file)
+
+
+def _is_intact(file: DataFile) -> bool:
+    """Whether an index file starts with the magic line and ends with the right checksum."""
+    if file.size < len(_MAGIC) + _LENGTH_BYTES + _CHECKSUM_BYTES:
+        return False
+    if file.read(0, len(_MAGIC)) != _MAGIC:
+        return False
+    checksum_at = file.size - _CHECKSUM_BYTES
+    return file.read(checksum_at, _CHECKSUM_BYTES) == _checksum(file, checksum_at)
+
+
+def _map_arrays(file: DataFile) -> list[np.ndarray]:
+    """The arrays of an intact index file, as views of its memory map."""
+    data = file.map()[:-_CHECKSUM_BYTES]
+    listing_size = int.from_bytes(data[-_LENGTH_BYTES:].tobytes(), "little")
+    listing = data[-_LENGTH_BYTES - listing_size : -_LENGTH_BYTES]
+    arrays = []
+    offset = len(_MAGIC)
+    for dtype, shape in parse_json(listing.tobytes()):
+        array = np.frombuffer(data, _DTYPES[dtype], math.prod(shape), offset)
+        arrays.append(array.reshape(shape))
+        offset += array.nbytes + _padding_after(array)
+    return arrays
+
+
+def _padding_after(array: np.ndarray) -> int:
+    return -array.nbytes % _ALIGNMENT
 
 
 def _checksum(file: DataFile, size: int) -> bytes:
+    """The CRC-32 of a file's first `size` bytes."""
     checksum = 0
     for offset in range(0, size, BLOCK_BYTES):
-        checksum = zlib.crc32(file.read(offset, min(BLOCK_BYTES, size - offset)), checksum)
-    return checksum.to_bytes(4, "little")
+        block = file.read(offset, min(BLOCK_BYTES, size - offset))
+        checksum = zlib.crc32(block, checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES, "little")

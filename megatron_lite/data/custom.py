@@ -1,4 +1,4 @@
-"""A recipe's own dataset: anything that gives sample number i. We read it in that order."""
+"""A recipe's own dataset: any object that gives sample number i, which is read in that order."""
 
 import pickle
 import random
@@ -14,58 +14,87 @@ from megatron_lite.data.datasets import Datasets
 from megatron_lite.data.sources import check_tokens
 from megatron_lite.messages import UserError, require
 
+_ENDLESS = sys.maxsize  # the period of a dataset that has no length
+_FINGERPRINTED_SAMPLES = 4
 
-def global_generators() -> dict[str, Any]:
-    """Their states, to see if a recipe draws from them: no checkpoint could repeat that."""
-    states = {"Python's generator": random.getstate()}
-    if torch := sys.modules.get("torch"):
+
+def global_generators() -> dict[str, object]:
+    """The states of Python's, torch's and NumPy's global random generators, by their names.
+
+    They show whether a recipe draws from one of them, which no checkpoint could repeat.
+    """
+    states: dict[str, object] = {"Python's generator": random.getstate()}
+    torch = sys.modules.get("torch")
+    if torch is not None:
         states["torch's generator"] = torch.get_rng_state().tolist()
-    return states | {"NumPy's generator": pickle.dumps(np.random.get_state())}
+    states["NumPy's generator"] = pickle.dumps(np.random.get_state())
+    return states
 
 
 class CustomSamples:
-    """One split, in place of `Samples`. A dataset that has a length starts again at its end."""
+    """One split of a recipe's dataset, which training reads as it reads `Samples`.
+
+    A dataset that has a length starts again at its end. With `once`, the split has exactly that
+    length, whatever `size` is.
+    """
 
     def __init__(
         self, name: str, dataset: Any, size: int, once: bool, seq_length: int, vocab_size: int
     ) -> None:
-        self.name, self.once, self._dataset = name, once, dataset
-        self._length, self._vocab_size = seq_length + 1, vocab_size
-        self.period = len(dataset) if isinstance(dataset, Sized) else sys.maxsize
+        self.name = name
+        self.once = once
+        self._dataset = dataset
+        self._sample_length = seq_length + 1
+        self._vocab_size = vocab_size
+        self.period = len(dataset) if isinstance(dataset, Sized) else _ENDLESS
         is_usable = hasattr(dataset, "__getitem__") and self.period > 0
         require(is_usable, f"the recipe's {name} dataset", dataset, "indexable and not empty")
-        if once and self.period == sys.maxsize:
+        if once and self.period == _ENDLESS:
             raise UserError("--full-validation needs an end; give the recipe's dataset a __len__")
         self._size = self.period if once else size
-        generators = global_generators()
-        first, again = (zlib.crc32(self.read(range(4)).data) for _ in range(2))
-        if first != again or generators != global_generators():
-            raise UserError(
-                f"the recipe's {name} dataset uses a global generator or gives other samples each "
-                "time, so ranks would differ; make a generator from `seed` and the sample's number"
-            )
-        self.fingerprint = f"{first:08x} {self.period}"
+        self.fingerprint = f"{self._repeatable_checksum():08x} {self.period}"
 
     def __len__(self) -> int:
         return self._size
 
     def read(self, positions: Iterable[int]) -> np.ndarray:
-        rows, length = [], self._length
-        for number in (int(position) % self.period for position in positions):
-            rows.append(row := np.asarray(self._dataset[number]))
-            name = f"sample {number} of the recipe's {self.name} dataset"
-            is_ids = row.shape == (length,) and row.dtype.kind in "iu"
-            require(is_ids, name, row, f"{length} integers, one more than --seq-length")
-            check_tokens(row, name, self._vocab_size)
+        """The samples at some positions, as int64 [len(positions), seq_length + 1]."""
+        rows = [self._sample(int(position) % self.period) for position in positions]
         return np.array(rows, np.int64)
+
+    def _sample(self, number: int) -> np.ndarray:
+        """Fetch one sample from the recipe, and check its shape and its ids."""
+        row = np.asarray(self._dataset[number])
+        name = f"sample {number} of the recipe's {self.name} dataset"
+        is_ids = row.shape == (self._sample_length,) and row.dtype.kind in "iu"
+        require(is_ids, name, row, f"{self._sample_length} integers, one more than --seq-length")
+        check_tokens(row, name, self._vocab_size)
+        return row
+
+    def _repeatable_checksum(self) -> int:
+        """The CRC-32 of the first samples, which are read twice to refuse a random dataset."""
+        generators = global_generators()
+        checksum = zlib.crc32(self.read(range(_FINGERPRINTED_SAMPLES)).data)
+        again = zlib.crc32(self.read(range(_FINGERPRINTED_SAMPLES)).data)
+        if checksum != again or generators != global_generators():
+            raise UserError(
+                f"the recipe's {self.name} dataset uses a global generator or gives other samples "
+                "each time, so ranks would differ; make a generator from `seed` and the sample's "
+                "number"
+            )
+        return checksum
 
 
 @dataclass(frozen=True)
 class CustomDatasets(Datasets):
-    splits: Mapping[str, Any]
+    """The splits of a recipe's dataset. A checkpoint keeps a fingerprint of them, and no plan."""
+
+    splits: Mapping[str, Any]  # each is a `CustomSamples`
 
     def summary(self) -> list[str]:
-        return [f"{name}: {len(x):,} samples from the recipe" for name, x in self.splits.items()]
+        return [
+            f"{name}: {len(split):,} samples from the recipe" for name, split in self.splits.items()
+        ]
 
     def state(self, consumed: Mapping[str, int]) -> dict[str, Any]:
         return {"stretches": self.saved["stretches"], "custom": self.splits["train"].fingerprint}
@@ -83,12 +112,20 @@ def open_custom_datasets(
     vocab_size: int,
     seed: int,
 ) -> Datasets:
+    """Open each needed split with a recipe's function `make`, and check it against a checkpoint.
+
+    `samples` holds the number of samples that each split must give. `make` may return None for a
+    validation or test split that it does not have.
+    """
     splits = {}
     for name, size in samples.items():
         once = full_validation and name == "valid"
-        dataset = make(name, seq_length, vocab_size, seed) if size or once else None
-        if dataset is not None or (size and name == "train"):
-            splits[name] = CustomSamples(name, dataset, size, once, seq_length, vocab_size)
+        if not size and not once:
+            continue
+        dataset = make(name, seq_length, vocab_size, seed)
+        if dataset is None and name != "train":
+            continue
+        splits[name] = CustomSamples(name, dataset, size, once, seq_length, vocab_size)
     if saved and "train" in splits and saved.get("custom") != splits["train"].fingerprint:
         raise UserError(
             "the recipe's dataset differs from the checkpoint's, so samples would repeat or be "

@@ -1,8 +1,8 @@
 """`--dataloader-type cyclic`: Megatron's second shuffle of a split, among the samples it plans.
 
-It depends on the data ranks and the microbatch. A plan keeps those of its first start, so a run
-resumes on any layout with the same samples in each step. One that is made longer goes on to as many
-fresh samples again.
+This shuffle depends on the number of data-parallel ranks and on the microbatch size. A plan keeps
+those of its first start, so a run resumes on any layout with the same samples in each step. A run
+that is made longer goes on to as many fresh samples again.
 """
 
 from functools import lru_cache
@@ -14,32 +14,42 @@ from megatron_lite.limits import making_room
 
 
 class Cycle(NamedTuple):
-    samples: int
+    """The order of Megatron's `MegatronPretrainingRandomSampler`, as a function of the position."""
+
+    samples: int  # that are shuffled together, in each epoch of the sampler
     micro_batch: int
-    ranks: int
-    is_sharded: int  # each rank shuffles a part of its own
+    ranks: int  # data-parallel
+    is_sharded: int  # 1 if each rank shuffles a shard of its own, and else 0
+
+    @property
+    def positions_per_epoch(self) -> int:
+        """An epoch's length. Samples that would not fill every rank's microbatch are dropped."""
+        return self.samples - self.samples % (self.micro_batch * self.ranks)
 
     def sample_at(self, position: int) -> int:
-        samples, size, ranks, is_sharded = self
-        rounds = samples // (size * ranks)  # of a microbatch for each rank; the rest is dropped
-        epoch, position = divmod(int(position), rounds * size * ranks)
-        turn, place = divmod(position, size)
-        turn, rank = divmod(turn, ranks)
-        if is_sharded:
-            number = rank * rounds * size + _shuffled(rounds * size, epoch)[turn * size + place]
+        """The number of the sample that the sampler puts at a position."""
+        epoch, position_in_epoch = divmod(int(position), self.positions_per_epoch)
+        microbatch, row = divmod(position_in_epoch, self.micro_batch)
+        microbatch_of_rank, rank = divmod(microbatch, self.ranks)
+        position_of_rank = microbatch_of_rank * self.micro_batch + row
+        if self.is_sharded:
+            shard_size = self.positions_per_epoch // self.ranks
+            number = rank * shard_size + _permutation(shard_size, epoch)[position_of_rank]
         else:
-            number = _shuffled(samples // size * size, epoch)[(turn * size + place) * ranks + rank]
-        return epoch * samples + int(number)
+            shuffled = self.samples - self.samples % self.micro_batch
+            number = _permutation(shuffled, epoch)[position_of_rank * self.ranks + rank]
+        return epoch * self.samples + int(number)
 
     def reach(self, positions: int) -> int:
-        """How many samples the first `positions` are drawn from."""
-        per_epoch = self.samples - self.samples % (self.micro_batch * self.ranks)
-        return -(-positions // per_epoch) * self.samples
+        """The number of samples from which the first `positions` positions are drawn."""
+        epochs = -(-positions // self.positions_per_epoch)
+        return epochs * self.samples
 
 
 @lru_cache(maxsize=4)
-def _shuffled(count: int, epoch: int) -> np.ndarray:
-    import torch  # the order is that of its generator; no other data needs it
+def _permutation(count: int, epoch: int) -> np.ndarray:
+    """The permutation that Megatron's sampler draws for an epoch, from torch's generator."""
+    import torch  # no other data needs it, and the data tools start without it
 
     with making_room("the cyclic order", 8 * count, "use --dataloader-type single"):
         generator = torch.Generator().manual_seed(epoch)

@@ -26,7 +26,7 @@ _RECORDS_NAME = re.compile(
     r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|arrow)(\.(gz|gzip|xz|bz2|zst|zstd))?$", re.IGNORECASE
 )
 _TEXT_NAME = re.compile(r"\.(txt|text|md|markdown)(\.(gz|gzip|xz|bz2|zst|zstd))?$", re.IGNORECASE)
-_COLUMNAR = (b"PAR1", b"ARROW1")
+_COLUMNAR_MAGIC = (b"PAR1", b"ARROW1")  # Parquet and Arrow
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _CONVERSATION = re.compile(rb'"messages"\s*:\s*\[')
 
@@ -45,9 +45,10 @@ class UnknownWidth(UserError):
 
 def refuse_corpus(path: Path, head: bytes, bits: int) -> None:
     """Refuse a file that has not been tokenized. Only stated 8-bit ids may be plain text."""
-    holds_records = _RECORDS_NAME.search(path.name) or head.startswith(_COLUMNAR)
+    holds_records = _RECORDS_NAME.search(path.name) or head.startswith(_COLUMNAR_MAGIC)
     holds_text = _TEXT_NAME.search(path.name) or _is_text(head)
-    if not holds_records and (not holds_text or bits == 8):
+    is_corpus = holds_records or (holds_text and bits != 8)
+    if not is_corpus:
         return
     prefix = path.with_name(path.name.partition(".")[0] or "corpus")
     command = ["python", "tools/preprocess_data.py", "--input", str(path)]
@@ -63,13 +64,14 @@ def refuse_corpus(path: Path, head: bytes, bits: int) -> None:
 
 
 def bits_by_name(path: Path, head: bytes, vocab_size: int) -> int:
-    """The width of the ids when no flag states it."""
+    """The width of a headerless file's ids when no flag states it: 16 for nanoGPT's names."""
     if path.name not in NANOGPT_NAMES:
         raise UnknownWidth(
             f"{path} has no header and no .idx file, so nothing says how wide its ids are; give "
             "--token-bits 8, 16, 32 or 64, as the tool that wrote it did (uint16 is 16)"
         )
-    if bits := other_width(head, vocab_size):
+    bits = other_width(head, vocab_size)
+    if bits is not None:
         raise UnknownWidth(
             f"{path} is named like nanoGPT's files of 16-bit ids, but looks like {bits}-bit ones; "
             f"give --token-bits {bits}, or --token-bits 16 if that is right"
@@ -88,7 +90,10 @@ def other_width(head: bytes, vocab_size: int) -> int | None:
 
 
 def _looks_wide(head: bytes, dtype: np.dtype, vocab_size: int) -> bool:
-    """Two 16-bit ids, read as one, make a number far past any vocabulary."""
+    """Whether a file's first bytes look like ids of a 32-bit or 64-bit type.
+
+    Two 16-bit ids, read as one, would make a number far past any vocabulary.
+    """
     if len(head) % dtype.itemsize or len(head) < _FEWEST_WIDE_IDS * dtype.itemsize:
         return False
     largest = np.abs(np.frombuffer(head, dtype).astype(float)).max()  # -100 is a mask
@@ -98,7 +103,11 @@ def _looks_wide(head: bytes, dtype: np.dtype, vocab_size: int) -> bool:
 
 
 def _looks_narrow(head: bytes) -> bool:
-    """The low and the high bytes of 16-bit ids are distributed differently. 8-bit ids are not."""
+    """Whether a file's first bytes look like 8-bit ids.
+
+    The low and the high bytes of 16-bit ids are distributed differently. With 8-bit ids, the even
+    and the odd bytes are distributed alike.
+    """
     if len(head) < _FEWEST_NARROW_IDS:
         return False
     pairs = np.frombuffer(head, "u1", len(head) // 2 * 2).reshape(-1, 2)
@@ -109,6 +118,7 @@ def _looks_narrow(head: bytes) -> bool:
 
 
 def _is_text(head: bytes) -> bool:
+    """Whether a file's first bytes are UTF-8 with no control characters but white space."""
     if len(head) < _FEWEST_TEXT_BYTES:
         return False
     try:

@@ -6,27 +6,46 @@ sequences, and from those to tokens.
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_lite.data.blend import Blend, build_blend
 from megatron_lite.data.cache import Build, Index, Progress, cached
-from megatron_lite.data.order import Epochs, Order, Piece, build_order, count_epochs, order_bytes
-from megatron_lite.data.plan import Plan
+from megatron_lite.data.order import Epochs, Order, build_order, count_epochs, order_bytes
+from megatron_lite.data.packing import Packs
+from megatron_lite.data.piece import Piece
+from megatron_lite.data.plan import Plan, Share
 from megatron_lite.data.sources import Conversations, Source, check_tokens
 from megatron_lite.limits import making_room
 
-# Below these an index builds in a fraction of a second, and is kept only on request.
-_SMALL_ORDER_BYTES, _SMALL_BLEND = 1 << 25, 100_000
-_MOCK_SAMPLES = 1 << 18  # made-up data repeats after these, so that no run waits for its order
+# Below these sizes an index builds in a fraction of a second, and is cached only on request.
+_SMALL_ORDER_BYTES = 1 << 25
+_SMALL_BLEND_SAMPLES = 100_000
+# Mock data repeats after this many samples, so that no run waits for its order.
+_MOCK_SAMPLES = 1 << 18
+
+
+class _TextShare(NamedTuple):
+    """A share of plain text, with all that is needed to build its order."""
+
+    share: Share
+    lengths: np.ndarray  # of the share's documents
+    epochs: Epochs
+
+    @property
+    def order_bytes(self) -> int:
+        return order_bytes(self.share.last - self.share.first, self.epochs)
 
 
 class Samples:
-    """Positions `plan.begins` to `plan.ends` of a split. Nothing changes, so threads may read."""
+    """The samples of one split, read by their position from `plan.begins` up to `plan.ends`.
+
+    Nothing changes after construction, so several threads may read at once.
+    """
 
     def __init__(
         self,
@@ -36,19 +55,27 @@ class Samples:
         vocab_size: int,
         cache_path: Path | None,
     ) -> None:
-        self.name, self.plan, self.once = name, plan, plan.once
-        self._vocab_size, self._cache_path = vocab_size, cache_path
+        self.name = name
+        self.plan = plan
+        self.once = plan.once
+        self._vocab_size = vocab_size
+        self._cache_path = cache_path
         self._sources = [sources[share.name] for share in plan.sources]
         self._period = _MOCK_SAMPLES if plan.options.kind == "mock" else sys.maxsize
         self._indexes: list[Index] = []
+
+        # A cyclic order may draw samples from past the last position.
         reach = plan.cycle.reach(plan.ends) if plan.cycle else plan.ends
-        self.blend = self._open_blend(reach - plan.begins) if len(plan.sources) > 1 else None
-        # By the source's number: conversations have packs, and text has an order.
-        self.packs = {
-            n: source.packs(share.first, share.last)
-            for n, (source, share) in enumerate(zip(self._sources, plan.sources, strict=True))
-            if isinstance(source, Conversations)
-        }
+        self.blend: Blend | None = None
+        if len(plan.sources) > 1:
+            self.blend = self._open_blend(reach - plan.begins)
+
+        # Both are by the source's number: conversations have packs, and plain text has an order.
+        self.packs: dict[int, Packs] = {}
+        for number, share in enumerate(plan.sources):
+            source = self._sources[number]
+            if isinstance(source, Conversations):
+                self.packs[number] = source.packs(share.first, share.last)
         self._orders = self._open_orders(self.taken(reach))
 
     def __len__(self) -> int:
@@ -62,99 +89,156 @@ class Samples:
             for index in self._indexes:
                 index.require_unchanged()
             source, pieces = self.locate(position)
-            # Conversations are padded with their own tokens; one pad id would flood an expert.
-            row[:] = np.resize(np.concatenate([source.read(*piece) for piece in pieces]), len(row))
+            tokens = np.concatenate([source.read(*piece) for piece in pieces])
+            # Conversations are padded by repeating their tokens. With one pad id, a MoE router
+            # would send all the padding to the same experts.
+            row[:] = np.resize(tokens, len(row))
             check_tokens(row, source.name, self._vocab_size)
         return rows
 
     def marks(self, positions: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Which tokens of `read` begin a further sequence, and which belong to an answer."""
+        """Two boolean masks over the tokens that `read` gives for the same positions.
+
+        The first marks each token that follows the end of a document or conversation. The second
+        marks the tokens of a conversation's answers.
+        """
         positions = list(positions)
-        boundaries, answers = np.zeros((2, len(positions), self.plan.seq_length + 2), bool)
+        shape = (len(positions), self.plan.seq_length + 2)  # the last piece may end past the row
+        boundaries = np.zeros(shape, bool)
+        answers = np.zeros(shape, bool)
         for row, position in enumerate(positions):
             source, pieces = self.locate(position)
-            boundaries[row, np.cumsum([count for _, _, count in pieces])] = True
+            piece_ends = np.cumsum([piece.length for piece in pieces])
+            boundaries[row, piece_ends] = True
             if isinstance(source, Conversations):
-                counted = np.concatenate([source.answers(number) for number, _, _ in pieces])
-                answers[row, : len(counted)] = counted
+                is_answer = np.concatenate([source.answers(piece.sequence) for piece in pieces])
+                answers[row, : len(is_answer)] = is_answer
         return boundaries[:, :-1], answers[:, :-1]
 
     def locate(self, position: int) -> tuple[Source, list[Piece]]:
-        """A sample's source, and the pieces of it that make the sample."""
+        """The source of the sample at a position, and the pieces of it that make the sample."""
         plan = self.plan
         if not plan.begins <= position < plan.ends:
             raise IndexError(f"{self.name} sample {position} of {plan.ends}")
-        position = (plan.cycle.sample_at(position) if plan.cycle else position) - plan.begins
-        number, taken = self.blend.locate(position) if self.blend else (0, position)
-        share = plan.sources[number]
-        place = (share.used + taken) % self._period
-        if number in self.packs:
-            pieces = self.packs[number].pieces(place, plan.seed)
+        if plan.cycle is not None:
+            position = plan.cycle.sample_at(position)
+        position_in_phase = position - plan.begins
+
+        if self.blend is None:
+            number = 0
+            taken = position_in_phase
         else:
-            pieces = self._orders[number].pieces(place, plan.seq_length)
-        return self._sources[number], [(share.first + n, at, count) for n, at, count in pieces]
+            number, taken = self.blend.locate(position_in_phase)
+
+        share = plan.sources[number]
+        position_in_source = (share.used + taken) % self._period
+        if number in self.packs:
+            pieces = self.packs[number].pieces(position_in_source, plan.seed, share.first)
+        else:
+            pieces = self._orders[number].pieces(position_in_source, plan.seq_length, share.first)
+        return self._sources[number], list(pieces)
 
     def taken(self, position: int) -> list[int]:
-        """The samples that each source has given in this phase, before a position."""
-        position -= self.plan.begins
-        return self.blend.taken(position) if self.blend else [position]
+        """The number of samples that each source has given in this phase, before a position."""
+        position_in_phase = position - self.plan.begins
+        if self.blend is None:
+            return [position_in_phase]
+        return self.blend.taken(position_in_phase)
 
     def _open_blend(self, size: int) -> Blend:
+        """Load or build the blend of this phase's first `size` positions."""
         weights = [share.weight for share in self.plan.sources]
-        build = partial(build_blend, np.array(weights), size)
-        return Blend(*self._cached("blend", size > _SMALL_BLEND, [weights, size], 4 * size, build))
+        arrays = self._open_index(
+            "blend",
+            key=[weights, size],
+            build=partial(build_blend, np.array(weights), size),
+            is_large=size > _SMALL_BLEND_SAMPLES,
+            peak_bytes=4 * size,
+        )
+        return Blend(*arrays)
 
     def _open_orders(self, taken: list[int]) -> dict[int, Order]:
-        """All in one index, since a blend may have a thousand sources."""
-        plan = self.plan
-        texts = {n: share for n, share in enumerate(plan.sources) if n not in self.packs}
+        """Load or build the order of each source of plain text, long enough for `taken` samples.
+
+        They share one index file, since a blend may have a thousand sources.
+        """
+        texts: dict[int, _TextShare] = {}
+        for number, share in enumerate(self.plan.sources):
+            if number in self.packs:
+                continue
+            planned = min(share.planned, self._period)
+            needed = min(share.used + taken[number], self._period)
+            epochs = count_epochs(share.tokens, self.plan.seq_length, planned, needed)
+            lengths = self._sources[number].lengths[share.first : share.last]
+            texts[number] = _TextShare(share, lengths, epochs)
         if not texts:
             return {}
-        epochs: dict[int, Epochs] = {}
-        for n, share in texts.items():
-            planned, needed = (min(x, self._period) for x in (share.planned, share.used + taken[n]))
-            epochs[n] = count_epochs(share.tokens, plan.seq_length, planned, needed)
-        sizes = {n: order_bytes(share.last - share.first, epochs[n]) for n, share in texts.items()}
-        total = sum(sizes.values())
 
-        def build(progress: Progress) -> Iterator[np.ndarray]:
-            def report(part: float) -> None:
-                progress((done + part * sizes[n]) / total)
+        shares = [text.share for text in texts.values()]
+        contents = [(share.fingerprint, share.first, share.last) for share in shares]
+        sizes = [text.order_bytes for text in texts.values()]
+        arrays = self._open_index(
+            "order",
+            key=[self.plan.seed, contents, [text.epochs for text in texts.values()]],
+            build=partial(_build_orders, list(texts.values()), self.plan.seed),
+            is_large=sum(sizes) > _SMALL_ORDER_BYTES,
+            peak_bytes=max(sizes),
+        )
+        stream = iter(arrays)
+        return {
+            number: Order(documents=next(stream), starts=next(stream), samples=next(stream))
+            for number in texts
+        }
 
-            done = 0
-            for n, share in texts.items():
-                lengths = self._sources[n].lengths[share.first : share.last]
-                yield from build_order(lengths, epochs[n], plan.seed, report)
-                done += sizes[n]
-
-        contents = [(share.fingerprint, share.first, share.last) for share in texts.values()]
-        key = [plan.seed, contents, list(epochs.values())]
-        arrays = self._cached("order", total > _SMALL_ORDER_BYTES, key, max(sizes.values()), build)
-        return {n: Order(*arrays[3 * at : 3 * at + 3]) for at, n in enumerate(texts)}
-
-    def _cached(
-        self, kind: str, is_large: bool, key: list[Any], memory: int, build: Build
+    def _open_index(
+        self, kind: str, *, key: list[object], build: Build, is_large: bool, peak_bytes: int
     ) -> list[np.ndarray]:
-        """The arrays of an index. `memory` is the bytes that building it takes."""
+        """Load an index's arrays from the cache, or build them if `peak_bytes` fit in memory."""
         flags = "--train-iters or --train-samples" if self.name == "train" else "--eval-iters"
         what = f"the sample order of {len(self):,} {self.name} samples"
 
         def build_if_it_fits(progress: Progress) -> Iterator[np.ndarray]:
-            with making_room(what, memory, f"lower {flags}, or see --build-indexes-only"):
+            with making_room(what, peak_bytes, f"lower {flags}, or see --build-indexes-only"):
                 yield from build(progress)
 
-        given = self._cache_path
-        folders = _cache_folders(self.plan, given) if is_large or given else []
+        folders = []
+        if is_large or self._cache_path:
+            folders = _cache_folders(self.plan, self._cache_path)
         index = cached(folders, f"the {self.name} {kind}", [kind, *key], build_if_it_fits)
         self._indexes.append(index)
         return index.arrays
 
 
-def _cache_folders(plan: Plan, given: Path | None) -> list[Path]:
-    """Where to keep indexes, best first."""
+def _build_orders(
+    texts: Sequence[_TextShare], seed: int, progress: Progress
+) -> Iterator[np.ndarray]:
+    """Yield the arrays of each share's `Order` in turn, so that only one is in memory at a time."""
+    total_bytes = sum(text.order_bytes for text in texts)
+
+    def report(bytes_before: int, bytes_of_order: int, fraction: float) -> None:
+        progress((bytes_before + fraction * bytes_of_order) / total_bytes)
+
+    bytes_done = 0
+    for text in texts:
+        order_progress = partial(report, bytes_done, text.order_bytes)
+        yield from build_order(text.lengths, text.epochs, seed, order_progress)
+        bytes_done += text.order_bytes
+
+
+def _cache_folders(plan: Plan, cache_path: Path | None) -> list[Path]:
+    """The folders in which to cache indexes, best first: the flag's or the data's, then home."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    spare = home / "megatron_lite" / "index-cache"
-    if not given and plan.options.kind == "mock":
-        return [spare]
-    beside = next(filter(Path.is_dir, Path(plan.sources[0].name).parents), Path())  # past a glob
-    return [given or beside / "index-cache", spare]
+    fallback = home / "megatron_lite" / "index-cache"
+    if cache_path:
+        return [cache_path, fallback]
+    if plan.options.kind == "mock":
+        return [fallback]
+    return [_folder_holding(plan.sources[0].name) / "index-cache", fallback]
+
+
+def _folder_holding(name: str) -> Path:
+    """The nearest real folder above a dataset, whose name may have wildcards in its folders."""
+    for parent in Path(name).parents:
+        if parent.is_dir():
+            return parent
+    return Path()

@@ -1,4 +1,4 @@
-"""What training reads from: an indexed dataset, shards with no index, or made-up documents.
+"""What training reads from: an indexed dataset, shards with no index, or mock documents.
 
 Each is a `Source`: sequences of tokens, with a name and a fingerprint.
 """
@@ -7,7 +7,7 @@ import hashlib
 import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,41 +16,49 @@ from megatron_lite.arguments.flags.data import TOKEN_BITS
 from megatron_lite.data.flat import Stream, names_shards
 from megatron_lite.data.headerless import UnknownWidth
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.data.order import Packs
+from megatron_lite.data.migrations import migrate_phase
+from megatron_lite.data.packing import Packs
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
 
-_MOST_PARTS, _SAMPLES_OF_A_PART = 1000, 16
+# Shards have no documents, so for --split they are cut into equal parts.
+_MOST_PARTS = 1000
+_FEWEST_SAMPLES_IN_A_PART = 16
+
+# A fingerprint covers all the tokens of a small source, and evenly spaced probes of a large one.
 # Checkpoints hold fingerprints, so a change here needs a new version of their format.
-_WHOLE, _PROBES, _PROBE = 1 << 21, 16, 1 << 13
+_SMALL_SOURCE_TOKENS = 1 << 21
+_NUM_PROBES = 16
+_PROBE_TOKENS = 1 << 13
+
+_MOCK_DOCUMENTS = 100_000
+_MOCK_LENGTH_LIMIT = 4096
 
 
 class Source(Protocol):
+    """One dataset of a blend: numbered sequences of token ids."""
+
     name: str
     lengths: np.ndarray  # of each sequence, in tokens
-    fingerprint: str  # of the content alone
+    fingerprint: str  # of the content alone, so that the files may move
 
-    def read(self, sequence: int, start: int, count: int) -> np.ndarray: ...
+    def read(self, sequence: int, start: int, count: int) -> np.ndarray:
+        """Read `count` tokens of a sequence, from its token `start`."""
 
 
 class ReadOptions(NamedTuple):
-    """The flags that say how files are read. A checkpoint spells them as "indexed 32 sft"."""
+    """The flags that say how the data's files are read."""
 
     kind: str = "indexed"  # "flat" with --data-dir, and "mock" with --mock-data
-    token_bits: int = 0
+    token_bits: int = 0  # the width of the ids in headerless shards; 0 if no flag states it
     sft: bool = False
-    unpacked: bool = False
-
-    def __str__(self) -> str:
-        words = self.kind, self.token_bits, self.sft and "sft", self.unpacked and "unpacked"
-        return " ".join(str(word) for word in words if word)
+    unpacked: bool = False  # each sample holds one conversation
 
     @classmethod
     def parse(cls, text: str) -> "ReadOptions":
-        kind, *words = text.split(" ")
-        token_bits = next((bits for bits in TOKEN_BITS if str(bits) in words), 0)
-        return cls(kind, token_bits, "sft" in words, "unpacked" in words)
+        """The options that a checkpoint's phase holds as its "kind", as in "indexed 32 sft"."""
+        return cls(**migrate_phase({"kind": text})["options"])
 
 
 def open_source(
@@ -61,7 +69,7 @@ def open_source(
     is_cut: bool,
     known: Collection[str] = (),
 ) -> Source:
-    """Open a dataset or a set of shards.
+    """Open an indexed dataset, a set of shards or mock data, as the name and the options say.
 
     `is_cut` says whether --split will divide it. `known` holds the fingerprints of the data that a
     checkpoint's run has read.
@@ -70,16 +78,16 @@ def open_source(
         return MockSource(tokenizer.vocab_size, tokenizer.eod)
     if options.kind == "flat" or names_shards(name):
         open_shards = partial(FlatSource, name, tokenizer.vocab_size, seq_length, is_cut)
-        return _with_known_width(open_shards, options.token_bits, known)
+        return _open_with_known_width(open_shards, options.token_bits, known)
     if options.sft and IndexedDataset(name).holds_conversations:
-        return Conversations(name, tokenizer, seq_length, not options.unpacked)
+        return Conversations(name, tokenizer, seq_length, is_packed=not options.unpacked)
     return IndexedSource(name, tokenizer)
 
 
-def _with_known_width(
+def _open_with_known_width(
     open_shards: Callable[[int], Source], stated_bits: int, known: Collection[str]
 ) -> Source:
-    """Where no flag states the width of the ids, a checkpoint's fingerprint of them may."""
+    """Open shards with the stated width of ids, or else with one that gives a known fingerprint."""
     try:
         return open_shards(stated_bits)
     except UnknownWidth:
@@ -94,7 +102,7 @@ def _with_known_width(
 
 
 class IndexedSource(IndexedDataset):
-    """A .bin and .idx pair that this tokenizer wrote."""
+    """A .bin and .idx pair as a source, checked against the run's tokenizer."""
 
     def __init__(self, prefix: str, tokenizer: Tokenizer) -> None:
         super().__init__(prefix)
@@ -106,7 +114,10 @@ class IndexedSource(IndexedDataset):
 
 
 class Conversations(IndexedSource):
-    """`--split` cuts among the conversations, and each part is then packed by itself."""
+    """An indexed dataset for SFT, in which each sequence is a conversation with marked answers.
+
+    `--split` cuts between conversations, and each split's part is then packed by itself.
+    """
 
     def __init__(self, prefix: str, tokenizer: Tokenizer, seq_length: int, is_packed: bool) -> None:
         super().__init__(prefix, tokenizer)
@@ -116,35 +127,49 @@ class Conversations(IndexedSource):
                 f"{self.name} was written with another chat template than the run has, from "
                 "--chat-template or its first conversations; use one template for all"
             )
-        room = seq_length + 1  # the last token is only a label
-        self.packs = cache(lambda first, last: Packs(self.lengths[first:last], room, is_packed))
-        if left_out := np.count_nonzero(self.lengths > room):
+        self._room = seq_length + 1  # the last token is only a label
+        self._is_packed = is_packed
+        self._packs: dict[tuple[int, int], Packs] = {}
+        too_long = np.count_nonzero(self.lengths > self._room)
+        if too_long:
             log.warning(
-                f"{self.name}: {left_out:,} of {len(self.lengths):,} conversations are too long "
+                f"{self.name}: {too_long:,} of {len(self.lengths):,} conversations are too long "
                 f"for --seq-length {seq_length}, and are left out; {self.lengths.max() - 1} would "
                 "hold all"
             )
 
+    def packs(self, first: int, last: int) -> Packs:
+        """The conversations from `first` up to `last`, packed into samples on the first call."""
+        if (first, last) not in self._packs:
+            self._packs[first, last] = Packs(self.lengths[first:last], self._room, self._is_packed)
+        return self._packs[first, last]
+
 
 class FlatSource(Stream):
-    """Shards with no index, as one sequence; or as equal parts, for `--split` to choose among.
+    """Shards with no index as a source: one sequence, or equal parts for `--split` to choose among.
 
-    An epoch begins where the last ended. Leaving off a few last tokens, so that the length shares
-    no factor with `seq_length`, makes each epoch cut its windows at another offset.
+    An epoch begins where the last ended. A single sequence leaves off a few last tokens, so that
+    its length shares no factor with `seq_length`. Each epoch then cuts its samples at a new offset.
     """
 
     def __init__(
         self, name: str, vocab_size: int, seq_length: int, is_cut: bool, bits: int
     ) -> None:
         super().__init__(name, vocab_size, bits)
-        parts = min(_MOST_PARTS, self.tokens // (_SAMPLES_OF_A_PART * seq_length)) * is_cut or 1
+        parts = 1
+        if is_cut:
+            parts_that_fit = self.tokens // (_FEWEST_SAMPLES_IN_A_PART * seq_length)
+            parts = max(1, min(_MOST_PARTS, parts_that_fit))
         self._part_starts = np.arange(parts + 1, dtype="<i8") * self.tokens // parts
         self.lengths = np.diff(self._part_starts)
+        # The fingerprint is taken before the shortening, which depends on `seq_length`.
         self.fingerprint = _fingerprint(self, vocab_size)
-        while parts == 1 and self.lengths[0] and math.gcd(self.lengths[0], seq_length) > 1:
-            self.lengths -= 1
+        if parts == 1:
+            while self.lengths[0] and math.gcd(self.lengths[0], seq_length) > 1:
+                self.lengths[0] -= 1
 
     def place_of(self, sequence: int, start: int) -> int:
+        """Where a sequence's token `start` lies, counted in tokens over all the shards."""
         return int(self._part_starts[sequence] + start)
 
     def read(self, sequence: int, start: int, count: int) -> np.ndarray:
@@ -156,9 +181,11 @@ class MockSource:
 
     def __init__(self, vocab_size: int, eod: int) -> None:
         self.name = "mock data"
-        self.lengths = np.random.default_rng(0).integers(1, 4096, 100_000, dtype=np.int32)
+        generator = np.random.default_rng(0)
+        self.lengths = generator.integers(1, _MOCK_LENGTH_LIMIT, _MOCK_DOCUMENTS, dtype=np.int32)
         self.fingerprint = f"mock-{vocab_size}-{eod}"
-        self._counting, self._eod = np.arange(1, 4096) % vocab_size, eod
+        self._counting = np.arange(1, _MOCK_LENGTH_LIMIT) % vocab_size
+        self._eod = eod
 
     def read(self, sequence: int, start: int, count: int) -> np.ndarray:
         tokens = self._counting[start : start + count].copy()
@@ -168,19 +195,24 @@ class MockSource:
 
 
 def _fingerprint(source: IndexedSource | FlatSource, vocab_size: int) -> str:
-    """A digest of every length, and of all tokens or some runs of them. It checks those ids too."""
-    probes = [(0, source.tokens)]
-    if source.tokens > _WHOLE:
-        probes = [(n * (source.tokens - _PROBE) // (_PROBES - 1), _PROBE) for n in range(_PROBES)]
+    """A digest of a source's lengths and of some of its tokens, whose ids are checked too."""
+    if source.tokens > _SMALL_SOURCE_TOKENS:
+        probe_tokens = _PROBE_TOKENS
+        last_start = source.tokens - probe_tokens
+        starts = [probe * last_start // (_NUM_PROBES - 1) for probe in range(_NUM_PROBES)]
+    else:
+        probe_tokens = source.tokens
+        starts = [0]
     digest = hashlib.sha256(source.lengths.data)
-    for first, count in probes:
-        tokens = source.span(first, count)
+    for start in starts:
+        tokens = source.span(start, probe_tokens)
         check_tokens(tokens, source.name, vocab_size)
         digest.update(tokens.tobytes())
     return digest.hexdigest()[:32]
 
 
 def check_tokens(tokens: np.ndarray, name: str, vocab_size: int) -> None:
+    """Refuse token ids that lie outside the vocabulary. `name` says where they came from."""
     for token in (tokens.max(initial=0), tokens.min(initial=0)):
         if not 0 <= token < vocab_size:
             raise UserError(

@@ -3,8 +3,7 @@
 A set keeps its number for the whole run, so that one curve is always one dataset's loss.
 """
 
-from collections.abc import Mapping
-from itertools import count
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatron_lite.arguments.flags.data import SPLITS
@@ -14,7 +13,10 @@ from megatron_lite.messages import UserError
 
 
 def saved_name(name: str, is_full: bool) -> str:
-    """A split's key in a checkpoint. A full validation's is apart, as no run goes on from it."""
+    """The key of a validation set in a checkpoint: "valid-1", or "full-1" with --full-validation.
+
+    The two are kept apart, because no run goes on from a full validation's position.
+    """
     return name.replace("valid", "full") if is_full else name
 
 
@@ -22,32 +24,59 @@ def with_saved_numbers(
     selections: Mapping[str, Selection], sources: Mapping[str, Source], saved: Mapping[str, Any]
 ) -> dict[str, Selection]:
     """The selections, with each validation set under the number that the checkpoint gave it."""
-    sets = [each for name, each in selections.items() if number_of(name) is not None]
+    sets = []
+    renamed = {}
+    for name, selection in selections.items():
+        if number_of(name) is None:
+            renamed[name] = selection
+        else:
+            sets.append(selection)
     if not sets:
-        return dict(selections)
-    earlier = _saved_fingerprints(saved, sets[0].once)
+        return renamed
+
+    numbered = _number_sets(sets, sources, _saved_fingerprints(saved, sets[0].once))
+    for number in sorted(numbered):
+        renamed[f"valid-{number}"] = numbered[number]
+    names = sorted(renamed, key=lambda name: SPLITS.index(split_of(name)))
+    return {name: renamed[name] for name in names}
+
+
+def _number_sets(
+    sets: list[Selection], sources: Mapping[str, Source], saved_fingerprints: Mapping[int, str]
+) -> dict[int, Selection]:
+    """Give each validation set its saved number, or the lowest free number if it is new."""
     numbered: dict[int, Selection] = {}
-    new = []
+    new_sets = []
     for selection in sets:
         fingerprint = sources[selection.prefixes[0]].fingerprint
-        numbers = [n for n in earlier if earlier[n] == fingerprint and n not in numbered]
-        if numbers:
-            numbered[min(numbers)] = selection
+        matches = [
+            number
+            for number, saved_fingerprint in saved_fingerprints.items()
+            if saved_fingerprint == fingerprint and number not in numbered
+        ]
+        if matches:
+            numbered[min(matches)] = selection
         else:
-            new.append(selection)
-    for selection in new:
+            new_sets.append(selection)
+    for selection in new_sets:
         # A new dataset of --valid-data-path replaces the one that is gone. In a new phase's
         # blend it is another subject, and must not take over a name.
-        taken = set(numbered) | set(earlier if selection.bounds else ())
-        numbered[next(n for n in count() if n not in taken)] = selection
-    renumbered = {f"valid-{n}": numbered[n] for n in sorted(numbered)}
-    others = {name: each for name, each in selections.items() if number_of(name) is None}
-    in_order = sorted((others | renumbered).items(), key=lambda x: SPLITS.index(split_of(x[0])))
-    return dict(in_order)
+        in_use = set(numbered)
+        if selection.bounds:
+            in_use.update(saved_fingerprints)
+        numbered[_lowest_free(in_use)] = selection
+    return numbered
+
+
+def _lowest_free(in_use: Collection[int]) -> int:
+    number = 0
+    while number in in_use:
+        number += 1
+    return number
 
 
 def require_names(names: tuple[str, ...], selections: Mapping[str, Selection]) -> None:
-    """Refuse `--validation-set-names` that leaves one of these sets without a name."""
+    """Refuse a `--validation-set-names` that leaves one of these sets without a name."""
     for name, selection in selections.items():
         number = number_of(name)
         if names and number is not None and number >= len(names):
@@ -59,11 +88,13 @@ def require_names(names: tuple[str, ...], selections: Mapping[str, Selection]) -
 
 
 def _saved_fingerprints(saved: Mapping[str, Any], is_full: bool) -> dict[int, str]:
+    """The fingerprint of each numbered validation set in a checkpoint, by the set's number."""
     fingerprints = {}
     for name, phases in saved.items():
         number = number_of(name)
-        if number is not None and name == saved_name(f"valid-{number}", is_full):
-            for phase in phases:
-                for share in phase["sources"]:
-                    fingerprints[number] = share["fingerprint"]
+        if number is None or name != saved_name(f"valid-{number}", is_full):
+            continue
+        for phase in phases:
+            for share in phase["sources"]:
+                fingerprints[number] = share["fingerprint"]
     return fingerprints

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.data.order import Packs
+from megatron_lite.data.packing import Packs
 from megatron_lite.data.sources import Conversations
 from megatron_lite.messages import UserError
 from megatron_lite.tools.inspect_dataset import reopen
