@@ -1,1 +1,1 @@
-"""The command line of each tool."""
+"""The command-line tools. Each is a module or folder with its own flags and a `main`."""

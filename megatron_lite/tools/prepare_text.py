@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.arguments.flag import REQUIRED, build, flag
-from megatron_lite.arguments.flags.preprocess import OVERWRITE, check_encoding
+from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.parser import parse
-from megatron_lite.data.corpus.compression import UNDECODED, Stream, undecoded_reason, unpacked
+from megatron_lite.data.corpus.compression import PeekableStream, decompressed
+from megatron_lite.data.corpus.decoding import UNDECODABLE, open_text, undecodable_reason
+from megatron_lite.data.corpus.flags import check_encoding
 from megatron_lite.data.flat import FLAT_DTYPE, SPLIT_WORDS, shards_of
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs, Output
@@ -19,39 +21,48 @@ from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import META, MOST_TOKENS, CharacterTokenizer, meta_of
 from megatron_lite.tools.command import command
 
-MOST_CHARACTERS = 2**28
-RECEIPT = ".prepare-text.receipt"
+MOST_CHARACTERS = 2**28  # the text is held in memory
+_TRAIN_FRACTION = 0.9
+_RECEIPT = ".prepare-text.receipt"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextConfig:
-    """The text and its tokens."""
+    """The text file, its tokenizer and the folder to write."""
 
     input: Path = flag(REQUIRED, "a text file, compressed or not")
     output_dir: Path = flag(REQUIRED, "the folder for train.bin, val.bin and the vocabulary")
     overwrite: bool = flag(False, OVERWRITE)
-    encoding: str = flag("utf-8", "of a file that has no byte-order mark")
+    encoding: str = flag("utf-8", "the text encoding of a file that has no byte-order mark")
     tokenizer_type: str | None = flag(
         None,
-        "characters, unless this or --vocab-file asks for GPT-2's BPE",
+        "the tokenizer (default: one token a character, or GPT-2's BPE with --vocab-file)",
         choices=("CharacterTokenizer", "GPT2BPETokenizer"),
     )
-    vocab_file: Path | None = flag(None, "its vocab.json; by default GPT-2's, from the hub")
-    merge_file: Path | None = flag(None, "its merges.txt")
+    vocab_file: Path | None = flag(
+        None, "the vocab.json of GPT2BPETokenizer; by default GPT-2's, from the hub"
+    )
+    merge_file: Path | None = flag(None, "the merges.txt of GPT2BPETokenizer")
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
-        if (self.vocab_file or self.merge_file) and self.tokenizer_type == "CharacterTokenizer":
+        if self.bpe_files and self.tokenizer_type == "CharacterTokenizer":
             raise UserError("CharacterTokenizer reads no --vocab-file or --merge-file; remove them")
+
+    @property
+    def bpe_files(self) -> list[Path]:
+        """Those of `--vocab-file` and `--merge-file` that are given."""
+        return [path for path in (self.vocab_file, self.merge_file) if path]
 
 
 @command
 def main(argv: Sequence[str]) -> None:
     given = parse(argv, __doc__, [TextConfig])
     config = build(TextConfig, given)
-    text = _read(config.input, config.encoding)
+    text = _read_text(config.input, config.encoding)
+
     tokenizer: Tokenizer
-    if config.vocab_file or config.merge_file or config.tokenizer_type == "GPT2BPETokenizer":
+    if config.bpe_files or config.tokenizer_type == "GPT2BPETokenizer":
         tokenizer = build_tokenizer(build(TokenizerConfig, given))
         files = dict(tokenizer.files)
     else:
@@ -62,52 +73,68 @@ def main(argv: Sequence[str]) -> None:
             f"{tokenizer.vocab_size:,} tokens do not fit the 16 bits of train.bin; "
             "use tools/preprocess_data.py"
         )
-    cut = int(len(text) * 0.9)
-    for name, part in {"val.bin": text[cut:], "train.bin": text[:cut]}.items():
-        files[name] = tokenizer.encode_array(part).astype(FLAT_DTYPE).tobytes()
-    _write(files, config)
-    train, valid = (len(files[name]) // FLAT_DTYPE.itemsize for name in ("train.bin", "val.bin"))
-    counts = f"{train:,} tokens in train.bin and {valid:,} in val.bin"
-    log.info(f"{config.output_dir}: {counts}, from a vocabulary of {tokenizer.vocab_size:,}")
+
+    # train.bin is published last, so that no mixture of old and new files can be trained on.
+    train_characters = int(len(text) * _TRAIN_FRACTION)
+    files["val.bin"] = _encode(text[train_characters:], tokenizer)
+    files["train.bin"] = _encode(text[:train_characters], tokenizer)
+    _write_folder(files, config)
+
+    train_tokens = len(files["train.bin"]) // FLAT_DTYPE.itemsize
+    val_tokens = len(files["val.bin"]) // FLAT_DTYPE.itemsize
+    log.info(
+        f"{config.output_dir}: {train_tokens:,} tokens in train.bin and {val_tokens:,} in val.bin, "
+        f"from a vocabulary of {tokenizer.vocab_size:,}"
+    )
 
 
-def _read(path: Path, encoding: str) -> str:
+def _read_text(path: Path, encoding: str) -> str:
+    """Read all of a text file, refusing one that is too long, undecodable or trivial."""
     with path.open("rb") as file:
-        reader = unpacked(Stream(file, str(path))).text(encoding)
+        reader = open_text(decompressed(PeekableStream(file, str(path))), encoding)
         text = reader.read(MOST_CHARACTERS + 1)
     if len(text) > MOST_CHARACTERS:
         raise UserError(
             f"{path} has over {MOST_CHARACTERS:,} characters; use tools/preprocess_data.py"
         )
-    if UNDECODED in text:
-        line = text.count("\n", 0, text.index(UNDECODED)) + 1
-        raise UserError(f"{path}, line {line}: {undecoded_reason(reader)}")
+    if UNDECODABLE in text:
+        line = text.count("\n", 0, text.index(UNDECODABLE)) + 1
+        raise UserError(f"{path}, line {line}: {undecodable_reason(reader)}")
     if len(set(text)) < 2:
         raise UserError(f"{path} has fewer than two different characters; give another --input")
     return text
 
 
-def _write(files: dict[str, bytes], config: TextConfig) -> None:
-    """train.bin is the last of `files`, so no mixture of old and new ones can be trained on."""
+def _encode(text: str, tokenizer: Tokenizer) -> bytes:
+    return tokenizer.encode_array(text).astype(FLAT_DTYPE).tobytes()
+
+
+def _write_folder(files: dict[str, bytes], config: TextConfig) -> None:
+    """Publish `files` in `--output-dir`, in order, and remove an earlier vocabulary there."""
     folder = config.output_dir
-    vocabulary = [path for path in (config.vocab_file, config.merge_file) if path]
-    inputs = Inputs(paths=[config.input], also_read=vocabulary)
-    if not config.input.is_file():  # what came through a pipe cannot be told again
-        inputs = Inputs(also_read=vocabulary, is_final=True)
-    output = Output("prepare-text", "--output-dir", folder / RECEIPT, inputs, config.overwrite)
+    if config.input.is_file():
+        inputs = Inputs(paths=[config.input], also_read=config.bpe_files)
+    else:  # what came through a pipe cannot be recognized when it comes again
+        inputs = Inputs(also_read=config.bpe_files, is_final=True)
+    output = Output("prepare-text", "--output-dir", folder / _RECEIPT, inputs, config.overwrite)
+
     contents = {folder / name: content for name, content in files.items()}
-    stale = [folder / META]  # which would outrank a BPE's files
-    for name, given in {"vocab.json": config.vocab_file, "merges.txt": config.merge_file}.items():
+    stale = [folder / META]  # a character vocabulary would outrank a BPE's files
+    for name, given in (("vocab.json", config.vocab_file), ("merges.txt", config.merge_file)):
         path = folder / name
-        if given and path.exists() and path.samefile(given):
+        is_the_input = given and path.exists() and path.samefile(given)
+        if is_the_input:
             del contents[path]
         elif output.wrote(path):
             stale.append(path)
-    # Training would read train.bin and val.bin in place of any shards there.
-    output.refuse_others(path for path in shards_of(str(folder)) if _is_hidden_shard(path, files))
+
+    shards = shards_of(str(folder))
+    output.refuse_others(path for path in shards if _would_be_hidden(path, files))
     output.write(contents, stale)
 
 
-def _is_hidden_shard(path: Path, files: dict[str, bytes]) -> bool:
-    is_of_a_split = SPLIT_WORDS["train"].search(path.name) or SPLIT_WORDS["val"].search(path.name)
-    return bool(is_of_a_split) and path.name not in files and not path.with_suffix(".idx").exists()
+def _would_be_hidden(shard: Path, files: dict[str, bytes]) -> bool:
+    """Whether training reads this shard now, but would read train.bin or val.bin in its place."""
+    if shard.name in files or shard.with_suffix(".idx").exists():
+        return False
+    return any(SPLIT_WORDS[split].search(shard.name) for split in ("train", "val"))

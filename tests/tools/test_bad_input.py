@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.data.corpus import batches as runs
+from megatron_lite.data.corpus import batches
 from tests.tools.conftest import files_of, json_lines
 from tests.tools.test_inputs import FORMS, parquet
 
@@ -41,7 +41,7 @@ def test_a_bad_record_is_named_by_file_and_line_or_skipped_and_counted(tool, rec
 
 
 def test_the_first_fault_is_the_one_named_with_several_workers(tool, monkeypatch):
-    monkeypatch.setattr(runs, "BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 100)
     Path("in.jsonl").write_text(json_lines(["1"] * 30 + ["x"]) + "{\n")
     message = tool.fail(
         "--input in.jsonl --workers 2 --tokenizer-type NullTokenizer --vocab-size 5"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.data.corpus import batches as runs
+from megatron_lite.data.corpus import batches
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.tokenizer.chat import DEFAULT_TEMPLATE, Chat
 from megatron_lite.tokenizer.record import read_record
@@ -52,7 +52,7 @@ def test_every_form_and_any_number_of_workers_give_the_same_bytes(tool, monkeypa
     Path("pairs.csv").write_text("q;a\n" + "".join(";".join(x.values()) + "\n" for x in pairs))
     parquet.write_table(arrow.table({"messages": conversations}), "in.parquet")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
-    monkeypatch.setattr(runs, "BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 1000)
     for flags in (
         "pairs.jsonl --sft --json-keys prompt completion",
         "lists.jsonl --sft --json-keys q a",

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.data.corpus import batches as runs
+from megatron_lite.data.corpus import batches
 from megatron_lite.tools import train_tokenizer
 from megatron_lite.tools.preprocess import gigatoken
 from megatron_lite.tools.preprocess.gigatoken import Gigatoken
@@ -53,8 +53,8 @@ def test_only_recent_letters_and_special_tokens_are_left(pair):
 @pytest.mark.slow
 def test_each_character_and_long_runs_get_the_same_ids(pair):
     usual, fast = pair
-    settled = np.flatnonzero(fast._is_settled)
-    for part in np.array_split(settled[(settled < 0xD800) | (settled > 0xDFFF)], 200):
+    stable = np.flatnonzero(fast._is_stable)
+    for part in np.array_split(stable[(stable < 0xD800) | (stable > 0xDFFF)], 200):
         text = "".join(f"a{x}'s {x}'s 1{x}. {x} \n{x}{x}e\u0301 " for x in map(chr, part))
         assert fast.encode(text).tolist() == usual.encode(text), hex(part[0])
     for text in (character * 10**6 for character in "\na1=日"):
@@ -66,11 +66,11 @@ def test_the_tool_writes_the_same_bytes_as_its_engine_is_made_anew(
 ):
     hard = [f"{RECENT_LETTER}'s", "a<|endoftext|>b", "", "a" * 6000, "".join(HARD)]
     write_lines(tmp_path / "in.jsonl", ({"text": text} for text in texts + hard))
-    library, made = gigatoken.import_library().Tokenizer, []
+    library, made = gigatoken.import_gigatoken().Tokenizer, []
     make_one = library.from_json
     monkeypatch.setattr(library, "from_json", lambda text: made.append(1) or make_one(text))
-    monkeypatch.setattr(gigatoken, "LIFETIME", 5000)
-    monkeypatch.setattr(runs, "BATCH_CHARACTERS", 10_000)
+    monkeypatch.setattr(gigatoken, "ENGINE_LIFETIME_BYTES", 5000)
+    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 10_000)
     for flags in ("", "--special-tokens-in-text --workers 2"):
         tool.run(f"--input in.jsonl {flags}")
         expected = files_of()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.data.corpus import batches as runs
+from megatron_lite.data.corpus import batches
 from tests.tools.conftest import files_of, json_lines
 
 ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -60,7 +60,7 @@ FORMS = {
 @pytest.mark.parametrize("name", ["a", "b"])
 @pytest.mark.parametrize("workers", [1, 3])
 def test_any_worker_count_gives_the_reference_bytes(tool, reference, name, workers, monkeypatch):
-    monkeypatch.setattr(runs, "BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 2000)
     Path("in.jsonl").symlink_to(reference / f"{name}.jsonl")
     tool.run(f"--input in.jsonl --workers {workers}")
     assert files_of() == files_of(reference / f"{name}_text_document")

@@ -5,9 +5,9 @@ from unittest.mock import patch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.arguments.flags.preprocess import CorpusConfig
-from megatron_lite.data.corpus import formats
-from megatron_lite.data.corpus.formats import Bad
+from megatron_lite.data.corpus.flags import CorpusConfig
+from megatron_lite.data.corpus.formats import json_values
+from megatron_lite.data.corpus.records import BadRecord
 
 scalars = st.none() | st.booleans() | st.floats(allow_nan=False) | st.text()
 values = scalars | st.lists(scalars | st.dictionaries(st.text(), scalars, max_size=2), max_size=3)
@@ -16,8 +16,8 @@ chunks = st.integers(1, 400)
 
 
 def read(text, chunk):
-    with patch.object(formats, "_CHUNK", chunk):
-        return list(formats.JsonRecords(io.StringIO(text), "in.json", CorpusConfig(input=("-",))))
+    with patch.object(json_values, "_CHUNK_CHARACTERS", chunk):
+        return list(json_values.read_json(io.StringIO(text), "in.json", CorpusConfig(input=("-",))))
 
 
 @given(records, st.sampled_from([None, 0, 2, "\t"]), st.booleans(), st.booleans(), chunks)
@@ -36,6 +36,7 @@ def test_a_record_cut_anywhere_costs_only_itself(records, indent, data, chunk):
     broken = data.draw(st.integers(0, len(lines) - 1))
     lines[broken] = lines[broken][: data.draw(st.integers(1, len(lines[broken]) - 1))]
     found = [
-        None if isinstance(value, Bad) else value for _, value in read("\n".join(lines), chunk)
+        None if isinstance(value, BadRecord) else value
+        for _, value in read("\n".join(lines), chunk)
     ]
     assert found == [None if number == broken else r for number, r in enumerate(records)]

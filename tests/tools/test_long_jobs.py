@@ -84,6 +84,13 @@ def test_other_settings_start_afresh(tool, stopped):
     assert 383 not in np.frombuffer(files_of()[0], np.uint16)
 
 
+@pytest.mark.parametrize("line", ['["digest", "source", [[1, 2, 0, 0]]]', "{}", "no JSON"])
+def test_a_journal_of_another_form_starts_the_job_afresh(tool, stopped, expected, line):
+    Path("out.unfinished/journal").write_text(f"{line}\n")
+    assert "resuming" not in tool.run("--input corpus")
+    assert files_of() == expected
+
+
 @pytest.mark.parametrize("name", ["journal", "0.bin", "0.len"])
 def test_work_that_was_cut_short_on_the_disk_is_done_again(tool, stopped, expected, name):
     path = Path("out.unfinished", name)

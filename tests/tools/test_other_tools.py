@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.arguments.flags.preprocess import CorpusConfig
-from megatron_lite.data.corpus.sources import FileSource
+from megatron_lite.data.corpus.file_source import FileSource
+from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.indexed import IndexedDataset
 from tests.tools.conftest import json_lines
 

@@ -12,7 +12,7 @@ import pytest
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tools import preprocess, train_tokenizer
-from megatron_lite.tools.train_tokenizer.bpe import _sample
+from megatron_lite.tools.train_tokenizer.sample import sample_pieces
 from tests.conversations import turns, write_lines
 from tests.interop.helpers import call, refusal, transformers
 from tests.ranks import ROOT
@@ -62,7 +62,7 @@ def test_the_same_text_in_any_form_gives_the_same_tokenizer(trained, texts):
 
 def test_the_sample_is_bounded_and_comes_from_all_the_corpus():
     tracemalloc.start()
-    pieces = _sample((str(n // 1000) * 5000 for n in range(10_000)), 10**6)
+    pieces = sample_pieces((str(n // 1000) * 5000 for n in range(10_000)), 10**6)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 0.9 * 10**6 < sum(map(len, pieces)) < peak < 1.1 * 10**6

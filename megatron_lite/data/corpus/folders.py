@@ -1,85 +1,120 @@
-"""Which of a folder's files are the corpus. Their names decide."""
+"""Choosing, by their names, which of a folder's files belong to the corpus."""
 
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from megatron_lite.data.corpus.compression import COMPRESSED_SUFFIX
 from megatron_lite.data.indexed import SUFFIXES, UNFINISHED
 from megatron_lite.messages import UserError, listed, log
 
-COMPRESSED = r"\.(gz|gzip|xz|bz2|zst|zstd)"
-_ABOUT_THE_CORPUS = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_DOCUMENTATION = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_SAVED_DATASET_METADATA = re.compile(r"state\.json|dataset_info\.json|cache-.*\.arrow")
 _MANY_FILES = 5
 
 
-def corpus_files(folder: str, take_any: bool) -> list[str]:
-    """The files that are named like a corpus; with `take_any`, those of any suffix."""
-    if Path(folder, "dataset_dict.json").exists():
-        splits = [str(path.parent) for path in sorted(Path(folder).glob("*/state.json"))]
-        if len(splits) > 1:
-            raise UserError(f"--input {folder} holds several splits; give {' or '.join(splits)}")
-    found = _walk(Path(folder), ())
-    files = [path for path in found if path.suffix not in SUFFIXES and not _is_metadata(path)]
-    candidates = [path for path in files if not _ABOUT_THE_CORPUS.fullmatch(path.name)]
-    taken = set(candidates if take_any else _by_suffix(candidates))
-    if not taken:
+def corpus_files(folder: str, any_suffix: bool) -> list[str]:
+    """List the corpus files in and below a folder, sorted by path.
+
+    These are the files with the suffix of a corpus format, or with `any_suffix` all files but
+    documentation, metadata and tokenized datasets. Refuses a folder that would be mostly left out.
+    """
+    _refuse_several_saved_splits(folder)
+    files = [
+        path
+        for path in _walk(Path(folder), ancestors=())
+        if path.suffix not in SUFFIXES and not _is_saved_dataset_metadata(path)
+    ]
+    candidates = [path for path in files if not _DOCUMENTATION.fullmatch(path.name)]
+    chosen = set(candidates if any_suffix else _choose_by_suffix(candidates))
+    if not chosen:
         return []
-    others = [path for path in candidates if path not in taken]
-    if _outweigh(others, list(taken)):
+
+    rejected = [path for path in candidates if path not in chosen]
+    if _outweigh(rejected, list(chosen)):
         raise UserError(
-            f"--input {folder} would be mostly left out: {len(taken):,} of its "
+            f"--input {folder} would be mostly left out: {len(chosen):,} of its "
             f"{len(candidates):,} files are named like a corpus, and these are not: "
-            f"{listed([str(path) for path in others])}; give a glob of the files that you mean, "
+            f"{listed([str(path) for path in rejected])}; give a glob of the files that you mean, "
             "or --input-format to read them all"
         )
-    if left := [str(path) for path in files if path not in taken]:
-        log.warning("%d left out of %s, by name: %s", len(left), folder, " ".join(left[:5]))
-    return sorted(map(str, taken))
+    left_out = [str(path) for path in files if path not in chosen]
+    if left_out:
+        log.warning("%d left out of %s, by name: %s", len(left_out), folder, " ".join(left_out[:5]))
+    return sorted(str(path) for path in chosen)
 
 
-def _by_suffix(files: Sequence[Path]) -> list[Path]:
-    """Beside a corpus of another kind, Markdown, tables and JSON are likely to describe it."""
+def _refuse_several_saved_splits(folder: str) -> None:
+    """Refuse a `DatasetDict` that the datasets library saved, if it has more than one split."""
+    if not Path(folder, "dataset_dict.json").exists():
+        return
+    splits = [str(path.parent) for path in sorted(Path(folder).glob("*/state.json"))]
+    if len(splits) > 1:
+        raise UserError(f"--input {folder} holds several splits; give {' or '.join(splits)}")
+
+
+def _choose_by_suffix(files: Sequence[Path]) -> list[Path]:
+    """Choose the files whose suffixes mark them as the corpus.
+
+    Plain text, JSON Lines and Parquet are always chosen. Markdown, .json files and tables often
+    only describe a corpus of another kind, so they are chosen by what else the folder holds.
+    """
     texts = _with_suffix(files, "txt|text")
     markdown = _with_suffix(files, "md|markdown")
-    records = _with_suffix(files, "jsonl|ndjson|parquet|pq")
+    record_files = _with_suffix(files, "jsonl|ndjson|parquet|pq")
     json_files = _with_suffix(files, "json")
     tables = _with_suffix(files, "csv|tsv|arrow")
-    if _outweigh(markdown, records + json_files + tables):
+
+    if _outweigh(markdown, record_files + json_files + tables):
         if _outweigh(json_files, markdown + texts):
-            return markdown + texts + records + json_files
-        return markdown + texts + records
-    return texts + records + json_files or tables
+            return markdown + texts + record_files + json_files
+        return markdown + texts + record_files
+    if texts or record_files or json_files:
+        return texts + record_files + json_files
+    return tables
 
 
 def _with_suffix(files: Sequence[Path], suffixes: str) -> list[Path]:
-    name = re.compile(rf"\.({suffixes})({COMPRESSED})?$", re.IGNORECASE)
-    return [path for path in files if name.search(path.name)]
+    """The files, compressed or not, that have one of the `|`-separated suffixes."""
+    pattern = re.compile(rf"\.({suffixes})({COMPRESSED_SUFFIX})?$", re.IGNORECASE)
+    return [path for path in files if pattern.search(path.name)]
 
 
 def _outweigh(files: Sequence[Path], others: Sequence[Path]) -> bool:
-    """Whether they are the larger part of the two: by their size, or if many by their number."""
+    """Whether `files` have more bytes than `others`, or are many and outnumber them."""
     if not files:
         return False
     if len(files) >= _MANY_FILES and len(files) > len(others):
         return True
-    return _size(files) > _size(others)
+    return _total_bytes(files) > _total_bytes(others)
 
 
-def _size(files: Sequence[Path]) -> int:
+def _total_bytes(files: Sequence[Path]) -> int:
     return sum(path.stat().st_size for path in files if path.exists())  # a link may be broken
 
 
-def _is_metadata(path: Path) -> bool:
-    """What the datasets library keeps beside the rows that it has saved."""
-    is_its = re.fullmatch(r"state\.json|dataset_info\.json|cache-.*\.arrow", path.name)
-    marks = (path.with_name(name).exists() for name in ("state.json", "dataset_info.json"))
-    return bool(is_its and all(marks)) or path.name == "dataset_dict.json"
+def _is_saved_dataset_metadata(path: Path) -> bool:
+    """Whether a file is metadata or a cache that the datasets library keeps beside saved rows."""
+    if path.name == "dataset_dict.json":
+        return True
+    if not _SAVED_DATASET_METADATA.fullmatch(path.name):
+        return False
+    return path.with_name("state.json").exists() and path.with_name("dataset_info.json").exists()
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Follows links, as the hub's cache is made of them. An unreadable folder is an error."""
-    if folder.resolve() in above:
+def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    """Yield the files in and below a folder, but for hidden ones and those of unfinished jobs.
+
+    It follows links, as the Hugging Face cache is made of them, and `ancestors` stops a cycle.
+    Unlike with `os.walk`, an unreadable folder is an error.
+    """
+    real_folder = folder.resolve()
+    if real_folder in ancestors:
         return
     for path in sorted(folder.iterdir()):
-        if not path.name.startswith((".", "__MACOSX")) and path.suffix != UNFINISHED:
-            yield from _walk(path, (*above, folder.resolve())) if path.is_dir() else [path]
+        if path.name.startswith((".", "__MACOSX")) or path.suffix == UNFINISHED:
+            continue
+        if path.is_dir():
+            yield from _walk(path, (*ancestors, real_folder))
+        else:
+            yield path

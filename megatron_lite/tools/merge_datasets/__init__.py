@@ -3,18 +3,13 @@
 from collections.abc import Sequence
 
 from megatron_lite.arguments.flag import build
-from megatron_lite.arguments.flags.preprocess import REFUSED_IN_MERGE, MergeConfig
 from megatron_lite.arguments.parser import foreign_flags, parse
 from megatron_lite.tools.command import command
+from megatron_lite.tools.merge_datasets.flags import REFUSED_IN_MERGE, MergeConfig
+from megatron_lite.tools.merge_datasets.merge import merge_parts
 
 
 @command
 def main(argv: Sequence[str]) -> None:
     given = parse(argv, __doc__, [MergeConfig], foreign_flags({}, REFUSED_IN_MERGE))
-    config = build(MergeConfig, given)
-
-    from megatron_lite.tools.merge_datasets.merge import (
-        merge,  # only now, so that --help answers at once
-    )
-
-    merge(config)
+    merge_parts(build(MergeConfig, given))

@@ -1,35 +1,31 @@
 """Tokenize a corpus into Megatron's .bin and .idx files.
 
-Reads JSON Lines, JSON, plain text, CSV, Parquet and Arrow, packed or not, and hub datasets.
-A job that is run again after being stopped keeps the input files that it had finished.
+Reads JSON Lines, JSON, plain text, CSV, Parquet and Arrow, compressed or not, and Hugging Face
+datasets. A job that is run again after being stopped keeps the input files that it had finished.
 """
 
 from collections.abc import Sequence
 
 from megatron_lite.arguments.flag import build
-from megatron_lite.arguments.flags import preprocess, tokenizer
-from megatron_lite.arguments.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
-from megatron_lite.arguments.parser import foreign_flags, parse
+from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.releases import Release, translate_release
+from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.messages import log
 from megatron_lite.tools.command import command
+from megatron_lite.tools.preprocess.flags import JobConfig, megatron_only_flags
+from megatron_lite.tools.preprocess.job import run_job
 
 
 @command
 def main(argv: Sequence[str]) -> None:
-    foreign = foreign_flags(
-        preprocess.NO_EFFECT | tokenizer.NO_EFFECT, preprocess.REFUSED | tokenizer.REFUSED
-    )
-    del foreign["--use-gigatoken"]  # here it has an effect
-    given = parse(argv, __doc__, [CorpusConfig, JobConfig, TokenizerConfig, Release], foreign)
-    given, meanings = translate_release(given)
-    configs = build(CorpusConfig, given), build(JobConfig, given), build(TokenizerConfig, given)
+    sections = [CorpusConfig, JobConfig, TokenizerConfig, Release]
+    given = parse(argv, __doc__, sections, megatron_only_flags())
+    given, translations = translate_release(given)
+    corpus = build(CorpusConfig, given)
+    job = build(JobConfig, given)
+    tokenizer_config = build(TokenizerConfig, given)
 
-    from megatron_lite.tools.preprocess.job import (
-        run_job,  # only now, so that --help answers at once
-    )
-
-    for line in meanings:
+    for line in translations:
         log.info("%s", line)
-    run_job(*configs)
+    run_job(corpus, job, tokenizer_config)

@@ -1,11 +1,13 @@
-"""Byte-level BPE through the gigatoken library, with the ids of the tokenizer's usual engine.
+"""Faster byte-level BPE through the gigatoken library, with the ids of the ordinary tokenizer.
 
-The library caches every word that it sees, so it is made anew every so often. It also knows a newer
-Unicode, so a text with a recent letter goes to the usual engine, as does one with a special token.
+The library caches every word that it sees, so its engine is rebuilt every so often to bound memory.
+It also knows a newer Unicode, and may split words differently at a recently added letter. Such a
+text is left to the ordinary tokenizer, as is one that spells out a special token.
 """
 
 import json
 import unicodedata
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,53 +18,75 @@ from megatron_lite.tokenizer.bpe import GPT2BPETokenizer
 from megatron_lite.tokenizer.folder import MODEL
 from megatron_lite.tokenizer.sources import import_extra
 
-LIFETIME = 2**25  # bytes of text
-_TRIAL = "It's 12345.6,  they'LL say:\r\n\n\tnaïve cafe\u0301 (日本語) camelCase_x/y  \n 🙂 "
-_LAST_SETTLED = 0x2A6FF
+ENGINE_LIFETIME_BYTES = 2**25  # how much text one engine encodes before it is rebuilt
+_TRIAL_TEXT = "It's 12345.6,  they'LL say:\r\n\n\tnaïve cafe\u0301 (日本語) camelCase_x/y  \n 🙂 "
+_STABLE_CODE_POINTS_END = 0x2A6FF  # the end of CJK Extension B
 
 
-def import_library() -> Any:
+def import_gigatoken() -> ModuleType:
     return import_extra("gigatoken", "--use-gigatoken", "gigatoken")
 
 
 class Gigatoken:
-    """Raises ValueError, or the library's RuntimeError, for a tokenizer that it cannot serve."""
+    """A fast encoder that gives the same ids as a byte-level BPE tokenizer, or declines the text.
+
+    Creating one raises ValueError, or the library's RuntimeError, for any other tokenizer.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._description, self._left = json.dumps(_description(tokenizer)), 0
+        self._tokenizer_json = json.dumps(_as_tokenizer_json(tokenizer))
         self._engine: Any = None
-        # Letters of Unicode 3.2, and all symbols, split alike in each later version.
-        characters = list(map(chr, range(_LAST_SETTLED)))
-        old, now = (map(each.category, characters) for each in (unicodedata.ucd_3_2_0, unicodedata))
-        settled = [a != "Cn" or b[0] in "SP" for a, b in zip(old, now, strict=True)]
-        self._is_settled = np.array([*settled, False])
-        if not np.array_equal(self.encode(_TRIAL), tokenizer.encode_array(_TRIAL)):
+        self._engine_bytes_left = 0
+        self._is_stable = _stable_code_points()
+
+        trial_ids = self.encode(_TRIAL_TEXT)
+        if trial_ids is None or not np.array_equal(trial_ids, tokenizer.encode_array(_TRIAL_TEXT)):
             raise ValueError("its ids differ on a trial text")
 
-    def encode(self, text: str) -> Any:
-        """None for a text that is left to the usual engine."""
+    def encode(self, text: str) -> np.ndarray | None:
+        """Return the text's token ids, or None if the ordinary tokenizer must encode it."""
         content = whole_characters(text).encode()
-        if len(content) > LIFETIME or self._tokenizer.count_special(text):
+        if len(content) > ENGINE_LIFETIME_BYTES or self._tokenizer.count_special(text):
             return None
-        if not text.isascii():
-            points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
-            if not self._is_settled.take(points[points > 127], mode="clip").all():
-                return None
-        if len(content) >= self._left:
-            self._engine = None  # first, or two would be in memory
-            self._engine = import_library().Tokenizer.from_json(self._description)
-            self._left = LIFETIME
-        self._left -= len(content)
+        if not text.isascii() and not self._has_only_stable_characters(text):
+            return None
+        if len(content) >= self._engine_bytes_left:
+            self._rebuild_engine()
+        self._engine_bytes_left -= len(content)
         return self._engine.encode(content)
 
+    def _has_only_stable_characters(self, text: str) -> bool:
+        code_points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+        non_ascii = code_points[code_points > 127]
+        return bool(self._is_stable.take(non_ascii, mode="clip").all())
 
-def _description(tokenizer: Tokenizer) -> dict[str, Any]:
-    """As a tokenizer.json."""
+    def _rebuild_engine(self) -> None:
+        self._engine = None  # first, or two would be in memory at once
+        self._engine = import_gigatoken().Tokenizer.from_json(self._tokenizer_json)
+        self._engine_bytes_left = ENGINE_LIFETIME_BYTES
+
+
+def _stable_code_points() -> np.ndarray:
+    """For each code point, whether words split at it alike in every version of Unicode since 3.2.
+
+    That holds for the characters that 3.2 had assigned, and for all symbols and punctuation.
+    """
+    is_stable = []
+    for code_point in range(_STABLE_CODE_POINTS_END):
+        character = chr(code_point)
+        was_assigned = unicodedata.ucd_3_2_0.category(character) != "Cn"
+        is_stable.append(was_assigned or unicodedata.category(character)[0] in "SP")
+    is_stable.append(False)  # for all higher code points, which are clipped to this entry
+    return np.array(is_stable)
+
+
+def _as_tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Describe a byte-level BPE tokenizer in the format of Hugging Face's tokenizer.json."""
     if isinstance(tokenizer, GPT2BPETokenizer):
         return tokenizer.description
     description = json.loads(tokenizer.files.get(MODEL, b"{}"))
-    is_bytes = "ByteLevel" in str(description.get("pre_tokenizer"))
-    if not is_bytes or description["normalizer"] not in (None, {"type": "NFC"}):
+    is_byte_level = "ByteLevel" in str(description.get("pre_tokenizer"))
+    if not is_byte_level or description["normalizer"] not in (None, {"type": "NFC"}):
         raise ValueError("it is used for GPT-2's files, and for byte-level BPE in a tokenizer.json")
     return description

@@ -1,88 +1,127 @@
-"""One preprocessing job, from its sources through the workers to its datasets and a summary."""
+"""The steps of a preprocessing job: find the sources, tokenize them, and publish the datasets."""
 
 import hashlib
 import time
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
 
-from megatron_lite.arguments.flags.preprocess import CorpusConfig, JobConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
-from megatron_lite.data.corpus.batches import checked, inputs_of, open_corpus, read_batches
-from megatron_lite.data.corpus.sources import share_of
-from megatron_lite.messages import log
+from megatron_lite.data.corpus.batches import read_batches
+from megatron_lite.data.corpus.flags import CorpusConfig
+from megatron_lite.data.corpus.reporting import checked_segments
+from megatron_lite.data.corpus.sources import CorpusSource, corpus_inputs, open_corpus
+from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
-from megatron_lite.tokenizer.base import SPELLED
 from megatron_lite.tokenizer.record import record_of
-from megatron_lite.tools.preprocess.gigatoken import import_library
-from megatron_lite.tools.preprocess.output import (
-    DOCUMENTS,
-    WRITER_FILES,
-    DatasetOutput,
-    Writer,
-    staging,
-)
-from megatron_lite.tools.preprocess.workers import Encoder, encode_batches
+from megatron_lite.tools.dataset_output import DatasetOutput, staging_folder
+from megatron_lite.tools.preprocess.encoder import Encoder
+from megatron_lite.tools.preprocess.flags import JobConfig
+from megatron_lite.tools.preprocess.gigatoken import import_gigatoken
+from megatron_lite.tools.preprocess.summary import Statistics, log_summary
+from megatron_lite.tools.preprocess.workers import encode_batches
+from megatron_lite.tools.preprocess.writer import STAGED_FILES, DatasetWriter
 
 
 def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerConfig) -> None:
+    """Tokenize a corpus into an indexed dataset for each key, resuming a stopped job if any."""
     started = time.monotonic()
     corpus, sources = open_corpus(corpus)
-    keys = ["messages"] if corpus.sft and corpus.json_keys[1:] else corpus.json_keys
-    datasets = [f"{job.prefix}_{key}_document" for key in keys]
-    inputs = inputs_of(corpus, sources)
-    outputs = [DatasetOutput("preprocess", name, inputs, job.overwrite) for name in datasets]
+    prefixes = _dataset_prefixes(corpus, job)
+    inputs = corpus_inputs(corpus, sources)
+    outputs = [DatasetOutput("preprocess", prefix, inputs, job.overwrite) for prefix in prefixes]
     for output in outputs:
         output.check()
-    sources = share_of(sources, job)
-    tokenizer = build_tokenizer(tokenizer_config)
-    encoder = Encoder(tokenizer, corpus, job)
-    if encoder.chat:
-        log.info("conversations are written by %s", encoder.chat.name)
-        tokenizer.use_template(encoder.chat.template)  # for the record
-        tokenizer.template_name = encoder.chat.name
-        if job.append_eod or job.use_gigatoken:
-            log.warning("--append-eod and --use-gigatoken have no effect on conversations")
-    elif job.use_gigatoken:
-        import_library()  # so that a missing extra is named before any work
-    if not corpus.sft and corpus.json_keys == ("prompt", "completion"):
-        log.warning("each key makes a dataset of plain text; --sft makes one of conversations")
 
-    with staging(job.prefix, WRITER_FILES) as folder:
-        with Writer(folder, outputs, encoder.dtype, _settings(corpus, job, tokenizer)) as writer:
-            done = writer.resume([source.identity for source in sources], corpus.skip_bad_lines)
-            if done:
-                log.info("resuming: %d of %d files were finished before", done, len(sources))
-            sources, tally = sources[done:], Counter[Any]()
-            with closing(encode_batches(read_batches(sources, corpus), encoder)) as batches:
-                for run in checked(batches, sources, corpus):
-                    writer.append(run.tokens, run.lengths, len(run.faults))
-                    tally += run.tally
-                    if run.is_last:
-                        writer.finish_source(sources[run.source].identity)
-                    else:  # it ends a batch, so many small files share one wait for the disk
-                        writer.write_journal()
+    sources = _sources_of_task(sources, job)
+    tokenizer = build_tokenizer(tokenizer_config)
+    encoder = _build_encoder(tokenizer, corpus, job)
+    digest = _settings_digest(tokenizer, corpus, job)
+
+    with staging_folder(job.prefix, STAGED_FILES) as folder:
+        with DatasetWriter(folder, outputs, encoder.dtype, digest) as writer:
+            identities = [source.identity for source in sources]
+            finished = writer.resume(identities, corpus.skip_bad_lines)
+            if finished:
+                log.info("resuming: %d of %d files were finished before", finished, len(sources))
+            statistics = _tokenize(sources[finished:], corpus, encoder, writer)
         writer.publish(record_of(tokenizer), corpus.name)
 
     log.info("tokenized with %s in %.1f s", tokenizer.name, time.monotonic() - started)
-    for key, (dataset, totals) in enumerate(zip(datasets, writer.totals, strict=True)):
-        summary = "{:,} documents, {:,} tokens; skipped {:,} empty documents, {:,} bad records"
-        log.info("%s: %s", dataset, summary.format(*totals))
-        if tokens := tally["tokens", key]:  # of this start alone
-            fit = f"{tally['bytes', key] / tokens:.2f} bytes a token"
-            share = f"{tally['answers'] / tokens:.1%} of the tokens are answers"
-            log.info("  %s", share if corpus.sft else fit)
-    if tally["spelled"] and not corpus.special_tokens_in_text:
-        log.warning(SPELLED, f"{tally['spelled']:,}")
-    if writer.totals[0, DOCUMENTS] == 1:
-        log.warning("--split cannot divide one document; --text-document cuts up plain text")
-    if not job.task_count:
-        log.info("train with %s--data-path %s", "--sft " * corpus.sft, datasets[0])
+    log_summary(prefixes, writer.totals, statistics, corpus, job)
 
 
-def _settings(corpus: CorpusConfig, job: JobConfig, tokenizer: Tokenizer) -> str:
-    """A digest of all that decides the output, besides the sources themselves."""
-    reading = corpus.json_keys, corpus.input_format, corpus.text_document, corpus.encoding
-    writing = job.append_eod, corpus.separator, corpus.special_tokens_in_text
-    parts = reading, writing, tokenizer.export(), *["sft"] * corpus.sft
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+def _dataset_prefixes(corpus: CorpusConfig, job: JobConfig) -> list[str]:
+    """The prefix of each dataset to write, named after its key as Megatron names it."""
+    keys = corpus.json_keys
+    if corpus.sft and len(keys) > 1:  # a prompt and its answer make one conversation
+        keys = ("messages",)
+    return [f"{job.prefix}_{key}_document" for key in keys]
+
+
+def _sources_of_task(sources: Sequence[CorpusSource], job: JobConfig) -> Sequence[CorpusSource]:
+    """This task's share of the sources in a job array, or all of them outside one.
+
+    The shares are contiguous, so that the tasks' parts, merged in order, are the corpus in order.
+    """
+    task_count = job.task_count or 1
+    task_index = job.task_index or 0
+    if task_count > len(sources):
+        raise UserError(
+            f"--task-count {task_count} needs as many files; give at most {len(sources)}"
+        )
+    start = len(sources) * task_index // task_count
+    end = len(sources) * (task_index + 1) // task_count
+    return sources[start:end]
+
+
+def _build_encoder(tokenizer: Tokenizer, corpus: CorpusConfig, job: JobConfig) -> Encoder:
+    """Build the main process's encoder, and give notice of flags that do not suit the corpus."""
+    encoder = Encoder(tokenizer, corpus, job)
+    if encoder.chat:
+        log.info("conversations are written by %s", encoder.chat.name)
+        # The workers and the dataset's tokenizer record take the template from the tokenizer.
+        tokenizer.use_template(encoder.chat.template)
+        tokenizer.template_name = encoder.chat.name
+        if job.append_eod or job.use_gigatoken:
+            log.warning("--append-eod and --use-gigatoken have no effect on conversations")
+    else:
+        if job.use_gigatoken:
+            import_gigatoken()  # so that a missing extra is named before any work
+        if corpus.json_keys == ("prompt", "completion"):
+            log.warning("each key makes a dataset of plain text; --sft makes one of conversations")
+    return encoder
+
+
+def _settings_digest(tokenizer: Tokenizer, corpus: CorpusConfig, job: JobConfig) -> str:
+    """Hash every setting that decides the output's bytes. A job resumes only with the same hash."""
+    settings = {
+        "json_keys": corpus.json_keys,
+        "sft": corpus.sft,
+        "input_format": corpus.input_format,
+        "text_document": corpus.text_document,
+        "separator": corpus.separator,
+        "encoding": corpus.encoding,
+        "special_tokens_in_text": corpus.special_tokens_in_text,
+        "append_eod": job.append_eod,
+        "tokenizer": tokenizer.export(),
+    }
+    return hashlib.sha256(repr(settings).encode()).hexdigest()
+
+
+def _tokenize(
+    sources: Sequence[CorpusSource], corpus: CorpusConfig, encoder: Encoder, writer: DatasetWriter
+) -> Statistics:
+    """Read the sources, tokenize them in the workers, and append them to the datasets in order."""
+    statistics = Statistics()
+    text_batches = read_batches(sources, corpus)
+    with closing(encode_batches(text_batches, encoder)) as token_batches:
+        for segment in checked_segments(token_batches, sources, corpus):
+            writer.append(segment)
+            statistics.add(segment)
+            if segment.ends_source:
+                writer.finish_source(sources[segment.source].identity)
+            else:
+                # Only a batch's last segment ends within a source. Syncing here, and not after
+                # each source, lets many small files share one wait for the disk.
+                writer.write_journal()
+    return statistics

@@ -1,4 +1,4 @@
-"""Tokenizing in several processes. Results come in the order of the input, with few in flight."""
+"""Tokenizing batches in a pool of processes, with the results in the order of the input."""
 
 import ctypes
 import itertools
@@ -8,149 +8,138 @@ import pickle
 import platform
 import signal
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from megatron_lite.arguments.flags.preprocess import CorpusConfig, JobConfig
-from megatron_lite.data.corpus.batches import Run
-from megatron_lite.data.indexed import token_dtype
-from megatron_lite.messages import UserError, first_line, log_to_console
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
+from megatron_lite.data.corpus.flags import CorpusConfig
+from megatron_lite.data.corpus.segment import Batch
+from megatron_lite.messages import UserError, log_to_console
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.tokenizer.base import UnencodableText
-from megatron_lite.tokenizer.chat import Chat
-from megatron_lite.tokenizer.conversation import conversation_of
-from megatron_lite.tools.preprocess.gigatoken import Gigatoken
+from megatron_lite.tools.preprocess.encoder import Encoder
+from megatron_lite.tools.preprocess.flags import JobConfig
+
+_BATCHES_IN_FLIGHT_PER_WORKER = 3  # enough to keep workers busy, and few enough to bound memory
+_M_MMAP_THRESHOLD = -3  # the parameter of mallopt, from glibc's malloc.h
+
+# A worker process's own encoder. It is a global because ProcessPoolExecutor has no other way for
+# its initializer to hand state to the tasks.
+_worker_encoder: Encoder
 
 
-class Encoder:
-    """Turns the rows of each run into its tokens. Each process has one."""
+class _WorkerSetup(NamedTuple):
+    """The picklable parts from which a worker process builds its own `Encoder`."""
 
-    def __init__(self, tokenizer: Tokenizer, corpus: CorpusConfig, job: JobConfig) -> None:
-        self.tokenizer, self.corpus, self.job = tokenizer, corpus, job
-        self.chat = Chat(tokenizer) if corpus.sft else None
-        self._notice = ""
-        self.dtype = token_dtype(tokenizer.vocab_size, corpus.sft)
-        self._end = np.array([tokenizer.eod] if job.append_eod else [], self.dtype)
-
-    @cached_property
-    def _gigatoken(self) -> Gigatoken | None:
-        try:
-            return Gigatoken(self.tokenizer) if self.job.use_gigatoken else None
-        except (ValueError, RuntimeError) as error:
-            self._notice = f"--use-gigatoken has no effect with this tokenizer: {first_line(error)}"
-            return None
-
-    def __call__(self, batch: list[Run]) -> list[Run]:
-        for run in batch:
-            documents = []  # [row, key]
-            for place, values in run.rows:
-                try:
-                    documents.append(self._documents(values, run.tally))
-                except UnencodableText as error:
-                    run.faults.append((place, str(error)))
-                except UserError as error:
-                    run.fatal = place, str(error)
-                    return batch
-            run.rows, run.notice = [], self._notice
-            for key, column in enumerate(zip(*documents, strict=True)):
-                run.tokens.append(np.concatenate(column))
-                run.lengths.append(np.array([len(ids) for ids in column]))
-                run.tally["tokens", key] += len(run.tokens[-1])
-        return batch
-
-    def _documents(self, values: list[Any], tally: Counter[Any]) -> list[np.ndarray]:
-        if self.chat:
-            ids, counted = self.chat.encode(*conversation_of(values))
-            tally["answers"] += int(counted.sum())
-            return [np.where(counted, ids, ~ids)]
-        documents = list(map(self._document, values))
-        for key, text in enumerate(values):
-            tally["spelled"] += self.tokenizer.count_special(text)
-            tally["bytes", key] += len(text.encode(errors="surrogatepass"))
-        return documents
-
-    def _document(self, text: str) -> np.ndarray:
-        if not text:
-            return self._end[:0]
-        ids = self._gigatoken.encode(text) if self._gigatoken else None
-        if ids is None:
-            ids = self.tokenizer.encode_array(text, self.corpus.special_tokens_in_text)
-        parts = [ids, self._end[: len(ids)]]  # a document of no tokens gets no end either
-        return np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+    tokenizer_class: type[Tokenizer]
+    tokenizer_config: TokenizerConfig
+    tokenizer_files: dict[str, bytes]
+    template_name: str
+    corpus: CorpusConfig
+    job: JobConfig
 
 
-def encode_batches(
-    batches: Iterator[list[Run]], encoder: Encoder
-) -> Generator[list[Run], None, None]:
-    _return_freed_memory()
-    first = list(itertools.islice(batches, 2))
-    batches = itertools.chain(first, batches)
-    workers = encoder.job.workers or _cores()
-    if workers == 1 or len(first) == 1:  # one batch is done before a worker has started
-        yield from map(encoder, batches)
-        return
-    context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (_in_shared_memory(encoder),))
-    pending: deque[Future[list[Run]]] = deque()
+def encode_batches(batches: Iterator[Batch], encoder: Encoder) -> Generator[Batch, None, None]:
+    """Tokenize batches in `--workers` processes, and yield them in their original order.
+
+    Closing the generator stops the workers.
+    """
+    _make_malloc_return_large_blocks()
+    first_batches = list(itertools.islice(batches, 2))
+    batches = itertools.chain(first_batches, batches)
+    workers = encoder.job.workers
+    if workers is None:
+        workers = _usable_cores()
+
+    if workers == 1 or len(first_batches) == 1:  # one batch is done before a worker has started
+        yield from map(encoder.encode_batch, batches)
+    else:
+        yield from _encode_in_pool(batches, encoder, workers)
+
+
+def _encode_in_pool(batches: Iterator[Batch], encoder: Encoder, workers: int) -> Iterator[Batch]:
+    pool = ProcessPoolExecutor(
+        workers,
+        mp_context=multiprocessing.get_context("spawn"),
+        initializer=_start_worker,
+        initargs=(_setup_in_shared_memory(encoder),),
+    )
+    max_in_flight = _BATCHES_IN_FLIGHT_PER_WORKER * workers
+    in_flight: deque[Future[Batch]] = deque()
     try:
         for batch in batches:
-            pending.append(pool.submit(_encode_in_worker, batch))
-            while pending and (len(pending) > 3 * workers or pending[0].done()):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+            in_flight.append(pool.submit(_encode_in_worker, batch))
+            while in_flight and (len(in_flight) > max_in_flight or in_flight[0].done()):
+                yield in_flight.popleft().result()
+        while in_flight:
+            yield in_flight.popleft().result()
     except BrokenProcessPool:
         raise UserError("a worker was killed, as for lack of memory; try fewer --workers") from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-_worker_encoder: Encoder
+def _setup_in_shared_memory(encoder: Encoder) -> "ctypes.Array[ctypes.c_char]":
+    """Pickle the workers' `_WorkerSetup` into shared memory.
 
-
-def _encode_in_worker(batch: list[Run]) -> list[Run]:
-    return _worker_encoder(batch)
-
-
-def _in_shared_memory(encoder: Encoder) -> Any:
-    """What a worker needs. As arguments it would fill a pipe, and workers would start in turn."""
+    As an ordinary argument, a vocabulary would fill the pipe to each new process, and the workers
+    would start one after another.
+    """
     tokenizer = encoder.tokenizer
-    parts = type(tokenizer), tokenizer.config, tokenizer.files, tokenizer.template_name
-    content = pickle.dumps((*parts, encoder.corpus, encoder.job))
-    shared = multiprocessing.RawArray(ctypes.c_char, len(content))
-    shared.raw = content
+    setup = _WorkerSetup(
+        tokenizer_class=type(tokenizer),
+        tokenizer_config=tokenizer.config,
+        tokenizer_files=tokenizer.files,
+        template_name=tokenizer.template_name,
+        corpus=encoder.corpus,
+        job=encoder.job,
+    )
+    pickled = pickle.dumps(setup)
+    shared = multiprocessing.RawArray(ctypes.c_char, len(pickled))
+    shared.raw = pickled
     return shared
 
 
-def _start_worker(shared: Any) -> None:
+def _start_worker(shared_setup: "ctypes.Array[ctypes.c_char]") -> None:
+    """Initialize a worker process: build its encoder, and tie its life to the main process."""
     global _worker_encoder
 
-    def end_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process handles Ctrl-C
     log_to_console(speaks=False)
-    _return_freed_memory()
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    kind, config, files, template_name, corpus, job = pickle.loads(shared)
-    tokenizer = kind(config, files)
-    tokenizer.template_name = template_name
-    _worker_encoder = Encoder(tokenizer, corpus, job)
+    _make_malloc_return_large_blocks()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+    setup: _WorkerSetup = pickle.loads(shared_setup)
+    tokenizer = setup.tokenizer_class(setup.tokenizer_config, setup.tokenizer_files)
+    tokenizer.template_name = setup.template_name
+    _worker_encoder = Encoder(tokenizer, setup.corpus, setup.job)
 
 
-def _return_freed_memory() -> None:
-    """Left alone, glibc moves large blocks onto its heap, which then creeps up over a long job."""
-    if platform.libc_ver()[0] == "glibc":
-        mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**17)
+def _encode_in_worker(batch: Batch) -> Batch:
+    return _worker_encoder.encode_batch(batch)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _exit_with_parent() -> None:
+    """Wait for the main process to end, even by SIGKILL, and then end this worker."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _make_malloc_return_large_blocks() -> None:
+    """Fix glibc's mmap threshold, so that large freed blocks go back to the operating system.
+
+    Left alone, glibc raises the threshold, and its heap then creeps up over a long job.
+    """
+    library, _ = platform.libc_ver()
+    if library == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # Linux, where a scheduler may have granted only some
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,7 @@
+"""A reader for each format of corpus: plain text, JSON, CSV or TSV, and Parquet or Arrow.
+
+Each yields records one at a time, in bounded memory. A broken record becomes a `BadRecord` if
+reading can go on after it, and raises `UserError` if not.
+"""
+
+from megatron_lite.data.corpus.records import BadRecord as Bad  # noqa: F401 temporary

@@ -1,0 +1,71 @@
+"""Parsing a training log, ours or Megatron-LM's, into a curve for each metric."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from megatron_lite.files import decode
+from megatron_lite.messages import UserError
+
+Curves = dict[str, dict[int, float]]  # by the metric's name, its value at each iteration
+
+LOSS = "lm loss"
+SPEED = "samples per second"
+TRAINING_METRICS = (LOSS, "learning rate", "grad norm", SPEED)
+
+_STEP_LINE = re.compile(r"iteration +(?P<iteration>\d+)/ *\d+ \|")
+# The last validation of a run names its set. So does the test, which is not drawn.
+_VALIDATION_LINE = re.compile(
+    r"(?P<name>validation\S*) loss at iteration (?P<iteration>\d+)"
+    r"(?P<final> on [^|]*validation set)? \|"
+)
+# One "| name: number |" of a line. The closing bar keeps out a number that a killed job left half
+# written.
+_METRIC = re.compile(r"\| ([\w ()]+): +(-?\d+\.?\d*(?:E[+-]\d+)?) (?=\|)")
+
+
+def read_curves(path: Path) -> Curves:
+    """Read a log's training metrics and validation losses, each by iteration.
+
+    Steps that a restart repeated replace the earlier ones. A metric that the log lacks is empty.
+    """
+    if path.is_dir():
+        raise UserError(f"{path} is a folder; give a run's output, as `| tee run.log` keeps it")
+    curves: Curves = defaultdict(dict)
+    for line in decode(path.read_bytes(), "replace").splitlines():
+        metrics = {name: float(value) for name, value in _METRIC.findall(line)}
+        validation = _VALIDATION_LINE.search(line)
+        step = _STEP_LINE.search(line)
+        if validation and "lm loss value" in metrics:
+            _add_validation(curves, validation, metrics["lm loss value"])
+        elif step:
+            _add_step(curves, int(step["iteration"]), metrics)
+
+    if not any(name in curves for name in TRAINING_METRICS):
+        raise UserError(
+            f"{path} has no line like 'iteration 10/ 500 | ... | lm loss: 4.2E+00 |'; give a "
+            "run's standard output, which with Megatron-LM is that of its last rank"
+        )
+    return curves
+
+
+def _add_validation(curves: Curves, line: re.Match[str], loss: float) -> None:
+    name = line["name"]
+    iteration = int(line["iteration"])
+    if line["final"] and iteration in curves[name]:  # both are drawn, as their batches differ
+        name += " (final)"
+    curves[name][iteration] = loss
+
+
+def _add_step(curves: Curves, iteration: int, metrics: dict[str, float]) -> None:
+    """Add one step's metrics to the curves, first dropping the points that a restart has undone."""
+    for curve in curves.values():
+        while curve and next(reversed(curve)) >= iteration:
+            curve.popitem()
+
+    milliseconds = metrics.get("elapsed time per iteration (ms)")
+    if milliseconds:
+        metrics[SPEED] = 1000 * metrics.get("global batch size", 0) / milliseconds
+    for name in TRAINING_METRICS:
+        if name in metrics:
+            curves[name][iteration] = metrics[name]
