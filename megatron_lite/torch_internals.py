@@ -1,4 +1,8 @@
-"""Every private name of torch that the library uses. `tests/test_torch_internals.py` tries each."""
+"""Every private name of torch that the library uses, so that a new release breaks only this file.
+
+`tests/test_torch_internals.py` tries each. The compiler's modules are imported inside the functions
+that need them, since importing them takes seconds that an eager run should not pay.
+"""
 
 import contextlib
 import ctypes
@@ -14,28 +18,44 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
-foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
+# Operators.
+
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
-fused_adamw_, assert_on_device = torch._fused_adamw_, torch._assert_async
-cpu_has_bf16, cpu_has_amx = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_tile_supported
+foreach_norm = torch._foreach_norm
+foreach_zero_ = torch._foreach_zero_
+fused_adamw_ = torch._fused_adamw_
+assert_on_device = torch._assert_async  # the host does not wait for the condition
+
+cpu_has_bf16 = torch.cpu._is_avx512_bf16_supported
+cpu_has_amx = torch.cpu._is_amx_tile_supported
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute x @ weight.T on a CPU with oneDNN, where `torch.mm` would use MKL."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
+# Autograd and the dispatcher.
+
+
 def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass, as it is during recomputation."""
     return torch._C._current_graph_task_id() != -1
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    """A context in which operators bypass autograd, and its tracking of views and versions."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 @contextlib.contextmanager
 def tensors_without_memory() -> Iterator[None]:
-    """Unlike the meta device's, these can say that they are on the CPU."""
+    """A context in which new tensors are fake: they have shapes and a device, but no data.
+
+    Unlike the meta device's tensors, these can say that they are on the CPU.
+    """
     logger = logging.getLogger("torch._subclasses.fake_tensor")  # prints each error that it raises
     logger.disabled = True
     try:
@@ -45,28 +65,42 @@ def tensors_without_memory() -> Iterator[None]:
         logger.disabled = False
 
 
-def watching_operators(note: Callable[[str, list[Tensor], list[Tensor]], None]) -> Any:
-    """A context that tells `note` of each operator's name, arguments and results."""
+def watching_operators(
+    note: Callable[[str, list[Tensor], list[Tensor]], None],
+) -> contextlib.AbstractContextManager[Any]:
+    """A context that calls `note(name, arguments, results)` for each operator that returns tensors.
 
-    def tensors(values: Any) -> list[Tensor]:
-        return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    Of the arguments and the results, `note` is given only the tensors.
+    """
 
     class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            results = call(*args, **(kwargs or {}))
-            if made := tensors(results):
-                note(call._schema.name, tensors([args, kwargs]), made)
+        def __torch_dispatch__(
+            self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            kwargs = kwargs or {}
+            results = operator(*args, **kwargs)
+            result_tensors = _tensors_in(results)
+            if result_tensors:
+                note(operator._schema.name, _tensors_in([args, kwargs]), result_tensors)
             return results
 
     return Watching()
 
 
+def _tensors_in(nested: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+# The compiler.
+
+
 def configure_compiler() -> None:
+    """Change the global settings of `torch.compile` that have no public form."""
     import torch._functorch.config
     import torch._inductor.config
     import torch.fx.experimental._config
 
-    # A warning about any policy of checkpointing, which `saved_sum` has.
+    # It warns about any policy of checkpointing, and `saved_sum` has one.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # a router asks for fp32
     # Sizes that happen to be equal in the first call are not assumed to stay so.
@@ -81,64 +115,58 @@ def configure_compiler() -> None:
 
 
 def build_library(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
-    """C++ with OpenMP, built for this CPU by the compiler of graphs, and kept in their cache."""
+    """Build C++ source with OpenMP for this CPU, using Inductor's toolchain and cache."""
     from torch._inductor.codecache import CppCodeCache
 
-    # Machines of several kinds may share the cache.
-    cpu = f"// {torch.backends.cpu.get_cpu_capability()} {cpu_has_bf16()}"
-    return CppCodeCache.load(source + cpu, extra_flags=flags)
+    # The cache's key is the source, and machines of several kinds may share the cache.
+    cpu_comment = f"// {torch.backends.cpu.get_cpu_capability()} {cpu_has_bf16()}"
+    return CppCodeCache.load(source + cpu_comment, extra_flags=flags)
 
 
 def compiler_fault() -> type[Exception]:
+    """The exception of `torch.compile` when its backend fails, as with no C++ compiler."""
     return torch._dynamo.exc.ShortenTraceback
 
 
 def tracing_faults() -> tuple[type[Exception], ...]:
+    """The exceptions of `torch.compile` when it cannot trace a function into one graph."""
     return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 
 
 def mark_length_dynamic(*tensors: Tensor) -> None:
-    """One graph then serves these at any length from 2 up."""
+    """Mark these tensors' first dimension so that one graph serves any length from 2 up."""
     for tensor in tensors:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 def mark_constant(function: Callable[..., Any]) -> None:
-    """As `torch.compiler.assume_constant_result` does, but without importing the compiler."""
+    """Make the compiler call a function while tracing, and treat its result as a constant.
+
+    `torch.compiler.assume_constant_result` does the same, but it imports the compiler.
+    """
     vars(function)["_dynamo_marked_constant"] = True
 
 
-def prefers_cudnn(
-    dtype: torch.dtype, length: int, key_size: int, value_size: int, documents: bool
-) -> bool:
-    """Whether torch would give cuDNN such causal attention, and its backward pass."""
-    cudnn = SDPBackend.CUDNN_ATTENTION.value
-    shape = (length, 1) if documents else (1, 1, length)
-    with torch.enable_grad():
-        key = torch.empty(*shape, key_size, dtype=dtype, device="cuda", requires_grad=True)
-        value = torch.empty(*shape, value_size, dtype=dtype, device="cuda", requires_grad=True)
-        if not documents:
-            return torch._fused_sdp_choice(key, key, value, is_causal=True) == cudnn
-        from torch.nn.attention import varlen  # which imports the compiler
-
-        select = getattr(varlen, "_select_backend", None)  # torch 2.11 always takes flash
-        bounds = key.new_empty(2, dtype=torch.int32)
-        return bool(select and select(key, key, value, bounds, bounds, length, [-1, 0]) == cudnn)
+# CUDA graphs.
 
 
 def new_graph(generators: Sequence[torch.Generator]) -> torch.cuda.CUDAGraph:
-    """A graph that may draw from these generators, and from torch's own."""
-    kind: Any = torch.cuda.CUDAGraph
-    if "num_rng_states" in inspect.signature(kind.__new__).parameters:  # torch 2.16 finds them
-        return kind(num_rng_states=len(generators) + 1)
-    graph = kind()
+    """Make a CUDA graph that may draw random numbers from these generators and torch's own."""
+    graph_class: Any = torch.cuda.CUDAGraph
+    # torch 2.16 finds the generators by itself, and only needs room for their states.
+    if "num_rng_states" in inspect.signature(graph_class.__new__).parameters:
+        return graph_class(num_rng_states=len(generators) + 1)
+    graph = graph_class()
     for generator in generators:
         graph.register_generator_state(generator)
     return graph
 
 
 def free_cublas_workspaces() -> None:
-    """torch 2.11 keeps one for each stream, which pins the whole segment that it was cut from."""
+    """Free cuBLAS's workspaces, so that the memory around them can be returned.
+
+    torch 2.11 keeps one for each stream, which pins the whole segment that it was cut from.
+    """
     torch._C._cuda_clearCublasWorkspaces()
 
 
@@ -151,7 +179,7 @@ def drain_watchdog(handle: Any) -> None:
 
 
 def abandon_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    """End a capture that has failed, and give its memory back.
+    """End a CUDA graph's capture that has failed, and give its memory back.
 
     Where CUDA itself refused a call, torch 2.11 raises before it has told its allocator, which
     would then never return memory again.
@@ -168,64 +196,148 @@ def abandon_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     graph.reset()
 
 
-# Causal attention on [b, s, heads, d], or with `bounds` on [tokens, heads, d]. The public
-# `varlen_attn` has no dropout and no fp32.
-CAUSAL = 1  # among the efficient kernel's kinds of mask
+# Attention on GPUs. These operators are called directly because the public `varlen_attn` has no
+# dropout and no fp32. They take [b, s, heads, d], or [tokens, heads, d] with `bounds`, the offsets
+# of the documents, none of which is longer than `longest`.
+
+CAUSAL_MASK_TYPE = 1  # among the efficient kernel's kinds of mask
+
+
+def prefers_cudnn(
+    dtype: torch.dtype, length: int, key_size: int, value_size: int, documents: bool
+) -> bool:
+    """Whether torch would give cuDNN causal attention of these sizes, and its backward pass."""
+    cudnn = SDPBackend.CUDNN_ATTENTION.value
+    shape = (length, 1) if documents else (1, 1, length)
+    with torch.enable_grad():
+        key = torch.empty(*shape, key_size, dtype=dtype, device="cuda", requires_grad=True)
+        value = torch.empty(*shape, value_size, dtype=dtype, device="cuda", requires_grad=True)
+        if not documents:
+            return torch._fused_sdp_choice(key, key, value, is_causal=True) == cudnn
+        from torch.nn.attention import varlen  # which imports the compiler
+
+        select_backend = getattr(varlen, "_select_backend", None)
+        if select_backend is None:  # torch 2.11 always takes flash
+            return False
+        bounds = key.new_empty(2, dtype=torch.int32)
+        return select_backend(key, key, value, bounds, bounds, length, [-1, 0]) == cudnn
 
 
 def _flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, longest: int, rate: float, scale: float,
-    earlier: int | None = None, later: int | None = None,
-) -> Tensor:  # fmt: skip
-    return torch.ops.aten._flash_attention_forward(
-        q, k, v, bounds, bounds, longest, longest, rate, True, False, scale=scale,
-        window_size_left=earlier, window_size_right=later,
-    )[0]  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Tensor | None,
+    longest: int,
+    rate: float,
+    scale: float,
+    window_left: int | None = None,
+    window_right: int | None = None,
+) -> Tensor:
+    """Compute causal attention with FlashAttention, in a sliding window if one is given."""
+    results = torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        cum_seq_q=bounds,
+        cum_seq_k=bounds,
+        max_q=longest,
+        max_k=longest,
+        dropout_p=rate,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window_left,
+        window_size_right=window_right,
+    )
+    return results[0]
 
 
 def _efficient_attention(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, longest: int, rate: float, scale: float
 ) -> Tensor:
+    """Compute causal attention with the memory-efficient kernel. Documents get no dropout."""
     if bounds is not None:
-        return _EfficientOnDocuments.apply(q[None], k[None], v[None], bounds, longest, scale)[0]
+        batch_of_one = _EfficientOnDocuments.apply(
+            q[None], k[None], v[None], bounds, longest, scale
+        )
+        return batch_of_one[0]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    attention = torch.ops.aten._scaled_dot_product_efficient_attention
-    return attention(q, k, v, None, True, rate, True, scale=scale)[0].transpose(1, 2)
+    results = torch.ops.aten._scaled_dot_product_efficient_attention(
+        q, k, v, None, compute_log_sumexp=True, dropout_p=rate, is_causal=True, scale=scale
+    )
+    return results[0].transpose(1, 2)
 
 
 class _EfficientOnDocuments(torch.autograd.Function):
-    """Before torch 2.16, the compiler fails on this operator's own derivative."""
+    """Memory-efficient attention on packed documents, with a backward pass that can be compiled.
+
+    Before torch 2.16, the compiler fails on the operator's own derivative.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, scale: float
     ) -> Tensor:
-        y, log_sums, *_ = torch.ops.aten._efficient_attention_forward(
-            q, k, v, None, bounds, bounds, longest, longest, 0.0, CAUSAL, True, scale=scale
+        y, log_sum_exp, *_ = torch.ops.aten._efficient_attention_forward(
+            q,
+            k,
+            v,
+            bias=None,
+            cu_seqlens_q=bounds,
+            cu_seqlens_k=bounds,
+            max_seqlen_q=longest,
+            max_seqlen_k=longest,
+            dropout_p=0.0,
+            custom_mask_type=CAUSAL_MASK_TYPE,
+            compute_log_sumexp=True,
+            scale=scale,
         )
-        ctx.save_for_backward(q, k, v, y, log_sums, bounds)
-        ctx.numbers = longest, scale
+        ctx.save_for_backward(q, k, v, y, log_sum_exp, bounds)
+        ctx.longest = longest
+        ctx.scale = scale
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_efficient_backward(grad, list(ctx.saved_tensors), *ctx.numbers), None, None, None
+        gradients = _efficient_backward(grad, list(ctx.saved_tensors), ctx.longest, ctx.scale)
+        return *gradients, None, None, None
 
 
 @torch.library.custom_op("megatron_lite::efficient_attention_backward", mutates_args=())
 def _efficient_backward(
     grad: Tensor, saved: list[Tensor], longest: int, scale: float
 ) -> list[Tensor]:
-    q, k, v, y, log_sums, bounds = saved
+    """Compute the gradients of q, k and v for `_EfficientOnDocuments`, unseen by the compiler."""
+    q, k, v, y, log_sum_exp, bounds = saved
     no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
-    gradients = torch.ops.aten._efficient_attention_backward(
-        grad, q, k, v, None, y, bounds, bounds, longest, longest, log_sums, 0.0, no_seed, no_seed,
-        CAUSAL, False, scale=scale,
-    )  # fmt: skip
-    return [x.contiguous() for x in gradients[:3]]
+    grad_q, grad_k, grad_v, _ = torch.ops.aten._efficient_attention_backward(
+        grad,
+        q,
+        k,
+        v,
+        bias=None,
+        out=y,
+        cu_seqlens_q=bounds,
+        cu_seqlens_k=bounds,
+        max_seqlen_q=longest,
+        max_seqlen_k=longest,
+        logsumexp=log_sum_exp,
+        dropout_p=0.0,
+        philox_seed=no_seed,
+        philox_offset=no_seed,
+        custom_mask_type=CAUSAL_MASK_TYPE,
+        bias_requires_grad=False,
+        scale=scale,
+    )
+    return [grad_q.contiguous(), grad_k.contiguous(), grad_v.contiguous()]
 
 
-_efficient_backward.register_fake(lambda _, saved, *rest: [x.new_empty(x.shape) for x in saved[:3]])
+@_efficient_backward.register_fake
+def _fake_efficient_backward(grad: Tensor, saved: list[Tensor], *rest: object) -> list[Tensor]:
+    q, k, v, *_ = saved
+    return [x.new_empty(x.shape) for x in (q, k, v)]
+
 
 ATTENTION: dict[str, Callable[..., Tensor]] = {
     "flash": _flash_attention,

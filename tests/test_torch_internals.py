@@ -43,7 +43,8 @@ def test_a_library_is_built_with_our_flags():
 
 
 def test_backward_is_told_from_forward():
-    x, seen = torch.ones(1, requires_grad=True), [internals.is_in_backward()]
+    x = torch.ones(1, requires_grad=True)
+    seen = [internals.is_in_backward()]
     x.register_hook(lambda _: seen.append(internals.is_in_backward()))
     x.sum().backward()
     assert seen == [False, True]

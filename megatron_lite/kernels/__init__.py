@@ -1,1 +1,4 @@
-"""The fast kernels. Each has a plain PyTorch twin in `plain.py`, which its tests compare it to."""
+"""The arithmetic: fast kernels that know nothing of ranks or collectives.
+
+`plain.py` says what they compute, in plain PyTorch, and the tests compare them with it.
+"""

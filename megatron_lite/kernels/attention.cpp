@@ -12,7 +12,7 @@ struct Call {
   int64_t threads, parts, is_bf16, rule_count, heads, groups, length, key_size, value_size;
   double kept;
   void *q, *k, *v;        // [heads or groups, length, size]
-  int32_t *rules;         // [FIRST, LAST, KEY, THRESHOLD][heads, length]
+  int32_t *rules;         // [2 or 4, heads, length], as in blocked_attention.py
   void *output;           // [length, heads, value_size]
   float *log_sum;         // [heads, length]
   void *grad, *grad_q;    // as the output, and as q

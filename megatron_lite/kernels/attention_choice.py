@@ -1,4 +1,10 @@
-"""Which kernel computes attention, and which release of FlashAttention stands behind "flash"."""
+"""Which kernel computes attention, and which release of FlashAttention stands behind "flash".
+
+"cuDNN"      cuDNN's fused attention, wherever torch itself would choose it
+"flash"      FlashAttention-2 (Dao, https://arxiv.org/abs/2307.08691), or a later release
+"efficient"  torch's memory-efficient kernel, for fp32, older GPUs and very large heads
+"blocked"    our own, in blocked_attention.py, for CPUs and whatever the others refuse
+"""
 
 import functools
 
@@ -10,6 +16,12 @@ from megatron_lite.messages import first_line, log
 
 HEAD_MULTIPLE = 8  # torch's GPU kernels need this of a head's size
 PROBED_LENGTH = 256  # torch's choice is the same for all longer sequences
+
+# Compute capabilities.
+AMPERE = (8, 0)
+HOPPER = (9, 0)
+BLACKWELL = (10, 0)
+
 # By the major compute capability: the releases that torch can call, the fastest first.
 NEWER_FLASH_VERSIONS = {9: (3, 4), 10: (4,)}
 
@@ -23,38 +35,59 @@ def kernel_name(
     dropout: bool,
     window: bool,
 ) -> str:
+    """Choose the attention kernel, given whether there is a document mask, dropout or a window."""
     if device.type == "cpu":
         return "blocked"
+    has_gpu = device.type == "cuda" and torch.cuda.is_available()
     # Where there is no GPU to ask, as in planning, a recent one is assumed.
-    is_at_hand = device.type == "cuda" and torch.cuda.is_available()
-    capability = torch.cuda.get_device_capability(device) if is_at_hand else (9, 0)
-    largest_head = 256 if capability in ((8, 0), (9, 0), (10, 0)) else 192
-    if dtype == torch.float32 or capability < (8, 0) or max(head_sizes) > largest_head:
-        # torch offers the efficient kernel's dropout for sequences of one length only.
-        return "blocked" if window or (documents and dropout) else "efficient"
+    capability = torch.cuda.get_device_capability(device) if has_gpu else HOPPER
+
+    if not _flash_takes(dtype, max(head_sizes), capability):
+        # The efficient kernel has no window, and has dropout for sequences of one length only.
+        if window or (documents and dropout):
+            return "blocked"
+        return "efficient"
+
     # cuDNN would round a dropout rate to sixteenths, and torch gives it no window.
-    if not is_at_hand or dropout or window:
+    if not has_gpu or dropout or window:
         return "flash"
     key_size, value_size = (padded_size(size) for size in head_sizes)
-    length = min(length, PROBED_LENGTH)
-    return "cuDNN" if _is_for_cudnn(dtype, length, key_size, value_size, documents) else "flash"
+    if _uses_cudnn(dtype, min(length, PROBED_LENGTH), key_size, value_size, documents):
+        return "cuDNN"
+    return "flash"
+
+
+def describe_kernel(name: str) -> str:
+    """Describe an attention kernel for the log, as "cuDNN attention" or "flash attention 3"."""
+    newer_flash = torch_attention.current_flash_attention_impl()
+    if name == "flash" and newer_flash:
+        return f"flash attention {newer_flash.removeprefix('FA')}"
+    return f"{name} attention"
 
 
 def padded_size(head_size: int) -> int:
+    """Round a head's size up to one that torch's GPU kernels take."""
     return head_size + -head_size % HEAD_MULTIPLE
 
 
-def _is_for_cudnn(
+def _flash_takes(dtype: torch.dtype, head_size: int, capability: tuple[int, int]) -> bool:
+    """Whether FlashAttention can train with this type and size of head, on such a GPU."""
+    largest_head = 256 if capability in (AMPERE, HOPPER, BLACKWELL) else 192
+    return dtype != torch.float32 and capability >= AMPERE and head_size <= largest_head
+
+
+def _uses_cudnn(
     dtype: torch.dtype, length: int, key_size: int, value_size: int, documents: bool
 ) -> bool:
-    if torch_attention.current_flash_attention_impl():
+    """Whether to give cuDNN this attention, which FlashAttention could compute as well."""
+    if torch_attention.current_flash_attention_impl():  # FlashAttention 3 or 4 is active
         return False
     if documents and torch.are_deterministic_algorithms_enabled():  # `varlen_attn` does not ask
         return False
     return _torch_prefers_cudnn(dtype, length, key_size, value_size, documents)
 
 
-torch_internals.mark_constant(_is_for_cudnn)
+torch_internals.mark_constant(_uses_cudnn)  # the compiler calls it, and does not trace it
 _torch_prefers_cudnn = functools.cache(torch_internals.prefers_cudnn)
 
 
@@ -66,42 +99,49 @@ def choose_flash_version(
     has_dropout: bool,
     has_window: bool,
 ) -> None:
-    """For a run: let torch call FlashAttention 3 or 4, if one is installed and can serve."""
+    """Make torch use FlashAttention 3 or 4 for this run, if one is installed and works.
+
+    `asked` is the value of --flash-attention-version. With None, the fastest is taken.
+    """
+    # An earlier run in this process may have chosen otherwise.
     _torch_prefers_cudnn.cache_clear()
-    _restore_torchs_flash()  # after an earlier run in this process
-    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    versions = [n for n in NEWER_FLASH_VERSIONS.get(major, ()) if asked in (None, n)]
-    obstacle = "torch does not have it for this device"
+    _restore_builtin_flash()
+
     if dtype == torch.float32 or has_dropout:
         obstacle = "it needs --bf16 or --fp16, and --attention-dropout 0"
-        versions = []
-    for version in versions:
-        try:
-            torch_attention.activate_flash_attention_impl(f"FA{version}")
-            return _try_flash(device, dtype, padded_size(head_size), has_window)
-        except Exception as error:  # a package that does not fit its own dependencies raises any
-            obstacle = f"it fails with {first_line(error)!r}"
-            _restore_torchs_flash()
+    else:
+        obstacle = "torch does not have it for this device"
+        for version in _newer_flash_versions(device, asked):
+            try:
+                torch_attention.activate_flash_attention_impl(f"FA{version}")
+                _try_flash(device, dtype, padded_size(head_size), has_window)
+                return
+            except Exception as error:  # a package at odds with its dependencies can raise anything
+                obstacle = f"it fails with {first_line(error)!r}"
+                _restore_builtin_flash()
+
+    # On a GPU, version 2 is torch's own, and needs no activating.
     if asked and (asked > 2 or device.type != "cuda"):
         log.warning("--flash-attention-version %d has no effect: %s", asked, obstacle)
 
 
+def _newer_flash_versions(device: torch.device, asked: int | None) -> list[int]:
+    """The releases of FlashAttention after 2 that are worth trying, the fastest first."""
+    if device.type != "cuda":
+        return []
+    major, _ = torch.cuda.get_device_capability(device)
+    versions = NEWER_FLASH_VERSIONS.get(major, ())
+    return [version for version in versions if asked is None or version == asked]
+
+
 def _try_flash(device: torch.device, dtype: torch.dtype, head_size: int, has_window: bool) -> None:
-    """Raises if a release lacks a head's size, or a window's backward pass."""
+    """Run the active FlashAttention once, forward and backward, so that what it lacks raises."""
     x = torch.zeros(1, PROBED_LENGTH, 1, head_size, dtype=dtype, device=device, requires_grad=True)
-    sides = (1, 0) if has_window else ()
-    y = torch_internals.ATTENTION["flash"](x, x, x, None, PROBED_LENGTH, 0.0, 1.0, *sides)
+    window_sides = (1, 0) if has_window else ()
+    y = torch_internals.ATTENTION["flash"](x, x, x, None, PROBED_LENGTH, 0.0, 1.0, *window_sides)
     y.backward(torch.zeros_like(y))
 
 
-def _restore_torchs_flash() -> None:
+def _restore_builtin_flash() -> None:
     if torch_attention.current_flash_attention_impl():
         torch_attention.restore_flash_attention_impl()
-
-
-def describe_kernel(name: str) -> str:
-    """As in "cuDNN attention" or "flash attention 3"."""
-    newer = torch_attention.current_flash_attention_impl()
-    if name == "flash" and newer:
-        return f"flash attention {newer.removeprefix('FA')}"
-    return f"{name} attention"

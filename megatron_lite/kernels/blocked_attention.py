@@ -1,16 +1,27 @@
-"""Causal attention a tile at a time, so that a tile's scores stay in the cache between products.
+"""Causal attention a tile at a time, so that a tile's scores stay in the cache between matmuls.
+
+This is the kernel for CPUs, and for what no fused GPU kernel takes. As in FlashAttention (Dao et
+al., https://arxiv.org/abs/2205.14135), backward recomputes the attention weights from each query's
+log-sum-exp, so memory is linear in the sequence, with or without dropout.
 
 A tile has a few heads. Forward, it is a block of queries with the keys up to it. Backward, it is a
-block of keys with the queries from it on, so that only the queries' gradient has to be added up.
-The masked half is never computed, nor what lies outside a window. Backward finds the weights again
-from each query's log-sum-exp, so memory is linear in the sequence, with or without dropout.
+block of keys with the queries from it on, so that only the queries' gradient has to be accumulated.
+The masked half is never computed, nor what lies outside a sliding window.
 
-The two operators here hand their work to the C++ kernel wherever that takes it.
+The two operators hand their work to the C++ kernel wherever that takes it. They count the heads of
+all samples together, and their arguments are:
+
+    q            [heads, s, d], already divided by the square root of d
+    k, v         [groups, s, d]; with GQA there are fewer groups than heads
+    rules        [2 or 4, heads, s], int32: see FIRST_KEY below
+    keep_rate    1 - the dropout rate
+    output       [s, heads, d]
+    log_sum_exp  [heads, s], fp32
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,112 +31,84 @@ from megatron_lite.kernels.compiler import exp_, kernel
 from megatron_lite.kernels.dropout import fold, threshold_of
 from megatron_lite.kernels.matmul import matmul_fp32, upcast
 
-CPU_TILE, GPU_TILE = (128, 2**21), (1024, 2**26)  # positions in a block, and scores in all
-FIRST, LAST, KEY, THRESHOLD = range(4)  # a query's rules: the keys it sees, and how to drop them
+# The rows of `rules`, which describe each query's mask. The last two exist only with dropout.
+FIRST_KEY = 0  # the position of the first key that it sees
+LAST_KEY = 1  # that of the last, which is its own position
+DROPOUT_KEY = 2  # from which its dropout mask is hashed
+DROPOUT_THRESHOLD = 3  # a weight whose hash is below this is dropped
+
+
+class TileSize(NamedTuple):
+    """The limits on one tile of attention's scores."""
+
+    positions: int  # in its block
+    scores: int  # in all of its heads together
+
+
+CPU_TILE = TileSize(positions=128, scores=2**21)
+GPU_TILE = TileSize(positions=1024, scores=2**26)
+
+
+class _Tile(NamedTuple):
+    """A part of the matrix of scores that is computed at once."""
+
+    heads: slice
+    queries: slice
+    keys: slice
 
 
 def blocked_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    starts: Tensor | None,
-    row_keys: Tensor | None,
+    q: Tensor,  # [b, heads, s, d]
+    k: Tensor,  # [b, groups, s, d]
+    v: Tensor,  # [b, groups, s, value's d]
+    starts: Tensor | None,  # [b, s]: where each token's document starts
+    row_keys: Tensor | None,  # [b, heads, s]: dropout's keys
     rate: float,
     window: int = 0,
 ) -> Tensor:
-    """q: [b, heads, s, d]; k, v: [b, groups, s, d]; starts: [b, s]; row_keys: [b, heads, s]
-    -> [s, b, heads, d]"""
+    """Compute causal attention without holding all its scores. Returns [s, b, heads, d]."""
     b, heads, s, d = q.shape
-    last = torch.arange(s, dtype=torch.int32, device=q.device).expand(b, heads, s)
-    first = torch.zeros_like(last) if starts is None else starts.unsqueeze(1).expand(b, heads, s)
-    first = first.maximum(last - (window - 1)) if window else first
-    dropout = [] if row_keys is None else [row_keys, torch.full_like(last, threshold_of(rate))]
-    rules = torch.stack([first, last, *dropout]).flatten(1, 2)
+    rules = _mask_rules(q, starts, row_keys, rate, window)
     q, k, v = (x.flatten(0, 1).contiguous() for x in (q * d**-0.5, k, v))
-    return _attention(q, k, v, rules, 1 - rate, window or s)[0].view(s, b, heads, -1)
+    output, _ = _attention(q, k, v, rules, 1 - rate, window or s)
+    return output.view(s, b, heads, -1)
 
 
-def _tiles(q: Tensor, window: int, backward: bool) -> Iterator[tuple[slice, slice, slice]]:
-    """Each tile's heads, its block, and the positions that the block meets."""
-    heads, s, _ = q.shape
-    size, scores = CPU_TILE if q.is_cpu else GPU_TILE
-    for start in range(0, s, size):
-        block = slice(start, min(s, start + size))
-        ahead = slice(start, min(s, block.stop + window - 1))
-        met = ahead if backward else slice(max(0, start - window + 1), block.stop)
-        tiles = math.ceil(heads * size * (met.stop - met.start) / scores)
-        step = math.ceil(heads / tiles / 2) * 2  # an even number, for the threads to share
-        for head in range(0, heads, step):
-            yield slice(head, head + step), block, met
-
-
-def _masked(scores: Tensor, keys: Tensor, rules: list[Tensor]) -> Tensor:
-    return torch.where((keys >= rules[FIRST]) & (keys <= rules[LAST]), scores.float(), -torch.inf)
-
-
-def _dropped(weights: Tensor, keys: Tensor, rules: list[Tensor]) -> Tensor:
-    if len(rules) <= KEY:
-        return weights
-    return torch.where(fold(rules[KEY], keys) >= rules[THRESHOLD], weights, 0)
-
-
-@kernel
-def _weights(scores: Tensor, *rules: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """[heads, queries, keys] -> the weights before their division, their total, the top score.
-    The last key has the last query's position."""
-    columns = [rule.unsqueeze(2) for rule in rules]
-    keys = torch.arange(scores.shape[2], dtype=torch.int32, device=scores.device)
-    keys = keys + (columns[LAST][:, -1:] - (scores.shape[2] - 1))
-    masked = _masked(scores, keys, columns)
-    top = masked.amax(2)
-    weights = exp_(masked - top.unsqueeze(2))
-    return _dropped(weights, keys, columns).to(scores.dtype), weights.sum(2), top
-
-
-@kernel
-def _weights_and_gradient(
-    scores: Tensor, grad_weights: Tensor, log_sum: Tensor, grad_sum: Tensor, *rules: Tensor
-) -> tuple[Tensor, Tensor]:
-    """[heads, keys, queries]. The first query has the first key's position."""
-    rows = [rule.unsqueeze(1) for rule in rules]
-    keys = rows[LAST][..., : scores.shape[1]].mT
-    weights = exp_(_masked(scores, keys, rows) - log_sum.unsqueeze(1))
-    dropped = _dropped(weights, keys, rows)
-    grad_scores = dropped * grad_weights - weights * grad_sum.unsqueeze(1)
-    return dropped.to(scores.dtype), grad_scores.to(scores.dtype)
-
-
-@kernel
-def _gradient_by_head(grad: Tensor, output: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-    """[s, heads, d] -> each query's sum of weights times their gradients, and [heads, s, d]"""
-    grad, output = grad.transpose(0, 1), output.transpose(0, 1)
-    return (grad.float() * output).sum(2), (grad / kept).contiguous()
-
-
-def _for_each_head(x: Tensor, heads: int) -> Tensor:
-    return x if len(x) == heads else x.repeat_interleave(heads // len(x), 0)
-
-
-def _cut(tensors: list[Tensor], heads: slice, positions: slice) -> list[Tensor]:
-    return [x[heads, positions].clone(memory_format=torch.contiguous_format) for x in tensors]
+def _mask_rules(
+    q: Tensor, starts: Tensor | None, row_keys: Tensor | None, rate: float, window: int
+) -> Tensor:
+    """Describe causality, documents, the window and dropout by a few integers for each query."""
+    b, heads, s, _ = q.shape
+    last_key = torch.arange(s, dtype=torch.int32, device=q.device).expand(b, heads, s)
+    if starts is None:
+        first_key = torch.zeros_like(last_key)
+    else:
+        first_key = starts.unsqueeze(1).expand(b, heads, s)
+    if window:
+        first_key = first_key.maximum(last_key - (window - 1))
+    rules = [first_key, last_key]
+    if row_keys is not None:
+        rules += [row_keys, torch.full_like(last_key, threshold_of(rate))]
+    return torch.stack(rules).flatten(1, 2)
 
 
 @torch.library.custom_op("megatron_lite::attention", mutates_args=())
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float, window: int
+    q: Tensor, k: Tensor, v: Tensor, rules: Tensor, keep_rate: float, window: int
 ) -> tuple[Tensor, Tensor]:
+    """Attention's forward pass. Returns the output, and each query's log-sum-exp."""
     if native.takes_attention(q):
-        return native.attend(q, k, v, rules, kept)
-    output, log_sum = _empty_results(q, k, v)
-    q, k, v = (upcast(_for_each_head(x, len(q))) for x in (q, k, v))
+        return native.attend(q, k, v, rules, keep_rate)
+    output, log_sum_exp = _empty_results(q, k, v)
+    q, k, v = (upcast(_repeat_for_heads(x, len(q))) for x in (q, k, v))
     for heads, queries, keys in _tiles(q, window, backward=False):
         scores = q[heads, queries] @ k[heads, keys].mT
-        weights, total, top = _weights(scores, *_cut([*rules], heads, queries))
-        log_sum[heads, queries] = top + total.log()
+        weights, row_sum, row_max = _forward_weights(scores, *_cut(rules.unbind(), heads, queries))
+        log_sum_exp[heads, queries] = row_max + row_sum.log()
         # In fp32, since fp16 could overflow before the division.
-        mixed = matmul_fp32(weights, v[heads, keys]).div_(kept * total.unsqueeze(2))
+        mixed = matmul_fp32(weights, v[heads, keys]).div_(keep_rate * row_sum.unsqueeze(2))
         output[queries, heads] = mixed.transpose(0, 1)
-    return output, log_sum
+    return output, log_sum_exp
 
 
 @torch.library.custom_op("megatron_lite::attention_backward", mutates_args=())
@@ -136,18 +119,17 @@ def _attention_backward(
     v: Tensor,
     rules: Tensor,
     output: Tensor,
-    log_sum: Tensor,
-    kept: float,
+    log_sum_exp: Tensor,
+    keep_rate: float,
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    given = grad, q, k, v, rules, output, log_sum, kept
-    is_fused = native.takes_attention(q)
-    terms = native.attend_backward(*given) if is_fused else _backward_in_tiles(*given, window)
-    grad_q, grad_k, grad_v = (
-        (x if len(x) == len(like) else x.view(len(like), -1, *x.shape[1:]).sum(1)).to(like.dtype)
-        for x, like in zip(terms, (q, k, v), strict=True)
-    )
-    return grad_q, grad_k, grad_v
+    """Attention's backward pass. Returns the gradients of q, k and v."""
+    arguments = (grad, q, k, v, rules, output, log_sum_exp, keep_rate)
+    if native.takes_attention(q):
+        grad_q, grad_k, grad_v = native.attend_backward(*arguments)
+    else:
+        grad_q, grad_k, grad_v = _backward_in_tiles(*arguments, window)
+    return grad_q.to(q.dtype), _sum_over_group(grad_k, k), _sum_over_group(grad_v, v)
 
 
 def _backward_in_tiles(
@@ -157,38 +139,161 @@ def _backward_in_tiles(
     v: Tensor,
     rules: Tensor,
     output: Tensor,
-    log_sum: Tensor,
-    kept: float,
+    log_sum_exp: Tensor,
+    keep_rate: float,
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    k, v = _for_each_head(k, len(q)), _for_each_head(v, len(q))
+    """Compute the gradients of q, k and v in PyTorch, with those of k and v for each query head."""
+    k = _repeat_for_heads(k, len(q))
+    v = _repeat_for_heads(v, len(q))
     grad_q = q.new_zeros(q.shape, dtype=torch.float32)
-    grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
-    grad_sum, grad = _gradient_by_head(grad, output, log_sum.new_full((), kept))
+    grad_k = k.new_empty(k.shape)
+    grad_v = v.new_empty(v.shape)
+    delta, grad = _delta_and_gradient(grad, output, log_sum_exp.new_full((), keep_rate))
     grad, q, k, v = (upcast(x) for x in (grad, q, k, v))
-    for heads, keys, queries in _tiles(q, window, backward=True):
-        its_q, its_grad, *rest = _cut([q, grad, log_sum, grad_sum, *rules], heads, queries)
-        its_k, its_v = _cut([k, v], heads, keys)
-        weights, grad_scores = _weights_and_gradient(its_k @ its_q.mT, its_v @ its_grad.mT, *rest)
-        grad_k[heads, keys], grad_v[heads, keys] = grad_scores @ its_q, weights @ its_grad
-        grad_q[heads, queries].add_(grad_scores.mT @ its_k)
+    for heads, queries, keys in _tiles(q, window, backward=True):
+        tile_q, tile_grad = _cut([q, grad], heads, queries)
+        per_query = _cut([log_sum_exp, delta, *rules], heads, queries)
+        tile_k, tile_v = _cut([k, v], heads, keys)
+        weights, grad_scores = _backward_weights(
+            tile_k @ tile_q.mT, tile_v @ tile_grad.mT, *per_query
+        )
+        grad_k[heads, keys] = grad_scores @ tile_q
+        grad_v[heads, keys] = weights @ tile_grad
+        grad_q[heads, queries].add_(grad_scores.mT @ tile_k)
     return grad_q, grad_k, grad_v
 
 
-def _empty_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _tiles(q: Tensor, window: int, backward: bool) -> Iterator[_Tile]:
+    """Cover the visible scores with tiles: by blocks of queries, or in backward of keys."""
+    head_count, s, _ = q.shape
+    limit = CPU_TILE if q.is_cpu else GPU_TILE
+    for start in range(0, s, limit.positions):
+        stop = min(s, start + limit.positions)
+        if backward:
+            keys = slice(start, stop)
+            queries = slice(start, min(s, stop + window - 1))
+            span = queries.stop - queries.start
+        else:
+            queries = slice(start, stop)
+            keys = slice(max(0, start - window + 1), stop)
+            span = keys.stop - keys.start
+        tile_count = math.ceil(head_count * limit.positions * span / limit.scores)
+        # An even number, for the threads to share.
+        heads_per_tile = math.ceil(head_count / tile_count / 2) * 2
+        for head in range(0, head_count, heads_per_tile):
+            yield _Tile(slice(head, head + heads_per_tile), queries, keys)
+
+
+def _cut(tensors: Sequence[Tensor], heads: slice, positions: slice) -> list[Tensor]:
+    """Copy one tile's heads and positions out of each tensor, contiguously."""
+    return [x[heads, positions].clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
+def _repeat_for_heads(x: Tensor, heads: int) -> Tensor:
+    """Repeat GQA's keys or values so that each query head has its own."""
+    if len(x) == heads:
+        return x
+    return x.repeat_interleave(heads // len(x), 0)
+
+
+def _sum_over_group(terms: Tensor, like: Tensor) -> Tensor:
+    """Add up the adjacent terms of each key-value head's gradient, to the shape of `like`."""
+    if len(terms) != len(like):
+        terms = terms.view(len(like), -1, *terms.shape[1:]).sum(1)
+    return terms.to(like.dtype)
+
+
+@kernel
+def _forward_weights(scores: Tensor, *rules: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute the softmax's numerators for a tile of scores [heads, queries, keys].
+
+    Returns them after dropout, and each query's denominator and largest score.
+    """
+    query_rules = [rule.unsqueeze(2) for rule in rules]
+    key_count = scores.shape[2]
+    key_positions = torch.arange(key_count, dtype=torch.int32, device=scores.device)
+    # The tile's last key has its last query's position.
+    key_positions = key_positions + (query_rules[LAST_KEY][:, -1:] - (key_count - 1))
+    masked = _apply_mask(scores, key_positions, query_rules)
+    row_max = masked.amax(2)
+    weights = exp_(masked - row_max.unsqueeze(2))
+    dropped = _apply_dropout(weights, key_positions, query_rules)
+    return dropped.to(scores.dtype), weights.sum(2), row_max
+
+
+@kernel
+def _backward_weights(
+    scores: Tensor, grad_weights: Tensor, log_sum_exp: Tensor, delta: Tensor, *rules: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Recompute the attention weights of a tile of scores [heads, keys, queries].
+
+    Returns them after dropout, and the gradient of the scores.
+    """
+    query_rules = [rule.unsqueeze(1) for rule in rules]
+    # The tile's keys have the positions of its first queries.
+    key_positions = query_rules[LAST_KEY][..., : scores.shape[1]].mT
+    weights = exp_(_apply_mask(scores, key_positions, query_rules) - log_sum_exp.unsqueeze(1))
+    dropped = _apply_dropout(weights, key_positions, query_rules)
+    grad_scores = dropped * grad_weights - weights * delta.unsqueeze(1)
+    return dropped.to(scores.dtype), grad_scores.to(scores.dtype)
+
+
+@kernel
+def _delta_and_gradient(grad: Tensor, output: Tensor, keep_rate: Tensor) -> tuple[Tensor, Tensor]:
+    """Prepare the output's gradient [s, heads, d] for the tiles of backward.
+
+    Returns FlashAttention's D [heads, s], each query's sum of weights times their gradients, and
+    the gradient as [heads, s, d] with dropout's scale.
+    """
+    grad = grad.transpose(0, 1)
+    output = output.transpose(0, 1)
+    delta = (grad.float() * output).sum(2)
+    return delta, (grad / keep_rate).contiguous()
+
+
+def _apply_mask(scores: Tensor, key_positions: Tensor, rules: list[Tensor]) -> Tensor:
+    """Return scores in fp32, with minus infinity where the query does not see the key."""
+    is_visible = (key_positions >= rules[FIRST_KEY]) & (key_positions <= rules[LAST_KEY])
+    return torch.where(is_visible, scores.float(), -torch.inf)
+
+
+def _apply_dropout(weights: Tensor, key_positions: Tensor, rules: list[Tensor]) -> Tensor:
+    """Zero the attention weights that dropout drops, without rescaling the others."""
+    has_dropout = len(rules) > DROPOUT_KEY
+    if not has_dropout:
+        return weights
+    is_kept = fold(rules[DROPOUT_KEY], key_positions) >= rules[DROPOUT_THRESHOLD]
+    return torch.where(is_kept, weights, 0)
+
+
+# The rest of this file joins the two operators to autograd and to the compiler.
+
+
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    """Allocate the output and the log-sum-exp. This is also forward's fake implementation."""
     heads, s, _ = q.shape
     return q.new_empty(s, heads, v.shape[2]), q.new_empty(heads, s, dtype=torch.float32)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.kept, ctx.window = inputs
-    ctx.save_for_backward(*tensors, *output)
+def _fake_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_attention_backward(grad, *ctx.saved_tensors, ctx.kept, ctx.window), None, None, None
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, rules, keep_rate, window = inputs
+    ctx.save_for_backward(q, k, v, rules, *output)
+    ctx.keep_rate = keep_rate
+    ctx.window = window
+
+
+def _backward(ctx: Any, grad: Tensor, grad_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _attention_backward(grad, *ctx.saved_tensors, ctx.keep_rate, ctx.window)
+    return *gradients, None, None, None
 
 
 _attention.register_fake(_empty_results)
-_attention.register_autograd(_backward, setup_context=_save)
-_attention_backward.register_fake(lambda _, *given: tuple(x.new_empty(x.shape) for x in given[:3]))
+_attention.register_autograd(_backward, setup_context=_save_for_backward)
+_attention_backward.register_fake(_fake_backward)

@@ -1,4 +1,5 @@
-// The twin of `_exponentiate` in loss.py, with no cap. A row stays in the cache between its passes.
+// The twin of `_exponentiate` in cross_entropy.py, with no cap. A row stays in the cache between
+// its passes.
 
 template <class T> void exponentiate_row(T *row, int size, float &top, float &total) {
   auto tail = narrowed<T>(Floats{} - INFINITY), x = tail;

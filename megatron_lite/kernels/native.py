@@ -1,10 +1,12 @@
-"""Our C++ kernels for CPUs, which torch builds on first use. Each has a twin in PyTorch."""
+"""Bindings to our C++ kernels for CPUs, which torch's compiler builds on first use.
+
+Each has a twin in PyTorch, which runs when compilation is off or the build fails.
+"""
 
 import ctypes
 import functools
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +16,19 @@ from megatron_lite.kernels import compiler
 from megatron_lite.kernels.matmul import upcast
 from megatron_lite.messages import first_line, log
 
+SOURCE_FILES = ("vectors.h", "attention.cpp", "loss.cpp")
 FLAGS = ("-ffp-contract=fast", "-fno-unsafe-math-optimizations", "-fno-strict-aliasing")
 
 
 def source() -> str:
-    names = "vectors.h", "attention.cpp", "loss.cpp"
-    return "".join(Path(__file__).with_name(name).read_text() for name in names)
+    """The C++ source of all the kernels, as one translation unit."""
+    folder = Path(__file__).parent
+    return "".join((folder / name).read_text() for name in SOURCE_FILES)
 
 
 @functools.cache
-def library() -> Any:
+def library() -> ctypes.CDLL | None:
+    """Build and load the C++ kernels. If that fails, say so once and return None."""
     try:
         return torch_internals.build_library(source(), FLAGS)
     except (OSError, RuntimeError) as error:
@@ -31,41 +36,59 @@ def library() -> Any:
         return None
 
 
+def _built_library() -> ctypes.CDLL:
+    built = library()
+    assert built is not None, "ask `takes` first"
+    return built
+
+
 def takes(x: Tensor) -> bool:
-    is_wanted = x.is_cpu and compiler.is_enabled() and x.dtype != torch.float64
-    return is_wanted and library() is not None
-
-
-def exponentiate(logits: Tensor) -> Tensor:
-    assert logits.is_contiguous() and logits.dtype in (torch.float32, torch.bfloat16)
-    results = logits.new_empty(2, len(logits), dtype=torch.float32)
-    places = (ctypes.c_void_p(x.data_ptr()) for x in (logits, results))
-    is_bf16 = logits.dtype == torch.bfloat16
-    library().exponentiate(torch.get_num_threads(), is_bf16, *logits.shape, *places)
-    return results
-
-
-class _AttentionCall(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("threads", "parts", "is_bf16", "rule_count")),
-        ("sizes", ctypes.c_int64 * 5),
-        ("kept", ctypes.c_double),
-        ("tensors", ctypes.c_void_p * 10),
-    )
+    """Whether the C++ kernels are turned on, are built, and can work on this tensor."""
+    if not x.is_cpu or not compiler.is_enabled() or x.dtype == torch.float64:
+        return False
+    return library() is not None
 
 
 def takes_attention(q: Tensor) -> bool:
-    """With AMX, the tiles' bf16 products are several times as quick as vector instructions."""
-    has_better = q.dtype == torch.bfloat16 and torch_internals.cpu_has_amx()
-    return not has_better and takes(q)
+    """Whether the C++ kernel should compute attention for these queries."""
+    # With AMX, torch's bf16 matmuls are several times as fast as our vector instructions.
+    if q.dtype == torch.bfloat16 and torch_internals.cpu_has_amx():
+        return False
+    return takes(q)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, rules: Tensor, kept: float) -> tuple[Tensor, Tensor]:
-    """The arguments and results are those of the tiles in `blocked_attention`."""
-    dtype, (heads, s, _), (q, k, v) = q.dtype, q.shape, _operands(q, k, v)
-    output, log_sum = q.new_empty(s, heads, v.shape[2]), q.new_empty(heads, s, dtype=torch.float32)
-    _call_attention(kept, q, k, v, rules.contiguous(), output, log_sum)
-    return output.to(dtype), log_sum
+def exponentiate(logits: Tensor) -> Tensor:
+    """Replace each logit by exp(logit - its row's max). Returns [2, rows]: the max and the sum."""
+    assert logits.is_contiguous() and logits.dtype in (torch.float32, torch.bfloat16)
+    rows, columns = logits.shape
+    results = logits.new_empty(2, rows, dtype=torch.float32)
+    _built_library().exponentiate(
+        torch.get_num_threads(),
+        logits.dtype == torch.bfloat16,
+        rows,
+        columns,
+        ctypes.c_void_p(logits.data_ptr()),
+        ctypes.c_void_p(results.data_ptr()),
+    )
+    return results
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, rules: Tensor, keep_rate: float
+) -> tuple[Tensor, Tensor]:
+    """Run attention's forward pass in C++. Returns the output, and each query's log-sum-exp.
+
+    `blocked_attention.py` describes the arguments and the results.
+    """
+    dtype = q.dtype
+    heads, s, _ = q.shape
+    q, k, v = _operands(q, k, v)
+    output = q.new_empty(s, heads, v.shape[2])
+    log_sum_exp = q.new_empty(heads, s, dtype=torch.float32)
+    _call_attention(
+        keep_rate, q=q, k=k, v=v, rules=rules.contiguous(), output=output, log_sum=log_sum_exp
+    )
+    return output.to(dtype), log_sum_exp
 
 
 def attend_backward(
@@ -75,33 +98,96 @@ def attend_backward(
     v: Tensor,
     rules: Tensor,
     output: Tensor,
-    log_sum: Tensor,
-    kept: float,
+    log_sum_exp: Tensor,
+    keep_rate: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of k and v are [terms, s, d], with each group's terms next to each other."""
+    """Run attention's backward pass in C++. Returns the gradients of q, k and v.
+
+    Those of k and v are partial sums [terms, s, d], for the caller to add up. There is a term for
+    each thread that works on a query head, and the terms of one key-value head are adjacent.
+    """
     grad, q, k, v, output = _operands(grad, q, k, v, output)
-    grad_k, grad_v = (x.new_empty(len(q) * _parts(q), *x.shape[1:]) for x in (k, v))
-    grads = torch.empty_like(q), grad_k, grad_v
-    _call_attention(kept, q, k, v, rules.contiguous(), output, log_sum.contiguous(), grad, *grads)
-    return grads
+    terms = len(q) * _threads_per_head(q)
+    grad_k = k.new_empty(terms, *k.shape[1:])
+    grad_v = v.new_empty(terms, *v.shape[1:])
+    grad_q = torch.empty_like(q)
+    _call_attention(
+        keep_rate,
+        q=q,
+        k=k,
+        v=v,
+        rules=rules.contiguous(),
+        output=output,
+        log_sum=log_sum_exp.contiguous(),
+        grad=grad,
+        grad_q=grad_q,
+        grad_k=grad_k,
+        grad_v=grad_v,
+    )
+    return grad_q, grad_k, grad_v
 
 
 def _operands(*tensors: Tensor) -> list[Tensor]:
+    """Make tensors contiguous, in a type that this CPU multiplies."""
     return [upcast(x).contiguous() for x in tensors]
 
 
-def _parts(q: Tensor) -> int:
-    """Threads share a head where there are more of them than heads."""
+def _threads_per_head(q: Tensor) -> int:
+    """The number of threads that share a head, which is 1 unless they outnumber the heads."""
     return math.ceil(torch.get_num_threads() / len(q))
 
 
-def _call_attention(kept: float, *tensors: Tensor) -> None:
-    q, k, v, rules = tensors[:4]
-    assert rules.dtype == torch.int32 and q.shape[1:] == k.shape[1:] and k.shape[:2] == v.shape[:2]
-    assert all(x.dtype == q.dtype for x in (k, v, tensors[4], *tensors[6:]))
+class _AttentionCall(ctypes.Structure):
+    """The C++ attention kernel's arguments: `struct Call` of attention.cpp, field for field."""
+
+    _fields_ = (
+        ("threads", ctypes.c_int64),
+        ("parts", ctypes.c_int64),
+        ("is_bf16", ctypes.c_int64),
+        ("rule_count", ctypes.c_int64),
+        ("heads", ctypes.c_int64),
+        ("groups", ctypes.c_int64),
+        ("length", ctypes.c_int64),
+        ("key_size", ctypes.c_int64),
+        ("value_size", ctypes.c_int64),
+        ("kept", ctypes.c_double),
+        ("q", ctypes.c_void_p),
+        ("k", ctypes.c_void_p),
+        ("v", ctypes.c_void_p),
+        ("rules", ctypes.c_void_p),
+        ("output", ctypes.c_void_p),
+        ("log_sum", ctypes.c_void_p),
+        ("grad", ctypes.c_void_p),  # left null, it asks for the forward pass
+        ("grad_q", ctypes.c_void_p),
+        ("grad_k", ctypes.c_void_p),
+        ("grad_v", ctypes.c_void_p),
+    )
+
+
+def _call_attention(keep_rate: float, **tensors: Tensor) -> None:
+    """Call the C++ attention kernel on contiguous tensors, named as in `_AttentionCall`."""
+    q = tensors["q"]
+    k = tensors["k"]
+    v = tensors["v"]
+    # The kernel checks nothing, and would read out of bounds.
+    assert q.shape[1:] == k.shape[1:] and k.shape[:2] == v.shape[:2]
+    fixed_dtypes = {"rules": torch.int32, "log_sum": torch.float32}
+    assert all(x.dtype == fixed_dtypes.get(name, q.dtype) for name, x in tensors.items())
+
+    groups, length, key_size = k.shape
     call = _AttentionCall(
-        torch.get_num_threads(), _parts(q), q.dtype == torch.bfloat16, len(rules),
-        (len(q), *k.shape, v.shape[2]), kept, tuple(x.data_ptr() for x in tensors),
-    )  # fmt: skip
-    if library().attend(ctypes.byref(call)):
+        threads=torch.get_num_threads(),
+        parts=_threads_per_head(q),
+        is_bf16=q.dtype == torch.bfloat16,
+        rule_count=len(tensors["rules"]),
+        heads=len(q),
+        groups=groups,
+        length=length,
+        key_size=key_size,
+        value_size=v.shape[2],
+        kept=keep_rate,
+        **{name: x.data_ptr() for name, x in tensors.items()},
+    )
+    failed_allocations = _built_library().attend(ctypes.byref(call))
+    if failed_allocations:
         raise MemoryError

@@ -1,5 +1,14 @@
-"""Our own operators. Every collective of a block sits inside one, where the compiler can neither
-reorder it nor keep what it gathered."""
+"""Decorators that register our functions as torch operators, which compiled graphs can hold.
+
+A differentiable kernel is built in three layers:
+
+1. Its forward and backward passes are `opaque` operators, which the compiler calls as they are.
+2. An `autograd.Function` pairs them.
+3. A `traced` operator applies that Function, and is what the model calls.
+
+Every collective of a block sits inside an opaque operator, where the compiler can neither reorder
+it nor save what it gathered. An operator's arguments are tensors, numbers and strings only.
+"""
 
 import inspect
 import zlib
@@ -9,25 +18,33 @@ from typing import Any
 
 import torch
 
-_OPERATORS = torch.library.Library("megatron_lite", "FRAGMENT")
-_SOURCE_FILES: set[str] = set()  # of the operators, which torch too keeps for the whole process
+# These are global because torch's own registry of operators is.
+_LIBRARY = torch.library.Library("megatron_lite", "FRAGMENT")
+_SOURCE_FILES: set[str] = set()  # that define operators
 
 
 def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """An operator with no derivative that the compiler calls as it is. `fake` gives the shape
-    of its result. `torch.library.custom_op` would cost the host several times as much a call."""
+    """Register a function as an operator with no derivative, which the compiler does not trace.
+
+    `fake` takes the same arguments, and returns empty tensors of the results' shapes.
+    `torch.library.custom_op` would cost the host several times as much for each call.
+    """
 
     def register(function: Callable[..., Any]) -> Any:
         operator = _define(function, "CompositeExplicitAutograd")
-        torch.library.register_fake(operator, fake, lib=_OPERATORS)
-        _OPERATORS.impl(function.__name__, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(operator, fake, lib=_LIBRARY)
+        _LIBRARY.impl(function.__name__, torch.library.fallthrough_kernel, "Autograd")
         return operator
 
     return register
 
 
 def traced(function: Callable[..., Any]) -> Any:
-    """Lets a graph hold an `autograd.Function`, and still be cached."""
+    """Register a function as an operator that autograd and the compiler trace through.
+
+    A graph that applies an `autograd.Function` directly is not cached. Inside such an operator,
+    it is.
+    """
     return _define(function, "CompositeImplicitAutograd")
 
 
@@ -37,8 +54,10 @@ def checksum_of_operators() -> str:
     return f"{zlib.crc32(b''.join(sources)):08x}"
 
 
-def _define(function: Callable[..., Any], kind: str) -> Any:
+def _define(function: Callable[..., Any], dispatch_key: str) -> Any:
+    """Define `torch.ops.megatron_lite.<function's name>`, with a schema from its annotations."""
+    name = function.__name__
     _SOURCE_FILES.add(inspect.getfile(function))
-    _OPERATORS.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
-    _OPERATORS.impl(function.__name__, function, kind)
-    return getattr(torch.ops.megatron_lite, function.__name__).default
+    _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
+    _LIBRARY.impl(name, function, dispatch_key)
+    return getattr(torch.ops.megatron_lite, name).default

@@ -1,28 +1,32 @@
 """The checks of `twins.py` on the CPU, and the GPU's arithmetic where a CPU can run it."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from megatron_lite import torch_internals
 from megatron_lite.kernels import attention, attention_choice, blocked_attention, matmul, native
+from megatron_lite.kernels import cross_entropy as chunks
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.tensor import cross_entropy as loss
-from megatron_lite.parallel.tensor import linear
+from megatron_lite.parallel.tensor import embedding, linear
 from megatron_lite.parallel.tensor.region import TensorRegion
 from tests.kernels import twins
 from tests.kernels.twins import check_attention, table
 
 
-@pytest.fixture(params=["fp32", "bf16 widened", "bf16 native", "fp16"])
+@pytest.fixture(params=["fp32", "bf16 upcast", "bf16 native", "fp16"])
 def dtype(request, monkeypatch):
-    monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, torch.bfloat16, "native" in request.param)
+    monkeypatch.setitem(matmul._FAST_ON_THIS_CPU, torch.bfloat16, "native" in request.param)
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[request.param[:4]]
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(blocked_attention, "CPU_TILE", (16, 16 * 37 * 5))  # ragged both ways
+    ragged_both_ways = blocked_attention.TileSize(positions=16, scores=16 * 37 * 5)
+    monkeypatch.setattr(blocked_attention, "CPU_TILE", ragged_both_ways)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,9 @@ def test_attention_with_documents_and_dropout(small_tiles, either_mode, monkeypa
 
 @pytest.mark.parametrize("window", [2, 3, 16, 17, 20, 36, 37])
 def test_attention_in_a_window(small_tiles, window):
-    check_attention(torch.float32, 3, window % 2, 0.3 * (window > 16), window=window)
+    has_documents = window % 2 == 1
+    rate = 0.3 if window > 16 else 0.0
+    check_attention(torch.float32, 3, has_documents, rate, window=window)
 
 
 def test_a_window_leaves_out_the_tiles_beyond_it():
@@ -79,8 +85,8 @@ def test_the_gpus_kernels_are_asked_for_the_same_attention(monkeypatch, name, wi
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(loss, "chunk_tokens", lambda *_: 20)
-    monkeypatch.setattr(loss, "EAGER_ROWS", 7)
+    monkeypatch.setattr(chunks, "CPU_CHUNK_TOKENS", 20)
+    monkeypatch.setattr(chunks, "EAGER_ROWS", 7)
     monkeypatch.setattr(matmul, "CACHED_ELEMENTS", 1)  # the smallest parts, of 16 rows
 
 
@@ -94,15 +100,15 @@ def test_loss(dtype, small_chunks, cap, z_coeff):
 
 def test_loss_in_native_bf16(either_mode, small_chunks, monkeypatch):
     monkeypatch.setattr(native, "library", lambda: None)
-    monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, torch.bfloat16, True)
+    monkeypatch.setitem(matmul._FAST_ON_THIS_CPU, torch.bfloat16, True)
     twins.check_loss(torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("cap", "z_coeff"), CAP_AND_Z)
 def test_the_gpus_loss(dtype, small_chunks, monkeypatch, cap, z_coeff):
-    monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, dtype, True)
-    monkeypatch.setattr(loss, "_ChunkOnCpu", loss._ChunkOnGpu)
+    monkeypatch.setitem(matmul._FAST_ON_THIS_CPU, dtype, True)
+    monkeypatch.setattr(chunks, "CpuChunk", chunks.GpuChunk)
     twins.check_loss(dtype, cap=cap, z_coeff=z_coeff)
 
 
@@ -121,14 +127,15 @@ def test_linear(dtype, kernel, stale):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-def test_large_products_go_through_onednn_where_it_is_quicker(monkeypatch):
-    calls, real = [], matmul.onednn_linear
-    monkeypatch.setattr(matmul, "onednn_linear", lambda *x: calls.append(x) or real(*x))
-    for name, value in (("_ONEDNN_IS_QUICKER", True), ("ONEDNN_FROM", 1), ("CACHED_ELEMENTS", 1)):
-        monkeypatch.setattr(matmul, name, value)
+def test_large_matmuls_go_through_onednn_where_it_is_faster(monkeypatch):
+    onednn_linear = Mock(wraps=matmul.onednn_linear)
+    monkeypatch.setattr(matmul, "onednn_linear", onednn_linear)
+    monkeypatch.setattr(matmul, "_ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(matmul, "ONEDNN_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(matmul, "CACHED_ELEMENTS", 1)
     twins.check_linear(torch.float32, linear.column_linear, shape=(64, 4, 8))
     twins.check_loss(torch.float32, shape=(64, 4, 8))
-    assert len(calls) == 2 + 3 + 1  # the logits come in three parts
+    assert onednn_linear.call_count == 2 + 3 + 1  # the logits come in three parts
 
 
 def test_the_gpus_linear_layer_with_its_bias_inside(either_mode):
@@ -143,16 +150,18 @@ def test_embedding(dtype):
 
 
 def test_other_ranks_tokens_are_spread_over_the_table(monkeypatch):
-    (weight, _), ids, taken = table(64, 8, torch.float32), torch.arange(256).view(-1, 1), []
-    monkeypatch.setattr(linear, "add_rows", lambda _, rows, values: taken.append((rows, values)))
+    weight, _ = table(64, 8, torch.float32)
+    ids = torch.arange(256).view(-1, 1)
+    taken = []
+    monkeypatch.setattr(embedding, "add_rows", lambda _, rows, values: taken.append((rows, values)))
     region = TensorRegion(Group((0, 1, 2, 3), 1))
-    linear.VocabParallelLookup.apply(weight, ids, 64, region).sum().backward()
+    embedding.vocab_parallel_lookup(weight, ids, 64, region).sum().backward()
     [(rows, values)] = taken
     assert rows.bincount().max() == 4
     assert rows[values[:, 0] != 0].tolist() == list(range(64))
 
 
-def test_gradients_of_gains(dtype):
+def test_gradients_of_vectors(dtype):
     twins.check_accumulator(dtype)
 
 

@@ -1,4 +1,4 @@
-"""FP8 products against torchao's emulation, and in real runs."""
+"""FP8 matmuls against torchao's emulation, and in real runs."""
 
 import math
 
@@ -9,7 +9,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from megatron_lite.arguments.flags.fp8 import Fp8Config
-from megatron_lite.kernels import fp8, fp8_grouped, grouped
+from megatron_lite.kernels import grouped
+from megatron_lite.kernels.fp8 import grouped as fp8_grouped
+from megatron_lite.kernels.fp8 import linear as fp8_linear
+from megatron_lite.kernels.matmul import group_rows
 from megatron_lite.parallel.tensor import linear
 from megatron_lite.parallel.tensor.region import TensorRegion
 from megatron_lite.training import build
@@ -45,11 +48,13 @@ def assert_agree(ours, expected):
 @pytest.mark.parametrize("layer", [linear.column_linear, linear.row_linear])
 def test_a_layer_agrees_with_torchaos_emulation(layer, recipe, dtype):
     torch.manual_seed(0)
-    (weight, _), (x, _) = twins.table(48, 32, dtype), twins.pair(16, 4, 32, dtype=dtype)
+    weight, _ = twins.table(48, 32, dtype)
+    x, _ = twins.pair(16, 4, 32, dtype=dtype)
     x.data *= torch.logspace(-3, 2, 16, dtype=dtype).view(-1, 1, 1)
     weight.main_grad.zero_()
     y = layer(x, weight, None, TensorRegion(), MODES[recipe])
-    y.backward(grad := 1e-4 * torch.randn_like(y))
+    grad = 1e-4 * torch.randn_like(y)
+    y.backward(grad)
     assert_agree((y, x.grad, weight.main_grad), theirs(recipe, weight, x, grad))
     assert (y - x @ weight.T).norm() > 0.01 * y.norm()  # it did round
 
@@ -57,10 +62,12 @@ def test_a_layer_agrees_with_torchaos_emulation(layer, recipe, dtype):
 @pytest.mark.parametrize("recipe", MODES)
 def test_each_expert_agrees_with_torchaos_emulation_by_rows_under_any_recipe(recipe):
     torch.manual_seed(0)
-    weight, x = torch.randn(3, 48, 32), torch.randn(37, 32, requires_grad=True)
+    weight = torch.randn(3, 48, 32)
+    x = torch.randn(37, 32, requires_grad=True)
     weight.main_grad = torch.zeros_like(weight)
     y = grouped.grouped_linear(x, weight, torch.tensor([5, 5, 37]).int(), MODES[recipe])
-    y.backward(grad := torch.randn_like(y))
+    grad = torch.randn_like(y)
+    y.backward(grad)
     for n, rows in ((0, slice(5)), (2, slice(5, 37))):
         ours = y[rows], x.grad[rows], weight.main_grad[n]
         assert_agree(ours, theirs("rowwise", weight[n], x[rows], grad[rows]))
@@ -79,22 +86,22 @@ def rounded_by_blocks(x, height):
 
 def test_blockwise_scales_activations_by_strips_and_weights_by_squares():
     torch.manual_seed(0)
-    (weight, _), (x, _) = (
-        twins.table(272, 200, torch.float32),
-        twins.pair(150, 200, dtype=torch.float32),
-    )
+    weight, _ = twins.table(272, 200, torch.float32)
+    x, _ = twins.pair(150, 200, dtype=torch.float32)
     x.data *= torch.logspace(-8, 2, 200)  # more range than one scale for a row could hold
     weight.data[:128] *= 1e-6
     weight.main_grad.zero_()
     y = linear.row_linear(x, weight, None, TensorRegion(), "e4m3 blockwise wgrad")
-    y.backward(grad := torch.randn_like(y))
-    x, matrix = x.detach(), rounded_by_blocks(weight.detach(), 128)
+    grad = torch.randn_like(y)
+    y.backward(grad)
+    x = x.detach()
+    matrix = rounded_by_blocks(weight.detach(), 128)
     assert_close(
         y[:, :128] * 1e6, rounded_by_blocks(x, 1) @ matrix[:128].T * 1e6, rtol=1e-4, atol=1e-3
     )
     grad_weight = rounded_by_blocks(grad.T, 1) @ rounded_by_blocks(x.T, 1).T
     assert_agree((y, weight.main_grad), (rounded_by_blocks(x, 1) @ matrix.T, grad_weight))
-    grad_x = fp8.input_gradient(grad, weight.detach(), "e4m3 blockwise")
+    grad_x = fp8_linear.input_gradient(grad, weight.detach(), "e4m3 blockwise")
     assert_agree([grad_x], [rounded_by_blocks(grad, 1) @ matrix])
 
 
@@ -104,7 +111,7 @@ def test_padding_gives_each_expert_whole_tiles_with_all_its_rows(counts):
     sources, owners, padded_ends = fp8_grouped._Tiling.of(ends, sum(counts))
     is_real = sources != fp8_grouped.NO_ROW
     assert sources[is_real].tolist() == list(range(sum(counts)))
-    for expert, rows in enumerate(fp8_grouped.rows_of(padded_ends)):
+    for expert, rows in enumerate(group_rows(padded_ends)):
         tiles = slice(rows.start // 16, rows.stop // 16)
         assert rows.start < rows.stop and rows.stop % 16 == 0
         assert (owners[tiles] == expert).all() and is_real[tiles].sum() == counts[expert]
@@ -121,17 +128,19 @@ def test_weights_that_are_cast_once_a_step_give_the_same_curve():
 
 
 def test_zeros_stay_zeros_and_an_overflow_is_not_hidden():
-    weight, mode = torch.ones(16, 16), MODES["tensorwise"]
-    assert not fp8.output(torch.zeros(2, 16), weight, mode).any()
+    weight = torch.ones(16, 16)
+    assert not fp8_linear.output(torch.zeros(2, 16), weight, MODES["tensorwise"]).any()
     for mode in MODES.values():
         grad = torch.ones(2, 16).index_fill(1, torch.tensor([3]), torch.inf)
-        assert not fp8.input_gradient(grad, weight, mode).isfinite().any()
+        assert not fp8_linear.input_gradient(grad, weight, mode).isfinite().any()
 
 
 def test_without_fp8_for_the_weights_their_gradient_is_exact():
-    (weight, _), (x, _) = twins.table(48, 32, torch.float32), twins.pair(8, 32, dtype=torch.float32)
+    weight, _ = twins.table(48, 32, torch.float32)
+    x, _ = twins.pair(8, 32, dtype=torch.float32)
     mode = Fp8Config(fp8_format="hybrid", fp8_wgrad=False).mode_of(0, 1)
-    linear.row_linear(x, weight, None, TensorRegion(), mode).backward(grad := torch.randn(8, 48))
+    grad = torch.randn(8, 48)
+    linear.row_linear(x, weight, None, TensorRegion(), mode).backward(grad)
     assert_close(weight.main_grad, 1 + grad.T @ x.detach())
 
 

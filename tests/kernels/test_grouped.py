@@ -12,6 +12,6 @@ def test_one_expert_at_a_time(dtype, stale):
 
 
 @pytest.mark.parametrize("stale", [False, True])
-def test_the_one_product_of_gpus(stale, monkeypatch):
-    monkeypatch.setattr(grouped, "_is_one_product", lambda *_: True)
+def test_the_grouped_matmul_of_gpus(stale, monkeypatch):
+    monkeypatch.setattr(grouped, "_has_grouped_matmul", lambda *_: True)
     twins.check_grouped(torch.bfloat16, grouped.grouped_linear, stale)

@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite import torch_internals
-from megatron_lite.kernels import attention, blocked_attention, matmul, native, plain
+from megatron_lite.kernels import attention, blocked_attention, cross_entropy, matmul, native, plain
 from megatron_lite.kernels.compiler import set_compilation
-from megatron_lite.parallel.tensor import cross_entropy as loss
 from tests.kernels import twins
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
@@ -21,7 +20,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags ar
 @pytest.fixture(autouse=True)
 def fused(monkeypatch):
     monkeypatch.setattr(torch_internals, "cpu_has_amx", lambda: False)
-    monkeypatch.setitem(matmul._QUICK_ON_THIS_CPU, torch.bfloat16, True)
+    monkeypatch.setitem(matmul._FAST_ON_THIS_CPU, torch.bfloat16, True)
     monkeypatch.setattr(native, "library", functools.cache(native.library.__wrapped__))
     threads = torch.get_num_threads()
     set_compilation(True)
@@ -75,7 +74,7 @@ def test_any_shape_gives_plain_attention_and_its_gradients(monkeypatch, any_widt
 
 @pytest.mark.parametrize("dtype", twins.TOLERANCES, ids=str)
 def test_the_loss(monkeypatch, any_width, dtype):
-    monkeypatch.setattr(loss, "_exponentiate", None)
+    monkeypatch.setattr(cross_entropy, "_exponentiate", None)
     twins.check_loss(dtype, z_coeff=0.1)
 
 
@@ -84,7 +83,7 @@ def test_rows_of_any_length_are_exponentiated(any_width, size):
     logits = 10 * torch.randn(5, size)
     twin = logits.clone()
     set_compilation(False)
-    torch.testing.assert_close(native.exponentiate(logits), loss._exponentiate(twin))
+    torch.testing.assert_close(native.exponentiate(logits), cross_entropy._exponentiate(twin))
     torch.testing.assert_close(logits, twin)
 
 
@@ -97,8 +96,10 @@ def test_shapes_that_do_not_fit_never_reach_it(keys):
 
 
 def test_it_drops_exactly_the_weights_that_the_hash_names():
-    s, keys = 130, torch.randint(-(2**31), 2**31, (1, 2, 130), dtype=torch.int32)
-    q, v = torch.zeros(s, 1, 2, 8), torch.eye(s).view(s, 1, 1, s).expand(-1, 1, 2, -1)
+    s = 130
+    keys = torch.randint(-(2**31), 2**31, (1, 2, s), dtype=torch.int32)
+    q = torch.zeros(s, 1, 2, 8)
+    v = torch.eye(s).view(s, 1, 1, s).expand(-1, 1, 2, -1)
     ours, theirs = (each.attend(q, q, v, None, keys, 0.1) for each in (attention, plain))
     assert torch.equal(ours != 0, theirs != 0)
 

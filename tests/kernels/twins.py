@@ -1,4 +1,4 @@
-"""Each kernel against its plain twin in fp32, outputs and gradients alike, on any device.
+"""Each kernel avectorst its plain twin in fp32, outputs and gradients alike, on any device.
 
 The tests run these on the CPU, and `make gpu-check` on a GPU.
 """
@@ -7,12 +7,13 @@ import torch
 from torch.testing import assert_close
 
 from megatron_lite.kernels import attention, plain
+from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.kernels.gradients import Accumulator, mark_stale
 from megatron_lite.optim.rules import AdamW, Step, UpdateRule
 from megatron_lite.parallel.parameters import sharded_parameter
 from megatron_lite.parallel.specs import split_vocabulary
 from megatron_lite.parallel.tensor import cross_entropy as loss
-from megatron_lite.parallel.tensor import linear
+from megatron_lite.parallel.tensor.embedding import vocab_parallel_lookup
 from megatron_lite.parallel.tensor.region import TensorRegion
 from megatron_lite.parallel.zero.bucket import FlatShard
 
@@ -20,6 +21,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
 def assert_near(actual, expected, dtype):
+    """Compare to within the tolerance of `dtype`, relative to the largest expected value."""
     limit = TOLERANCES[dtype] * expected.abs().max().item()
     assert_close(actual.float().cpu(), expected.float().cpu(), rtol=0, atol=limit)
 
@@ -31,6 +33,7 @@ def pair(*shape, dtype):
 
 
 def table(tokens, width, dtype, pad_to=16):
+    """A padded parameter whose `main_grad` is all ones, and its unpadded twin in fp32."""
     weight = sharded_parameter(split_vocabulary(tokens, width, pad_to, 0, 1))
     weight.data = torch.randn(weight.shape).to(dtype)
     weight.main_grad = torch.ones(weight.shape)  # what is there must be added to
@@ -38,6 +41,7 @@ def table(tokens, width, dtype, pad_to=16):
 
 
 def run_both(output, expected, dtype, *pairs):
+    """Run both backward passes, and compare the outputs and each pair's gradients."""
     grad = torch.randn_like(output)
     output.backward(grad)
     expected.backward(grad.float())
@@ -48,9 +52,10 @@ def run_both(output, expected, dtype, *pairs):
 
 
 def documents(b, s, device):
+    """A random document mask, with about seven boundaries in each sample."""
     with torch.device("cpu"):
         begins = (torch.rand(b, s) < 7 / s) * torch.arange(s)
-        return attention.Mask.of(begins.cummax(1).values.int(), device)
+        return Mask.of(begins.cummax(1).values.int(), device)
 
 
 def check_attention(
@@ -68,22 +73,23 @@ def check_attention(
 def check_drawn_dropout(dtype, masked, rate=0.1):
     """For kernels that draw their own masks. With one-hot values, the output shows the mask."""
     s, b, heads, d = 64, 4, 4, 64
-    (q, twin_q), (k, twin_k) = (pair(s, b, heads, d, dtype=dtype) for _ in range(2))
+    q, twin_q = pair(s, b, heads, d, dtype=dtype)
+    k, twin_k = pair(s, b, heads, d, dtype=dtype)
     v = torch.eye(s, dtype=dtype).view(s, 1, 1, d).expand(-1, b, heads, -1).contiguous()
-    mask, keys = documents(b, s, q.device) if masked else None, torch.zeros(b, heads, s).int()
+    mask = documents(b, s, q.device) if masked else None
+    keys = torch.zeros(b, heads, s).int()
     keys += torch.arange(keys.numel()).view_as(keys)
     output = attention.attend(q / 4, k, v, mask, keys, rate)
     weights = plain.attend(twin_q / 4, twin_k, v.float(), mask and mask.starts)
     run_both(output, weights * (output != 0) / (1 - rate), dtype, (q, twin_q), (k, twin_k))
-    seen, dropped = (weights != 0).sum().item(), ((weights != 0) & (output == 0)).sum().item()
+    seen = (weights != 0).sum().item()
+    dropped = ((weights != 0) & (output == 0)).sum().item()
     assert abs(dropped - rate * seen) <= 0.004 * seen + 4 * (rate * seen) ** 0.5, (dropped, seen)
 
 
 def check_loss(dtype, shape=(11, 3, 8), tokens=41, cap=0.0, z_coeff=0.0):
-    (hidden, twin), (weight, twin_weight) = (
-        pair(*shape, dtype=dtype),
-        table(tokens, shape[2], dtype),
-    )
+    hidden, twin = pair(*shape, dtype=dtype)
+    weight, twin_weight = table(tokens, shape[2], dtype)
     labels = torch.randint(tokens, shape[:2])
     weights = torch.rand(shape[:2]) * (torch.rand(shape[:2]) < 0.7)
     ours, our_z = loss.output_loss(hidden, weight, labels, weights, TensorRegion(), cap, z_coeff)
@@ -100,7 +106,8 @@ def check_loss(dtype, shape=(11, 3, 8), tokens=41, cap=0.0, z_coeff=0.0):
 
 def check_linear(dtype, kernel, stale=False, shape=(32, 4, 8)):
     """A stale gradient is written over, whatever it holds."""
-    (x, twin), (weight, twin_weight) = pair(*shape, dtype=dtype), table(16, shape[2], dtype)
+    x, twin = pair(*shape, dtype=dtype)
+    weight, twin_weight = table(16, shape[2], dtype)
     bias, twin_bias = pair(16, dtype=dtype)
     if stale:
         mark_stale([weight.main_grad.fill_(torch.nan)])
@@ -112,7 +119,8 @@ def check_linear(dtype, kernel, stale=False, shape=(32, 4, 8)):
 
 def check_grouped(dtype, kernel, stale=False, counts=(5, 0, 40, 3, 0), widths=(24, 16)):
     """Some experts have no rows, and their stale gradients must become zero."""
-    (x, twin), ends = pair(sum(counts), widths[1], dtype=dtype), torch.tensor(counts).cumsum(0)
+    x, twin = pair(sum(counts), widths[1], dtype=dtype)
+    ends = torch.tensor(counts).cumsum(0)
     weight, twin_weight = pair(len(counts), *widths, dtype=dtype)
     weight.main_grad = torch.ones(weight.shape)
     if stale:
@@ -123,25 +131,27 @@ def check_grouped(dtype, kernel, stale=False, counts=(5, 0, 40, 3, 0), widths=(2
 
 
 def check_embedding(dtype):
-    (weight, twin), ids = table(16, 8, dtype), torch.randint(16, (30, 2))
-    output = linear.VocabParallelLookup.apply(weight, ids, 0, TensorRegion())
+    weight, twin = table(16, 8, dtype)
+    ids = torch.randint(16, (30, 2))
+    output = vocab_parallel_lookup(weight, ids, 0, TensorRegion())
     run_both(output, twin[ids], dtype)
     assert not (output.float() != twin[ids]).any()
     assert_near(weight.main_grad - 1, twin.grad, torch.float32)
 
 
 def check_accumulator(dtype):
-    accumulator, gains = Accumulator(), [torch.zeros(n, dtype=dtype) for n in (5, 300)]
-    terms = [[torch.randn_like(gain) for _ in range(3)] for gain in gains]
-    for gain in gains:
-        gain.main_grad = torch.zeros(gain.shape)
+    accumulator = Accumulator()
+    vectors = [torch.zeros(n, dtype=dtype) for n in (5, 300)]
+    terms = [[torch.randn_like(vector) for _ in range(3)] for vector in vectors]
+    for vector in vectors:
+        vector.main_grad = torch.zeros(vector.shape)
     for each in zip(*terms, strict=True):
-        for gain, term in zip(gains, each, strict=True):
-            gain.grad = term
-            accumulator.take(gain)
+        for vector, term in zip(vectors, each, strict=True):
+            vector.grad = term
+            accumulator.take(vector)
     accumulator.flush()
-    for gain, own in zip(gains, terms, strict=True):
-        assert_near(gain.main_grad, sum(term.float() for term in own), torch.float32)
+    for vector, own in zip(vectors, terms, strict=True):
+        assert_near(vector.main_grad, sum(term.float() for term in own), torch.float32)
 
 
 def check_adam(dtype, is_the_gpus=False):

@@ -8,20 +8,26 @@ from tests.models import TINY, at_each_block
 from tests.ranks import train
 from tests.streams import Timeline, stuck_calls
 
-LAYERS, STEPS = 4, 3
+LAYERS = 4
+STEPS = 3
 RUN = f"{TINY} --num-layers {LAYERS} --train-iters {STEPS}"
-SHARDED, TENSOR = "--use-distributed-optimizer", "--tensor-model-parallel-size 2"
+SHARDED = "--use-distributed-optimizer"
+TENSOR = "--tensor-model-parallel-size 2"
 
 
 def _record():
     timeline = Timeline()
 
     def marking(label, function):
-        return lambda *given: timeline.compute(label) or function(*given)
+        def marked(*arguments):
+            timeline.compute(label)
+            return function(*arguments)
+
+        return marked
 
     at_each_block(lambda: timeline.compute("forward"))
     linear.add_matmul = marking("weight gradient", linear.add_matmul)
-    linear.times = marking("product", linear.times)
+    linear.linear = marking("matmul", linear.linear)
     return strict.install(timeline=timeline)
 
 
@@ -63,13 +69,13 @@ def test_without_overlap_nothing_is_in_flight_beside_any_arithmetic():
         assert timeline.beside and not any(calls for _, calls in timeline.beside)
 
 
-def test_a_column_layers_backward_overlaps_each_collective_with_a_product():
+def test_a_column_layers_backward_overlaps_each_collective_with_a_matmul():
     alternating = [0, 1] * 2 * LAYERS * STEPS  # a row layer, then a column layer
     for timeline in timelines(TENSOR, 2):
         assert timeline.overlapping("weight gradient", "all_reduce") == alternating
     for timeline in timelines(f"{TENSOR} --sequence-parallel", 2):
         assert timeline.overlapping("weight gradient", "reduce_scatter") == alternating
-        assert sum(timeline.overlapping("product", "all_gather")) == sum(alternating)
+        assert sum(timeline.overlapping("matmul", "all_gather")) == sum(alternating)
 
 
 def test_the_overlaps_hold_with_every_other_group_at_work():

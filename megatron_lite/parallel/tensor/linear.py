@@ -1,226 +1,292 @@
-"""Tensor-parallel linear layers and embeddings, which add their own weight gradients in fp32.
+"""The forward and backward passes of the column-parallel and row-parallel linear layers.
 
-Each direction is one operator that the compiler cannot see into. So a collective can overlap a
-matrix product, and a gathered sequence is gathered again in backward, never kept. `fp8` is the
-mode of their products, or empty.
+The four passes are the heart of this file: `_column_forward`, `_row_forward`, `_row_backward` and
+`_column_backward`, in the order in which a token meets them in an MLP. Each is one operator that
+the compiler cannot see into. So a collective can overlap a matmul, and a gathered sequence is
+gathered again in backward instead of being saved (Korthikanti et al., section 4.2.2,
+https://arxiv.org/abs/2205.05198).
+
+Autograd never sees a weight's gradient. The backward passes add it in fp32 to `main_grad`, the
+weight's place in the optimizer's buffer, which is None for a frozen weight.
+
+`fp8` is the layer's FP8 mode, and is empty unless FP8 is on. It and the region are passed as
+strings, because an operator's arguments cannot be objects.
 """
 
-from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels import fp8 as in_fp8
-from megatron_lite.kernels.compiler import is_enabled
-from megatron_lite.kernels.gradients import is_deferring, now_or_later
-from megatron_lite.kernels.matmul import add_matmul, add_rows, linear, linear_one_token, upcast
+from megatron_lite.kernels import compiler
+from megatron_lite.kernels.fp8.linear import Fp8Matmuls
+from megatron_lite.kernels.gradients import defer, is_deferring, requiring_grad
+from megatron_lite.kernels.matmul import add_matmul, linear, linear_one_token, upcast
 from megatron_lite.kernels.operators import opaque, traced
 from megatron_lite.parallel.parameters import Parameter
-from megatron_lite.parallel.tensor.region import TensorRegion, finished
+from megatron_lite.parallel.tensor.region import TensorRegion
 
-SUMMED_AT_ONCE = 64  # tokens
+BIAS_SUM_TOKENS = 64  # in each partial sum of a bias's gradient
 
 
 def column_linear(
     x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion, fp8: str = ""
 ) -> Tensor:
-    """enter(x) @ weight.T + bias: [s / slices, b, in] -> [s, b, out / ranks]"""
-    if _is_one_token(x, region) and not fp8:
+    """Compute f(x) @ weight.T + bias: [s / t, b, in] -> [s, b, out / t]."""
+    if _is_decoding_one_token(x, region) and not fp8:
         return linear_one_token(x, weight, bias)
-    inside = None if x.is_cpu or fp8 else bias  # cuBLAS adds a bias at no cost
-    y = _column(tracked(x), weight.detach(), inside, weight.main_grad, region.name, fp8)
-    return y if inside is bias else y + bias
+    x = requiring_grad(x)
+    # cuBLAS adds a bias at no cost. Elsewhere the compiler can fuse it with what follows.
+    if bias is not None and (x.is_cpu or fp8):
+        return _column(x, weight.detach(), None, weight.main_grad, region.name, fp8) + bias
+    return _column(x, weight.detach(), bias, weight.main_grad, region.name, fp8)
 
 
 def row_linear(
     x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion, fp8: str = ""
 ) -> Tensor:
-    """leave(x @ weight.T) + bias: [s, b, in / ranks] -> [s / slices, b, out]"""
-    if _is_one_token(x, region) and not fp8:
+    """Compute g(x @ weight.T) + bias: [s, b, in / t] -> [s / t, b, out]."""
+    if _is_decoding_one_token(x, region) and not fp8:
         return linear_one_token(x, weight, bias)
-    y = _row(tracked(x), weight.detach(), weight.main_grad, region.name, fp8)
-    return y if bias is None else y + bias
+    y = _row(requiring_grad(x), weight.detach(), weight.main_grad, region.name, fp8)
+    if bias is None:
+        return y
+    return y + bias  # after g, or every rank's bias would be in the sum
 
 
-def _is_one_token(x: Tensor, region: TensorRegion) -> bool:
-    """As in generation, where the cost of calling our operators would show."""
+def _is_decoding_one_token(x: Tensor, region: TensorRegion) -> bool:
+    """Whether this is a step of generation, where the cost of calling our operators would show."""
     return not torch.is_grad_enabled() and x.numel() == x.shape[-1] and region.group.size == 1
 
 
-def tracked(x: Tensor) -> Tensor:
-    """The weight's gradient is made on the way to the input's, so that one must be asked for."""
-    return x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
+class Matmuls:
+    """A linear layer's three matmuls: for its output, its input's gradient and its weight's."""
+
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Compute x @ weight.T + bias."""
+        return linear(x, weight, bias)
+
+    def cast_gradient(self, grad: Tensor, is_trained: bool) -> Tensor:
+        """Cast the output's gradient once for the two matmuls of backward."""
+        return upcast(grad)
+
+    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
+        """Compute grad @ weight."""
+        return linear(grad, weight.T)
+
+    def add_weight_gradient(self, main_grad: Tensor, grad: Tensor, x: Tensor) -> None:
+        """Add grad.T @ x, summed over all tokens, to `main_grad`."""
+        add_matmul(main_grad.data, upcast(grad.flatten(0, -2)).T, upcast(x.flatten(0, -2)))
+
+
+@cache
+def _matmuls_for(fp8: str) -> Matmuls | Fp8Matmuls:
+    if fp8:
+        return Fp8Matmuls(fp8)
+    return Matmuls()
+
+
+# The fake implementations, which tell the compiler the shapes of the four passes' results.
+
+
+def _fake_column_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, region_name: str, fp8: str
+) -> Tensor:
+    length = len(x) * TensorRegion.named(region_name).sequence_slices
+    return x.new_empty(length, *x.shape[1:-1], len(weight))
+
+
+def _fake_row_forward(x: Tensor, weight: Tensor, region_name: str, fp8: str) -> Tensor:
+    length = len(x) // TensorRegion.named(region_name).sequence_slices
+    return x.new_empty(length, *x.shape[1:-1], len(weight))
+
+
+def _fake_backward(grad: Tensor, x: Tensor, *rest: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+# The four passes.
+#
+# The backward operators do not declare that they change `main_grad`. No graph reads it, and they
+# are never dropped, since their results are used. If the change were declared, a compiled block
+# would refuse the second of two microbatches in flight, because a saved tensor had changed.
+
+
+@opaque(_fake_column_forward)
+def _column_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, region_name: str, fp8: str
+) -> Tensor:
+    """Apply f, and then compute this rank's shard of the output features."""
+    region = TensorRegion.named(region_name)
+    x = region.f_forward(x).wait()
+    return _matmuls_for(fp8).output(x, weight, bias)
+
+
+@opaque(_fake_row_forward)
+def _row_forward(x: Tensor, weight: Tensor, region_name: str, fp8: str) -> Tensor:
+    """Compute the partial sum over this rank's shard of the input features, and then apply g."""
+    region = TensorRegion.named(region_name)
+    partial_y = _matmuls_for(fp8).output(x, weight)
+    return region.g_forward(partial_y).wait()
+
+
+@opaque(_fake_backward)
+def _row_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region_name: str, fp8: str
+) -> Tensor:
+    """Apply g's backward, add the weight's gradient, and return the input's."""
+    region = TensorRegion.named(region_name)
+    matmuls = _matmuls_for(fp8)
+    gathered_grad = region.g_backward(grad).wait()
+
+    if is_deferring():
+        defer(partial(_row_weight_pass, main_grad, region, matmuls), grad, x)
+        return matmuls.input_gradient(gathered_grad, weight)
+
+    cast_grad = matmuls.cast_gradient(gathered_grad, is_trained=main_grad is not None)
+    if main_grad is not None:
+        matmuls.add_weight_gradient(main_grad, cast_grad, x)
+    return matmuls.input_gradient(cast_grad, weight)
+
+
+@opaque(_fake_backward)
+def _column_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region_name: str, fp8: str
+) -> Tensor:
+    """Add the weight's gradient, and return the input's, which f's backward sums over the ranks."""
+    region = TensorRegion.named(region_name)
+    matmuls = _matmuls_for(fp8)
+    grad = grad.reshape(-1, *x.shape[1:-1], len(weight))  # `_bias_gradient` may have reshaped it
+
+    if is_deferring():
+        defer(partial(_column_weight_pass, main_grad, region, matmuls), grad, x)
+        return region.f_backward(matmuls.input_gradient(grad, weight)).wait()
+
+    # With SP only a slice of x was saved. It is gathered again during the first matmul.
+    gathering_x = region.f_forward(x)
+    cast_grad = matmuls.cast_gradient(grad, is_trained=main_grad is not None)
+    partial_grad_x = matmuls.input_gradient(cast_grad, weight)
+    x = gathering_x.wait()
+
+    # The input's gradient is summed over the ranks during the second matmul.
+    summing_grad_x = region.f_backward(partial_grad_x)
+    del partial_grad_x  # only the collective still needs its memory
+    if main_grad is not None:
+        matmuls.add_weight_gradient(main_grad, cast_grad, x)
+    return summing_grad_x.wait()
+
+
+# A zero-bubble pipeline schedule defers the weights' gradients to a pass of their own. Until then
+# only slices of the sequence are kept, so these two gather again.
+
+
+def _row_weight_pass(
+    main_grad: Tensor | None,
+    region: TensorRegion,
+    matmuls: Matmuls | Fp8Matmuls,
+    grad: Tensor,
+    x: Tensor,
+) -> None:
+    """Add the gradient of a row-parallel weight, which `_row_backward` deferred."""
+    grad = region.g_backward(grad).wait()
+    if main_grad is not None:
+        matmuls.add_weight_gradient(main_grad, grad, x)
+
+
+def _column_weight_pass(
+    main_grad: Tensor | None,
+    region: TensorRegion,
+    matmuls: Matmuls | Fp8Matmuls,
+    grad: Tensor,
+    x: Tensor,
+) -> None:
+    """Add the gradient of a column-parallel weight, which `_column_backward` deferred."""
+    x = region.f_forward(x).wait()
+    if main_grad is not None:
+        matmuls.add_weight_gradient(main_grad, grad, x)
+
+
+# The rest of this file joins the passes to autograd and to the compiler.
 
 
 class _Column(torch.autograd.Function):
-    """The Megatron paper's f, and then the product."""
+    """Pairs the column-parallel layer's forward operator with its backward operator."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        main_grad: Tensor | None,
+        region_name: str,
+        fp8: str,
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.main_grad, *ctx.names = rest
-        return _column_forward(x, weight, bias, *ctx.names)
+        ctx.main_grad = main_grad  # not a saved tensor, since other microbatches change it
+        ctx.region_name = region_name
+        ctx.fp8 = fp8
+        return _column_forward(x, weight, bias, region_name, fp8)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad, grad_bias = _and_its_sum(grad) if ctx.needs_input_grad[2] else (grad, None)
-        grad_x = _column_backward(grad, *ctx.saved_tensors, ctx.main_grad, *ctx.names)
+        grad_bias = None
+        if ctx.needs_input_grad[2]:
+            grad, grad_bias = _bias_gradient(grad)
+        x, weight = ctx.saved_tensors
+        grad_x = _column_backward(grad, x, weight, ctx.main_grad, ctx.region_name, ctx.fp8)
         return grad_x, None, grad_bias, None, None, None
 
 
 class _Row(torch.autograd.Function):
-    """The product, and then the paper's g."""
+    """Pairs the row-parallel layer's forward operator with its backward operator."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, main_grad: Tensor | None, region_name: str, fp8: str
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.main_grad, *ctx.names = rest
-        return _row_forward(x, weight, *ctx.names)
+        ctx.main_grad = main_grad
+        ctx.region_name = region_name
+        ctx.fp8 = fp8
+        return _row_forward(x, weight, region_name, fp8)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _row_backward(grad, *ctx.saved_tensors, ctx.main_grad, *ctx.names), *[None] * 4
+        x, weight = ctx.saved_tensors
+        grad_x = _row_backward(grad, x, weight, ctx.main_grad, ctx.region_name, ctx.fp8)
+        return grad_x, None, None, None, None
 
 
 @traced
 def _column(
-    x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None, region: str, fp8: str
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    main_grad: Tensor | None,
+    region_name: str,
+    fp8: str,
 ) -> Tensor:
-    return _Column.apply(x, weight, bias, main_grad, region, fp8)
+    return _Column.apply(x, weight, bias, main_grad, region_name, fp8)
 
 
 @traced
-def _row(x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str, fp8: str) -> Tensor:
-    return _Row.apply(x, weight, main_grad, region, fp8)
+def _row(x: Tensor, weight: Tensor, main_grad: Tensor | None, region_name: str, fp8: str) -> Tensor:
+    return _Row.apply(x, weight, main_grad, region_name, fp8)
 
 
-def _and_its_sum(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """`grad`, and its sum over the tokens. Compiled, one kernel makes it and begins the sum."""
-    if not is_enabled() or grad.numel() // grad.shape[-1] % SUMMED_AT_ONCE:
-        return grad, grad.flatten(0, -2).sum(0)
-    # The two join only if `grad` is computed in the sum's shape, and a copy would be dropped.
-    runs = grad.reshape(-1, SUMMED_AT_ONCE, grad.shape[-1]).neg().neg()
-    return runs, runs.sum(1, dtype=torch.float32).sum(0).to(grad.dtype)
+def _bias_gradient(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Sum the output's gradient over the tokens. Returns `grad`, perhaps reshaped, and the sum.
 
-
-def _entered(x: Tensor, weight: Tensor, _: Tensor | None, region: str, fp8: str) -> Tensor:
-    length = len(x) * TensorRegion.named(region).sequence_slices
-    return x.new_empty(length, *x.shape[1:-1], len(weight))
-
-
-def _left(x: Tensor, weight: Tensor, region: str, fp8: str) -> Tensor:
-    length = len(x) // TensorRegion.named(region).sequence_slices
-    return x.new_empty(length, *x.shape[1:-1], len(weight))
-
-
-def _like_input(_: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-@opaque(_entered)
-def _column_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, region: str, fp8: str
-) -> Tensor:
-    x = finished(TensorRegion.named(region).enter(x))
-    return in_fp8.output(x, weight, fp8) if fp8 else linear(x, weight, bias)
-
-
-@opaque(_left)
-def _row_forward(x: Tensor, weight: Tensor, region: str, fp8: str) -> Tensor:
-    y = in_fp8.output(x, weight, fp8) if fp8 else linear(x, weight)
-    return finished(TensorRegion.named(region).leave(y))
-
-
-# The change to main_grad is hidden on purpose. No graph reads it, and the operator is never
-# dropped, since its result is used. If it were declared, a compiled block would refuse the second
-# of two microbatches in flight, for a saved tensor that had changed.
-
-
-@opaque(_like_input)
-def _column_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str, fp8: str
-) -> Tensor:
-    border, grad = TensorRegion.named(region), grad.reshape(-1, *x.shape[1:-1], len(weight))
-    if is_deferring():
-        defer(lambda grad, x: _add(main_grad, grad, finished(border.enter(x)), fp8), grad, x)
-        return finished(border.leave(_input_gradient(grad, weight, fp8)))
-    x, gathering = border.enter(x)
-    prepared = _for_both_products(grad, main_grad, fp8)
-    grad_x = _input_gradient(prepared, weight, fp8)
-    gathering.wait()
-    grad_x, reducing = border.leave(grad_x)
-    _add(main_grad, prepared, x, fp8)
-    reducing.wait()
-    return grad_x
-
-
-@opaque(_like_input)
-def _row_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, main_grad: Tensor | None, region: str, fp8: str
-) -> Tensor:
-    border = TensorRegion.named(region)
-    whole = finished(border.enter(grad))
-    if is_deferring():
-        defer(lambda grad, x: _add(main_grad, finished(border.enter(grad)), x, fp8), grad, x)
-        return _input_gradient(whole, weight, fp8)
-    prepared = _for_both_products(whole, main_grad, fp8)
-    _add(main_grad, prepared, x, fp8)
-    return _input_gradient(prepared, weight, fp8)
-
-
-def defer(function: Callable[..., None], *tensors: Tensor) -> None:
-    """Compiled code writes over an operator's arguments once it returns, so they are copied."""
-    now_or_later(function, *(x.detach().clone() if is_enabled() else x.detach() for x in tensors))
-
-
-def _for_both_products(grad: Tensor, main_grad: Tensor | None, fp8: str) -> Any:
-    """The output's gradient, in the type that the two products of backward take."""
-    if main_grad is not None and "wgrad" in fp8:
-        return in_fp8.cast_gradient(grad, fp8)
-    return upcast(grad)
-
-
-def _input_gradient(grad: Any, weight: Tensor, fp8: str) -> Tensor:
-    return in_fp8.input_gradient(grad, weight, fp8) if fp8 else linear(grad, weight.T)
-
-
-def _add(main_grad: Tensor | None, grad: Any, x: Tensor, fp8: str) -> None:
-    """The weight's gradient, unless it is frozen."""
-    if main_grad is not None and "wgrad" in fp8:
-        in_fp8.add_weight_gradient(main_grad.data, grad, x, fp8)
-    elif main_grad is not None:
-        add_matmul(main_grad.data, upcast(grad.flatten(0, -2)).T, upcast(x.flatten(0, -2)))
-
-
-class VocabParallelLookup(torch.autograd.Function):
-    """The rows of `ids` [s, b], from a table whose first row on this rank is number `first`."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, first: int, region: TensorRegion) -> Tensor:
-        rows, elsewhere = ids, None
-        if region.group.size > 1:
-            rows, elsewhere = own_rows(ids - first, len(weight))
-        ctx.save_for_backward(rows, elsewhere)
-        ctx.weight, ctx.region = weight, region
-        return finished(region.leave(_zero_where(weight[rows], elsewhere)))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        rows, elsewhere = ctx.saved_tensors
-        grad = _zero_where(finished(ctx.region.enter(grad)), elsewhere)
-        add_rows(ctx.weight.main_grad, rows.flatten(), grad.flatten(0, -2).float())
-        return None, None, None, None
-
-
-def own_rows(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """A row for each id, and whether the id is another rank's.
-
-    Those ids are spread over the table, since a GPU adds to one row a term at a time.
+    When compiled, the kernel that computes `grad` also begins the sum, which saves reading it
+    again. This is traced into graphs, so it has to be in a file that `checksum_of_operators` reads.
     """
-    rows = ids % count
-    return rows, rows != ids
-
-
-def _zero_where(x: Tensor, elsewhere: Tensor | None) -> Tensor:
-    return x if elsewhere is None else x.masked_fill(elsewhere.unsqueeze(-1), 0)
+    width = grad.shape[-1]
+    tokens = grad.numel() // width
+    if not compiler.is_enabled() or tokens % BIAS_SUM_TOKENS:
+        return grad, grad.flatten(0, -2).sum(0)
+    # The two are fused only if `grad` is computed in the sum's shape. The compiler would drop a
+    # mere copy into that shape, but it keeps a double negation.
+    grouped = grad.reshape(-1, BIAS_SUM_TOKENS, width).neg().neg()
+    return grouped, grouped.sum(1, dtype=torch.float32).sum(0).to(grad.dtype)

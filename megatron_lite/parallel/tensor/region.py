@@ -1,13 +1,22 @@
-"""Tensor and sequence parallelism: the two borders of a region, the Megatron papers' f and g.
+"""The Megatron paper's operators f and g: the entrance and the exit of a tensor-parallel region.
 
-Outside the region, every tensor rank holds the whole activation, or with sequence parallelism its
-slice of the sequence. Inside, it holds the whole sequence and its slice of the features. Each
-border is the other's backward pass. The linear layers cross them inside their own operators, so
-that the collectives overlap their products.
+Inside a region, a rank holds every token and its own shard of the features. Outside, it holds all
+the features, of every token or, with sequence parallelism (SP), of its slice of the sequence.
+
+            forward                           backward
+    f       identity; SP: all-gather          all-reduce; SP: reduce-scatter
+    g       all-reduce; SP: reduce-scatter    identity; SP: all-gather
+
+The four collectives are methods of `TensorRegion`. The linear layers call them directly, so as to
+overlap them with matmuls. Other code uses the differentiable functions `f` and `g`.
+
+f and g are those of Shoeybi et al., figure 3 (https://arxiv.org/abs/1909.08053). Korthikanti et al.
+call their forms with SP g and g-bar (https://arxiv.org/abs/2205.05198).
 """
 
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,83 +24,170 @@ from torch import Tensor
 from megatron_lite.kernels.operators import opaque, traced
 from megatron_lite.parallel.collectives import ALONE, Group, Work
 
-# A compiled graph can hold a name but not a process group.
-_BY_NAME: dict[str, "TensorRegion"] = {}
+
+class InFlight(NamedTuple):
+    """A collective that has started, and the tensor that will hold its result."""
+
+    result: Tensor
+    work: Work
+
+    def wait(self) -> Tensor:
+        """Wait for the collective, and return its result."""
+        self.work.wait()
+        return self.result
 
 
 @dataclass(frozen=True)
 class TensorRegion:
+    """A group of tensor ranks, with the collectives that f and g perform on it."""
+
     group: Group = ALONE
     sequence_parallel: bool = False
-    name: str = ""
+    name: str = field(init=False)  # stands for the region in an operator's arguments
 
     def __post_init__(self) -> None:
-        # The same on every rank, so that ranks share the compiler's cache.
-        name = f"{self.group.size} {self.sequence_parallel} {self.group.handle is None}"
-        object.__setattr__(self, "name", name)
-        _BY_NAME[name] = self
+        object.__setattr__(self, "name", _register(self))
 
     @staticmethod
     def named(name: str) -> "TensorRegion":
-        return _BY_NAME[name]
+        """Find the region whose `name` an operator was given."""
+        return _REGIONS[name]
 
     @property
     def sequence_slices(self) -> int:
+        """The number of slices into which the sequence is cut outside the region."""
         return self.group.size if self.sequence_parallel else 1
 
-    def enter(self, x: Tensor) -> tuple[Tensor, Work]:
-        """[s / slices, b, h] -> [s, b, h], valid once the work is done."""
+    def f_forward(self, x: Tensor) -> InFlight:
+        """Start giving this rank every token: [s / t, b, h] -> [s, b, h]."""
         if not self.sequence_parallel:
-            return x, Work()
-        whole = x.new_empty(len(x) * self.group.size, *x.shape[1:])
-        return whole, self.group.all_gather(whole, x.contiguous())
+            return InFlight(x, Work())
+        gathered = x.new_empty(len(x) * self.group.size, *x.shape[1:])
+        return InFlight(gathered, self.group.all_gather(gathered, x.contiguous()))
 
-    def leave(self, partial: Tensor) -> tuple[Tensor, Work]:
-        """Sum each rank's term [s, b, h] -> [s / slices, b, h]. It uses `partial` up."""
+    def g_forward(self, partial: Tensor) -> InFlight:
+        """Start adding up the ranks' partial sums: [s, b, h] -> [s / t, b, h].
+
+        `partial` may be overwritten.
+        """
         if not self.sequence_parallel:
-            return partial, self.group.all_reduce(partial)
-        part = partial.new_empty(len(partial) // self.group.size, *partial.shape[1:])
-        return part, self.group.reduce_scatter(part, partial)
+            return InFlight(partial, self.group.all_reduce(partial))
+        own_slice = partial.new_empty(len(partial) // self.group.size, *partial.shape[1:])
+        return InFlight(own_slice, self.group.reduce_scatter(own_slice, partial))
 
+    def f_backward(self, partial_grad: Tensor) -> InFlight:
+        """Start adding up the ranks' gradients of an input that all of them used."""
+        return self.g_forward(partial_grad)
 
-def finished(started: tuple[Tensor, Work]) -> Tensor:
-    result, work = started
-    work.wait()
-    return result
+    def g_backward(self, grad: Tensor) -> InFlight:
+        """Start giving this rank the output's gradient for every token."""
+        return self.f_forward(grad)
 
 
 def f(x: Tensor, region: TensorRegion) -> Tensor:
-    """Enters the region. Backward leaves it."""
-    return x if region.group.size == 1 else _crossing(x, region.name, False)
+    """Enter a tensor-parallel region. The backward pass sums the gradient over its ranks."""
+    if region.group.size == 1:
+        return x
+    return _f(x, region.name)
 
 
 def g(x: Tensor, region: TensorRegion) -> Tensor:
-    """Leaves the region. Backward enters it."""
-    return x if region.group.size == 1 else _crossing(x, region.name, True)
+    """Leave a tensor-parallel region, by summing `x` over its ranks."""
+    if region.group.size == 1:
+        return x
+    return _g(x, region.name)
 
 
-class _Crossing(torch.autograd.Function):
+# The rest of this file lets compiled graphs use regions.
+
+# A global, because an operator's arguments can hold a string but not a process group.
+_REGIONS: dict[str, TensorRegion] = {}
+
+
+def _register(region: TensorRegion) -> str:
+    """Give a region a name that no region on another live process group has, and record it.
+
+    The name is part of each compiled graph. It says nothing of which ranks are in the group, so
+    that all ranks compile the same graphs and share the compiler's cache. Groups of one size are
+    numbered instead, in the order in which this rank first uses them.
+    """
+    group = region.group
+    kind = f"size={group.size} sequence_parallel={region.sequence_parallel}"
+    if group.handle is None:  # it never communicates, so any such group can serve for it
+        name = f"{kind} unconnected"
+    else:
+        names = (f"{kind} group={number}" for number in itertools.count())
+        name = next(name for name in names if _is_available(name, group))
+    _REGIONS[name] = region
+    return name
+
+
+def _is_available(name: str, group: Group) -> bool:
+    """Whether a name is unused, is this group's already, or is that of a group since closed."""
+    if name not in _REGIONS:
+        return True
+    # A group loses its handle when its run ends. The next run in this process then gets the same
+    # names, and so the same cached graphs.
+    owner = _REGIONS[name].group.handle
+    return owner is None or owner is group.handle
+
+
+UNSPLIT = TensorRegion()  # for a layer whose weight is replicated on every tensor rank
+
+
+class _F(torch.autograd.Function):
+    """f for autograd. Its backward collective is the one that g performs in forward."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, region: str, leaves: bool) -> Tensor:
-        ctx.region, ctx.leaves = region, leaves
-        return _cross(x, region, leaves)
+    def forward(ctx: Any, x: Tensor, region_name: str) -> Tensor:
+        ctx.region_name = region_name
+        return _f_forward(x, region_name)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _cross(grad, ctx.region, not ctx.leaves), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _g_forward(grad, ctx.region_name), None
+
+
+class _G(torch.autograd.Function):
+    """g for autograd. Its backward collective is the one that f performs in forward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, region_name: str) -> Tensor:
+        ctx.region_name = region_name
+        return _g_forward(x, region_name)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _f_forward(grad, ctx.region_name), None
 
 
 @traced
-def _crossing(x: Tensor, region: str, leaves: bool) -> Tensor:
-    return _Crossing.apply(x, region, leaves)
+def _f(x: Tensor, region_name: str) -> Tensor:
+    return _F.apply(x, region_name)
 
 
-def _crossed(x: Tensor, region: str, leaves: bool) -> Tensor:
-    slices = TensorRegion.named(region).sequence_slices
-    return x.new_empty(len(x) // slices if leaves else len(x) * slices, *x.shape[1:])
+@traced
+def _g(x: Tensor, region_name: str) -> Tensor:
+    return _G.apply(x, region_name)
 
 
-@opaque(_crossed)
-def _cross(x: Tensor, region: str, leaves: bool) -> Tensor:
-    border, x = TensorRegion.named(region), x.clone(memory_format=torch.contiguous_format)
-    return finished((border.leave if leaves else border.enter)(x))
+def _fake_f_forward(x: Tensor, region_name: str) -> Tensor:
+    slices = TensorRegion.named(region_name).sequence_slices
+    return x.new_empty(len(x) * slices, *x.shape[1:])
+
+
+def _fake_g_forward(x: Tensor, region_name: str) -> Tensor:
+    slices = TensorRegion.named(region_name).sequence_slices
+    return x.new_empty(len(x) // slices, *x.shape[1:])
+
+
+@opaque(_fake_f_forward)
+def _f_forward(x: Tensor, region_name: str) -> Tensor:
+    x = x.clone(memory_format=torch.contiguous_format)  # an operator may not return its argument
+    return TensorRegion.named(region_name).f_forward(x).wait()
+
+
+@opaque(_fake_g_forward)
+def _g_forward(x: Tensor, region_name: str) -> Tensor:
+    x = x.clone(memory_format=torch.contiguous_format)  # an operator may not change its argument
+    return TensorRegion.named(region_name).g_forward(x).wait()
