@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-SAMPLES = 1021  # of each tensor, evenly spread
-SLIGHT = 1e-3  # a tensor this much smaller than the others holds mostly rounding errors
+SAMPLES_PER_TENSOR = 1021  # roughly; they are evenly spread
+# A tensor whose norm is this share of the median norm, or less, holds mostly rounding errors.
+NEGLIGIBLE_SHARE = 1e-3
 
 
 class Snapshot:
-    """The present values of some tensors, kept on the host."""
+    """A copy of some tensors' values in the host's memory, from which they can be restored."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
@@ -24,17 +25,18 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """The norms of some tensors, and a sample of each, on the host."""
+    """A small summary by which two results are compared: each tensor's norm, and a sample of it."""
 
     norms: Tensor
     samples: list[Tensor]
-    tolerance: float  # the share of its norm by which another result of a tensor may differ
+    tolerance: float  # the relative error that is allowed between two results of a tensor
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor], tolerance: float) -> "Fingerprint":
-        # An odd stride meets every column of a matrix whose width is a power of two.
-        samples = [x.flatten()[:: x.numel() // SAMPLES | 1] for x in tensors]
-        on_host = torch.cat(samples).float().cpu().split([len(sample) for sample in samples])
+        """Take the fingerprint of some tensors, and bring it to the host."""
+        samples = [_sample_of(x) for x in tensors]
+        lengths = [len(sample) for sample in samples]
+        on_host = torch.cat(samples).float().cpu().split(lengths)
         norms = torch.stack([torch.linalg.vector_norm(x, dtype=torch.float32) for x in tensors])
         return cls(norms.cpu(), list(on_host), tolerance)
 
@@ -43,7 +45,7 @@ class Fingerprint:
         return bool(self.norms.isfinite().all())
 
     def is_near(self, other: "Fingerprint") -> bool:
-        """NaN is near to nothing."""
+        """Whether the norms and samples of both agree within the tolerance. NaN never agrees."""
         pairs = zip(self.samples, other.samples, strict=True)
         sample_errors = torch.stack([(ours - theirs).norm() for ours, theirs in pairs])
         sample_norms = torch.stack([sample.norm() for sample in self.samples])
@@ -51,4 +53,13 @@ class Fingerprint:
         return self._allows(sample_errors, sample_norms) and self._allows(norm_errors, self.norms)
 
     def _allows(self, errors: Tensor, norms: Tensor) -> bool:
-        return bool((errors <= self.tolerance * (norms + SLIGHT * norms.median())).all())
+        """Whether each tensor's error is within the tolerance, relative to its norm."""
+        limits = self.tolerance * (norms + NEGLIGIBLE_SHARE * norms.median())
+        return bool((errors <= limits).all())
+
+
+def _sample_of(x: Tensor) -> Tensor:
+    """Evenly spaced elements of a tensor, or all those of a small one."""
+    # An odd stride meets every column of a matrix whose width is a power of two.
+    stride = (x.numel() // SAMPLES_PER_TENSOR) | 1
+    return x.flatten()[::stride]

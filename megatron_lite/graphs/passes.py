@@ -1,13 +1,13 @@
-"""The forward and backward passes of one or more microbatches, as one graph."""
+"""The forward and backward passes of one or more microbatches, as one CUDA graph."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_lite.graphs.capture import BlockGenerators, Graph
+from megatron_lite.graphs.capture import BlockGenerators, Graph, MemoryPool
 from megatron_lite.kernels.attention import Mask
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel, Microbatch
@@ -15,9 +15,18 @@ from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.parallel.zero.store import ParameterStore
 
 
+class Signature(NamedTuple):
+    """What two segments of microbatches must have in common to share a CUDA graph."""
+
+    microbatch_count: int
+    is_first: bool
+    is_last: bool
+    mask_size: tuple[int, int] | None  # the lengths of a document mask's `bounds` and `longest`
+
+
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive microbatches of a step, which one graph runs.
+    """Consecutive microbatches of a step, which one CUDA graph runs.
 
     A step's first segment writes the gradients, and later ones add to them. Its last segment also
     reduces them. So a step needs at most three graphs, however many microbatches it has.
@@ -28,23 +37,28 @@ class Segment:
     is_last: bool
 
     @property
-    def signature(self) -> tuple[Any, ...]:
-        """Segments that agree in this can share a graph."""
+    def signature(self) -> Signature:
         mask = self.microbatches[0].mask
-        mask_size = mask and (len(mask.bounds), len(mask.longest))
-        return len(self.microbatches), self.is_first, self.is_last, mask_size
+        mask_size = None
+        if mask is not None:
+            mask_size = (len(mask.bounds), len(mask.longest))
+        return Signature(len(self.microbatches), self.is_first, self.is_last, mask_size)
 
 
 def segments_of(batch: Sequence[Microbatch], size: int) -> list[Segment]:
-    starts = range(0, len(batch), size)
-    return [Segment(batch[n : n + size], n == starts[0], n == starts[-1]) for n in starts]
+    """Split a step's microbatches into segments of `size`."""
+    segments = []
+    for start in range(0, len(batch), size):
+        end = start + size
+        segments.append(Segment(batch[start:end], is_first=start == 0, is_last=end >= len(batch)))
+    return segments
 
 
 class PassesGraph:
-    """The graph of all segments with the signature of `example`.
+    """A CUDA graph of the forward and backward passes, for all segments with one signature.
 
-    Nothing is in flight when it begins or ends. So a replay, which runs none of the store's Python
-    code, leaves the store as that code would.
+    No collective is in flight when it begins or ends. So a replay, which runs none of the parameter
+    store's Python code, leaves the store as that code would.
     """
 
     def __init__(
@@ -52,10 +66,10 @@ class PassesGraph:
         model: GPTModel,
         store: ParameterStore,
         example: Segment,
-        pool: Any,
+        pool: MemoryPool,
         stream: torch.cuda.Stream,
     ) -> None:
-        self._metrics: list[Metric] = []  # with no values but their shapes
+        self._metrics: list[Metric] = []  # on the meta device, since only their shapes are kept
         count = model.seedings_per_microbatch * len(example.microbatches)
         self._blocks = BlockGenerators(count, model.groups.device)
 
@@ -73,8 +87,10 @@ class PassesGraph:
             for metric in metrics:
                 shape_only = torch.empty(metric.value.shape, device="meta")
                 self._metrics.append(metric._replace(value=shape_only))
-            return torch.cat([loss.view(1), *(each.value.flatten() for each in metrics)])
+            # A graph returns one tensor, which `replay` splits again.
+            return torch.cat([loss.view(1), *(metric.value.flatten() for metric in metrics)])
 
+        # Seeding is forbidden during capture, so the blocks switch generators instead.
         seed_generator = model.seed_generator
         model.seed_generator = self._blocks.switch
         try:
@@ -83,10 +99,11 @@ class PassesGraph:
             model.seed_generator = seed_generator
 
     def replay(self, segment: Segment) -> tuple[Tensor, list[Metric]]:
-        """This rank's term of the segment's loss, and its metrics."""
+        """Run a segment's passes, and return this rank's term of its loss, and its metrics."""
         self._blocks.seed([microbatch.seed for microbatch in segment.microbatches])
         result = self.graph.replay(_tensors_of(segment))
-        loss, *values = result.split([1, *(each.value.numel() for each in self._metrics)])
+        metric_sizes = [metric.value.numel() for metric in self._metrics]
+        loss, *values = result.split([1, *metric_sizes])
         metrics = [
             metric._replace(value=value.view(metric.value.shape))
             for metric, value in zip(self._metrics, values, strict=True)
@@ -95,28 +112,32 @@ class PassesGraph:
 
 
 def _tensors_of(segment: Segment) -> list[Tensor]:
-    """All that differs between two segments of one signature, but for their seeds."""
+    """Flatten a segment's microbatches into the list of tensors that is its graph's input."""
     tensors: list[Tensor] = []
     for microbatch in segment.microbatches:
-        tensors += _own_tensors(microbatch).values()
-        if microbatch.mask:
+        tensors += _tensor_fields(microbatch).values()
+        if microbatch.mask is not None:
             tensors += [microbatch.mask.starts, microbatch.mask.bounds]
     return tensors
 
 
 def _microbatches_of(tensors: list[Tensor], example: Segment) -> list[Microbatch]:
-    """The inverse of `_tensors_of`. In the place of its seed, a microbatch has its number."""
+    """Rebuild microbatches like those of `example` from the list that `_tensors_of` gives.
+
+    In the place of its seed, each has its number, by which `BlockGenerators` finds the seed.
+    """
     remaining: Iterator[Tensor] = iter(tensors)
     microbatches = []
-    for number, like in enumerate(example.microbatches):
-        fields: dict[str, Any] = {name: next(remaining) for name in _own_tensors(like)}
-        if like.mask:
-            fields["mask"] = Mask.on_device(
-                next(remaining), next(remaining), len(like.mask.longest)
-            )
+    for number, template in enumerate(example.microbatches):
+        fields: dict[str, Any] = {name: next(remaining) for name in _tensor_fields(template)}
+        if template.mask is not None:
+            starts = next(remaining)
+            bounds = next(remaining)
+            fields["mask"] = Mask.on_device(starts, bounds, len(template.mask.longest))
         microbatches.append(Microbatch(**fields, seed=number))
     return microbatches
 
 
-def _own_tensors(microbatch: Microbatch) -> dict[str, Tensor]:
+def _tensor_fields(microbatch: Microbatch) -> dict[str, Tensor]:
+    """The fields of a microbatch that are tensors, by name."""
     return {name: x for name, x in vars(microbatch).items() if isinstance(x, Tensor)}
