@@ -1,4 +1,7 @@
-"""From the flags of the learning rate to a schedule, which counts samples."""
+"""Translating the flags of the learning rate and the weight decay into a `Schedule`.
+
+The flags may count steps or samples. A schedule counts only samples.
+"""
 
 from dataclasses import replace
 
@@ -9,69 +12,92 @@ from megatron_lite.optim.schedule import Schedule
 
 
 def schedule_of_run(config: ScheduleConfig, training: TrainingConfig) -> Schedule:
-    """The schedule of a run. Its `-iters` flags count steps, however the batch grows."""
+    """Build a run's schedule. Its `-iters` flags count steps, even if the batch size varies."""
     if not training.batch_varies:
         return schedule_of(config, training.global_batch_size, training.planned_samples)
-    run_samples = training.sample_limit or training.end()[1]
+    run_samples = training.sample_limit
+    if not run_samples:
+        _, run_samples = training.end()
     return schedule_of(_in_samples(config, training), training.global_batch_size, run_samples)
 
 
 def schedule_of(config: ScheduleConfig, batch_size: int, run_samples: int) -> Schedule:
-    def samples(iterations: int | None, given: int | None) -> int:
-        return given or (iterations or 0) * batch_size
+    """Build the schedule of a run of `run_samples` samples, with `batch_size` in every step."""
+    decay = _length(config.lr_decay_samples, config.lr_decay_iters, batch_size)
+    if not decay:
+        decay = run_samples
 
-    style = config.lr_decay_style
-    decay = samples(config.lr_decay_iters, config.lr_decay_samples) or run_samples
-    warmup = samples(config.lr_warmup_iters, config.lr_warmup_samples)
-    last_part = samples(config.lr_wsd_decay_iters, config.lr_wsd_decay_samples)
-    if style != "constant" and warmup > decay > 0:
+    warmup: float = _length(config.lr_warmup_samples, config.lr_warmup_iters, batch_size)
+    lr_decays = config.lr_decay_style != "constant"
+    if lr_decays and warmup > decay > 0:
         raise UserError(
             f"the warm-up lasts {warmup} samples, but the decay ends after {decay}; "
             "lower --lr-warmup-iters or raise --lr-decay-iters (or their -samples forms)"
         )
-    moves = config.weight_decay_incr_style != "constant"
+    if not warmup:
+        warmup = config.lr_warmup_fraction * decay
+
+    wsd_decay = 0
+    if config.lr_decay_style == "WSD":
+        wsd_decay = _length(config.lr_wsd_decay_samples, config.lr_wsd_decay_iters, batch_size)
+
+    min_lr = min(config.min_lr, config.lr)
+    weight_decay_varies = config.weight_decay_incr_style != "constant"
     return Schedule(
         lr=config.lr,
-        min_lr=min(config.min_lr, config.lr),
-        lr_decay_style=style,
-        lr_decay_samples=decay if style != "constant" else 0,
-        lr_warmup_samples=warmup or config.lr_warmup_fraction * decay,
+        min_lr=min_lr,
+        lr_decay_style=config.lr_decay_style,
+        lr_decay_samples=decay if lr_decays else 0,
+        lr_warmup_samples=warmup,
         lr_warmup_init=min(config.lr_warmup_init, config.lr),
         lr_wsd_decay_style=config.lr_wsd_decay_style,
-        lr_wsd_decay_samples=last_part if style == "WSD" else 0,
-        decoupled_lr=_or(config.decoupled_lr, config.lr),
-        decoupled_min_lr=_or(config.decoupled_min_lr, min(config.min_lr, config.lr)),
-        weight_decay=_or(config.start_weight_decay, config.weight_decay),
-        end_weight_decay=_or(config.end_weight_decay, config.weight_decay),
+        lr_wsd_decay_samples=wsd_decay,
+        decoupled_lr=_or_default(config.decoupled_lr, config.lr),
+        decoupled_min_lr=_or_default(config.decoupled_min_lr, min_lr),
+        weight_decay=_or_default(config.start_weight_decay, config.weight_decay),
+        end_weight_decay=_or_default(config.end_weight_decay, config.weight_decay),
         weight_decay_incr_style=config.weight_decay_incr_style,
-        train_samples=run_samples if moves else 0,
+        train_samples=run_samples if weight_decay_varies else 0,
     )
 
 
-def _in_samples(config: ScheduleConfig, training: TrainingConfig) -> ScheduleConfig:
-    """The same schedule, with each count of steps turned into the samples of those steps."""
+def _length(samples: int | None, steps: int | None, batch_size: int) -> int:
+    """The samples in a phase, from its `-samples` flag or its `-iters` flag; 0 with neither."""
+    if samples:
+        return samples
+    if steps:
+        return steps * batch_size
+    return 0
 
-    def samples(steps: int) -> int:
+
+def _in_samples(config: ScheduleConfig, training: TrainingConfig) -> ScheduleConfig:
+    """Rewrite a schedule's `-iters` flags as `-samples` flags, for a batch size that varies."""
+
+    def samples_after(steps: int) -> int:
         return int(training.samples_after(steps))
 
-    if config.lr_decay_iters or not (config.lr_decay_samples or training.sample_limit):
+    # Where the decay's end is not given, it is the run's, in the unit that the run is given in.
+    decay = config.lr_decay_samples or training.sample_limit
+    if decay and not config.lr_decay_iters:
+        decay_steps = training.steps_within(decay)
+    else:
         decay_steps = config.lr_decay_iters or training.train_iters or 0
-        decay = samples(decay_steps)
+        decay = samples_after(decay_steps)
         if decay:
+            # The warm-up's fraction is one of the steps, and must become one of the samples.
             warmup = training.samples_after(config.lr_warmup_fraction * decay_steps)
             config = replace(config, lr_warmup_fraction=warmup / decay)
-    else:
-        decay = config.lr_decay_samples or training.sample_limit
-        decay_steps = training.steps_within(decay)
     config = replace(config, lr_decay_iters=None, lr_decay_samples=decay)
+
     if config.lr_warmup_iters:
-        warmup = samples(config.lr_warmup_iters)
+        warmup = samples_after(config.lr_warmup_iters)
         config = replace(config, lr_warmup_iters=0, lr_warmup_samples=warmup)
     if config.lr_wsd_decay_iters:
-        last_part = decay - samples(decay_steps - config.lr_wsd_decay_iters)
-        config = replace(config, lr_wsd_decay_iters=None, lr_wsd_decay_samples=last_part)
+        # WSD's last phase is counted back from the end of the decay.
+        wsd_decay = decay - samples_after(decay_steps - config.lr_wsd_decay_iters)
+        config = replace(config, lr_wsd_decay_iters=None, lr_wsd_decay_samples=wsd_decay)
     return config
 
 
-def _or(given: float | None, default: float) -> float:
+def _or_default(given: float | None, default: float) -> float:
     return default if given is None else given

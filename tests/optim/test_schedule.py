@@ -1,3 +1,5 @@
+"""The schedules of the learning rate, the weight decay, the batch size and the loss scale."""
+
 import json
 
 import pytest
@@ -46,8 +48,10 @@ def test_the_batch_ramps_up_by_megatrons_rule():
 
 
 def scales(overflows, **flags):
+    """The loss scale after each step. In `overflows`, "x" is an overflow and "." a good step."""
     config = PrecisionConfig(fp16=True, initial_loss_scale=8, loss_scale_window=3, **flags)
-    scale, values = LossScale.initial(config.loss_scaling), []
+    scale = LossScale.initial(config.loss_scaling)
+    values = []
     for overflowed in overflows:
         scale = scale.after_step(overflowed == "x", config.loss_scaling)
         values.append(scale.value)
