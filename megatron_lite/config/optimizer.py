@@ -1,4 +1,4 @@
-"""What the optimizer is told: its update rule, its groups of parameters, and its loss scaling."""
+"""The optimizer's configuration: its update rule, its parameter groups, and its loss scaling."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -8,6 +8,8 @@ from typing import Any, Literal
 from megatron_lite.limits import FLOAT32
 from megatron_lite.messages import require
 
+# What a parameter is to the optimizer. "embedding" is the word embedding and the output layer,
+# "positions" the learned position embedding, and "matrix" any other of two dimensions or more.
 ROLES = ("matrix", "vector", "embedding", "positions")
 
 
@@ -19,33 +21,35 @@ class LossScaling:
     is_dynamic: bool = False  # if not, the scale stays as it starts
     minimum: float = 1.0
     window: float = 1000  # steps without an overflow, after which the scale doubles
-    hysteresis: int = 2  # overflows after which it halves
+    hysteresis: int = 2  # overflows after which the scale halves
 
 
 @dataclass(frozen=True, kw_only=True)
 class MuonOptions:
-    """The options of Muon, with Megatron's defaults."""
+    """The hyperparameters of the Muon update rule."""
 
     momentum: float = 0.9
     nesterov: bool = False
     newton_schulz_steps: int = 5
-    scale_mode: str = "spectral"  # or "shape_scaling" or "unit_rms_norm"
+    # How an update is scaled by its matrix's shape: "spectral", "shape_scaling" or "unit_rms_norm".
+    scale_mode: str = "spectral"
     extra_scale_factor: float = 1.0
-    split_qkv: bool = True  # Q, K and V are three matrices
-    by_shard: bool = False  # each tensor rank's shard is a matrix of its own
-    iterates_in_fp32: bool = False  # and not in bf16
+    split_qkv: bool = True  # orthogonalize Q, K and V as three matrices
+    by_shard: bool = False  # orthogonalize each tensor-parallel shard as a matrix of its own
+    iterates_in_fp32: bool = False  # run the Newton-Schulz iteration in fp32, and not in bf16
 
 
 @dataclass(frozen=True, kw_only=True)
 class RuleOptions:
-    """The update rule of a run, for each parameter that no group gives another."""
+    """A run's default update rule, which trains each parameter that no group gives a rule."""
 
+    name: str = "adam"  # of the built-in rule
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
-    matrix_eps: float | None = None  # Adam's epsilon for matrices, where muP scales it
-    implementation: Literal["torch", "apex"] = "torch"
-    muon: MuonOptions | None = None  # with this, Adam steps only what is no hidden matrix
+    matrix_eps: float | None = None  # Adam's epsilon for hidden matrices, where muP scales it
+    implementation: Literal["torch", "apex"] = "torch"  # whose fused kernel AdamW uses
+    muon: MuonOptions | None = None  # if given, Muon trains the matrices, and AdamW the rest
 
 
 @dataclass(frozen=True)
@@ -54,33 +58,43 @@ class ParameterGroup:
 
     glob: str = "*"
     _: KW_ONLY
-    role: str | None = None
-    rule: Any = None
+    role: str | None = None  # one of ROLES; None for any
+    rule: Any = None  # an UpdateRule, whose module needs torch; None for the run's default
     lr_scale: float = 1.0
-    weight_decay: float | None = None
+    weight_decay: float | None = None  # None for the run's, or for 0 if the parameter is a vector
     frozen: bool = False
 
     def __post_init__(self) -> None:
         require(isinstance(self.glob, str), "glob", self.glob, 'a text such as "blocks.*.mlp.*"')
         require(self.role in (None, *ROLES), "role", self.role, f"one of {', '.join(ROLES)}")
-        for name, x in (("lr_scale", self.lr_scale), ("weight_decay", self.weight_decay or 0)):
-            is_valid = isinstance(x, int | float) and 0 <= x <= FLOAT32
-            require(is_valid, name, x, f"a number from 0 to {FLOAT32:g}")
+        _require_factor("lr_scale", self.lr_scale)
+        if self.weight_decay is not None:
+            _require_factor("weight_decay", self.weight_decay)
 
     def has(self, name: str, role: str) -> bool:
+        """Whether the parameter with this global name and role belongs to the group."""
         return fnmatchcase(name, self.glob) and self.role in (None, role)
-
-
-def require_groups(groups: Any) -> None:
-    is_list = isinstance(groups, Sequence) and all(isinstance(g, ParameterGroup) for g in groups)
-    require(is_list, "parameter_groups", groups, "a list of ParameterGroup")
 
 
 @dataclass(frozen=True)
 class ParameterOptions:
-    """How one parameter is trained. A frozen one has none."""
+    """How one parameter is trained, after all of its groups are applied. A frozen one has none."""
 
-    rule: Any
+    rule: Any  # an UpdateRule
     lr_scale: float
-    weight_decay: float | None  # None for the run's
-    has_embedding_rate: bool
+    weight_decay: float | None  # None to follow the run's schedule
+    has_embedding_rate: bool  # it follows the embeddings' learning rate, and not the main one
+
+
+def require_groups(groups: object) -> None:
+    """Refuse a user's `parameter_groups` unless it is a sequence of `ParameterGroup`."""
+    is_valid = isinstance(groups, Sequence) and all(
+        isinstance(group, ParameterGroup) for group in groups
+    )
+    require(is_valid, "parameter_groups", groups, "a list of ParameterGroup")
+
+
+def _require_factor(name: str, value: object) -> None:
+    """Refuse a value that is no number, is negative, or is too large for fp32."""
+    is_valid = isinstance(value, int | float) and 0 <= value <= FLOAT32
+    require(is_valid, name, value, f"a number from 0 to {FLOAT32:g}")

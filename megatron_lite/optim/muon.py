@@ -1,23 +1,28 @@
-"""Muon: momentum, made orthogonal by Newton and Schulz's iteration, as Megatron computes it."""
+"""Muon: momentum that is orthogonalized by a Newton-Schulz iteration, as Megatron computes it.
+
+Jordan et al., "Muon: An optimizer for hidden layers in neural networks",
+https://kellerjordan.github.io/posts/muon/
+Liu et al., "Muon is Scalable for LLM Training", https://arxiv.org/abs/2502.16982
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from itertools import cycle, islice
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from megatron_lite.config.optimizer import MuonOptions, RuleOptions
+from megatron_lite.config.optimizer import MuonOptions, ParameterOptions, RuleOptions
 from megatron_lite.kernels.matmul import upcast
 from megatron_lite.limits import FLOAT32
 from megatron_lite.messages import require_number
-from megatron_lite.optim.rules import AdamW, ApexAdamW, Step, UpdateRule, publish
+from megatron_lite.optim.step import copy_to_model
+from megatron_lite.optim.update_rule import StepLookup, UpdateRule
 from megatron_lite.parallel.specs import Matrix, ParameterSpec
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, FlatShard
 from megatron_lite.parallel.zero.owners import MatrixOwners
 
-QUINTICS = (
+# (a, b, c) of each iteration, which maps a singular value s to a * s + b * s**3 + c * s**5.
+QUINTIC_COEFFICIENTS = (
     (4.0848, -6.8946, 2.9270),
     (3.9505, -6.3029, 2.6377),
     (3.7418, -5.5913, 2.3037),
@@ -27,31 +32,49 @@ QUINTICS = (
 
 
 def newton_schulz(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
-    """[matrices, rows, columns], with the same singular vectors, and singular values near 1."""
-    if x.shape[1] > x.shape[2]:
+    """Orthogonalize a stack of matrices approximately, by Newton-Schulz iterations in `dtype`.
+
+    `x` is [matrices, rows, columns]. Each matrix keeps its singular vectors, and its singular
+    values end near 1.
+    """
+    _, rows, columns = x.shape
+    if rows > columns:  # the transpose has the smaller Gram matrix
         return newton_schulz(x.mT, steps, dtype).mT
-    norms = torch.linalg.vector_norm(x, dim=2, dtype=torch.float32).norm(dim=1).clamp(min=1e-7)
+
+    # Divided by the Frobenius norm, no singular value is above 1, so the iteration converges.
+    row_norms = torch.linalg.vector_norm(x, dim=2, dtype=torch.float32)
+    norms = row_norms.norm(dim=1).clamp(min=1e-7)
     x = (x / norms.view(-1, 1, 1)).to(dtype)
-    for a, b, c in islice(cycle(QUINTICS), steps):
+
+    for step in range(steps):
+        a, b, c = QUINTIC_COEFFICIENTS[step % len(QUINTIC_COEFFICIENTS)]
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b * gram + c * gram @ gram
+        x = torch.baddbmm(x, polynomial, x, beta=a)  # a * x + polynomial @ x
     return x
 
 
 class Muon(UpdateRule):
-    """Only the iteration needs whole matrices, so only its input and its result travel."""
+    """The update rule that moves each weight matrix along its orthogonalized momentum."""
 
-    states, needs_whole_matrices = ("momentum",), True
+    states = ("momentum",)
+    needs_whole_matrices = True
 
     def __init__(
         self, momentum: float = 0.9, *, nesterov: bool = False, extra_scale_factor: float = 1.0
     ) -> None:
-        self._config = MuonOptions(
+        self._options = MuonOptions(
             momentum=require_number("momentum", momentum, 0, 1),
             nesterov=bool(nesterov),
             extra_scale_factor=require_number("extra_scale_factor", extra_scale_factor, 0, FLOAT32),
         )
-        self._others: UpdateRule = self
+
+    @classmethod
+    def from_options(cls, options: MuonOptions) -> "Muon":
+        """Build a Muon from all of its options, of which the constructor takes only three."""
+        muon = cls()
+        muon._options = options
+        return muon
 
     def update(
         self,
@@ -62,80 +85,117 @@ class Muon(UpdateRule):
         weight_decay: Tensor,
         step: Tensor,
     ) -> None:
-        direction = self._direction(gradient.clone(), state["momentum"], 1.0)
-        self._orthogonalise(direction.unsqueeze(0))
-        weight.mul_(1 - lr * weight_decay).sub_(lr * direction)
-
-    def rule_for(self, spec: ParameterSpec) -> UpdateRule:
-        return self if self.accepts_parameter(spec) and spec.role != "embedding" else self._others
+        direction = gradient.clone()
+        self._apply_momentum(direction, state["momentum"])
+        self._orthogonalize(direction.unsqueeze(0))
+        weight.mul_(1 - lr * weight_decay)
+        weight.sub_(lr * direction)
 
     def accepts_parameter(self, spec: ParameterSpec) -> bool:
-        return len(spec.global_shape) - spec.is_stacked == 2
+        """Whether the parameter is a matrix, or a stack of the experts' matrices."""
+        dimensions = 3 if spec.is_stacked else 2
+        return len(spec.global_shape) == dimensions
 
     def matrices_of(self, spec: ParameterSpec) -> list[Matrix]:
-        is_qkv = len(spec.sections) == 3 and self._config.split_qkv
-        return spec.matrices(by_section=is_qkv, by_shard=self._config.by_shard)
+        """Split a parameter as Megatron's Muon does: Q, K and V apart, a gated MLP's as one."""
+        is_qkv = len(spec.sections) == 3
+        return spec.matrices(
+            by_section=is_qkv and self._options.split_qkv, by_shard=self._options.by_shard
+        )
 
     def step_matrices(
-        self, runs: list[FlatShard], owners: MatrixOwners, step_of: Callable[[Any], Step]
+        self, shards: list[FlatShard], owners: MatrixOwners, step_of: StepLookup
     ) -> None:
-        if type(self).update is not Muon.update:
-            return super().step_matrices(runs, owners, step_of)
-        steps = [step_of(run.treatment) for run in runs]
-        goes_on = 1 - steps[0].overflow if steps else 1.0  # 0 in a step that overflowed
-        for run, step in zip(runs, steps, strict=True):
-            gradient = run.states[GRADIENT].div_(step.divisor).nan_to_num_(0, 0, 0)
-            self._direction(gradient, run.states["momentum"], goes_on)
-        sent_as = self._dtype if owners.device.type == "cuda" else torch.float32
-        owners.apply(lambda _, x: self._orthogonalise(x[GRADIENT]), [GRADIENT], [GRADIENT], sent_as)
-        for run, step in zip(runs, steps, strict=True):
-            weight = run.states[WEIGHT].mul_(step.decay_factor)
-            weight.addcmul_(run.states[GRADIENT], step.lr.float() * goes_on, value=-1)
-        publish(runs)
+        """Take Muon's step with less traffic than the default, by sending only the directions.
+
+        The momentum and the weights change elementwise, so they stay in their shards. Only the
+        orthogonalization needs unsharded matrices. The directions use the gradients' memory.
+        """
+        if type(self).update is not Muon.update:  # a subclass that computes something else
+            super().step_matrices(shards, owners, step_of)
+            return
+
+        steps = [step_of(shard.treatment) for shard in shards]
+        # A factor of 0 cancels a step that overflowed, with no wait for the device.
+        is_finite: Tensor | float = 1.0
+        if steps:
+            is_finite = 1 - steps[0].overflow
+
+        for shard, step in zip(shards, steps, strict=True):
+            gradient = shard.states[GRADIENT].div_(step.divisor)
+            gradient.nan_to_num_(0, 0, 0)  # as 0 times NaN would be NaN
+            self._apply_momentum(gradient, shard.states["momentum"], is_finite)
+
+        def orthogonalize_stack(_: list[ParameterOptions], stacks: dict[str, Tensor]) -> None:
+            self._orthogonalize(stacks[GRADIENT])
+
+        sent_dtype = self._iteration_dtype if owners.device.type == "cuda" else torch.float32
+        owners.apply(orthogonalize_stack, [GRADIENT], [GRADIENT], sent_dtype)
+
+        for shard, step in zip(shards, steps, strict=True):
+            direction = shard.states[GRADIENT]
+            weight = shard.states[WEIGHT]
+            weight.mul_(step.decay_factor)
+            weight.addcmul_(direction, step.lr.float() * is_finite, value=-1)
+        copy_to_model(shards)
 
     @property
-    def _dtype(self) -> torch.dtype:
-        return torch.float32 if self._config.iterates_in_fp32 else torch.bfloat16
+    def _iteration_dtype(self) -> torch.dtype:
+        return torch.float32 if self._options.iterates_in_fp32 else torch.bfloat16
 
-    def _direction(self, gradient: Tensor, momentum: Tensor, goes_on: Any) -> Tensor:
-        """Moves the momentum, and writes what is to be made orthogonal over the gradient."""
-        beta = self._config.momentum
-        momentum.lerp_(gradient, (1 - beta) * goes_on)
-        is_nesterov = self._config.nesterov
-        return gradient.lerp_(momentum, beta) if is_nesterov else gradient.copy_(momentum)
+    def _apply_momentum(
+        self, gradient: Tensor, momentum: Tensor, is_finite: Tensor | float = 1.0
+    ) -> None:
+        """Add the gradient to the momentum, then overwrite it with the direction to orthogonalize.
 
-    def _orthogonalise(self, stack: Tensor) -> None:
-        config, (_, rows, columns) = self._config, stack.shape
-        size = {
-            "spectral": max(rows, columns),
-            "shape_scaling": max(1, rows / columns),
-            "unit_rms_norm": rows / columns,
-        }[config.scale_mode]
-        dtype = upcast(stack.new_empty(0, dtype=self._dtype)).dtype
-        with _tensor_cores() if stack.is_cuda else contextlib.nullcontext():
-            orthogonal = newton_schulz(stack, config.newton_schulz_steps, dtype)
-        torch.mul(orthogonal, size**0.5 * config.extra_scale_factor, out=stack)
+        If `is_finite` is 0, the momentum stays as it is.
+        """
+        beta = self._options.momentum
+        momentum.lerp_(gradient, (1 - beta) * is_finite)
+        if self._options.nesterov:
+            gradient.lerp_(momentum, beta)
+        else:
+            gradient.copy_(momentum)
+
+    def _orthogonalize(self, stack: Tensor) -> None:
+        """Orthogonalize and scale each matrix of a [matrices, rows, columns] stack, in place."""
+        options = self._options
+        # A CPU that has no bf16 instructions iterates in fp32.
+        dtype = upcast(stack.new_empty(0, dtype=self._iteration_dtype)).dtype
+        with _tf32_matmuls() if stack.is_cuda else contextlib.nullcontext():
+            orthogonal = newton_schulz(stack, options.newton_schulz_steps, dtype)
+
+        _, rows, columns = stack.shape
+        scale = _scale_for_shape(options.scale_mode, rows, columns) * options.extra_scale_factor
+        torch.mul(orthogonal, scale, out=stack)
+
+
+def _scale_for_shape(mode: str, rows: int, columns: int) -> float:
+    """The factor on the orthogonal update of a [rows, columns] weight, by Megatron's scale mode."""
+    match mode:
+        case "spectral":
+            return max(rows, columns) ** 0.5
+        case "shape_scaling":
+            return max(1, rows / columns) ** 0.5
+        case "unit_rms_norm":
+            return (rows / columns) ** 0.5
+    raise ValueError(f"Muon has no scale mode {mode!r}")
 
 
 @contextlib.contextmanager
-def _tensor_cores() -> Iterator[None]:
+def _tf32_matmuls() -> Iterator[None]:
+    """Let fp32 matmuls use a GPU's tensor cores, in TF32, within this context."""
     settings = torch.backends.cuda.matmul
-    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    previous = settings.fp32_precision
+    settings.fp32_precision = "tf32"
     try:
         yield
     finally:
-        settings.fp32_precision = before
+        settings.fp32_precision = previous
 
 
 def rule_of(options: RuleOptions) -> UpdateRule:
-    """The run's update rule, which has the parameters that no group gives another."""
-    kind = ApexAdamW if options.implementation == "apex" else AdamW
-    adam = kind(options.beta1, options.beta2, options.eps)
-    if options.matrix_eps is not None:
-        adam._for_matrices = kind(options.beta1, options.beta2, options.matrix_eps)
-    if options.muon is None:
-        return adam
-    muon = Muon()
-    muon._config = options.muon
-    muon._others = adam
-    return muon
+    """Temporary re-export. Delete it once its importers name `optim.default_rule`."""
+    from megatron_lite.optim import default_rule
+
+    return default_rule.rule_of(options)

@@ -1,6 +1,7 @@
 """Muon: its formula, Megatron's recorded run, and who does the work."""
 
 from functools import partial
+from textwrap import dedent
 
 import pytest
 import torch
@@ -22,15 +23,18 @@ from tests.model.experts.helpers import (
 )
 from tests.model.recipes.helpers import CONTEXT, PIPELINE, SEQUENCE, SHARDED, TENSOR, written
 from tests.models import TINY, initialised, settings_of
-from tests.optim.test_optimizer import _overflow_on_rank_1_in_step_2
+from tests.optim.helpers import overflow_on_rank_1_in_step_2
 from tests.ranks import assert_follows, recorded, train
 
 REFERENCE = recorded("llama_muon")["flags"]
 MUON = "--optimizer muon --muon-fp32-matmul-prec high"
 QUINTICS = [
-    (4.0848, -6.8946, 2.9270), (3.9505, -6.3029, 2.6377), (3.7418, -5.5913, 2.3037),
-    (2.8769, -3.1427, 1.2046), (2.8366, -3.0525, 1.2012),
-]  # fmt: skip
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+]
 
 
 def orthogonal(x, steps=5):
@@ -47,15 +51,19 @@ def orthogonal(x, steps=5):
         ("", 0.9, 5, lambda rows, columns: max(rows, columns) ** 0.5),
         (
             "--muon-use-nesterov --muon-momentum 0.5 --muon-scale-mode shape_scaling",
-            0.5, 5, lambda rows, columns: max(1, rows / columns) ** 0.5,
+            0.5,
+            5,
+            lambda rows, columns: max(1, rows / columns) ** 0.5,
         ),
         (
             "--muon-no-split-qkv --muon-num-ns-steps 7 --muon-scale-mode unit_rms_norm "
             "--muon-extra-scale-factor 3",
-            0.9, 7, lambda rows, columns: 3 * (rows / columns) ** 0.5,
+            0.9,
+            7,
+            lambda rows, columns: 3 * (rows / columns) ** 0.5,
         ),
     ],
-)  # fmt: skip
+)
 def test_two_steps_are_the_formula(flags, beta, steps, scale):
     more = "--swiglu --ffn-hidden-size 24 --group-query-attention --num-query-groups 2"
     model, optimizer = initialised(settings_of(f"{MUON} {flags} {more} --clip-grad 0"))
@@ -69,7 +77,8 @@ def test_two_steps_are_the_formula(flags, beta, steps, scale):
         for name in taken:
             gradient = parameters[name].main_grad.normal_().clone()
             x = momenta[name] = beta * momenta[name] + (1 - beta) * gradient
-            x = beta * x + (1 - beta) * gradient if "nesterov" in flags else x
+            if "nesterov" in flags:
+                x = beta * x + (1 - beta) * gradient
             rows = [32, 16, 16] if "qkv" in name and "no-split" not in flags else len(x)
             update = torch.cat([orthogonal(m, steps) * scale(*m.shape) for m in x.split(rows)])
             expected[name] = expected[name] * (1 - 0.01 * 0.5) - 0.01 * update
@@ -86,14 +95,15 @@ def test_in_bf16_singular_values_still_end_near_one():
 
 
 def _record_the_work(round_elements=owners.ROUND_ELEMENTS):
-    real, shapes = muon.Muon._orthogonalise, []
+    real = muon.Muon._orthogonalize
+    shapes = []
     owners.ROUND_ELEMENTS = round_elements
 
     def recording(self, stack):
         shapes.extend([tuple(stack.shape[1:])] * len(stack))
         real(self, stack)
 
-    muon.Muon._orthogonalise = recording
+    muon.Muon._orthogonalize = recording
     return lambda: shapes
 
 
@@ -111,7 +121,8 @@ def test_a_layout_follows_megatron_and_shares_each_matrix_out_once(ranks, flags)
 
 
 def test_it_keeps_the_rules_of_nccl_and_resumes_on_another_layout(tmp_path):
-    flags, layout = f"{REFERENCE} {at(tmp_path)}", f"{SEQUENCE} {PIPELINE} {SHARDED}"
+    flags = f"{REFERENCE} {at(tmp_path)}"
+    layout = f"{SEQUENCE} {PIPELINE} {SHARDED}"
     first = train(f"{flags} {layout} --exit-interval 4", 8, before=strict.install)
     assert_follows(first, "llama_muon", steps=range(1, 5))
     strict.assert_keeps_order(first)
@@ -152,7 +163,7 @@ def test_each_expert_is_a_matrix_on_every_layout(shards):
 
 def test_an_fp16_overflow_leaves_weights_and_momentum_as_they_were():
     flags = f"{TINY} {MUON} --fp16 --initial-loss-scale 64 --hysteresis 1 --global-batch-size 4"
-    run = train(f"{flags} {SHARDED}", 2, before=_overflow_on_rank_1_in_step_2).succeeded()
+    run = train(f"{flags} {SHARDED}", 2, before=overflow_on_rank_1_in_step_2).succeeded()
     assert run.figures("number of skipped iterations") == {1: 0, 2: 1, 3: 0, 4: 0}
     alone = train(f"{flags} --iterations-to-skip 1").succeeded()
     assert run.losses == pytest.approx(alone.losses, abs=5e-3)
@@ -171,9 +182,8 @@ def test_an_fp16_overflow_leaves_weights_and_momentum_as_they_were():
     ids=["as it is", "subclassed"],
 )
 def test_a_recipe_can_give_muon_to_a_group(tmp_path, rule):
-    indent = " " * 8 * ("class" in rule)
     groups = "[ParameterGroup(role='matrix', rule=rule)]"
-    code = f"{rule}\n{indent}recipe = Recipe(parameter_groups={groups})"
+    code = f"{dedent(rule)}\nrecipe = Recipe(parameter_groups={groups})"
     model = f"{TINY} --position-embedding-type rope"
     by_flags = train(f"{model} --optimizer muon --muon-momentum 0.8 --muon-use-nesterov")
     assert_same_curve(train(f"{model} {written(tmp_path, code)}"), by_flags, tolerance=2e-3)

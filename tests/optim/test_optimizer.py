@@ -1,18 +1,20 @@
-import os
+"""The optimizer's step: precision, the global norm, overflows and moments in bf16."""
 
 import pytest
 import torch
 from torch import nn
 
 from megatron_lite import api
+from megatron_lite.optim.adamw import AdamW
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.rules import AdamW, stochastically_rounded
+from megatron_lite.optim.step import stochastically_rounded
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import name_parameters, weights_of
 from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.parallel.zero.store import ParameterStore
 from tests.checkpoint.helpers import at
 from tests.models import TINY, initialised, microbatches, settings_of
+from tests.optim.helpers import overflow_on_rank_1_in_step_2
 from tests.ranks import GPT2, Job, assert_follows, train
 
 
@@ -21,17 +23,18 @@ def adam_for(model, dtype=torch.float32):
     return Optimizer(ParameterStore(model, [], Groups(), AdamW(), dtype=dtype), clip_grad=1.0)
 
 
-def gradient(flags, tokens, size):
+def gradients_of(flags, tokens, micro_batch_size):
     model, optimizer = initialised(settings_of(flags))
-    forward_backward(model, optimizer.store, microbatches(tokens, size))
+    forward_backward(model, optimizer.store, microbatches(tokens, micro_batch_size))
     return {name: parameter.main_grad for name, parameter in model.named_parameters()}
 
 
 def test_in_bf16_128_microbatches_give_the_gradient_of_one_large_batch():
     # Alike samples make each term a small part of the sum, which bf16 would round away.
     tokens = torch.randint(100, (17, 2), generator=torch.Generator().manual_seed(0)).repeat(1, 64)
-    whole, accumulated = gradient("--bf16", tokens, 128), gradient("--bf16", tokens, 1)
-    for name, expected in whole.items():
+    at_once = gradients_of("--bf16", tokens, 128)
+    accumulated = gradients_of("--bf16", tokens, 1)
+    for name, expected in at_once.items():
         assert (accumulated[name] - expected).norm() <= 0.005 * expected.norm(), name
 
 
@@ -71,23 +74,10 @@ def test_the_decoupled_rate_moves_only_the_embedding_and_output_weights():
     assert moved == {"word_embeddings.weight", "output_layer.weight"}
 
 
-def _overflow_on_rank_1_in_step_2():
-    finish, calls = ParameterStore.finish_gradients, []
-
-    def spoiled(self):
-        finish(self)
-        calls.append(self)
-        if len(calls) == 2 and os.environ["RANK"] == "1":
-            bucket = self.buckets[-1]
-            bucket.gradients[bucket.share] = torch.inf
-
-    ParameterStore.finish_gradients = spoiled
-
-
 def test_an_fp16_overflow_on_one_rank_makes_every_rank_skip():
     flags = f"{TINY} --fp16 --initial-loss-scale 64 --hysteresis 1 --global-batch-size 4"
     layout = "--pipeline-model-parallel-size 2 --use-distributed-optimizer"
-    run = train(f"{flags} {layout}", 4, before=_overflow_on_rank_1_in_step_2).succeeded()
+    run = train(f"{flags} {layout}", 4, before=overflow_on_rank_1_in_step_2).succeeded()
     assert run.figures("number of skipped iterations") == {1: 0, 2: 1, 3: 0, 4: 0}
     assert run.figures("loss scale") == {1: 64, 2: 32, 3: 32, 4: 32}
     assert run.figures("learning rate") == {1: 0.0075, 2: 0.0075, 3: 0.005, 4: 0.0025}
@@ -104,7 +94,8 @@ def test_gradients_sent_in_bf16_give_nearly_but_not_quite_the_same_curve():
 
 
 def _keep_the_reduced_gradients():
-    finish, kept = ParameterStore.finish_gradients, []
+    finish = ParameterStore.finish_gradients
+    kept = []
 
     def keeping(self):
         finish(self)
@@ -127,7 +118,8 @@ def test_each_gradient_sent_in_bf16_arrives_as_the_sum_over_the_ranks():
 
 def _reduce_one_large_and_many_small_terms(distributed):
     with api.parallel_groups(device="cpu") as groups:
-        name_parameters(model := nn.Linear(128, 4, bias=False))
+        model = nn.Linear(128, 4, bias=False)
+        name_parameters(model)
         store = ParameterStore(
             model, [], groups, AdamW(), zero_stage=int(distributed), reduce_dtype=torch.bfloat16
         )
@@ -150,7 +142,8 @@ def test_apex_that_is_not_built_is_refused_with_the_way_to_get_it():
 def test_a_moment_in_bf16_decays_though_each_step_is_under_its_last_digit():
     exact = kept = nearest = torch.linspace(1, 2, 64).bfloat16().float()
     for step in torch.arange(1.0, 1001):
-        exact, nearest = 0.999 * exact, (0.999 * nearest).bfloat16().float()
+        exact = 0.999 * exact
+        nearest = (0.999 * nearest).bfloat16().float()
         kept = stochastically_rounded(0.999 * kept, step)
         assert torch.equal(kept, kept.bfloat16().float())
     # Random rounding would stray by about this in the mean.

@@ -11,6 +11,7 @@ from tests.ranks import train
 
 
 def rule(body, attributes=""):
+    """The source of a recipe that trains matrices and embeddings by a rule with this `update`."""
     return f"""
         class Rule(UpdateRule):
             states = ("momentum",); {attributes}
@@ -25,6 +26,7 @@ SPECTRAL = "weight -= 10 * lr * momentum / torch.linalg.matrix_norm(momentum, 2)
 
 
 def changes(folder, first, last):
+    """How each weight differs between the checkpoints of two steps."""
     old, new = (open_checkpoint(folder / "run", step) for step in (first, last))
     return {n: whole_tensor(new, n) - whole_tensor(old, n) for n in new.manifest.tensors}
 
