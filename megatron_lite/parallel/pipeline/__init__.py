@@ -1,1 +1,1 @@
-"""Schedules, as pure lists, and the executor that runs them."""
+"""Pipeline parallelism: schedules as pure lists, and the executor that runs them."""

@@ -1,8 +1,9 @@
-"""Pipeline schedules, as a list of actions for each stage.
+"""Turns a pipeline schedule into each stage's list of actions: its passes and its messages.
 
-Only the order of each stage's passes is chosen. The traffic follows from it: lay all passes on one
-timeline, and let sender and receiver both post a message at the moment its pass ends. Every rank
-then posts in the order of that one clock, so nothing needs a tag and nothing can deadlock.
+A schedule (1F1B in `one_f_one_b.py`, ZB-H1 and ZB-V in `zero_bubble.py`) chooses only the order of
+each stage's passes. The traffic follows from it: lay all passes on one timeline, and let sender and
+receiver both post a message at the moment its pass ends. Every rank then posts in the order of that
+one clock, so nothing needs a tag and nothing can deadlock.
 """
 
 from collections import defaultdict, deque
@@ -11,152 +12,147 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megatron_lite.config.parallel import ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V
+from megatron_lite.parallel.pipeline.one_f_one_b import one_forward_one_backward
+from megatron_lite.parallel.pipeline.passes import BACKWARD, FORWARD, WEIGHTS, Pass
 from megatron_lite.parallel.pipeline.stages import stages_by_depth
+from megatron_lite.parallel.pipeline.zero_bubble import zero_bubble, zero_bubble_v
 
-# A backward pass makes the weights' gradients too, unless the schedule has passes for those.
-FORWARD, BACKWARD, WEIGHTS = "F", "B", "W"
+SCHEDULES = {
+    ONE_F_ONE_B: one_forward_one_backward,
+    ZERO_BUBBLE: zero_bubble,
+    ZERO_BUBBLE_V: zero_bubble_v,
+}
 
-
-class Pass(NamedTuple):
-    chunk: int  # among the stage's own
-    microbatch: int
-    kind: str = FORWARD
+StageAndPass = tuple[int, Pass]
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """Messages posted together: (peer stage, the pass here that made or will use the tensor)."""
+    """Point-to-point messages that a stage posts together.
 
-    sends: tuple[tuple[int, Pass], ...]
-    receives: tuple[tuple[int, Pass], ...]
+    Each is the peer's stage, and the pass on this stage that made the tensor or will use it.
+    """
+
+    sends: tuple[StageAndPass, ...]
+    receives: tuple[StageAndPass, ...]
 
 
 Action = Pass | Exchange
 
 
 class Pipeline(NamedTuple):
-    """The work of one global batch."""
+    """The pipelined work of one global batch: its sizes, and the schedule that orders it."""
 
     stages: int
     chunks: int  # on each stage
     microbatches: int
     schedule: str = ONE_F_ONE_B
-    training: bool = True
+    training: bool = True  # or else it has only forward passes
 
     @property
     def defers_weights(self) -> bool:
+        """Whether the weights' gradients have passes of their own, as in zero-bubble schedules."""
         return self.training and self.schedule != ONE_F_ONE_B
 
     def duration(self, work: Pass) -> int:
-        return 2 if work.kind == BACKWARD and not self.defers_weights else 1
+        """Return the modelled time of a pass, in units of a forward pass."""
+        if work.kind == BACKWARD and not self.defers_weights:
+            return 2
+        return 1
 
     def order(self, stage: int) -> list[Pass]:
-        """A schedule may plan more microbatches than there are. Those are left out."""
+        """Return a stage's passes in the order in which it runs them."""
         passes = SCHEDULES[self.schedule](stage, self.stages, self.chunks, self.microbatches)
-        existing = (work for work in passes if work.microbatch < self.microbatches)
-        return [work for work in existing if self.training or work.kind == FORWARD]
+        # A schedule may plan more microbatches than there are.
+        passes = [work for work in passes if work.microbatch < self.microbatches]
+        if not self.training:
+            passes = [work for work in passes if work.kind == FORWARD]
+        return passes
 
-    def consumer(self, stage: int, work: Pass) -> tuple[int, Pass] | None:
-        """The pass that takes this one's result, and its stage."""
+    def consumer(self, stage: int, work: Pass) -> StageAndPass | None:
+        """Return the stage and the pass that take the result of `work` on `stage`, if any do."""
+        if work.kind == WEIGHTS:
+            return None
         holders = stages_by_depth(self.stages, self.chunks, self.schedule)
         depth = holders.index(stage, work.chunk * self.stages)
-        depth += 1 if work.kind == FORWARD else -1
-        if work.kind == WEIGHTS or not 0 <= depth < len(holders):
+        next_depth = depth + 1 if work.kind == FORWARD else depth - 1
+        if not 0 <= next_depth < len(holders):
             return None
-        return holders[depth], Pass(depth // self.stages, work.microbatch, work.kind)
-
-
-def one_forward_one_backward(stage: int, stages: int, chunks: int, microbatches: int) -> list[Pass]:
-    """Megatron's. With several chunks it is interleaved, in rounds of a microbatch a stage."""
-    rounds = [range(first, first + stages) for first in range(0, microbatches, stages)]
-    forwards = [Pass(chunk, m) for group in rounds for chunk in range(chunks) for m in group]
-    backwards = [Pass(chunks - 1 - work.chunk, work.microbatch, BACKWARD) for work in forwards]
-    later = stages - stage - 1
-    warmup = min(later if chunks == 1 else 2 * later + (chunks - 1) * stages, len(forwards))
-    steady = [work for pair in zip(forwards[warmup:], backwards, strict=False) for work in pair]
-    return forwards[:warmup] + steady + backwards[len(forwards) - warmup :]
-
-
-def zero_bubble(stage: int, stages: int, chunks: int, microbatches: int) -> list[Pass]:
-    """ZB-H1: stage n runs n passes behind with its weights, and catches up where 1F1B idles."""
-    order, owed = [], deque[Pass]()
-    for work in one_forward_one_backward(stage, stages, chunks, microbatches):
-        order.append(work)
-        if work.kind == BACKWARD and work.microbatch < microbatches:
-            owed.append(work._replace(kind=WEIGHTS))
-            order += [owed.popleft()] if len(owed) > stage else []
-    return [*order, *owed]
-
-
-def zero_bubble_v(stage: int, stages: int, chunks: int, microbatches: int) -> list[Pass]:
-    """ZB-V: a microbatch goes down the stages in chunk 0, and back up them in chunk 1."""
-    count, below = max(microbatches, 2 * stages - 1), stages - stage
-    filling = "F0 " * (2 * below - 1) + "F1 F0 " * stage + "F1 B1 W1 " * below
-    steady = "F0 B0 W0 F1 B1 W1 " * (count - stages)
-    draining = "B0 B1 " * stage + "B0 W0 " * below + "W1 " * stage + "W0 " * stage
-    order, done = [], defaultdict[str, int](int)
-    for name in (filling + steady + draining).split():
-        order.append(Pass(int(name[1]), done[name], name[0]))
-        done[name] += 1
-    return order
-
-
-SCHEDULES = {
-    ONE_F_ONE_B: one_forward_one_backward, ZERO_BUBBLE: zero_bubble, ZERO_BUBBLE_V: zero_bubble_v,
-}  # fmt: skip
+        return holders[next_depth], Pass(next_depth // self.stages, work.microbatch, work.kind)
 
 
 @lru_cache(maxsize=4)
-def pass_times(pipeline: Pipeline) -> dict[tuple[int, Pass], int]:
-    """When each stage's passes end, if each starts as soon as its input exists."""
+def pass_times(pipeline: Pipeline) -> dict[StageAndPass, int]:
+    """Return the time at which each pass ends, if each starts as soon as its input exists."""
     queues = [deque(pipeline.order(stage)) for stage in range(pipeline.stages)]
-    consumers = {(n, work): pipeline.consumer(n, work) for n, q in enumerate(queues) for work in q}
-    sources = {consumer: source for source, consumer in consumers.items()}
-    ends: dict[tuple[int, Pass], int] = {}
+    producers = {
+        pipeline.consumer(stage, work): (stage, work)
+        for stage, queue in enumerate(queues)
+        for work in queue
+    }
+    end_times: dict[StageAndPass, int] = {}
     clocks = [0] * pipeline.stages
     while any(queues):
-        placed = len(ends)
+        placed = len(end_times)
         for stage, queue in enumerate(queues):
             while queue:
-                source = sources.get((stage, queue[0]))
-                if (ready := ends.get(source) if source else 0) is None:
+                work = queue[0]
+                producer = producers.get((stage, work))
+                input_time = end_times.get(producer) if producer else 0
+                if input_time is None:  # the producer is not on the timeline yet
                     break
-                clocks[stage] = max(clocks[stage], ready) + pipeline.duration(queue[0])
-                ends[stage, queue.popleft()] = clocks[stage]
-        assert len(ends) > placed, "the stages' orders wait for each other"
-    return ends
+                clocks[stage] = max(clocks[stage], input_time) + pipeline.duration(work)
+                end_times[stage, work] = clocks[stage]
+                queue.popleft()
+        assert len(end_times) > placed, "the stages' orders wait for each other"
+    return end_times
 
 
 @lru_cache(maxsize=4)
 def actions_of(pipeline: Pipeline) -> list[list[Action]]:
-    """Each stage's passes, with its messages to and from other stages between them."""
-    ends = pass_times(pipeline)
-    traffic: list[dict[int, tuple[list, list]]] = [
-        defaultdict(lambda: ([], [])) for _ in range(pipeline.stages)
-    ]
-    for (stage, work), end in ends.items():
-        peer, consumer = pipeline.consumer(stage, work) or (stage, work)
-        if peer != stage:
-            traffic[stage][end][0].append((peer, work))
-            traffic[peer][end][1].append((stage, consumer))
-    timed: list[list[tuple[float, Action]]] = [
-        [(time + 0.5, Exchange(tuple(out), tuple(back))) for time, (out, back) in each.items()]
-        for each in traffic
-    ]
-    for (stage, work), end in ends.items():
-        timed[stage].append((end, work))
-    return [[action for _, action in sorted(each, key=lambda pair: pair[0])] for each in timed]
+    """Return each stage's passes, with its exchanges of messages placed between them."""
+    # These three are keyed by a stage and a time.
+    passes: dict[tuple[int, int], Pass] = {}
+    sends: dict[tuple[int, int], list[StageAndPass]] = defaultdict(list)
+    receives: dict[tuple[int, int], list[StageAndPass]] = defaultdict(list)
+    for (stage, work), time in pass_times(pipeline).items():
+        passes[stage, time] = work
+        consumer = pipeline.consumer(stage, work)
+        if consumer is None:
+            continue
+        peer, consuming_pass = consumer
+        if peer != stage:  # at the bottom of ZB-V's V, a stage feeds itself
+            sends[stage, time].append((peer, work))
+            receives[peer, time].append((stage, consuming_pass))
+
+    actions: list[list[Action]] = [[] for _ in range(pipeline.stages)]
+    for key in sorted(passes.keys() | receives.keys()):
+        stage, _ = key
+        if key in passes:
+            actions[stage].append(passes[key])
+        if key in sends or key in receives:
+            actions[stage].append(Exchange(tuple(sends[key]), tuple(receives[key])))
+    return actions
 
 
 @lru_cache(maxsize=1024)
 def in_flight(pipeline: Pipeline, stage: int) -> set[tuple[int, ...]]:
-    """Each state that a stage passes through: how many microbatches of each chunk await their
-    backward pass, and then how many of each await their weights' pass."""
-    held, states = [0] * 2 * pipeline.chunks, set()
+    """Return the numbers of microbatches that a stage holds after each pass, to estimate memory.
+
+    Each tuple has, for every chunk, those that await their backward pass, and then, for every
+    chunk, those that await their W pass.
+    """
+    awaiting_backward = [0] * pipeline.chunks
+    awaiting_weights = [0] * pipeline.chunks
+    states = set()
     for work in pipeline.order(stage):
-        if work.kind != WEIGHTS:
-            held[work.chunk] += 1 if work.kind == FORWARD else -1
-        if work.kind != FORWARD and pipeline.defers_weights:
-            held[pipeline.chunks + work.chunk] += 1 if work.kind == BACKWARD else -1
-        states.add(tuple(held))
+        if work.kind == FORWARD:
+            awaiting_backward[work.chunk] += 1
+        elif work.kind == BACKWARD:
+            awaiting_backward[work.chunk] -= 1
+            if pipeline.defers_weights:
+                awaiting_weights[work.chunk] += 1
+        else:
+            awaiting_weights[work.chunk] -= 1
+        states.add((*awaiting_backward, *awaiting_weights))
     return states

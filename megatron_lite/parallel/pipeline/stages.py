@@ -1,4 +1,4 @@
-"""The chunks of a model, and the pipeline stage that holds each."""
+"""The chunks of a model (Megatron's virtual stages), and the pipeline stage that holds each."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,15 +8,20 @@ from megatron_lite.config.parallel import ZERO_BUBBLE_V
 
 @dataclass(frozen=True)
 class Chunk:
-    """Layers that run back to back on one rank. The first chunk embeds; the last takes the loss."""
+    """Consecutive layers that run back to back on one pipeline stage."""
 
     layers: range
-    is_first: bool = True
-    is_last: bool = True
+    is_first: bool = True  # of the model, and so it embeds the tokens
+    is_last: bool = True  # of the model, and so it computes the loss
 
 
 @cache
 def stages_by_depth(stages: int, chunks: int, schedule: str) -> tuple[int, ...]:
-    """The stage of each of the model's chunks. They are dealt out in rounds, or down and back."""
+    """Return the stage that holds each of the model's chunks, from the first chunk to the last.
+
+    Interleaving deals them out round-robin. ZB-V goes down the stages and back up.
+    """
     down = tuple(range(stages))
-    return down + down[::-1] if schedule == ZERO_BUBBLE_V else down * chunks
+    if schedule == ZERO_BUBBLE_V:
+        return down + down[::-1]
+    return down * chunks

@@ -1,36 +1,35 @@
-"""A pipeline's messages inside a CUDA graph."""
-
-from collections.abc import Sequence
+"""Staging buffers for a pipeline's messages inside a CUDA graph."""
 
 import torch
 from torch import Tensor
 
-from megatron_lite.parallel.collectives import Group, Work
-
-Messages = Sequence[tuple[int, Tensor]]  # each with its peer's index
+from megatron_lite.parallel.collectives import Group, Messages, Work
 
 
 class StagedMessages:
-    """Exchanges tensors of one shape through a few buffers, which it uses again and again.
+    """A stand-in for `Group.exchange` that copies equal tensors through a few reused buffers.
 
     During capture, torch 2.11 never reuses the memory of a tensor that it has sent or received.
-    A graph of a whole step would keep that of every microbatch.
+    Without these buffers, a step's graph would keep that memory for every microbatch.
     """
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._spare: list[Tensor] = []
+        self._free_buffers: list[Tensor] = []
 
     def exchange(self, sends: Messages, receives: Messages) -> Work:
-        leaving = [(peer, self._buffer_like(x).copy_(x)) for peer, x in sends]
-        landing = [(peer, self._buffer_like(x)) for peer, x in receives]
+        """Start one batch of point-to-point messages, through the staging buffers."""
+        staged_sends = [(peer, self._take_buffer(x).copy_(x)) for peer, x in sends]
+        staged_receives = [(peer, self._take_buffer(x)) for peer, x in receives]
 
-        def finish() -> None:
-            for (_, target), (_, landed) in zip(receives, landing, strict=True):
-                target.copy_(landed)
-            self._spare += [buffer for _, buffer in leaving + landing]
+        def unstage() -> None:
+            for (_, target), (_, arrived) in zip(receives, staged_receives, strict=True):
+                target.copy_(arrived)
+            self._free_buffers += [buffer for _, buffer in staged_sends + staged_receives]
 
-        return Work(self._group.exchange(leaving, landing), then=finish)
+        return Work(self._group.exchange(staged_sends, staged_receives), then=unstage)
 
-    def _buffer_like(self, x: Tensor) -> Tensor:
-        return self._spare.pop() if self._spare else torch.empty_like(x)
+    def _take_buffer(self, like: Tensor) -> Tensor:
+        if self._free_buffers:
+            return self._free_buffers.pop()
+        return torch.empty_like(like)
