@@ -1,1 +1,1 @@
-"""Ranks, their groups, and the collectives of each kind of parallelism."""
+"""Process groups, collectives, parameter specs, and each kind of parallelism."""

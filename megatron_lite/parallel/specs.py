@@ -7,17 +7,19 @@ these, so none of them knows the layout.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 
 @dataclass(frozen=True)
 class Box:
+    """A rectangular region of a global tensor, in any number of dimensions."""
+
     start: tuple[int, ...]
     shape: tuple[int, ...]
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Box":
+        """Make the box that covers all of a tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
 
     @property
@@ -25,38 +27,49 @@ class Box:
         return math.prod(self.shape)
 
     def overlap(self, other: "Box") -> "Box | None":
+        """Return the intersection of two boxes, or None if it is empty."""
         start = tuple(map(max, self.start, other.start))
         stop = map(min, self._stop, other._stop)
         shape = tuple(high - low for low, high in zip(start, stop, strict=True))
-        return Box(start, shape) if all(size > 0 for size in shape) else None
+        if any(size <= 0 for size in shape):
+            return None
+        return Box(start, shape)
 
     def index(self, within: "Box | None" = None) -> tuple[slice, ...]:
-        """Picks this box out of the tensor that holds `within`, or out of the global one."""
+        """Return the slices that select this box in the global tensor, or in that of `within`."""
         origin = within.start if within else (0,) * len(self.start)
         bounds = zip(self.start, self._stop, origin, strict=True)
         return tuple(slice(low - zero, high - zero) for low, high, zero in bounds)
 
     def cut(self, first: int, stop: int) -> Iterator["Box"]:
-        """Elements `first` to `stop` in row order, as boxes: a matrix gives at most three."""
+        """Yield the boxes that cover this one's elements `first` to `stop`, in row-major order.
+
+        A matrix gives at most three: the end of a row, full rows, and the start of a row.
+        """
         if stop - first == self.size:
             yield self
             return
         one_row = Box(self.start[1:], self.shape[1:])
         while first < stop:
             row, column = divmod(first, one_row.size)
-            rows, top = 0 if column else (stop - first) // one_row.size, self.start[0] + row
-            count = rows * one_row.size or min(one_row.size - column, stop - first)
-            for part in one_row.cut(column, column + min(count, one_row.size)):
-                yield Box((top, *part.start), (rows or 1, *part.shape))
-            first += count
+            top = self.start[0] + row
+            full_rows = (stop - first) // one_row.size
+            if column == 0 and full_rows > 0:
+                yield Box((top, *one_row.start), (full_rows, *one_row.shape))
+                first += full_rows * one_row.size
+            else:
+                count = min(one_row.size - column, stop - first)
+                for part in one_row.cut(column, column + count):
+                    yield Box((top, *part.start), (1, *part.shape))
+                first += count
 
     @property
     def _stop(self) -> tuple[int, ...]:
-        return tuple(map(sum, zip(self.start, self.shape, strict=True)))
+        return tuple(low + size for low, size in zip(self.start, self.shape, strict=True))
 
 
 class Matrix(NamedTuple):
-    """What a rule steps as a whole: boxes of one global tensor, stacked by rows."""
+    """A unit that a rule such as Muon updates unsharded: boxes of a parameter, stacked by rows."""
 
     name: str
     boxes: tuple[Box, ...]
@@ -68,23 +81,28 @@ class Matrix(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """In proportion to the arithmetic that makes it orthogonal."""
+        """The relative cost of its Newton-Schulz iteration, to balance Muon's work over ranks."""
         side = min(self.shape, default=1)
         return side * (2 * self.size + side**2)
 
 
 @dataclass(frozen=True)
 class ParameterSpec:
+    """How a parameter is sharded: the boxes of it on this rank, and the groups that hold the rest.
+
+    An axis is named by its attribute of `Groups`. ZeRO's sharding comes on top, in the store.
+    """
+
     global_shape: tuple[int, ...]
     local_shape: tuple[int, ...]
     boxes: tuple[Box, ...]  # back to back in the local tensor; any rows after them are padding
     replicated_over: tuple[str, ...] = ()  # axes whose ranks hold the same boxes
     summed_over: tuple[str, ...] = ()  # those of them whose ranks each compute part of the gradient
-    trained_over: str = "replicas"  # the axis whose ranks hold it alike, and see other samples
+    trained_over: str = "replicas"  # its data-parallel axis: the same boxes, and other samples
     split_over: str = "tensor"  # the axis whose ranks hold all of it between them
-    sections: tuple[int, ...] = ()  # the rows of each matrix inside it, as of Q, K and V
-    distribution: tuple[float, float] = (0.0, 0.0)  # the mean and deviation of new values
-    role: str = ""  # set with the name, once the whole model is built
+    sections: tuple[int, ...] = ()  # the rows of each matrix fused in it, such as Q, K and V
+    distribution: tuple[float, float] = (0.0, 0.0)  # the mean and deviation of initial values
+    role: str = ""  # such as "matrix", "vector" or "embedding"; see `name_parameters`
     name: str = ""
 
     @property
@@ -93,77 +111,135 @@ class ParameterSpec:
         return self.split_over == "experts"
 
     def matrices(self, *, by_section: bool = True, by_shard: bool = False) -> list[Matrix]:
-        """Those that this rank has a part of. Each expert is one, and so may each section or each
-        tensor rank's shard be."""
-        shape = self.global_shape
-        wholes, zeros = [Box.whole(shape)], (0,) * (len(shape) - 1)
-        if self.is_stacked:
-            experts = range(first := self.boxes[0].start[0], first + self.local_shape[0])
-            wholes = [Box((expert, *zeros), (1, *shape[1:])) for expert in experts]
-        elif by_section and self.sections:
-            ends = pairwise([0, *accumulate(self.sections)])
-            wholes = [Box((top, *zeros), (end - top, *shape[1:])) for top, end in ends]
-        found = []
-        for whole in wholes:
-            boxes = tuple(filter(None, map(whole.overlap, self.boxes))) if by_shard else (whole,)
-            shapes = [box.shape[self.is_stacked :] for box in boxes] or [(0,)]
-            rows = [sum(each[0] for each in shapes)] if shapes[0] else []
-            found.append(Matrix(self.name, boxes, (*rows, *shapes[0][1:])))
-        return found
+        """Return the matrices inside this parameter of which this rank holds a part.
+
+        Each expert is a matrix of its own. With `by_section` so is each fused section, and with
+        `by_shard` a matrix is only this tensor rank's shard.
+        """
+        matrices = []
+        for region in self._matrix_regions(by_section):
+            boxes: tuple[Box, ...] = (region,)
+            if by_shard:
+                overlaps = [region.overlap(box) for box in self.boxes]
+                boxes = tuple(box for box in overlaps if box is not None)
+            matrices.append(Matrix(self.name, boxes, self._shape_stacked_by_rows(boxes)))
+        return matrices
 
     def pieces(self, first: int, stop: int) -> Iterator[tuple[int, Box]]:
-        """The boxes that make up local elements `first` to `stop`, each with its flat offset."""
+        """Yield the boxes that make up local elements `first` to `stop`, each after its offset."""
         offset = 0
         for box in self.boxes:
-            low, high = max(first, offset), min(stop, offset + box.size)
+            low = max(first, offset)
+            high = min(stop, offset + box.size)
             if low < high:
                 for piece in box.cut(low - offset, high - offset):
                     yield low, piece
                     low += piece.size
             offset += box.size
 
+    def _matrix_regions(self, by_section: bool) -> list[Box]:
+        """Return the global box of each local expert, of each section, or else of the tensor."""
+        rest = self.global_shape[1:]
+        if self.is_stacked:
+            first = self.boxes[0].start[0]
+            return [_rows(expert, 1, rest) for expert in range(first, first + self.local_shape[0])]
+        if not (by_section and self.sections):
+            return [Box.whole(self.global_shape)]
+        regions = []
+        top = 0
+        for rows in self.sections:
+            regions.append(_rows(top, rows, rest))
+            top += rows
+        return regions
+
+    def _shape_stacked_by_rows(self, boxes: Sequence[Box]) -> tuple[int, ...]:
+        """Return the shape of these boxes one above the other, with no dimension of experts."""
+        if not boxes:  # this rank holds only padding
+            return (0,)
+        shapes = [box.shape[1:] if self.is_stacked else box.shape for box in boxes]
+        if shapes[0] == ():  # a scalar
+            return ()
+        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
 
 def replicated(shape: tuple[int, ...], *, summed: bool) -> ParameterSpec:
-    """The whole tensor on each tensor rank."""
-    return ParameterSpec(shape, shape, (Box.whole(shape),), ("tensor",), ("tensor",) * summed)
+    """Return the spec of a parameter that every tensor rank holds unsharded, such as a norm's.
+
+    It is `summed` if each rank computes only a term of its gradient, as with sequence parallelism.
+    """
+    return ParameterSpec(
+        global_shape=shape,
+        local_shape=shape,
+        boxes=(Box.whole(shape),),
+        replicated_over=("tensor",),
+        summed_over=("tensor",) if summed else (),
+    )
 
 
 def split_rows(
     sections: Sequence[int], rest: tuple[int, ...], rank: int, ranks: int
 ) -> ParameterSpec:
-    """A slice of each section of rows; a fused QKV matrix has three sections."""
-    boxes, top = [], 0
+    """Return the spec of a parameter whose rows are split over ranks, as a column-parallel layer's.
+
+    Each section of rows is split on its own; a fused QKV matrix has three. `rest` is the shape of
+    a row.
+    """
+    boxes = []
+    top = 0
     for rows in sections:
-        boxes.append(Box((top + rank * rows // ranks, *(0,) * len(rest)), (rows // ranks, *rest)))
+        boxes.append(_rows(top + rank * rows // ranks, rows // ranks, rest))
         top += rows
-    return ParameterSpec((top, *rest), (top // ranks, *rest), tuple(boxes), sections=(*sections,))
+    return ParameterSpec(
+        global_shape=(top, *rest),
+        local_shape=(top // ranks, *rest),
+        boxes=tuple(boxes),
+        sections=tuple(sections),
+    )
 
 
 def split_columns(rows: int, columns: int, rank: int, ranks: int) -> ParameterSpec:
+    """Return the spec of a matrix whose columns are split over ranks, as a row-parallel layer's."""
     box = Box((0, rank * columns // ranks), (rows, columns // ranks))
-    return ParameterSpec((rows, columns), box.shape, (box,))
+    return ParameterSpec(global_shape=(rows, columns), local_shape=box.shape, boxes=(box,))
 
 
 def stacked(one: ParameterSpec, experts: int, rank: int, ranks: int) -> ParameterSpec:
-    """A run of consecutive experts, each of them split like `one`."""
+    """Return the spec of a layer's experts as one tensor, where each expert is split like `one`.
+
+    Each of the `ranks` expert-parallel ranks holds consecutive experts.
+    """
     count = experts // ranks
-    step = count if len(one.boxes) == 1 else 1
+    # Boxes lie back to back in memory, so one can span experts only if each expert has just one.
+    experts_per_box = count if len(one.boxes) == 1 else 1
     boxes = tuple(
-        Box((first, *box.start), (step, *box.shape))
-        for first in range(rank * count, (rank + 1) * count, step)
+        Box((first, *box.start), (experts_per_box, *box.shape))
+        for first in range(rank * count, (rank + 1) * count, experts_per_box)
         for box in one.boxes
     )
     return ParameterSpec(
-        (experts, *one.global_shape), (count, *one.local_shape), boxes,
-        trained_over="expert_replicas", split_over="experts",
+        global_shape=(experts, *one.global_shape),
+        local_shape=(count, *one.local_shape),
+        boxes=boxes,
+        trained_over="expert_replicas",
+        split_over="experts",
         role="matrix" if len(one.global_shape) > 1 else "vector",
-    )  # fmt: skip
+    )
 
 
 def split_vocabulary(
     tokens: int, width: int, multiple: int, rank: int, ranks: int
 ) -> ParameterSpec:
-    """Rows padded to `multiple` on each rank. The last ranks may hold only padding."""
+    """Return the spec of a vocabulary-parallel table, whose local rows are padded to `multiple`.
+
+    The last ranks may hold only padding.
+    """
     rows = math.ceil(tokens / (multiple * ranks)) * multiple
-    real = min(rows, max(0, tokens - rank * rows))
-    return ParameterSpec((tokens, width), (rows, width), (Box((rank * rows, 0), (real, width)),))
+    real_rows = min(rows, max(0, tokens - rank * rows))
+    box = _rows(rank * rows, real_rows, (width,))
+    return ParameterSpec(global_shape=(tokens, width), local_shape=(rows, width), boxes=(box,))
+
+
+def _rows(top: int, count: int, rest: tuple[int, ...]) -> Box:
+    """Return the box of `count` full rows of shape `rest`, from row `top` on."""
+    corner = (0,) * len(rest)
+    return Box((top, *corner), (count, *rest))

@@ -1,6 +1,6 @@
-"""Python values as the bytes that ranks send each other.
+"""Serialization of the Python values that ranks send each other.
 
-They are JSON and never a pickle, whose reader would run any code that its sender chose.
+The format is JSON and never a pickle, whose reader would run any code that its sender chose.
 """
 
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def encode(value: Any) -> bytes:
-    """Takes None, booleans, numbers, strings, and lists, tuples and dicts of those.
+    """Serialize None, booleans, numbers, strings, and lists, tuples and dicts of those.
 
     NaN and the infinities are numbers. A named tuple arrives as a plain one. Anything else is a
     TypeError.
@@ -17,11 +17,12 @@ def encode(value: Any) -> bytes:
 
 
 def decode(content: bytes) -> Any:
+    """Restore the value that `encode` serialized."""
     return json.loads(content, object_hook=_untagged)
 
 
 def _tagged(value: Any) -> Any:
-    """Plain JSON would turn a tuple into a list, and a dict's keys into strings."""
+    """Wrap tuples and dicts in a tag, since JSON has no tuples and only strings as keys."""
     if isinstance(value, list):
         return [_tagged(item) for item in value]
     if isinstance(value, tuple):
@@ -32,6 +33,7 @@ def _tagged(value: Any) -> Any:
 
 
 def _untagged(tagged: dict[str, Any]) -> Any:
+    """Restore the tuple or dict that `_tagged` wrapped."""
     if "tuple" in tagged:
         return tuple(tagged["tuple"])
     return dict(tagged["dict"])
