@@ -1,7 +1,10 @@
-"""Context parallelism: each rank holds a slice of the sequence, but for attention.
+"""Ulysses context parallelism: a rank holds a slice of the sequence, except inside attention.
 
-There, an all-to-all gives it the whole sequence for a slice of the heads, and another undoes that.
-So the causal work is balanced, and attention needs no kernel of its own.
+Before attention, an all-to-all gives each rank the full sequence for a slice of the heads, and
+after it another undoes that. So causal work is balanced, and attention needs no special kernel.
+
+Jacobs et al., "DeepSpeed Ulysses: System Optimizations for Enabling Training of Extreme Long
+Sequence Transformer Models", https://arxiv.org/abs/2309.14509
 """
 
 from typing import Any
@@ -11,39 +14,53 @@ from torch import Tensor
 
 from megatron_lite.parallel.collectives import Group
 
-# A compiled graph can hold a size but not a process group.
-_BY_SIZE: dict[int, Group] = {}
+# An operator can take a string but not a process group, so it looks its group up here.
+_GROUPS_BY_LABEL: dict[str, Group] = {}
 
 
 class ContextRegion:
+    """The two all-to-alls around attention, which trade a split sequence for split heads."""
+
     def __init__(self, group: Group) -> None:
         self.size = group.size
+        self._label = group.label
         if group.handle is not None:
-            _BY_SIZE[group.size] = group
+            _GROUPS_BY_LABEL[self._label] = group
 
     def enter(self, x: Tensor) -> Tensor:
-        """[s / ranks, b, heads, d] -> [s, b, heads / ranks, d]"""
+        """Gather the sequence, scatter the heads: [s / ranks, b, n, d] -> [s, b, n / ranks, d]"""
         if self.size == 1:
             return x
-        return _all_to_all(x.unflatten(2, (self.size, -1)).movedim(2, 0)).flatten(0, 1)
+        by_rank = x.unflatten(2, (self.size, -1)).movedim(2, 0)
+        return _all_to_all(by_rank, self._label).flatten(0, 1)
 
     def leave(self, x: Tensor) -> Tensor:
-        """[s, b, heads / ranks, d] -> [s / ranks, b, heads, d]"""
+        """Scatter the sequence, gather the heads: [s, b, n / ranks, d] -> [s / ranks, b, n, d]"""
         if self.size == 1:
             return x
-        return _all_to_all(x.unflatten(0, (self.size, -1))).movedim(0, 2).flatten(2, 3)
+        by_rank = x.unflatten(0, (self.size, -1))
+        return _all_to_all(by_rank, self._label).movedim(0, 2).flatten(2, 3)
 
 
 @torch.library.custom_op("megatron_lite::all_to_all", mutates_args=())
-def _all_to_all(x: Tensor) -> Tensor:
+def _all_to_all(x: Tensor, label: str) -> Tensor:
+    """Send `x[i]` to rank i, and stack what arrives. It is its own backward pass."""
     output = x.new_empty(x.shape)
-    _BY_SIZE[len(x)].all_to_all(output, x.contiguous()).wait()
+    _GROUPS_BY_LABEL[label].all_to_all(output, x.contiguous()).wait()
     return output
 
 
-def _backward(_: Any, grad: Tensor) -> Tensor:
-    return _all_to_all(grad)
+def _all_to_all_fake(x: Tensor, label: str) -> Tensor:
+    return x.new_empty(x.shape)
 
 
-_all_to_all.register_fake(lambda x: x.new_empty(x.shape))
-_all_to_all.register_autograd(_backward)
+def _save_label(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+    _, ctx.label = inputs
+
+
+def _all_to_all_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return _all_to_all(grad, ctx.label), None
+
+
+_all_to_all.register_fake(_all_to_all_fake)
+_all_to_all.register_autograd(_all_to_all_backward, setup_context=_save_label)

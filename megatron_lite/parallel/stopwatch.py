@@ -1,4 +1,4 @@
-"""Adding up spans of time as the device sees them: on a GPU, the host runs far ahead."""
+"""A stopwatch that measures time as the device sees it: on a GPU, the host runs far ahead."""
 
 import contextlib
 import time
@@ -9,28 +9,36 @@ import torch
 
 
 class Stopwatch:
-    """Costs nothing until it is given a device."""
+    """Adds up the time spent inside `timing`. It is off, and free, while `device` is None."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device
-        self._spans: list[tuple[Any, Any]] = []
+        self._intervals: list[tuple[Any, Any]] = []  # start and end: CUDA events, or seconds
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        start = self._now() if self.device else None
+        """Add the duration of the `with` block to the total."""
+        if self.device is None:
+            yield
+            return
+        start = self._now()
         yield
-        if start is not None:
-            self._spans.append((start, self._now()))
+        self._intervals.append((start, self._now()))
 
     def take_seconds(self) -> float:
-        """The total since the last call. On a GPU, this waits for it."""
-        spans, self._spans = self._spans, []
-        if self.device and self.device.type == "cuda":
+        """Return the total time and reset it. On a GPU, this waits for the device."""
+        intervals = self._intervals
+        self._intervals = []
+        if self._is_on_gpu:
             torch.cuda.synchronize()
-            return sum(start.elapsed_time(end) for start, end in spans) / 1000
-        return sum(end - start for start, end in spans)
+            return sum(start.elapsed_time(end) for start, end in intervals) / 1000
+        return sum(end - start for start, end in intervals)
 
-    def _now(self) -> Any:
-        if self.device and self.device.type == "cuda":
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.device is not None and self.device.type == "cuda"
+
+    def _now(self) -> torch.cuda.Event | float:
+        if self._is_on_gpu:
             return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
         return time.perf_counter()

@@ -1,31 +1,41 @@
-"""A bucket: some parameters back to back, so that one collective or kernel serves them all."""
+"""Buckets: parameters back to back in flat buffers, so that one collective or kernel serves all.
+
+This file has plain data parallelism, ZeRO stage 1 and HSDP. `fully_sharded.py` adds stages 2 and 3.
+"""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.config.optimizer import ParameterGroup, ParameterOptions
-from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
-from megatron_lite.parallel.collectives import Group, Work
+from megatron_lite.config.parallel import SHARDS_OPTIMIZER
+from megatron_lite.parallel.collectives import Work
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import Parameter, move_into, options_of, parameters_of
 from megatron_lite.parallel.specs import ParameterSpec
 
 ALIGNMENT = 128  # elements, so at least 256 bytes
-WEIGHT, GRADIENT = "weight", "gradient"  # the states of every rule, always in fp32
 
-Member = tuple[Parameter, ParameterOptions | None]
+# The two states that every update rule has, both in fp32.
+WEIGHT = "weight"  # the master weights
+GRADIENT = "gradient"
+
+
+class Member(NamedTuple):
+    """A parameter of a bucket, with its options for the optimizer."""
+
+    parameter: Parameter
+    options: ParameterOptions | None  # None if it is frozen
 
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive elements of one parameter."""
+    """A range of one parameter's local elements, and where it lies in a bucket."""
 
     spec: ParameterSpec
     first: int  # within the parameter
@@ -34,55 +44,28 @@ class Span:
 
 @dataclass(frozen=True)
 class FlatShard:
-    """What this rank owns of neighbouring parameters that are treated alike, as [rows, 128]."""
+    """This rank's slice of neighbouring parameters with equal options, which a rule steps at once.
+
+    Every tensor has the shape [rows, ALIGNMENT].
+    """
 
     treatment: ParameterOptions | None
     start: int  # within the bucket
-    states: dict[str, Tensor]
-    published: Tensor  # the model's weights; in fp32, the masters themselves
-
-
-def divide(
-    model: nn.Module, blocks: Sequence[nn.Module], groups: Sequence[ParameterGroup], rule: Any
-) -> Iterator[tuple[nn.Module | None, list[Member]]]:
-    """Each bucket's block, if any, and its parameters."""
-    in_blocks = {parameter for block in blocks for parameter in block.parameters()}
-    # With a bucket of its own, a tied embedding is cut the same way on both of its stages.
-    loose = [(None, [p]) for p in parameters_of(model) if p not in in_blocks]
-    for block, parameters in [*loose, *((block, parameters_of(block)) for block in blocks)]:
-        kinds: dict[tuple[str, bool], list[Member]] = {}
-        # Matrices first, so that the optimizer can step each kind in one piece.
-        for p in sorted(parameters, key=lambda parameter: parameter.dim() < 2):
-            found = options_of(p.spec, groups, rule) if p.requires_grad else None
-            kinds.setdefault((p.spec.trained_over, found is None), []).append((p, found))
-        yield from ((block, members) for members in kinds.values())
-
-
-class DoubleBuffer:
-    """Memory in which blocks take turns. Their views of it never change."""
-
-    def __init__(self) -> None:
-        self.holder: Bucket | None = None
-        self.work = Work()  # the latest collective that uses this memory
-        self._memory: Tensor | None = None
-
-    def view(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if self._memory is None:
-            self._memory = torch.empty(size, dtype=dtype, device=device)
-        return self._memory.resize_(max(size, len(self._memory)))[:size]
-
-    def give_to(self, bucket: "Bucket | None") -> bool:
-        """Whether it held something else."""
-        if is_new := self.holder is not bucket:
-            self.work.wait()
-            self.holder = bucket
-        return is_new
+    states: dict[str, Tensor]  # WEIGHT, GRADIENT and the update rule's own
+    published: Tensor  # the weights that the model computes with; in fp32, the master weights
 
 
 class Bucket:
-    """ZeRO's three stages. A rank owns its share of the optimizer's states. From the second stage
-    that goes for a block's gradient too, which is whole only in a slot, for its backward pass; and
-    from the third for its weights, while it runs."""
+    """Flat buffers for some parameters, with the collectives that keep data-parallel ranks in step.
+
+    The buffers are cut into one equal shard for each rank of `group`. With no ZeRO, gradients are
+    all-reduced and every rank updates everything. From stage 1 on they are reduce-scattered, each
+    rank updates its shard, and the new weights are all-gathered.
+    """
+
+    # Only a `FullyShardedBucket` sets these.
+    shards_gradients = False
+    shards_weights = False
 
     def __init__(
         self,
@@ -92,167 +75,211 @@ class Bucket:
         groups: Groups,
         zero_stage: int,
         bf16_states: Sequence[str],
-        slots: defaultdict[Any, DoubleBuffer],
-        turn: int | None,
     ) -> None:
-        self.block, self.specs = block, {p.spec.name: p.spec for p, _ in members}
-        self.treatments = {p.spec.name: treatment for p, treatment in members}
-        self.axis, self._bf16_states = members[0][0].spec.trained_over, bf16_states
-        self.group: Group = groups.within_instance(self.axis)
-        self.copies: Group = groups.across_instances(self.axis)
-        self.is_trained = members[0][1] is not None
-        self.gathering, self.summing_copies = Work(), Work()
-        takes_turns = block is not None and self.group.handle is not None
-        self.shards_gradients = takes_turns and self.is_trained and zero_stage >= SHARDS_GRADIENTS
-        self.shards_weights = takes_turns and zero_stage >= SHARDS_WEIGHTS
-        self.weight_slot, self._gradient_slot = (
-            slots[turn, self.axis, self.is_trained, state] for state in (WEIGHT, GRADIENT)
-        )
-        # gloo needs room for the other ranks' terms. Allocated each time, it breaks up the heap.
-        self._terms_slot = (
-            slots[self.axis] if self.shards_gradients and self.group.is_gloo else None
-        )
-        ranks, rank = self.group.size, self.group.index
-        size = round_up(sum(round_up(p.numel()) for p, _ in members), ALIGNMENT * ranks)
-        # A rank measures and saves its share, and steps what it owns.
-        self.share = slice(rank * size // ranks, (rank + 1) * size // ranks)
-        self.owned = self.share if zero_stage else slice(0, size)
+        parameters = [member.parameter for member in members]
+        self.block = block  # None for a parameter outside the blocks
+        self.specs = {parameter.spec.name: parameter.spec for parameter in parameters}
+        self.treatments = {parameter.spec.name: chosen for parameter, chosen in members}
+        self.is_trained = members[0].options is not None
+        self._bf16_states = bf16_states
 
-        def memory(
-            slot: DoubleBuffer | None, size: int, dtype: torch.dtype
-        ) -> tuple[Tensor, Tensor]:
-            """The whole, and the part that this rank owns."""
-            own = torch.zeros(size // (ranks if slot else 1), dtype=dtype, device=groups.device)
-            return (slot.view(size, dtype, groups.device), own) if slot else (own, own[self.owned])
+        self.axis = parameters[0].spec.trained_over
+        self.group = groups.within_instance(self.axis)
+        self.hsdp_group = groups.across_instances(self.axis)  # the ranks with the same shard
+        self.weight_gather = Work()
+        self.hsdp_reduction = Work()
 
-        self.weights, self.own_weights = memory(
-            self.weight_slot if self.shards_weights else None, size, dtype
+        size = round_up(_aligned_size(parameters), ALIGNMENT * self.group.size)
+        shard_size = size // self.group.size
+        self._shards_optimizer = zero_stage >= SHARDS_OPTIMIZER
+        # A rank counts its shard in norms and checkpoints, and updates the elements that it owns.
+        self.share = slice(self.group.index * shard_size, (self.group.index + 1) * shard_size)
+        self.owned = self.share if self._shards_optimizer else slice(0, size)
+
+        self.weights, self.own_weights = self._allocate(WEIGHT, size, dtype, groups.device)
+        self.gradients, self.own_gradients = self._allocate(
+            GRADIENT, size if self.is_trained else 0, torch.float32, groups.device
         )
-        self.gradients, self.own_gradients = memory(
-            self._gradient_slot if self.shards_gradients else None,
-            size * self.is_trained,
-            torch.float32,
-        )
-        self.spans = self._move_in([p for p, _ in members])
+        self.spans = self._move_in(parameters)
         self.masters = self.own_weights.float()  # in fp32, the weights themselves
-        # A step writes its first term over the matrices' gradients, and zeroes the rest.
-        matrices = [p for p, _ in members if p.dim() > 1]
-        self.matrix_gradients: list[Any] = [p.main_grad for p in matrices]
-        self.zeroed = self.gradients[sum(round_up(p.numel()) for p in matrices) :]
-        if self.shards_gradients:
-            self.matrix_gradients, self.zeroed = [], self.own_gradients
-        self.runs = self._cut_into_runs()  # by the name of each parameter in them
+
+        # A step writes its first term over the matrices' gradients. Only the rest needs zeroing.
+        matrices = [parameter for parameter in parameters if parameter.dim() > 1]
+        self.overwritten_gradients = [x.main_grad for x in matrices if x.main_grad is not None]
+        self.zeroed_gradients = self.gradients[_aligned_size(matrices) :]
+
+        self.runs = self._make_flat_shards()  # by the name of each parameter in them
 
     def views(self, state: str, within: slice) -> Iterator[tuple[Span, Tensor]]:
-        for span in self._within(within):
-            if state in (run := self.runs[span.spec.name]).states:
-                start, stop = span.place.start - run.start, span.place.stop - run.start
-                yield span, run.states[state].view(-1)[start:stop]
+        """Yield each parameter's span inside the range `within`, with a flat view of its state."""
+        for span in self._spans_within(within):
+            flat_shard = self.runs[span.spec.name]
+            if state in flat_shard.states:
+                start = span.place.start - flat_shard.start
+                stop = span.place.stop - flat_shard.start
+                yield span, flat_shard.states[state].view(-1)[start:stop]
 
     def gather_weights(self) -> None:
-        if not self.shards_weights:
-            self.gathering = self.group.all_gather(self.weights, self.own_weights)
-        elif self.weight_slot.give_to(self):
-            self.gathering = self.group.all_gather(self.weights, self.own_weights)
-            self.weight_slot.work = self.gathering
+        """Start the all-gather of the weights' shards. Wait for `weight_gather` before any use."""
+        self.weight_gather = self.group.all_gather(self.weights, self.own_weights)
 
-    def abandon_work(self) -> None:
-        """Forget its collectives, without waiting for them."""
-        self.gathering = Work()
-        self.summing_copies = Work()
-        for slot in (self.weight_slot, self._gradient_slot):
-            slot.holder = None
-            slot.work = Work()
+    def invalidate_gathered_weights(self) -> None:
+        """Note that the weights' shards are about to change. Only ZeRO stage 3 needs to know."""
 
-    def open_gradients(self) -> None:
-        """Before a backward pass adds to them."""
-        if self.shards_gradients and self._gradient_slot.give_to(self):
-            self.gradients.zero_()
+    def prepare_gradients(self) -> None:
+        """Get the gradient buffer ready for a backward pass. Only ZeRO stages 2 and 3 need to."""
 
     def reduce(self, sent_as: torch.dtype, is_last: bool) -> Work:
-        """Start to sum the gradients into what each rank owns: over the group, and after a step's
-        last term over the instances."""
-        summing = self._sum(sent_as)
+        """Start to sum the gradients over the ranks, into the elements that each rank owns.
+
+        If it `is_last` in its step, waiting for it starts HSDP's all-reduce, `hsdp_reduction`.
+        """
+        reduction = self._reduce_within_instance(sent_as)
 
         def finish() -> None:
-            summing.wait()
-            if self.shards_gradients:
-                self.own_gradients += self.gradients[self.share]
+            reduction.wait()
+            self._accumulate_reduced_shard()
             if is_last:
-                self.summing_copies = self.copies.all_reduce(self.own_gradients)
+                self.hsdp_reduction = self.hsdp_group.all_reduce(self.own_gradients)
 
-        work = Work(then=finish)
-        if self.shards_gradients:
-            self._gradient_slot.holder, self._gradient_slot.work = None, work
-        return work
+        return Work(then=finish)
 
-    def _sum(self, sent_as: torch.dtype) -> Work:
-        """In fp32, whatever type travels."""
-        group, gradients, is_sharded = self.group, self.gradients, self.owned is self.share
-        if (sent_as == gradients.dtype and not self._terms_slot) or group.handle is None:
-            if is_sharded:
-                return group.reduce_scatter(gradients[self.share], gradients)
-            return group.all_reduce(gradients)
-        sent = gradients.to(sent_as)
-        slot = self._terms_slot or DoubleBuffer()
-        slot.work.wait()
-        terms = slot.view(len(sent), sent_as, sent.device)
+    def abandon_work(self) -> None:
+        """Forget the collectives in flight, without waiting for them."""
+        self.weight_gather = Work()
+        self.hsdp_reduction = Work()
 
-        def add_up() -> None:
-            share = gradients[self.share]
-            torch.sum(terms.view(group.size, -1), 0, dtype=torch.float32, out=share)
-            if not is_sharded:
-                group.all_gather(terms, sent[self.share].copy_(share)).wait()
-                gradients.copy_(terms)
+    def _allocate(
+        self, state: str, size: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """Return the unsharded buffer of the weights or gradients, and the part this rank owns."""
+        buffer = torch.zeros(size, dtype=dtype, device=device)
+        return buffer, buffer[self.owned]
 
-        slot.work = Work(group.all_to_all(terms, sent), then=add_up)
-        return slot.work
+    def _accumulate_reduced_shard(self) -> None:
+        """Bring a reduction's result into `own_gradients`, which here is where it already lies."""
 
-    def _within(self, part: slice) -> Iterator[Span]:
+    def _reduce_within_instance(self, sent_as: torch.dtype) -> Work:
+        """Start the sum of the gradients over `group`. It is in fp32, whatever type is sent."""
+        if sent_as != self.gradients.dtype and self.group.handle is not None:
+            sent = self.gradients.to(sent_as)
+            return self._reduce_by_all_to_all(sent, torch.empty_like(sent))
+        if self._shards_optimizer:
+            return self.group.reduce_scatter(self.gradients[self.share], self.gradients)
+        return self.group.all_reduce(self.gradients)
+
+    def _reduce_by_all_to_all(self, sent: Tensor, received: Tensor) -> Work:
+        """Start a reduction in which each rank receives its shard's terms, and adds in fp32."""
+
+        def add_terms() -> None:
+            total = self.gradients[self.share]
+            torch.sum(received.view(self.group.size, -1), 0, dtype=torch.float32, out=total)
+            if not self._shards_optimizer:  # every rank needs all of the sum
+                self.group.all_gather(received, sent[self.share].copy_(total)).wait()
+                self.gradients.copy_(received)
+
+        return Work(self.group.all_to_all(received, sent), then=add_terms)
+
+    def _spans_within(self, part: slice) -> Iterator[Span]:
+        """Yield the parameters' spans, clipped to a range of the bucket."""
         for span in self.spans:
-            start, stop = max(span.place.start, part.start), min(span.place.stop, part.stop)
+            start = max(span.place.start, part.start)
+            stop = min(span.place.stop, part.stop)
             if start < stop:
                 yield Span(span.spec, start - span.place.start, slice(start, stop))
 
     def _move_in(self, parameters: list[Parameter]) -> list[Span]:
-        spans, start = [], 0
-        for p in parameters:
-            place, shape = slice(start, start + p.numel()), p.shape
-            spans.append(Span(p.spec, 0, place))
-            start += round_up(p.numel())
-            move_into(p.requires_grad_(self.is_trained), self.weights[place].view(shape))
-            p.main_grad = self.gradients[place].view(shape).data if self.is_trained else None
+        """Make each parameter and its `main_grad` views of the buffers, and return their spans."""
+        spans = []
+        start = 0
+        for parameter in parameters:
+            place = slice(start, start + parameter.numel())
+            spans.append(Span(parameter.spec, 0, place))
+            start += round_up(parameter.numel())
+
+            parameter.requires_grad_(self.is_trained)
+            move_into(parameter, self.weights[place].view(parameter.shape))
+            if self.is_trained:
+                parameter.main_grad = self.gradients[place].view(parameter.shape).data
+            else:
+                parameter.main_grad = None
         return spans
 
-    def _cut_into_runs(self) -> dict[str, FlatShard]:
-        runs: dict[str, FlatShard] = {}
-        for treatment, alike in groupby(self.spans, lambda span: self.treatments[span.spec.name]):
-            spans = list(alike)
-            start = spans[0].place.start
-            # The last run takes the bucket's padding too.
-            stop = len(self.weights) if spans[-1] is self.spans[-1] else spans[-1].place.stop
-            start, stop = max(start, self.owned.start), min(round_up(stop), self.owned.stop)
+    def _make_flat_shards(self) -> dict[str, FlatShard]:
+        """Cut the elements that this rank owns into flat shards, wherever the options change."""
+        by_name: dict[str, FlatShard] = {}
+        for options, neighbours in groupby(self.spans, lambda x: self.treatments[x.spec.name]):
+            spans = list(neighbours)
+            stop = round_up(spans[-1].place.stop)
+            if spans[-1] is self.spans[-1]:  # the last one takes the bucket's padding too
+                stop = len(self.weights)
+            start = max(spans[0].place.start, self.owned.start)
+            stop = min(stop, self.owned.stop)
             if start < stop:
-                run = self._new_run(treatment, start, stop)
-                runs |= {span.spec.name: run for span in spans}
-        return runs
+                flat_shard = self._new_flat_shard(options, start, stop)
+                for span in spans:
+                    by_name[span.spec.name] = flat_shard
+        return by_name
 
-    def _new_run(self, treatment: ParameterOptions | None, start: int, stop: int) -> FlatShard:
-        def rows(own: Tensor) -> Tensor:
-            return own[start - self.owned.start : stop - self.owned.start].view(-1, ALIGNMENT).data
+    def _new_flat_shard(self, options: ParameterOptions | None, start: int, stop: int) -> FlatShard:
+        """Make the flat shard of a range of the bucket, and allocate its optimizer states."""
+        within_owned = slice(start - self.owned.start, stop - self.owned.start)
 
-        states = {WEIGHT: rows(self.masters)}
-        if treatment:
-            states[GRADIENT] = rows(self.own_gradients)
-            for name, dtype in state_types(treatment.rule, self._bf16_states).items():
+        def rows_of(buffer: Tensor) -> Tensor:
+            return buffer[within_owned].view(-1, ALIGNMENT).data
+
+        states = {WEIGHT: rows_of(self.masters)}
+        if options:
+            states[GRADIENT] = rows_of(self.own_gradients)
+            for name, dtype in state_types(options.rule, self._bf16_states).items():
                 states[name] = torch.zeros_like(states[WEIGHT], dtype=dtype)
-        return FlatShard(treatment, start, states, rows(self.own_weights))
+        return FlatShard(options, start, states, rows_of(self.own_weights))
+
+
+def divide(
+    model: nn.Module, blocks: Sequence[nn.Module], groups: Sequence[ParameterGroup], rule: Any
+) -> Iterator[tuple[nn.Module | None, list[Member]]]:
+    """Divide a model's parameters into buckets. Yields each one's block, if any, and its members.
+
+    `groups` and the usual update `rule` decide each parameter's options.
+    """
+    in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+    for parameter in parameters_of(model):
+        # With a bucket of its own, a tied embedding is sharded alike on both of its stages.
+        if parameter not in in_blocks:
+            yield None, [_member(parameter, groups, rule)]
+
+    for block in blocks:
+        # A block has several buckets if it has experts, or frozen parameters.
+        buckets: dict[tuple[str, bool], list[Member]] = {}
+        # Matrices first, so that they and the vectors each make one flat shard.
+        for parameter in sorted(parameters_of(block), key=lambda x: x.dim() < 2):
+            member = _member(parameter, groups, rule)
+            is_frozen = member.options is None
+            buckets.setdefault((parameter.spec.trained_over, is_frozen), []).append(member)
+        for members in buckets.values():
+            yield block, members
 
 
 def state_types(rule: Any, bf16_states: Sequence[str]) -> dict[str, torch.dtype]:
-    narrow = () if rule.needs_whole_matrices else bf16_states
-    return {name: torch.bfloat16 if name in narrow else torch.float32 for name in rule.states}
+    """Return the type of each of an update rule's own states. Rules on matrices keep fp32."""
+    types = dict.fromkeys(rule.states, torch.float32)
+    if not rule.needs_whole_matrices:
+        for name in types.keys() & set(bf16_states):
+            types[name] = torch.bfloat16
+    return types
 
 
 def round_up(value: int, multiple: int = ALIGNMENT) -> int:
     return math.ceil(value / multiple) * multiple
+
+
+def _member(parameter: Parameter, groups: Sequence[ParameterGroup], rule: Any) -> Member:
+    if not parameter.requires_grad:
+        return Member(parameter, None)
+    return Member(parameter, options_of(parameter.spec, groups, rule))
+
+
+def _aligned_size(parameters: Sequence[Parameter]) -> int:
+    """Return the elements that these parameters take in a bucket, where each starts aligned."""
+    return sum(round_up(parameter.numel()) for parameter in parameters)

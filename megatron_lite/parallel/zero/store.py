@@ -1,39 +1,72 @@
-"""The store owns the model's weights, gradients, masters, optimizer states and buffers.
+"""The parameter store, which owns a model's weights, gradients, optimizer states and buffers.
 
-Parameters live in flat buckets, one for each block. A block's gradients are reduced while the
-blocks before it run their last backward pass. With the distributed optimizer a rank keeps only its
-share of that sum, and the shares of the updated weights are gathered while the next forward pass
-runs. Fully sharded, a block's weights are gathered while the block before it runs, and its
-gradients are reduced after each backward pass. Which rank owns which elements is decided here
-alone.
+Parameters live in flat buckets, usually one for each block, and the store overlaps the buckets'
+collectives with arithmetic. A block's gradients are reduced while the blocks before it do their
+last backward pass. From ZeRO stage 1 on, the updated weights are all-gathered during the next
+forward pass. Which rank owns which elements is decided in this package alone.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import cycle
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from megatron_lite.config.optimizer import ParameterGroup
-from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
+from megatron_lite.config.optimizer import ParameterGroup, ParameterOptions
+from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_OPTIMIZER, SHARDS_WEIGHTS
 from megatron_lite.kernels.gradients import Accumulator, current, mark_stale, now_or_later
 from megatron_lite.parallel.collectives import Group, Work
 from megatron_lite.parallel.groups import REPLICA_AXES, Groups
-from megatron_lite.parallel.parameters import Piece, move_into, parameters_of, pieces_of
-from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Bucket, DoubleBuffer, Span, divide
+from megatron_lite.parallel.parameters import move_into, parameters_of
+from megatron_lite.parallel.pieces import Piece, pieces_of
+from megatron_lite.parallel.specs import ParameterSpec
+from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Bucket, Span, divide
+from megatron_lite.parallel.zero.fully_sharded import (
+    BufferPool,
+    FullyShardedBucket,
+    block_to_prefetch,
+    fill_and_scatter,
+)
 from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
 
 REDUCTIONS_IN_FLIGHT = 2  # each may hold a temporary of its bucket's size
-BACKWARD_MOMENT = 2**20  # later than any forward pass, in the order that `watch` keeps
-_HOOKS = WeakTensorKeyDictionary()
+
+# Each parameter's gradient hook. A parameter can outlive its store, and the hook of an earlier
+# store would keep the gradient from a later one, so this record belongs to the process.
+_GRADIENT_HOOKS = WeakTensorKeyDictionary()
+
+
+class StepObserver(Protocol):
+    """A hook that sees a step's tensors before they leave this rank, for diagnostics.
+
+    A CUDA graph captures its calls, so it must keep its state in tensors and change them in place.
+    """
+
+    def begin_step(self) -> None:
+        """Called when the gradients are zeroed."""
+
+    def see_activations(self, activations: Tensor, depth: int) -> None:
+        """Called with the output of a chunk of layers, and the chunk's number in the model."""
+
+    def see_gradients(self, gradients: Tensor) -> None:
+        """Called with a bucket's gradients, before they are reduced."""
 
 
 class ParameterStore:
-    """Gives memory to a model with named specs. `blocks` are its repeated parts, in their order."""
+    """Gives a model its memory, and reduces its gradients and gathers its weights over the ranks.
+
+    The model's parameters need named specs, and may be on the meta device. `blocks` are its
+    repeated parts in their order, and `rule` is the usual `UpdateRule`. A step calls:
+
+        zero_gradients()
+        acquire(block), release(block, ...)    around each block's forward pass
+        end_backward()                         after each backward pass
+        finish_gradients()
+        gather_weights()                       after the optimizer's update
+    """
 
     def __init__(
         self,
@@ -49,256 +82,342 @@ class ParameterStore:
         overlap: bool = True,
         reduce_dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.groups, self.zero_stage, self._overlap = groups, zero_stage, overlap
-        self._reduce_dtype, self._accumulator = reduce_dtype, Accumulator()
-        self.in_last_backward = False  # set by whoever runs the backward passes
-        slots, turns = (
-            defaultdict[Any, DoubleBuffer](DoubleBuffer),
-            dict(zip(blocks, cycle([0, 1]))),
-        )
-        self.buckets = [
-            Bucket(block, members, dtype, groups, zero_stage, bf16_states, slots, turns.get(block))  # type: ignore[arg-type]
-            for block, members in divide(model, blocks, parameter_groups, rule)
-        ]
-        self._trained = [bucket for bucket in self.buckets if bucket.is_trained]
-        self._by_block = {block: [b for b in self.buckets if b.block is block] for block in blocks}
-        self._by_name = {name: bucket for bucket in self.buckets for name in bucket.specs}
-        self.treatments = {n: t for b in self.buckets for n, t in b.treatments.items() if t}
-        for p in filter(lambda each: each.requires_grad, parameters_of(model)):
-            if earlier := _HOOKS.get(p):  # another store's would keep the gradient
-                earlier.remove()
-            _HOOKS[p] = p.register_post_accumulate_grad_hook(self._accumulator.take)
+        self.groups = groups
+        self.zero_stage = zero_stage
+        self.observer: StepObserver | None = None
         self._model = model
-        for buffer in filter(lambda each: each.is_meta, model.buffers()):
-            move_into(buffer, torch.zeros(buffer.shape, dtype=buffer.dtype, device=groups.device))
-        self._summed = {
-            axis: [view for span, view in self.views(GRADIENT) if axis in span.spec.summed_over]
-            for axis in ("tensor", "ends")
+        self._blocks = list(blocks)
+        self._overlap = overlap
+        self._reduce_dtype = reduce_dtype
+
+        self.buckets = self._make_buckets(rule, parameter_groups, dtype, bf16_states)
+        self._trained_buckets = [bucket for bucket in self.buckets if bucket.is_trained]
+        self._buckets_of_block = {
+            block: [bucket for bucket in self.buckets if bucket.block is block] for block in blocks
         }
-        # Without sequence parallelism, each tensor rank computes these gradients whole. Kernels
+        self._bucket_of_name = {name: bucket for bucket in self.buckets for name in bucket.specs}
+        self.treatments: dict[str, ParameterOptions] = {  # of the parameters that are trained
+            name: options
+            for bucket in self.buckets
+            for name, options in bucket.treatments.items()
+            if options is not None
+        }
+        self._accumulator = Accumulator()
+        self._hook_gradients()
+        self._materialize_buffers()
+
+        # Gradients that need a reduction besides the data-parallel one.
+        self._summed_over_tensor = self._gradients_where(lambda spec: "tensor" in spec.summed_over)
+        self._summed_over_ends = self._gradients_where(lambda spec: "ends" in spec.summed_over)
+        # Without sequence parallelism, each tensor rank computes all of these gradients. Kernels
         # that sum in different orders would let the copies of the weights drift apart.
-        self._averaged = [
-            view
-            for span, view in self.views(GRADIENT)
-            if "tensor" in span.spec.replicated_over and "tensor" not in span.spec.summed_over
-        ]
-        self._blocks, self._in_backward = list(blocks), None  # the block whose turn it is
+        self._averaged_over_tensor = self._gradients_where(
+            lambda spec: "tensor" in spec.replicated_over and "tensor" not in spec.summed_over
+        )
+
+        # The progress of the current step.
+        self.in_last_backward = False  # set by whoever calls the backward passes
+        self._block_in_backward: nn.Module | None = None
         self._reductions: deque[Work] = deque()
-        self._finished: set[Bucket] = set()  # the last reduction of the step has begun
-        self._gather_is_due = False
-        self.first_fault = torch.full((), torch.inf, device=groups.device)  # changed in place
+        self._finished_buckets: set[Bucket] = set()  # their last reduction of the step has begun
+        self._gather_is_postponed = False
 
-    def acquire(self, block: nn.Module) -> None:
-        """Before a block runs. Where weights are sharded, a rank holds its and the next one's."""
-        if self.zero_stage >= SHARDS_WEIGHTS:
-            number, step = self._blocks.index(block), -1 if block is self._in_backward else 1
-            ahead = number + step if 0 <= number + step < len(self._blocks) else number - step
-            prefetched = self._blocks[ahead : ahead + 1] if self._overlap else []
-            for each in [block, *prefetched]:
-                for bucket in filter(lambda each: each.shards_weights, self._by_block[each]):
-                    bucket.gather_weights()
-        for bucket in self._by_block[block]:
-            bucket.gathering.wait()
-
-    def release(self, block: nn.Module, *results: Tensor) -> Sequence[Tensor]:
-        """After a block runs. Returns its output and losses, marked so that backward calls us."""
-        is_shared = self.groups.replicas.handle or self.groups.expert_replicas.handle
-        if not (is_shared and torch.is_grad_enabled()):
-            return results
-        return _BeforeBackward.apply(partial(now_or_later, self._turn_to, block), *results)
-
-    def end_backward(self) -> None:
-        now_or_later(self._turn_to, None)
-
-    def watch(self, values: Tensor, moment: int) -> None:
-        """Note the earliest moment of a step with a value that is not finite, before it spreads."""
-        if self.groups.world.size > 1:
-            is_fine = values.sum(dtype=torch.float32).isfinite()
-            earliest = self.first_fault.clamp(max=moment)
-            torch.where(is_fine, self.first_fault, earliest, out=self.first_fault)
+    # Forward and backward
 
     def zero_gradients(self) -> None:
+        """Begin a step: zero the gradients, or mark them to be overwritten by their first term."""
         self._accumulator.flush()
-        self._await_reductions(0)
-        self.first_fault.fill_(torch.inf)
-        mark_stale(x for bucket in self._trained for x in bucket.matrix_gradients)
-        if zeroed := [bucket.zeroed for bucket in self._trained]:
-            foreach_zero_(zeroed)
+        self._await_reductions()
+        if self.observer:
+            self.observer.begin_step()
+        mark_stale(x for bucket in self._trained_buckets for x in bucket.overwritten_gradients)
+        if self._trained_buckets:
+            foreach_zero_([bucket.zeroed_gradients for bucket in self._trained_buckets])
+
+    def acquire(self, block: nn.Module) -> None:
+        """Wait until a block's weights are gathered. Call it before the block computes."""
+        if self.zero_stage >= SHARDS_WEIGHTS:
+            self._gather_and_prefetch(block)
+        for bucket in self._buckets_of_block[block]:
+            bucket.weight_gather.wait()
+
+    def release(self, block: nn.Module, *results: Tensor) -> Sequence[Tensor]:
+        """Return a block's output and losses, hooked so that the store learns of its backward."""
+        has_replicas = self.groups.replicas.handle or self.groups.expert_replicas.handle
+        if not (has_replicas and torch.is_grad_enabled()):
+            return results
+        return _BeforeBackward.apply(partial(now_or_later, self._advance_backward, block), *results)
+
+    def watch(self, activations: Tensor, depth: int) -> None:
+        """Show the observer, if there is one, the output of the model's chunk number `depth`."""
+        if self.observer:
+            self.observer.see_activations(activations, depth)
+
+    def end_backward(self) -> None:
+        """Note that a backward pass has ended, so that its last block's reduction can start."""
+        now_or_later(self._advance_backward, None)
 
     def finish_gradients(self) -> None:
-        """Leave, in what this rank owns, the gradient summed over everything that adds to it."""
-        self._forget_gathered()
+        """Complete all reductions, so that the elements this rank owns hold the step's gradient."""
+        self._invalidate_gathered_weights()
         self.in_last_backward = True
-        for bucket in reversed(self._trained):
-            if bucket not in self._finished:
-                bucket.open_gradients()  # if no gradient has reached its block
+        for bucket in reversed(self._trained_buckets):
+            if bucket not in self._finished_buckets:
+                bucket.prepare_gradients()  # in case no gradient has reached its block
                 self._start_reduction(bucket)
-        self._await_reductions(0)
-        for bucket in self._trained:
-            bucket.summing_copies.wait()
-        self.in_last_backward, self._finished = False, set()
-        _all_reduce_together(self._summed["tensor"], self.groups.tensor)
-        _all_reduce_together(self._averaged, self.groups.tensor, average=True)
-        _all_reduce_together(self._summed["ends"], self.groups.ends)
+        self._await_reductions()
+        for bucket in self._trained_buckets:
+            bucket.hsdp_reduction.wait()
+        self.in_last_backward = False
+        self._finished_buckets.clear()
+
+        _all_reduce_together(self._summed_over_tensor, self.groups.tensor)
+        _all_reduce_together(self._averaged_over_tensor, self.groups.tensor, average=True)
+        _all_reduce_together(self._summed_over_ends, self.groups.ends)
+
+    # The weights
+
+    def gather_weights(self) -> None:
+        """Start to all-gather the weights after an update. `acquire` waits for each block's."""
+        self._start_gathers(self._trained_buckets)
+
+    def finish_weights(self) -> None:
+        """Wait until every all-gather of the weights is done."""
+        self.start_postponed_gather()
+        for bucket in self.buckets:
+            bucket.weight_gather.wait()
 
     def copy_master_weights(self) -> None:
-        """Make the model's weights those of the masters, after a load."""
+        """Set the model's weights to the master weights, as is needed after a load."""
         for bucket in self.buckets:
             if bucket.weights.dtype != bucket.masters.dtype:
                 bucket.own_weights.copy_(bucket.masters)
-        self.gather_weights(self.buckets)
+        self._start_gathers(self.buckets)
 
     def take_changed_weights(self) -> None:
-        """Where something else has written the model's weights, make them the masters."""
+        """Update the master weights wherever other code has overwritten the model's weights."""
         for bucket in self.buckets:
-            masters, weights = bucket.masters, bucket.own_weights
-            masters.copy_(masters.where(masters.to(weights.dtype) == weights, weights))
+            weights = bucket.own_weights
+            is_unchanged = bucket.masters.to(weights.dtype) == weights
+            bucket.masters.copy_(bucket.masters.where(is_unchanged, weights))
 
-    def gather_weights(self, buckets: Sequence[Bucket] = ()) -> None:
-        """Start to spread each rank's share of the weights. A block waits for its own."""
-        self._forget_gathered()
-        for bucket in (buckets or self._trained) if self.zero_stage else ():
-            if not bucket.shards_weights:
-                bucket.gather_weights()
-        for bucket in self.buckets:
-            if bucket.block is None or not self._overlap:
-                bucket.gathering.wait()
+    # CUDA graphs
 
     def postpone_gather(self) -> None:
-        """In place of `gather_weights`, where the next step's CUDA graph begins with that."""
-        self._gather_is_due = True
+        """Leave `gather_weights` for later, since the next step's CUDA graph begins with it."""
+        self._gather_is_postponed = True
 
     def start_postponed_gather(self) -> None:
-        """Before anything else than such a graph reads the weights."""
-        if self._gather_is_due:
-            self._gather_is_due = False
+        """Start a gather that was postponed. Call it before code outside a graph reads weights."""
+        if self._gather_is_postponed:
+            self._gather_is_postponed = False
             self.gather_weights()
 
-    def finish_weights(self) -> None:
-        self.start_postponed_gather()
-        for bucket in self.buckets:
-            bucket.gathering.wait()
-
     def settle(self) -> None:
-        """At a CUDA graph's border: leave nothing in flight, and nothing for the host to track."""
+        """Leave nothing in flight and nothing for the host to track, at a CUDA graph's border."""
         self._accumulator.flush()
-        self._await_reductions(0)
-        self._forget_gathered()
+        self._await_reductions()
+        self._invalidate_gathered_weights()
         for bucket in self.buckets:
-            bucket.gathering.wait()
-            for gradient in bucket.matrix_gradients if bucket.is_trained else ():
-                current(gradient)
+            bucket.weight_gather.wait()
+            _zero_unwritten_gradients(bucket)
 
     def abandon_step(self) -> None:
-        """After a failed capture, forget the work that was recorded and so never began."""
+        """Forget the work that a failed capture recorded, and that therefore never began."""
         self._accumulator.discard()
         self._reductions.clear()
-        self._finished.clear()
-        self._in_backward = None
+        self._finished_buckets.clear()
+        self._block_in_backward = None
         self.in_last_backward = False
         for bucket in self.buckets:
             bucket.abandon_work()
 
-    def whole_buckets(self) -> Iterator[Bucket]:
-        """Each in turn, with all its weights. Every rank goes through all of them."""
-        self.start_postponed_gather()
-        for bucket in self.buckets:
-            if bucket.shards_weights:
-                bucket.gather_weights()
-            bucket.gathering.wait()
-            yield bucket
+    # Reading and writing the states: WEIGHT, GRADIENT, or one that an update rule names
 
     def views(
         self, state: str, *, once: bool = False, name: str | None = None
     ) -> Iterator[tuple[Span, Tensor]]:
-        """All that this rank holds of a state; or with `once`, a part that no other rank gives."""
-        for bucket in [self._by_name[name]] if name else self.buckets:
-            for span, view in bucket.views(state, bucket.share if once else bucket.owned):
-                axes = span.spec.replicated_over
-                is_copy = bucket.copies.index or any(getattr(self.groups, a).index for a in axes)
-                if name in (None, span.spec.name) and not (once and is_copy):
-                    yield span, view
+        """Yield flat views of all that this rank owns of a state, each after its span.
+
+        With `once`, no other rank yields the same elements. With `name`, only that parameter's.
+        """
+        buckets = [self._bucket_of_name[name]] if name else self.buckets
+        for bucket in buckets:
+            within = bucket.share if once else bucket.owned
+            for span, view in bucket.views(state, within):
+                if name is not None and span.spec.name != name:
+                    continue
+                if once and not self._holds_first_copy(bucket, span.spec):
+                    continue
+                yield span, view
 
     def pieces(self, state: str, *, once: bool = False, name: str | None = None) -> Iterator[Piece]:
-        """The same as boxes, with no padding. Buffers count as weights."""
+        """Yield what this rank owns of a state as pieces of global tensors, with no padding.
+
+        The model's buffers count as weights. `once` and `name` are as in `views`.
+        """
         for span, view in self.views(state, once=once, name=name):
             yield from pieces_of(span.spec, view, span.first)
         if state == WEIGHT and not name:
-            yield from self._buffers(once)
+            yield from self._buffer_pieces(once)
 
     def pieces_to_draw(self) -> Iterator[Piece]:
-        """The weights, for a source that has to make a whole tensor to give any of it. With sharded
-        gradients, each rank fills some buckets whole, at the same time, and deals them out."""
+        """Yield the weights' pieces for a source that has to make each tensor unsharded, as a seed.
+
+        From ZeRO stage 2 on the ranks divide that work, so every rank must go through all pieces.
+        """
         if self.zero_stage < SHARDS_GRADIENTS:
             yield from self.pieces(WEIGHT)
             return
         for axis in REPLICA_AXES:
-            group = self.groups.within_instance(axis)
             buckets = [bucket for bucket in self.buckets if bucket.axis == axis]
-            for turn in (buckets[n : n + group.size] for n in range(0, len(buckets), group.size)):
-                for own in turn[group.index :][:1]:
-                    drawn = torch.zeros(len(own.weights))
-                    for span in own.spans:
-                        yield from pieces_of(span.spec, drawn[span.place])
-                for owner, bucket in enumerate(turn):
-                    term = bucket.masters.new_zeros(len(bucket.weights))
-                    if owner == group.index:
-                        term.copy_(drawn)
-                    group.reduce_scatter(bucket.masters, term).wait()
-        yield from self._buffers(once=False)
+            yield from fill_and_scatter(buckets, self.groups.within_instance(axis))
+        yield from self._buffer_pieces(once=False)
 
     def whole(self, state: str, name: str) -> Tensor:
-        """A copy of a global tensor. Each rank with a part of it calls this."""
-        bucket = self._by_name[name]
+        """Return an unsharded copy of one parameter's state. All ranks with a part must call it."""
+        bucket = self._bucket_of_name[name]
         spec = bucket.specs[name]
-        whole = bucket.masters.new_zeros(spec.global_shape)
+        tensor = bucket.masters.new_zeros(spec.global_shape)
         for piece in self.pieces(state, once=True, name=name):
-            whole[piece.box.index()] = piece.tensor
+            tensor[piece.box.index()] = piece.tensor
         for axis in dict.fromkeys([spec.trained_over, spec.split_over, *spec.replicated_over]):
-            getattr(self.groups, axis).all_reduce(whole).wait()
-        return whole
+            getattr(self.groups, axis).all_reduce(tensor).wait()
+        return tensor
 
-    def _buffers(self, once: bool) -> Iterator[Piece]:
-        is_copy = self.groups.replicas.index or self.groups.tensor.index
-        saved = {} if is_copy else self._model.state_dict()
-        for key, buffer in self._model.named_buffers():
-            if key in saved or not once:
-                yield Piece.whole(key, buffer.data)
-
-    def _forget_gathered(self) -> None:
-        """A slot's copy of the weights is stale once the optimizer or a load changes them."""
+    def gathered_buckets(self) -> Iterator[Bucket]:
+        """Yield each bucket while its weights are unsharded. Every rank must go through all."""
+        self.start_postponed_gather()
         for bucket in self.buckets:
-            bucket.weight_slot.give_to(None)
+            if bucket.shards_weights:
+                bucket.gather_weights()
+            bucket.weight_gather.wait()
+            yield bucket
 
-    def _turn_to(self, block: Any) -> None:
-        """Autograd runs the latest operators first, so the block after this one is done."""
-        done, self._in_backward = self._in_backward, block
+    def _make_buckets(
+        self,
+        rule: Any,
+        parameter_groups: Sequence[ParameterGroup],
+        dtype: torch.dtype,
+        bf16_states: Sequence[str],
+    ) -> list[Bucket]:
+        """Divide the model's parameters into buckets, of the kind that the ZeRO stage asks for."""
+        pool = BufferPool()
+        buckets: list[Bucket] = []
+        for block, members in divide(self._model, self._blocks, parameter_groups, rule):
+            common = (members, dtype, self.groups, self.zero_stage, bf16_states)
+            group = self.groups.within_instance(members[0].parameter.spec.trained_over)
+            if self.zero_stage < SHARDS_GRADIENTS or block is None or group.handle is None:
+                buckets.append(Bucket(block, *common))
+            else:
+                buckets.append(FullyShardedBucket(block, *common, pool, self._blocks.index(block)))
+        return buckets
+
+    def _hook_gradients(self) -> None:
+        """Have each gradient that autograd leaves in `.grad` moved into its bucket."""
+        for parameter in parameters_of(self._model):
+            if not parameter.requires_grad:
+                continue
+            earlier_hook = _GRADIENT_HOOKS.get(parameter)
+            if earlier_hook is not None:
+                earlier_hook.remove()
+            hook = parameter.register_post_accumulate_grad_hook(self._accumulator.take)
+            _GRADIENT_HOOKS[parameter] = hook
+
+    def _materialize_buffers(self) -> None:
+        """Give zeroed memory to the model's buffers that are on the meta device."""
+        for buffer in self._model.buffers():
+            if buffer.is_meta:
+                memory = torch.zeros(buffer.shape, dtype=buffer.dtype, device=self.groups.device)
+                move_into(buffer, memory)
+
+    def _gradients_where(self, condition: Callable[[ParameterSpec], bool]) -> list[Tensor]:
+        return [view for span, view in self.views(GRADIENT) if condition(span.spec)]
+
+    def _holds_first_copy(self, bucket: Bucket, spec: ParameterSpec) -> bool:
+        """Whether this rank is the first of those that hold the same shard of a parameter."""
+        if bucket.hsdp_group.index != 0:
+            return False
+        return all(getattr(self.groups, axis).index == 0 for axis in spec.replicated_over)
+
+    def _buffer_pieces(self, once: bool) -> Iterator[Piece]:
+        """Yield the model's buffers. With `once`, only the persistent ones, and on one replica."""
+        is_first_copy = self.groups.replicas.index == 0 and self.groups.tensor.index == 0
+        saved = self._model.state_dict() if is_first_copy else {}
+        for name, buffer in self._model.named_buffers():
+            if name in saved or not once:
+                yield Piece.whole(name, buffer.data)
+
+    def _start_gathers(self, buckets: Sequence[Bucket]) -> None:
+        """Start to all-gather these buckets' weights, but for those that `acquire` gathers."""
+        self._invalidate_gathered_weights()
+        if self.zero_stage >= SHARDS_OPTIMIZER:
+            for bucket in buckets:
+                if not bucket.shards_weights:
+                    bucket.gather_weights()
+        for bucket in self.buckets:
+            if bucket.block is None or not self._overlap:  # outside blocks, nothing else waits
+                bucket.weight_gather.wait()
+
+    def _gather_and_prefetch(self, block: nn.Module) -> None:
+        """ZeRO stage 3: start to all-gather a block's weights, and those of the block after it."""
+        blocks = [block]
+        if self._overlap:
+            neighbour = block_to_prefetch(self._blocks, block, block is self._block_in_backward)
+            if neighbour is not None:
+                blocks.append(neighbour)
+        for needed in blocks:
+            for bucket in self._buckets_of_block[needed]:
+                if bucket.shards_weights:
+                    bucket.gather_weights()
+
+    def _invalidate_gathered_weights(self) -> None:
+        for bucket in self.buckets:
+            bucket.invalidate_gathered_weights()
+
+    def _advance_backward(self, block: nn.Module | None) -> None:
+        """Prepare `block` for its backward pass, and reduce the gradients of the block just done.
+
+        Autograd takes the latest operators first, so one block is done when the next one begins.
+        """
+        done = self._block_in_backward
+        self._block_in_backward = block
         if block is not None:
             self.acquire(block)
-        if self.zero_stage >= SHARDS_GRADIENTS:  # its slot is needed now in any case
-            self._await_reductions(0)
-        for bucket in self._by_block.get(done, ()):  # type: ignore[call-overload]
-            is_due = bucket.shards_gradients or (self.in_last_backward and self._overlap)
-            if is_due and bucket.is_trained:
-                self._start_reduction(bucket)
-        for bucket in self._by_block.get(block, ()):
-            bucket.open_gradients()
+        if self.zero_stage >= SHARDS_GRADIENTS:  # `block` needs the buffer of the one in flight
+            self._await_reductions()
+        if done is not None:
+            for bucket in self._buckets_of_block[done]:
+                is_due = bucket.shards_gradients or (self.in_last_backward and self._overlap)
+                if is_due and bucket.is_trained:
+                    self._start_reduction(bucket)
+        if block is not None:
+            for bucket in self._buckets_of_block[block]:
+                bucket.prepare_gradients()
 
     def _start_reduction(self, bucket: Bucket) -> None:
-        self._await_reductions(REDUCTIONS_IN_FLIGHT - 1)
+        """Start to reduce a bucket's gradients, once few enough other reductions are in flight."""
+        self._await_reductions(leaving=REDUCTIONS_IN_FLIGHT - 1)
         self._accumulator.flush()
-        for gradient in bucket.matrix_gradients:
-            current(gradient)
-        self.watch(bucket.gradients, BACKWARD_MOMENT - self.groups.pipeline.index)
+        _zero_unwritten_gradients(bucket)
+        if self.observer:
+            self.observer.see_gradients(bucket.gradients)
         self._reductions.append(bucket.reduce(self._reduce_dtype, self.in_last_backward))
         if self.in_last_backward:
-            self._finished.add(bucket)
+            self._finished_buckets.add(bucket)
         if not self._overlap:
-            self._await_reductions(0)
+            self._await_reductions()
 
-    def _await_reductions(self, left: int) -> None:
-        while len(self._reductions) > left:
+    def _await_reductions(self, leaving: int = 0) -> None:
+        """Wait for the oldest reductions, until at most `leaving` are in flight."""
+        while len(self._reductions) > leaving:
             self._reductions.popleft().wait()
+
+
+def _zero_unwritten_gradients(bucket: Bucket) -> None:
+    """Zero the gradients that were marked to be overwritten, and that no pass has written since."""
+    for gradient in bucket.overwritten_gradients:
+        current(gradient)
 
 
 def _all_reduce_together(parts: list[Tensor], group: Group, *, average: bool = False) -> None:
@@ -314,7 +433,7 @@ def _all_reduce_together(parts: list[Tensor], group: Group, *, average: bool = F
 
 
 class _BeforeBackward(torch.autograd.Function):
-    """Calls back before any gradient enters a block, by its output or by one of its losses."""
+    """An identity that calls back before any gradient enters a block, by its output or a loss."""
 
     @staticmethod
     def forward(ctx: Any, callback: Callable[[], None], *results: Tensor) -> tuple[Tensor, ...]:

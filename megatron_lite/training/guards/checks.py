@@ -10,18 +10,20 @@ from statistics import mean, median, median_low
 from torch import Tensor
 
 from megatron_lite.messages import UserError, listed, log
-from megatron_lite.parallel import collectives as comm
+from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.parameters import checksum
 from megatron_lite.parallel.stopwatch import Stopwatch
-from megatron_lite.parallel.zero.store import BACKWARD_MOMENT, ParameterStore
+from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.guards.health import FEWEST_RECENT_STEPS, Health, highest_ordinary
+from megatron_lite.training.guards.nan_finder import BACKWARD_MOMENT, NanFinder
+from megatron_lite.training.guards.wait_timer import WaitTimer
 from megatron_lite.training.settings import Settings
 
 RANKS_WITH_COPIES = {"replicas": "data", "expert_replicas": "data", "tensor": "tensor"}  # by axis
 
 
-def name_of_rank(host: comm.Group) -> str:
+def name_of_rank(host: Group) -> str:
     return f"rank {host.index} on {socket.gethostname()}"
 
 
@@ -32,9 +34,12 @@ class Guards:
         self._settings, self._config, self._store = settings, settings.guards, store
         self._host, self._health = store.groups.host, health
         self._name = name_of_rank(self._host)
+        self._nan_finder = NanFinder(store.groups)
+        store.observer = self._nan_finder  # before any step, so that CUDA graphs capture it
         self._first_faults: dict[int, Tensor] = {}
         timed = store.groups.device if self._config.log_straggler else None
-        self._stepping, comm.waiting = Stopwatch(timed), Stopwatch(timed)
+        self._stepping = Stopwatch(timed)
+        self._waiting = Stopwatch(timed)  # for other ranks
         self._reading = batches.waiting if batches else Stopwatch()
         self._reading.device = timed
         self._times: list[tuple[float, float]] = []  # computing and reading, since the last line
@@ -42,10 +47,10 @@ class Guards:
     @contextlib.contextmanager
     def step(self, iteration: int) -> Iterator[None]:
         """Around the work of one step."""
-        comm.waiting.take_seconds()  # evaluation and saving are no part of a step
-        with self._stepping.timing():
+        self._waiting.take_seconds()  # evaluation and saving are no part of a step
+        with self._stepping.timing(), self._timing_waits():
             yield
-        self._first_faults[iteration] = self._store.first_fault.clone()
+        self._first_faults[iteration] = self._nan_finder.first_fault.clone()
         if self._config.log_straggler:
             self._find_stragglers(iteration)
         every = self._config.check_weight_hash_across_dp_replicas_interval
@@ -73,10 +78,16 @@ class Guards:
                 "such steps with --no-check-for-nan-in-loss-and-grad"
             )
 
+    def _timing_waits(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that times the waits for other ranks, if stragglers are sought."""
+        if not self._config.log_straggler:
+            return contextlib.nullcontext()
+        return self._store.groups.observed_by(WaitTimer(self._waiting))
+
     def _origin(self, moment: float) -> str:
         """Where a NaN arose first. `moment` is when this rank met one, within the step."""
         # A sum and not `any`, since every rank must go through all the buckets.
-        if sum(not bucket.weights.isfinite().all() for bucket in self._store.whole_buckets()):
+        if sum(not bucket.weights.isfinite().all() for bucket in self._store.gathered_buckets()):
             moment = -1
         reports = self._host.all_gather_object((moment, self._name))
         first = min(moment for moment, _ in reports)
@@ -91,7 +102,7 @@ class Guards:
     def _compare_replicas(self, iteration: int) -> None:
         """Stop the run if ranks that should hold the same weights do not."""
         checksums: dict[str, list[int]] = {axis: [] for axis in RANKS_WITH_COPIES}
-        for bucket in self._store.whole_buckets():
+        for bucket in self._store.gathered_buckets():
             checksums[bucket.axis].append(checksum(bucket.weights))
             for span in bucket.spans:
                 if "tensor" in span.spec.replicated_over:
@@ -108,7 +119,7 @@ class Guards:
                     )
 
     def _find_stragglers(self, iteration: int) -> None:
-        reading, waiting = self._reading.take_seconds(), comm.waiting.take_seconds()
+        reading, waiting = self._reading.take_seconds(), self._waiting.take_seconds()
         self._times.append((self._stepping.take_seconds() - reading - waiting, reading))
         if iteration % self._settings.log.log_interval:
             return

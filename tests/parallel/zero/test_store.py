@@ -10,6 +10,7 @@ from megatron_lite.parallel import groups
 from megatron_lite.parallel.groups import make_groups
 from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.training import build
+from megatron_lite.training.guards.nan_finder import NanFinder
 from tests.models import TINY, at_each_block, microbatches, settings_of
 from tests.ranks import Job, train
 
@@ -59,6 +60,7 @@ def _step_on_meta(flags, rank):
     model, optimizer = build.build_model(
         settings, make_groups(settings.layout, meta, "nccl", sequence_parallel=True)
     )
+    optimizer.store.observer = NanFinder(model.groups)
     batch = microbatches(torch.zeros(17, 8, dtype=torch.int64, device=meta), 2)
     loss, _ = forward_backward(model, optimizer.store, batch)
     return loss.device.type, optimizer.step(0.1, 0.1, loss_scale=8.0).device.type
