@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Call:
+    """One collective, or one batch of messages, that a rank posted."""
+
     name: str
     stream: str
     # Each a thing that some ranks must be running at once: the collective, or one message.
@@ -29,7 +31,10 @@ class Timeline:
     _counts: Counter = field(default_factory=Counter)
 
     def post(self, name, stream, parties):
-        """`parties`: the group's ranks for a collective, or (sender, receiver) for each message."""
+        """Record a call, and return its number.
+
+        `parties` has the group's ranks for a collective, or the two ranks of each message.
+        """
         meetings = []
         for ranks in parties:
             self._counts[stream, ranks] += 1
@@ -39,11 +44,13 @@ class Timeline:
         return self._pending[-1]
 
     def wait(self, number):
+        """Record a wait for a call, and so for all before it on its stream."""
         stream = self.calls[number].stream
         self._awaited[stream] = max(number, self._awaited.get(stream, 0))
         self._pending = [n for n in self._pending if n > number or self.calls[n].stream != stream]
 
     def compute(self, label):
+        """Record a piece of arithmetic, with the calls that may be in flight beside it."""
         self.beside.append((label, [self.calls[n] for n in self._pending]))
 
     def overlapping(self, label, name):
@@ -53,12 +60,18 @@ class Timeline:
 
 
 def stuck_calls(timelines, *, one_queue):
-    """Those that never end. With `one_queue`, a GPU has room for only one call at a time."""
+    """Play all ranks' timelines, and return the calls that deadlock, each after its rank.
+
+    With `one_queue`, a GPU has room for only one call at a time.
+    """
     queues = defaultdict(list)
     for rank, timeline in enumerate(timelines):
         for number, call in reversed(list(enumerate(timeline.calls))):
-            queues[rank, one_queue or call.stream].append((number, call))
-    ended, arrived, moved = set(), defaultdict(set), True
+            stream = "all" if one_queue else call.stream
+            queues[rank, stream].append((number, call))  # the next call is the last
+    ended = set()
+    arrived = defaultdict(set)  # the ranks at each meeting
+    moved = True
     while moved:
         before = len(ended), sum(map(len, arrived.values()))
         for (rank, _), queue in queues.items():

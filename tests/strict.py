@@ -21,8 +21,14 @@ def _bits(tensor):
 
 
 def install(nccl_branches=True, timeline=None):
-    """Returns the function that ends the check, and gives each group's calls and the timeline."""
-    calls, unfinished, inside, timeline = defaultdict(list), set(), [], timeline or Timeline()
+    """Wrap every collective of `Group` on this rank in the checks.
+
+    Returns the function that ends the check, and gives each group's calls and the timeline.
+    """
+    calls = defaultdict(list)  # by the group's ranks
+    unfinished = set()  # the numbers, on the timeline, of calls that nothing has waited for
+    inside = []  # not empty within a collective, whose own messages are not checked again
+    timeline = timeline or Timeline()
 
     def guard(name, outputs_and_inputs):
         real = getattr(Group, name)
@@ -33,13 +39,13 @@ def install(nccl_branches=True, timeline=None):
                 return real(group, *arguments)
             outputs, inputs = outputs_and_inputs(*arguments)
             if name != "exchange":
-                is_uneven = len(arguments) > 2
-                kinds = [(x.shape[is_uneven:], x.dtype) for x in outputs + inputs]
+                is_uneven = len(arguments) > 2  # an all-to-all whose rows differ among the ranks
+                kinds = [(x.shape[1:] if is_uneven else x.shape, x.dtype) for x in outputs + inputs]
                 calls[group.ranks].append((name, kinds))
             # The collective runs on copies, so that the caller's tensors can be spoiled.
             copies = {id(x): x.detach().clone() for x in outputs + inputs}
             inside.append(name)
-            work = real(group, *(_swap(argument, copies) for argument in arguments))
+            work = real(group, *(_with_copies(argument, copies) for argument in arguments))
             inside.pop()
             for output in outputs:
                 output.data.fill_(torch.nan if output.is_floating_point() else -(2**30))
@@ -74,14 +80,17 @@ def install(nccl_branches=True, timeline=None):
 
 
 def _parties(name, group, arguments):
+    """Return the ranks that must meet for a call: the group's, or two for each message."""
     if name != "exchange":
         return [group.ranks]
-    me, (sends, receives) = group.ranks[group.index], arguments
+    me = group.ranks[group.index]
+    sends, receives = arguments
     sent = [(me, group.ranks[peer], me) for peer, _ in sends]  # unlike any group's ranks
     return sent + [(group.ranks[peer], me, group.ranks[peer]) for peer, _ in receives]
 
 
-def _swap(argument, copies):
+def _with_copies(argument, copies):
+    """Replace each tensor in a collective's argument (tensor, splits or messages) by its copy."""
     if isinstance(argument, torch.Tensor):
         return copies[id(argument)]
     return [each if isinstance(each, int) else (each[0], copies[id(each[1])]) for each in argument]
