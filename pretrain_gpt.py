@@ -77,8 +77,8 @@ def train(
     cleanup: ExitStack,
 ) -> Result:
     from megatron_lite.optim.optimizer import Rates
-    from megatron_lite.parallel.pipeline.executor import warm_up
     from megatron_lite.runtime import allocator, process
+    from megatron_lite.step.executor import warm_up
     from megatron_lite.training.balance import Balancer
     from megatron_lite.training.batches import Batches
     from megatron_lite.training.build import build_model

@@ -44,7 +44,7 @@ def _machine_memory() -> int:
     return min(limits)
 
 
-def lack_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Whether this is an out-of-memory (OOM) error of Python, NumPy, the system or torch."""
     if isinstance(error, MemoryError):
         return True
@@ -54,7 +54,7 @@ def lack_of_memory(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def making_room(what: str, needed: int, remedy: str) -> Iterator[None]:
+def guarding_allocation(what: str, needed: int, remedy: str) -> Iterator[None]:
     """Guard an allocation of `needed` bytes on the host, and raise UserError if it does not fit.
 
     It also checks beforehand, since the system may kill a process instead of failing its request.
@@ -65,7 +65,7 @@ def making_room(what: str, needed: int, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not lack_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError(refusal) from None
 
@@ -79,7 +79,7 @@ def allocating(purpose: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if lack_of_memory(error):
+        if is_out_of_memory(error):
             vars(error).setdefault("memory_purpose", purpose)
         raise
 

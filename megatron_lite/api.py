@@ -33,10 +33,12 @@ from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.model.norm import Norm
 from megatron_lite.model.recipe import Recipe
+from megatron_lite.optim.adamw import AdamW
 from megatron_lite.optim.checks import check_groups
-from megatron_lite.optim.muon import Muon, rule_of
+from megatron_lite.optim.default_rule import rule_of
+from megatron_lite.optim.muon import Muon
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.rules import AdamW, UpdateRule
+from megatron_lite.optim.update_rule import UpdateRule
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum, name_parameters, parameters_of
 from megatron_lite.parallel.tensor import layers

@@ -9,14 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-# Temporary re-exports.
-from megatron_lite.allocation import allocating as allocating
-from megatron_lite.allocation import host_memory as host_memory
-from megatron_lite.allocation import lack_of_memory as lack_of_memory
-from megatron_lite.allocation import making_room as making_room
-from megatron_lite.allocation import purpose_of_allocation as purpose_of_allocation
 from megatron_lite.messages import UserError, size
-from megatron_lite.pickle_cost import require_modest_pickle as require_modest_pickle
 
 # The largest counts and numbers.
 COUNT = 2**63 - 1  # any integer, so that it fits an int64

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 
 from megatron_lite.arguments.flags.data import DataConfig
-from megatron_lite.arguments.flags.preprocess import CorpusConfig
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
 from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
 from megatron_lite.data import cache, flat
-from megatron_lite.data.corpus.formats import Bad
-from megatron_lite.data.corpus.sources import FileSource
+from megatron_lite.data.corpus.file_source import FileSource
+from megatron_lite.data.corpus.flags import CorpusConfig
+from megatron_lite.data.corpus.records import BadRecord
 from megatron_lite.data.indexed import IndexedDataset, write_index
 from megatron_lite.data.paths import select
 from megatron_lite.interop.huggingface.source import HubModel
@@ -30,12 +30,12 @@ from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import NO_RECIPE
-from megatron_lite.parallel.parameters import Piece
+from megatron_lite.parallel.pieces import Piece
 from megatron_lite.tokenizer import build_tokenizer, config_from
 from megatron_lite.tokenizer.characters import flags_of_folder, meta_of
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.tokenizer.record import read_record, record_of, write_record
-from megatron_lite.tools.inspect_dataset import positions_of
+from megatron_lite.tools.inspect_dataset.step import positions_of
 from megatron_lite.training.data import open_data
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
@@ -208,7 +208,7 @@ class Shards:
 
     def read(self, content):
         self.path.write_bytes(content)
-        stream = flat.Stream(str(self.path), vocab_size=50)
+        stream = flat.ShardStream(str(self.path), vocab_size=50)
         ids = stream.span(0, stream.tokens)
         assert len(ids) == stream.tokens and content.endswith(ids.tobytes())
 
@@ -223,7 +223,7 @@ class Tables:
         self.path.write_bytes(content)
         source = FileSource(str(self.path), CorpusConfig(input=(str(self.path),)))
         for line, record in source.records():
-            if isinstance(record, Bad):
+            if isinstance(record, BadRecord):
                 raise UserError(f"line {line}: {record}")
 
 
@@ -251,7 +251,7 @@ class MegatronCheckpoints:
             return
         weights = MegatronWeights(saved, self.model)
         for name, shape in weights.names.items():
-            assert weights.whole(Piece.whole(name, torch.empty(shape)), None).shape == shape
+            assert weights.unsharded(Piece.unsharded(name, torch.empty(shape)), None).shape == shape
 
 
 READERS = {

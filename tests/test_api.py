@@ -59,7 +59,7 @@ def surface(capsys):
             main(["--help"])
         options = re.findall(r"^  (-.*?)(?:  |$)", capsys.readouterr().out, re.M)
         yield from (f"{name} {flag}" for flag in re.findall(r"--[\w-]+", " ".join(options)))
-    for name in ("pretrain_gpt", "megatron-lite-plan", "megatron-lite-inspect-dataset"):
+    for name in ("pretrain_gpt", "megatron-lite-plan"):
         yield f"{name} --no-mmap-bin-files"  # accepted with no effect, and so not in --help
     yield from (f"Result.{field.name}" for field in dataclasses.fields(pretrain_gpt.Result))
     parts = {name: getattr(api, name) for name in api.__all__}

@@ -28,10 +28,8 @@ from megatron_lite.arguments.flag import (
 )
 from megatron_lite.arguments.flags.model import ONE_RECIPE
 from megatron_lite.arguments.foreign import ForeignFlag, refuse_or_report
-from megatron_lite.arguments.foreign import foreign_flags as foreign_flags
 from megatron_lite.arguments.hints import explain_unknown, nearest_flag
 from megatron_lite.arguments.values import convert_word, local_path
-from megatron_lite.arguments.values import refuse_url as refuse_url
 from megatron_lite.messages import UserError
 
 # What stands for a value of each type in `--help`.

@@ -1,15 +1,13 @@
 """The sections that make up the flags of `pretrain_gpt.py`, in the order of its `--help`."""
 
 from megatron_lite.arguments.aliases import Aliases
-from megatron_lite.arguments.aliases import translate_aliases as translate_aliases
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.graphs import GraphConfig
 from megatron_lite.arguments.flags.logging import LogConfig
-from megatron_lite.arguments.flags.model import ACTIVATIONS, Backbone, Latent, ModelOptionFlags
-from megatron_lite.arguments.flags.model import Backbone, Latent, ModelOptions
+from megatron_lite.arguments.flags.model import Backbone, Latent, ModelOptionFlags
 from megatron_lite.arguments.flags.mup import Mup
 from megatron_lite.arguments.flags.optimizer import (
     MuonConfig,

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from megatron_lite.parallel.parameters import TABLES, Piece, WeightSource
+from megatron_lite.parallel.parameters import TABLES
+from megatron_lite.parallel.pieces import Piece, WeightSource
 
 
 class Grown(WeightSource):
@@ -17,8 +18,8 @@ class Grown(WeightSource):
             return super().fill(piece)
         self._source.fill(piece)
 
-    def whole(self, piece: Piece, expert: int | None) -> Tensor:
+    def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
         table = torch.empty(piece.global_shape)
-        self._source.fill(Piece.whole(piece.name, table[: self._rows]))
+        self._source.fill(Piece.unsharded(piece.name, table[: self._rows]))
         table[self._rows :] = table[: self._rows].mean(0, dtype=torch.float64)
         return table

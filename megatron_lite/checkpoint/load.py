@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from megatron_lite.checkpoint.manifest import Checkpoint, Damaged, key_of, reading
 from megatron_lite.messages import UserError
-from megatron_lite.parallel.parameters import Piece, WeightSource
+from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box
 
 MAPPED_BYTES = 2**25  # what an open file has given stays in memory, so it is then opened anew

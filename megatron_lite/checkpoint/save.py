@@ -16,14 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.allocation import guarding_allocation
 from megatron_lite.checkpoint.folder import LockedFolder
 from megatron_lite.checkpoint.header import safetensors_header
 from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, key_of
 from megatron_lite.files import write_durably, writing
-from megatron_lite.limits import making_room
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.collectives import Group
-from megatron_lite.parallel.parameters import Piece
+from megatron_lite.parallel.pieces import Piece
 
 SAVED = "  successfully saved checkpoint from iteration %7d to %s"  # Megatron's words
 SNAPSHOT_PART_BYTES = 2**28  # torch rounds each pinned allocation up to a power of two
@@ -154,7 +154,7 @@ def _allocate_snapshot(size: int, is_pinned: bool) -> list[Tensor]:
     """Buffers on the host that hold `size` bytes between them."""
     starts = range(0, size, SNAPSHOT_PART_BYTES)
     sizes = [min(SNAPSHOT_PART_BYTES, size - start) for start in starts]
-    with making_room("the copy for --async-save", size, "remove that flag"):
+    with guarding_allocation("the copy for --async-save", size, "remove that flag"):
         return [torch.empty(each, dtype=torch.uint8, pin_memory=is_pinned) for each in sizes]
 
 

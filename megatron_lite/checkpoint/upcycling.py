@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config.model import ModelSpec, MoESpec
-from megatron_lite.parallel.parameters import Piece, WeightSource
+from megatron_lite.parallel.pieces import Piece, WeightSource
 
 
 class Upcycled(WeightSource):
@@ -39,10 +39,10 @@ class Upcycled(WeightSource):
         is_made = piece.is_stacked or piece.name in self._routers
         (super().fill if is_made else self._dense.fill)(piece)
 
-    def whole(self, piece: Piece, expert: int | None) -> Tensor:
+    def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
         slices, shape = self._slices, list(piece.global_shape[1:])
         if expert is None:  # a router gives the slices of one copy the same score
-            drawn = self._new.whole(piece, None)
+            drawn = self._new.unsharded(piece, None)
             return drawn[: len(drawn) // slices].repeat_interleave(slices, 0)
         name, axis = piece.name.replace("experts.", ""), int(".down." in piece.name)
         is_cut = axis < len(shape)  # all but the output's bias
@@ -50,7 +50,7 @@ class Upcycled(WeightSource):
             shape[axis] *= slices
         if not self._mlp or self._mlp[0] != name:
             self._mlp = name, torch.empty(shape)
-            self._dense.fill(Piece.whole(*self._mlp))
+            self._dense.fill(Piece.unsharded(*self._mlp))
         if not is_cut:
             return self._mlp[1]
         sections = 1 if axis else 1 + self._is_gated

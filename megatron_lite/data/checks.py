@@ -14,7 +14,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from megatron_lite.data.flat import Shard, Stream
+from megatron_lite.data.flat import Shard, ShardStream
 from megatron_lite.data.paths import Selection
 from megatron_lite.data.sources import Conversations, FlatSource, IndexedSource, Source
 from megatron_lite.messages import UserError, listed
@@ -31,7 +31,7 @@ _SEARCHED_SEQUENCES = 64
 _LONG_CONVERSATIONS_SHARE = 0.05
 
 
-def require_one_series(stream: Stream) -> None:
+def require_one_series(stream: ShardStream) -> None:
     """Refuse shards that seem to be only a part of a series, or to belong to several series."""
     paths = [shard.file.path for shard in stream.shards]
     fault = _unlike_names(paths)

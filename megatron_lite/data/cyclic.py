@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_lite.limits import making_room
+from megatron_lite.allocation import guarding_allocation
 
 
 class Cycle(NamedTuple):
@@ -51,6 +51,6 @@ def _permutation(count: int, epoch: int) -> np.ndarray:
     """The permutation that Megatron's sampler draws for an epoch, from torch's generator."""
     import torch  # no other data needs it, and the data tools start without it
 
-    with making_room("the cyclic order", 8 * count, "use --dataloader-type single"):
+    with guarding_allocation("the cyclic order", 8 * count, "use --dataloader-type single"):
         generator = torch.Generator().manual_seed(epoch)
         return torch.randperm(count, generator=generator, device="cpu").numpy()

@@ -79,7 +79,7 @@ class Shard:
         return tokens
 
 
-class Stream:
+class ShardStream:
     """The shards that a file's name, a folder or a glob stands for, read as one token stream."""
 
     def __init__(self, name: str, vocab_size: int, bits: int = 0) -> None:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_lite.data.packing import Packs as Packs  # temporary re-export
 from megatron_lite.data.piece import Piece
 
 _CHUNK = 1 << 20  # documents whose lengths are summed at once

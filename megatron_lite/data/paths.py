@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
-from megatron_lite.arguments.parser import refuse_url
+from megatron_lite.arguments.values import refuse_url
 from megatron_lite.data.flat import split_in
 from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.sources import ReadOptions

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_lite.allocation import guarding_allocation
 from megatron_lite.data.blend import Blend, build_blend
 from megatron_lite.data.cache import Build, Index, Progress, cached
 from megatron_lite.data.order import Epochs, Order, build_order, count_epochs, order_bytes
@@ -20,7 +21,6 @@ from megatron_lite.data.packing import Packs
 from megatron_lite.data.piece import Piece
 from megatron_lite.data.plan import Plan, Share
 from megatron_lite.data.sources import Conversations, Source, check_tokens
-from megatron_lite.limits import making_room
 
 # Below these sizes an index builds in a fraction of a second, and is cached only on request.
 _SMALL_ORDER_BYTES = 1 << 25
@@ -198,7 +198,9 @@ class Samples:
         what = f"the sample order of {len(self):,} {self.name} samples"
 
         def build_if_it_fits(progress: Progress) -> Iterator[np.ndarray]:
-            with making_room(what, peak_bytes, f"lower {flags}, or see --build-indexes-only"):
+            with guarding_allocation(
+                what, peak_bytes, f"lower {flags}, or see --build-indexes-only"
+            ):
                 yield from build(progress)
 
         folders = []

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from megatron_lite.arguments.flags.data import TOKEN_BITS
-from megatron_lite.data.flat import Stream, names_shards
+from megatron_lite.data.flat import ShardStream, names_shards
 from megatron_lite.data.headerless import UnknownWidth
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.migrations import migrate_phase
@@ -145,7 +145,7 @@ class Conversations(IndexedSource):
         return self._packs[first, last]
 
 
-class FlatSource(Stream):
+class FlatSource(ShardStream):
     """Shards with no index as a source: one sequence, or equal parts for `--split` to choose among.
 
     An epoch begins where the last ended. A single sequence leaves off a few last tokens, so that

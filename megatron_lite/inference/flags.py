@@ -7,7 +7,7 @@ from megatron_lite import limits
 from megatron_lite.arguments.flag import REQUIRED, at_most_one, flag
 from megatron_lite.arguments.flags.data import SPLITS, TOKEN_BITS, split_bounds
 from megatron_lite.arguments.flags.model import ONE_RECIPE
-from megatron_lite.arguments.flags.preprocess import OVERWRITE
+from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.messages import UserError
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

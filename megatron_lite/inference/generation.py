@@ -11,12 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.kernels.attention import attend
+from megatron_lite.kernels.cross_entropy import capped
 from megatron_lite.kernels.matmul import linear, linear_one_token
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.microbatch import Microbatch
-from megatron_lite.parallel.tensor.cross_entropy import capped
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import common_length
 

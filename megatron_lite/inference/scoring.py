@@ -12,7 +12,7 @@ from megatron_lite.inference.flags import ScoringConfig
 from megatron_lite.inference.streams import HUB_WINDOW, TokenStream
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import say
-from megatron_lite.parallel.pipeline.executor import forward_only
+from megatron_lite.step.executor import forward_only
 from megatron_lite.training.batches import Batches
 
 

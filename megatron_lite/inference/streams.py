@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_lite.allocation import guarding_allocation
 from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, split_bounds
-from megatron_lite.arguments.flags.preprocess import CorpusConfig
 from megatron_lite.checkpoint.lineage import forebears
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.data.corpus.batches import checked, open_corpus, read_batches
-from megatron_lite.data.corpus.sources import FileSource
+from megatron_lite.data.corpus.batches import read_batches
+from megatron_lite.data.corpus.file_source import FileSource
+from megatron_lite.data.corpus.flags import CorpusConfig
+from megatron_lite.data.corpus.reporting import checked_segments
+from megatron_lite.data.corpus.sources import open_corpus
 from megatron_lite.data.flat import names_shards
 from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.plan import cut
@@ -23,10 +26,9 @@ from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
 from megatron_lite.inference.flags import ScoringConfig
 from megatron_lite.inference.trained import Trained
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
-from megatron_lite.limits import making_room
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.tokenizer.base import UnencodableText, whole_characters
+from megatron_lite.tokenizer.base import UnencodableText, replace_lone_surrogates
 from megatron_lite.tokenizer.sizes import token_bytes
 
 HUB_WINDOW = 2048
@@ -63,7 +65,7 @@ def corpus_stream(
         except UnencodableText as error:
             raise UserError(f"{place}: {error}") from None
         count += len(documents[-1])
-        size += len(whole_characters(text).encode())
+        size += len(replace_lone_surrogates(text).encode())
         if max_tokens and count > max_tokens + 1 and len(documents) > 1:
             break
     if len(documents) > 1 and tokenizer.eod >= 0:  # characters have no end of document
@@ -99,7 +101,7 @@ def _texts(corpus: CorpusConfig) -> Iterator[tuple[str, str]]:
             f"{corpus.name} is read as conversations, which this tool does not score; preprocess "
             "them, and give the dataset to pretrain_gpt.py with --sft and --skip-train"
         )
-    for run in checked(read_batches(sources, corpus), sources, corpus):
+    for run in checked_segments(read_batches(sources, corpus), sources, corpus):
         source = sources[run.source]
         for number, texts in run.rows:
             for text in filter(None, texts):
@@ -118,7 +120,7 @@ def dataset_stream(config: ScoringConfig, trained: Trained) -> TokenStream:
         count = source.place_of(last, 0) - start
         if config.max_tokens:
             count = min(count, config.max_tokens + 1)
-        with making_room(name, 8 * count, "give --max-tokens"):
+        with guarding_allocation(name, 8 * count, "give --max-tokens"):
             tokens = source.span(start, count)
     else:
         start = int(source.lengths[:first].sum(dtype=np.int64))

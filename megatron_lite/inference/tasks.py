@@ -18,7 +18,7 @@ from megatron_lite.inference.trained import Trained
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.messages import UserError, first_line, listed
 from megatron_lite.outputs import Inputs, Output, receipt_beside
-from megatron_lite.tokenizer.sources import import_extra
+from megatron_lite.tokenizer.extras import import_extra
 
 DATA_KEYS = "dataset_path", "dataset_kwargs"
 

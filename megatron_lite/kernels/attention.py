@@ -11,7 +11,6 @@ from megatron_lite.kernels.attention_choice import kernel_name, padded_size
 from megatron_lite.kernels.blocked_attention import blocked_attention
 from megatron_lite.kernels.document_mask import (
     Mask,
-    MaskSize,  # noqa: F401  (temporary re-export)
 )
 
 CAUSAL_WINDOW = (-1, 0)  # as torch writes a window: all earlier tokens, and no later one

@@ -155,7 +155,7 @@ def _has_grouped_kernel(device: torch.device) -> bool:
     return major in GROUPED_MM_CAPABILITIES
 
 
-def _of_busy_experts(terms: Tensor, ends: Tensor) -> Tensor:
+def _zero_idle_experts(terms: Tensor, ends: Tensor) -> Tensor:
     """Zero the gradients of experts with no rows, which a grouped matmul may leave unwritten."""
     starts = F.pad(ends, (1, -1))
     return terms.where((ends > starts).view(-1, 1, 1), 0)
@@ -163,9 +163,9 @@ def _of_busy_experts(terms: Tensor, ends: Tensor) -> Tensor:
 
 @gpu_kernel
 def _write_terms(main_grad: Tensor, terms: Tensor, ends: Tensor) -> None:
-    main_grad.copy_(_of_busy_experts(terms, ends))
+    main_grad.copy_(_zero_idle_experts(terms, ends))
 
 
 @gpu_kernel
 def _add_terms(main_grad: Tensor, terms: Tensor, ends: Tensor) -> None:
-    main_grad.add_(_of_busy_experts(terms, ends))
+    main_grad.add_(_zero_idle_experts(terms, ends))

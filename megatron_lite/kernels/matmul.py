@@ -115,17 +115,17 @@ def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
 def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add a @ b to the fp32 gradient `total`, or overwrite that if it is stale."""
     beta = 0 if take_if_stale(total) else 1
-    _add_product(total, a, b, beta)
+    _addmm_fp32(total, a, b, beta)
 
 
 def add_matmuls(totals: Tensor, operands: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Add one a @ b to each matrix of a stack of fp32 gradients, or overwrite a stale stack."""
     beta = 0 if take_if_stale(totals) else 1
     for total, (a, b) in zip(totals, operands, strict=True):
-        _add_product(total, a, b, beta)
+        _addmm_fp32(total, a, b, beta)
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
+def _addmm_fp32(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     """Set the fp32 matrix `total` to beta * total + a @ b, where beta is 0 or 1."""
     if len(b) == 0:  # an expert with no tokens
         if beta == 0:

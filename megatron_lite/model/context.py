@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.attention import Mask, attend
+from megatron_lite.kernels.attention import attend
+from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.messages import require
 from megatron_lite.model.rope import apply_rope

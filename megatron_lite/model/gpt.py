@@ -11,7 +11,7 @@ from megatron_lite.config.model import LayerSpec, ModelSpec, RopeSpec
 from megatron_lite.config.model_options import ModelOptions
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.kernels.dropout import fold
-from megatron_lite.kernels.fp8_casts import WeightCasts
+from megatron_lite.kernels.fp8.casts import WeightCasts
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import Metric
 from megatron_lite.model.contract import hold_to_contract, require_own_tensors

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatron_lite.kernels.attention import Mask
+from megatron_lite.kernels.document_mask import Mask
 
 
 @dataclass(frozen=True)

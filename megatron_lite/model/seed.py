@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import Piece, WeightSource, checksum
+from megatron_lite.parallel.parameters import checksum
+from megatron_lite.parallel.pieces import Piece, WeightSource
 
 
 class SeedWeights(WeightSource):
@@ -20,7 +21,7 @@ class SeedWeights(WeightSource):
         self._unsplit = GPTModel(model.spec, model.options, Groups(), NO_LAYERS, model.recipe)
         self._last_layer: dict[int, nn.Module] = {}  # at most one, by its number
 
-    def whole(self, piece: Piece, expert: int | None) -> Tensor:
+    def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
         tensor: Any = self._from_constructor(piece.name)
         if tensor is not None:
             # A constructor has the last word on what it made or changed.

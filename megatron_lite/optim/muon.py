@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron_lite.config.optimizer import MuonOptions, ParameterOptions, RuleOptions
+from megatron_lite.config.optimizer import MuonOptions, ParameterOptions
 from megatron_lite.kernels.matmul import upcast
 from megatron_lite.limits import FLOAT32
 from megatron_lite.messages import require_number
@@ -115,7 +115,7 @@ class Muon(UpdateRule):
             super().step_matrices(shards, owners, step_of)
             return
 
-        steps = [step_of(shard.treatment) for shard in shards]
+        steps = [step_of(shard.options) for shard in shards]
         # A factor of 0 cancels a step that overflowed, with no wait for the device.
         is_finite: Tensor | float = 1.0
         if steps:
@@ -192,10 +192,3 @@ def _tf32_matmuls() -> Iterator[None]:
         yield
     finally:
         settings.fp32_precision = previous
-
-
-def rule_of(options: RuleOptions) -> UpdateRule:
-    """Temporary re-export. Delete it once its importers name `optim.default_rule`."""
-    from megatron_lite.optim import default_rule
-
-    return default_rule.rule_of(options)

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from megatron_lite.allocation import allocating
 from megatron_lite.config.optimizer import ParameterOptions
-from megatron_lite.limits import allocating
 from megatron_lite.optim.step import Step
 from megatron_lite.optim.update_rule import UpdateRule, name_of
 from megatron_lite.parallel.specs import Matrix
@@ -63,7 +63,7 @@ class Optimizer:
         self.steps = torch.zeros((), device=store.groups.device)  # skipped ones do not count
 
         # For checkpoints: the name of each parameter's rule, and those of all rules' states.
-        rules = {name: options.rule for name, options in store.treatments.items()}
+        rules = {name: options.rule for name, options in store.options_by_name.items()}
         self.rules = {name: name_of(rule) for name, rule in rules.items()}
         self.states = sorted({state for rule in rules.values() for state in rule.states})
 
@@ -127,8 +127,8 @@ class Optimizer:
         for group in self._shard_groups:
             for shard in group.shards:
                 tensors += shard.states.values()
-                if shard.published.dtype != torch.float32:  # or else it is the master weights
-                    tensors.append(shard.published)
+                if shard.model_weights.dtype != torch.float32:  # or else it is the master weights
+                    tensors.append(shard.model_weights)
         return tensors
 
     def gradient_norm(self) -> Tensor:
@@ -177,10 +177,12 @@ class Optimizer:
 def _group_shards(store: ParameterStore) -> list[_ShardGroup]:
     """Group this rank's trained shards by their options, so that one kernel can step a group."""
     # A bucket lists a shard once for each parameter in it.
-    shards_by_id = {id(shard): shard for bucket in store.buckets for shard in bucket.runs.values()}
+    shards_by_id = {
+        id(shard): shard for bucket in store.buckets for shard in bucket.flat_shards.values()
+    }
     groups = []
-    for options in _distinct(store.treatments.values()):
-        shards = [shard for shard in shards_by_id.values() if shard.treatment == options]
+    for options in _distinct(store.options_by_name.values()):
+        shards = [shard for shard in shards_by_id.values() if shard.options == options]
         groups.append(_ShardGroup(options, shards))
     return groups
 
@@ -211,7 +213,7 @@ def _matrices_under(rule: UpdateRule, store: ParameterStore) -> list[Matrix]:
         if not bucket.is_trained:
             continue
         for spec in bucket.specs.values():
-            if store.treatments[spec.name].rule == rule:
+            if store.options_by_name[spec.name].rule == rule:
                 matrices += rule.matrices_of(spec)
     return matrices
 

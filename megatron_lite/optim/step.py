@@ -95,9 +95,9 @@ def copy_to_model(shards: list[FlatShard]) -> None:
 
 def _model_copy_of(shard: FlatShard) -> Tensor | None:
     """The model's 16-bit copy of a shard's weights; None in fp32, where it uses the masters."""
-    if shard.published.dtype == torch.float32:
+    if shard.model_weights.dtype == torch.float32:
         return None
-    return shard.published
+    return shard.model_weights
 
 
 # Autotuning would copy every state that the kernel overwrites.

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from megatron_lite.config.optimizer import ParameterGroup, ParameterOptions
 from megatron_lite.messages import require
 from megatron_lite.parallel.pieces import Piece, pieces_of
-from megatron_lite.parallel.pieces import WeightSource as WeightSource  # a temporary re-export
 from megatron_lite.parallel.specs import ParameterSpec, replicated
 
 TABLES = ("word_embeddings.weight", "output_layer.weight")  # the weights with a row for each token
@@ -67,7 +66,7 @@ def weights_of(model: nn.Module) -> Iterator[Piece]:
     for parameter in parameters_of(model):
         yield from pieces_of(parameter.spec, parameter.data.view(-1))
     for name, buffer in model.named_buffers():
-        yield Piece.whole(name, buffer)
+        yield Piece.unsharded(name, buffer)
 
 
 def name_parameters(module: nn.Module, sequence_parallel: bool = False) -> None:

@@ -20,9 +20,9 @@ class Piece:
     is_stacked: bool = False  # whether its first dimension counts experts
 
     @classmethod
-    def whole(cls, name: str, tensor: Tensor) -> "Piece":
+    def unsharded(cls, name: str, tensor: Tensor) -> "Piece":
         """Make the piece that covers all of an unsharded tensor."""
-        return cls(name, tuple(tensor.shape), Box.whole(tensor.shape), tensor)
+        return cls(name, tuple(tensor.shape), Box.unsharded(tensor.shape), tensor)
 
 
 def pieces_of(spec: ParameterSpec, flat: Tensor, first: int = 0) -> Iterator[Piece]:
@@ -55,7 +55,7 @@ class WeightSource:
         for expert, target in enumerate(piece.tensor, start=piece.box.start[0]):
             target.copy_(self._cached_tensor(piece, expert)[index[1:]])
 
-    def whole(self, piece: Piece, expert: int | None) -> Tensor:
+    def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
         """Return the unsharded tensor that `piece` belongs to, or one expert's slice of it."""
         raise NotImplementedError
 
@@ -64,6 +64,6 @@ class WeightSource:
         key = (piece.name, expert)
         if self._cached is None or self._cached_key != key:
             self._cached = None  # free it first, so that only one exists at a time
-            self._cached = self.whole(piece, expert)
+            self._cached = self.unsharded(piece, expert)
             self._cached_key = key
         return self._cached

@@ -18,7 +18,7 @@ class Box:
     shape: tuple[int, ...]
 
     @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Box":
+    def unsharded(cls, shape: Sequence[int]) -> "Box":
         """Make the box that covers all of a tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
 
@@ -144,7 +144,7 @@ class ParameterSpec:
             first = self.boxes[0].start[0]
             return [_rows(expert, 1, rest) for expert in range(first, first + self.local_shape[0])]
         if not (by_section and self.sections):
-            return [Box.whole(self.global_shape)]
+            return [Box.unsharded(self.global_shape)]
         regions = []
         top = 0
         for rows in self.sections:
@@ -170,7 +170,7 @@ def replicated(shape: tuple[int, ...], *, summed: bool) -> ParameterSpec:
     return ParameterSpec(
         global_shape=shape,
         local_shape=shape,
-        boxes=(Box.whole(shape),),
+        boxes=(Box.unsharded(shape),),
         replicated_over=("tensor",),
         summed_over=("tensor",) if summed else (),
     )

@@ -16,7 +16,7 @@ from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.model_spec import model_spec
-from megatron_lite.kernels.attention import Mask
+from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.model.block import run_block
 from megatron_lite.model.forward_pass import ForwardPass
@@ -26,7 +26,7 @@ from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.model.router import Router
 from megatron_lite.optim.checks import check_groups
-from megatron_lite.optim.muon import rule_of
+from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.parameters import parameters_of, tensors_of

@@ -15,18 +15,18 @@ from megatron_lite.arguments.fit import check_fit
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig
-from megatron_lite.arguments.flags.parallel import ParallelConfig
+from megatron_lite.arguments.flags.parallel import ParallelConfig, PipelineSplit
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_WEIGHTS
+from megatron_lite.kernels.cross_entropy import EAGER_ROWS, chunk_tokens
 from megatron_lite.kernels.matmul import matmul_dtype
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.pipeline.schedule import Pipeline, in_flight
 from megatron_lite.parallel.pipeline.stages import Chunk
-from megatron_lite.parallel.tensor.cross_entropy import EAGER_ROWS, chunk_tokens
 from megatron_lite.parallel.zero.bucket import ALIGNMENT, round_up
 from megatron_lite.parallel.zero.owners import ROUND_ELEMENTS
 from megatron_lite.parallel.zero.store import REDUCTIONS_IN_FLIGHT
@@ -288,7 +288,7 @@ def _elements_held(buckets: list[BucketSize], is_sharded: bool) -> int:
 
 
 @lru_cache(maxsize=256)
-def _stages(layers: int, mtp_layers: int, pipeline: ParallelConfig) -> list[list[Chunk]]:
+def _stages(layers: int, mtp_layers: int, pipeline: PipelineSplit) -> list[list[Chunk]]:
     def with_mtp(chunk: Chunk) -> Chunk:
         return replace(chunk, layers=range(chunk.layers.start, layers + mtp_layers))
 

@@ -33,7 +33,7 @@ def choose_device(config: ParallelConfig, supervisor: Supervisor) -> tuple[torch
     return torch.device("cpu"), "gloo"
 
 
-def settle_on(device: torch.device, config: ParallelConfig) -> None:
+def configure_device(device: torch.device, config: ParallelConfig) -> None:
     """Make `device` the current one, and set the process-wide options that training on it needs."""
     if device.type == "cuda":
         torch.cuda.set_device(device)

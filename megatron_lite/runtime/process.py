@@ -23,9 +23,9 @@ from megatron_lite.kernels.compiler import set_compilation
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.collectives import Group, naming_lost_ranks, new_handle
 from megatron_lite.parallel.groups import Groups, make_groups
-from megatron_lite.runtime.device import choose_device, settle_on
+from megatron_lite.runtime.device import choose_device, configure_device
 from megatron_lite.runtime.loopback import backends_on_loopback
-from megatron_lite.runtime.rendezvous import PATIENCE
+from megatron_lite.runtime.rendezvous import LONG_TIMEOUT_FACTOR
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.settings import Settings
 
@@ -70,7 +70,7 @@ def form_groups(config: ParallelConfig, supervisor: Supervisor) -> Groups:
     job = supervisor.job
     layout = layout_of(config, job.world_size)
     device, backend = choose_device(config, supervisor)
-    settle_on(device, config)
+    configure_device(device, config)
     if backend == "nccl" and job.world_size > 1:
         # NCCL's watchdog aborts the process at its timeout, so ours has to speak before that.
         supervisor.longest_stall = config.distributed_timeout_minutes * 60
@@ -96,7 +96,7 @@ def with_long_timeout(settings: Settings, groups: Groups, supervisor: Supervisor
         for group in groups.connected():
             group.handle.set_timeout(timeout * factor)
 
-    stretch(PATIENCE)
+    stretch(LONG_TIMEOUT_FACTOR)
     yield
     groups.host.all_gather_object(None)
     stretch(1)
@@ -104,7 +104,7 @@ def with_long_timeout(settings: Settings, groups: Groups, supervisor: Supervisor
 
 def join_writers(settings: Settings, groups: Groups, supervisor: Supervisor) -> Group:
     """The group of a background save, which must not share one with the training thread."""
-    host, timeout = groups.host, _timeout(settings.parallel, supervisor) * PATIENCE
+    host, timeout = groups.host, _timeout(settings.parallel, supervisor) * LONG_TIMEOUT_FACTOR
     if host.handle is None or not settings.checkpoint.async_save:
         return host
     writers = replace(host, handle=new_handle(host.ranks, "gloo", timeout, groups.device))
@@ -171,7 +171,7 @@ def _require_same_flags(settings: Settings, supervisor: Supervisor) -> None:
     if record := settings.recipe.record:
         spelled["recipe"] = "the recipe {name}, of checksum {crc32}".format(**record)
     rank = supervisor.job.rank
-    first = supervisor.share("flags", spelled if rank == 0 else None)[0]
+    first = supervisor.all_gather("flags", spelled if rank == 0 else None)[0]
     for name in sorted(spelled.keys() | first.keys()):
         if spelled.get(name) != first.get(name):
             absent = f"no --{name.replace('_', '-')}"

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 WAITS_FOR_RANKS = True  # see roll_call.py
 
-PATIENCE = 20  # times the timeout, for a live rank that reads data or checkpoints
+LONG_TIMEOUT_FACTOR = 20  # times the timeout, for a live rank that reads data or checkpoints
 TIMED_OUT = "a rank did not answer within --distributed-timeout-minutes"
 CAUSE = "cause"  # the key under which the first rank to fail leaves its message
 
@@ -71,8 +71,6 @@ class Rendezvous:
             raise LostRank(TIMED_OUT)
         return [json.loads(text) for text in store.multi_get(keys)]
 
-    share = all_gather  # temporary, for process.py
-
     def _key_for_each_rank(self, topic: str) -> list[str]:
         return [f"{topic} {rank}" for rank in range(self.job.world_size)]
 
@@ -85,7 +83,7 @@ class Rendezvous:
             store = dist.group.WORLD.get_group_store()
         else:
             # NCCL waits in the store for a group's first collective, which may come late.
-            store_timeout = timedelta(seconds=self.timeout * PATIENCE)
+            store_timeout = timedelta(seconds=self.timeout * LONG_TIMEOUT_FACTOR)
             store = connect_to_store(self.job, self.timeout, store_timeout)
         return dist.PrefixStore("megatron_lite", store)
 

@@ -27,7 +27,7 @@ class UnencodableText(UserError):
     """One text or conversation cannot be encoded, though the tokenizer itself is sound."""
 
 
-def whole_characters(text: str) -> str:
+def replace_lone_surrogates(text: str) -> str:
     """Replace each lone UTF-16 surrogate, which JSON can spell and UTF-8 cannot, with U+FFFD."""
     try:
         text.encode()
@@ -91,7 +91,7 @@ class Tokenizer(ABC):
 
     def encode_array(self, text: str, special: bool = False) -> np.ndarray:
         """The ids of a text, as `encode` gives them, but in an array."""
-        text = whole_characters(text)
+        text = replace_lone_surrogates(text)
         if special:
             return self._encode_with_special(text)
         return self._encode(text)

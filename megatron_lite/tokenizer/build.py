@@ -12,7 +12,7 @@ from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.folder import read_saved
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron_lite.tokenizer.merges import require_whole_merges
+from megatron_lite.tokenizer.merges import require_complete_merges
 from megatron_lite.tokenizer.migrations import migrate_hugging_face_files
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
@@ -34,7 +34,7 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
     tokenizer = _read_tokenizer(config)
     if isinstance(tokenizer, GPT2BPETokenizer):
         name = f"--merge-file {config.merge_file}" if config.merge_file else "GPT-2's merges.txt"
-        require_whole_merges(tokenizer.files, name)
+        require_complete_merges(tokenizer.files, name)
     return tokenizer
 
 

@@ -15,8 +15,9 @@ import msgspec
 import numpy as np
 
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
-from megatron_lite.limits import SETTINGS_BYTES, parse_json, require_modest_pickle
+from megatron_lite.limits import SETTINGS_BYTES, parse_json
 from megatron_lite.messages import UserError
+from megatron_lite.pickle_cost import require_modest_pickle
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 from megatron_lite.tokenizer.sources import read_file
 

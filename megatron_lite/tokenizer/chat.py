@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_lite.messages import UserError
-from megatron_lite.tokenizer.base import Tokenizer, UnencodableText, whole_characters
+from megatron_lite.tokenizer.base import Tokenizer, UnencodableText, replace_lone_surrogates
 from megatron_lite.tokenizer.conversation import Message, is_answer, messages_of
 from megatron_lite.tokenizer.template import ANSWER_END, ANSWER_START, Template
 
@@ -224,7 +224,7 @@ class Chat:
     def _escaped(self, value: Any) -> Any:
         """A copy of a JSON value in which no string spells a special token."""
         if isinstance(value, str):
-            text = whole_characters(value)
+            text = replace_lone_surrogates(value)
             return self._first_character_of_spelling.sub(rf"\g<0>{_ESCAPE}", text)
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}

@@ -18,7 +18,7 @@ from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.hub import ModelFolder
-from megatron_lite.tokenizer.merges import require_whole_merges
+from megatron_lite.tokenizer.merges import require_complete_merges
 from megatron_lite.tokenizer.sources import RANK_FILE, read_file
 
 MODEL = "tokenizer.json"
@@ -54,7 +54,7 @@ def resolve(given: str) -> dict[str, bytes]:
     except Exception as error:  # the libraries raise nothing narrower
         raise unreadable(given, error) from None
     if _MERGES in files:
-        require_whole_merges(files, paths[_MERGES])
+        require_complete_merges(files, paths[_MERGES])
     return resolved
 
 

@@ -14,7 +14,7 @@ class TruncatedMerges(UserError):
     """A merges.txt lacks merges that its vocabulary needs."""
 
 
-def require_whole_merges(files: Mapping[str, bytes], name: object) -> None:
+def require_complete_merges(files: Mapping[str, bytes], name: object) -> None:
     """Refuse a merges.txt that stops before the vocab.json beside it does.
 
     The sign of that is a token that no merge makes, though two tokens that are made spell it.

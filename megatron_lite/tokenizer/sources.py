@@ -8,11 +8,6 @@ from megatron_lite.files import read_text
 from megatron_lite.limits import TABLE_BYTES, read_at_most
 from megatron_lite.messages import UserError
 
-# Temporary re-exports.
-from megatron_lite.tokenizer.extras import import_extra as import_extra
-from megatron_lite.tokenizer.hub import ModelFolder as ModelFolder
-from megatron_lite.tokenizer.hub import download as download
-
 # The start of a tiktoken file, whose lines are a token in base64 and its rank.
 RANK_FILE = re.compile(rb"(\xef\xbb\xbf)?([A-Za-z0-9+/]+=* \d+\r?\n){8}")
 _LFS_POINTER = b"version https://git-lfs"

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_lite.arguments.flag import build, flags_of, names_of
-from megatron_lite.arguments.flags.preprocess import CorpusConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.parser import parse
+from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.inference.flags import ScoringConfig, SourceConfig, TaskConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tools.command import command

@@ -26,7 +26,7 @@ BF16_MOMENTS = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-s
 
 
 @dataclass(frozen=True, kw_only=True)
-class Output:
+class PlanOutputConfig:
     """What to show."""
 
     top: int = flag(8, "layouts to list", at_least=1)
@@ -47,8 +47,8 @@ def _without_collecting() -> Iterator[None]:
 @command
 @_without_collecting()
 def main(argv: Sequence[str]) -> None:
-    given = parse(argv, __doc__, [Hardware, Output, *TRAINING_SECTIONS], FOREIGN_FLAGS)
-    hardware, output = build(Hardware, given), build(Output, given)
+    given = parse(argv, __doc__, [Hardware, PlanOutputConfig, *TRAINING_SECTIONS], FOREIGN_FLAGS)
+    hardware, output = build(Hardware, given), build(PlanOutputConfig, given)
     if not given.keys() & {"global_batch_size", "step_batch_size_schedule"}:
         raise UserError("give --global-batch-size, on which the pipeline's bubble depends")
     values = {"micro_batch_size": 1, "lr": 0.0, "dry_run": True}
@@ -65,7 +65,7 @@ def main(argv: Sequence[str]) -> None:
     _plan(settings_from(values | {"world_size": 1}, 1), hardware, output, gpus)
 
 
-def _plan(settings: Settings, hardware: Hardware, output: Output, gpus: int = 0) -> None:
+def _plan(settings: Settings, hardware: Hardware, output: PlanOutputConfig, gpus: int = 0) -> None:
     import torch  # which --help and a wrong flag should not wait for
 
     from megatron_lite.planning.search import search, table

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_lite.allocation import allocating
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.data.samples import Samples
-from megatron_lite.kernels.attention import Mask, MaskSize
-from megatron_lite.limits import allocating
+from megatron_lite.kernels.document_mask import Mask, MaskSize
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.stopwatch import Stopwatch
 from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.training.stopwatch import Stopwatch
 
 
 class Batches:

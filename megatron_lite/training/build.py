@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from megatron_lite.allocation import allocating
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION
@@ -19,18 +20,18 @@ from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.huggingface.weights import HubWeights
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.weights import MegatronWeights
-from megatron_lite.kernels.fp8 import require_fp8
-from megatron_lite.kernels.fp8_casts import WeightCasts
-from megatron_lite.limits import allocating
+from megatron_lite.kernels.fp8.casts import WeightCasts
+from megatron_lite.kernels.fp8.matmul import require_fp8
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, meta_model
 from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.model.seed import SeedWeights
-from megatron_lite.optim.muon import rule_of
+from megatron_lite.optim.apex_adamw import require_apex
+from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.rules import require_apex
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import Piece, WeightSource, tensors_of
+from megatron_lite.parallel.parameters import tensors_of
+from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.trial.layers import try_recipe

@@ -9,11 +9,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.allocation import allocating
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig
-from megatron_lite.arguments.flags.run import parse_transitions
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
+from megatron_lite.arguments.phases import parse_transitions
 from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
 from megatron_lite.checkpoint.load import SavedState
@@ -21,7 +22,6 @@ from megatron_lite.checkpoint.manifest import TEMPORARY, Checkpoint, Manifest
 from megatron_lite.checkpoint.save import Saver
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
-from megatron_lite.limits import allocating
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer

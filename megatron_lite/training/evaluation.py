@@ -9,10 +9,10 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
+from megatron_lite.allocation import allocating
 from megatron_lite.data.datasets import Datasets
-from megatron_lite.graphs.runner import StepRunner
-from megatron_lite.limits import allocating
-from megatron_lite.parallel.pipeline.executor import forward_only
+from megatron_lite.step.executor import forward_only
+from megatron_lite.step.runner import StepRunner
 from megatron_lite.tokenizer.sizes import token_bytes
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.logging.report import Reporter

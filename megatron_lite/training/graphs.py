@@ -2,14 +2,14 @@
 
 from contextlib import ExitStack, closing
 
+from megatron_lite.allocation import host_memory
 from megatron_lite.arguments.flags.experts import BALANCING_LOSSES
-from megatron_lite.graphs.runner import GraphPlan, GraphRunner, StepRunner
-from megatron_lite.limits import host_memory
 from megatron_lite.messages import log
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.runtime.job import Job
+from megatron_lite.step.runner import GraphPlan, GraphRunner, StepRunner
 from megatron_lite.training.guards.memory import workload_of
 from megatron_lite.training.settings import Settings
 

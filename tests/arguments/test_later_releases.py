@@ -30,7 +30,7 @@ def test_a_release_gives_its_own_meanings_and_the_run_says_which():
     assert [(s.tokenizer.vocab_size, s.tokenizer.eod) for s in (ours, new)] == [(100, 99), (99, 98)]
     assert [s.training.batch_size_at(0) for s in (ours, new)] == [2, 4]
     for settings, decay in ((ours, None), (old, 0), (new, None)):
-        treatments = initialised(settings)[1].store.treatments
+        treatments = initialised(settings)[1].store.options_by_name
         assert treatments["word_embeddings.weight"].weight_decay == decay
     said = train(f"{TINY} {flags} --dry-run").succeeded().stdout
     assert "as in Megatron 0.16: --iterations-to-skip N skips the batch after N finished" in said
@@ -116,7 +116,7 @@ def test_mup_scales_weights_rates_attention_and_logits_by_the_width():
         ("word_embeddings.weight", 0.2, 1),
         ("output_layer.weight", 0.2, 1),
     ]:
-        treatment = optimizer.store.treatments[name]
+        treatment = optimizer.store.options_by_name[name]
         assert float(model.get_parameter(name).data[:100].std()) == pytest.approx(std, rel=0.05)
         assert (treatment.lr_scale, treatment.rule.eps) == (rate, 1e-8 * rate)
 

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.parallel.parameters import Piece
+from megatron_lite.parallel.pieces import Piece
 from tests.ranks import FROM_SEED
 
 SMALL = f"{FROM_SEED} --num-layers 2 --global-batch-size 4 --train-iters 8 --eval-iters 0"
@@ -95,5 +95,5 @@ def die_at_rename(number):
 
 def whole_tensor(checkpoint, name, state="weight"):
     tensor = torch.empty(checkpoint.manifest.tensors[name]["shape"])
-    SavedState(checkpoint, state).fill(Piece.whole(name, tensor))
+    SavedState(checkpoint, state).fill(Piece.unsharded(name, tensor))
     return tensor

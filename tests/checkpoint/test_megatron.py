@@ -21,7 +21,8 @@ from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import NO_RECIPE
-from megatron_lite.parallel.parameters import Piece, tensors_of
+from megatron_lite.parallel.parameters import tensors_of
+from megatron_lite.parallel.pieces import Piece
 from megatron_lite.tools import convert_checkpoint, generate
 from tests.ranks import REFERENCE, assert_follows, recorded, train
 
@@ -123,7 +124,7 @@ def test_with_no_tokenizer_at_hand_the_padding_is_converted_too(tmp_path, monkey
 def all_of(source, architecture):
     found = {}
     for name, x in tensors_of(meta_model(model_spec(architecture), NO_RECIPE)).items():
-        piece = Piece.whole(name, torch.empty(x.shape))
+        piece = Piece.unsharded(name, torch.empty(x.shape))
         source.fill(Piece(**vars(piece) | {"is_stacked": ".experts." in name}))
         found[name] = piece.tensor
     return found

@@ -11,7 +11,7 @@ from megatron_lite.kernels.compiler import set_compilation
 from megatron_lite.messages import log_to_console
 from megatron_lite.parallel import groups as groups_module
 from megatron_lite.parallel.collectives import Group
-from megatron_lite.runtime.device import settle_on
+from megatron_lite.runtime.device import configure_device
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training import checkpoints
@@ -51,7 +51,7 @@ def leave_the_weights_undrawn():
 def pretrain(flags, rank, world_size):
     log_to_console()
     settings, device = read_settings(flags.split(), world_size), torch.device("cuda", rank % 8)
-    settle_on(device, settings.parallel)
+    configure_device(device, settings.parallel)
     set_compilation(settings.model.compile)
     dist.init_process_group("fake", store=STORE, rank=rank, world_size=world_size)
     new_handle = groups_module.new_handle

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from megatron_lite.graphs import capture, passes
 from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.step.graphs import capture, passes
 from tests.cuda import driver
 from tests.cuda.helpers import (
     CONTEXT,

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from megatron_lite.kernels import fp8_casts
+from megatron_lite.kernels.fp8 import casts as fp8_casts
 from megatron_lite.model import forward_pass
 from tests.cuda import driver, lone_rank
 from tests.cuda.helpers import (

@@ -117,12 +117,12 @@ def test_each_gradient_is_the_cpu_paths(case, tmp_path):
 
 
 def _trust_the_matrices_of_idle_experts():
-    grouped._of_busy_experts = lambda terms, ends: terms
+    grouped._zero_idle_experts = lambda terms, ends: terms
 
 
 def _add_to_the_last_steps_gradient():
-    add = matmul._add_product
-    matmul._add_product = lambda total, a, b, kept: add(total, a, b, 1)
+    add = matmul._addmm_fp32
+    matmul._addmm_fp32 = lambda total, a, b, kept: add(total, a, b, 1)
 
 
 def _forget_a_documents_start():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from megatron_lite.data.packing import Packs
 from megatron_lite.data.sources import Conversations
 from megatron_lite.messages import UserError
-from megatron_lite.tools.inspect_dataset import reopen
+from megatron_lite.tools.inspect_dataset.step import reopen
 from tests.conversations import TEMPLATE
 from tests.data.helpers import counting, load, rows, stored, write_dataset
 from tests.tokenizer.helpers import make

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.data.datasets import open_datasets
-from megatron_lite.data.flat import Stream
+from megatron_lite.data.flat import ShardStream
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.messages import UserError
 from megatron_lite.tools import inspect_dataset
@@ -83,7 +83,7 @@ def test_globs_name_each_split_and_one_may_be_cut(plain, tmp_path):
 def test_any_span_of_shards_is_that_of_their_tokens_in_a_row(tmp_path):
     for number, ids in enumerate(np.split(TRAIN[:300], [0, 100, 100, 101])):
         (tmp_path / f"{number}.bin").write_bytes(llm_c(ids))
-    stream = Stream(str(tmp_path), 384)
+    stream = ShardStream(str(tmp_path), 384)
 
     @given(st.integers(0, 300), st.integers(0, 300))
     def agree(first, count):
@@ -95,12 +95,12 @@ def test_any_span_of_shards_is_that_of_their_tokens_in_a_row(tmp_path):
 
 def test_the_width_of_bare_ids_can_be_stated(tmp_path):
     (path := tmp_path / "pairs.bin").write_bytes(np.tile(np.array([7, 0], "<u2"), 50).tobytes())
-    assert [Stream(str(path), 10, bits).tokens for bits in (8, 16, 32)] == [200, 100, 50]
+    assert [ShardStream(str(path), 10, bits).tokens for bits in (8, 16, 32)] == [200, 100, 50]
 
 
 def test_nanogpts_file_of_a_tiny_vocabulary_is_not_taken_for_wider_ids(tmp_path):
     np.random.default_rng(0).integers(0, 4, 5000, "<u2").tofile(tmp_path / "train.bin")
-    assert Stream(str(tmp_path / "train.bin"), 5).tokens == 5000
+    assert ShardStream(str(tmp_path / "train.bin"), 5).tokens == 5000
 
 
 @pytest.mark.parametrize(
@@ -151,10 +151,10 @@ def test_a_run_on_shards_resumes_and_is_inspected(tmp_path, capsys):
 
 def test_padding_is_no_header_and_a_short_last_shard_has_the_others_width(tmp_path):
     (tmp_path / "padded.bin").write_bytes(np.pad(TRAIN[:20], (0, 1004)).tobytes())
-    assert Stream(str(tmp_path / "padded.bin"), 384, 16).tokens == 1024
+    assert ShardStream(str(tmp_path / "padded.bin"), 384, 16).tokens == 1024
     for name, ids in {"a_0.bin": TRAIN, "a_1.bin": TRAIN[:10]}.items():
         (tmp_path / name).write_bytes(ids.astype("<i4").tobytes())
-    assert Stream(f"{tmp_path}/a_*", 384, 32).tokens == len(TRAIN) + 10
+    assert ShardStream(f"{tmp_path}/a_*", 384, 32).tokens == len(TRAIN) + 10
     np.array([*TRAIN[:50], -100], "<i4").tofile(tmp_path / "train.bin")
     with pytest.raises(UserError, match="token id -100"):
         samples(data_dir=tmp_path, token_bits=32)

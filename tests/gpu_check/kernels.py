@@ -9,7 +9,9 @@ from functools import partial
 
 import torch
 
-from megatron_lite.kernels import attention, compiler, fp8, fp8_grouped, grouped
+from megatron_lite.kernels import attention, compiler, grouped
+from megatron_lite.kernels.fp8 import grouped as fp8_grouped
+from megatron_lite.kernels.fp8 import linear as fp8
 from megatron_lite.parallel.tensor import linear
 from tests.cuda import driver
 from tests.kernels import twins

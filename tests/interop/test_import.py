@@ -15,7 +15,7 @@ from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.characters import CharacterTokenizer
-from megatron_lite.tokenizer.sources import download
+from megatron_lite.tokenizer.hub import download
 from megatron_lite.tools import generate
 from megatron_lite.training.settings import read_settings
 from tests.interop.helpers import DATA, FILES, LLAMA, call, logit_gap, opened, refusal, transformers

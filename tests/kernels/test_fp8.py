@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from megatron_lite.arguments.model_options import model_options
-from megatron_lite.kernels import fp8, fp8_grouped, grouped
-from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.kernels import grouped
 from megatron_lite.kernels.fp8 import grouped as fp8_grouped
 from megatron_lite.kernels.fp8 import linear as fp8_linear
@@ -140,7 +138,7 @@ def test_zeros_stay_zeros_and_an_overflow_is_not_hidden():
 def test_without_fp8_for_the_weights_their_gradient_is_exact():
     weight, _ = twins.table(48, 32, torch.float32)
     x, _ = twins.pair(8, 32, dtype=torch.float32)
-    mode = Fp8Config(fp8_format="hybrid", fp8_wgrad=False).mode_of(0, 1)
+    mode = model_options(settings_of("--fp8-format hybrid --no-fp8-wgrad").model).fp8.mode
     grad = torch.randn(8, 48)
     linear.row_linear(x, weight, None, TensorRegion(), mode).backward(grad)
     assert_close(weight.main_grad, 1 + grad.T @ x.detach())

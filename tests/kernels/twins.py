@@ -9,7 +9,9 @@ from torch.testing import assert_close
 from megatron_lite.kernels import attention, plain
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.kernels.gradients import Accumulator, mark_stale
-from megatron_lite.optim.rules import AdamW, Step, UpdateRule
+from megatron_lite.optim.adamw import AdamW
+from megatron_lite.optim.step import Step
+from megatron_lite.optim.update_rule import UpdateRule
 from megatron_lite.parallel.parameters import sharded_parameter
 from megatron_lite.parallel.specs import split_vocabulary
 from megatron_lite.parallel.tensor import cross_entropy as loss
@@ -169,4 +171,4 @@ def check_adam(dtype, is_the_gpus=False):
         if not overflow:
             theirs.step()
         assert_near(master, twin, torch.float32)
-        assert not (run.published != master.to(dtype)).any()
+        assert not (run.model_weights != master.to(dtype)).any()

@@ -6,7 +6,7 @@ from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import Piece
+from megatron_lite.parallel.pieces import Piece
 from tests.models import settings_of
 
 
@@ -14,7 +14,10 @@ def drawn(flags, seed=0):
     settings = settings_of(f"--hidden-size 128 --num-layers 8 --seq-length 128 {flags}")
     model = GPTModel(model_spec(settings.architecture), model_options(settings.model), Groups())
     source = SeedWeights(model, seed)
-    return {name: source.whole(Piece.whole(name, x), None) for name, x in model.named_parameters()}
+    return {
+        name: source.unsharded(Piece.unsharded(name, x), None)
+        for name, x in model.named_parameters()
+    }
 
 
 def test_each_tensor_has_megatrons_distribution():

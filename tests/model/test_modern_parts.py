@@ -12,8 +12,8 @@ from megatron_lite.inference.generation import KeyValueCache, next_logits
 from megatron_lite.kernels import plain
 from megatron_lite.messages import UserError
 from megatron_lite.model.objective import LOGIT_Z_LOSS
-from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.planning.compute import flops_per_token
+from megatron_lite.step.executor import forward_backward
 from tests import strict
 from tests.checkpoint.helpers import at, read
 from tests.model.experts.helpers import EXPERT, LATENT, assert_same_curve, slowly

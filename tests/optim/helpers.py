@@ -17,6 +17,6 @@ def overflow_on_rank_1_in_step_2():
         calls.append(self)
         if len(calls) == 2 and os.environ["RANK"] == "1":
             bucket = self.buckets[-1]
-            bucket.gradients[bucket.share] = torch.inf
+            bucket.gradients[bucket.shard] = torch.inf
 
     ParameterStore.finish_gradients = spoiled

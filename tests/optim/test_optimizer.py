@@ -10,8 +10,8 @@ from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.step import stochastically_rounded
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import name_parameters, weights_of
-from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.parallel.zero.store import ParameterStore
+from megatron_lite.step.executor import forward_backward
 from tests.checkpoint.helpers import at
 from tests.models import TINY, initialised, microbatches, settings_of
 from tests.optim.helpers import overflow_on_rank_1_in_step_2

@@ -11,8 +11,8 @@ from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.parallel.groups import CPU, make_groups
 from megatron_lite.parallel.layout import Layout
-from megatron_lite.parallel.stopwatch import Stopwatch
 from megatron_lite.training.guards.wait_timer import WaitTimer
+from megatron_lite.training.stopwatch import Stopwatch
 from tests.ranks import Job
 
 

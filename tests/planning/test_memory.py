@@ -43,7 +43,9 @@ def _measure():
         optimizer = built[0][1]
         weights = [bucket.weights for bucket in optimizer.store.buckets]
         states = [bucket.masters for bucket in optimizer.store.buckets]
-        runs = {id(run): run for each in optimizer.store.buckets for run in each.runs.values()}
+        runs = {
+            id(run): run for each in optimizer.store.buckets for run in each.flat_shards.values()
+        }
         states += [run.states[name] for run in runs.values() for name in optimizer.states]
         own = {x.untyped_storage().data_ptr() for x in weights}
         return (

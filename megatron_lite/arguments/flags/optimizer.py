@@ -133,6 +133,7 @@ class OptimizerConfig:
             # muP shrinks the hidden matrices' gradients with the width, so epsilon shrinks too.
             matrix_eps = self.adam_eps / self.width
         return RuleOptions(
+            name=self.optimizer,
             beta1=self.adam_beta1,
             beta2=self.adam_beta2,
             eps=self.adam_eps,

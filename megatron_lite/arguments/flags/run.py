@@ -14,7 +14,6 @@ from megatron_lite.arguments.batch_schedule import (
 )
 from megatron_lite.arguments.flag import LENGTH, RANKS, REQUIRED, at_most_one, derive, flag, spell
 from megatron_lite.arguments.phases import parse_transitions
-from megatron_lite.arguments.phases import transitions_as_given as transitions_as_given
 from megatron_lite.messages import UserError, require_divisible
 
 RUN_LENGTH_FLAGS = ("train_iters", "train_samples", "train_epochs")

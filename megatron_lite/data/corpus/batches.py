@@ -4,11 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.records import BadRecord, select_texts, too_long_error
-from megatron_lite.data.corpus.reporting import checked_segments as checked  # noqa: F401 temporary
 from megatron_lite.data.corpus.segment import Batch, Fault, Segment
 from megatron_lite.data.corpus.sources import (
     CorpusSource,
-    open_corpus,  # noqa: F401 temporary
 )
 from megatron_lite.messages import UserError, explain
 

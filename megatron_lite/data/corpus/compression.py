@@ -7,7 +7,8 @@ import sys
 from typing import Any, BinaryIO
 
 from megatron_lite.messages import UserError, first_line
-from megatron_lite.tokenizer.sources import import_extra, refuse_lfs_pointer
+from megatron_lite.tokenizer.extras import import_extra
+from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
 # A regular expression for the suffix that a compressed file's name may have.
 COMPRESSED_SUFFIX = r"\.(gz|gzip|xz|bz2|zst|zstd)"

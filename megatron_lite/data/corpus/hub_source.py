@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.data.corpus.records import Records
 from megatron_lite.messages import UserError, first_line
-from megatron_lite.tokenizer.sources import import_extra
+from megatron_lite.tokenizer.extras import import_extra
 
 if TYPE_CHECKING:
     from datasets import IterableDataset

@@ -29,7 +29,8 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.outputs import Output
-from megatron_lite.parallel.parameters import Piece, WeightSource, tensors_of
+from megatron_lite.parallel.parameters import tensors_of
+from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
@@ -162,7 +163,7 @@ def _read(weights: WeightSource, name: str, shape: tuple[int, ...]) -> Iterator[
     """It, or its experts in turn. A bias that only their model has is zero."""
     is_stacked = len(shape) == 3
     experts = (Box((expert, 0, 0), (1, *shape[1:])) for expert in range(shape[0]))
-    for box in experts if is_stacked else [Box.whole(shape)]:
+    for box in experts if is_stacked else [Box.unsharded(shape)]:
         piece = Piece(name, shape, box, torch.zeros(box.shape), is_stacked)
         if name in weights.names:
             weights.fill(piece)

@@ -20,7 +20,7 @@ from megatron_lite.interop.huggingface.families import GPT2, Family
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
-from megatron_lite.tokenizer.sources import ModelFolder
+from megatron_lite.tokenizer.hub import ModelFolder
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EXPERT_GROUPS = {"moe_router_num_groups", "moe_router_group_topk"}  # which act only together

@@ -9,11 +9,11 @@ from megatron_lite.messages import log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.bpe import BYTES, WORDS, GPT2BPETokenizer, TikTokenizer, spelling_of
 from megatron_lite.tokenizer.characters import CharacterTokenizer
+from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import GENERAL_CLASS, MODEL, SETTINGS, as_json
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
-from megatron_lite.tokenizer.sources import import_extra
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.messages import UserError, log
-from megatron_lite.parallel.parameters import Piece, WeightSource, tensors_of
+from megatron_lite.parallel.parameters import tensors_of
+from megatron_lite.parallel.pieces import Piece, WeightSource
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -62,7 +63,7 @@ class HubWeights(WeightSource):
                     "has no place; give a model whose files belong together"
                 )
 
-    def whole(self, piece: Piece, expert: int | None) -> Tensor:
+    def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
         if self.names[name := piece.name] != piece.global_shape:
             raise UserError(
                 f"--init-from-hf {self._name} has {name} in another size than the recipe's "

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from megatron_lite.limits import MANIFEST_BYTES, require_modest_pickle
+from megatron_lite.limits import MANIFEST_BYTES
 from megatron_lite.messages import UserError, first_line
+from megatron_lite.pickle_cost import require_modest_pickle
 
 
 class Inert(dict[Any, Any]):

@@ -19,7 +19,8 @@ from megatron_lite.interop.megatron.checkpoint import (
 )
 from megatron_lite.interop.megatron.pickles import Archive, Inert, decoding
 from megatron_lite.messages import UserError, listed, log
-from megatron_lite.parallel.parameters import TABLES, Piece, WeightSource, tensors_of
+from megatron_lite.parallel.parameters import TABLES, tensors_of
+from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box
 
 # From their names to ours, in this order: those of 23.06, of Core, and of Transformer Engine.
@@ -79,7 +80,7 @@ class MegatronWeights(WeightSource):
                     "of Megatron-LM's GPT model"
                 )
 
-    def whole(self, piece: Piece, expert: int | None) -> Tensor:
+    def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
         name, shape = piece.name, self.names[piece.name][expert is not None :]
         wanted = piece.global_shape[expert is not None :]
         if (wanted[1:] != shape[1:]) if name in TABLES else (wanted != shape):
@@ -161,7 +162,7 @@ class MegatronWeights(WeightSource):
                 for key in filter(re.compile(r"model\d*").fullmatch, archive.content):
                     found = stages[int(key[5:] or 0), stage]  # by virtual stage, then by stage
                     for name, stored in _tensors_in(archive.content[key]):
-                        box = Box.whole(stored.arguments[2])
+                        box = Box.unsharded(stored.arguments[2])
                         chunk = StoredChunk(box, partial(_read, path, archive, stored))
                         found.append((tensor, first, self._renamed(name), chunk))
         layers, seen = 0, set()
@@ -219,7 +220,7 @@ def _read_range(folder: Path, place: Mapping[str, Any], shape: Sequence[int]) ->
 
 
 def _assembled(name: str, chunks: list[StoredChunk], shape: tuple[int, ...]) -> Tensor:
-    whole, box, filled = torch.empty(shape), Box.whole(shape), 0
+    whole, box, filled = torch.empty(shape), Box.unsharded(shape), 0
     for chunk in chunks:
         if overlap := chunk.box.overlap(box):
             whole[overlap.index()] = chunk.read()[overlap.index(chunk.box)]

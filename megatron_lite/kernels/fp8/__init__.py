@@ -8,9 +8,3 @@
 
 The formats: Micikevicius et al., "FP8 Formats for Deep Learning", https://arxiv.org/abs/2209.05433
 """
-
-# Temporary re-exports.
-from megatron_lite.kernels.fp8.linear import add_weight_gradient, input_gradient, output
-from megatron_lite.kernels.fp8.matmul import require_fp8
-
-__all__ = ["add_weight_gradient", "input_gradient", "output", "require_fp8"]

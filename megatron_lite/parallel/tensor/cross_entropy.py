@@ -13,15 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_lite.allocation import allocating
 from megatron_lite.kernels.cross_entropy import (
-    EAGER_ROWS,  # noqa: F401  (temporary re-export)
     TokenLosses,
-    capped,  # noqa: F401  (temporary re-export)
     chunk_tokens,
     logits_chunk,
 )
 from megatron_lite.kernels.matmul import matmul, upcast
-from megatron_lite.limits import allocating
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.parameters import Parameter
 from megatron_lite.parallel.tensor.region import TensorRegion

@@ -49,10 +49,10 @@ class FlatShard:
     Every tensor has the shape [rows, ALIGNMENT].
     """
 
-    treatment: ParameterOptions | None
+    options: ParameterOptions | None
     start: int  # within the bucket
     states: dict[str, Tensor]  # WEIGHT, GRADIENT and the update rule's own
-    published: Tensor  # the weights that the model computes with; in fp32, the master weights
+    model_weights: Tensor  # the weights that the model computes with; in fp32, the master weights
 
 
 class Bucket:
@@ -79,7 +79,7 @@ class Bucket:
         parameters = [member.parameter for member in members]
         self.block = block  # None for a parameter outside the blocks
         self.specs = {parameter.spec.name: parameter.spec for parameter in parameters}
-        self.treatments = {parameter.spec.name: chosen for parameter, chosen in members}
+        self.options_by_name = {parameter.spec.name: chosen for parameter, chosen in members}
         self.is_trained = members[0].options is not None
         self._bf16_states = bf16_states
 
@@ -93,8 +93,8 @@ class Bucket:
         shard_size = size // self.group.size
         self._shards_optimizer = zero_stage >= SHARDS_OPTIMIZER
         # A rank counts its shard in norms and checkpoints, and updates the elements that it owns.
-        self.share = slice(self.group.index * shard_size, (self.group.index + 1) * shard_size)
-        self.owned = self.share if self._shards_optimizer else slice(0, size)
+        self.shard = slice(self.group.index * shard_size, (self.group.index + 1) * shard_size)
+        self.owned = self.shard if self._shards_optimizer else slice(0, size)
 
         self.weights, self.own_weights = self._allocate(WEIGHT, size, dtype, groups.device)
         self.gradients, self.own_gradients = self._allocate(
@@ -108,12 +108,12 @@ class Bucket:
         self.overwritten_gradients = [x.main_grad for x in matrices if x.main_grad is not None]
         self.zeroed_gradients = self.gradients[_aligned_size(matrices) :]
 
-        self.runs = self._make_flat_shards()  # by the name of each parameter in them
+        self.flat_shards = self._make_flat_shards()  # by the name of each parameter in them
 
     def views(self, state: str, within: slice) -> Iterator[tuple[Span, Tensor]]:
         """Yield each parameter's span inside the range `within`, with a flat view of its state."""
         for span in self._spans_within(within):
-            flat_shard = self.runs[span.spec.name]
+            flat_shard = self.flat_shards[span.spec.name]
             if state in flat_shard.states:
                 start = span.place.start - flat_shard.start
                 stop = span.place.stop - flat_shard.start
@@ -165,17 +165,17 @@ class Bucket:
             sent = self.gradients.to(sent_as)
             return self._reduce_by_all_to_all(sent, torch.empty_like(sent))
         if self._shards_optimizer:
-            return self.group.reduce_scatter(self.gradients[self.share], self.gradients)
+            return self.group.reduce_scatter(self.gradients[self.shard], self.gradients)
         return self.group.all_reduce(self.gradients)
 
     def _reduce_by_all_to_all(self, sent: Tensor, received: Tensor) -> Work:
         """Start a reduction in which each rank receives its shard's terms, and adds in fp32."""
 
         def add_terms() -> None:
-            total = self.gradients[self.share]
+            total = self.gradients[self.shard]
             torch.sum(received.view(self.group.size, -1), 0, dtype=torch.float32, out=total)
             if not self._shards_optimizer:  # every rank needs all of the sum
-                self.group.all_gather(received, sent[self.share].copy_(total)).wait()
+                self.group.all_gather(received, sent[self.shard].copy_(total)).wait()
                 self.gradients.copy_(received)
 
         return Work(self.group.all_to_all(received, sent), then=add_terms)
@@ -208,7 +208,7 @@ class Bucket:
     def _make_flat_shards(self) -> dict[str, FlatShard]:
         """Cut the elements that this rank owns into flat shards, wherever the options change."""
         by_name: dict[str, FlatShard] = {}
-        for options, neighbours in groupby(self.spans, lambda x: self.treatments[x.spec.name]):
+        for options, neighbours in groupby(self.spans, lambda x: self.options_by_name[x.spec.name]):
             spans = list(neighbours)
             stop = round_up(spans[-1].place.stop)
             if spans[-1] is self.spans[-1]:  # the last one takes the bucket's padding too

@@ -135,7 +135,7 @@ class FullyShardedBucket(Bucket):
         return buffer.view(size, dtype, device), shard
 
     def _accumulate_reduced_shard(self) -> None:
-        self.own_gradients += self.gradients[self.share]
+        self.own_gradients += self.gradients[self.shard]
 
     def _reduce_within_instance(self, sent_as: torch.dtype) -> Work:
         if not self.group.is_gloo:

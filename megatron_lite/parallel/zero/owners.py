@@ -154,7 +154,7 @@ class MatrixOwners:
                 state: buffer[start:stop].view(-1, *stack[0].shape)
                 for state, buffer in buffers.items()
             }
-            function([self._store.treatments[matrix.name] for matrix in stack], stacked_states)
+            function([self._store.options_by_name[matrix.name] for matrix in stack], stacked_states)
             start = stop
         self._move(
             in_buffers(plan.to_holders, written), in_store(plan.from_owners, written), plan, dtype

@@ -96,10 +96,10 @@ class ParameterStore:
             block: [bucket for bucket in self.buckets if bucket.block is block] for block in blocks
         }
         self._bucket_of_name = {name: bucket for bucket in self.buckets for name in bucket.specs}
-        self.treatments: dict[str, ParameterOptions] = {  # of the parameters that are trained
+        self.options_by_name: dict[str, ParameterOptions] = {  # of the parameters that are trained
             name: options
             for bucket in self.buckets
-            for name, options in bucket.treatments.items()
+            for name, options in bucket.options_by_name.items()
             if options is not None
         }
         self._accumulator = Accumulator()
@@ -243,7 +243,7 @@ class ParameterStore:
         """
         buckets = [self._bucket_of_name[name]] if name else self.buckets
         for bucket in buckets:
-            within = bucket.share if once else bucket.owned
+            within = bucket.shard if once else bucket.owned
             for span, view in bucket.views(state, within):
                 if name is not None and span.spec.name != name:
                     continue
@@ -274,7 +274,7 @@ class ParameterStore:
             yield from fill_and_scatter(buckets, self.groups.within_instance(axis))
         yield from self._buffer_pieces(once=False)
 
-    def whole(self, state: str, name: str) -> Tensor:
+    def unsharded(self, state: str, name: str) -> Tensor:
         """Return an unsharded copy of one parameter's state. All ranks with a part must call it."""
         bucket = self._bucket_of_name[name]
         spec = bucket.specs[name]
@@ -346,7 +346,7 @@ class ParameterStore:
         saved = self._model.state_dict() if is_first_copy else {}
         for name, buffer in self._model.named_buffers():
             if name in saved or not once:
-                yield Piece.whole(name, buffer.data)
+                yield Piece.unsharded(name, buffer.data)
 
     def _start_gathers(self, buckets: Sequence[Bucket]) -> None:
         """Start to all-gather these buckets' weights, but for those that `acquire` gathers."""

@@ -26,7 +26,7 @@ from megatron_lite.inference.flags import AverageConfig
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.outputs import Inputs, Output
 from megatron_lite.parallel.collectives import Group
-from megatron_lite.parallel.parameters import Piece
+from megatron_lite.parallel.pieces import Piece
 from megatron_lite.parallel.specs import Box
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.training.start.choice import origin_of
@@ -114,7 +114,7 @@ def _outline(saved: Checkpoint, name: str) -> Piece:
     entry = saved.manifest.tensors[name]
     stored = SavedState(saved).stored(name, *entry["boxes"][0][:2])
     dtype = next(getattr(torch, kind) for kind, code in TYPES.items() if code == stored.get_dtype())
-    return Piece.whole(name, torch.empty(entry["shape"], dtype=dtype, device="meta"))
+    return Piece.unsharded(name, torch.empty(entry["shape"], dtype=dtype, device="meta"))
 
 
 def _means(checkpoints: Sequence[Checkpoint], outlines: list[Piece]) -> Iterator[Any]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from megatron_lite.arguments.flag import build, flags_of
 from megatron_lite.arguments.flags.tokenizer import NO_EFFECT, REFUSED, TokenizerConfig
-from megatron_lite.arguments.parser import foreign_flags, parse
+from megatron_lite.arguments.foreign import foreign_flags
+from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.releases import Release, translate_release
 from megatron_lite.data.flat import names_shards
 from megatron_lite.data.indexed import IndexedDataset
@@ -17,7 +18,7 @@ from megatron_lite.tools.command import command
 from megatron_lite.tools.inspect_dataset.flags import InspectConfig
 from megatron_lite.tools.inspect_dataset.indexed import show_indexed_dataset
 from megatron_lite.tools.inspect_dataset.shards import show_shards
-from megatron_lite.tools.inspect_dataset.step import positions_of, reopen, show_step  # noqa: F401
+from megatron_lite.tools.inspect_dataset.step import show_step
 
 _FLAGS_FOR_DATASETS_ONLY = ("split", "seq_length", "document", "quick")
 

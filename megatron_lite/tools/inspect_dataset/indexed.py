@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron_lite.arguments.flags.data import SPLITS, split_bounds
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.data.order import Packs
+from megatron_lite.data.packing import Packs
 from megatron_lite.data.plan import cut
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_lite.data.flat import Stream, shards_of
+from megatron_lite.data.flat import ShardStream, shards_of
 from megatron_lite.messages import log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tools.inspect_dataset.flags import InspectConfig
@@ -24,17 +24,17 @@ def show_shards(name: str, tokenizer: Tokenizer | None, config: InspectConfig) -
     number are described together, as one set.
     """
     vocab_size = tokenizer.vocab_size if tokenizer else 2**16
-    shards_by_glob: dict[Path, list[Stream]] = {}
+    shards_by_glob: dict[Path, list[ShardStream]] = {}
     for path in shards_of(name):
         glob = path.with_name(_LAST_NUMBER.sub("*", path.name))
-        shard = Stream(str(path), vocab_size, config.token_bits)
+        shard = ShardStream(str(path), vocab_size, config.token_bits)
         shards_by_glob.setdefault(glob, []).append(shard)
     for glob, shards in shards_by_glob.items():
         _show_set(str(glob), shards, tokenizer, config)
 
 
 def _show_set(
-    glob: str, shards: Sequence[Stream], tokenizer: Tokenizer | None, config: InspectConfig
+    glob: str, shards: Sequence[ShardStream], tokenizer: Tokenizer | None, config: InspectConfig
 ) -> None:
     """Log the size, format and first tokens of a set of shards, and check its ids."""
     tokens = sum(shard.tokens for shard in shards)

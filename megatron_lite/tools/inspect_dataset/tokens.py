@@ -3,7 +3,7 @@
 import numpy as np
 from tqdm import tqdm
 
-from megatron_lite.data.flat import Stream
+from megatron_lite.data.flat import ShardStream
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.sources import check_tokens
 from megatron_lite.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ def format_tokens(ids: np.ndarray, name: str, tokenizer: Tokenizer | None) -> st
     return repr(tokenizer.decode(id_list))
 
 
-def check_all_tokens(data: IndexedDataset | Stream, name: str, vocab_size: int | None) -> int:
+def check_all_tokens(data: IndexedDataset | ShardStream, name: str, vocab_size: int | None) -> int:
     """Read every token of a dataset, refuse one outside the vocabulary, and return the largest."""
     largest = 0
     with tqdm(total=data.tokens, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from megatron_lite.arguments.flag import build
-from megatron_lite.arguments.parser import foreign_flags, parse
+from megatron_lite.arguments.foreign import foreign_flags
+from megatron_lite.arguments.parser import parse
 from megatron_lite.tools.command import command
 from megatron_lite.tools.merge_datasets.flags import REFUSED_IN_MERGE, MergeConfig
 from megatron_lite.tools.merge_datasets.merge import merge_parts

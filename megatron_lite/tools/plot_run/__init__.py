@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
-from megatron_lite.arguments.parser import command_line, local_path
+from megatron_lite.arguments.parser import command_line
+from megatron_lite.arguments.values import local_path
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs, Output, receipt_beside
 from megatron_lite.tools.command import command

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from megatron_lite.arguments.flag import REQUIRED, flag
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.arguments.flags.tokenizer import NO_EFFECT, REFUSED
-from megatron_lite.arguments.parser import ForeignFlag, foreign_flags
+from megatron_lite.arguments.foreign import foreign_flags
+from megatron_lite.arguments.parser import ForeignFlag
 from megatron_lite.messages import UserError
 
 _IDLE_IN_PREPROCESSING = {

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.tokenizer.base import whole_characters
+from megatron_lite.tokenizer.base import replace_lone_surrogates
 from megatron_lite.tokenizer.bpe import GPT2BPETokenizer
+from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import MODEL
-from megatron_lite.tokenizer.sources import import_extra
 
 ENGINE_LIFETIME_BYTES = 2**25  # how much text one engine encodes before it is rebuilt
 _TRIAL_TEXT = "It's 12345.6,  they'LL say:\r\n\n\tnaïve cafe\u0301 (日本語) camelCase_x/y  \n 🙂 "
@@ -46,7 +46,7 @@ class Gigatoken:
 
     def encode(self, text: str) -> np.ndarray | None:
         """Return the text's token ids, or None if the ordinary tokenizer must encode it."""
-        content = whole_characters(text).encode()
+        content = replace_lone_surrogates(text).encode()
         if len(content) > ENGINE_LIFETIME_BYTES or self._tokenizer.count_special(text):
             return None
         if not text.isascii() and not self._has_only_stable_characters(text):

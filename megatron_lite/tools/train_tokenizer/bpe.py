@@ -10,12 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from megatron_lite.allocation import guarding_allocation
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.sources import corpus_inputs, open_corpus
-from megatron_lite.limits import making_room
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.outputs import Inputs, Output
 from megatron_lite.tokenizer.bpe import WORDS
+from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import (
     GENERAL_CLASS,
     MODEL,
@@ -23,7 +24,6 @@ from megatron_lite.tokenizer.folder import (
     TOKENIZER_FILES,
     as_json,
 )
-from megatron_lite.tokenizer.sources import import_extra
 from megatron_lite.tools.train_tokenizer.flags import END_OF_DOCUMENT, VocabularyConfig
 from megatron_lite.tools.train_tokenizer.sample import corpus_texts, sample_pieces
 
@@ -108,7 +108,9 @@ def _train_bpe(
         show_progress=False,
     )
     needed_bytes = vocab_size * _BYTES_PER_TOKEN_SLOT + text_bytes
-    with making_room(f"--vocab-size {config.vocab_size}", needed_bytes, "give a smaller one"):
+    with guarding_allocation(
+        f"--vocab-size {config.vocab_size}", needed_bytes, "give a smaller one"
+    ):
         model.train_from_iterator((piece.decode() for piece in pieces), trainer)
     return model
 

@@ -9,7 +9,7 @@ from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.reporting import checked_segments
 from megatron_lite.data.corpus.segment import Batch, Fault
 from megatron_lite.data.corpus.sources import CorpusSource
-from megatron_lite.tokenizer.base import UnencodableText, whole_characters
+from megatron_lite.tokenizer.base import UnencodableText, replace_lone_surrogates
 from megatron_lite.tokenizer.conversation import conversation_of, messages_of
 
 _PIECE_CHARACTERS = 2**12  # it also bounds a word, whose BPE merges take quadratic time
@@ -51,7 +51,7 @@ def sample_pieces(texts: Iterable[str], max_bytes: int) -> list[bytes]:
     reservoir_bytes = 0
     for text in texts:
         for start in range(0, len(text), _PIECE_CHARACTERS):
-            piece = whole_characters(text[start : start + _PIECE_CHARACTERS]).encode()
+            piece = replace_lone_surrogates(text[start : start + _PIECE_CHARACTERS]).encode()
             heapq.heappush(reservoir, (generator.random(), piece))
             reservoir_bytes += len(piece) + _PIECE_OVERHEAD_BYTES
             while reservoir_bytes > max_bytes:

@@ -12,13 +12,13 @@ from torch import Tensor
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.parameters import checksum
-from megatron_lite.parallel.stopwatch import Stopwatch
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.guards.health import FEWEST_RECENT_STEPS, Health, highest_ordinary
 from megatron_lite.training.guards.nan_finder import BACKWARD_MOMENT, NanFinder
 from megatron_lite.training.guards.wait_timer import WaitTimer
 from megatron_lite.training.settings import Settings
+from megatron_lite.training.stopwatch import Stopwatch
 
 RANKS_WITH_COPIES = {"replicas": "data", "expert_replicas": "data", "tensor": "tensor"}  # by axis
 

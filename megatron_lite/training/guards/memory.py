@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from megatron_lite.allocation import host_memory, is_out_of_memory, purpose_of_allocation
 from megatron_lite.config.parallel import ONE_F_ONE_B
-from megatron_lite.limits import host_memory, lack_of_memory, purpose_of_allocation
 from megatron_lite.messages import UserError, size
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.memory import Workload
@@ -27,7 +27,7 @@ def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not lack_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         work = purpose_of_allocation(error) or "the run's start"
         asked = re.search(r"allocate ([\d.]+ \w+)", str(error))

@@ -13,11 +13,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from megatron_lite.graphs.runner import StepRunner
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.context import Metric
 from megatron_lite.model.microbatch import Microbatch
-from megatron_lite.parallel import tape
+from megatron_lite.step.runner import StepRunner
+from megatron_lite.training.guards import tape
 from megatron_lite.training.guards.checks import name_of_rank
 from megatron_lite.training.guards.health import RECENT_STEPS, highest_ordinary
 from megatron_lite.training.progress import Progress
@@ -121,7 +121,7 @@ class Healer:
 
     def _attempt(self, batch: list[Microbatch]) -> _Attempt:
         scale = self._progress.loss_scale.value
-        with tape.recording(self._reruns) as recorded:
+        with tape.recording(self._model.groups, self._reruns) as recorded:
             result = self._runner.forward_backward(batch)
             figures = torch.stack([result[0], self._optimizer.gradient_norm()]) / scale
             self._model.groups.world.all_reduce(figures[:1]).wait()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from megatron_lite.parallel.collectives import Observer, Work
-from megatron_lite.parallel.stopwatch import Stopwatch
+from megatron_lite.training.stopwatch import Stopwatch
 
 
 class WaitTimer(Observer):

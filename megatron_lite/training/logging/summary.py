@@ -15,8 +15,8 @@ from megatron_lite.interop.huggingface.configuration import to_config
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.model.gpt import meta_model
-from megatron_lite.optim.muon import rule_of
-from megatron_lite.optim.rules import name_of
+from megatron_lite.optim.default_rule import rule_of
+from megatron_lite.optim.update_rule import name_of
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.zero.bucket import divide, state_types
 from megatron_lite.planning.blocks import parameter_count

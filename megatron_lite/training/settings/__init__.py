@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.arguments.aliases import translate_aliases
 from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
 from megatron_lite.arguments.flags.data import DataConfig
@@ -29,7 +30,7 @@ from megatron_lite.arguments.layout import fewest_ranks, layout_of
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.releases import translate_release
-from megatron_lite.arguments.sections import TRAINING_SECTIONS, translate_aliases
+from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.optimizer import ParameterGroup
 from megatron_lite.interop.huggingface.source import HubModel

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_lite.arguments.fit import check_fit
 from megatron_lite.arguments.flag import flags_of, names_of
-from megatron_lite.arguments.flags.run import transitions_as_given
+from megatron_lite.arguments.phases import transitions_as_given
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.checkpoint.manifest import Checkpoint
 from megatron_lite.messages import UserError, log, require_divisible
@@ -193,7 +193,7 @@ def _met_needs(settings: "Settings") -> set[str]:
 def report_substitutes(settings: "Settings") -> None:
     """What is asked for and met in another way."""
     parallel, optimizer, fp8 = settings.parallel, settings.optimizer, settings.model.fp8
-    is_piped, instances = settings.layout.pipeline > 1, settings.layout.instances
+    is_piped = settings.layout.pipeline > 1
     shards_weights = parallel.data_parallel_sharding_strategy == "optim_grads_params"
     moments = {optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype}
     if fp8.fp8_format and fp8.fp8_recipe == "delayed":
@@ -210,9 +210,6 @@ def report_substitutes(settings: "Settings") -> None:
         log.warning("--first-last-layers-bf16 leaves no layer with FP8")
     if is_piped and parallel.use_megatron_fsdp and shards_weights:
         log.warning("in a pipeline a stage's weights stay gathered, as with optim_grads")
-    if parallel.zero_stage and instances != parallel.num_distributed_optimizer_instances:
-        option = "--num-distributed-optimizer-instances"
-        log.warning("%s must divide the data ranks, so it is %d", option, instances)
     if is_piped and re.search(r"m.*\|", parallel.pipeline_model_parallel_layout or ""):
         log.warning("multi-token prediction runs in the last chunk, with the loss")
     if optimizer.use_precision_aware_optimizer and moments & {"fp16", "fp8"}:

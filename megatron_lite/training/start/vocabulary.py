@@ -14,7 +14,7 @@ from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.checkpoint.manifest import Checkpoint
-from megatron_lite.data.flat import FLAT_DTYPE, Stream, names_shards, split_in
+from megatron_lite.data.flat import FLAT_DTYPE, ShardStream, names_shards, split_in
 from megatron_lite.data.headerless import NANOGPT_BITS
 from megatron_lite.data.indexed import IndexedDataset, prefix_of
 from megatron_lite.data.paths import select
@@ -93,7 +93,7 @@ def _require_known_tokenizer(data: DataConfig, values: dict[str, Any]) -> None:
     for phase in range(len(data.phase_data_path) + 1):
         for name in select(data, phase)["train"].prefixes:
             if data.data_dir or names_shards(name):
-                Stream(name, ASSUMED_VOCABULARY, data.token_bits or 0)
+                ShardStream(name, ASSUMED_VOCABULARY, data.token_bits or 0)
             elif read_record(IndexedDataset(name).prefix):
                 continue
             raise UserError(
@@ -109,7 +109,7 @@ def _is_nanogpts(folder: Path, bits: int | None) -> bool:
     if name == str(folder / "train.bin"):
         return bits in (None, NANOGPT_BITS)
     with contextlib.suppress(UserError):
-        first = Stream(name, ASSUMED_VOCABULARY).shards[0]
+        first = ShardStream(name, ASSUMED_VOCABULARY).shards[0]
         return first.format == "llm.c" and first.dtype == FLAT_DTYPE
     return False
 

@@ -17,7 +17,7 @@ from megatron_lite.config.model import LayerSpec, MoESpec
 from megatron_lite.config.model_options import Fp8Options
 from megatron_lite.data.custom import global_generators
 from megatron_lite.kernels import compiler
-from megatron_lite.kernels.attention import Mask
+from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.model.block import run_block
 from megatron_lite.model.context import BlockInputs
@@ -26,7 +26,7 @@ from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.seed import SeedWeights
-from megatron_lite.optim.rules import UpdateRule
+from megatron_lite.optim.update_rule import UpdateRule
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum, parameters_of, tensors_of
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, round_up
@@ -274,7 +274,9 @@ class _Trial:
             results[f"{source}gradient of its input"] = joined(x.grad)
             for p in parameters_of(layer):
                 if (found := p.main_grad) is not None:
-                    found = found if p.spec.replicated_over else store.whole(GRADIENT, p.spec.name)
+                    found = (
+                        found if p.spec.replicated_over else store.unsharded(GRADIENT, p.spec.name)
+                    )
                     results[f"{source}gradient of {p.spec.name}"] = found / groups.data_size
         if not values:  # the whole layer: does the second document depend on the first?
             (leak,) = torch.autograd.grad((y * grad + 0 * x)[self.later].sum(), x)

@@ -213,7 +213,7 @@ def test_the_planner_counts_a_recipes_own_layers_and_states():
         initialised(settings),
     )
     buckets = optimizer.store.buckets
-    runs = {id(run): run for bucket in buckets for run in bucket.runs.values()}.values()
+    runs = {id(run): run for bucket in buckets for run in bucket.flat_shards.values()}.values()
     states = [x for run in runs for name, x in run.states.items() if name != "gradient"]
     assert memory.gradients == sum(bucket.gradients.nbytes for bucket in buckets)
     assert memory.optimizer == sum(x.nbytes for x in states)

@@ -120,7 +120,7 @@ def test_a_sharded_run_with_moments_in_bf16_resumes_bit_for_bit(tmp_path):
 
 
 def _count_bytes_and_draws():
-    built, build_model, drawn, draw = [], build.build_model, [], SeedWeights.whole
+    built, build_model, drawn, draw = [], build.build_model, [], SeedWeights.unsharded
     build.build_model = lambda *given: built.append(build_model(*given)) or built[-1]
     SeedWeights.whole = lambda *given: drawn.append(given[1].name) or draw(*given)
 

@@ -8,7 +8,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from megatron_lite.parallel import collectives as comm
 from megatron_lite.parallel import groups
 from megatron_lite.parallel.groups import make_groups
-from megatron_lite.parallel.pipeline.executor import forward_backward
+from megatron_lite.step.executor import forward_backward
 from megatron_lite.training import build
 from megatron_lite.training.guards.nan_finder import NanFinder
 from tests.models import TINY, at_each_block, microbatches, settings_of

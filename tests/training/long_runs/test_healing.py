@@ -121,7 +121,7 @@ def _fail_once(rank, name, factor):
         y = real(*given)
         if len(steps) == 25 and os.environ["RANK"] == str(rank):
             steps.append(None)
-            return y * factor if name == "times" else given[0].mul_(factor)
+            return y * factor if name == "linear" else given[0].mul_(factor)
         return y
 
     Batches.for_training = lambda *given: steps.append(None) or take(*given)
@@ -131,9 +131,9 @@ def _fail_once(rank, name, factor):
 @pytest.mark.parametrize(
     ("layout", "ranks", "rank", "name", "factor"),
     [
-        ("", 1, 0, "times", torch.nan),
+        ("", 1, 0, "linear", torch.nan),
         ("--use-distributed-optimizer", 2, 1, "add_matmul", 1e6),
-        (SPLIT, 4, 1, "times", torch.inf),
+        (SPLIT, 4, 1, "linear", torch.inf),
     ],
 )
 def test_a_rank_whose_arithmetic_fails_once_is_named_and_costs_nothing(

@@ -22,7 +22,7 @@ from tests.checkpoint.helpers import (
 )
 from tests.ranks import start, train
 from tests.readers import with_checksum
-from tests.runtime.test_failing_together import mistake, plant
+from tests.runtime.faults import mistake, plant
 
 EVERY_STEP = "--save-interval 1 --keep-last-checkpoints 1"
 

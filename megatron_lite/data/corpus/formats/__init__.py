@@ -3,5 +3,3 @@
 Each yields records one at a time, in bounded memory. A broken record becomes a `BadRecord` if
 reading can go on after it, and raises `UserError` if not.
 """
-
-from megatron_lite.data.corpus.records import BadRecord as Bad  # noqa: F401 temporary

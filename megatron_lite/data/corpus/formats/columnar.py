@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from megatron_lite.data.corpus.formats.columns import require_columns
 from megatron_lite.messages import UserError, first_line
-from megatron_lite.tokenizer.sources import import_extra
+from megatron_lite.tokenizer.extras import import_extra
 
 # Each row as a dict by column, with the fraction of the file that has been read.
 _Rows = Iterator[tuple[dict[str, Any], float]]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels import fp8_casts
+from megatron_lite.allocation import allocating
+from megatron_lite.kernels.fp8 import casts as fp8_casts
 from megatron_lite.kernels.gradients import Deferred, deferring
-from megatron_lite.limits import allocating
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.microbatch import Microbatch

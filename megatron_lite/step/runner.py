@@ -13,17 +13,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_lite.graphs.capture import Graph
-from megatron_lite.graphs.comparison import Fingerprint, Snapshot
-from megatron_lite.graphs.passes import PassesGraph, Segment, Signature, segments_of
-from megatron_lite.limits import allocating
+from megatron_lite.allocation import allocating
 from megatron_lite.messages import first_line, log
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.optim.optimizer import Optimizer, Rates
-from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.parallel.zero.bucket import GRADIENT
+from megatron_lite.step.executor import forward_backward
+from megatron_lite.step.graphs.capture import Graph
+from megatron_lite.step.graphs.comparison import Fingerprint, Snapshot
+from megatron_lite.step.graphs.passes import PassesGraph, Segment, Signature, segments_of
 from megatron_lite.torch_internals import drain_watchdog, free_cublas_workspaces
 
 Outcome = tuple[Tensor, list[Metric]]  # this rank's term of the loss, and its metrics

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_lite.graphs.capture import BlockGenerators, Graph, MemoryPool
-from megatron_lite.kernels.attention import Mask
+from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.microbatch import Microbatch
-from megatron_lite.parallel.pipeline.executor import forward_backward
 from megatron_lite.parallel.zero.store import ParameterStore
+from megatron_lite.step.executor import forward_backward
+from megatron_lite.step.graphs.capture import BlockGenerators, Graph, MemoryPool
 
 
 class Signature(NamedTuple):

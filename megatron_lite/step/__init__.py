@@ -1,0 +1,1 @@
+"""One training step: its passes in the pipeline's order, and its update, plainly or as graphs."""
