@@ -64,3 +64,19 @@ def test_each_name_that_the_architecture_gives_for_a_paper_is_in_its_file():
         source = (ROOT / "megatron_lite" / path).read_text()
         for name in re.findall(r"(\w+)`", names):
             assert re.search(rf"(def|class) {name}\b", source), (name, path)
+
+
+def test_each_module_that_the_architecture_names_exists():
+    text = (ROOT / "docs/architecture.md").read_text()
+    for path in re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text):
+        assert (ROOT / "megatron_lite" / path).exists() or (ROOT / path).exists(), path
+
+
+def test_the_first_reading_has_the_size_that_the_architecture_gives():
+    page = (ROOT / "docs/architecture.md").read_text()
+    section = page.partition("## A first reading")[2].partition("\n## ")[0]
+    [loop, *modules] = re.findall(r"`([\w/]+\.py)`", section)
+    files = [ROOT / loop, *(ROOT / "megatron_lite" / name for name in modules)]
+    lines = sum(len(file.read_text().splitlines()) for file in files)
+    stated = int(re.search(r"([\d,]+) lines", section)[1].replace(",", ""))
+    assert stated == pytest.approx(lines, rel=0.03)
