@@ -173,9 +173,11 @@ def free_cublas_workspaces() -> None:
 def drain_watchdog(handle: Any) -> None:
     """Wait until an NCCL group's watchdog has no finished collective left to poll.
 
-    A poll that fails during a capture aborts the process.
+    A poll that fails during a capture aborts the process. The backend "nccl2", which serves NCCL
+    in torch 2.16, has no such wait.
     """
-    handle._wait_for_pending_works()
+    if handle._get_backend(torch.device("cuda")).name() == "nccl":
+        handle._wait_for_pending_works()
 
 
 def abandon_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
