@@ -1,178 +1,133 @@
-"""The sizes of a model's buckets and the costs of its blocks.
+"""The memory and FLOPs of each of a model's blocks, found by tracing one block of each kind.
 
-They come from the model that training uses, built with no memory, so a recipe's parts count too.
+The blocks are those that training builds, so a recipe's parts count too.
 """
 
 import contextlib
-import math
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
-from megatron_lite.arguments.flags.optimizer import OptimizerConfig
-from megatron_lite.arguments.model_options import model_options
-from megatron_lite.arguments.model_spec import model_spec
+from megatron_lite.config.model import ModelSpec
+from megatron_lite.config.model_options import ModelOptions
 from megatron_lite.kernels.document_mask import Mask
-from megatron_lite.messages import UserError, first_line, log
+from megatron_lite.messages import first_line, log
 from megatron_lite.model.block import run_block
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel, meta_model
 from megatron_lite.model.microbatch import Microbatch
-from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
-from megatron_lite.model.router import Router
-from megatron_lite.optim.checks import check_groups
-from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.layout import Layout
-from megatron_lite.parallel.parameters import parameters_of, tensors_of
-from megatron_lite.parallel.zero.bucket import divide, round_up, state_types
+from megatron_lite.parallel.parameters import Parameter, tensors_of
+from megatron_lite.planning.parameters import parameter_count  # noqa: F401  (temporary re-export)
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.torch_internals import tensors_without_memory
 
-_OF_EVERY_MODULE = set(vars(nn.Module()))
+_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
-class BucketSize(NamedTuple):
-    elements: int
-    trained_over: str
-    is_trained: bool
-    state_bytes: float  # of the update rules, for each element
-    matrix_elements: int  # those under a rule that needs whole matrices, such as Muon
-    largest_matrix: int
-    ranks: int = 1  # that shard it
-    slot: int | None = None  # of the two in which sharded blocks take turns; None outside blocks
+@dataclass(frozen=True, kw_only=True)
+class TraceSetup:
+    """The microbatch on which a block is traced, and whether the block counts as compiled."""
 
-
-@lru_cache(maxsize=64)
-def bucket_sizes(
-    architecture: Architecture,
-    recipe: Recipe,
-    optimizer: OptimizerConfig,
-    layout: Layout,
-    pad_to: int,
-) -> dict[str, tuple[BucketSize, ...]]:
-    """By a layer's number or another module's name. Refuses a recipe that could not train."""
-    model = meta_model(model_spec(architecture), recipe, replace(layout, expert=1), pad_to)
-    check_groups(model, recipe.parameter_groups)
-    for name, kind in (("num_experts", Router), ("multi_latent_attention", LatentAttention)):
-        if getattr(architecture, name) and not any(isinstance(m, kind) for m in model.modules()):
-            flag = "--" + name.replace("_", "-")
-            raise UserError(f"the recipe {recipe.title} replaces all that {flag} builds; remove it")
-    sizes: dict[str, tuple[BucketSize, ...]] = {}
-    blocks = list(model.blocks.values())
-    for _, members in divide(model, blocks, recipe.parameter_groups, rule_of(optimizer.rule)):
-        first, is_trained = members[0][0].spec, members[0][1] is not None
-        elements, states, in_matrices, matrices = 0, 0, 0, []
-        for parameter, treatment in members:
-            count = parameter.numel() // (layout.expert if first.is_stacked else 1)
-            elements += round_up(count)
-            if treatment:
-                types = state_types(treatment.rule, optimizer.bf16_states).values()
-                states += round_up(count) * sum(dtype.itemsize for dtype in types)
-            if treatment and treatment.rule.needs_whole_matrices:
-                in_matrices += count
-                matrices += treatment.rule.matrices_of(parameter.spec)
-        largest = max((matrix.size for matrix in matrices), default=0)
-        each = states / max(elements, 1)
-        size = BucketSize(elements, first.trained_over, is_trained, each, in_matrices, largest)
-        owner = first.name.removeprefix("blocks.").partition(".")[0]
-        sizes[owner] = (*sizes.get(owner, ()), size)
-    return sizes
-
-
-def parameter_count(
-    architecture: Architecture, recipe: Recipe = NO_RECIPE, *, active: bool = False
-) -> int:
-    """With no padding or multi-token prediction, and a tied embedding counted once. The active
-    parameters leave out the experts that a token does not choose."""
-    ahead = tuple(f"blocks.{n}." for n in range(architecture.num_layers, architecture.num_blocks))
-    count = 0
-    for spec in (p.spec for p in parameters_of(meta_model(model_spec(architecture), recipe))):
-        if not spec.name.startswith(ahead):
-            is_chosen, shape = active and spec.is_stacked, spec.global_shape
-            count += math.prod((architecture.moe_router_topk, *shape[1:]) if is_chosen else shape)
-    return count
+    seq_length: int
+    micro_batch_size: int = 1
+    masks_documents: bool = False  # attention stays within each document
+    dtype: torch.dtype = torch.float32
+    is_compiled: bool = False
 
 
 @lru_cache(maxsize=64)
 def block_costs(
-    architecture: Architecture,
-    recipe: Recipe,
-    options: ModelOptionFlags,
-    groups: Groups,
-    shape: tuple[int, int],
-    documents: bool = False,
-    dtype: torch.dtype = torch.float32,
+    spec: ModelSpec, recipe: Recipe, options: ModelOptions, groups: Groups, setup: TraceSetup
 ) -> list[BlockCost]:
-    """Of each layer, for a microbatch of this shape. One block of each kind is run."""
-    firsts, costs = _first_alike(architecture, recipe), {}
-    model = GPTModel(model_spec(architecture), model_options(options), groups, NO_LAYERS, recipe)
-    for number in set(firsts):
+    """Return the cost of each block, MTP modules included, for one microbatch on one rank."""
+    representatives = _representatives(spec, recipe)
+    model = GPTModel(spec, options, groups, NO_LAYERS, recipe)
+    costs = {}
+    for number in sorted(set(representatives)):
         try:
-            costs[number] = _cost(model, number, shape, documents, dtype, options.compile)
+            costs[number] = _trace_block(model, number, setup)
         except Exception as error:
+            # A recipe's layer may read its tensors' values, which a trace does not have.
             if not recipe.runs_in_blocks:
                 raise
             log.warning(
                 "a usual block stands in for the recipe's in estimates: %s", first_line(error)
             )
-            usual = block_costs(architecture, NO_RECIPE, options, groups, shape, documents, dtype)
-            costs[number] = usual[number]
-    return [costs[number] for number in firsts]
+            costs[number] = block_costs(spec, NO_RECIPE, options, groups, setup)[number]
+    return [costs[number] for number in representatives]
 
 
 @lru_cache(maxsize=4)
-def _first_alike(architecture: Architecture, recipe: Recipe) -> list[int]:
-    """For each block, the first that has the same build and window, and so the same cost."""
-    built_like = first_of_each_kind(meta_model(model_spec(architecture), recipe).layers)
-    kinds = [(built_like[n], architecture.window_of(n)) for n in range(architecture.num_blocks)]
+def _representatives(spec: ModelSpec, recipe: Recipe) -> list[int]:
+    """For each block, find the first with the same modules and window, and so the same cost."""
+    built_like = first_of_each_kind(meta_model(spec, recipe).layers)
+    kinds = [(built_like[number], block.mixer.window) for number, block in enumerate(spec.blocks)]
     return [kinds.index(kind) for kind in kinds]
 
 
-def _cost(
-    model: GPTModel,
-    number: int,
-    shape: tuple[int, int],
-    documents: bool,
-    dtype: torch.dtype,
-    compiled: bool,
-) -> BlockCost:
+def _trace_block(model: GPTModel, number: int, setup: TraceSetup) -> BlockCost:
+    """Build one of the model's blocks, and trace it on tensors that have no memory."""
     device = model.groups.device
-    mask = Mask.of(torch.zeros(shape[::-1], dtype=torch.int32), device) if documents else None
+    mask = None
+    if setup.masks_documents:
+        documents = torch.zeros(setup.micro_batch_size, setup.seq_length, dtype=torch.int32)
+        mask = Mask.of(documents, device)
     with torch.device("meta"):
         block = model.make_layer(number)
+
+    # A GPU is traced on the meta device. A CPU needs fake tensors, which reach its own kernels.
     with tensors_without_memory() if device.type == "cpu" else contextlib.nullcontext():
-        for module in block.modules():
-            for name, old in list(module.named_buffers(recurse=False)):
-                setattr(module, name, torch.empty(old.shape, dtype=old.dtype, device=device))
-            for name, old in list(module.named_parameters(recurse=False)):
-                new: Any = torch.nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device))
-                new.main_grad = torch.empty(old.shape, device=device)
-                setattr(module, name, new)
+        _replace_tensors(block, setup.dtype, device)
+        shape = (setup.seq_length, setup.micro_batch_size)
         ids = torch.empty(shape, dtype=torch.int32, device=device)
-        batch = Microbatch(ids, ids, ids, ids, mask, sample_keys=ids[0])
-        x = torch.empty(model.activation_shape(batch), dtype=dtype, device=device)
+        batch = Microbatch(
+            tokens=ids, positions=ids, labels=ids, token_weights=ids, mask=mask, sample_keys=ids[0]
+        )
+        activations = torch.empty(model.activation_shape(batch), dtype=setup.dtype, device=device)
         inputs = ForwardPass(model, batch).block_inputs(number, {})
-        rest = inputs._replace(layer_key=ids[0, 0]), model.recipe.after_block
-        return block_cost(lambda x: run_block(block, x, *rest)[0], x, compiled, inputs.window)
+        inputs = inputs._replace(layer_key=ids[0, 0])  # the model has keys only for its own blocks
+
+        def forward(x: Tensor) -> Tensor:
+            output, _ = run_block(block, x, inputs, model.recipe.after_block)
+            return output
+
+        return block_cost(forward, activations, setup.is_compiled, inputs.window)
+
+
+def _replace_tensors(block: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    """Give a block empty buffers, weights and fp32 gradients, as a parameter store would."""
+    for module in block.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
+        for name, old in list(module.named_parameters(recurse=False)):
+            new = cast(Parameter, nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device)))
+            new.main_grad = torch.empty(old.shape, device=device)
+            setattr(module, name, new)
 
 
 def first_of_each_kind(layers: dict[int, nn.Module]) -> dict[int, int]:
-    """For each layer, the first that is built just like it."""
-    firsts: dict[str, int] = {}
-    return {n: firsts.setdefault(repr(attributes_of(layer)), n) for n, layer in layers.items()}
+    """Map each layer's number to that of the first layer with the same modules and attributes."""
+    first_by_kind: dict[str, int] = {}
+    firsts = {}
+    for number, layer in layers.items():
+        kind = repr(attributes_of(layer))
+        firsts[number] = first_by_kind.setdefault(kind, number)
+    return firsts
 
 
 def attributes_of(layer: nn.Module) -> dict[str, str]:
-    """All that makes it what it is, but for its tensors' values."""
-    found = {name: f"{x.shape} {x.requires_grad}" for name, x in tensors_of(layer).items()}
+    """Describe a layer's tensor shapes, module types and attributes as text, by dotted name."""
+    attributes = {}
+    for name, tensor in tensors_of(layer).items():
+        attributes[name] = f"{tensor.shape} {tensor.requires_grad}"
     for prefix, module in layer.named_modules():
-        own = {key: x for key, x in vars(module).items() if key not in _OF_EVERY_MODULE}
-        found |= {f"{prefix}.{key}".lstrip("."): repr(x) for key, x in own.items()}
-        found[prefix] = repr(type(module))
-    return found
+        for name, value in vars(module).items():
+            if name not in _ATTRIBUTES_OF_EVERY_MODULE:
+                attributes[f"{prefix}.{name}".lstrip(".")] = repr(value)
+        attributes[prefix] = repr(type(module))
+    return attributes

@@ -1,4 +1,4 @@
-"""The arithmetic that a model needs, and what a device can do."""
+"""The two terms of model FLOPs utilisation (MFU): a model's FLOPs, and a device's peak FLOP/s."""
 
 import functools
 import time
@@ -6,44 +6,59 @@ import time
 import torch
 
 from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.model_options import model_options
+from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.kernels.matmul import matmul, upcast
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.planning.blocks import block_costs
+from megatron_lite.planning.blocks import TraceSetup, block_costs
 
 # The makers' dense half-precision TFLOP/s, by the first of these that a GPU's name contains.
 HALF_PRECISION_PEAKS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989,
-    "A100": 312, "L40S": 362,
-}  # fmt: skip
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+}
 
 
 @functools.lru_cache(maxsize=16)
 def flops_per_token(architecture: Architecture, seq_length: int, recipe: Recipe = NO_RECIPE) -> int:
-    """Forward and backward, as Megatron counts: half of causal attention, and no recomputation."""
-    costs = block_costs(architecture, recipe, ModelOptionFlags(), Groups(), (seq_length, 1))
-    logits = architecture.vocabulary * (1 + architecture.mtp_num_layers)
-    forward = sum(cost.flops for cost in costs) // seq_length
-    return 3 * (forward + 2 * architecture.hidden_size * logits)
+    """Count the FLOPs of one token's forward and backward pass.
+
+    As in Megatron, causal attention counts half, and recomputation does not count.
+    """
+    spec = model_spec(architecture)
+    options = model_options(ModelOptionFlags())
+    costs = block_costs(spec, recipe, options, Groups(), TraceSetup(seq_length=seq_length))
+    in_blocks = sum(cost.flops for cost in costs) // seq_length
+    predictions = 1 + len(spec.mtp_layers)  # each depth of MTP runs the output layer again
+    in_output_layer = 2 * spec.hidden_size * spec.vocab_size * predictions
+    return 3 * (in_blocks + in_output_layer)  # backward takes twice the FLOPs of forward
 
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: str) -> float:
-    """What utilisation is a share of: the maker's figure where known, or else a measured one."""
+    """Return the FLOP/s that MFU is a share of: the maker's figure if known, or a measured one."""
     if device.type == "cuda" and dtype != "float32":
+        device_name = torch.cuda.get_device_name(device)
         for name, teraflops in HALF_PRECISION_PEAKS.items():
-            if name in torch.cuda.get_device_name(device):
+            if name in device_name:
                 return teraflops * 1e12
     return matmul_rate(device, getattr(torch, dtype))
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> float:
-    """The best FLOP/s of a large matrix product, in the type that our kernels would use."""
-    n = 1536 if device.type == "cpu" else 8192
-    a = upcast(torch.randn(n, n, device=device).to(dtype))
-    result, times = None if a.is_cpu else torch.empty_like(a), []
+    """Measure the best FLOP/s of a large matmul, in the dtype that our kernels would compute in."""
+    size = 1536 if device.type == "cpu" else 8192
+    matrix = upcast(torch.randn(size, size, device=device).to(dtype))
+    out = None if matrix.is_cpu else torch.empty_like(matrix)
+    seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
-        matmul(a, a.T, result)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * n**3 / min(times)
+        matmul(matrix, matrix.T, out)[0, 0].item()  # reading an element waits for the device
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

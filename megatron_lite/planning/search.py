@@ -1,18 +1,18 @@
-"""Which layouts fit a model on some GPUs, the quickest first.
+"""A branch-and-bound search for the layouts that fit a model on some GPUs, the quickest first.
 
-A split gives each kind of parallelism its size. Its forms add a schedule, a way of sharding, and
-recomputation or none.
+A *split* gives each kind of parallelism its size. A *variant* of a split adds a pipeline schedule,
+a ZeRO stage, and full recomputation or none. The search lists each split's quickest variant.
 """
 
-import contextlib
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, product
-from typing import Any
+from typing import NamedTuple
 
-from megatron_lite.arguments.flag import flags_of, spell
+import torch
+
 from megatron_lite.arguments.flags.parallel import SHARDING_STRATEGIES, ParallelConfig
 from megatron_lite.arguments.layout import layout_of
 from megatron_lite.config.parallel import (
@@ -24,16 +24,8 @@ from megatron_lite.config.parallel import (
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.pipeline.schedule import SCHEDULES
 from megatron_lite.planning.hardware import Hardware
-from megatron_lite.planning.memory import Workload
-from megatron_lite.planning.timing import (
-    bubble,
-    gpu_hours,
-    least_bubble,
-    least_seconds,
-    slowdown,
-    step_seconds,
-)
-from megatron_lite.planning.traffic import traffic
+from megatron_lite.planning.timing import least_bubble, least_seconds, slowdown, step_seconds
+from megatron_lite.planning.workload import StageMemory, Workload
 
 USABLE_SHARE = 0.9  # of a GPU's memory; the rest is for CUDA, NCCL and fragmentation
 MOST_VIRTUAL_STAGES = 4
@@ -41,146 +33,207 @@ MOST_VIRTUAL_STAGES = 4
 
 @dataclass(frozen=True)
 class Candidate:
+    """A workload that fits the GPUs, with its peak memory and its estimated step time."""
+
     work: Workload
-    stage: int  # the fullest
-    memory: int
+    fullest_stage: int
+    memory: int  # the bytes of a rank of that stage
     seconds: float
 
-    @property
-    def flags(self) -> str:
-        parallel, granularity = self.work.parallel, self.work.model.recompute_granularity
-        words = [
-            spell(parallel, item.name, getattr(parallel, item.name))
-            for item in flags_of(parallel)
-            if getattr(parallel, item.name) != item.default
-            or item.name in ("tensor_model_parallel_size", "pipeline_model_parallel_size")
-        ]
-        words.append(f"--micro-batch-size {self.work.training.micro_batch_size}")
-        return " ".join(words + ["--recompute-granularity full"] * bool(granularity))
+
+class _Bound(NamedTuple):
+    """A lower bound on a split's step time. The last is exact, and comes with the candidate."""
+
+    seconds: float
+    candidate: Candidate | None = None
+
+
+class _Schedule(NamedTuple):
+    """A pipeline schedule, and the virtual stages that are asked of it."""
+
+    name: str
+    virtual_stages: int | None = None
+
+
+_PLAIN_1F1B = _Schedule(ONE_F_ONE_B)
 
 
 def search(work: Workload, gpus: int, hardware: Hardware) -> Iterator[Candidate]:
-    """Each split of the GPUs that fits, in its quickest form.
+    """Yield the quickest variant that fits of each split of the GPUs, in order of step time.
 
-    The merge always advances the split with the lowest bound, so most forms are never worked out.
+    The merge always advances the split with the lowest bound, so most variants are never estimated.
     """
-    too_large: list[int] = []
-    splits = [_refine(s, hardware, too_large) for s in _splits(work, gpus, hardware.gpus_per_node)]
+    splits = list(_splits(work, gpus, hardware.gpus_per_node))
     if not splits:
         raise UserError(
             f"no layout of --world-size {gpus} divides the heads, the layers and "
             f"--global-batch-size {work.training.global_batch_size}; make that batch a multiple of "
             f"{gpus * work.training.micro_batch_size}, or use another number of GPUs"
         )
-    found = (best for _, best in heapq.merge(*splits, key=lambda pair: pair[0]) if best)
-    if not (first := next(found, None)):
-        raise UserError(
-            f"no layout fits: the leanest needs {min(too_large) / 1e9:,.1f} GB or more, which may "
-            f"be {USABLE_SHARE:.0%} of --gpu-memory-gb at most; use more GPUs, "
-            f"{'--bf16, ' * (work.itemsize == 4)}or a smaller --micro-batch-size or --seq-length"
-        )
-    return chain([first], found)
+    too_large: list[int] = []
+    bounds = [_rising_bounds(split, hardware, too_large) for split in splits]
+    merged = heapq.merge(*bounds, key=lambda bound: bound.seconds)
+    candidates = (bound.candidate for bound in merged if bound.candidate)
+    first = next(candidates, None)
+    if first is None:
+        raise UserError(_explain_no_fit(work, min(too_large)))
+    return chain([first], candidates)
 
 
-def _refine(
-    split: Workload, hardware: Hardware, too_large: list[int]
-) -> Iterator[tuple[float, Candidate | None]]:
-    """Rising bounds on a split's step time, and at last its best form, if any fits. The bytes of
-    those that do not are added to `too_large`."""
-    usable, least = USABLE_SHARE * hardware.gpu_memory_gb * 1e9, least_seconds(split, hardware)
-    yield least, None
-    leanest = min(form.memory(0).total for form in _forms(split, hardware, only_lean=True))
+def _explain_no_fit(work: Workload, least_bytes: int) -> str:
+    remedies = "use more GPUs"
+    if work.dtype == torch.float32:
+        remedies += ", --bf16"
+    return (
+        f"no layout fits: the leanest needs {least_bytes / 1e9:,.1f} GB or more, which may be "
+        f"{USABLE_SHARE:.0%} of --gpu-memory-gb at most; {remedies}, or a smaller "
+        "--micro-batch-size or --seq-length"
+    )
+
+
+def _rising_bounds(split: Workload, hardware: Hardware, too_large: list[int]) -> Iterator[_Bound]:
+    """Yield ever tighter bounds on a split's step time, and last its best variant, if any fits.
+
+    The bytes of the variants that do not fit are appended to `too_large`.
+    """
+    least = least_seconds(split, hardware)
+    yield _Bound(least)
+
+    usable = USABLE_SHARE * hardware.gpu_memory_gb * 1e9
+    leanest = min(variant.memory(0).total for variant in _lean_variants(split))
     if leanest > usable:
         too_large.append(leanest)
         return
-    best, forms = None, _forms(split, hardware)
-    bounds = [(least * slowdown(form) * (1 + least_bubble(form.pipeline)), form) for form in forms]
-    for bound, form in sorted(bounds, key=lambda pair: pair[0]):
+
+    def bound_of(variant: Workload) -> float:
+        return least * slowdown(variant) * (1 + least_bubble(variant.pipeline))
+
+    best: Candidate | None = None
+    for variant in sorted(_variants(split, hardware), key=bound_of):
+        bound = bound_of(variant)
         if best and best.seconds < bound:
             break
-        yield bound, None
-        stage, memory = 0, form.memory(0)  # quick to tell, and most often the fullest
-        if memory.total <= usable:
-            stage, memory = form.fullest_stage()
+        yield _Bound(bound)
+        stage, memory = _limiting_stage(variant, usable)
         if memory.total > usable:
             too_large.append(memory.total)
-        elif (seconds := step_seconds(form, hardware)) < (best.seconds if best else math.inf):
-            best = Candidate(form, stage, memory.total, seconds)
+            continue
+        seconds = step_seconds(variant, hardware)
+        if best is None or seconds < best.seconds:
+            best = Candidate(variant, stage, memory.total, seconds)
     if best:
-        yield best.seconds, best
+        yield _Bound(best.seconds, best)
 
 
-def table(candidates: Sequence[Candidate]) -> str:
-    rows = []
-    for each in candidates:
-        work, layout = each.work, each.work.layout
-        instances = f" x {layout.instances}" * (layout.instances > 1)
-        row = {
-            "tensor": layout.tensor, "context": layout.context, "pipeline": layout.pipeline,
-            "virtual": work.pipeline.chunks, "data": layout.data,
-            "recompute": work.model.recompute_granularity or "-",
-            "memory GB": f"{each.memory / 1e9:.1f}", "bubble": f"{bubble(work):.1%}",
-            "traffic GB": f"{sum(traffic(work, each.stage).values()) / 1e9:.1f}",
-            **({"expert": layout.expert} if work.architecture.num_experts else {}),
-            "step s": f"{each.seconds:.3g}",
-            "GPU-hours": f"{gpu_hours(work, each.seconds)[0]:,.0f}",
-            "schedule": work.parallel.schedule if layout.pipeline > 1 else "-",
-            "sharding": SHARDING_STRATEGIES[work.parallel.zero_stage] + instances,
-        }  # fmt: skip
-        rows.append([*map(str, row.values())])
-    widths = [max(map(len, column)) for column in zip(row, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, each, widths)) for each in [row, *rows])
+def _limiting_stage(work: Workload, usable_bytes: float) -> StageMemory:
+    """Return the fullest stage, or, to save time, the first if that is already too large."""
+    first = work.memory(0)
+    if first.total > usable_bytes:
+        return StageMemory(0, first)
+    return work.fullest_stage()
 
 
 def _splits(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workload]:
-    divisors = [n for n in range(1, gpus + 1) if gpus % n == 0]
-    in_node = [n for n in divisors if n <= gpus_per_node]
-    layers, experts = work.architecture.num_layers, work.architecture.num_experts
-    expert_sizes = [n for n in divisors if (experts or 1) % n == 0]
-    model = replace(work.model, recompute_method="uniform", recompute_num_layers=1)
-    work = replace(work, model=replace(model, recompute_granularity=None))
-    for tensor, context, expert, stages in product(in_node, in_node, expert_sizes, divisors):
+    """Yield the workload at each valid choice of tensor, context, expert and pipeline sizes."""
+    moe = work.spec.moe
+    divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
+    in_node = [size for size in divisors if size <= gpus_per_node]
+    stage_counts = [size for size in divisors if size <= work.spec.num_layers]
+    expert_sizes = [1]
+    if moe:
+        expert_sizes = [size for size in divisors if moe.experts % size == 0]
+    model = replace(
+        work.model, recompute_granularity=None, recompute_method="uniform", recompute_num_layers=1
+    )
+
+    for tensor, context, expert, stages in product(in_node, in_node, expert_sizes, stage_counts):
         parallel = ParallelConfig(
             tensor_model_parallel_size=tensor,
             sequence_parallel=tensor > 1,
             context_parallel_size=context,
             pipeline_model_parallel_size=stages,
             expert_model_parallel_size=expert,
-            expert_tensor_parallel_size=int(experts > 0),  # a shard gets a copy of each token
+            # Experts stay unsharded, since each shard would need a copy of every token.
+            expert_tensor_parallel_size=1 if moe else 0,
         )
-        with contextlib.suppress(UserError):  # the checks are training's own
+        try:
             layout = layout_of(parallel, gpus)
             training = replace(work.training, data_ranks=layout.data)
-            if stages <= layers:
-                yield replace(work, parallel=parallel, layout=layout, training=training)
+            split = replace(work, model=model, parallel=parallel, layout=layout, training=training)
+        except UserError:  # training's own checks refuse these sizes
+            continue
+        yield split
 
 
-def _forms(split: Workload, hardware: Hardware, only_lean: bool = False) -> Iterator[Workload]:
-    """The lean ones have 1F1B, recomputation and one instance. If none fits, no other form does."""
-    stages, layers = split.layout.pipeline, split.architecture.num_layers
-    rounds = [n for n in range(2, MOST_VIRTUAL_STAGES + 1) if layers % (stages * n) == 0]
-    schedules: list[dict[str, Any]] = [
-        {"pipeline_schedule": schedule, "num_virtual_stages_per_pipeline_rank": virtual}
-        for schedule, virtual in product(SCHEDULES, [None, *rounds])
-        if (stages > 1 or (schedule, virtual) == (ONE_F_ONE_B, None))
-        and (schedule != ZERO_BUBBLE_V or (virtual is None and 2 in rounds))
+def _variants(split: Workload, hardware: Hardware) -> Iterator[Workload]:
+    """Yield a split with every schedule and sharding, each without and with recomputation."""
+    # HSDP shards within each node, and replicates across the nodes.
+    replicas = split.layout.span("replicas")
+    nodes = max(1, replicas.stride * replicas.size // hardware.gpus_per_node)
+    instance_counts = sorted({1, math.gcd(replicas.size, nodes)})
+    for schedule, sharding in product(_schedules(split), _shardings(split, instance_counts)):
+        yield _variant(split, sharding, schedule, recomputes=False)
+        yield _variant(split, sharding, schedule, recomputes=True)
+
+
+def _lean_variants(split: Workload) -> Iterator[Workload]:
+    """Yield the variants that need the least memory: plain 1F1B, recomputation, and no HSDP."""
+    for sharding in _shardings(split, instance_counts=[1]):
+        yield _variant(split, sharding, _PLAIN_1F1B, recomputes=True)
+
+
+def _variant(
+    split: Workload, sharding: ParallelConfig, schedule: _Schedule, recomputes: bool
+) -> Workload:
+    """Return a split's workload with this sharding, schedule and recomputation."""
+    parallel = replace(
+        sharding,
+        pipeline_schedule=schedule.name,
+        num_virtual_stages_per_pipeline_rank=schedule.virtual_stages,
+    )
+    model = split.model
+    if recomputes:
+        model = replace(model, recompute_granularity="full")
+    layout = layout_of(parallel, split.layout.world_size)
+    return replace(split, parallel=parallel, layout=layout, model=model)
+
+
+def _schedules(split: Workload) -> list[_Schedule]:
+    """List the pipeline schedules to try, interleaved wherever the layers divide evenly."""
+    stages = split.layout.pipeline
+    if stages == 1:
+        return [_PLAIN_1F1B]
+    even_chunk_counts = [
+        chunks
+        for chunks in range(2, MOST_VIRTUAL_STAGES + 1)
+        if split.spec.num_layers % (stages * chunks) == 0
     ]
-    shardings: list[dict[str, Any]] = [{"use_distributed_optimizer": True}]
-    stride, replicas = split.layout.span("replicas")
-    nodes = math.gcd(replicas, max(1, stride * replicas // hardware.gpus_per_node))
-    strategies = SHARDING_STRATEGIES[SHARDS_GRADIENTS : SHARDS_WEIGHTS + (stages == 1)]
-    shardings += [
-        {
-            "use_megatron_fsdp": True, "data_parallel_sharding_strategy": strategy,
-            "num_distributed_optimizer_instances": instances,
-        }
-        for strategy, instances in product(strategies, {1, 1 if only_lean else nodes})
-        if instances < replicas
-    ]  # fmt: skip
-    models = [split.model, replace(split.model, recompute_granularity="full")]
-    if only_lean:
-        schedules, models = schedules[:1], models[1:]
-    for schedule, sharding, model in product(schedules, shardings, models):
-        parallel = replace(split.parallel, **schedule, **sharding)
-        layout = layout_of(parallel, split.layout.world_size)
-        yield replace(split, parallel=parallel, layout=layout, model=model)
+    schedules = []
+    for name in SCHEDULES:
+        if name != ZERO_BUBBLE_V:
+            schedules.append(_Schedule(name))
+            schedules += [_Schedule(name, chunks) for chunks in even_chunk_counts]
+        elif 2 in even_chunk_counts:  # ZB-V has two chunks a stage without being asked
+            schedules.append(_Schedule(name))
+    return schedules
+
+
+def _shardings(split: Workload, instance_counts: list[int]) -> list[ParallelConfig]:
+    """List a split's flags with ZeRO-1, and with each higher stage at each HSDP instance count."""
+    zero_stages = [SHARDS_GRADIENTS]
+    if split.layout.pipeline == 1:  # a pipeline keeps its weights gathered
+        zero_stages.append(SHARDS_WEIGHTS)
+    replicas = split.layout.span("replicas").size
+
+    shardings = [replace(split.parallel, use_distributed_optimizer=True)]
+    for zero_stage, instances in product(zero_stages, instance_counts):
+        if instances >= replicas:  # an instance would have nobody to shard with
+            continue
+        fully_sharded = replace(
+            split.parallel,
+            use_megatron_fsdp=True,
+            data_parallel_sharding_strategy=SHARDING_STRATEGIES[zero_stage],
+            num_distributed_optimizer_instances=instances,
+        )
+        shardings.append(fully_sharded)
+    return shardings

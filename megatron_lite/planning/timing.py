@@ -1,145 +1,174 @@
-"""How long a step takes: arithmetic, the pipeline's idle time, and traffic that is not hidden."""
+"""An estimate of a step's time: FLOPs, the pipeline's bubble, and exposed traffic."""
 
-import math
 from functools import cache
+from typing import NamedTuple
 
 from megatron_lite.config.parallel import SHARDS_GRADIENTS, ZERO_BUBBLE_V
 from megatron_lite.parallel.pipeline.schedule import Pipeline, pass_times
 from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.planning.hardware import Hardware
-from megatron_lite.planning.memory import Workload
-from megatron_lite.planning.traffic import traffic
+from megatron_lite.planning.traffic import AXES, traffic
+from megatron_lite.planning.workload import Workload
 
+# Rules of thumb. The overheads are shares of the time spent computing.
 FP8_SPEEDUP = 1.3
-RECOMPUTATION = 1 / 3  # one more forward pass
-DEFERRAL = 0.03  # for the copies that a zero-bubble schedule makes
-COST_OF_HIDDEN = 0.1  # of its time, since traffic takes cores and memory bandwidth
-TIMELINE_WIDTH = 96
-# The layout's axis for each kind of traffic that has another name.
-AXES = {
-    "expert": "experts",
-    "data": "within replicas",
-    "expert data": "within expert_replicas",
-    "instances": "across replicas",
-}
+RECOMPUTATION_OVERHEAD = 1 / 3  # one more forward pass
+ZERO_BUBBLE_OVERHEAD = 0.03  # for the copies that the deferred weight gradients need
+OVERLAP_COST = 0.1  # of overlapped traffic's time, since it takes cores and memory bandwidth
+
+# Kinds of traffic.
+OVERLAPPED = ("data", "expert data", "instances")
+INSIDE_BLOCKS = ("tensor", "context", "expert")
+ALL_TO_ALL = ("context", "expert")
+
+
+class GpuHours(NamedTuple):
+    """A number of GPU-hours, and the training that they pay for."""
+
+    hours: float
+    purpose: str  # "the run", or "a billion tokens" if the run has no length
 
 
 def assumptions(work: Workload, hardware: Hardware) -> str:
-    fp8 = f" ({FP8_SPEEDUP:g} times that with FP8)" * bool(work.model.fp8.fp8_format)
+    """Describe, for the user, the rates on which the estimated times rest."""
+    rate = f"{hardware.gpu_tflops:g} TFLOP/s"
+    if work.options.fp8.mode:
+        rate += f" ({FP8_SPEEDUP:g} times that with FP8)"
     return (
-        f"a GPU sustains {hardware.gpu_tflops:g} TFLOP/s{fp8}, and sends "
-        f"{hardware.node_gb_per_s:g} GB/s within a node of {hardware.gpus_per_node} and "
-        f"{hardware.network_gb_per_s:g} between nodes"
+        f"a GPU sustains {rate}, and sends {hardware.node_gb_per_s:g} GB/s within a node of "
+        f"{hardware.gpus_per_node} and {hardware.network_gb_per_s:g} between nodes"
     )
 
 
+def gpu_hours(work: Workload, seconds: float) -> GpuHours:
+    """Convert the seconds of one step into GPU-hours for the run, or for a billion tokens."""
+    training = work.training
+    _, run_samples = training.end()
+    if run_samples:
+        steps = run_samples / training.global_batch_size
+        purpose = "the run"
+    else:
+        steps = 1e9 / training.seq_length / training.global_batch_size
+        purpose = "a billion tokens"
+    return GpuHours(steps * seconds * work.layout.world_size / 3600, purpose)
+
+
+# A step's time
+
+
 def step_seconds(work: Workload, hardware: Hardware) -> float:
-    """That of the slowest kind of stage: the first, an inner one or the last."""
+    """Estimate a step's seconds: those of the slowest pipeline stage, plus the bubble."""
     stages = work.layout.pipeline
-    slowest = max(_stage_seconds(work, stage, hardware) for stage in {0, stages // 2, stages - 1})
+    first_middle_and_last = {0, stages // 2, stages - 1}
+    slowest = max(_stage_seconds(work, stage, hardware) for stage in first_middle_and_last)
     return slowest * (1 + bubble(work))
 
 
-def _stage_seconds(work: Workload, stage: int, hardware: Hardware) -> float:
-    """Only the data ranks' traffic hides behind arithmetic."""
-    computing = _computing_seconds(work, hardware) * slowdown(work)
-    sending = _sending_seconds(work, stage, hardware)
-    hidden = sum(sending.pop(kind) for kind in ("data", "expert data", "instances"))
-    is_spread = work.parallel.zero_stage >= SHARDS_GRADIENTS
-    cover = computing / (1 if is_spread else work.training.microbatches)
-    exposed = sum(sending.values()) + max(COST_OF_HIDDEN * hidden, hidden - cover)
-    return computing + exposed
-
-
 def least_seconds(work: Workload, hardware: Hardware) -> float:
-    """About the least that any schedule and sharding could reach on this split of the GPUs."""
+    """Bound a step's seconds from below, for any schedule and ZeRO stage at these sizes."""
     sending = _sending_seconds(work, 0, hardware)
-    inside_blocks = sum(sending[kind] for kind in ("tensor", "context", "expert"))
+    inside_blocks = sum(sending[kind] for kind in INSIDE_BLOCKS)
+    # Half of the first stage's traffic, as a margin for the variants in which it sends less.
     return _computing_seconds(work, hardware) + inside_blocks / 2
 
 
 def slowdown(work: Workload) -> float:
-    """The factor on the arithmetic, from recomputation and from a zero-bubble schedule."""
-    runs = work.runs(0)
-    layers = sum(len(run) for run, _ in runs)
-    again = sum(len(run) for run, is_recomputed in runs if is_recomputed)
-    recomputing = 1 + RECOMPUTATION * again / max(layers, 1)
-    return recomputing * (1 + DEFERRAL * work.pipeline.defers_weights)
+    """The factor by which recomputation and a zero-bubble schedule lengthen the computing."""
+    segments = work.segments(0)
+    blocks = sum(len(segment.layers) for segment in segments)
+    recomputed = sum(len(segment.layers) for segment in segments if segment.is_recomputed)
+    factor = 1 + RECOMPUTATION_OVERHEAD * recomputed / max(blocks, 1)
+    if work.pipeline.defers_weights:
+        factor *= 1 + ZERO_BUBBLE_OVERHEAD
+    return factor
+
+
+def _stage_seconds(work: Workload, stage: int, hardware: Hardware) -> float:
+    """The seconds of a step for which a stage computes or waits for traffic, without the bubble."""
+    computing = _computing_seconds(work, hardware) * slowdown(work)
+    sending = _sending_seconds(work, stage, hardware)
+    overlapped = sum(sending[kind] for kind in OVERLAPPED)
+    blocking = sum(seconds for kind, seconds in sending.items() if kind not in OVERLAPPED)
+
+    # From ZeRO-2 up, each microbatch reduces its gradients. Below that, only the last one does.
+    overlap_window = computing
+    if work.parallel.zero_stage < SHARDS_GRADIENTS:
+        overlap_window /= work.training.microbatches
+    exposed = blocking + max(OVERLAP_COST * overlapped, overlapped - overlap_window)
+    return computing + exposed
 
 
 def _computing_seconds(work: Workload, hardware: Hardware) -> float:
-    """On the stage with the most layers."""
-    training, architecture = work.training, work.architecture
-    flops: float = flops_per_token(architecture, training.seq_length, work.recipe)
-    flops *= training.global_batch_size * training.seq_length / work.layout.world_size
-    layers = max(sum(len(chunk.layers) for chunk in chunks) for chunks in work.stages)
-    flops *= layers * work.layout.pipeline / architecture.num_blocks
-    in_fp8 = work.model.fp8.layers(architecture.num_layers)
-    flops *= 1 - (1 - 1 / FP8_SPEEDUP) * len(in_fp8) / architecture.num_layers
-    return flops / (1e12 * hardware.gpu_tflops)
+    """The seconds of a step's FLOPs on a rank of the stage that has the most blocks."""
+    training = work.training
+    tokens_per_rank = training.global_batch_size * training.seq_length / work.layout.world_size
+    flops = flops_per_token(work.architecture, training.seq_length, work.recipe) * tokens_per_rank
+
+    most_blocks = max(sum(len(chunk.layers) for chunk in chunks) for chunks in work.stages)
+    imbalance = most_blocks * work.layout.pipeline / work.spec.num_blocks
+    return flops * imbalance * _fp8_time_factor(work) / (1e12 * hardware.gpu_tflops)
+
+
+def _fp8_time_factor(work: Workload) -> float:
+    """The factor, 1 or less, by which the layers in FP8 shorten the computing."""
+    fp8 = work.options.fp8
+    if not fp8.mode:
+        return 1
+    layers = work.spec.num_layers
+    in_fp8 = [layer for layer in range(layers) if fp8.mode_of(layer, layers)]
+    return 1 - (1 - 1 / FP8_SPEEDUP) * len(in_fp8) / layers
 
 
 def _sending_seconds(work: Workload, stage: int, hardware: Hardware) -> dict[str, float]:
-    seconds = {}
-    for kind, count in traffic(work, stage).items():
-        stride, size = work.layout.span(AXES.get(kind, kind))
-        rate = hardware.node_gb_per_s
-        if stride * size > hardware.gpus_per_node:
-            # A ring leaves a node through the cards of all its ranks there; an all-to-all cannot.
-            cards = 1 if kind in ("context", "expert") else max(1, hardware.gpus_per_node // stride)
-            rate = min(rate, cards * hardware.network_gb_per_s)
-        seconds[kind] = count / 1e9 / rate
-    return seconds
+    """The seconds that each kind of a stage's traffic would take on its own."""
+    return {
+        kind: sent / 1e9 / _gb_per_s(work, kind, hardware)
+        for kind, sent in traffic(work, stage).items()
+    }
 
 
-def gpu_hours(work: Workload, seconds: float) -> tuple[float, str]:
-    """The hours, and what they buy: the run, or if it has no length a billion tokens."""
-    training = work.training
-    samples = training.end()[1] or 1e9 / training.seq_length
-    hours = samples / training.global_batch_size * seconds * work.layout.world_size / 3600
-    return hours, "the run" if training.end()[1] else "a billion tokens"
+def _gb_per_s(work: Workload, kind: str, hardware: Hardware) -> float:
+    """The rate at which a rank sends one kind of traffic, which is lower if it leaves the node."""
+    span = work.layout.span(AXES[kind])
+    if span.stride * span.size <= hardware.gpus_per_node:
+        return hardware.node_gb_per_s
+    # A ring leaves a node through the network cards of all its ranks there. An all-to-all cannot.
+    cards = 1 if kind in ALL_TO_ALL else max(1, hardware.gpus_per_node // span.stride)
+    return min(hardware.node_gb_per_s, cards * hardware.network_gb_per_s)
+
+
+# The pipeline's bubble
 
 
 def bubble(work: Workload) -> float:
-    """A stage's idle time over its busy time, if all chunks take equally long."""
+    """Return the pipeline's bubble: a stage's idle time over its busy time, with equal chunks."""
     pipeline = work.pipeline
-    stages, chunks, microbatches = pipeline[:3]
-    is_full = microbatches >= (2 * stages - 1 if pipeline.schedule == ZERO_BUBBLE_V else stages)
-    is_even = chunks == 1 or microbatches % stages == 0 or pipeline.schedule == ZERO_BUBBLE_V
-    if is_even and (is_full or not pipeline.defers_weights):
+    if _reaches_least_bubble(pipeline):
         return least_bubble(pipeline)
-    # Each whole round past the second adds busy time alone, so a long step need not be played.
-    played = min(microbatches, 2 * stages + microbatches % stages)
-    return _idle(pipeline._replace(microbatches=played)) / microbatches
+    # Each round of microbatches past the second adds only busy time, so it need not be simulated.
+    two_rounds = 2 * pipeline.stages + pipeline.microbatches % pipeline.stages
+    shortened = pipeline._replace(microbatches=min(pipeline.microbatches, two_rounds))
+    return _idle_time(shortened) / pipeline.microbatches
 
 
 def least_bubble(pipeline: Pipeline) -> float:
-    """The papers' formulas, which hold with enough microbatches in whole rounds."""
+    """Return the bubble by the closed formula of its schedule, which no step goes below."""
+    # A zero-bubble schedule fills two thirds of the idle time of 1F1B with weight gradients.
     share = 1 / 3 if pipeline.defers_weights else 1
     return share * (pipeline.stages - 1) / (pipeline.chunks * pipeline.microbatches)
 
 
+def _reaches_least_bubble(pipeline: Pipeline) -> bool:
+    """Whether the step has enough microbatches, in full rounds, for the formula to be exact."""
+    if pipeline.schedule == ZERO_BUBBLE_V:
+        return pipeline.microbatches >= 2 * pipeline.stages - 1
+    if pipeline.chunks > 1 and pipeline.microbatches % pipeline.stages:
+        return False
+    return not pipeline.defers_weights or pipeline.microbatches >= pipeline.stages
+
+
 @cache
-def _idle(pipeline: Pipeline) -> float:
-    """In units of one microbatch's time on a stage."""
-    return max(pass_times(pipeline).values()) / (3 * pipeline.chunks) - pipeline.microbatches
-
-
-def timeline(pipeline: Pipeline) -> str:
-    """Each stage's passes in one step. The middle of a long step is cut out."""
-    stages, chunks, count = pipeline[:3]
-    rounds = max(2, math.ceil(TIMELINE_WIDTH / stages))  # those in the middle are all alike
-    ends = pass_times(pipeline._replace(microbatches=min(count, rounds * stages + count % stages)))
-    rows = [["."] * max(ends.values()) for _ in range(stages)]
-    for (stage, done), end in ends.items():
-        mark = done.kind * pipeline.duration(done)
-        rows[stage][end - len(mark) : end] = mark.lower() if done.chunk % 2 else mark
-    legend = (
-        "B backward to the input, W to the weights" if pipeline.defers_weights else "BB backward"
-    )
-    legend += ", . idle" + "; odd chunks in lower case" * (chunks > 1)
-    lines, half = [f"its pipeline: F forward, {legend}"], TIMELINE_WIDTH // 2
-    for stage, row in enumerate(map("".join, rows)):
-        shown = row if len(row) <= TIMELINE_WIDTH else f"{row[:half]} ~ {row[-half:]}"
-        lines.append(f"{stage:4} {shown}")
-    return "\n".join(lines)
+def _idle_time(pipeline: Pipeline) -> float:
+    """Simulate a step, and return a stage's idle time in units of its time for one microbatch."""
+    microbatch_time = 3 * pipeline.chunks  # backward takes twice as long as forward
+    return max(pass_times(pipeline).values()) / microbatch_time - pipeline.microbatches

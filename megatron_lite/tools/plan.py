@@ -7,9 +7,9 @@ are passed over, and it needs no data, tokenizer or GPU.
 import atexit
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 from megatron_lite.arguments.flag import build, flag, flags_of
 from megatron_lite.arguments.flags.parallel import ParallelConfig
@@ -22,22 +22,29 @@ from megatron_lite.tools.command import command
 from megatron_lite.training.settings import Settings, settings_from
 
 MOST_GPUS = 2**20
-BF16_MOMENTS = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
+
+# The flags that the search passes over, since they describe a layout or depend on one.
+LAYOUT_FLAGS = {
+    *(item.name for item in flags_of(ParallelConfig)),
+    "rampup_batch_size",
+    "use_torch_fsdp2",
+    "torch_fsdp2_no_reshard_after_forward",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOutputConfig:
-    """What to show."""
+    """What the planner shows."""
 
-    top: int = flag(8, "layouts to list", at_least=1)
+    top: int = flag(8, "number of layouts to list", at_least=1)
     timeline: bool = flag(False, "search nothing, and draw the pipeline of the flags as they are")
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Python would spend a quarter of the time looking for garbage among torch's objects."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Turn off Python's cycle collector, which spends a quarter of a search on torch's objects."""
     gc.disable()
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # nor should it run as the process ends
     try:
         yield
     finally:
@@ -45,56 +52,55 @@ def _without_collecting() -> Iterator[None]:
 
 
 @command
-@_without_collecting()
+@_without_garbage_collection()
 def main(argv: Sequence[str]) -> None:
+    """Search the layouts for a training script's flags, or with --timeline draw its pipeline."""
     given = parse(argv, __doc__, [Hardware, PlanOutputConfig, *TRAINING_SECTIONS], FOREIGN_FLAGS)
-    hardware, output = build(Hardware, given), build(PlanOutputConfig, given)
-    if not given.keys() & {"global_batch_size", "step_batch_size_schedule"}:
+    hardware = build(Hardware, given)
+    output = build(PlanOutputConfig, given)
+    if "global_batch_size" not in given and "step_batch_size_schedule" not in given:
         raise UserError("give --global-batch-size, on which the pipeline's bubble depends")
-    values = {"micro_batch_size": 1, "lr": 0.0, "dry_run": True}
-    values |= {} if "train_samples" in given else {"train_iters": 0}
-    if output.timeline:
-        return _plan(settings_from(values | given, 1), hardware, output)
-    if not 0 < (gpus := given.get("world_size", 0)) <= MOST_GPUS:
-        raise UserError(f"give --world-size, the number of GPUs (at most {MOST_GPUS:,})")
-    if not hardware.gpu_memory_gb:
-        raise UserError("--gpu-memory-gb must be given, unless --timeline is")
-    passed_over = {item.name for item in flags_of(ParallelConfig)}
-    passed_over |= {"rampup_batch_size", "use_torch_fsdp2", "torch_fsdp2_no_reshard_after_forward"}
-    values |= {name: value for name, value in given.items() if name not in passed_over}
-    _plan(settings_from(values | {"world_size": 1}, 1), hardware, output, gpus)
+
+    gpus = given.get("world_size", 0)
+    if not output.timeline:
+        if not 0 < gpus <= MOST_GPUS:
+            raise UserError(f"give --world-size, the number of GPUs (at most {MOST_GPUS:,})")
+        if not hardware.gpu_memory_gb:
+            raise UserError("--gpu-memory-gb must be given, unless --timeline is")
+        given = _on_one_rank(given)
+    _print_plan(_dry_run_settings(given), gpus, hardware, output)
 
 
-def _plan(settings: Settings, hardware: Hardware, output: PlanOutputConfig, gpus: int = 0) -> None:
-    import torch  # which --help and a wrong flag should not wait for
+def _on_one_rank(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags without any of a layout, which is where the search starts from."""
+    kept = {name: value for name, value in given.items() if name not in LAYOUT_FLAGS}
+    return kept | {"world_size": 1}
 
-    from megatron_lite.planning.search import search, table
-    from megatron_lite.planning.timing import assumptions, bubble, gpu_hours, timeline
+
+def _dry_run_settings(given: dict[str, Any]) -> Settings:
+    """Read the flags as a dry run, with stand-ins for those that only training requires."""
+    stand_ins = {"micro_batch_size": 1, "lr": 0.0, "dry_run": True}
+    if "train_samples" not in given:
+        stand_ins["train_iters"] = 0
+    return settings_from(stand_ins | given, 1)
+
+
+def _print_plan(
+    settings: Settings, gpus: int, hardware: Hardware, output: PlanOutputConfig
+) -> None:
+    """Print the run's timeline, or its quickest layouts on `gpus` GPUs."""
+    # These import torch, which --help and a wrong flag should not wait for.
+    import torch
+
+    from megatron_lite.planning.report import report_layouts, report_timeline
     from megatron_lite.training.guards.memory import workload_of
     from megatron_lite.training.logging.summary import describe_run
 
-    model, layout, *_ = describe_run(settings)
+    model_line, layout_line, *_ = describe_run(settings)
     work = workload_of(settings, torch.device("cuda"))
     if output.timeline:
-        log.info("%s\n\n%s", layout, timeline(work.pipeline))
-        log.info("bubble: %.1f%% of the time spent computing", 100 * bubble(work))
-        return
-    log.info("%s", model)
-    found = list(islice(search(work, gpus, hardware), output.top))
-    best = found[0]
-    log.info("\n%s\n\nflags of the first:\n  %s", table(found), best.flags)
-    purpose = gpu_hours(best.work, best.seconds)[1]
-    log.info("\nassumed: %s. GPU-hours are for %s", assumptions(work, hardware), purpose)
-    # These two change the run's rounding, so they are offered and not chosen.
-    moments = replace(work.optimizer, use_precision_aware_optimizer=True)
-    moments = replace(moments, exp_avg_dtype="bf16", exp_avg_sq_dtype="bf16")
-    fp8 = replace(work.model.fp8, fp8_format="hybrid", fp8_recipe="tensorwise")
-    offers = {
-        "--fp8-format hybrid": replace(work, model=replace(work.model, fp8=fp8)),
-        BF16_MOMENTS: replace(work, optimizer=moments),
-    }
-    for flags, other in offers.items():
-        with suppress(UserError):
-            if (rival := next(search(other, gpus, hardware))).seconds < 0.99 * best.seconds:
-                log.info("with %s, %.3g s a step:\n  %s", flags, rival.seconds, rival.flags)
-    log.info("\n%s", timeline(best.work.pipeline))
+        log.info("%s", layout_line)
+        report_timeline(work)
+    else:
+        log.info("%s", model_line)
+        report_layouts(work, gpus, hardware, output.top)

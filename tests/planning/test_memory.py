@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from megatron_lite.model.gpt import GPTModel
-from megatron_lite.planning.blocks import parameter_count
+from megatron_lite.parallel.groups import groups_without_ranks
+from megatron_lite.parallel.zero.bucket import round_up
+from megatron_lite.planning.parameters import parameter_count
 from megatron_lite.training import build
 from megatron_lite.training.guards.memory import workload_of
 from tests.models import TINY, settings_of
@@ -100,6 +102,24 @@ def test_a_stage_holds_no_more_as_microbatches_are_added():
 def test_activations_grow_linearly_with_the_sequence(dropout):
     flags = f"--num-layers 1 --global-batch-size 2 --attention-dropout {dropout} --seq-length"
     assert measured(f"{flags} 512")[0][3] <= 4.02 * measured(f"{flags} 128")[0][3]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--embedding-norm",
+        LLAMA,
+        f"{LLAMA} --mtp-num-layers 1",
+        "--pipeline-schedule zero-bubble-v",
+    ],
+)
+def test_each_stage_is_planned_with_the_parameters_that_its_model_has(flags):
+    settings = settings_of(f"--num-layers 6 --pipeline-model-parallel-size 3 {flags}", 3)
+    work = workload_of(settings, torch.device("cpu"))
+    for stage, chunks in enumerate(settings.stages):
+        model = GPTModel(work.spec, work.options, groups_without_ranks(work.layout), chunks)
+        built = sum(round_up(parameter.numel()) for parameter in model.parameters())
+        assert sum(bucket.elements for bucket in work.buckets(stage)) == built
 
 
 def test_parameters_are_counted_without_padding():

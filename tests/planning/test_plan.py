@@ -1,7 +1,8 @@
+"""Dry runs and tools/plan.py: the estimated bubble, traffic and time, and the search."""
+
 import json
 import re
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
@@ -86,7 +87,9 @@ def test_the_estimated_bubble_is_the_schedules(stages, chunks, microbatches, sch
 
 
 def _count_bytes():
-    sent, inside = Counter(), []
+    """Count the bytes that this rank's collectives send once training has begun."""
+    sent = Counter()
+    inside = []  # the collectives under way, of which only the outermost counts
 
     def counting(name, count):
         real = getattr(Group, name)
@@ -142,20 +145,20 @@ def test_the_first_planned_layout_fits_and_passes_a_dry_run(capsys):
     assert f": {rows[0][6]} GB = weights" in run.succeeded().stdout
 
 
-def test_the_search_finds_the_quickest_of_all_forms():
+def test_the_search_finds_the_quickest_of_all_variants():
     work = workload_of(
         settings_of(f"{LLAMA_8B} --num-layers 16 --micro-batch-size 1 --dry-run"),
         torch.device("cuda"),
     )
-    hardware, best = Hardware(gpu_memory_gb=24, gpus_per_node=4), {}
-    for form in (f for split in search._splits(work, 8, 4) for f in search._forms(split, hardware)):
-        _, memory = form.fullest_stage()
-        if memory.total <= search.USABLE_SHARE * 24e9:
-            best.setdefault(replace(form.layout, instances=1), []).append(
-                step_seconds(form, hardware)
-            )
+    hardware = Hardware(gpu_memory_gb=24, gpus_per_node=4)
+    seconds_by_split = {}
+    for split in search._splits(work, 8, 4):
+        for variant in search._variants(split, hardware):
+            if variant.fullest_stage().memory.total <= search.USABLE_SHARE * 24e9:
+                seconds = step_seconds(variant, hardware)
+                seconds_by_split.setdefault(split.layout, []).append(seconds)
     found = [each.seconds for each in search.search(work, 8, hardware)]
-    assert len(found) > 5 and found == sorted(map(min, best.values()))
+    assert len(found) > 5 and found == sorted(map(min, seconds_by_split.values()))
 
 
 def test_recomputation_is_not_chosen_where_memory_is_to_spare(capsys):
@@ -169,7 +172,8 @@ def test_recomputation_is_not_chosen_where_memory_is_to_spare(capsys):
 def test_the_step_time_follows_the_assumed_rate(capsys):
     flags = f"{LLAMA_8B} --num-layers 2 --world-size 1 --gpu-memory-gb 80 --gpu-tflops 100"
     assert plan.main(f"{flags} --train-iters 3600".split()) == 0
-    output, settings = capsys.readouterr().out, settings_of(f"{LLAMA_8B} --num-layers 2 --dry-run")
+    output = capsys.readouterr().out
+    settings = settings_of(f"{LLAMA_8B} --num-layers 2 --dry-run")
     seconds = flops_per_token(settings.architecture, 8192) * 128 * 8192 / 100e12
     assert f" {seconds:.3g}  {seconds:9.0f} " in output and "sustains 100 TFLOP/s" in output
     assert f"with --fp8-format hybrid, {seconds / 1.3:.3g} s a step" in output

@@ -1,0 +1,246 @@
+"""`Workload`: a run on one layout, and what each of its pipeline stages holds.
+
+The search makes thousands of these, so whatever they have in common is cached.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from megatron_lite.arguments.fit import check_fit
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig
+from megatron_lite.arguments.flags.parallel import ParallelConfig, PipelineSplit
+from megatron_lite.arguments.flags.run import TrainingConfig
+from megatron_lite.arguments.model_options import model_options
+from megatron_lite.arguments.model_spec import model_spec
+from megatron_lite.arguments.stages import split_layers
+from megatron_lite.config.model import ModelSpec
+from megatron_lite.config.model_options import Fp8Options, ModelOptions, Recomputation, Segment
+from megatron_lite.model.recipe import Recipe
+from megatron_lite.parallel.groups import groups_without_ranks
+from megatron_lite.parallel.layout import Layout
+from megatron_lite.parallel.pipeline.schedule import Pipeline
+from megatron_lite.parallel.pipeline.stages import Chunk
+from megatron_lite.parallel.zero.bucket import ALIGNMENT, round_up
+from megatron_lite.planning import rank_memory
+from megatron_lite.planning.blocks import TraceSetup, block_costs
+from megatron_lite.planning.parameters import (
+    BucketsByModule,
+    BucketSize,
+    bucket_sizes,
+    modules_outside_blocks,
+)
+from megatron_lite.planning.rank_memory import Memory
+from megatron_lite.planning.trace import BlockCost
+
+
+class StageMemory(NamedTuple):
+    """A pipeline stage, and the memory of one of its ranks."""
+
+    stage: int
+    memory: Memory
+
+
+class MatrixElements(NamedTuple):
+    """A rank's elements of the matrices that an update rule such as Muon needs unsharded."""
+
+    owned: int  # of the matrices that this rank updates
+    held: int  # whose master weights this rank keeps
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A training run on one layout: all that its memory, traffic and step time depend on.
+
+    The fields are the flags' records, named as in `Settings`. The estimates read the model from
+    `spec` and `options`. Making a workload refuses a layout that the model does not fit.
+    """
+
+    architecture: Architecture
+    model: ModelOptionFlags
+    parallel: ParallelConfig
+    training: TrainingConfig
+    precision: PrecisionConfig
+    layout: Layout
+    device: torch.device
+    recipe: Recipe
+    optimizer: OptimizerConfig
+
+    def __post_init__(self) -> None:
+        check_fit(self.architecture, self.parallel, self.training.seq_length)
+        _ = self.module_buckets  # builds a recipe's layers, which may refuse this tensor size
+
+    # The model and one microbatch
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return model_spec(self.architecture)
+
+    @cached_property
+    def options(self) -> ModelOptions:
+        return model_options(self.model)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weights and activations."""
+        dtype: torch.dtype = getattr(torch, self.precision.name)
+        return dtype
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of one microbatch on one context rank."""
+        return self.training.micro_batch_size * self.training.seq_length // self.layout.context
+
+    @property
+    def residual_bytes(self) -> int:
+        """The bytes of one microbatch's residual stream on one rank, between two blocks."""
+        tokens = self.tokens
+        if self.parallel.sequence_parallel:
+            tokens //= self.layout.tensor
+        return tokens * self.spec.hidden_size * self.dtype.itemsize
+
+    @cached_property
+    def block_costs(self) -> list[BlockCost]:
+        """The traced cost of each block, without recomputation or FP8, which are added later."""
+        # At an even load it matters only whether the experts are divided among ranks, and not
+        # among how many. So many layouts share one trace.
+        expert = _smallest_prime_factor(self.layout.expert)
+        layout = replace(self.layout, data=1, pipeline=1, expert=expert, instances=1)
+        device = "cpu" if self.on_cpu else "meta"
+        groups = groups_without_ranks(layout, self.parallel.sequence_parallel, device)
+        options = replace(self.options, recomputation=Recomputation(), fp8=Fp8Options())
+        setup = TraceSetup(
+            seq_length=self.training.seq_length,
+            micro_batch_size=self.training.micro_batch_size,
+            masks_documents=self.training.reset_attention_mask,
+            dtype=self.dtype,
+            is_compiled=self.model.compile,
+        )
+        return block_costs(self.spec, self.recipe, options, groups, setup)
+
+    @cached_property
+    def module_buckets(self) -> BucketsByModule:
+        """The buckets of every module of the model, at this layout's tensor and expert sizes."""
+        layout = replace(self.layout, context=1, data=1, pipeline=1, instances=1)
+        vocab_multiple = self.options.vocab_multiple
+        return bucket_sizes(self.spec, self.recipe, self.optimizer, layout, vocab_multiple)
+
+    def block_buckets(self, block: int) -> tuple[BucketSize, ...]:
+        """The buckets of one block. A recipe's block with no parameters has none."""
+        return self.module_buckets.get(str(block), ())
+
+    # The pipeline's stages
+
+    @cached_property
+    def stages(self) -> list[list[Chunk]]:
+        """The chunks of each stage. The model's last chunk includes the MTP modules."""
+        mtp_layers = len(self.spec.mtp_layers)
+        return _stages_with_mtp(self.spec.num_layers, mtp_layers, self.parallel.pipeline)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """The sizes and schedule of one step's pipeline."""
+        return Pipeline(
+            stages=self.layout.pipeline,
+            chunks=len(self.stages[0]),
+            microbatches=self.training.microbatches,
+            schedule=self.parallel.schedule,
+        )
+
+    def blocks(self, stage: int) -> list[int]:
+        """The numbers of a stage's blocks, in order."""
+        return [block for chunk in self.stages[stage] for block in chunk.layers]
+
+    def segments(self, stage: int) -> list[Segment]:
+        """A stage's blocks, cut into the segments that are recomputed and those that are not."""
+        segments = []
+        for chunk in self.stages[stage]:
+            segments += self.options.recomputation.segments(chunk.layers)
+        return segments
+
+    def buckets(self, stage: int) -> list[BucketSize]:
+        """The buckets of a stage, each padded to divide evenly among its ZeRO ranks."""
+        chunks = self.stages[stage]
+        slots: dict[str, int | None] = {}
+        for module in modules_outside_blocks(self.spec, chunks[0].is_first, chunks[-1].is_last):
+            slots[module] = None
+        for index, block in enumerate(self.blocks(stage)):
+            slots[str(block)] = index % 2
+
+        buckets = []
+        for module, slot in slots.items():
+            for bucket in self.module_buckets.get(module, ()):
+                ranks = self.layout.span(f"within {bucket.trained_over}").size
+                padded = round_up(bucket.elements, ALIGNMENT * ranks)
+                buckets.append(bucket._replace(elements=padded, ranks=ranks, slot=slot))
+        return buckets
+
+    def matrix_elements(self, buckets: list[BucketSize]) -> MatrixElements:
+        """Count a rank's elements, in these buckets, of the matrices that are updated unsharded."""
+        owned = sum(bucket.matrix_elements // bucket.ranks for bucket in buckets)
+        if self.parallel.zero_stage:
+            return MatrixElements(owned, held=owned)
+        return MatrixElements(owned, held=sum(bucket.matrix_elements for bucket in buckets))
+
+    # Memory
+
+    def memory(self, stage: int) -> Memory:
+        """Estimate the peak memory of one rank of a stage."""
+        return rank_memory.estimate_memory(self, stage)
+
+    def matrix_workspace(self, buckets: list[BucketSize]) -> int:
+        """Estimate the temporary bytes of an optimizer step, such as Muon's, on these buckets."""
+        return rank_memory.optimizer_workspace(self, buckets)
+
+    def fullest_stage(self) -> StageMemory:
+        """Find the pipeline stage whose ranks need the most memory."""
+        stages_by_contents = defaultdict(list)
+        for stage in range(len(self.stages)):
+            stages_by_contents[self._contents(stage)].append(stage)
+
+        # Of stages with equal contents, the first has the most microbatches in flight. Under a
+        # zero-bubble schedule the last may hold more, since it defers the most weight gradients.
+        candidates = set()
+        for stages in stages_by_contents.values():
+            candidates.add(stages[0])
+            if self.pipeline.defers_weights:
+                candidates.add(stages[-1])
+        estimates = [StageMemory(stage, self.memory(stage)) for stage in sorted(candidates)]
+        return max(estimates, key=lambda estimate: estimate.memory.total)
+
+    def _contents(self, stage: int) -> Hashable:
+        """A key that is equal for two stages with the same ends and blocks of the same sizes."""
+        chunks = self.stages[stage]
+        sizes = tuple(
+            tuple((self.block_costs[n].saved_bytes, self.block_buckets(n)) for n in chunk.layers)
+            for chunk in chunks
+        )
+        return chunks[0].is_first, chunks[-1].is_last, sizes
+
+
+def _smallest_prime_factor(number: int) -> int:
+    """Return the smallest divisor above 1, or 1 for 1."""
+    for factor in range(2, number + 1):
+        if number % factor == 0:
+            return factor
+    return 1
+
+
+@lru_cache(maxsize=256)
+def _stages_with_mtp(layers: int, mtp_layers: int, split: PipelineSplit) -> list[list[Chunk]]:
+    """Split the layers among the stages, and extend the last chunk over the MTP modules."""
+    stages = split_layers(layers, split, mtp_layers)
+    for chunks in stages:
+        last = chunks[-1]
+        if last.is_last:
+            chunks[-1] = replace(last, layers=range(last.layers.start, layers + mtp_layers))
+    return stages
