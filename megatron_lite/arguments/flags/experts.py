@@ -1,4 +1,4 @@
-"""Mixtures of experts: what they compute, and how they are trained."""
+"""The flags of a mixture of experts (MoE): what its layers compute, and how they are trained."""
 
 import math
 from dataclasses import dataclass
@@ -23,150 +23,228 @@ from megatron_lite.config.model_options import (
 )
 from megatron_lite.messages import UserError, require_divisible
 
+# The label in the log of each load-balancing loss, by Megatron's name for it.
 BALANCING_LOSSES = {
     "aux_loss": MICROBATCH_BALANCE,
     "seq_aux_loss": SEQUENCE_BALANCE,
     "global_aux_loss": GLOBAL_BALANCE,
 }
-NOT_BUILT = (
-    "moe_input_jitter_eps", "moe_latent_size", "moe_apply_probs_on_input",
+# Fields of `Routing` that a dense model accepts, and that are refused with experts.
+UNBUILT_VARIANTS = (
+    "moe_input_jitter_eps",
+    "moe_latent_size",
+    "moe_apply_probs_on_input",
     "moe_router_force_load_balancing",
-)  # fmt: skip
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertFlags:
-    """Experts."""
+    """Mixture of experts (MoE)."""
 
-    num_experts: int = flag(0, "experts in place of each MLP", at_most=limits.EXPERTS)
+    num_experts: int = flag(
+        0, "MoE: the number of routed experts that replace a layer's MLP", at_most=limits.EXPERTS
+    )
     moe_layer_freq: tuple[str, ...] = flag(
-        (), "N for every Nth layer, or a 0 or 1 for each, as in '[0]*3+[1]*58'; by default all"
+        (),
+        "layers that have experts: N for every Nth from the first, or a 0 or 1 for each layer, as "
+        "in '[0]*3+[1]*58'; by default all",
     )
     moe_ffn_hidden_size: int = flag(
-        0, "width of an expert; by default --ffn-hidden-size", at_most=limits.LENGTH
+        0, "width of each routed expert; by default --ffn-hidden-size", at_most=limits.LENGTH
     )
     moe_shared_expert_intermediate_size: int = flag(
-        0, "width of an MLP beside the experts, for all tokens", at_most=limits.LENGTH
+        0,
+        "width of a shared expert, an MLP that every token passes beside its routed experts",
+        at_most=limits.LENGTH,
     )
-    moe_shared_expert_gate: bool = flag(False, "weigh that MLP by a sigmoid of the token")
-    moe_router_topk: int = flag(2, "experts for each token")
+    moe_shared_expert_gate: bool = flag(
+        False, "weigh the shared expert's output by a learned sigmoid gate of the token"
+    )
+    moe_router_topk: int = flag(2, "experts that the router chooses for each token")
     moe_router_score_function: str = flag(
-        "softmax", "from the router's logits to weights", choices=("softmax", "sigmoid")
+        "softmax",
+        "function that turns the router's logits into the experts' weights",
+        choices=("softmax", "sigmoid"),
     )
-    moe_router_pre_softmax: bool = flag(False, "take the softmax over all experts, not the chosen")
+    moe_router_pre_softmax: bool = flag(
+        False, "take the router's softmax over all experts, and not only over the chosen top k"
+    )
     moe_router_topk_scaling_factor: float = flag(
-        1.0, "multiplies the chosen experts' weights", **FLOAT32
+        1.0, "factor on the routing weights of a token's chosen experts", **FLOAT32
     )
-    moe_router_num_groups: int = flag(0, "groups of neighbouring experts")
-    moe_router_group_topk: int = flag(0, "a token chooses within this many of them")
+    moe_router_num_groups: int = flag(
+        0, "group-limited routing: divide the experts into this many groups of neighbours"
+    )
+    moe_router_group_topk: int = flag(
+        0, "group-limited routing: a token chooses its experts within this many of the groups"
+    )
     moe_router_enable_expert_bias: bool = flag(
-        False, "balance by a bias on the sigmoids, which steers only the choice"
+        False,
+        "auxiliary-loss-free balancing, as in DeepSeek-V3: add a bias to each expert's sigmoid "
+        "score, which steers the choice of experts and not their weights",
     )
 
     def has_experts(self, layer: int) -> bool:
-        return bool(self.num_experts) and is_marked(self.moe_layer_freq, layer, True)
+        """Whether this layer is an MoE layer, and not a dense one."""
+        return self.num_experts > 0 and is_marked(self.moe_layer_freq, layer, if_empty=True)
+
+    # `Architecture.__post_init__` calls `_normalise_experts`.
 
     def _normalise_experts(self, layers: int, dense_width: int) -> None:
+        """Check these flags, fill in the derived sizes, and reset what has no effect."""
         if not self.num_experts:
-            return reset(self, *defaults_of(ExpertFlags))
-        experts, chosen = self.num_experts, self.moe_router_topk
-        if not 1 <= chosen <= experts:
-            raise UserError(f"--moe-router-topk {chosen} must be from 1 to --num-experts {experts}")
-        is_softmax = self.moe_router_score_function == "softmax"
-        if is_softmax and chosen == 1 and not self.moe_router_pre_softmax:
+            reset(self, *defaults_of(ExpertFlags))
+            return
+        self._normalise_router()
+        self._normalise_moe_layers(layers)
+        self._normalise_router_groups()
+        derive(self, "moe_ffn_hidden_size", dense_width)
+        if not self.moe_shared_expert_intermediate_size:
+            reset(self, "moe_shared_expert_gate")
+
+    def _normalise_router(self) -> None:
+        """Check the router's top k against its score function, and reset what that ignores."""
+        top_k = self.moe_router_topk
+        if not 1 <= top_k <= self.num_experts:
+            raise UserError(
+                f"--moe-router-topk {top_k} must be from 1 to --num-experts {self.num_experts}"
+            )
+        derive(self, "moe_router_topk_scaling_factor", 1.0)
+        if self.moe_router_score_function == "sigmoid":
+            reset(self, "moe_router_pre_softmax")
+            return
+        if top_k == 1 and not self.moe_router_pre_softmax:
             raise UserError(
                 "with --moe-router-topk 1 each weight would be 1, and the router could not learn; "
                 "add --moe-router-pre-softmax"
             )
-        if is_softmax and self.moe_router_enable_expert_bias:
+        if self.moe_router_enable_expert_bias:
             raise UserError(
                 "--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid"
             )
-        words = self.moe_layer_freq or ("1",)
-        pattern = layer_pattern("--moe-layer-freq", words, layers, lambda layer, n: layer % n == 0)
+
+    def _normalise_moe_layers(self, layers: int) -> None:
+        """Spell the MoE layers as a 0 or 1 for each layer, or as () if all have experts."""
+        if not self.moe_layer_freq:
+            return
+        pattern = layer_pattern(
+            "--moe-layer-freq", self.moe_layer_freq, layers, lambda layer, n: layer % n == 0
+        )
         if "1" not in pattern:
             raise UserError(
                 f"--moe-layer-freq gives experts to none of --num-layers {layers}; give a 1 for "
                 "each layer that has them"
             )
         assign(self, moe_layer_freq=pattern if "0" in pattern else ())
-        derive(self, "moe_ffn_hidden_size", dense_width)
-        derive(self, "moe_router_topk_scaling_factor", 1.0)
-        if not self.moe_shared_expert_intermediate_size:
-            reset(self, "moe_shared_expert_gate")
-        if not is_softmax:
-            reset(self, "moe_router_pre_softmax")
 
-        groups, best = self.moe_router_num_groups, self.moe_router_group_topk
-        if best in (0, groups):  # every group may be chosen
-            return reset(self, "moe_router_num_groups", "moe_router_group_topk")
+    def _normalise_router_groups(self) -> None:
+        """Check group-limited routing, or reset its flags if they leave every group open."""
+        groups = self.moe_router_num_groups
+        chosen_groups = self.moe_router_group_topk
+        if chosen_groups in (0, groups):
+            reset(self, "moe_router_num_groups", "moe_router_group_topk")
+            return
         require_order(self, "moe_router_group_topk", "moe_router_num_groups")
-        require_divisible("--num-experts", experts, "--moe-router-num-groups", groups)
-        most = best * experts // groups
-        if not best <= chosen <= most:
+        require_divisible("--num-experts", self.num_experts, "--moe-router-num-groups", groups)
+        open_experts = chosen_groups * self.num_experts // groups
+        if not chosen_groups <= self.moe_router_topk <= open_experts:
             raise UserError(
-                f"with --moe-router-group-topk {best}, give --moe-router-topk from {best} to {most}"
+                f"with --moe-router-group-topk {chosen_groups}, give --moe-router-topk from "
+                f"{chosen_groups} to {open_experts}"
             )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """Training experts."""
+    """Training an MoE: load balancing, token dropping and upcycling."""
 
     moe_router_load_balancing_type: tuple[str, ...] = flag(
         (),
-        "balancing losses, over a microbatch (the default), a sample or the step",
+        "auxiliary losses that balance the experts' load: aux_loss (the default) over a "
+        "microbatch, seq_aux_loss over each sample, and global_aux_loss over the step; sinkhorn "
+        "is refused",
         choices=(*BALANCING_LOSSES, "none", "sinkhorn"),
     )
-    moe_aux_loss_coeff: tuple[float, ...] = flag((), "the weight of each; by default 0", **FLOAT32)
+    moe_aux_loss_coeff: tuple[float, ...] = flag(
+        (), "weight of each loss in --moe-router-load-balancing-type; by default 0", **FLOAT32
+    )
     moe_z_loss_coeff: float = flag(
-        0.0, "weight of the loss on large logits of the router", **FLOAT32
+        0.0, "weight of the router's z-loss, which keeps its logits small", **FLOAT32
     )
     moe_router_bias_update_rate: float = flag(
-        0.001, "how far an expert's bias moves in a step", **FLOAT32
+        0.001, "how far each bias of --moe-router-enable-expert-bias moves in a step", **FLOAT32
     )
     moe_expert_capacity_factor: float = flag(
         -1.0,
-        "an expert drops tokens past this multiple of an even share; below 0, none",
+        "an expert drops the tokens past this multiple of an even share; below 0, it drops none",
         at_least=-math.inf,
         at_most=limits.EXPERTS,
     )
     moe_token_drop_policy: str = flag(
-        "probs", "drop those of least weight, or the latest", choices=("probs", "position")
+        "probs",
+        "tokens that a full expert drops: probs those of least routing weight, and position the "
+        "latest",
+        choices=("probs", "position"),
     )
     moe_router_dtype: str | None = flag(
-        None, "type of the router's logits; by default the model's", choices=("fp32", "fp64")
+        None, "dtype of the router's logits; by default the model's", choices=("fp32", "fp64")
     )
-    moe_per_layer_logging: bool = flag(False, "also chart each layer's router losses")
-    moe_use_upcycling: bool = flag(False, "begin a new run with experts made from a dense model")
+    moe_per_layer_logging: bool = flag(False, "also chart the router's losses for each MoE layer")
+    moe_use_upcycling: bool = flag(
+        False, "upcycling: begin a new run with experts that are made from a dense model's MLPs"
+    )
     moe_upcycling_granularity: int = flag(
-        0, "experts that one MLP is cut into; by default as their widths say"
+        0,
+        "experts that upcycling cuts one dense MLP into; by default --ffn-hidden-size over "
+        "--moe-ffn-hidden-size",
     )
-    moe_input_jitter_eps: float = flag(0.0, "not built, and refused with experts")
-    moe_latent_size: int = flag(0, "likewise")
-    moe_apply_probs_on_input: bool = flag(False, "likewise")
-    moe_router_force_load_balancing: bool = flag(False, "likewise")
+    moe_input_jitter_eps: float = flag(
+        0.0, "noise on the router's input; not built, and refused with experts"
+    )
+    moe_latent_size: int = flag(
+        0, "width of a latent space for the experts; not built, and refused with experts"
+    )
+    moe_apply_probs_on_input: bool = flag(
+        False, "weigh the experts' inputs, not their outputs; not built, and refused with experts"
+    )
+    moe_router_force_load_balancing: bool = flag(
+        False, "route at random, for benchmarks; not built, and refused with experts"
+    )
 
     @property
     def losses(self) -> dict[str, float]:
-        """The coefficient of each that is on, by its label in the log."""
+        """The weight of each of the router's losses that is on, by its label in the log."""
         kinds = self.moe_router_load_balancing_type or ("aux_loss",)
-        pairs = zip(map(BALANCING_LOSSES.get, kinds), self.moe_aux_loss_coeff, strict=False)
-        return {
-            name: x for name, x in [*pairs, (ROUTER_Z_LOSS, self.moe_z_loss_coeff)] if name and x
-        }
+        losses = {}
+        # With no weights given, no balancing loss is on.
+        for kind, weight in zip(kinds, self.moe_aux_loss_coeff, strict=False):
+            if kind in BALANCING_LOSSES and weight:
+                losses[BALANCING_LOSSES[kind]] = weight
+        if self.moe_z_loss_coeff:
+            losses[ROUTER_Z_LOSS] = self.moe_z_loss_coeff
+        return losses
 
     def check(self) -> None:
-        """For a model with experts. Any other takes these flags as having no effect."""
-        kinds, weights = self.moe_router_load_balancing_type, self.moe_aux_loss_coeff
-        for name in ["moe_router_load_balancing_type"] if "sinkhorn" in kinds else NOT_BUILT:
-            if value := getattr(self, name):
-                given = spell(Routing, name, value)
-                raise UserError(f"{given} is refused: this variant is not built; remove it")
-        if len(set(kinds)) < len(kinds) or (weights and len(weights) != max(1, len(kinds))):
+        """Refuse flags that an MoE cannot train with. In a dense model they have no effect."""
+        kinds = self.moe_router_load_balancing_type
+        if "sinkhorn" in kinds:
+            raise self._not_built("moe_router_load_balancing_type")
+        for name in UNBUILT_VARIANTS:
+            if getattr(self, name):
+                raise self._not_built(name)
+
+        weights = self.moe_aux_loss_coeff
+        repeats_a_kind = len(set(kinds)) < len(kinds)
+        weights_match = not weights or len(weights) == max(1, len(kinds))
+        if repeats_a_kind or not weights_match:
             raise UserError(
                 "name each --moe-router-load-balancing-type once, and give one "
                 "--moe-aux-loss-coeff for each"
             )
-        if not self.moe_expert_capacity_factor:
+        if self.moe_expert_capacity_factor == 0:
             raise UserError("--moe-expert-capacity-factor 0 would drop every token; remove it")
+
+    def _not_built(self, name: str) -> UserError:
+        given = spell(Routing, name, getattr(self, name))
+        return UserError(f"{given} is refused: this variant is not built; remove it")

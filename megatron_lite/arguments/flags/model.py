@@ -1,9 +1,11 @@
-"""What the model is, and how it is initialised, regularised and recomputed."""
+"""The flags of the model: its architecture, and how it is initialised, regularised and recomputed.
+
+`arguments/model_spec.py` and `arguments/model_options.py` translate them for the core.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import (
@@ -19,226 +21,316 @@ from megatron_lite.arguments.flag import (
     defaults_of,
     derive,
     flag,
+    on_by_default,
     reset,
     spell,
 )
 from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.positions import ROTATION, Positions
+from megatron_lite.config.model import IS_GATED
 from megatron_lite.messages import UserError, require_divisible
 
-NOT_WITH_LATENT = (
-    "group_query_attention", "rotary_percent", "rotary_interleaved", "use_rope_scaling",
-    "rotary_seq_len_interpolation_factor", "no_rope_freq", "qk_norm_across_heads", "softmax_scale",
-)  # fmt: skip
+# The flags that each put another activation in place of GELU. A new activation needs a field of
+# `Backbone` and its name here, an entry in `IS_GATED`, and its function in `model/mlp.py`.
+ACTIVATIONS = ("swiglu", "geglu", "quick_geglu", "squared_relu")
+
+# The fields that must keep their defaults under --multi-latent-attention.
+NOT_WITH_MLA = (
+    "group_query_attention",
+    "rotary_percent",
+    "rotary_interleaved",
+    "use_rope_scaling",
+    "rotary_seq_len_interpolation_factor",
+    "no_rope_freq",
+    "qk_norm_across_heads",
+    "softmax_scale",
+)
 ONE_RECIPE = "give one file, whose Recipe(...) has all the parts"
-ACTIVATIONS = ("swiglu", "geglu", "quick_geglu", "squared_relu")  # in place of GELU
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backbone:
-    """Architecture."""
+    """Architecture.
 
-    num_layers: int = flag(REQUIRED, "transformer blocks", at_least=1, at_most=limits.LAYERS)
+    The transformer's sizes, and its kinds of attention, norm and MLP.
+    """
+
+    num_layers: int = flag(
+        REQUIRED, "number of transformer layers", at_least=1, at_most=limits.LAYERS
+    )
     hidden_size: int = flag(REQUIRED, "width of the residual stream", **WIDTH)
-    num_attention_heads: int = flag(REQUIRED, "query heads", **WIDTH)
-    max_position_embeddings: int = flag(0, "longest context; by default --seq-length", **INT32)
-    ffn_hidden_size: int = flag(
-        0, "width of the MLP; by default 4 x hidden, or 8/3 x hidden with --swiglu", **LENGTH
+    num_attention_heads: int = flag(REQUIRED, "number of attention's query heads", **WIDTH)
+    max_position_embeddings: int = flag(
+        0, "longest context of the model, in tokens; by default --seq-length", **INT32
     )
-    kv_channels: int = flag(0, "size of a head; by default hidden / heads", **WIDTH)
-    group_query_attention: bool = flag(False, "share keys and values among groups of heads")
-    num_query_groups: int = flag(1, "key-value heads, with --group-query-attention", **WIDTH)
-    qk_layernorm: bool = flag(False, "normalise each head's queries and keys")
-    qk_norm_across_heads: bool = flag(False, "the same over all heads at once, as OLMo 2 does")
+    ffn_hidden_size: int = flag(
+        0,
+        "width of the MLP; by default 4 x --hidden-size, or about 8/3 x that with --swiglu",
+        **LENGTH,
+    )
+    kv_channels: int = flag(
+        0, "size of an attention head; by default --hidden-size / --num-attention-heads", **WIDTH
+    )
+    group_query_attention: bool = flag(
+        False, "grouped-query attention (GQA): groups of query heads share their keys and values"
+    )
+    num_query_groups: int = flag(
+        1, "number of key-value heads, with --group-query-attention", **WIDTH
+    )
+    qk_layernorm: bool = flag(
+        False, "QK norm: normalise each head's queries and keys, or with MLA the latents"
+    )
+    qk_norm_across_heads: bool = flag(
+        False, "QK norm as in OLMo 2: one RMSNorm over all heads' queries, and one over their keys"
+    )
     softmax_scale: float = flag(
-        0.0, "multiplies attention's scores; by default 1 / sqrt(head)", at_most=10_000
+        0.0, "factor on attention's scores; by default 1 / sqrt(head size)", at_most=10_000
     )
 
-    normalization: str = flag("LayerNorm", "kind of norm", choices=("LayerNorm", "RMSNorm"))
+    normalization: str = flag(
+        "LayerNorm", "kind of all the model's norms", choices=("LayerNorm", "RMSNorm")
+    )
     norm_epsilon: float = flag(
         1e-5,
-        "added to the variance",
+        "epsilon that a LayerNorm adds to the variance, or an RMSNorm to the mean square",
         names=("--norm-epsilon", "--layernorm-epsilon"),
         above=0,
         **FLOAT32,
     )
-    apply_layernorm_1p: bool = flag(False, "store each norm's gain minus 1")
+    apply_layernorm_1p: bool = flag(False, "zero-centred norms: store each norm's scale minus 1")
     norm_placement: str = flag(
-        "before", "where attention and the MLP have norms", choices=("before", "after", "both")
+        "before",
+        "put a norm before attention and the MLP (pre-norm), after them, or both",
+        choices=("before", "after", "both"),
     )
-    embedding_norm: bool = flag(False, "a norm after the embedding")
-    scale_embeddings: bool = flag(False, "multiply word embeddings by sqrt(hidden)")
+    embedding_norm: bool = flag(False, "add a norm after the embeddings")
+    scale_embeddings: bool = flag(False, "multiply the word embeddings by sqrt(--hidden-size)")
     mup_embedding_mult: float = flag(
-        1.0, "with --use-mup, multiplies the embeddings", above=0, at_most=limits.WIDTH
+        1.0, "with --use-mup, the factor on the embeddings", above=0, at_most=limits.WIDTH
     )
     mup_output_mult: float = flag(
-        1.0, "and the logits, in place of 1 / m", above=0, at_most=limits.WIDTH
+        1.0,
+        "with --use-mup, the factor on the logits; 1 stands for --mup-base-hidden-size / "
+        "--hidden-size",
+        above=0,
+        at_most=limits.WIDTH,
     )
     final_logit_softcapping: float = flag(
-        0.0, "C: logits become C x tanh(logit / C)", at_most=10_000
+        0.0, "soft-cap the logits at this value C, as C x tanh(logit / C)", at_most=10_000
     )
 
-    swiglu: bool = flag(False, "a gated SiLU MLP in place of GELU")
-    geglu: bool = flag(False, "a gated GELU MLP")
-    quick_geglu: bool = flag(False, "the same, with x sigmoid(1.702 x) for GELU")
-    squared_relu: bool = flag(False, "ReLU, squared, in place of GELU")
-    tanh_gelu: bool = flag(
-        True, "the exact GELU in place of the tanh form", names=("--no-bias-gelu-fusion",)
+    swiglu: bool = flag(False, "SwiGLU: an MLP gated by SiLU, in place of the GELU MLP")
+    geglu: bool = flag(False, "GeGLU: an MLP gated by GELU, in place of the GELU MLP")
+    quick_geglu: bool = flag(
+        False, "an MLP gated by quick GELU, x sigmoid(1.702 x), in place of the GELU MLP"
     )
-    add_bias_linear: bool = flag(
-        True, "no biases in linear layers, and the exact GELU", names=("--disable-bias-linear",)
+    squared_relu: bool = flag(False, "use squared ReLU in the MLP, in place of GELU")
+    tanh_gelu: bool = on_by_default(
+        "approximate GELU with tanh", instead="use the exact GELU", names=("--no-bias-gelu-fusion",)
     )
-    use_te_activation_func: bool = flag(False, "the tanh GELU, in spite of those two")
-    add_qkv_bias: bool = flag(False, "keep the QKV bias under --disable-bias-linear")
-    untie_embeddings_and_output_weights: bool = flag(False, "give the output its own weights")
+    add_bias_linear: bool = on_by_default(
+        "give the linear layers biases",
+        instead="as in Megatron, a GELU MLP then uses the exact GELU",
+        names=("--disable-bias-linear",),
+    )
+    use_te_activation_func: bool = flag(
+        False,
+        "approximate GELU with tanh, in spite of --disable-bias-linear or --no-bias-gelu-fusion",
+    )
+    add_qkv_bias: bool = flag(
+        False, "keep the bias of the QKV projection under --disable-bias-linear"
+    )
+    untie_embeddings_and_output_weights: bool = flag(
+        False, "give the output layer its own weights, apart from the word embeddings"
+    )
     mtp_num_layers: int = flag(
-        0, "further blocks, each trained to see one more token ahead", at_most=64
+        0,
+        "multi-token prediction (MTP): further blocks, each trained to predict one more token "
+        "ahead",
+        at_most=64,
     )
-
-
-def _size(default: int, help: str) -> Any:
-    """It may be 0 where there is no latent attention."""
-    return flag(default, help, at_most=limits.WIDTH)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Latent:
-    """Latent attention, as DeepSeek-V3 has it."""
+    """Multi-head latent attention (MLA), as in DeepSeek-V3."""
 
-    multi_latent_attention: bool = flag(False, "make keys and values from one small latent")
-    q_lora_rank: int = _size(0, "size of a latent for the queries; by default they have none")
-    kv_lora_rank: int = _size(32, "size of the latent of keys and values")
-    qk_head_dim: int = _size(128, "dimensions of a query or key that are not rotated")
-    qk_pos_emb_head_dim: int = _size(64, "those that are; all heads share these of the key")
-    v_head_dim: int = _size(128, "size of a value")
+    multi_latent_attention: bool = flag(
+        False, "MLA: compute each token's keys and values from one small latent vector"
+    )
+    # A model without MLA may give 0 for any of these sizes.
+    q_lora_rank: int = flag(
+        0, "size of MLA's latent for the queries; by default they have none", at_most=limits.WIDTH
+    )
+    kv_lora_rank: int = flag(
+        32, "size of MLA's latent for the keys and values", at_most=limits.WIDTH
+    )
+    qk_head_dim: int = flag(
+        128, "dimensions of an MLA query or key that RoPE does not rotate", at_most=limits.WIDTH
+    )
+    qk_pos_emb_head_dim: int = flag(
+        64,
+        "dimensions of an MLA query or key that RoPE rotates; all heads share those of the key",
+        at_most=limits.WIDTH,
+    )
+    v_head_dim: int = flag(128, "size of an MLA head's values", at_most=limits.WIDTH)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(Latent, ExpertFlags, Backbone, Positions):
-    """Two of these are equal exactly when they describe the same function of the same weights.
+    """All the flags that say what function the model computes, in a normal form.
 
-    So `__post_init__` normalises the flags: it fills in derived sizes, gives each variant one
-    spelling, and resets what has no effect.
+    `__post_init__` checks them, fills in derived sizes, gives each variant one spelling, and resets
+    what has no effect. So two command lines that describe the same model give equal records.
     """
 
-    vocabulary: int  # unpadded; from the tokenizer, or from the weights that are loaded
+    vocabulary: int  # without padding; from the tokenizer, or from the weights that are loaded
 
     def __post_init__(self) -> None:
         for name in ("moe_layer_freq", "no_rope_freq", "window_size", "window_attn_skip_freq"):
             assign(self, **{name: tuple(getattr(self, name))})  # JSON gives a list
         check_values(self)
-        if fault := Flag("", at_least=1, at_most=2**31).fault(self.vocabulary, int):
+        fault = Flag("", at_least=1, at_most=2**31).fault(self.vocabulary, int)
+        if fault:
             raise UserError(f"the vocabulary's size {fault}")
+
         self._normalise_mlp()
         self._normalise_attention()
         self._normalise_positions(self.num_layers, self.multi_latent_attention)
         self._normalise_experts(self.num_layers, self.ffn_hidden_size)
-        self._normalise_latent()
+        self._normalise_mla()
         if self.mtp_num_layers and self.position_embedding_type == "learned_absolute":
             raise UserError("--mtp-num-layers needs --position-embedding-type rope or none")
-        if self.is_rotary and (not self.rotary_size or self.rotary_size % 2):
-            raise UserError(
-                f"rotary positions turn pairs of dimensions, but --rotary-percent "
-                f"{self.rotary_percent} of a head of {self.kv_channels} is {self.rotary_size}; "
-                "choose a --rotary-percent or --kv-channels that makes it even"
-            )
+        if self.is_rotary and not self.multi_latent_attention:
+            self._require_even_rotation()
 
-    def _normalise_mlp(self) -> None:
-        at_most_one(self, *ACTIVATIONS)
-        hidden = self.hidden_size
-        derive(self, "ffn_hidden_size", 8 * hidden // 3 // 64 * 64 if self.swiglu else 4 * hidden)
-        if not self.ffn_hidden_size:
-            raise UserError(f"--swiglu at --hidden-size {hidden} needs an --ffn-hidden-size")
-        if self.swiglu or self.quick_geglu or self.squared_relu or self.use_te_activation_func:
-            reset(self, "tanh_gelu")
-        elif not self.add_bias_linear and not self.geglu:  # Megatron's tanh form needs the bias
-            assign(self, tanh_gelu=False)
-        if self.add_bias_linear or any(getattr(self, name) for name in ACTIVATIONS):
-            reset(self, "use_te_activation_func")
+    @property
+    def activation(self) -> str:
+        """The MLP's activation, as a key of `IS_GATED`."""
+        if self.tanh_gelu:
+            return self._activation_family
+        return f"exact_{self._activation_family}"
 
-    def _normalise_attention(self) -> None:
-        hidden, heads = self.hidden_size, self.num_attention_heads
-        if not self.kv_channels and not self.multi_latent_attention:
-            require_divisible("--hidden-size", hidden, "--num-attention-heads", heads)
-        derive(self, "kv_channels", hidden // heads)
-        groups = self.num_query_groups if self.group_query_attention else heads
-        require_divisible("--num-attention-heads", heads, "--num-query-groups", groups)
-        assign(self, num_query_groups=groups, group_query_attention=groups != heads)
-        derive(self, "add_qkv_bias", self.add_bias_linear)
-        derive(self, "qk_layernorm", self.qk_norm_across_heads)
-        if self.qk_norm_across_heads and self.normalization != "RMSNorm":
-            raise UserError("--qk-norm-across-heads needs --normalization RMSNorm")
-        is_usual_scale = math.isclose(self.softmax_scale**2 * self.kv_channels, 1, rel_tol=1e-6)
-        if is_usual_scale and not self.multi_latent_attention:
-            reset(self, "softmax_scale")
+    @property
+    def is_gated(self) -> bool:
+        """Whether the MLP has a gate beside its values, as SwiGLU has."""
+        return IS_GATED[self.activation]
 
-    def _normalise_latent(self) -> None:
-        if not self.multi_latent_attention:
-            return reset(self, *defaults_of(Latent))
-        for name in ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"):
-            if not getattr(self, name):
-                raise UserError(f"{spell(self, name, 0)} must be at least 1")
-        if self.qk_pos_emb_head_dim % 2:
-            raise UserError("give an even --qk-pos-emb-head-dim")
-        for name in NOT_WITH_LATENT:
-            if (value := getattr(self, name)) != getattr(Architecture, name):
-                other = spell(self, name, value)
-                raise UserError(f"--multi-latent-attention does not go with {other}; remove that")
-        assign(self, kv_channels=self.qk_head_dim + self.qk_pos_emb_head_dim, add_qkv_bias=False)
+    @property
+    def is_rotary(self) -> bool:
+        """Whether the model uses RoPE, in some layers at least."""
+        return self.position_embedding_type == "rope" or self.multi_latent_attention
+
+    @property
+    def value_size(self) -> int:
+        """The size of one attention head's values."""
+        if self.multi_latent_attention:
+            return self.v_head_dim
+        return self.kv_channels
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        """The features of a token's queries, keys and values, each over all heads."""
+        queries = self.num_attention_heads * self.kv_channels
+        keys = self.num_query_groups * self.kv_channels
+        values = self.num_query_groups * self.value_size
+        return queries, keys, values
 
     def rotated_like(self, other: "Architecture") -> "Architecture":
-        """With the other's rotary base and scaling, which a new run may change."""
+        """Return this model with the other's RoPE base and scaling, which a new run may change."""
         if not (self.is_rotary and other.is_rotary):
             return self
         return replace(self, **{name: getattr(other, name) for name in ROTATION})
 
     @property
-    def activation(self) -> str:
-        name = next((name for name in ACTIVATIONS if getattr(self, name)), "gelu")
-        return name if self.tanh_gelu else f"exact_{name}"
+    def _activation_family(self) -> str:
+        """The one of `ACTIVATIONS` whose flag is given, or else "gelu"."""
+        for name in ACTIVATIONS:
+            if getattr(self, name):
+                return name
+        return "gelu"
 
-    @property
-    def is_gated(self) -> bool:
-        return self.swiglu or self.geglu or self.quick_geglu
+    def _normalise_mlp(self) -> None:
+        """Fill in the MLP's width, and settle which form of GELU it has."""
+        at_most_one(self, *ACTIVATIONS)
+        hidden = self.hidden_size
+        if self.swiglu:  # as many parameters as the GELU MLP, rounded down to a multiple of 64
+            derive(self, "ffn_hidden_size", 8 * hidden // 3 // 64 * 64)
+        else:
+            derive(self, "ffn_hidden_size", 4 * hidden)
+        if not self.ffn_hidden_size:
+            raise UserError(f"--swiglu at --hidden-size {hidden} needs an --ffn-hidden-size")
 
-    @property
-    def num_blocks(self) -> int:
-        """The layers, and after them the blocks of multi-token prediction."""
-        return self.num_layers + self.mtp_num_layers
+        # Megatron's tanh GELU is fused with the bias, so a GELU MLP with no bias has the exact one.
+        is_unbiased_gelu = self._activation_family == "gelu" and not self.add_bias_linear
+        has_exact_form = f"exact_{self._activation_family}" in IS_GATED
+        if self.use_te_activation_func or not has_exact_form:
+            reset(self, "tanh_gelu")
+        elif is_unbiased_gelu:
+            assign(self, tanh_gelu=False)
+        if not is_unbiased_gelu:  # `tanh_gelu` alone tells the form
+            reset(self, "use_te_activation_func")
 
-    @property
-    def is_rotary(self) -> bool:
-        return self.position_embedding_type == "rope" or self.multi_latent_attention
+    def _normalise_attention(self) -> None:
+        """Fill in the head size and the query groups, and the flags that other flags imply."""
+        heads = self.num_attention_heads
+        if not self.kv_channels and not self.multi_latent_attention:
+            require_divisible("--hidden-size", self.hidden_size, "--num-attention-heads", heads)
+        derive(self, "kv_channels", self.hidden_size // heads)
 
-    @property
-    def rotary_size(self) -> int:
-        if self.multi_latent_attention:
-            return self.qk_pos_emb_head_dim
-        return int(self.kv_channels * self.rotary_percent)
+        groups = self.num_query_groups if self.group_query_attention else heads
+        require_divisible("--num-attention-heads", heads, "--num-query-groups", groups)
+        assign(self, num_query_groups=groups, group_query_attention=groups != heads)
 
-    @property
-    def qkv_sizes(self) -> tuple[int, int, int]:
-        keys = self.num_query_groups * self.kv_channels
-        values = self.num_query_groups * self.value_size
-        return self.num_attention_heads * self.kv_channels, keys, values
+        derive(self, "add_qkv_bias", self.add_bias_linear)
+        derive(self, "qk_layernorm", self.qk_norm_across_heads)
+        if self.qk_norm_across_heads and self.normalization != "RMSNorm":
+            raise UserError("--qk-norm-across-heads needs --normalization RMSNorm")
 
-    @property
-    def value_size(self) -> int:
-        return self.v_head_dim if self.multi_latent_attention else self.kv_channels
+        is_default_scale = math.isclose(self.softmax_scale**2 * self.kv_channels, 1, rel_tol=1e-6)
+        if is_default_scale and not self.multi_latent_attention:
+            reset(self, "softmax_scale")
 
-    @property
-    def embeds_at_the_end(self) -> bool:
-        """Whether the last stage of a pipeline needs the word embeddings too."""
-        return self.mtp_num_layers > 0 or not self.untie_embeddings_and_output_weights
+    def _normalise_mla(self) -> None:
+        """Check MLA's sizes and set the head size from them, or reset them if there is no MLA."""
+        if not self.multi_latent_attention:
+            reset(self, *defaults_of(Latent))
+            return
+        for name in ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"):
+            if not getattr(self, name):
+                raise UserError(f"{spell(self, name, 0)} must be at least 1")
+        if self.qk_pos_emb_head_dim % 2:
+            raise UserError("give an even --qk-pos-emb-head-dim")
+        for name in NOT_WITH_MLA:
+            value = getattr(self, name)
+            if value != getattr(Architecture, name):
+                other = spell(self, name, value)
+                raise UserError(f"--multi-latent-attention does not go with {other}; remove that")
+        assign(self, kv_channels=self.qk_head_dim + self.qk_pos_emb_head_dim, add_qkv_bias=False)
+
+    def _require_even_rotation(self) -> None:
+        """Refuse a head of which RoPE would rotate no dimensions, or an odd number of them."""
+        rotated = int(self.kv_channels * self.rotary_percent)
+        if rotated == 0 or rotated % 2:
+            raise UserError(
+                f"rotary positions turn pairs of dimensions, but --rotary-percent "
+                f"{self.rotary_percent} of a head of {self.kv_channels} is {rotated}; "
+                "choose a --rotary-percent or --kv-channels that makes it even"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptionFlags:
-    """Initialisation, regularisation and recomputation."""
+    """Initialisation, regularisation and recomputation.
+
+    These flags say how the model is trained, and do not change what given weights compute.
+    """
 
     recipe: Path | None = flag(
-        None, "a Python file that swaps parts of the run; it is executed", once=ONE_RECIPE
+        None,
+        "a Python file whose Recipe replaces parts of the model or the run; it is executed",
+        once=ONE_RECIPE,
     )
     allow_noncausal_recipe: bool = flag(
         False, "train a recipe whose layers see later tokens, though its loss will be too low"
@@ -246,37 +338,55 @@ class ModelOptionFlags:
     init_from_hf: str | None = flag(
         None, "start from a Hugging Face folder or hub model; a checkpoint in --load wins"
     )
-    init_method_std: float = flag(0.02, "standard deviation of new weights", **FLOAT32)
+    init_method_std: float = flag(0.02, "standard deviation of the initial weights", **FLOAT32)
     embedding_init_method_std: float | None = flag(
-        None, "the same for embeddings; by default --init-method-std", **FLOAT32
+        None,
+        "standard deviation of the initial embeddings; by default --init-method-std",
+        **FLOAT32,
     )
     zero_init_projections: bool = flag(
-        False, "start at zero what writes to the residual stream, and an untied output layer"
+        False,
+        "initialise to zero the output projections of attention and the MLP, and an untied output "
+        "layer",
     )
     z_loss_coeff: float = flag(
-        0.0, "weight of the mean squared log-sum-exp of the logits", at_most=10_000
+        0.0, "weight of the z-loss, the mean squared log-sum-exp of the logits", at_most=10_000
     )
-    hidden_dropout: float = flag(0.1, "dropout on the residual branches", below=1)
-    attention_dropout: float = flag(0.1, "dropout on attention weights", below=1)
+    hidden_dropout: float = flag(
+        0.1, "probability of dropout on the embeddings and the residual branches", below=1
+    )
+    attention_dropout: float = flag(0.1, "probability of dropout on attention's weights", below=1)
     padded_vocab_size: int | None = flag(
-        None, "rows of the embedding, if more than the tokenizer has", at_least=1, below=2**31
+        None,
+        "rows of the word embeddings, if more than the tokenizer has tokens",
+        at_least=1,
+        below=2**31,
     )
     make_vocab_size_divisible_by: int = flag(
-        128, "pad each rank's vocabulary to this multiple; padding takes no probability", **WIDTH
+        128,
+        "pad each tensor rank's shard of the vocabulary to a multiple of this; the padding takes "
+        "no probability",
+        **WIDTH,
     )
     recompute_granularity: str | None = flag(
         None,
-        "full: recompute whole blocks in backward; selective: only attention weights, as always",
+        "activation recomputation: full runs each block again in the backward pass; selective "
+        "recomputes only attention's weights, as every run does",
         choices=("full", "selective"),
     )
     recompute_method: str = flag(
         "uniform",
-        "uniform: every block, in runs of N; block: only the first N of each stage",
+        "blocks that full recomputation covers: uniform all, in segments of "
+        "--recompute-num-layers; block only that many at the start of each pipeline chunk",
         choices=("uniform", "block"),
     )
-    recompute_num_layers: int = flag(1, "that N; 0 recomputes nothing")
+    recompute_num_layers: int = flag(
+        1,
+        "blocks in each recomputed segment, or with --recompute-method block the recomputed "
+        "blocks of each pipeline chunk; 0 recomputes nothing",
+    )
     mtp_loss_scaling_factor: float = flag(
-        0.1, "weight of the mean loss of --mtp-num-layers", **FLOAT32
+        0.1, "weight of the MTP loss, which is the mean over --mtp-num-layers", **FLOAT32
     )
     flash_attention_version: int | None = flag(
         None,
@@ -284,8 +394,11 @@ class ModelOptionFlags:
         "an installed one is used",
         choices=(2, 3, 4),
     )
-    compile: bool = flag(True, "run eagerly: slower steps, quicker start")
+    compile: bool = on_by_default(
+        "use torch.compile", instead="run eagerly, with slower steps and a quicker start"
+    )
 
+    # These are no flags of this section.
     output_layer_std: float | None = None  # set by --use-mup, in place of `init_method_std`
     routing: Routing = field(default_factory=Routing)
     fp8: Fp8Config = field(default_factory=Fp8Config)
