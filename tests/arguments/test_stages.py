@@ -7,11 +7,13 @@ from megatron_lite.arguments.stages import split_layers
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.layout import Layout
 
-LAYOUT, V = "pipeline_model_parallel_layout", {"pipeline_schedule": "zero-bubble-v"}
+LAYOUT = "pipeline_model_parallel_layout"
+V = {"pipeline_schedule": "zero-bubble-v"}
 
 
 def counts(layers, stages, **flags):
-    split = split_layers(layers, ParallelConfig(pipeline_model_parallel_size=stages, **flags))
+    config = ParallelConfig(pipeline_model_parallel_size=stages, **flags)
+    split = split_layers(layers, config.pipeline)
     return [[len(chunk.layers) for chunk in stage] for stage in split]
 
 
@@ -21,7 +23,7 @@ def test_chunks_hold_each_layer_once_in_order_and_stages_differ_by_one(stages, r
     config = ParallelConfig(
         pipeline_model_parallel_size=stages, num_virtual_stages_per_pipeline_rank=rounds
     )
-    split = split_layers(layers, config)
+    split = split_layers(layers, config.pipeline)
     by_depth = [chunk for row in zip(*split, strict=True) for chunk in row]
     assert [layer for chunk in by_depth for layer in chunk.layers] == list(range(layers))
     assert [chunk.is_first for chunk in by_depth] == [True] + [False] * (len(by_depth) - 1)
@@ -32,7 +34,8 @@ def test_chunks_hold_each_layer_once_in_order_and_stages_differ_by_one(stages, r
 
 @given(st.integers(2, 16), st.integers(0, 40))
 def test_a_v_holds_each_layer_once_down_the_stages_and_back(stages, spare):
-    split = split_layers(stages + spare, ParallelConfig(pipeline_model_parallel_size=stages, **V))
+    config = ParallelConfig(pipeline_model_parallel_size=stages, **V)
+    split = split_layers(stages + spare, config.pipeline)
     down, up = zip(*split, strict=True)
     assert [n for chunk in down + up[::-1] for n in chunk.layers] == list(range(stages + spare))
     assert down[0].is_first and up[0].is_last
@@ -52,7 +55,8 @@ def test_a_layout_gives_each_chunk_its_layers_however_it_is_spelled(stages, roun
 
 def test_deepseek_v3s_layout_is_that_of_megatrons_manual():
     config = ParallelConfig(pipeline_model_parallel_size=16, **{LAYOUT: "Et*3|(tt|)*29,m|L"})
-    sizes = [[len(chunk.layers) for chunk in stage] for stage in split_layers(61, config, 1)]
+    split = split_layers(61, config.pipeline, mtp_layers=1)
+    sizes = [[len(chunk.layers) for chunk in stage] for stage in split]
     assert sizes == [[3, 2], *[[2, 2]] * 13, [2, 0], [2, 0]]
 
 
