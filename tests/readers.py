@@ -92,6 +92,8 @@ class Manifests:
             "schedule": vars(progress.schedule),
             "tokenizer": self.settings.tokenizer.export()[0],
         }
+        [phase] = ours["data"]["train"]
+        phase["kind"] = phase.pop("options")["kind"]  # as the fixtures' formats, 1 and 2, have it
         self.seeds = []
         for path in sorted(TESTS.glob(f"fixtures/**/{MANIFEST}")):
             fields = json.loads(path.read_bytes())

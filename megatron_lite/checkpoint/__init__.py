@@ -1,1 +1,5 @@
-"""Checkpoints that any layout can load, and that no kill can leave half written."""
+"""Checkpoints that any parallel layout can load, and that no kill can leave half written.
+
+Start with `format.py`, which says what a checkpoint holds. `save.py` writes one, `reading.py` opens
+and verifies one, and `load.py` reshards its tensors. `folder.py` manages a run's checkpoints.
+"""

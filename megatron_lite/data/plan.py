@@ -4,7 +4,7 @@ A plan fixes the sample at every position, however many are read. A checkpoint s
 resumed run follows the stored one. Each phase of training has a plan of its own, in which a source
 that was read before keeps its order and its place in that order.
 
-The names of the fields of `Plan` and `Share` are keys in a checkpoint's manifest.
+The names of the fields of `Plan`, `Share` and `ReadOptions` are keys in a checkpoint's manifest.
 """
 
 import os
@@ -16,7 +16,6 @@ import numpy as np
 
 from megatron_lite.arguments.flags.data import SPLITS
 from megatron_lite.data.cyclic import Cycle
-from megatron_lite.data.migrations import migrate_phase
 from megatron_lite.data.sources import ReadOptions
 from megatron_lite.messages import UserError
 
@@ -67,8 +66,7 @@ class Plan:
             name = share.name if self.options.kind == "mock" else os.path.abspath(share.name)
             shares.append(replace(share, name=name, taken=count))
         state = asdict(replace(self, sources=shares))
-        del state["options"]
-        state["kind"] = _packed_kind(self.options)
+        state["options"] = self.options._asdict()
         if self.cycle is None:
             del state["cycle"]
         return state
@@ -76,7 +74,7 @@ class Plan:
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Plan":
         """The plan that a checkpoint stores for one phase. This is the inverse of `state`."""
-        fields = migrate_phase(state)
+        fields = dict(state)
         fields["sources"] = [Share(**share) for share in fields["sources"]]
         fields["options"] = ReadOptions(**fields["options"])
         if "cycle" in fields:
@@ -95,18 +93,6 @@ class Plan:
             for share, name in zip(self.sources, names, strict=True)
         ]
         return replace(self, sources=shares)
-
-
-def _packed_kind(options: ReadOptions) -> str:
-    """Read options as the one string that a manifest holds, such as "indexed 32 sft"."""
-    words = [options.kind]
-    if options.token_bits:
-        words.append(str(options.token_bits))
-    if options.sft:
-        words.append("sft")
-    if options.unpacked:
-        words.append("unpacked")
-    return " ".join(words)
 
 
 class SequenceRange(NamedTuple):

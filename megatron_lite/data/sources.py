@@ -16,7 +16,6 @@ from megatron_lite.arguments.flags.data import TOKEN_BITS
 from megatron_lite.data.flat import ShardStream, names_shards
 from megatron_lite.data.headerless import UnknownWidth
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.data.migrations import migrate_phase
 from megatron_lite.data.packing import Packs
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
@@ -54,11 +53,6 @@ class ReadOptions(NamedTuple):
     token_bits: int = 0  # the width of the ids in headerless shards; 0 if no flag states it
     sft: bool = False
     unpacked: bool = False  # each sample holds one conversation
-
-    @classmethod
-    def parse(cls, text: str) -> "ReadOptions":
-        """The options that a checkpoint's phase holds as its "kind", as in "indexed 32 sft"."""
-        return cls(**migrate_phase({"kind": text})["options"])
 
 
 def open_source(

@@ -14,7 +14,8 @@ def test_the_stored_state_keeps_its_shape(a, b):
     first |= {"tokens": 500, "weight": 0.75, "planned": 31, "used": 0, "taken": 7}
     second |= {"tokens": 200, "weight": 0.25, "planned": 11, "used": 0, "taken": 3}
     train = {"seed": 1, "seq_length": 8, "bounds": [0, 0.5, 1, 1], "once": False}
-    train |= {"kind": "indexed", "iteration": 0, "begins": 0, "ends": 40}
+    train["options"] = {"kind": "indexed", "token_bits": 0, "sft": False, "unpacked": False}
+    train |= {"iteration": 0, "begins": 0, "ends": 40}
     assert state == {"train": [train | {"sources": [first, second]}]}
 
 

@@ -1,0 +1,60 @@
+"""The checks that a stored `ModelSpec` can be built, beyond the bounds of its single fields."""
+
+import math
+
+from msgspec import Struct, structs
+
+from megatron_lite import limits
+from megatron_lite.checkpoint.schema import InvalidManifest
+from megatron_lite.config.model import MixerSpec, ModelSpec, MoESpec
+
+
+def require_buildable(spec: ModelSpec) -> None:
+    """Raise `InvalidManifest` if the fields of a spec contradict each other, or are not finite."""
+    if len(spec.mtp_layers) > limits.LAYERS:
+        raise InvalidManifest("its model has too many MTP layers")
+    _require_finite(spec)
+    for layer in spec.blocks:
+        _check_attention(layer.mixer)
+        if isinstance(layer.feed_forward, MoESpec):
+            _check_routing(layer.feed_forward)
+
+
+def _require_finite(record: Struct) -> None:
+    """Refuse a NaN or an infinity anywhere in a spec's record."""
+    for name, value in structs.asdict(record).items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InvalidManifest(f"its model's {name} is {value}")
+        if isinstance(value, Struct):
+            _require_finite(value)
+        if isinstance(value, tuple):
+            for layer in value:
+                _require_finite(layer)
+
+
+def _check_attention(mixer: MixerSpec) -> None:
+    """GQA needs equal groups of heads, and RoPE rotates pairs of dimensions."""
+    if mixer.heads % mixer.query_groups:
+        raise InvalidManifest(
+            f"its model's {mixer.query_groups} query groups do not divide its {mixer.heads} heads"
+        )
+    if mixer.rope and (mixer.rotated_size == 0 or mixer.rotated_size % 2):
+        raise InvalidManifest(
+            f"its model's RoPE rotates {mixer.rotated_size} dimensions, and needs pairs of them"
+        )
+
+
+def _check_routing(moe: MoESpec) -> None:
+    """A router must have `top_k` experts to choose from, within the groups that it may use."""
+    router = moe.router
+    eligible = moe.experts
+    if router.group_top_k:
+        groups = router.groups or 0
+        if router.group_top_k > groups or moe.experts % groups:
+            raise InvalidManifest(
+                f"its model's router cannot choose {router.group_top_k} of {groups} equal "
+                f"groups of {moe.experts} experts"
+            )
+        eligible = moe.experts // groups * router.group_top_k
+    if router.top_k > eligible:
+        raise InvalidManifest(f"its model's router chooses {router.top_k} of {eligible} experts")
