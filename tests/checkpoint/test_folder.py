@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.folder import TRACKER, LockedFolder, RunFolder
-from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged
+from megatron_lite.checkpoint.format import MANIFEST
+from megatron_lite.checkpoint.reading import Checkpoint, Damaged
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer
 from tests.checkpoint.helpers import WEIGHTS, flip, read, saved, whole_tensor
@@ -47,6 +49,14 @@ def test_plain_json_and_safetensors_read_a_checkpoint_as_the_manual_says(trunk):
             assert box.equal(whole_tensor(checkpoint, name)[index])
     tokenizer = restore_tokenizer(manifest["tokenizer"], checkpoint.folder)
     assert tokenizer.decode(tokenizer.encode("only --load")) == "only --load"
+
+
+@pytest.mark.parametrize("name", [MANIFEST, WEIGHTS])
+def test_a_tool_takes_an_older_checkpoint_for_a_damaged_one_only_when_asked(finished, name):
+    flip(finished / "iter_0000008" / name)
+    with pytest.raises(UserError, match=f"{name} is damaged.* --ckpt-step 6 "):
+        open_checkpoint(finished, None)
+    assert open_checkpoint(finished, 6).iteration == 6
 
 
 def test_a_later_format_is_refused_and_is_not_damage(finished):
