@@ -1,7 +1,7 @@
-"""A run's folder: which checkpoints it holds, and the only ways that a job changes it.
+"""A run's folder: which checkpoints it holds, and the only ways in which a job changes it.
 
-A checkpoint appears by one rename and disappears by one, so a kill leaves only whole ones. Anyone
-may read the folder while a job is changing it.
+A checkpoint appears by one rename and disappears by one, so a kill leaves only complete ones.
+Anyone may read the folder while a job is changing it.
 """
 
 import contextlib
@@ -9,102 +9,128 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, reading
+from megatron_lite.checkpoint.format import MANIFEST
+from megatron_lite.checkpoint.reading import Checkpoint, Damaged, reading
 from megatron_lite.files import decode, lock, publish, sync, write_durably, writing
 from megatron_lite.limits import read_at_most
 from megatron_lite.messages import UserError, log
 
-TRACKER = "latest_checkpointed_iteration.txt"
-NEXT_TRACKER = ".next_checkpointed_iteration"
-LOCK, UNFINISHED = ".lock", ".unfinished-"
+TRACKER = "latest_checkpointed_iteration.txt"  # names the iteration to resume from, as in Megatron
+NEXT_TRACKER = ".next_checkpointed_iteration"  # what a job is about to write into the tracker
+LOCK = ".lock"
+UNFINISHED = ".unfinished-"  # the prefix of a checkpoint that is being written or deleted
 LOCK_WAIT_SECONDS = 5  # the ranks of the job that this one replaces may still be dying
+
+_CHECKPOINT_NAME = re.compile(r"iter_[0-9]{7,}")
+
+# Whether pruning must keep a checkpoint, given its iteration and its stored flags.
+IsSpared = Callable[[int, Mapping[str, Any]], bool]
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A read-only view of the folder that a run saves to, with an `iter_N` for each checkpoint."""
+
     path: Path
 
     def of(self, iteration: int) -> Path:
+        """The folder of one iteration's checkpoint, whether it exists or not."""
         return self.path / f"iter_{iteration:07d}"
 
     def iterations(self) -> list[int]:
-        """Newest first."""
+        """The iterations of all the checkpoints in the folder, newest first."""
         with reading(self.path):
             if self.path.is_file():
                 raise UserError(f"{self.path} is a file; give the folder that a run saved to")
             names = os.listdir(self.path) if self.path.exists() else []
         if MANIFEST in names and self.path.name.startswith("iter_"):
+            step = self.path.name.removeprefix("iter_").lstrip("0")
             raise UserError(
-                f"{self.path} is one checkpoint; give its parent folder, with --ckpt-step "
-                f"{self.path.name[5:].lstrip('0')}"
+                f"{self.path} is one checkpoint; give its parent folder, with --ckpt-step {step}"
             )
-        found = [int(name[5:]) for name in names if re.fullmatch(r"iter_[0-9]{7,}", name)]
-        return sorted(found, reverse=True)
+        checkpoints = filter(_CHECKPOINT_NAME.fullmatch, names)
+        return sorted((int(name.removeprefix("iter_")) for name in checkpoints), reverse=True)
 
     def candidates(self, step: int | None = None) -> list[int]:
-        """What to resume from, best first: `step` alone, or the tracker's and all before it."""
+        """The iterations to resume from, best first: `step`, or the tracker's and all before it."""
         iterations = self.iterations()
         if step is not None and iterations:
-            self._require(step, iterations, "--ckpt-step")
+            self._require_iteration(step, iterations, "--ckpt-step")
             return [step]
-        tracked = self._tracked()
-        while (again := (self.iterations(), self._tracked())) != (iterations, tracked):
-            iterations, tracked = again  # a running job saved between the two readings
+
+        # A running job may save between the two readings, so read both until they stay the same.
+        tracked = self._tracked_iteration()
+        while True:
+            iterations_again = self.iterations()
+            tracked_again = self._tracked_iteration()
+            if iterations_again == iterations and tracked_again == tracked:
+                break
+            iterations = iterations_again
+            tracked = tracked_again
+
         if tracked is None:
             return iterations
         if iterations and tracked > iterations[0]:
             log.warning("%s names %s, which is missing", self.path / TRACKER, self.of(tracked))
         else:
-            self._require(tracked, iterations, str(self.path / TRACKER))
-        return [n for n in iterations if n <= tracked]
+            self._require_iteration(tracked, iterations, str(self.path / TRACKER))
+        return [iteration for iteration in iterations if iteration <= tracked]
 
     def readable(self, iterations: Iterable[int]) -> Iterator[Checkpoint]:
-        """Those whose manifests are whole. Their other files are not checked."""
+        """Yield those of these checkpoints whose manifests are intact. No other file is checked."""
         for iteration in iterations:
             with contextlib.suppress(Damaged):
                 yield Checkpoint.read(self.of(iteration))
 
     def written_by_megatron(self) -> list[Path]:
-        """Megatron-LM's checkpoints, newest first. The folder itself may be one."""
+        """Megatron-LM's checkpoints in the folder, newest first. The folder itself may be one."""
         folders = [self.path, *map(self.of, self.iterations()), self.path / "release"]
-        return list(filter(is_written_by_megatron, folders))
+        return [folder for folder in folders if is_written_by_megatron(folder)]
 
     def refuse_megatron(self, option: str = "--save") -> None:
-        if theirs := self.written_by_megatron():
+        """Refuse a folder that holds a Megatron-LM checkpoint. `option` is the folder's flag."""
+        foreign = self.written_by_megatron()
+        if foreign:
             raise UserError(
-                f"{option} {self.path} holds {theirs[0].name}, which Megatron-LM wrote; to train "
+                f"{option} {self.path} holds {foreign[0].name}, which Megatron-LM wrote; to train "
                 "from its weights, give --finetune, that folder as --load, and a new one as --save"
             )
 
     def refuse_hub_model(self) -> None:
-        """For a `--load` that holds no checkpoint."""
+        """Refuse a `--load` that holds a Hugging Face model, and name the flag that reads one."""
         if (self.path / "config.json").exists() and any(self.path.glob("*model*")):
             raise UserError(
                 f"--load {self.path} is a Hugging Face model, which --init-from-hf reads"
             )
 
-    def _require(self, iteration: int, held: list[int], asker: str) -> None:
-        if iteration not in held:
-            steps = ", ".join(map(str, reversed(held)))
-            remedy = f"make it one of {steps}" if held else "it holds none, so give another folder"
-            raise UserError(
-                f"{asker} asks for iteration {iteration}, but {self.path} has no such checkpoint; "
-                f"{remedy}"
-            )
+    def _require_iteration(self, iteration: int, present: list[int], asker: str) -> None:
+        """Refuse an iteration that has no checkpoint. `asker` is the flag or file that named it."""
+        if iteration in present:
+            return
+        if present:
+            remedy = f"make it one of {', '.join(map(str, reversed(present)))}"
+        else:
+            remedy = "it holds none, so give another folder"
+        raise UserError(
+            f"{asker} asks for iteration {iteration}, but {self.path} has no such checkpoint; "
+            f"{remedy}"
+        )
 
-    def _tracked(self) -> int | None:
+    def _tracked_iteration(self) -> int | None:
         """The iteration that the tracker names, or that a killed job was about to write there."""
         with contextlib.suppress(Damaged):
-            intended = _read_number(self.path / NEXT_TRACKER)
+            intended = _read_iteration(self.path / NEXT_TRACKER)
             if os.path.exists(self.of(intended)):
                 return intended
+        if not (self.path / TRACKER).exists():
+            return None
         try:
-            return _read_number(self.path / TRACKER) if (self.path / TRACKER).exists() else None
+            return _read_iteration(self.path / TRACKER)
         except Damaged as damage:
             if not self.iterations():
                 raise UserError(f"{damage}, with no checkpoint; give another folder") from None
@@ -113,118 +139,143 @@ class RunFolder:
 
 
 class LockedFolder(RunFolder):
-    """`--save`, with other jobs kept out. The system frees the lock when its holder dies."""
+    """A run's folder under an exclusive lock, through which one job adds and deletes checkpoints.
+
+    The lock lasts until `cleanup` closes. The system frees it if its holder dies.
+    """
 
     def __init__(self, path: Path, cleanup: contextlib.ExitStack) -> None:
         super().__init__(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
             self.refuse_megatron()
-            self._lock = cleanup.enter_context(open(path / LOCK, "ab"))  # noqa: SIM115
-            self._descriptor = os.open(path, os.O_RDONLY)
+            self._lock_file = cleanup.enter_context(open(path / LOCK, "ab"))  # noqa: SIM115
+            self._folder_descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
             raise UserError(f"--save {path}: {error.strerror}; it must be writable") from None
-        cleanup.callback(os.close, self._descriptor)
+        cleanup.callback(os.close, self._folder_descriptor)
         busy = f"another job is saving to {path}; stop it, or give another --save"
-        if not lock(self._lock, busy, LOCK_WAIT_SECONDS):
+        if not lock(self._lock_file, busy, LOCK_WAIT_SECONDS):
             log.warning("%s has no file locks, so start only one job on it", path)
         self.delete_unfinished()
 
     def require_own(self) -> None:
-        """The path must still lead to the lock that we hold, or with that deleted, its folder."""
-        for path, held in (self.path / LOCK, self._lock.fileno()), (self.path, self._descriptor):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                if os.path.samestat(path.stat(), os.fstat(held)):
-                    return
-                break
-        raise UserError(
-            f"--save {self.path} is no longer this job's folder: it was moved, deleted or "
-            "replaced, and nothing there was touched; give --save and --load its new place"
-        )
+        """Stop the job if its folder was moved, deleted or replaced after it took the lock."""
+        if not self._is_own():
+            raise UserError(
+                f"--save {self.path} is no longer this job's folder: it was moved, deleted or "
+                "replaced, and nothing there was touched; give --save and --load its new place"
+            )
 
     def remove_if_empty(self) -> None:
+        """Delete the folder if it holds nothing but the lock."""
         with contextlib.suppress(OSError):
             if os.listdir(self.path) == [LOCK]:
                 (self.path / LOCK).unlink()
                 self.path.rmdir()
 
     def new_unfinished(self) -> Path:
+        """Create a hidden folder to write a checkpoint into, for `publish` to rename."""
         self.require_own()
-        path = self._unused(UNFINISHED)
+        path = self._unused_path(UNFINISHED)
         with writing(self.path):
             path.mkdir()
         return path
 
     def delete_unfinished(self) -> None:
+        """Delete what interrupted saves and deletions have left behind."""
         self.require_own()
         for leftover in list(self.path.glob(f"{UNFINISHED}*")):
             _delete(leftover)
 
     def publish(self, unfinished: Path, iteration: int) -> None:
+        """Rename a fully written checkpoint to `iter_N`, and point the tracker at it."""
         final = self.of(iteration)
         if final.exists():
             raise UserError(
                 f"{final} appeared while this run was saving, and was left as it is; "
                 "stop the other job, or give another --save"
             )
-        with self._tracking(iteration):
+        with self._moving_tracker_to(iteration):
             publish({unfinished: final})
 
     def rewind(self, iteration: int) -> None:
         """Make `iteration` the newest checkpoint. Later ones are moved aside, never deleted."""
-        with self._tracking(iteration):
-            self._set_aside(iteration)
+        with self._moving_tracker_to(iteration):
+            self._set_aside_after(iteration)
 
     def clear(self) -> None:
         """Move all checkpoints aside, for a run that begins again."""
         self.require_own()
         (self.path / TRACKER).unlink(missing_ok=True)
-        self._set_aside(0)
+        self._set_aside_after(0)
 
-    def prune(self, run: str, keep: float, is_spared: Callable[[int, Any], bool]) -> None:
-        """Delete all but the newest `keep` that `run` wrote, and its older temporary ones.
+    def prune(self, run: str, keep: float, is_spared: IsSpared) -> None:
+        """Delete the checkpoints of the run with the id `run`, but for the newest `keep`.
 
-        `is_spared(iteration, its flags)` keeps one too, as does a reader, or a file in it that is
-        not ours.
+        A temporary checkpoint goes as soon as a newer one is kept. One that `is_spared` stays, and
+        so does one that cannot be deleted safely.
         """
         self.require_own()
         kept = 0
         for iteration in self.iterations():
-            folder = self.of(iteration)
             if kept >= keep and is_spared(iteration, {}):  # so milestones' manifests are not read
                 continue
             with contextlib.suppress(UserError, OSError):
-                manifest = Checkpoint.read(folder).manifest
+                checkpoint = Checkpoint.read(self.of(iteration))
+                manifest = checkpoint.manifest
                 if manifest.run != run:
                     continue
                 is_superseded = kept > 0 and manifest.is_temporary
                 if kept < keep and not is_superseded:
                     kept += 1
-                    continue
-                if is_spared(iteration, manifest.flags):
-                    continue
-                if folder.is_symlink() or set(os.listdir(folder)) - {MANIFEST, *manifest.files}:
-                    continue
-                with open(folder / MANIFEST, "r+b") as file:
-                    lock(file, "a reader holds it")
-                    self.require_own()
-                    doomed = folder.rename(self._unused(UNFINISHED))
-                _delete(doomed)
+                elif not is_spared(iteration, manifest.flags):
+                    self._delete_if_safe(checkpoint)
 
-    def _set_aside(self, iteration: int) -> None:
-        aside = self._unused(time.strftime("set_aside_%Y%m%d_%H%M%S_"))
-        if later := [self.of(n) for n in self.iterations() if n > iteration]:
-            log.warning("the checkpoints after iteration %d are moved to %s", iteration, aside)
-            aside.mkdir()
-            for folder in later:
-                folder.rename(aside / folder.name)
+    def _delete_if_safe(self, checkpoint: Checkpoint) -> None:
+        """Delete a checkpoint, unless it is a link or holds a file that is not ours.
 
-    def _unused(self, prefix: str) -> Path:
+        Raises a `UserError` while a reader has it locked.
+        """
+        folder = checkpoint.folder
+        own_files = {MANIFEST, *checkpoint.manifest.files}
+        if folder.is_symlink() or not own_files.issuperset(os.listdir(folder)):
+            return
+        with open(folder / MANIFEST, "r+b") as file:
+            lock(file, "a reader holds it")
+            self.require_own()
+            hidden = folder.rename(self._unused_path(UNFINISHED))
+        _delete(hidden)
+
+    def _is_own(self) -> bool:
+        """Whether the path still leads to our lock file or, if that was deleted, to our folder."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return _is_same_file(self.path / LOCK, self._lock_file.fileno())
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return _is_same_file(self.path, self._folder_descriptor)
+        return False
+
+    def _set_aside_after(self, iteration: int) -> None:
+        """Move the checkpoints that follow `iteration` into a new `set_aside_*` folder."""
+        later = [self.of(step) for step in self.iterations() if step > iteration]
+        if not later:
+            return
+        aside = self._unused_path(time.strftime("set_aside_%Y%m%d_%H%M%S_"))
+        log.warning("the checkpoints after iteration %d are moved to %s", iteration, aside)
+        aside.mkdir()
+        for folder in later:
+            folder.rename(aside / folder.name)
+
+    def _unused_path(self, prefix: str) -> Path:
         return self.path / f"{prefix}{os.urandom(4).hex()}"
 
     @contextlib.contextmanager
-    def _tracking(self, iteration: int) -> Iterator[None]:
-        """The intent is written first, so a tracker that lags is not taken for a user's edit."""
+    def _moving_tracker_to(self, iteration: int) -> Iterator[None]:
+        """Point the tracker at `iteration` once the renames in this context are on the disk.
+
+        The intent is written first, so that a tracker that lags after a kill is not taken for a
+        user's edit, which would ask for a rollback.
+        """
         self.require_own()
         write_durably(self.path / NEXT_TRACKER, [b"%d" % iteration])
         yield
@@ -233,22 +284,29 @@ class LockedFolder(RunFolder):
 
 
 def is_written_by_megatron(folder: Path) -> bool:
+    """Whether a folder is one checkpoint in Megatron-LM's `torch_dist` or `torch` format."""
     if (folder / MANIFEST).exists():
         return False
     is_torch_dist = all((folder / name).exists() for name in (".metadata", "metadata.json"))
     return is_torch_dist or (folder / "common.pt").exists() or any(folder.glob("mp_rank_*"))
 
 
-def _read_number(path: Path) -> int:
-    with reading(path):
-        content = read_at_most(path)
+def _is_same_file(path: Path, descriptor: int) -> bool:
+    return os.path.samestat(path.stat(), os.fstat(descriptor))
+
+
+def _read_iteration(tracker: Path) -> int:
+    """The number in a tracker file. Raises `Damaged` if the file is missing or holds none."""
+    with reading(tracker):
+        content = read_at_most(tracker)
     try:
         return int(decode(content))
     except ValueError:
-        raise Damaged(f"{path} is damaged: it holds no iteration") from None
+        raise Damaged(f"{tracker} is damaged: it holds no iteration") from None
 
 
 def _delete(unfinished: Path) -> None:
+    """Delete a hidden folder. A failure costs only room on the disk, so it is no error."""
     try:
         shutil.rmtree(unfinished)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The weights of a model, for one with a larger vocabulary."""
+"""Loading a model's weights into a model with a larger vocabulary."""
 
 import torch
 from torch import Tensor
@@ -8,18 +8,26 @@ from megatron_lite.parallel.pieces import Piece, WeightSource
 
 
 class Grown(WeightSource):
-    """A new row at the mean of the others leaves their probabilities much alike."""
+    """Another source's weights, with rows for new tokens added to the embedding and output tables.
 
-    def __init__(self, source: WeightSource, rows: int) -> None:
-        self._source, self._rows, self.names = source, rows, source.names
+    Each new row is the mean of the old ones, which leaves the old tokens' probabilities much alike.
+    """
+
+    def __init__(self, source: WeightSource, old_rows: int) -> None:
+        self.names = source.names
+        self._source = source
+        self._old_rows = old_rows
 
     def fill(self, piece: Piece) -> None:
         if piece.name in TABLES:
-            return super().fill(piece)
-        self._source.fill(piece)
+            super().fill(piece)  # from `unsharded`
+        else:
+            self._source.fill(piece)
 
     def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
+        """Build a table at its new size: the source's rows, and then their mean in each new row."""
         table = torch.empty(piece.global_shape)
-        self._source.fill(Piece.unsharded(piece.name, table[: self._rows]))
-        table[self._rows :] = table[: self._rows].mean(0, dtype=torch.float64)
+        old = table[: self._old_rows]
+        self._source.fill(Piece.unsharded(piece.name, old))
+        table[self._old_rows :] = old.mean(0, dtype=torch.float64)
         return table

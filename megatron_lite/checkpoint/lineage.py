@@ -1,24 +1,25 @@
 """Which run a checkpoint belongs to, and which runs its weights descend from.
 
-A checkpoint records only the folder that its start read, so the line is followed through the
-folders that are still there.
+A checkpoint records only the folder that its run started from, so its ancestry is followed through
+the folders that are still there.
+
+A "mark" is a string that names a run, a set of weights, a folder or a Hugging Face model. Averages
+and tools' receipts store marks, so their spelling must not change.
 """
 
-import contextlib
 import hashlib
 import json
 import os
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError
 from megatron_lite.outputs import Inputs
 
-ANCESTORS = "ancestors"  # in an average's `origin`: the marks of all its sources
+ANCESTORS = "ancestors"  # the key in an average's `origin` that holds the marks of its sources
 
 
 class SavedModel(Protocol):
@@ -29,66 +30,82 @@ class SavedModel(Protocol):
 
 
 def inputs_of(saved: SavedModel) -> Inputs:
-    """The run as a tool's input. Any of its steps is the same input; a new run there is not."""
-    run = saved.folder.parent
-    files = [saved.folder, *run.glob("iter_*"), run / TRACKER]
+    """Identify a checkpoint's run as the input of a tool, for the receipt of the tool's output.
+
+    Every step of the run counts as the same input. A new run in the same folder does not.
+    """
+    run_folder = saved.folder.parent
+    files = [saved.folder, *run_folder.glob("iter_*"), run_folder / TRACKER]
     if isinstance(saved, Checkpoint) and saved.manifest.run:
         return Inputs(names=[_mark_of_run(saved)], also_read=files)
-    is_a_step = saved.folder.name.startswith("iter_")
-    return Inputs(paths=[run if is_a_step else saved.folder], also_read=files)
+    if saved.folder.name.startswith("iter_"):
+        return Inputs(paths=[run_folder], also_read=files)
+    return Inputs(paths=[saved.folder], also_read=files)
 
 
 def forebears(saved: Checkpoint) -> Iterator[Checkpoint]:
-    """The checkpoint itself, and then checkpoints of each run that it is known to descend from."""
-    waiting = [saved]
-    seen = set()
-    while waiting:
-        newest = waiting.pop(0)
-        if newest.folder.resolve() in seen:
+    """Yield the checkpoint, and then checkpoints of each run that it is known to descend from."""
+    unvisited = [saved]
+    visited = set()
+    while unvisited:
+        checkpoint = unvisited.pop(0)
+        if checkpoint.folder.resolve() in visited:
             continue
-        seen.add(newest.folder.resolve())
-        yield newest
-        # A plain resume forgets where the run began, but its first checkpoint remembers.
-        firsts = _first_readable(newest.folder.parent, oldest=True)
-        waiting += [first for first in firsts if first.manifest.run == newest.manifest.run]
-        for folder in _started_from(newest):
-            waiting += _first_readable(folder, oldest=False)
+        visited.add(checkpoint.folder.resolve())
+        yield checkpoint
+
+        # A plain resume forgets where the run began, but the run's first checkpoint remembers.
+        oldest = _first_readable(checkpoint.folder.parent, oldest_first=True)
+        if oldest and oldest.manifest.run == checkpoint.manifest.run:
+            unvisited.append(oldest)
+        for folder in _started_from(checkpoint):
+            parent = _first_readable(folder, oldest_first=False)
+            if parent:
+                unvisited.append(parent)
 
 
 def marks_of(saved: Checkpoint) -> set[str]:
-    """Names for its run and its ancestors. Checkpoints that share one have a common ancestor."""
+    """The marks of a checkpoint and its ancestors. Checkpoints that share one are related."""
     marks = set()
-    for each in forebears(saved):
-        marks |= {_mark_of_run(each), f"weights {digest_of(each)}"}
-        marks |= {f"folder {folder}" for folder in _started_from(each)}
-        if name := each.manifest.flags.get("init_from_hf"):
-            marks.add(f"model {os.path.abspath(str(name))}")
-        if isinstance(recorded := each.manifest.origin.get(ANCESTORS), list):
-            marks |= set(map(str, recorded))
+    for ancestor in forebears(saved):
+        marks.add(_mark_of_run(ancestor))
+        marks.add(f"weights {digest_of(ancestor)}")
+        marks.update(f"folder {folder}" for folder in _started_from(ancestor))
+        hub_model = ancestor.manifest.flags.get("init_from_hf")
+        if hub_model:
+            marks.add(f"model {os.path.abspath(str(hub_model))}")
+        recorded = ancestor.manifest.origin.get(ANCESTORS)
+        if isinstance(recorded, list):
+            marks.update(map(str, recorded))
     return marks
 
 
 def digest_of(saved: Checkpoint) -> str:
-    """A name for the content of its files, which a copy shares."""
+    """A short hash of the sizes and checksums of a checkpoint's files, which a copy shares.
+
+    It leaves out the rest of the manifest, so a migration does not change it.
+    """
     return hashlib.sha256(json.dumps(saved.manifest.files).encode()).hexdigest()[:16]
 
 
 def _mark_of_run(saved: Checkpoint) -> str:
+    """The mark of a checkpoint's run: its id, or its folder if the checkpoint stores no id."""
     if saved.manifest.run:
         return f"run {saved.manifest.run}"
-    return f"folder {saved.folder.parent.resolve()}"  # the first release gave runs no id
+    return f"folder {saved.folder.parent.resolve()}"
 
 
 def _started_from(saved: Checkpoint) -> list[Path]:
-    """The other runs' folders that its start was given."""
-    given = saved.manifest.origin.get("load"), saved.manifest.flags.get("pretrained_checkpoint")
+    """The folders of other runs that a checkpoint's job was told to load."""
+    given = [saved.manifest.origin.get("load"), saved.manifest.flags.get("pretrained_checkpoint")]
     return [Path(os.path.realpath(str(name))) for name in given if name and name != "."]
 
 
-def _first_readable(folder: Path, oldest: bool) -> list[Checkpoint]:
-    """Its newest or oldest checkpoint, or none if the folder is gone or is not a run of ours."""
-    with contextlib.suppress(UserError):
-        run = RunFolder(folder)
-        iterations = sorted(run.iterations(), reverse=not oldest)
-        return list(islice(run.readable(iterations), 1))
-    return []
+def _first_readable(folder: Path, *, oldest_first: bool) -> Checkpoint | None:
+    """A folder's oldest or newest readable checkpoint; None if it is gone or is no run of ours."""
+    run = RunFolder(folder)
+    try:
+        iterations = sorted(run.iterations(), reverse=not oldest_first)
+        return next(run.readable(iterations), None)
+    except UserError:
+        return None

@@ -1,25 +1,26 @@
-"""Saving: each rank writes its own pieces, and the first publishes once all are on the disk.
+"""Saving: each rank writes its own shards, and rank 0 publishes once all are on the disk.
 
-A thread does all of that, over a group of its own. So a save that has begun is finished even if
-training fails meanwhile, or a signal's handler raises.
+A thread does all of that, over a process group of its own. So a save that has begun is finished
+even if training fails meanwhile, or a signal's handler raises.
 """
 
 import contextlib
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from megatron_lite.allocation import guarding_allocation
-from megatron_lite.checkpoint.folder import LockedFolder
+from megatron_lite.checkpoint.folder import IsSpared, LockedFolder
+from megatron_lite.checkpoint.format import MANIFEST, Manifest, key_of
 from megatron_lite.checkpoint.header import safetensors_header
-from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, key_of
+from megatron_lite.checkpoint.schema import StoredFile, StoredTensor
 from megatron_lite.files import write_durably, writing
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.collectives import Group
@@ -28,24 +29,56 @@ from megatron_lite.parallel.pieces import Piece
 SAVED = "  successfully saved checkpoint from iteration %7d to %s"  # Megatron's words
 SNAPSHOT_PART_BYTES = 2**28  # torch rounds each pinned allocation up to a power of two
 
+Buffers = Iterable[Any]  # objects with the buffer protocol, which are written back to back
+PiecesByState = Mapping[str, Sequence[Piece]]  # under "weight", and under each optimizer state
+BytesOf = Callable[[list[Piece]], Buffers]  # gives the bytes of these pieces, in their order
+
+
+@dataclass(frozen=True)
+class _PendingSave:
+    """What one rank has to write for one checkpoint."""
+
+    folder: Path  # the unfinished checkpoint, which all ranks write into
+    files: dict[str, Buffers]
+    tensors: dict[str, StoredTensor]  # with only this rank's shards
+    manifest: Manifest
+
+
+class _RankReport(TypedDict):
+    """What a rank tells rank 0 after it has written its files."""
+
+    failure: str | None
+    files: dict[str, StoredFile]
+    tensors: dict[str, StoredTensor]
+
 
 class Saver:
+    """One rank's writer of checkpoints, which saves either blocking or in the background.
+
+    All the ranks of `writers` save together. Only rank 0 has a `home`, which is the run's folder
+    `path` under its lock, and so only rank 0 publishes and prunes.
+    """
+
     def __init__(
         self, path: Path, home: LockedFolder | None, writers: Group, is_async: bool
     ) -> None:
-        """Only the first rank has a `home`, which is `path` under its lock."""
-        self._path, self._home, self._writers, self._is_async = path, home, writers, is_async
+        self.published: int | None = None  # the newest iteration that is safe in the folder
+        self._path = path
+        self._home = home
+        self._writers = writers
+        self._is_async = is_async
         self._file_name = f"rank_{writers.index:05d}.safetensors"
         self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._saving: futures.Future[None] | None = None
-        self._snapshot: list[Tensor] = []
-        self.published: int | None = None  # the newest iteration that is safe in the folder
+        self._snapshot: list[Tensor] = []  # host memory for background saves, allocated once
 
     def require_shared_folder(self) -> None:
+        """Refuse a folder in which some rank does not see what rank 0 writes."""
         probe = self._new_unfinished()
-        if not all(sees := self._writers.all_gather_object(probe.is_dir())):
+        sees_probe = self._writers.all_gather_object(probe.is_dir())
+        if not all(sees_probe):
             raise UserError(
-                f"rank {sees.index(False)} does not see what rank 0 wrote in {self._path}; "
+                f"rank {sees_probe.index(False)} does not see what rank 0 wrote in {self._path}; "
                 "give --save a folder that all nodes share, or --no-save in its place"
             )
         if self._home:
@@ -54,34 +87,36 @@ class Saver:
     def save(
         self,
         manifest: Manifest,
-        pieces: Mapping[str, Sequence[Piece]],
-        rules: Mapping[str, str],
+        pieces: PiecesByState,
+        rules: Mapping[str, str | None],
         tokenizer_files: Mapping[str, bytes],
-        bytes_of: Callable[[list[Piece]], Iterable[Any]] | None = None,
     ) -> None:
-        """`pieces` is this rank's part of each state; `bytes_of` reads any that have no memory."""
-        self.finish()
-        by_key = {key_of(s, p.name, p.box.start): p for s in pieces for p in pieces[s]}
-        keys = sorted(by_key, key=lambda key: -by_key[key].tensor.itemsize)  # so each is aligned
-        header = safetensors_header({key: by_key[key].tensor for key in keys})
-        content = (bytes_of or self._bytes_of)([by_key[key] for key in keys])
-        files: dict[str, Any] = {self._file_name: chain([header], content)}
-        if self._home:
-            files |= {name: [file] for name, file in tokenizer_files.items()}
-        names, boxes = {state: {piece.name for piece in pieces[state]} for state in pieces}, []
-        for piece in pieces["weight"]:
-            states = [state for state in pieces if piece.name in names[state]]
-            entry = {"shape": piece.global_shape, "rule": rules.get(piece.name), "states": states}
-            boxes.append((piece.name, entry, (self._file_name, piece.box.start, piece.box.shape)))
-        unfinished = self._new_unfinished()
-        if bytes_of:  # a tool loses nothing if it is interrupted, so Ctrl-C need not wait
-            return self._write(unfinished, files, boxes, manifest)
-        self._saving = self._thread.submit(self._write, unfinished, files, boxes, manifest)
+        """Save a checkpoint of a run, after waiting for the one before it.
+
+        `pieces` holds this rank's shards, and `rules` the name of each parameter's update rule. A
+        background save returns once the shards are copied to the host.
+        """
+        pending = self._prepare(manifest, pieces, rules, tokenizer_files, self._host_bytes)
+        self._saving = self._thread.submit(self._write, pending)
         if not self._is_async:
             self.finish()
 
-    def prune(self, newest: int, run: str, keep: float, is_spared: Callable[..., bool]) -> None:
-        """In the background, and only if the save of `newest` succeeds."""
+    def save_streamed(
+        self,
+        manifest: Manifest,
+        pieces: PiecesByState,
+        rules: Mapping[str, str | None],
+        tokenizer_files: Mapping[str, bytes],
+        bytes_of: BytesOf,
+    ) -> None:
+        """Save a checkpoint of meta tensors, whose values `bytes_of` computes as they are written.
+
+        This is for tools. It writes on the calling thread, so that Ctrl-C need not wait.
+        """
+        self._write(self._prepare(manifest, pieces, rules, tokenizer_files, bytes_of))
+
+    def prune(self, newest: int, run: str, keep: float, is_spared: IsSpared) -> None:
+        """Delete old checkpoints in the background, but only if the save of `newest` succeeds."""
 
         def delete() -> None:
             if self._home and self.published == newest:
@@ -90,7 +125,7 @@ class Saver:
         self._thread.submit(delete)
 
     def poll(self) -> None:
-        """Raises if a background save has failed, or the folder is no longer this job's."""
+        """Raise if a background save has failed, or if the folder is no longer this job's."""
         if self._home:
             with contextlib.suppress(OSError):  # a filesystem's hiccup; a save would ask again
                 self._home.require_own()
@@ -98,48 +133,73 @@ class Saver:
             self.finish()
 
     def finish(self) -> None:
-        """Wait for a save, and raise its failure."""
+        """Wait for the save that is under way, and raise its failure."""
         if self._saving:
             self._saving.result()
 
     def wait(self) -> None:
-        """Until nothing is being written or deleted, whether that succeeds or not."""
+        """Wait until nothing is being written or deleted, without raising any failure."""
         self._thread.submit(lambda: None).result()
 
-    def _write(
-        self, unfinished: Path, files: dict[str, Any], boxes: list[Any], manifest: Manifest
-    ) -> None:
-        step, written, failure = manifest.progress["iteration"], {}, None
-        try:
-            written = {name: write_durably(unfinished / name, files[name]) for name in files}
-        except UserError as error:
-            failure = str(error)
-        reports = self._writers.gather_object((failure, written, boxes))
+    def _prepare(
+        self,
+        manifest: Manifest,
+        pieces: PiecesByState,
+        rules: Mapping[str, str | None],
+        tokenizer_files: Mapping[str, bytes],
+        bytes_of: BytesOf,
+    ) -> _PendingSave:
+        """Lay out this rank's files, and agree with the other ranks on a folder to write into."""
+        self.finish()  # the previous save may still be reading the snapshot
+        shards = _in_file_order(pieces)
+        header = safetensors_header({key: piece.tensor for key, piece in shards.items()})
+        content = bytes_of(list(shards.values()))
+        files: dict[str, Buffers] = {self._file_name: chain([header], content)}
+        if self._home:
+            files |= {name: [file] for name, file in tokenizer_files.items()}
+        tensors = _describe_tensors(pieces, rules, self._file_name)
+        return _PendingSave(self._new_unfinished(), files, tensors, manifest)
+
+    def _write(self, pending: _PendingSave) -> None:
+        """Write this rank's files and have rank 0 publish. All ranks raise any rank's failure."""
+        reports = self._writers.gather_object(_write_files(pending))
+        failure = None
         if self._home:
             try:
-                with writing(self._path):
-                    self._home.require_own()
-                    write_durably(unfinished / MANIFEST, [_joined(manifest, reports).to_bytes()])
-                    self._home.publish(unfinished, step)
-                self.published = step
-                log.info(SAVED, step, self._path)
+                self._publish(self._home, pending, reports)
             except UserError as error:
                 failure = str(error)
-                shutil.rmtree(unfinished, ignore_errors=True)  # a full disk gets its room back
+                shutil.rmtree(pending.folder, ignore_errors=True)  # a full disk gets its room back
         # No rank exits, and has the others killed, before this point.
-        if failure := self._writers.all_gather_object(failure)[0]:
+        failure = self._writers.all_gather_object(failure)[0]
+        if failure:
             raise UserError(failure)
-        self.published = step
+        self.published = pending.manifest.progress["iteration"]
+
+    def _publish(
+        self, home: LockedFolder, pending: _PendingSave, reports: list[_RankReport]
+    ) -> None:
+        """On rank 0, add the manifest to the ranks' files, and rename their folder into place."""
+        iteration = pending.manifest.progress["iteration"]
+        with writing(self._path):
+            home.require_own()
+            manifest = _merge_reports(pending.manifest, reports)
+            write_durably(pending.folder / MANIFEST, [manifest.to_bytes()])
+            home.publish(pending.folder, iteration)
+        self.published = iteration
+        log.info(SAVED, iteration, self._path)
 
     def _new_unfinished(self) -> Path:
-        name = self._writers.all_gather_object(self._home and self._home.new_unfinished().name)[0]
-        list(self._path.iterdir())  # a network filesystem may remember it as missing
-        return self._path / name
+        """Have rank 0 create a folder for an unfinished checkpoint, and return it on every rank."""
+        name = self._home.new_unfinished().name if self._home else None
+        names = self._writers.all_gather_object(name)
+        list(self._path.iterdir())  # a network filesystem may remember the folder as missing
+        return self._path / names[0]
 
-    def _bytes_of(self, pieces: list[Piece]) -> Iterable[Any]:
-        """A background save reads a copy on the host, since training goes on."""
+    def _host_bytes(self, pieces: list[Piece]) -> Buffers:
+        """The pieces' bytes on the host. A background save gets a copy, since training goes on."""
         parts = [piece.tensor.reshape(-1).view(torch.uint8) for piece in pieces]
-        if not (self._is_async and parts):
+        if not self._is_async or not parts:
             return (part.cpu().numpy() for part in parts)
         on_gpu = parts[0].is_cuda
         if not self._snapshot:
@@ -150,16 +210,73 @@ class Saver:
         return (buffer.numpy() for buffer in self._snapshot)
 
 
-def _allocate_snapshot(size: int, is_pinned: bool) -> list[Tensor]:
-    """Buffers on the host that hold `size` bytes between them."""
-    starts = range(0, size, SNAPSHOT_PART_BYTES)
-    sizes = [min(SNAPSHOT_PART_BYTES, size - start) for start in starts]
-    with guarding_allocation("the copy for --async-save", size, "remove that flag"):
-        return [torch.empty(each, dtype=torch.uint8, pin_memory=is_pinned) for each in sizes]
+def _in_file_order(pieces: PiecesByState) -> dict[str, Piece]:
+    """A rank's shards by their safetensors keys, widest dtype first, so that each is aligned."""
+    by_key = {}
+    for state, state_pieces in pieces.items():
+        for piece in state_pieces:
+            by_key[key_of(state, piece.name, piece.box.start)] = piece
+    keys = sorted(by_key, key=lambda key: -by_key[key].tensor.itemsize)
+    return {key: by_key[key] for key in keys}
+
+
+def _describe_tensors(
+    pieces: PiecesByState, rules: Mapping[str, str | None], file_name: str
+) -> dict[str, StoredTensor]:
+    """The manifest's entry for each tensor that this rank has shards of, with only those shards."""
+    names_by_state = {state: {piece.name for piece in pieces[state]} for state in pieces}
+    tensors: dict[str, StoredTensor] = {}
+    for piece in pieces["weight"]:
+        if piece.name not in tensors:
+            tensors[piece.name] = StoredTensor(
+                shape=list(piece.global_shape),
+                rule=rules.get(piece.name),
+                states=[state for state, names in names_by_state.items() if piece.name in names],
+                boxes=[],
+            )
+        box = (file_name, list(piece.box.start), list(piece.box.shape))
+        tensors[piece.name]["boxes"].append(box)
+    return tensors
+
+
+def _write_files(pending: _PendingSave) -> _RankReport:
+    """Write and flush one rank's files. A failure is reported, since the other ranks must hear."""
+    report = _RankReport(failure=None, files={}, tensors=pending.tensors)
+    try:
+        for name, content in pending.files.items():
+            written = write_durably(pending.folder / name, content)
+            report["files"][name] = StoredFile(bytes=written["bytes"], crc32=written["crc32"])
+    except UserError as error:
+        report["failure"] = str(error)
+    return report
+
+
+def _merge_reports(manifest: Manifest, reports: list[_RankReport]) -> Manifest:
+    """Complete a manifest with every rank's files and shards, or raise a rank's failure."""
+    tensors: dict[str, StoredTensor] = {}
+    files: dict[str, StoredFile] = {}
+    for report in reports:
+        if report["failure"]:
+            raise UserError(report["failure"])
+        files |= report["files"]
+        for name, tensor in report["tensors"].items():
+            if name in tensors:
+                tensors[name]["boxes"] += tensor["boxes"]
+            else:
+                tensors[name] = tensor
+    return replace(manifest, tensors=tensors, files=files)
+
+
+def _allocate_snapshot(total_bytes: int, is_pinned: bool) -> list[Tensor]:
+    """Allocate buffers on the host that hold `total_bytes` between them."""
+    starts = range(0, total_bytes, SNAPSHOT_PART_BYTES)
+    sizes = [min(SNAPSHOT_PART_BYTES, total_bytes - start) for start in starts]
+    with guarding_allocation("the copy for --async-save", total_bytes, "remove that flag"):
+        return [torch.empty(size, dtype=torch.uint8, pin_memory=is_pinned) for size in sizes]
 
 
 def _copy_back_to_back(buffers: list[Tensor], sources: list[Tensor]) -> None:
-    """Start to fill the buffers. A source goes on in the next buffer where one is full."""
+    """Start copying byte tensors into the snapshot's buffers. A source may span several buffers."""
     position = 0
     for source in sources:
         while len(source):
@@ -168,16 +285,3 @@ def _copy_back_to_back(buffers: list[Tensor], sources: list[Tensor]) -> None:
             target.copy_(source[: len(target)], non_blocking=True)
             position += len(target)
             source = source[len(target) :]
-
-
-def _joined(manifest: Manifest, reports: list[Any]) -> Manifest:
-    """With every rank's files and boxes. Raises the failure of any rank."""
-    tensors: dict[str, Any] = {}
-    files: dict[str, Any] = {}
-    for failure, written, boxes in reports:
-        if failure:
-            raise UserError(failure)
-        files |= written
-        for name, entry, box in boxes:
-            tensors.setdefault(name, entry | {"boxes": []})["boxes"].append(box)
-    return replace(manifest, tensors=tensors, files=files)

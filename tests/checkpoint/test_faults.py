@@ -14,7 +14,7 @@ import pytest
 
 from megatron_lite.checkpoint import save
 from megatron_lite.checkpoint.folder import TRACKER
-from megatron_lite.checkpoint.manifest import MANIFEST
+from megatron_lite.checkpoint.format import MANIFEST
 from megatron_lite.optim.optimizer import Optimizer
 from tests.checkpoint.helpers import (
     ENDLESS,
