@@ -1,1 +1,1 @@
-"""Hugging Face's and Megatron-LM's models, in and out."""
+"""Reading Hugging Face's and Megatron-LM's models, and exporting ours to Hugging Face."""

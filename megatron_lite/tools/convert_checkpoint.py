@@ -3,35 +3,57 @@
 Megatron-LM's own checkpoints are read too. The tokenizer's flags are for those."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-from megatron_lite.arguments.flag import build
+from megatron_lite.arguments.flag import REQUIRED, build, flag
+from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
 from megatron_lite.arguments.parser import parse
-from megatron_lite.inference.flags import ExportConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tools.command import command
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExportFlags:
+    """Export."""
+
+    load: Path = flag(REQUIRED, "the folder that a run was given as --save")
+    to_hf: Path = flag(
+        REQUIRED, "the folder to write: new, empty, or an earlier export of the run in --load"
+    )
+    overwrite: bool = flag(False, OVERWRITE)
+    allow_tokenizer_mismatch: bool = flag(
+        False, "export a Qwen 2 even if AutoTokenizer will give other ids than training had"
+    )
+    ckpt_step: int | None = flag(None, "the iteration to export; by default the newest", at_least=0)
+    dtype: str | None = flag(
+        None,
+        "the dtype of the exported weights; by default the run's",
+        choices=("fp32", "bf16", "fp16"),
+    )
+
+
 @command
 def main(argv: Sequence[str]) -> None:
-    given = parse(argv, __doc__, [ExportConfig, TokenizerConfig])
-    config = build(ExportConfig, given)
-    tokenizer = tokenizer_flags_in(given)
+    """Open the checkpoint that the flags name, ours or Megatron's, and export it."""
+    given = parse(argv, __doc__, [ExportFlags, TokenizerConfig])
+    flags = build(ExportFlags, given)
+    tokenizer_flags = tokenizer_flags_in(given)
 
-    # Only now, so that --help answers at once.
+    # Imported only now, so that --help and a wrong flag are answered without torch.
     from megatron_lite.checkpoint.find import open_checkpoint
     from megatron_lite.interop.huggingface.export import export
     from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 
-    theirs = MegatronCheckpoint.find(config.load, config.ckpt_step)
-    if tokenizer and not theirs:
-        raise UserError(f"{config.load} carries its own tokenizer; remove the tokenizer's flags")
-    saved = theirs or open_checkpoint(config.load, config.ckpt_step)
+    megatrons = MegatronCheckpoint.find(flags.load, flags.ckpt_step)
+    if tokenizer_flags and not megatrons:
+        raise UserError(f"{flags.load} carries its own tokenizer; remove the tokenizer's flags")
     export(
-        saved,
-        config.to_hf,
-        config.dtype,
-        tokenizer,
-        overwrite=config.overwrite,
-        allow_tokenizer_mismatch=config.allow_tokenizer_mismatch,
+        megatrons or open_checkpoint(flags.load, flags.ckpt_step),
+        flags.to_hf,
+        flags.dtype,
+        tokenizer_flags,
+        overwrite=flags.overwrite,
+        allow_tokenizer_mismatch=flags.allow_tokenizer_mismatch,
     )

@@ -70,6 +70,14 @@ MODELS = {
         1,
         "Gemma3ForCausalLM",
     ),
+    # No layer reads the global base or its scaling, so the checkpoint has neither.
+    "gemma3 whose layers all slide": (
+        f"{LLAMA.replace('swiglu', 'geglu')} --norm-placement both --qk-layernorm "
+        "--scale-embeddings --window-size 2,0 --window-attn-skip-freq 6 --window-rotary-base 50 "
+        "--rotary-base 1000000 --rotary-seq-len-interpolation-factor 8",
+        1,
+        "Gemma3ForCausalLM",
+    ),
 }
 
 

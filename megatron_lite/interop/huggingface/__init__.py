@@ -1,1 +1,1 @@
-"""Hugging Face models, both ways: their configurations, and their names for our tensors."""
+"""Import and export of Hugging Face models. Begin with `families.py`, the table that both read."""

@@ -1,6 +1,8 @@
-"""The model that `--init-from-hf` names. Only its JSON and safetensors files are ever read."""
+"""`HubModel`: the model that `--init-from-hf` names, opened without torch.
 
-import contextlib
+Only its JSON, safetensors and tokenizer files are ever read: never pickles, and never its code.
+"""
+
 import zlib
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -8,24 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from megatron_lite.arguments.flag import defaults_of, flags_of, spell
-from megatron_lite.arguments.flags.experts import ExpertFlags
 from megatron_lite.arguments.flags.model import Architecture
-from megatron_lite.arguments.flags.positions import ROTATION, STRETCHING, inherited
+from megatron_lite.arguments.flags.positions import inherited
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
-from megatron_lite.arguments.model_spec import model_spec
+from megatron_lite.arguments.model_spec import FlagValues, model_spec
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.interop.huggingface.configuration import dropout_flags, from_config
-from megatron_lite.interop.huggingface.families import GPT2, Family
+from megatron_lite.interop.huggingface.family import Family
+from megatron_lite.interop.huggingface.given_flags import refuse_contradictions
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.hub import ModelFolder
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-EXPERT_GROUPS = {"moe_router_num_groups", "moe_router_group_topk"}  # which act only together
-PROBE = "the king and the people"  # two tokenizers that agree on it are taken to be the same
-REMEDY = (
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"  # lists the files of a model that has several
+
+_PROBE = "the king and the people"  # two tokenizers that agree on it are taken to be the same
+_REMEDY_IF_NOT_FOUND = (
     "--init-from-hf is no folder either; check the name and the network, or log in with "
     "`hf auth login`"
 )
@@ -33,27 +36,31 @@ REMEDY = (
 
 @dataclass(frozen=True)
 class HubModel:
-    name: str
+    """A Hugging Face model, in a local folder or on the hub, whose config.json has been read."""
+
+    name: str  # as it was given to --init-from-hf
     folder: ModelFolder
     family: Family
     architecture: Architecture
-    dropout: dict[str, Any]  # its rates, as our flags
+    dropout: FlagValues  # its rates, as our flags
 
     @classmethod
     def open(cls, name: str) -> "HubModel":
-        folder = ModelFolder.find(name, ["config.json"], REMEDY)
+        """Find the model and read its config.json. Refuses a model that we cannot build."""
+        folder = ModelFolder.find(name, [CONFIG], _REMEDY_IF_NOT_FOUND)
         if not folder.path.is_dir():
             raise UserError(
                 f"--init-from-hf {name} is not a folder; give the one that holds config.json"
             )
-        path = folder.path / "config.json"
+        path = folder.path / CONFIG
         try:
             config = parse_json(read_at_most(path))
             family, architecture = from_config(config)
             return cls(name, folder, family, architecture, dropout_flags(config, family))
         except FileNotFoundError:
-            is_a_run = any(path.parent.glob("iter_*"))
-            remedy = "--load reads a run's checkpoints" if is_a_run else "give a model folder"
+            remedy = "give a model folder"
+            if any(folder.path.glob("iter_*")):
+                remedy = "--load reads a run's checkpoints"
             raise UserError(f"--init-from-hf {name} has no config.json; {remedy}") from None
         except KeyError as error:
             raise UserError(f"--init-from-hf cannot follow {path}: it lacks {error}") from None
@@ -64,72 +71,73 @@ class HubModel:
     def spec(self) -> ModelSpec:
         return model_spec(self.architecture)
 
-    def with_stored_head(self) -> "HubModel":
-        """transformers ties no output layer that is stored with values of its own."""
-        if self.architecture.untie_embeddings_and_output_weights:
-            return self
-        names = [self.family.names(f"{x}.weight")[0] for x in ("word_embeddings", "output_layer")]
-        try:
-            stored = {
-                name: content
-                for path in self.weight_files()
-                for key, content in _bytes_by_key(path).items()
-                for name in set(self.family.readings(key)) & {*names}
-            }
-        except (UserError, OSError, ValueError, TypeError, LookupError):
-            return self  # loading the weights names the fault
-        if len(stored) < 2 or len({zlib.crc32(content) for content in stored.values()}) < 2:
-            return self
-        log.warning("%s says tied, but stores another %s, which is used", self.name, names[1])
-        return self.with_values(untie_embeddings_and_output_weights=True)
-
     def with_values(self, **values: Any) -> "HubModel":
+        """The same model, with these flags of its architecture changed."""
         return replace(self, architecture=replace(self.architecture, **values))
 
-    def join(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The flags, with the architecture and tokenizer supplied where they are silent."""
-        free = self._free_flags(given)
-        for item in flags_of(Architecture):
-            if item.name in given.keys() - free and not self._allows(item.name, given):
-                theirs = spell(Architecture, item.name, getattr(self.architecture, item.name))
-                other = ", or add --finetune" * (item.name in ROTATION)
-                raise UserError(
-                    f"{spell(Architecture, item.name, given[item.name])} contradicts "
-                    f"--init-from-hf {self.name}, which has {theirs}; remove the flag{other}"
-                )
-        values = inherited(asdict(self.architecture), given) | given
-        if given.keys() & {"vocab_file", "merge_file"}:
-            return values
+    def with_stored_head(self) -> "HubModel":
+        """The model with its output layer untied, if the files store one with values of its own.
+
+        transformers does so too, whatever config.json says.
+        """
+        if self.architecture.untie_embeddings_and_output_weights:
+            return self
+        [embeddings] = self.family.tensors.names_of("word_embeddings.weight")
+        [head] = self.family.tensors.names_of("output_layer.weight")
+        try:
+            stored = self._mapped_tensors()
+        except (UserError, OSError, ValueError, TypeError, LookupError):
+            return self  # loading the weights names the fault
+        if embeddings not in stored or head not in stored:
+            return self
+        if zlib.crc32(stored[embeddings]) == zlib.crc32(stored[head]):
+            return self
+        log.warning("%s says tied, but stores another %s, which is used", self.name, head)
+        return self.with_values(untie_embeddings_and_output_weights=True)
+
+    def join(self, given: FlagValues) -> FlagValues:
+        """Complete the given flags with the model's architecture and tokenizer.
+
+        A flag that contradicts the model is refused.
+        """
+        refuse_contradictions(given, self.architecture, self.name)
+        flags = inherited(asdict(self.architecture), given) | given
+        if "vocab_file" in given or "merge_file" in given:
+            return flags
         if "tokenizer_model" in given:
-            return {"tokenizer_type": "HuggingFaceTokenizer"} | values
-        is_own = given.get("tokenizer_type") in (None, "HuggingFaceTokenizer")
-        return values | self._tokenizer_flags() if is_own else values
+            return {"tokenizer_type": "HuggingFaceTokenizer"} | flags
+        if given.get("tokenizer_type") in (None, "HuggingFaceTokenizer"):
+            return flags | self._tokenizer_flags()
+        return flags
 
     def check_tokenizer(self, tokenizer: Tokenizer, may_grow: bool = False) -> None:
-        """Refuse one whose ids the model lacks, or reads as other text."""
-        config, rows = tokenizer.config, self.architecture.vocabulary
-        if config.tokenizer_model == self.name:
-            own: Tokenizer | None = tokenizer
-        else:
-            own = None if config.tokenizer_type == "NullTokenizer" else self._read_tokenizer()
+        """Refuse a tokenizer with ids that the model lacks, or that it knows as other text.
+
+        With `may_grow`, the tokenizer may have further tokens after those of the model's own.
+        """
+        rows = self.architecture.vocabulary
+        own = self._own_tokenizer(tokenizer)
         if may_grow and own and tokenizer.extends(own):
-            if own.extends(tokenizer):  # else its further tokens get rows of their own
+            has_same_tokens = own.extends(tokenizer)
+            if has_same_tokens:  # otherwise its further tokens get new rows
                 tokenizer.fit_within(rows)
             return
+
         tokenizer.fit_within(rows)
-        fault = f"has only {rows:,} tokens" if rows < tokenizer.vocab_size else ""
-        with contextlib.suppress(UserError, IndexError):
-            is_other = own and own.fingerprint != tokenizer.fingerprint
-            if own and is_other and PROBE not in own.decode(tokenizer.encode(PROBE)):
-                fault = "gives the same ids to other text"
-        if fault:
-            raise UserError(
-                f"{tokenizer.name} contradicts --init-from-hf {self.name}, which {fault}; use the "
-                "model's own tokenizer, for the data too"
-            )
+        if own and _reads_as_other_text(tokenizer, own):
+            fault = "gives the same ids to other text"
+        elif rows < tokenizer.vocab_size:
+            fault = f"has only {rows:,} tokens"
+        else:
+            return
+        raise UserError(
+            f"{tokenizer.name} contradicts --init-from-hf {self.name}, which {fault}; use the "
+            "model's own tokenizer, for the data too"
+        )
 
     def weight_files(self) -> list[Path]:
-        found = self.folder.first_of(WEIGHTS, INDEX)
+        """The model's safetensors files, fetched from the hub if its cache lacks them."""
+        found = self.folder.first_of(WEIGHTS, WEIGHTS_INDEX)
         if found is None:
             raise UserError(
                 f"--init-from-hf {self.name} has no {WEIGHTS}, and pickled weights are never "
@@ -138,60 +146,67 @@ class HubModel:
         if found.name == WEIGHTS:
             return [found]
         try:
-            places = parse_json(read_at_most(found, TABLE_BYTES))["weight_map"].values()
-            names = sorted({Path(place).name for place in places})
+            weight_map = parse_json(read_at_most(found, TABLE_BYTES))["weight_map"]
+            names = sorted({Path(file).name for file in weight_map.values()})
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(
                 f"{found} is not an index of weights ({error}); fetch it again"
             ) from None
+        # An absent file keeps its path, so that opening it names it.
         return [self.folder.first_of(name) or self.folder.path / name for name in names]
 
-    def _free_flags(self, given: dict[str, Any]) -> set[str]:
-        """Those that may differ from the model's. Any other change is more likely a mistake."""
-        architecture, free = self.architecture, {"mtp_num_layers"}
-        if given.get("moe_use_upcycling"):
-            free.update(defaults_of(ExpertFlags))
-        if not architecture.is_rotary:
-            return free
-        yarn = given.get("rotary_scaling_factor", 1) if given.get("rope_type") != "rope" else 1
-        if max(yarn, given.get("rotary_seq_len_interpolation_factor", 1)) > architecture.stretch:
-            free.update(STRETCHING)
-        if given.get("rotary_base", 0) > architecture.rotary_base:
-            free.add("rotary_base")
-        return free | {*ROTATION} if given.get("finetune") else free
+    def _mapped_tensors(self) -> dict[str, memoryview]:
+        """The bytes of each stored tensor, mapped and not read, under every name it may have."""
+        tensors = {}
+        for path in self.weight_files():
+            for key, content in _map_safetensors(path).items():
+                for name in self.family.tensors.possible_names(key):
+                    tensors[name] = content
+        return tensors
 
-    def _allows(self, name: str, given: dict[str, Any]) -> bool:
-        architecture, value = self.architecture, given[name]
-        if name == "max_position_embeddings" and architecture.position_embedding_type == "rope":
-            return True  # with no table of positions, the longest context is the user's to choose
-        if name == "num_query_groups":  # which alone, without its switch, would change nothing
-            return value == architecture.num_query_groups
-        names = given.keys() & EXPERT_GROUPS if name in EXPERT_GROUPS else [name]
+    def _own_tokenizer(self, in_use: Tokenizer) -> Tokenizer | None:
+        """The model's own tokenizer, to compare with the one in use; None if none can be."""
+        if in_use.config.tokenizer_model == self.name:
+            return in_use
+        if in_use.config.tokenizer_type == "NullTokenizer":  # bare ids have no text
+            return None
         try:
-            return replace(architecture, **{each: given[each] for each in names}) == architecture
-        except UserError:
-            return False
-
-    def _read_tokenizer(self) -> Tokenizer | None:
-        with contextlib.suppress(UserError):  # a model may come with no tokenizer
             return build_tokenizer(TokenizerConfig(**self._tokenizer_flags()))
-        return None
+        except UserError:  # a model may come with no tokenizer
+            return None
 
-    def _tokenizer_flags(self) -> dict[str, Any]:
-        """A bare vocabulary, with nothing to say more of it, needs no transformers."""
-        first_of = self.folder.first_of
-        if not first_of("tokenizer.json", "tokenizer_config.json", "added_tokens.json"):
-            if found := first_of("tokenizer.model"):
-                return {"tokenizer_type": "Llama2Tokenizer", "tokenizer_model": str(found)}
-            if self.family is GPT2 and (found := first_of("vocab.json")):
-                return {"vocab_file": found, "merge_file": first_of("merges.txt")}
+    def _tokenizer_flags(self) -> FlagValues:
+        """The flags for the folder's tokenizer. A bare vocabulary is read without transformers."""
+        folder = self.folder
+        if not folder.first_of("tokenizer.json", "tokenizer_config.json", "added_tokens.json"):
+            sentencepiece = folder.first_of("tokenizer.model")
+            if sentencepiece:
+                return {"tokenizer_type": "Llama2Tokenizer", "tokenizer_model": str(sentencepiece)}
+            if self.family.has_gpt2_vocabulary_files:
+                vocabulary = folder.first_of("vocab.json")
+                if vocabulary:
+                    return {"vocab_file": vocabulary, "merge_file": folder.first_of("merges.txt")}
         return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": self.name}
 
 
-def _bytes_by_key(path: Path) -> dict[str, memoryview]:
-    """Of a safetensors file, mapped and not read. Without torch, its library cannot give bf16."""
+def _reads_as_other_text(tokenizer: Tokenizer, own: Tokenizer) -> bool:
+    """Whether the model's own tokenizer decodes the ids of `tokenizer` to different text."""
+    try:
+        if own.fingerprint == tokenizer.fingerprint:
+            return False
+        return _PROBE not in own.decode(tokenizer.encode(_PROBE))
+    except (UserError, IndexError):
+        return False
+
+
+def _map_safetensors(path: Path) -> dict[str, memoryview]:
+    """Map the bytes of each tensor in a safetensors file, by its key.
+
+    The safetensors library cannot give bf16 without importing torch.
+    """
     file = np.memmap(path, mode="r").data
-    size = min(int.from_bytes(file[:8], "little"), TABLE_BYTES)
-    header, content = dict(parse_json(bytes(file[8 : 8 + size]))), file[8 + size :]
+    header_size = min(int.from_bytes(file[:8], "little"), TABLE_BYTES)
+    header = dict(parse_json(bytes(file[8 : 8 + header_size])))
     header.pop("__metadata__", None)
-    return {key: content[slice(*each["data_offsets"])] for key, each in header.items()}
+    data = file[8 + header_size :]
+    return {key: data[slice(*entry["data_offsets"])] for key, entry in header.items()}

@@ -1,9 +1,9 @@
-"""Each of our tokenizers as a `tokenizer.json` that gives the same ids, with its special tokens."""
+"""Converting each of our tokenizers to a Hugging Face `tokenizer.json` that gives the same ids."""
 
 import base64
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_lite.messages import log
 from megatron_lite.tokenizer import Tokenizer
@@ -15,135 +15,211 @@ from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
 
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
+Json = dict[str, Any]
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
 
 
-def tokenizer_files(
-    tokenizer: Tokenizer, keeps_start: bool = False
-) -> tuple[dict[str, bytes], dict[str, int | None]]:
-    """The files by name, none for bare ids; and the special ids for config.json."""
-    eos = tokenizer.eod if tokenizer.eod >= 0 else None
-    bos = eos if tokenizer.bos is None else tokenizer.bos
-    ids = {"eos_token_id": eos, "pad_token_id": tokenizer.pad, "bos_token_id": bos}
+class TokenizerFiles(NamedTuple):
+    """A tokenizer as a Hugging Face folder holds it."""
+
+    files: dict[str, bytes]  # the content of each, by name; none for bare ids
+    special_ids: dict[str, int | None]  # by their keys in config.json
+
+
+def tokenizer_files(tokenizer: Tokenizer, keeps_start: bool = False) -> TokenizerFiles:
+    """Make a tokenizer's `tokenizer.json` and `tokenizer_config.json`, and list its special ids.
+
+    With `keeps_start`, a Hugging Face tokenizer goes on adding its start token even if the run's
+    data had none.
+    """
+    special_ids = _special_ids(tokenizer)
     if isinstance(tokenizer, NullTokenizer):
-        return {}, ids
-    settings = {"tokenizer_class": GENERAL_CLASS, "clean_up_tokenization_spaces": False}
+        return TokenizerFiles({}, special_ids)
+
+    settings: Json = {"tokenizer_class": GENERAL_CLASS, "clean_up_tokenization_spaces": False}
     if isinstance(tokenizer, HuggingFaceTokenizer):
         content = json.loads(tokenizer.files[MODEL])
-        settings |= tokenizer.hf_settings | {"eos_token": tokenizer.decode([tokenizer.eod])}
-        if settings.pop("auto_map", None):  # which names code that is not exported
+        settings |= tokenizer.hf_settings
+        settings["eos_token"] = tokenizer.decode([tokenizer.eod])
+        own_code = settings.pop("auto_map", None)
+        if own_code:  # which is not exported
             settings["tokenizer_class"] = GENERAL_CLASS
         if tokenizer.omitted and not keeps_start:
             unseen = tokenizer.decode(tokenizer.omitted)
             log.warning("training saw no %s around its texts, so the export adds none", unseen)
-            content["post_processor"] = _template({})
+            content["post_processor"] = _prepending_processor({})
             settings |= {"add_bos_token": False, "add_eos_token": False}
     else:
-        content = {"version": "1.0", "added_tokens": _added(tokenizer.special_tokens)}
-        content |= CONVERTERS[type(tokenizer)](tokenizer)
+        content = {"version": "1.0", "added_tokens": _added_tokens(tokenizer.special_tokens)}
+        content |= _converted(tokenizer)
         added = {token["content"] for token in content["added_tokens"]}
         settings |= {role: name for role, name in tokenizer.role_names.items() if name in added}
+
     settings |= tokenizer.roles
-    if (template := tokenizer.config.chat_template) and template != tokenizer.own_template:
+    template = tokenizer.config.chat_template
+    if template and template != tokenizer.own_template:
         settings["chat_template"] = template
-    return {MODEL: json.dumps(content).encode(), SETTINGS: as_json(settings)}, ids
+    files = {MODEL: json.dumps(content).encode(), SETTINGS: as_json(settings)}
+    return TokenizerFiles(files, special_ids)
 
 
 def splits_like_qwen2(tokenizer_json: bytes) -> bool:
-    """Whether it has the rules that transformers' Qwen2Tokenizer puts in place of a file's own."""
+    """Whether a tokenizer.json already has the rules that transformers' Qwen2Tokenizer imposes."""
     content = json.loads(tokenizer_json)
     steps = (content.get("pre_tokenizer") or {}).get("pretokenizers", [])
     return (
         content.get("normalizer") == {"type": "NFC"}
         and [step["type"] for step in steps] == ["Split", "ByteLevel"]
-        and steps[0] == _split(WORDS)
+        and steps[0] == _split_step(WORDS)
         and not steps[1].get("use_regex", True)
         and content["model"].get("type") == "BPE"
         and not content["model"].get("ignore_merges")
     )
 
 
-def _tiktoken(tokenizer: TikTokenizer) -> dict[str, Any]:
-    ranks = {spelling_of(token): n for token, n in tokenizer.ranks().items()}
-    vocab = tokenizer.special_tokens | ranks
-    model = {"type": "BPE", "vocab": vocab, "merges": _merges(ranks), "ignore_merges": True}
-    steps = [_split(tokenizer.pattern), BYTES | {"use_regex": False}]
-    words = {"type": "Sequence", "pretokenizers": steps}
-    return {"model": model, "pre_tokenizer": words, "decoder": BYTES}
+def _special_ids(tokenizer: Tokenizer) -> dict[str, int | None]:
+    """The ids of the end, padding and start tokens. As in GPT-2, the end may serve as the start."""
+    eos = tokenizer.eod if tokenizer.eod >= 0 else None
+    bos = eos if tokenizer.bos is None else tokenizer.bos
+    return {"eos_token_id": eos, "pad_token_id": tokenizer.pad, "bos_token_id": bos}
 
 
-def _sentencepiece(tokenizer: SentencePieceTokenizer) -> dict[str, Any]:
-    messages = import_extra("sentencepiece.sentencepiece_model_pb2", "exporting this tokenizer")
-    proto = messages.ModelProto.FromString(tokenizer.files["tokenizer.model"])
-    trainer, rules, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces
-    unknown = pieces[trainer.unk_id].piece
-    scored = [(p.piece, p.score) for p in pieces]
-    model = {"type": "Unigram", "vocab": scored, "unk_id": trainer.unk_id}
-    if trainer.model_type != trainer.UNIGRAM:
-        merges = _merges({p.piece: -p.score for p in pieces if p.type == p.NORMAL})
-        model = {"type": "BPE", "vocab": {p.piece: n for n, p in enumerate(pieces)}}
-        model |= {"merges": merges, "unk_token": unknown, "fuse_unk": True}
-    normalizers = []
-    if table := base64.b64encode(rules.precompiled_charsmap).decode():
-        normalizers.append({"type": "Precompiled", "precompiled_charsmap": table})
-    if rules.remove_extra_whitespaces:
-        normalizers.append(_replace(r"\A +| +\z|(?<= ) +", ""))
-    if rules.add_dummy_prefix:
-        normalizers.append({"type": "Prepend", "prepend": SPACE})
-    normalizers.append(_replace(" ", SPACE))
-    unprefixed = {"type": "Strip", "content": " ", "start": int(rules.add_dummy_prefix), "stop": 0}
-    decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, unprefixed]
-    start = {pieces[n].piece: n for n in tokenizer.encode("")}  # if documents were given one
+def _converted(tokenizer: Tokenizer) -> Json:
+    """The sections of tokenizer.json for a tokenizer that did not come from one."""
+    if isinstance(tokenizer, GPT2BPETokenizer):
+        return tokenizer.description
+    if isinstance(tokenizer, TikTokenizer):
+        return _from_tiktoken(tokenizer)
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        return _from_sentencepiece(tokenizer)
+    if isinstance(tokenizer, CharacterTokenizer):
+        return _from_characters(tokenizer)
+    raise TypeError(f"{type(tokenizer).__name__} has no conversion to tokenizer.json")
+
+
+def _from_tiktoken(tokenizer: TikTokenizer) -> Json:
+    """The sections of tokenizer.json for tiktoken's byte-level BPE, which has ranks, not merges."""
+    ranks = {spelling_of(token): rank for token, rank in tokenizer.ranks().items()}
+    model = {
+        "type": "BPE",
+        "vocab": tokenizer.special_tokens | ranks,
+        "merges": _merges(ranks),
+        "ignore_merges": True,  # a word that is a token is never split
+    }
+    steps = [_split_step(tokenizer.pattern), BYTES | {"use_regex": False}]
+    pre_tokenizer = {"type": "Sequence", "pretokenizers": steps}
+    return {"model": model, "pre_tokenizer": pre_tokenizer, "decoder": BYTES}
+
+
+def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> Json:
+    """The sections of tokenizer.json for a SentencePiece model, read from its protobuf."""
+    protobuf = import_extra("sentencepiece.sentencepiece_model_pb2", "exporting this tokenizer")
+    proto = protobuf.ModelProto.FromString(tokenizer.files["tokenizer.model"])
+    unknown_id = proto.trainer_spec.unk_id
+    special_tokens = {proto.pieces[unknown_id].piece: unknown_id} | tokenizer.special_tokens
+    # An empty text encodes to the start token, if documents were given one.
+    start_tokens = {proto.pieces[token].piece: token for token in tokenizer.encode("")}
+    prefix_spaces = int(proto.normalizer_spec.add_dummy_prefix)
+    decoders = [
+        _replace_step(_SPACE, " "),
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": prefix_spaces, "stop": 0},
+    ]
     return {
-        "model": model | {"byte_fallback": trainer.byte_fallback},
-        "added_tokens": _added({unknown: trainer.unk_id} | tokenizer.special_tokens),
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": _sentencepiece_model(proto),
+        "added_tokens": _added_tokens(special_tokens),
+        "normalizer": _sentencepiece_normalizer(proto.normalizer_spec),
         "decoder": {"type": "Sequence", "decoders": decoders},
-        "post_processor": _template(start),
+        "post_processor": _prepending_processor(start_tokens),
     }
 
 
-def _characters(tokenizer: CharacterTokenizer) -> dict[str, Any]:
-    vocab = {character: n for n, character in enumerate(tokenizer.characters)}
+def _sentencepiece_model(proto: Any) -> Json:
+    """The Unigram or BPE model of a SentencePiece `ModelProto`."""
+    trainer = proto.trainer_spec
+    if trainer.model_type == trainer.UNIGRAM:
+        return {
+            "type": "Unigram",
+            "vocab": [(piece.piece, piece.score) for piece in proto.pieces],
+            "unk_id": trainer.unk_id,
+            "byte_fallback": trainer.byte_fallback,
+        }
+    ranks = {piece.piece: -piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
+    return {
+        "type": "BPE",
+        "vocab": {piece.piece: token for token, piece in enumerate(proto.pieces)},
+        "merges": _merges(ranks),
+        "unk_token": proto.pieces[trainer.unk_id].piece,
+        "fuse_unk": True,
+        "byte_fallback": trainer.byte_fallback,
+    }
+
+
+def _sentencepiece_normalizer(rules: Any) -> Json:
+    """The normalizer that does what a SentencePiece `NormalizerSpec` says."""
+    steps = []
+    if rules.precompiled_charsmap:
+        table = base64.b64encode(rules.precompiled_charsmap).decode()
+        steps.append({"type": "Precompiled", "precompiled_charsmap": table})
+    if rules.remove_extra_whitespaces:
+        steps.append(_replace_step(r"\A +| +\z|(?<= ) +", ""))
+    if rules.add_dummy_prefix:
+        steps.append({"type": "Prepend", "prepend": _SPACE})
+    steps.append(_replace_step(" ", _SPACE))
+    return {"type": "Sequence", "normalizers": steps}
+
+
+def _from_characters(tokenizer: CharacterTokenizer) -> Json:
+    """The sections of tokenizer.json for a tokenizer with one token for each character."""
+    vocab = {character: token for token, character in enumerate(tokenizer.characters)}
     model = {"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"}
-    return {"model": model, "pre_tokenizer": _split(r"[\s\S]"), "decoder": {"type": "Fuse"}}
+    return {"model": model, "pre_tokenizer": _split_step(r"[\s\S]"), "decoder": {"type": "Fuse"}}
 
 
-def _added(special: Mapping[str, int]) -> list[dict[str, Any]]:
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return [{"id": n, "content": name, "special": True, **plain} for name, n in special.items()]
+def _added_tokens(special_tokens: Mapping[str, int]) -> list[Json]:
+    """The entries of `added_tokens` for special tokens, each matched exactly as it is spelled."""
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return [
+        {"id": token, "content": spelling, "special": True, **exact}
+        for spelling, token in special_tokens.items()
+    ]
 
 
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Every way to make a token out of two, the best token first."""
-    cuts = ((t[:n], t[n:]) for t in sorted(ranks, key=ranks.__getitem__) for n in range(1, len(t)))
-    return [(left, right) for left, right in cuts if left in ranks and right in ranks]
+    """BPE merges for ranked tokens: every way to make a token out of two, lowest rank first."""
+    merges = []
+    for token in sorted(ranks, key=ranks.__getitem__):
+        for cut in range(1, len(token)):
+            left = token[:cut]
+            right = token[cut:]
+            if left in ranks and right in ranks:
+                merges.append((left, right))
+    return merges
 
 
-def _template(before: Mapping[str, int]) -> dict[str, Any]:
-    """A post-processor that puts these tokens, by name and id, before each text."""
-    start = [{"SpecialToken": {"id": name, "type_id": 0}} for name in before]
-    first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
+def _prepending_processor(tokens: Mapping[str, int]) -> Json:
+    """A post-processor that puts these tokens, given by spelling and id, before each text."""
+    start = [{"SpecialToken": {"id": spelling, "type_id": 0}} for spelling in tokens]
+    first_text = {"Sequence": {"id": "A", "type_id": 0}}
+    second_text = {"Sequence": {"id": "B", "type_id": 0}}
     return {
         "type": "TemplateProcessing",
-        "single": [*start, first],
-        "pair": [*start, first, *start, second],
-        "special_tokens": {x: {"id": x, "ids": [n], "tokens": [x]} for x, n in before.items()},
+        "single": [*start, first_text],
+        "pair": [*start, first_text, *start, second_text],
+        "special_tokens": {
+            spelling: {"id": spelling, "ids": [token], "tokens": [spelling]}
+            for spelling, token in tokens.items()
+        },
     }
 
 
-def _split(pattern: str) -> dict[str, Any]:
+def _split_step(pattern: str) -> Json:
+    """A pre-tokenizer that makes a word of each match of a regular expression."""
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-def _replace(pattern: str, content: str) -> dict[str, Any]:
+def _replace_step(pattern: str, content: str) -> Json:
+    """A normalizer or decoder that replaces each match of a regular expression."""
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
-
-
-# Each gives the parts of a tokenizer.json.
-CONVERTERS: dict[type, Any] = {
-    GPT2BPETokenizer: lambda tokenizer: tokenizer.description,
-    TikTokenizer: _tiktoken,
-    SentencePieceTokenizer: _sentencepiece,
-    CharacterTokenizer: _characters,
-}

@@ -1,1 +1,1 @@
-"""Reading Megatron-LM's own checkpoints."""
+"""Reading Megatron-LM's own checkpoints, in its `torch` and `torch_dist` formats."""

@@ -1,4 +1,8 @@
-"""Pickles and the files of `torch.save`, read as data. No name in them is imported or called."""
+"""Reading pickles and the files of `torch.save` as data: no name in them is imported or called.
+
+Megatron pickles its flags, with enums, NumPy state and whatever a fork adds, so `torch.load` with
+`weights_only=True` refuses its files, and without that it would run their code.
+"""
 
 import contextlib
 import io
@@ -13,12 +17,19 @@ from megatron_lite.limits import MANIFEST_BYTES
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.pickle_cost import require_modest_pickle
 
+# Where a zip member's local header has the lengths of its name and its extra field, which end it.
+_HEADER_LENGTHS_OFFSET = 26
+
 
 class Inert(dict[Any, Any]):
-    """Stands in for an instance of any class, and for the result of any call."""
+    """A harmless stand-in for any object in a pickle, which records how it was to be built.
 
-    name, state = "", None
-    arguments: tuple[Any, ...]
+    It is a dict, so that a pickled mapping of any class keeps its items.
+    """
+
+    name = ""  # of the class or function that the pickle named
+    arguments: tuple[Any, ...]  # with which that was to be called
+    state: Any = None  # what `__setstate__` was given: for most objects, their attributes
 
     def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
         self = super().__new__(cls)
@@ -26,7 +37,7 @@ class Inert(dict[Any, Any]):
         return self
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        pass
+        """Keep `dict` from reading the arguments as items."""
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -37,46 +48,63 @@ class Inert(dict[Any, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)
 
-    append = extend = add = __call__
+    # A pickle fills lists and sets through these. Their items are dropped.
+    append = __call__
+    extend = __call__
+    add = __call__
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, _: str, name: str) -> type:
+class _InertUnpickler(pickle.Unpickler):
+    """An unpickler that resolves every class and function to `Inert`."""
+
+    def find_class(self, module: str, name: str) -> type:
         return type("Inert", (Inert,), {"name": name})
 
     def persistent_load(self, storage: Any) -> Any:
+        """Keep torch's description of a tensor's storage as it is."""
         return storage
 
 
 def unpickle(content: bytes) -> Any:
+    """Load a pickle with an `Inert` in place of each object that is not plain data."""
     require_modest_pickle(content)
-    return _Unpickler(io.BytesIO(content)).load()
+    return _InertUnpickler(io.BytesIO(content)).load()
 
 
 class Archive:
-    """What `torch.save` writes: a zip of one pickle, and of the bytes of each storage."""
+    """A file that `torch.save` wrote: a zip of one pickle, and of the bytes of each storage."""
 
     def __init__(self, file: IO[bytes]) -> None:
         with zipfile.ZipFile(file) as archive:
-            self._members = {x.filename.partition("/")[2]: x for x in archive.infolist()}
-            if (member := self._members["data.pkl"]).file_size > MANIFEST_BYTES:
+            # All members lie in one folder, whose name varies.
+            self._members = {
+                member.filename.partition("/")[2]: member for member in archive.infolist()
+            }
+            pickled = self._members["data.pkl"]
+            if pickled.file_size > MANIFEST_BYTES:
                 raise ValueError("its pickle is far too large")
-            self.content = unpickle(archive.read(member))
+            self.content = unpickle(archive.read(pickled))
 
     def read(self, file: IO[bytes], storage: str, start: int, count: int) -> bytearray:
-        """One storage may hold a whole model, and zipfile would read it from its beginning."""
+        """Read `count` bytes of a storage, from byte `start` on, out of the archive's open file.
+
+        One storage may hold a whole model, and zipfile would read it from its beginning.
+        """
         member = self._members[f"data/{storage}"]
         if member.compress_type or not 0 <= start <= start + count <= member.file_size:
             raise ValueError("a tensor is compressed, or lies outside its storage")
-        file.seek(member.header_offset + 26)  # to the lengths of the header's last two fields
-        file.seek(sum(struct.unpack("<HH", file.read(4))) + start, io.SEEK_CUR)
-        if len(content := bytearray(file.read(count))) < count:
+        file.seek(member.header_offset + _HEADER_LENGTHS_OFFSET)
+        name_length, extra_length = struct.unpack("<HH", file.read(4))
+        file.seek(name_length + extra_length + start, io.SEEK_CUR)
+        content = bytearray(file.read(count))
+        if len(content) < count:
             raise ValueError("it ends too soon")
         return content
 
 
 @contextlib.contextmanager
 def decoding(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in decoding a file into an error that names it as damaged."""
     try:
         yield
     except (UserError, OSError):

@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 from megatron_lite.arguments.model_spec import differing_flags, model_spec
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.huggingface.weights import HubWeights
-from megatron_lite.interop.megatron.checkpoint import COUNTS, MegatronCheckpoint
+from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.pickles import unpickle
+from megatron_lite.interop.megatron.saved_args import COUNTS
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import meta_model
