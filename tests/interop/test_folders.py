@@ -224,11 +224,11 @@ def rewrite(folder, edit):
 
 def test_a_stored_head_beside_a_tied_setting(folder):
     change(folder, tie_word_embeddings=True)
-    assert not assert_same_logits(folder).tied
+    assert not assert_same_logits(folder).spec.tied_embeddings
     rewrite(folder, lambda w: w | {"lm_head.weight": w["model.embed_tokens.weight"].clone()})
-    assert assert_same_logits(folder).tied
+    assert assert_same_logits(folder).spec.tied_embeddings
     rewrite(folder, lambda w: {name: x for name, x in w.items() if "embed" not in name})
-    assert assert_same_logits(folder).tied
+    assert assert_same_logits(folder).spec.tied_embeddings
 
 
 @pytest.mark.parametrize(
@@ -261,7 +261,7 @@ def test_a_config_of_early_2023(folder):
     rewrite(folder, lambda w: w | {n: widened(w[n]) for n in w if "k_proj" in n or "v_proj" in n})
     later = "max_position_embeddings rope_parameters head_dim num_key_value_heads attention_bias"
     change(folder, later.split())
-    assert assert_same_logits(folder).architecture.max_position_embeddings == 2048
+    assert assert_same_logits(folder).spec.context_length == 2048
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

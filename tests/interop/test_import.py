@@ -114,6 +114,17 @@ def test_gemmas_config_is_read_as_transformers_4_wrote_it_too():
     assert from_config(old) == from_config(new)
 
 
+def test_a_gemma_whose_layers_all_slide_is_trained_and_resumed(save, tmp_path):
+    """Its checkpoint's spec has neither the global base nor its scaling, and config.json has."""
+    folder, theirs = save("gemma3_text", **GEMMA3 | {"layer_types": ["sliding_attention"] * 2})
+    run = tmp_path / "run"
+    flags = f"--init-from-hf {folder} {DATA} --lr 0 --train-iters 2 --eval-iters 0 --log-interval 1"
+    flags += f" --save {run} --load {run} --exit-interval 1"
+    train(flags).succeeded()
+    assert list(train(flags).succeeded().losses) == [2]
+    assert logit_gap(opened(load=run).model(), theirs) < 1e-4
+
+
 def test_a_hub_model_may_be_stretched_for_a_longer_context_but_not_back(save):
     folder, _ = save("llama", rope_parameters=LINEAR)
     flags = f"--init-from-hf {folder} {ONLY_EVALUATE} --rotary-seq-len-interpolation-factor"
