@@ -1,0 +1,57 @@
+"""All that is public: for a recipe, and for your own model or loop. See docs/api.md.
+
+A keyword that has a flag's name means what that flag means.
+"""
+
+from megatron_lite.api.dataset import GPTDataset
+from megatron_lite.api.embedding import VocabParallelEmbedding
+from megatron_lite.api.groups import parallel_groups
+from megatron_lite.api.optimizer import DistributedOptimizer
+from megatron_lite.api.schedule import learning_rate_schedule
+from megatron_lite.config.optimizer import ParameterGroup
+from megatron_lite.messages import UserError
+from megatron_lite.model.attention import Attention
+from megatron_lite.model.block import Block
+from megatron_lite.model.context import ForwardContext
+from megatron_lite.model.forward_pass import ForwardPass
+from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.mla import LatentAttention
+from megatron_lite.model.mlp import MLP
+from megatron_lite.model.moe import MixtureOfExperts
+from megatron_lite.model.norm import Norm
+from megatron_lite.model.recipe import Recipe
+from megatron_lite.optim.adamw import AdamW
+from megatron_lite.optim.muon import Muon
+from megatron_lite.optim.update_rule import UpdateRule
+from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, Linear, RowParallelLinear
+from megatron_lite.parallel.tensor.region import f, g
+
+__all__ = [
+    "MLP",
+    "AdamW",
+    "Attention",
+    "Block",
+    "ColumnParallelLinear",
+    "DistributedOptimizer",
+    "ForwardContext",
+    "ForwardPass",
+    "GPTDataset",
+    "Groups",
+    "LatentAttention",
+    "LayerConfig",
+    "Linear",
+    "MixtureOfExperts",
+    "Muon",
+    "Norm",
+    "ParameterGroup",
+    "Recipe",
+    "RowParallelLinear",
+    "UpdateRule",
+    "UserError",
+    "VocabParallelEmbedding",
+    "f",
+    "g",
+    "learning_rate_schedule",
+    "parallel_groups",
+]
