@@ -11,7 +11,7 @@ Forward = Callable[[Tensor], Tensor]  # a layer, on [s, b, h]
 # A causal layer may still round otherwise when later tokens change, as a convolution by FFT does.
 # On GPUs convolutions run in TF32.
 ROUNDING = {"cpu": 1e-4, "cuda": 3e-3}
-_MARK = "is_trial_input"
+_MARK = "is_trial_input"  # an attribute of each tensor that `new_input` makes
 
 
 def sees_later_tokens(forward: Forward, x: Tensor, other: Tensor) -> bool:
@@ -33,7 +33,8 @@ def sees_later_tokens(forward: Forward, x: Tensor, other: Tensor) -> bool:
 
 def has_gradient_in_later_tokens(y: Tensor, x: Tensor, grad: Tensor) -> bool:
     """Whether the first token's output has a gradient in any later token of the input."""
-    (found,) = torch.autograd.grad((y * grad + 0 * x)[0].sum(), x, retain_graph=True)
+    first_output = (y * grad + 0 * x)[0].sum()  # 0 * x, for a layer that detaches its input
+    (found,) = torch.autograd.grad(first_output, x, retain_graph=True)
     later = found.clone()
     later[0] = 0
     return bool(later.abs().max() > ROUNDING[x.device.type] * found.abs().max())
@@ -57,8 +58,8 @@ def reaches_another_pass(results: Iterable[Tensor], own: Iterable[Tensor]) -> bo
             continue
         seen.add(node)
         leaf = getattr(node, "variable", None)
-        is_given = isinstance(leaf, nn.Parameter) or hasattr(leaf, _MARK)
-        if is_given and id(leaf) not in own_ids:
+        is_input_or_parameter = isinstance(leaf, nn.Parameter) or hasattr(leaf, _MARK)
+        if is_input_or_parameter and id(leaf) not in own_ids:
             return True
         waiting += [earlier for earlier, _ in node.next_functions]
     return False
@@ -71,12 +72,14 @@ def spoil_what_is_kept(forward: Forward, x: Tensor) -> None:
 
 
 def gives_nan(forward: Forward, x: Tensor) -> bool:
+    """Whether the layer's output on `x` holds any NaN."""
     return bool(_seeded(forward, x).isnan().any())
 
 
 def _seeded(forward: Forward, x: Tensor) -> Tensor:
     """The output of a training pass, with the same random numbers each time."""
-    with torch.random.fork_rng([x.device] if x.is_cuda else []):
+    gpus = [x.device] if x.is_cuda else []
+    with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(0)
         if x.is_cuda:
             torch.cuda.manual_seed(0)
@@ -84,5 +87,6 @@ def _seeded(forward: Forward, x: Tensor) -> Tensor:
 
 
 def _differs(found: Tensor, expected: Tensor) -> bool:
+    """Whether two outputs differ by more than rounding."""
     rounding = ROUNDING[found.device.type] * expected.abs().max()
     return bool((found - expected).abs().max() > rounding)

@@ -105,3 +105,9 @@ def test_a_layer_that_fails_in_backward_gets_one_message(tmp_path):
 @pytest.mark.parametrize("name", ARE_RIGHT)
 def test_a_layer_that_only_looks_like_those_trains(tmp_path, name):
     assert len(train(f"{SHORT} {written(tmp_path, ARE_RIGHT[name])}").succeeded().losses) == 4
+
+
+def test_nan_under_the_trials_noise_is_not_taken_for_a_leak_across_documents(tmp_path):
+    made = "self.offset = nn.Parameter(torch.zeros(32), requires_grad=False)"
+    code = mlp("x = x * (1e-3 - self.offset).sqrt()", made=made)
+    assert len(train(f"{SHORT} {written(tmp_path, code)}").succeeded().losses) == 4
