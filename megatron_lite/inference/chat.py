@@ -1,44 +1,67 @@
-"""A conversation with a model, whose cache lasts from one turn to the next."""
+"""A conversation with a model, whose KV cache lasts from one turn to the next."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from megatron_lite.inference.cache import KeyValueCache
+from megatron_lite.inference.decoding import decode_incrementally
 from megatron_lite.inference.flags import GenerationConfig
-from megatron_lite.inference.generation import KeyValueCache, generate, stream
+from megatron_lite.inference.generation import generate
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, say
 from megatron_lite.tokenizer.conversation import Message
 
 
 class Conversation:
+    """The turns of a user and a model, of which the oldest are dropped when the context is full."""
+
     def __init__(self, trained: Trained, config: GenerationConfig) -> None:
-        self._chat, self._tokenizer, self._config = trained.chat(), trained.tokenizer, config
-        self._model, self._cache = trained.model(), KeyValueCache()
-        system = {"role": "system", "content": config.system_prompt}
-        self._opening = [system] if config.system_prompt else []
+        self._chat = trained.chat()
+        self._tokenizer = trained.tokenizer
+        self._model = trained.model()
+        self._context = trained.spec.context_length
+        self._cache = KeyValueCache()
+        self._config = config
+        self._seed = config.seed  # of the next answer
+        self._longest_answer = self._context
+        if config.max_new_tokens is not None:
+            self._longest_answer = config.max_new_tokens
+        self._opening: list[Message] = []
+        if config.system_prompt:
+            self._opening.append({"role": "system", "content": config.system_prompt})
         self.turns: list[Message] = []
 
     def answer(self, text: str) -> Iterator[str]:
-        """As it is written. One that is cut short stays in the conversation as far as it got."""
-        config, context = self._config, self._model.spec.context_length
-        most = context if config.max_new_tokens is None else config.max_new_tokens
-        turns = [*self.turns, {"role": "user", "content": text}]
-        prompt = self._chat.prompt(self._opening + turns)
-        while len(prompt) + min(most, context // 4) > context and len(turns) > 1:
-            turns = turns[2:]
-            prompt = self._chat.prompt(self._opening + turns)
-        if len(prompt) >= context:
-            raise UserError(
-                f"this turn has {len(prompt):,} tokens with its template, which leave no room in "
-                f"the model's context of {context:,}; shorten it"
-            )
-        if forgotten := len(self.turns) + 1 - len(turns):
+        """Yield the model's answer to the user's `text`, in pieces as it is generated.
+
+        An answer that is cut short stays in the conversation as far as it got.
+        """
+        all_turns = [*self.turns, {"role": "user", "content": text}]
+        turns, prompt = self._fit_into_context(all_turns)
+        forgotten = len(all_turns) - len(turns)
+        if forgotten:
             say(f"notice: the context is full; the model forgets the oldest {forgotten} messages")
         answer = {"role": "assistant", "content": ""}
         self.turns = [*turns, answer]
-        self._config = replace(config, seed=config.seed + 1)  # or each turn would draw alike
-        config = replace(config, max_new_tokens=min(most, context - len(prompt)))
+
+        count = min(self._longest_answer, self._context - len(prompt))
+        config = replace(self._config, max_new_tokens=count, seed=self._seed)
+        self._seed += 1  # or each turn would draw alike
         new = generate(self._model, self._tokenizer, prompt, config, self._cache, self._chat.stops)
-        for piece in stream(self._tokenizer, prompt, new):
+        for piece in decode_incrementally(self._tokenizer, prompt, new):
             answer["content"] += piece
             yield piece
+
+    def _fit_into_context(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
+        """Drop the oldest exchanges until an answer has room. Returns the rest, and their ids."""
+        room_for_answer = min(self._longest_answer, self._context // 4)
+        prompt = self._chat.prompt(self._opening + turns)
+        while len(prompt) + room_for_answer > self._context and len(turns) > 1:
+            turns = turns[2:]
+            prompt = self._chat.prompt(self._opening + turns)
+        if len(prompt) >= self._context:
+            raise UserError(
+                f"this turn has {len(prompt):,} tokens with its template, which leave no room in "
+                f"the model's context of {self._context:,}; shorten it"
+            )
+        return turns, prompt

@@ -15,20 +15,27 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 @dataclass(frozen=True, kw_only=True)
 class SourceConfig:
-    """The model."""
+    """The model to load."""
 
     load: Path | None = flag(None, "the folder that a run was given as --save")
-    ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
+    ckpt_step: int | None = flag(None, "the iteration to load; by default the newest", at_least=0)
     init_from_hf: str | None = flag(None, "a Hugging Face folder or hub model, in place of --load")
     recipe: Path | None = flag(
-        None, "the run's --recipe, if that changed its model", once=ONE_RECIPE
+        None,
+        "the recipe file that the run trained with, if it replaces parts of the model",
+        once=ONE_RECIPE,
     )
-    dtype: str = flag("fp32", "the type to compute in", choices=tuple(DTYPES))
-    device: str = flag("auto", "where to compute", choices=("auto", "cpu", "cuda"))
+    dtype: str = flag("fp32", "the type of the weights and activations", choices=tuple(DTYPES))
+    device: str = flag(
+        "auto",
+        "where to compute; auto takes a GPU if there is one",
+        choices=("auto", "cpu", "cuda"),
+    )
 
     def __post_init__(self) -> None:
         at_most_one(self, "load", "init_from_hf")
-        if not self.load and (not self.init_from_hf or self.ckpt_step is not None):
+        is_hub_model_alone = self.init_from_hf and self.ckpt_step is None
+        if not self.load and not is_hub_model_alone:
             raise UserError("give --load the folder of a run, or --init-from-hf a model alone")
 
 
@@ -37,17 +44,30 @@ class GenerationConfig:
     """Generation."""
 
     prompt: str = flag("", "the text to continue; by default a new document begins")
-    chat: bool = flag(False, "answer each line of standard input in turn, or else --prompt alone")
-    system_prompt: str = flag("", "with --chat, the system's message that comes first")
-    special_tokens_in_text: bool = flag(False, "turn special tokens that it spells into their ids")
+    chat: bool = flag(
+        False, "hold a conversation: answer --prompt, or else each line of standard input"
+    )
+    system_prompt: str = flag("", "with --chat, the system message that opens the conversation")
+    special_tokens_in_text: bool = flag(
+        False, "encode special tokens that --prompt spells out as their own ids"
+    )
     max_new_tokens: int | None = flag(
         None, "the most tokens to add; by default until the context is full", at_least=0
     )
     temperature: float = flag(1.0, "divides the logits; 0 takes the likeliest token", at_least=0)
-    top_k: int = flag(0, "draw from only this many of the likeliest tokens", at_least=0)
-    top_p: float = flag(1.0, "draw from the fewest that hold this probability", above=0, at_most=1)
-    seed: int = flag(1234, "seeds the draws", at_least=0, below=2**63)
-    ignore_eod: bool = flag(False, "go on past the end of a document, and other stop ids")
+    top_k: int = flag(
+        0, "sample from only this many of the likeliest tokens; 0 for all", at_least=0
+    )
+    top_p: float = flag(
+        1.0,
+        "sample from the fewest likeliest tokens whose probabilities add up to this",
+        above=0,
+        at_most=1,
+    )
+    seed: int = flag(1234, "the seed for sampling", at_least=0, below=2**63)
+    ignore_eod: bool = flag(
+        False, "keep generating past the end-of-document token and other stop tokens"
+    )
 
     def __post_init__(self) -> None:
         at_most_one(self, "chat", "special_tokens_in_text")
@@ -66,7 +86,9 @@ class ScoringConfig:
         "the part of --data-path to score (train, valid or test), and shares if not the run's; "
         "by default valid of data that the run trained on, and all of any other",
     )
-    token_bits: int = flag(0, "of an id in files with no header", choices=TOKEN_BITS)
+    token_bits: int = flag(
+        0, "the bits of each id in --data-path files that have no header", choices=TOKEN_BITS
+    )
     max_tokens: int | None = flag(None, "score only this many of the first tokens", at_least=1)
     seq_length: int | None = flag(
         None,
@@ -74,7 +96,7 @@ class ScoringConfig:
         at_least=1,
         at_most=limits.LENGTH,
     )
-    micro_batch_size: int = flag(4, "windows in one forward pass", at_least=1)
+    micro_batch_size: int = flag(4, "windows of tokens in one forward pass", at_least=1)
 
     def __post_init__(self) -> None:
         if self.split and not self.data_path:
@@ -82,16 +104,20 @@ class ScoringConfig:
         if self.tasks and (self.max_tokens or self.token_bits):
             raise UserError("--max-tokens and --token-bits are not for --tasks; see --limit")
         parts = [word for word in self.split if word in SPLITS]
-        if len(parts) > 1 or len(self.split) > len(parts) + 1 or self.shares.isalpha():
+        shares = [word for word in self.split if word not in SPLITS]
+        if len(parts) > 1 or len(shares) > 1 or self.shares.isalpha():
             raise UserError("--split takes train, valid or test, and shares: --split test 949,50,1")
-        split_bounds(self.shares or "1")
+        if self.shares:
+            split_bounds(self.shares)  # refuses malformed ones
 
     @property
     def part(self) -> str:
+        """The split that --split names, by default "valid"."""
         return next((word for word in self.split if word in SPLITS), "valid")
 
     @property
     def shares(self) -> str:
+        """The shares that --split gives, such as "949,50,1", or an empty text."""
         return next((word for word in self.split if word not in SPLITS), "")
 
 
@@ -99,9 +125,11 @@ class ScoringConfig:
 class TaskConfig:
     """With --tasks."""
 
-    include_path: Path | None = flag(None, "a folder of further tasks and groups")
+    include_path: Path | None = flag(None, "a folder of your own lm-eval tasks and groups of tasks")
     trust_tasks: bool = flag(False, "let your own tasks, and those such as HumanEval, run code")
-    num_fewshot: int | None = flag(None, "examples in a prompt; by default the task's", at_least=0)
+    num_fewshot: int | None = flag(
+        None, "few-shot examples in each prompt; by default the task's", at_least=0
+    )
     limit: int | None = flag(None, "score only this many of each task's documents", at_least=1)
     chat: bool = flag(False, "put each prompt in the chat template")
     output: Path | None = flag(None, "a file for lm-eval's results as JSON")

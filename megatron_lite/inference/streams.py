@@ -31,8 +31,8 @@ from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText, replace_lone_surrogates
 from megatron_lite.tokenizer.sizes import token_bytes
 
-HUB_WINDOW = 2048
-COUNTED_AT_ONCE = 2**20
+HUB_WINDOW = 2048  # the default length of a window, for a model with no run of ours
+COUNTED_AT_ONCE = 2**20  # tokens whose bytes are summed in one array
 RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".pq", ".arrow"}
 
 
@@ -42,44 +42,46 @@ class TokenStream:
 
     name: str  # for messages
     tokens: np.ndarray
-    size: int  # in UTF-8, of the text that the predicted tokens stand for
+    text_bytes: int  # in UTF-8, of the text that the predicted tokens stand for
 
 
-class _Cut(NamedTuple):
-    """How a dataset is divided among the splits."""
+class _Splitting(NamedTuple):
+    """How a dataset is divided into its train, valid and test splits."""
 
-    bounds: list[float] | None  # None leaves it whole
+    bounds: list[float] | None  # None leaves it undivided
     seq_length: int  # which sets the size of the parts that shards are cut into
 
 
 def corpus_stream(
     corpus: CorpusConfig, tokenizer: Tokenizer, max_tokens: int | None
 ) -> TokenStream:
-    """The texts. Several are joined as `preprocess_data.py --append-eod` joins them."""
+    """Tokenize a corpus, and join its texts as `preprocess_data.py --append-eod` does."""
     documents: list[np.ndarray] = []
     count = 0
-    size = 0
+    text_bytes = 0
     for place, text in _texts(_with_format(corpus)):
         try:
             documents.append(tokenizer.encode_array(text, corpus.special_tokens_in_text))
         except UnencodableText as error:
             raise UserError(f"{place}: {error}") from None
         count += len(documents[-1])
-        size += len(replace_lone_surrogates(text).encode())
+        text_bytes += len(replace_lone_surrogates(text).encode())
         if max_tokens and count > max_tokens + 1 and len(documents) > 1:
             break
     if len(documents) > 1 and tokenizer.eod >= 0:  # characters have no end of document
         documents = [np.append(ids, np.int32(tokenizer.eod)) for ids in documents]
-    tokens = np.concatenate(documents or [np.zeros(0, np.int32)])
-    stream = _counted(corpus.name, tokens, tokenizer, max_tokens)
-    if stream.size and len(stream.tokens) == len(tokens) and not corpus.special_tokens_in_text:
+    tokens = np.concatenate([np.zeros(0, np.int32), *documents])  # there may be none
+    stream = _checked_stream(corpus.name, tokens, tokenizer, max_tokens)
+    is_complete = len(stream.tokens) == len(tokens)
+    if stream.text_bytes and is_complete and not corpus.special_tokens_in_text:
         # The text's own size is exact, even where the tokenizer normalises it.
-        return replace(stream, size=size - int(token_bytes(tokenizer)[tokens[0]]))
+        first_token_bytes = int(token_bytes(tokenizer)[tokens[0]])  # which is not predicted
+        return replace(stream, text_bytes=text_bytes - first_token_bytes)
     return stream
 
 
 def _with_format(corpus: CorpusConfig) -> CorpusConfig:
-    """A lone file that holds no records is plain text whatever its name, as source code is."""
+    """Set the format to plain text for a lone file that holds no records, such as source code."""
     if corpus.input_format or len(corpus.input) != 1:
         return corpus
     path = Path(os.path.expanduser(corpus.input[0]))
@@ -94,25 +96,25 @@ def _with_format(corpus: CorpusConfig) -> CorpusConfig:
 
 
 def _texts(corpus: CorpusConfig) -> Iterator[tuple[str, str]]:
-    """Each text that is not empty, after its file and line."""
+    """Yield the place of each text that is not empty, for messages, and the text."""
     corpus, sources = open_corpus(corpus)
     if corpus.sft:
         raise UserError(
             f"{corpus.name} is read as conversations, which this tool does not score; preprocess "
             "them, and give the dataset to pretrain_gpt.py with --sft and --skip-train"
         )
-    for run in checked_segments(read_batches(sources, corpus), sources, corpus):
-        source = sources[run.source]
-        for number, texts in run.rows:
+    for segment in checked_segments(read_batches(sources, corpus), sources, corpus):
+        source = sources[segment.source]
+        for number, texts in segment.rows:
             for text in filter(None, texts):
                 yield f"{source.name}, {source.unit} {number}", text
 
 
 def dataset_stream(config: ScoringConfig, trained: Trained) -> TokenStream:
-    """A part of the dataset, cut just as training cuts it."""
+    """Read the tokens of --data-path, or of one split of it, divided just as training does."""
     name = str(config.data_path)
     tokenizer = trained.tokenizer
-    bounds, seq_length = _cut_for(config, trained)
+    bounds, seq_length = _splitting_for(config, trained)
     source = _open(config, tokenizer, seq_length, bool(bounds))
     first, last, count = cut(source.lengths, bounds, config.part)
     if isinstance(source, FlatSource):
@@ -129,15 +131,20 @@ def dataset_stream(config: ScoringConfig, trained: Trained) -> TokenStream:
         name = f"the {config.part} split of {name}"
         if len(tokens) < 2:
             raise UserError(f"{name} has under two tokens; give held-out data, or another --split")
-    return _counted(name, tokens, tokenizer, config.max_tokens)
+    return _checked_stream(name, tokens, tokenizer, config.max_tokens)
 
 
-def _cut_for(config: ScoringConfig, trained: Trained) -> _Cut:
-    """By the flags, or else as training cut this dataset. Other data is whole unless asked."""
-    length = trained.flags.get("seq_length") or config.seq_length or HUB_WINDOW
+def _splitting_for(config: ScoringConfig, trained: Trained) -> _Splitting:
+    """Decide how to divide the dataset: by the shares of --split, or else as training did.
+
+    Data that the model never trained on stays undivided, unless --split names a part.
+    """
+    length = trained.flags.get("seq_length")
+    if not length:
+        length = config.seq_length or HUB_WINDOW
     if config.shares:
-        return _Cut(split_bounds(config.shares), length)
-    known = _cut_in_training(config, trained, length)
+        return _Splitting(split_bounds(config.shares), length)
+    known = _splitting_in_training(config, trained, length)
     if known and not known.bounds and config.part != "train":
         raise UserError(
             f"the model was trained on all of {config.data_path}, so that has no {config.part} "
@@ -146,24 +153,21 @@ def _cut_for(config: ScoringConfig, trained: Trained) -> _Cut:
     if known:
         return known
     if not config.split:
-        return _Cut(None, length)
+        return _Splitting(None, length)
     if not trained.flags.keys() & {"data_path", "data_args_path"}:
         raise UserError(
             f"no run is known to have cut this model's data; give the shares too, as in --split "
             f"{config.part} {DEFAULT_SPLIT}"
         )
-    return _Cut(split_bounds(trained.flags.get("split", DEFAULT_SPLIT)), length)
+    return _Splitting(split_bounds(trained.flags.get("split", DEFAULT_SPLIT)), length)
 
 
-def _cut_in_training(config: ScoringConfig, trained: Trained, length: int) -> _Cut | None:
-    """That of the latest phase, in the run or its ancestors, that trained on this dataset."""
+def _splitting_in_training(
+    config: ScoringConfig, trained: Trained, length: int
+) -> _Splitting | None:
+    """Find the splitting of the latest phase, of the run or its ancestors, that used this data."""
     if isinstance(trained.source, MegatronCheckpoint):
-        # Its paths may be those of another machine, and it keeps no fingerprints.
-        words = trained.source.args.get("data_path")
-        names = {Path(str(word)).name for word in words} if isinstance(words, list) else set()
-        if Path(prefix_of(str(config.data_path))).name in names:
-            shares = str(trained.source.args.get("split") or DEFAULT_SPLIT)
-            return _Cut(split_bounds(shares), length)
+        return _splitting_in_megatron(str(config.data_path), trained.source, length)
     if not isinstance(trained.source, Checkpoint):
         return None
     opened = cache(partial(_open, config, trained.tokenizer))
@@ -171,25 +175,41 @@ def _cut_in_training(config: ScoringConfig, trained: Trained, length: int) -> _C
         for phase in reversed(saved.manifest.data.get("train", [])):
             source = opened(phase["seq_length"], bool(phase["bounds"]))
             for share in phase["sources"]:
-                is_in_its_place = share["name"] == os.path.abspath(source.name)
-                if is_in_its_place or share["fingerprint"] == source.fingerprint:
-                    return _Cut(phase["bounds"], phase["seq_length"])
+                has_same_path = share["name"] == os.path.abspath(source.name)
+                if has_same_path or share["fingerprint"] == source.fingerprint:
+                    return _Splitting(phase["bounds"], phase["seq_length"])
     return None
+
+
+def _splitting_in_megatron(
+    data_path: str, checkpoint: MegatronCheckpoint, length: int
+) -> _Splitting | None:
+    """Find how a run of Megatron's divided this dataset, if it trained on one of that name."""
+    words = checkpoint.args.get("data_path")
+    if not isinstance(words, list):
+        return None
+    # Its paths may be those of another machine, and it keeps no fingerprints.
+    names = {Path(str(word)).name for word in words}
+    if Path(prefix_of(data_path)).name not in names:
+        return None
+    shares = str(checkpoint.args.get("split") or DEFAULT_SPLIT)
+    return _Splitting(split_bounds(shares), length)
 
 
 def _open(
     config: ScoringConfig, tokenizer: Tokenizer, seq_length: int, is_cut: bool
 ) -> FlatSource | IndexedSource:
+    """Open --data-path, as flat shards of ids or as an indexed dataset."""
     name = str(config.data_path)
     if names_shards(name):
         return FlatSource(name, tokenizer.vocab_size, seq_length, is_cut, config.token_bits)
     return IndexedSource(name, tokenizer)
 
 
-def _counted(
+def _checked_stream(
     name: str, tokens: np.ndarray, tokenizer: Tokenizer, max_tokens: int | None
 ) -> TokenStream:
-    """The first tokens, checked, with the size of their text."""
+    """Make the stream of the first `max_tokens`: check their ids, and count their text's bytes."""
     if max_tokens:
         tokens = tokens[: max_tokens + 1]
     if len(tokens) < 2:
@@ -197,4 +217,5 @@ def _counted(
     check_tokens(tokens, name, tokenizer.vocab_size)
     sizes = token_bytes(tokenizer)
     parts = np.split(tokens[1:], range(COUNTED_AT_ONCE, len(tokens), COUNTED_AT_ONCE))
-    return TokenStream(name, tokens, sum(int(sizes[part.astype(int)].sum()) for part in parts))
+    text_bytes = sum(int(sizes[part.astype(int)].sum()) for part in parts)
+    return TokenStream(name, tokens, text_bytes)

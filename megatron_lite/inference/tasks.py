@@ -1,70 +1,47 @@
-"""Scoring a model on lm-eval's tasks.
+"""Scoring a model on the tasks of lm-eval, EleutherAI's evaluation harness.
 
-The rule: a task file is a program, by its `!function`, templates and metrics. So none but lm-eval's
-own is opened without `--trust-tasks`.
+A task file is a program, by its `!function`, templates and metrics. So none but lm-eval's own is
+opened without `--trust-tasks`. lm-eval is an optional extra, and is imported only where it is used.
 """
 
 import difflib
 import glob
 import json
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.inference.flags import ScoringConfig, TaskConfig
-from megatron_lite.inference.trained import Trained
+from megatron_lite.inference.trained import Source, Trained
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.messages import UserError, first_line, listed
 from megatron_lite.outputs import Inputs, Output, receipt_beside
 from megatron_lite.tokenizer.extras import import_extra
 
-DATA_KEYS = "dataset_path", "dataset_kwargs"
+if TYPE_CHECKING:
+    from lm_eval.tasks import TaskManager
+
+DATA_KEYS = ("dataset_path", "dataset_kwargs")  # of a task's configuration
+TASK_FILE_PATTERNS = ("*.yaml", "*.yml", "*.py")
 
 
 def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> None:
-    """Prints lm-eval's table."""
-    names = [name for word in scoring.tasks for name in _names_in(word)]
-    files, folder = [name for name in names if Path(name).is_file()], config.include_path
-    if (files or folder) and not config.trust_tasks:
-        raise UserError(
-            f"a task file can run any code; read {folder or files[0]}, and give --trust-tasks"
-        )
-    if folder and not folder.is_dir():
-        raise UserError(f"--include-path {folder} is not a folder; give a task's file as --tasks")
+    """Score the model on --tasks, print lm-eval's table, and write any --output."""
+    tasks = _split_at_commas(scoring.tasks)
+    _check_own_tasks(tasks, config)
     output = None
     if config.output:
-        inputs = _inputs(trained, names, folder)
+        inputs = _inputs(trained, tasks, config.include_path)
         receipt = receipt_beside(config.output)
         output = Output("evaluate", "--output", receipt, inputs, config.overwrite)
         output.check([config.output])
         output.require_writable()
-    lm_eval = import_extra("lm_eval", "--tasks", "eval")
 
-    from lm_eval.tasks import TaskManager
+    import_extra("lm_eval", "--tasks", "eval")
     from lm_eval.utils import handle_non_serializable, make_table
 
-    from megatron_lite.inference.harness import HarnessModel
-
-    model = HarnessModel(trained, scoring, config.chat)
-    try:
-        # Listing its own tasks takes seconds, which files alone need not wait for.
-        manager = TaskManager(include_path=folder, include_defaults=files != names or bool(folder))
-        results = lm_eval.simple_evaluate(
-            model, tasks=[task for name in names for task in _find(name, manager)],
-            task_manager=manager, num_fewshot=config.num_fewshot, limit=config.limit,
-            apply_chat_template=config.chat, log_samples=config.log_samples,
-            confirm_run_unsafe_code=config.trust_tasks,
-        )  # fmt: skip
-    except UserError:
-        raise
-    except Exception as error:  # a task may raise anything
-        cause = first_line(error).replace("Set confirm_run_unsafe_code=True", "Give --trust-tasks")
-        raise UserError(
-            f"lm-eval failed on {listed(names)} ({type(error).__name__}: {cause}); "
-            "mend the task, or see that its dataset can be read"
-        ) from None
+    results = _evaluate(trained, tasks, scoring, config)
     print(make_table(results), end="", flush=True)
     if output and config.output:
         # Only lm-eval knows which files a task reads, so --overwrite meets this check only now.
@@ -73,28 +50,102 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
         output.write({config.output: text.encode()})
 
 
+def _split_at_commas(words: Sequence[str]) -> list[str]:
+    """List the tasks in the words of --tasks, which as in lm-eval's command may join several."""
+    tasks = []
+    for word in words:
+        if _is_file(word):
+            tasks.append(word)
+        else:
+            tasks += [name for name in word.split(",") if name]
+    return tasks
+
+
+def _check_own_tasks(tasks: list[str], config: TaskConfig) -> None:
+    """Refuse the user's own task files unless they are trusted, and a wrong --include-path."""
+    folder = config.include_path
+    own: list[Path | str] = [task for task in tasks if _is_file(task)]
+    if folder:
+        own.insert(0, folder)
+    if own and not config.trust_tasks:
+        raise UserError(f"a task file can run any code; read {own[0]}, and give --trust-tasks")
+    if folder and not folder.is_dir():
+        raise UserError(f"--include-path {folder} is not a folder; give a task's file as --tasks")
+
+
+def _evaluate(
+    trained: Trained, tasks: list[str], scoring: ScoringConfig, config: TaskConfig
+) -> dict[str, Any]:
+    """Run lm-eval and return its results. Any failure in it becomes one message."""
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    from megatron_lite.inference.harness import HarnessModel
+
+    model = HarnessModel(trained, scoring, config.chat)
+    # Listing its own tasks takes seconds, which files alone need not wait for.
+    needs_defaults = bool(config.include_path) or not all(map(_is_file, tasks))
+    try:
+        manager = TaskManager(include_path=config.include_path, include_defaults=needs_defaults)
+        return simple_evaluate(
+            model,
+            tasks=[match for task in tasks for match in _matching_tasks(task, manager)],
+            task_manager=manager,
+            num_fewshot=config.num_fewshot,
+            limit=config.limit,
+            apply_chat_template=config.chat,
+            log_samples=config.log_samples,
+            confirm_run_unsafe_code=config.trust_tasks,
+        )
+    except UserError:
+        raise
+    except Exception as error:  # a task may raise anything
+        cause = first_line(error).replace("Set confirm_run_unsafe_code=True", "Give --trust-tasks")
+        raise UserError(
+            f"lm-eval failed on {listed(tasks)} ({type(error).__name__}: {cause}); "
+            "mend the task, or see that its dataset can be read"
+        ) from None
+
+
+def _matching_tasks(task: str, manager: "TaskManager") -> list[str]:
+    """Resolve a file, a name or a glob to lm-eval's tasks, or name the nearest in an error."""
+    if _is_file(task):
+        return [task]
+    matches = manager.match_tasks([task])
+    if matches:
+        return matches
+    near = difflib.get_close_matches(task[:99], manager.all_tasks, n=3, cutoff=0)
+    raise UserError(f"--tasks {task} is no task and no file; the nearest tasks are {listed(near)}")
+
+
 def _inputs(trained: Trained, tasks: list[str], folder: Path | None) -> Inputs:
-    """The model and the tasks."""
-    if isinstance(trained.source, HubModel):
-        model = Inputs(names=[trained.source.name], also_read=[trained.source.folder.path])
-        if not trained.source.folder.model:
-            model = replace(model, names=[], paths=model.also_read)
-    else:
-        model = inputs_of(trained.source)
-    files = [Path(name) for name in tasks if Path(name).is_file()]
-    also_read = [*model.also_read, *filter(None, [trained.config.recipe])]
+    """List the model and the tasks that this command reads, which --output must not overwrite."""
+    model = _inputs_of_model(trained.source)
+    files = [Path(task) for task in tasks if _is_file(task)]
+    names = [task for task in tasks if not _is_file(task)]
+    also_read = list(model.also_read)
+    if trained.config.recipe:
+        also_read.append(trained.config.recipe)
     # A task may include its neighbours, or call them.
-    for pattern in ("*.yaml", "*.yml", "*.py"):
+    for pattern in TASK_FILE_PATTERNS:
         for file in files:
             also_read += file.parent.glob(pattern)
         if folder:
             also_read += folder.rglob(pattern)
-    names = [*model.names, *(name for name in tasks if Path(name) not in files)]
-    return Inputs(paths=[*model.paths, *files], names=names, also_read=also_read)
+    return Inputs(paths=[*model.paths, *files], names=[*model.names, *names], also_read=also_read)
+
+
+def _inputs_of_model(source: Source) -> Inputs:
+    if not isinstance(source, HubModel):
+        return inputs_of(source)
+    folder = source.folder.path
+    if source.folder.model:  # a model of the hub goes by its name, wherever its copy lies
+        return Inputs(names=[source.name], also_read=[folder])
+    return Inputs(paths=[folder], also_read=[folder])
 
 
 def _data_files(configs: dict[str, Any]) -> Iterator[str]:
-    """The files and folders that lm-eval's tasks name as their data."""
+    """Yield the files and folders that lm-eval's tasks name as their data."""
     waiting = [task.get(key) for task in configs.values() for key in DATA_KEYS]
     while waiting:
         value = waiting.pop()
@@ -107,13 +158,5 @@ def _data_files(configs: dict[str, Any]) -> Iterator[str]:
             waiting += value
 
 
-def _names_in(word: str) -> list[str]:
-    """lm-eval's own command takes names with commas between them."""
-    return [word] if Path(word).is_file() else list(filter(None, word.split(",")))
-
-
-def _find(name: str, manager: Any) -> list[str]:
-    if found := [name] if Path(name).is_file() else manager.match_tasks([name]):
-        return found
-    near = difflib.get_close_matches(name[:99], manager.all_tasks, n=3, cutoff=0)
-    raise UserError(f"--tasks {name} is no task and no file; the nearest tasks are {listed(near)}")
+def _is_file(task: str) -> bool:
+    return Path(task).is_file()

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from megatron_lite.inference import generation
+from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.chat import Conversation
 from megatron_lite.inference.flags import GenerationConfig
-from megatron_lite.inference.generation import KeyValueCache, next_logits
+from megatron_lite.inference.logits import next_logits
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import generate as tool
 from tests.interop.helpers import (

@@ -6,8 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.inference import generation
+from megatron_lite.inference.decoding import decode_incrementally
 from megatron_lite.inference.flags import GenerationConfig
-from megatron_lite.inference.generation import draw, generate, next_logits, stream
+from megatron_lite.inference.generation import generate
+from megatron_lite.inference.logits import next_logits
+from megatron_lite.inference.sampling import draw
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import generate as tool
 from tests.interop.helpers import TOKENS, call, opened, refusal, their_model
@@ -73,12 +76,12 @@ def test_the_stream_keeps_characters_whole_and_spaces_between_words(request):
 
     @given(st.text(st.characters(codec="utf-8"), max_size=12))
     def is_the_text(text):
-        assert "".join(stream(tokenizer, [5], tokenizer.encode(text))) == text
+        assert "".join(decode_incrementally(tokenizer, [5], tokenizer.encode(text))) == text
 
     is_the_text()
     pieces = make("SentencePieceTokenizer", request.getfixturevalue("piece_model"))
     tokens = pieces.encode("the one and the other")
-    streamed = list(stream(pieces, tokens[:1], tokens[1:]))
+    streamed = list(decode_incrementally(pieces, tokens[:1], tokens[1:]))
     assert pieces.decode(tokens[:1]) + "".join(streamed) == "the one and the other"
     assert len(streamed) > 3
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from megatron_lite.inference.generation import hidden_states, logits_of, next_logits
+from megatron_lite.inference.logits import hidden_states, logits_of, next_logits
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import evaluate
 from tests.inference.test_chat import talker  # noqa: F401
@@ -144,6 +144,16 @@ def test_tasks_are_found_by_name(run, tasks, tmp_path, capsys):
     table = call(evaluate, capsys, *words, "choice,perplexity")
     assert "acc_norm" in table and "bits_per_byte" in table
     assert "nearest tasks are hellaswag" in refusal(evaluate, capsys, *words, "helaswag")
+
+
+def test_a_task_that_needs_a_way_of_decoding_that_we_lack_is_refused(run, tasks, tmp_path, capsys):
+    words = "--load", run, "--trust-tasks", "--limit", 1, "--tasks", tmp_path / "beams.yaml"
+    task = "include: writing.yaml\ngeneration_kwargs: {max_gen_toks: 2, num_beams: %d}"
+    (tmp_path / "beams.yaml").write_text(task % 4)
+    assert evaluate.main(list(map(str, words))) == 1
+    assert "error: a task generates with num_beams 4" in capsys.readouterr().err
+    (tmp_path / "beams.yaml").write_text(task % 1)
+    assert "writing" in call(evaluate, capsys, *words)
 
 
 def test_bad_input_is_named(run, tasks, tmp_path, capsys, monkeypatch):

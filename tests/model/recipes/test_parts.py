@@ -5,7 +5,8 @@ import torch
 
 from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.inference.flags import GenerationConfig
-from megatron_lite.inference.generation import generate, next_logits
+from megatron_lite.inference.generation import generate
+from megatron_lite.inference.logits import next_logits
 from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.training.guards.memory import workload_of
 from tests.checkpoint.helpers import whole_tensor

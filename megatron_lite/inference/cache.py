@@ -1,0 +1,90 @@
+"""The key-value (KV) cache, with which generation computes each token only once."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megatron_lite.kernels.attention import attend
+from megatron_lite.tokenizer.chat import common_length
+
+# cuDNN would make a new plan for each length of the keys.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class KeyValueCache:
+    """Holds the keys and values of `tokens`, and computes attention for the tokens that follow."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        # By layer, and by call of `context.attend` within it: [2, b, groups, capacity, d] for keys
+        # and values, or [1, ...] for MLA's latents, which serve as both.
+        self._buffers: dict[tuple[int, int], Tensor] = {}
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    def attend(
+        self, layer: int, call: int, q: Tensor, k: Tensor, v: Tensor | None, window: int
+    ) -> Tensor:
+        """Store the new tokens' keys and values, and attend to those and to the cached ones.
+
+        Takes and gives [s, b, heads, d]. With no `v`, the keys are the values too. A `window` of 0
+        sees all earlier tokens.
+        """
+        start = len(self.tokens)
+        end = start + len(q)
+        buffer = self._append(layer, call, k, v)
+        if start == 0 and 0 < window < len(q):  # training's kernel needs no dense mask
+            return attend(q, k, k if v is None else v, window=window)
+
+        span = window or end
+        visible = buffer[:, :, :, max(0, start + 1 - span) : end]
+        keys = visible[0]  # [b, groups, s, d]
+        values = visible[-1]
+        queries = q.permute(1, 2, 0, 3)
+        mask = None
+        if start > 0 and len(q) > 1:
+            mask = _mask_after_cached_tokens(len(q), keys.shape[2], span, q.device)
+        if v is None:  # no fused kernel does GQA with heads as large as a latent
+            keys = keys.expand(-1, queries.shape[1], -1, -1)
+            values = keys
+        with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
+            y = F.scaled_dot_product_attention(
+                queries, keys, values, mask, is_causal=start == 0, enable_gqa=True
+            )
+        return y.permute(2, 0, 1, 3)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Count `tokens` as cached, once all layers have attended for them."""
+        self.tokens += tokens
+
+    def rewind(self, tokens: list[int]) -> None:
+        """Keep only the longest prefix that the cached tokens share with `tokens`."""
+        self.tokens = tokens[: common_length(self.tokens, tokens)]
+
+    def _append(self, layer: int, call: int, k: Tensor, v: Tensor | None) -> Tensor:
+        """Write keys and values after the cached ones, and return the buffer that holds all."""
+        new = torch.stack([k] if v is None else [k, v]).permute(0, 2, 3, 1, 4)
+        start = len(self.tokens)
+        end = start + len(k)
+        if start == 0:
+            buffer = new
+        else:
+            buffer = self._buffers[layer, call]
+            while end > buffer.shape[3]:  # doubling keeps the copies rare
+                buffer = torch.cat([buffer, torch.empty_like(buffer)], 3)
+            buffer[:, :, :, start:end] = new
+        self._buffers[layer, call] = buffer
+        return buffer
+
+
+def _mask_after_cached_tokens(queries: int, keys: int, window: int, device: torch.device) -> Tensor:
+    """Make the causal mask [queries, keys] for queries whose own keys are the last ones."""
+    cached = keys - queries
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(cached)
+    return causal.triu(cached + 1 - window)
