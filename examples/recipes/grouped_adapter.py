@@ -1,11 +1,12 @@
-"""Every second block ends in an adapter of plain PyTorch, with a map for each group."""
+"""Every second block ends in an adapter of plain PyTorch, with a matrix for each group."""
 
 import torch
 from torch import nn
 
 from megatron_lite.api import Block, Recipe
 
-GROUPS, WIDTH = 4, 8
+GROUPS = 4
+WIDTH = 8  # of each group's bottleneck
 
 
 class AdaptedBlock(Block):
@@ -22,4 +23,10 @@ class AdaptedBlock(Block):
         return x + torch.einsum("sbgw,gwh->sbgh", groups, self.widen).flatten(2)
 
 
-recipe = Recipe(block=lambda layer: AdaptedBlock(layer) if layer.number % 2 else None)
+def every_second_block(layer):
+    if layer.number % 2 == 1:
+        return AdaptedBlock(layer)
+    return None  # the usual block
+
+
+recipe = Recipe(block=every_second_block)

@@ -1,4 +1,8 @@
-"""Lion (Chen et al., 2023) for the blocks' matrices. All else stays with AdamW."""
+"""Lion for the blocks' matrices. All else stays with AdamW.
+
+Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023),
+https://arxiv.org/abs/2302.06675
+"""
 
 from megatron_lite.api import ParameterGroup, Recipe, UpdateRule
 

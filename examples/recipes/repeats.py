@@ -8,7 +8,8 @@ from megatron_lite.api import Recipe
 class Repeats:
     def __init__(self, split, seq_length, vocab_size, seed):
         self.seed = [seed, ["train", "valid", "test"].index(split)]
-        self.length, self.vocab_size = seq_length + 1, vocab_size
+        self.length = seq_length + 1
+        self.vocab_size = vocab_size
 
     def __getitem__(self, number):
         # From the sample's number alone, so that every layout and every restart sees the same.

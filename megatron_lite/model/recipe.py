@@ -11,25 +11,40 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_lite.config.optimizer import ParameterGroup, require_groups
 from megatron_lite.limits import read_at_most
 from megatron_lite.messages import LostRank, UserError, first_line, require
 
+if TYPE_CHECKING:  # the tools import this file, and must answer --help without torch
+    from torch import Tensor, nn
+
+    from megatron_lite.model.context import ForwardContext
+    from megatron_lite.model.layer import LayerConfig
+
+PartMaker = Callable[["LayerConfig"], "nn.Module | None"]
+
 PARTS = ("block", "attention", "mlp", "norm")
-_MARK = "__recipe_file__"  # a global of each module that `load_recipe` has run
+# Names a recipe's file: as a global of the module that `load_recipe` runs it in, and as an
+# attribute of an error for which it takes the blame.
+_MARK = "__recipe_file__"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Recipe:
-    """Each of `PARTS` makes a module from a `LayerConfig`, or gives None to keep the usual one."""
+    """The parts of a run that a user replaces: layers, auxiliary losses, update rules or data.
 
-    block: Callable[..., Any] | None = None
-    attention: Callable[..., Any] | None = None
-    mlp: Callable[..., Any] | None = None
-    norm: Callable[..., Any] | None = None
-    after_block: Callable[..., None] | None = None
+    Each of `PARTS` makes a module from a `LayerConfig`, or gives None to keep the usual one.
+    `after_block` sees each block's output in training. `dataset` is called with a split's name,
+    the sequence length, the vocabulary's size and the seed.
+    """
+
+    block: PartMaker | None = None
+    attention: PartMaker | None = None
+    mlp: PartMaker | None = None
+    norm: PartMaker | None = None
+    after_block: Callable[["Tensor", "ForwardContext"], None] | None = None
     parameter_groups: Sequence[ParameterGroup] = ()
     dataset: Callable[..., Any] | None = None
     name: str = ""  # by default, that of its file
@@ -37,32 +52,37 @@ class Recipe:
     _was_loaded: bool = field(default=False, repr=False)  # by `load_recipe`
 
     def __post_init__(self) -> None:
-        if not self._file:  # that of the caller, past the generated `__init__`
-            object.__setattr__(self, "_file", sys._getframe(2).f_code.co_filename)
+        if not self._file:
+            caller = sys._getframe(2)  # past the generated `__init__`
+            object.__setattr__(self, "_file", caller.f_code.co_filename)
         for name in (*PARTS, "after_block", "dataset"):
             maker = getattr(self, name)
-            is_maker = callable(maker) and (
-                isinstance(maker, type) or not hasattr(maker, "forward")
-            )
-            require(maker is None or is_maker, name, maker, "a class or a function")
+            if maker is not None:
+                require(_is_class_or_function(maker), name, maker, "a class or a function")
         require(isinstance(self.name, str), "name", self.name, "a text")
         require_groups(self.parameter_groups)
 
     @property
     def title(self) -> str:
+        """The name by which messages and checkpoints know the recipe."""
         return self.name or Path(self._file).stem
 
     @property
     def changes_model(self) -> bool:
+        """Whether it replaces a part of the model, so that the weights need it to be used."""
         return any(getattr(self, part) for part in PARTS)
 
     @property
     def runs_in_blocks(self) -> bool:
+        """Whether any of its code runs in the forward pass of a block."""
         return self.changes_model or bool(self.after_block)
 
     @contextlib.contextmanager
     def taking_blame(self) -> Iterator[None]:
-        """Around code that makes or calls the recipe's parts, which may fail outside its file."""
+        """Mark any error within the context as the recipe's, for `naming_faults_of_recipes`.
+
+        It goes around code that makes or calls the parts, which may fail outside the recipe's file.
+        """
         try:
             yield
         except Exception as error:
@@ -72,52 +92,69 @@ class Recipe:
 
     @cached_property
     def record(self) -> dict[str, Any] | None:
-        """What a checkpoint says of it."""
-        if self._file == __file__:
+        """What a checkpoint stores of the recipe: its name and its file's checksum, or None."""
+        if self._file == __file__:  # NO_RECIPE
             return None
         linecache.checkcache(self._file)
-        checksum = zlib.crc32("".join(linecache.getlines(self._file)).encode())
+        source = "".join(linecache.getlines(self._file))  # alike with any line endings
+        checksum = zlib.crc32(source.encode())
         return {"name": self.title, "crc32": f"{checksum:08x}", "changes_model": self.changes_model}
+
+
+def _is_class_or_function(value: object) -> bool:
+    """Whether `value` can be called to make something. A module that is already built cannot."""
+    if isinstance(value, type):
+        return True
+    return callable(value) and not hasattr(value, "forward")
 
 
 NO_RECIPE = Recipe()
 
 
 def load_recipe(path: Path | None) -> Recipe:
-    """Runs the file, as the user asked. It may import its neighbours, like a script."""
+    """Run the Python file of --recipe, and return the `recipe` that it sets."""
     if path is None:
         return NO_RECIPE
     if not path.is_file():
         raise UserError(f"--recipe {path} is not a file; give a Python file that sets `recipe`")
+    recipe = vars(_run_as_module(path)).get("recipe")
+    if not isinstance(recipe, Recipe):
+        raise UserError(f"--recipe {path} sets no `recipe`; end it with recipe = Recipe(...)")
+    return replace(recipe, _file=str(path), _was_loaded=True)
+
+
+def _run_as_module(path: Path) -> types.ModuleType:
+    """Execute a file as a new module. Like a script, it may import its neighbours."""
     module = types.ModuleType("megatron_lite_recipe_" + re.sub(r"\W", "_", path.stem))
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    sys.path.append(str(path.resolve().parent))
+    module.__file__ = str(path)
     setattr(module, _MARK, str(path))
+    sys.modules[module.__name__] = module  # where dataclasses and the compiler look for it
+    sys.path.append(str(path.resolve().parent))
     try:
         code = compile(read_at_most(path), path, "exec")
     except (SyntaxError, ValueError) as error:
         raise UserError(f"--recipe {path} is not Python: {error}") from None
     exec(code, vars(module))
-    if not isinstance(recipe := vars(module).get("recipe"), Recipe):
-        raise UserError(f"--recipe {path} sets no `recipe`; end it with recipe = Recipe(...)")
-    return replace(recipe, _file=str(path), _was_loaded=True)
+    return module
 
 
 @contextlib.contextmanager
 def naming_faults_of_recipes() -> Iterator[None]:
-    """An error below a line of a recipe's file becomes one message that names the line."""
+    """Turn an error that a recipe caused into a `UserError` that names its file and line."""
     try:
         yield
     except Exception as error:
         place = _place_in_recipe(error)
         if place is None or isinstance(error, LostRank):
             raise
-        kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-        raise UserError(f"{place}: {kind}{first_line(error)}") from error
+        cause = first_line(error)
+        if not isinstance(error, UserError):
+            cause = f"{type(error).__name__}: {cause}"
+        raise UserError(f"{place}: {cause}") from error
 
 
 def _place_in_recipe(error: BaseException) -> str | None:
-    """The last line of a recipe's file that led to the error, or else the recipe to blame."""
+    """Name the last line of a recipe that led to the error, or else the recipe that is blamed."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         file = frame.f_code.co_filename
         if frame.f_globals.get(_MARK) == file:

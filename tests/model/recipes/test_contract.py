@@ -1,0 +1,76 @@
+"""The ways in which a recipe may write a part. Each of these computes the usual model."""
+
+import pytest
+import torch
+
+from tests.model.recipes.helpers import SHORT, written
+from tests.models import initialised, microbatches, settings_of
+from tests.ranks import train
+
+PARTS = """
+class Wrapped(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+    def forward(self, x, *, context):
+        return self.inner(x, context)
+
+class Upcast(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+    def forward(self, x):
+        return self.inner(x).float()
+
+class Assigning(Block):
+    def __init__(self, layer):
+        super().__init__(layer)
+        self.attention = Wrapped(self.attention)
+        self.mlp_norm = Upcast(self.mlp_norm)
+        self.mlp = nn.Sequential(self.mlp, nn.Identity())
+
+class OwnForward(Block):
+    def forward(self, x, context):
+        x = x + self.attention(self.attention_norm(x), context)
+        return (x + self.mlp(self.mlp_norm(x))).float()
+"""
+RECIPES = {
+    "a wrapped block": "block=lambda layer: Wrapped(Block(layer))",
+    "parts assigned in a constructor": "block=Assigning",
+    "the same, wrapped": "block=lambda layer: Wrapped(Assigning(layer))",
+    "a block that calls its parts itself": "block=OwnForward, mlp=MLP, attention=Attention",
+    "a keyword-only context": "attention=lambda layer: Wrapped(Attention(layer))",
+    "a sequence": "mlp=lambda layer: nn.Sequential(MLP(layer), nn.Identity())",
+    "an MLP in fp32": "mlp=lambda layer: Upcast(MLP(layer))",
+    "norms in fp32": "norm=lambda layer: Upcast(Norm(layer))",
+}
+FLAGS = "--bf16 --mtp-num-layers 1 --position-embedding-type rope --init-method-std 0.2"
+
+
+def loss_and_gradients(model, optimizer):
+    tokens = torch.arange(34).view(17, 2)
+    (batch,) = microbatches(tokens, 2)
+    optimizer.store.zero_gradients()
+    loss, _ = model(batch)
+    loss.backward()
+    optimizer.store.finish_gradients()
+    return [loss.detach(), *(parameter.main_grad for parameter in model.parameters())]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_that_only_rewrites_the_usual_parts_changes_nothing(tmp_path, name):
+    recipe = written(tmp_path, f"{PARTS}\nrecipe = Recipe({RECIPES[name]})")
+    usual = initialised(settings_of(f"{FLAGS} --no-compile"))
+    ours = initialised(settings_of(f"{FLAGS} --no-compile {recipe}"))
+    for source, target in zip(usual[0].parameters(), ours[0].parameters(), strict=True):
+        target.data.copy_(source)  # other names draw other values
+    for found, expected in zip(loss_and_gradients(*ours), loss_and_gradients(*usual), strict=True):
+        assert torch.equal(found, expected)
+
+
+def test_such_parts_compile_as_one_graph(tmp_path):
+    code = f"{PARTS}\nrecipe = Recipe(block=lambda layer: Wrapped(Assigning(layer)))"
+    flags = f"{SHORT} --bf16 --train-iters 2 {written(tmp_path, code)}"
+    run = train(flags, compiled=True).succeeded()
+    assert "without compilation" not in run.stdout and "stands in" not in run.stdout
+    assert run.losses == pytest.approx(train(flags).succeeded().losses, abs=2e-2)
