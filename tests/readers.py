@@ -1,5 +1,6 @@
 """The readers that we wrote, for fuzzing. Each takes any bytes, and may raise only a refusal."""
 
+import importlib
 import io
 import json
 import pickle
@@ -17,7 +18,8 @@ import torch
 
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
-from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
+from megatron_lite.checkpoint.format import MANIFEST
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.data import cache, flat
 from megatron_lite.data.corpus.file_source import FileSource
 from megatron_lite.data.corpus.flags import CorpusConfig
@@ -179,6 +181,8 @@ class Configs:
     """TOML, or what begins with a brace: a hub model's config.json, and blends by split."""
 
     def __init__(self, folder):
+        # A config.json that lacks a size imports this, for longer than the fuzzer waits.
+        importlib.import_module("transformers").AutoConfig.for_model("llama")
         self.folder = folder
         shutil.copy(REFERENCE / "tiny_gpt2/config.json", folder)
         paths = [*TESTS.parent.glob("examples/configs/*.toml"), *REFERENCE.glob("*/config.json")]

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from megatron_lite.checkpoint.manifest import MANIFEST, Checkpoint
+from megatron_lite.checkpoint.format import MANIFEST
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings

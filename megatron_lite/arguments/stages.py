@@ -7,7 +7,7 @@ several in an interleaved or V-shaped schedule. A chunk's depth is its place in 
 import re
 
 from megatron_lite import limits
-from megatron_lite.arguments.flags.parallel import ParallelConfig, PipelineSplit
+from megatron_lite.arguments.flags.parallel import PipelineSplit
 from megatron_lite.config.parallel import ZERO_BUBBLE_V
 from megatron_lite.messages import UserError, require_divisible
 from megatron_lite.parallel.pipeline.stages import Chunk, stages_by_depth
@@ -19,11 +19,8 @@ _LAYOUT_TERM = re.compile(r"(?:\((?P<group>[^()]*)\)|(?P<letter>.))(?:\*(?P<repe
 _LONGEST_LAYOUT = 4 * limits.LAYERS
 
 
-def split_layers(
-    num_layers: int, config: ParallelConfig | PipelineSplit, mtp_layers: int = 0
-) -> list[list[Chunk]]:
+def split_layers(num_layers: int, split: PipelineSplit, mtp_layers: int = 0) -> list[list[Chunk]]:
     """Assign the model's layers to pipeline stages. Returns the chunks of each stage."""
-    split = config.pipeline if isinstance(config, ParallelConfig) else config
     if split.layout and split.stages > 1:
         sizes = _chunk_sizes_of_layout(split.layout, num_layers, mtp_layers)
         _check_chunk_count(len(sizes), split)

@@ -43,7 +43,7 @@ def inputs_of(saved: SavedModel) -> Inputs:
     return Inputs(paths=[saved.folder], also_read=files)
 
 
-def forebears(saved: Checkpoint) -> Iterator[Checkpoint]:
+def ancestors_of(saved: Checkpoint) -> Iterator[Checkpoint]:
     """Yield the checkpoint, and then checkpoints of each run that it is known to descend from."""
     unvisited = [saved]
     visited = set()
@@ -67,7 +67,7 @@ def forebears(saved: Checkpoint) -> Iterator[Checkpoint]:
 def marks_of(saved: Checkpoint) -> set[str]:
     """The marks of a checkpoint and its ancestors. Checkpoints that share one are related."""
     marks = set()
-    for ancestor in forebears(saved):
+    for ancestor in ancestors_of(saved):
         marks.add(_mark_of_run(ancestor))
         marks.add(f"weights {digest_of(ancestor)}")
         marks.update(f"folder {folder}" for folder in _started_from(ancestor))

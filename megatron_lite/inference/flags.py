@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite import limits
-from megatron_lite.arguments.flag import REQUIRED, at_most_one, flag
+from megatron_lite.arguments.flag import at_most_one, flag
 from megatron_lite.arguments.flags.data import SPLITS, TOKEN_BITS, split_bounds
 from megatron_lite.arguments.flags.model import ONE_RECIPE
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
@@ -139,32 +139,3 @@ class TaskConfig:
     def __post_init__(self) -> None:
         if self.log_samples and not self.output:
             raise UserError("--log-samples adds to the file of --output; give that too")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig:
-    """Export."""
-
-    load: Path = flag(REQUIRED, "the folder that a run was given as --save")
-    to_hf: Path = flag(REQUIRED, "a new or empty folder, or an earlier export of that run")
-    overwrite: bool = flag(False, OVERWRITE)
-    allow_tokenizer_mismatch: bool = flag(
-        False, "export a Qwen 2 even if AutoTokenizer will give other ids than training had"
-    )
-    ckpt_step: int | None = flag(None, "the iteration to take; by default the newest", at_least=0)
-    dtype: str | None = flag(None, "the weights' type; by default the run's", choices=tuple(DTYPES))
-
-
-@dataclass(frozen=True, kw_only=True)
-class AverageConfig:
-    """Averaging."""
-
-    load: tuple[Path, ...] = flag(REQUIRED, "the folder of a run, or several")
-    ckpt_step: tuple[int, ...] = flag((), "each run's steps; by default its newest", at_least=0)
-    last: int | None = flag(None, "take this many of each run's newest checkpoints", at_least=1)
-    save: Path = flag(REQUIRED, "a folder that holds no checkpoint yet")
-    overwrite: bool = flag(False, "move other checkpoints in --save aside; never those of --load")
-    allow_unrelated: bool = flag(False, "average runs that are not known to share an ancestor")
-
-    def __post_init__(self) -> None:
-        at_most_one(self, "ckpt_step", "last")

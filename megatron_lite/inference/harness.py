@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm, trange
 
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.decoding import decode_incrementally
 from megatron_lite.inference.flags import GenerationConfig, ScoringConfig

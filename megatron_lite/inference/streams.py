@@ -12,8 +12,8 @@ import numpy as np
 
 from megatron_lite.allocation import guarding_allocation
 from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, split_bounds
-from megatron_lite.checkpoint.lineage import forebears
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.lineage import ancestors_of
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.data.corpus.batches import read_batches
 from megatron_lite.data.corpus.file_source import FileSource
 from megatron_lite.data.corpus.flags import CorpusConfig
@@ -171,7 +171,7 @@ def _splitting_in_training(
     if not isinstance(trained.source, Checkpoint):
         return None
     opened = cache(partial(_open, config, trained.tokenizer))
-    for saved in forebears(trained.source):
+    for saved in ancestors_of(trained.source):
         for phase in reversed(saved.manifest.data.get("train", [])):
             source = opened(phase["seq_length"], bool(phase["bounds"]))
             for share in phase["sources"]:

@@ -11,7 +11,7 @@ from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
 from megatron_lite.checkpoint.find import open_checkpoint
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.config.model_options import Initialisation, ModelOptions, RoutingOptions
 from megatron_lite.inference.flags import DTYPES, SourceConfig

@@ -6,6 +6,7 @@ A part is built from a `LayerConfig`. It is called as `part(x, context=context)`
 """
 
 import inspect
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -23,26 +24,46 @@ def hold_to_contract(part: nn.Module, *, is_strict: bool = True) -> None:
     would change the names of its parameters. A module that is not `is_strict` may return anything,
     since the recipe's own code may be what calls it.
     """
-    if not getattr(part, "_keeps_contract", False):
-        base: Any = type(part)
-        part.__class__ = _with_contract(base, is_strict)
+    if getattr(part, "_keeps_contract", False):
+        return
+    base: Any = type(part)
+    part.__class__ = _with_contract(base, is_strict)
+    if "forward" in vars(part):  # one that was assigned to the module hides that of its class
+        vars(part)["forward"] = _checked(part.forward, is_strict, input_at=0)
 
 
 @lru_cache(maxsize=256)  # layers of one class get one subclass, and so share a compiled graph
 def _with_contract(base: Any, is_strict: bool) -> type[nn.Module]:
-    takes_context = "context" in inspect.signature(base.forward).parameters
+    forward = _checked(base.forward, is_strict, input_at=1)  # after `self`
+    members = {"forward": forward, "_keeps_contract": True, "__module__": base.__module__}
+    return type(base.__name__, (base,), members)
 
-    def forward(self: nn.Module, x: Tensor, *others: Any, **keywords: Any) -> Any:
+
+def _checked(forward: Callable[..., Any], is_strict: bool, input_at: int) -> Callable[..., Any]:
+    """Wrap a `forward` so that it accepts `context`, and returns the type of its input."""
+    takes_context = "context" in inspect.signature(forward).parameters
+
+    def checked_forward(*arguments: Any, **keywords: Any) -> Any:
         if not takes_context:
             keywords.pop("context", None)
-        y = base.forward(self, x, *others, **keywords)
+        y = forward(*arguments, **keywords)
+        if len(arguments) <= input_at:  # only a recipe's own code passes the input by name
+            return y
+        x = arguments[input_at]
         if isinstance(y, Tensor) and isinstance(x, Tensor) and y.shape == x.shape:
             return y.to(x.dtype)
         require(not is_strict, "the result of a part", y, "one tensor of the shape of its input")
         return y
 
-    members = {"forward": forward, "_keeps_contract": True, "__module__": base.__module__}
-    return type(base.__name__, (base,), members)
+    return checked_forward
+
+
+def inherits_forward(module: nn.Module, base: type[nn.Module]) -> bool:
+    """Whether a module's `forward` is that of `base`, apart from the contract's checks."""
+    for kind in type(module).__mro__:
+        if "forward" in vars(kind) and "_keeps_contract" not in vars(kind):
+            return kind is base
+    return False
 
 
 def require_own_tensors(layer: nn.Module, number: int) -> None:

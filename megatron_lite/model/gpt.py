@@ -14,7 +14,7 @@ from megatron_lite.kernels.dropout import fold
 from megatron_lite.kernels.fp8.casts import WeightCasts
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import Metric
-from megatron_lite.model.contract import hold_to_contract, require_own_tensors
+from megatron_lite.model.contract import hold_to_contract, inherits_forward, require_own_tensors
 from megatron_lite.model.forward_pass import ForwardPass, RunningTotals
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.microbatch import Microbatch
@@ -278,7 +278,7 @@ def _hold_parts_to_contract(layer: nn.Module) -> None:
         for name in Block.PARTS:
             part = getattr(block, name, None)
             if isinstance(part, nn.Module):
-                hold_to_contract(part, is_strict=False)
+                hold_to_contract(part, is_strict=inherits_forward(block, Block))
 
 
 def _seed_torch(device: torch.device, seed: int, offset: int) -> None:

@@ -22,7 +22,6 @@ from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import Parameter, tensors_of
-from megatron_lite.planning.parameters import parameter_count  # noqa: F401  (temporary re-export)
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.torch_internals import tensors_without_memory
 

@@ -1,6 +1,6 @@
 """The tokenizer that a checkpoint carries."""
 
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.tokenizer import Tokenizer, restore_tokenizer
 
 

@@ -13,7 +13,7 @@ from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
 from megatron_lite.checkpoint.growing import Grown
 from megatron_lite.checkpoint.load import SavedState
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.checkpoint.upcycling import Upcycled
 from megatron_lite.config.parallel import SHARDS_WEIGHTS
 from megatron_lite.interop.huggingface.source import HubModel

@@ -5,7 +5,7 @@ from dataclasses import replace
 from megatron_lite.allocation import allocating
 from megatron_lite.arguments.phases import parse_transitions
 from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.data import checks
 from megatron_lite.data.custom import open_custom_datasets
 from megatron_lite.data.datasets import Datasets, fingerprints_in, open_datasets

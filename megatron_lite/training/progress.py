@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_lite.arguments.flags.optimizer import PrecisionConfig
 from megatron_lite.arguments.schedule import schedule_of, schedule_of_run
-from megatron_lite.checkpoint.manifest import Manifest
+from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.messages import UserError, log
 from megatron_lite.optim.loss_scaler import LossScale
 from megatron_lite.optim.schedule import Schedule

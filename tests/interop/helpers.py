@@ -3,8 +3,9 @@ import re
 import pytest
 import torch
 
+from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.flags import SourceConfig
-from megatron_lite.inference.generation import KeyValueCache, next_logits
+from megatron_lite.inference.logits import next_logits
 from megatron_lite.inference.trained import Trained
 from tests.ranks import REFERENCE
 

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.arguments.flags.model import Architecture
-from megatron_lite.inference.generation import KeyValueCache, next_logits
+from megatron_lite.inference.cache import KeyValueCache
+from megatron_lite.inference.logits import next_logits
 from megatron_lite.kernels import plain
 from megatron_lite.messages import UserError
 from megatron_lite.model.objective import LOGIT_Z_LOSS

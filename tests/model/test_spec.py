@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from megatron_lite import api
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
-from megatron_lite.checkpoint.stored_flags import spec_of_stored_flags
+from megatron_lite.checkpoint.migrations.model_flags import spec_of_stored_flags
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.messages import UserError
 from megatron_lite.model import presets

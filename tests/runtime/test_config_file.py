@@ -4,7 +4,7 @@ from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError
-from megatron_lite.planning.blocks import parameter_count
+from megatron_lite.planning.parameters import parameter_count
 from megatron_lite.training.settings import read_settings
 
 FILE = """

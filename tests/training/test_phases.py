@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from megatron_lite.arguments.flags.run import TrainingConfig
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.data.indexed import write_index
 from megatron_lite.messages import UserError, log
 from megatron_lite.tools.inspect_dataset import main as inspect_main

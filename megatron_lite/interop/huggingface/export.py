@@ -13,7 +13,7 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import architecture_of, model_spec
 from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.checkpoint.load import SavedState
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.files import write_durably
 from megatron_lite.interop.huggingface.configuration import dropout_config, to_config
 from megatron_lite.interop.huggingface.export_weights import ExportedWeights

@@ -39,8 +39,8 @@ def column_linear(
     x = requiring_grad(x)
     # cuBLAS adds a bias at no cost. Elsewhere the compiler can fuse it with what follows.
     if bias is not None and (x.is_cpu or fp8):
-        return _column(x, weight.detach(), None, weight.main_grad, region.name, fp8) + bias
-    return _column(x, weight.detach(), bias, weight.main_grad, region.name, fp8)
+        return column_operator(x, weight.detach(), None, weight.main_grad, region.name, fp8) + bias
+    return column_operator(x, weight.detach(), bias, weight.main_grad, region.name, fp8)
 
 
 def row_linear(
@@ -49,7 +49,7 @@ def row_linear(
     """Compute g(x @ weight.T) + bias: [s, b, in / t] -> [s / t, b, out]."""
     if _is_decoding_one_token(x, region) and not fp8:
         return linear_one_token(x, weight, bias)
-    y = _row(requiring_grad(x), weight.detach(), weight.main_grad, region.name, fp8)
+    y = row_operator(requiring_grad(x), weight.detach(), weight.main_grad, region.name, fp8)
     if bias is None:
         return y
     return y + bias  # after g, or every rank's bias would be in the sum
@@ -260,7 +260,7 @@ class _Row(torch.autograd.Function):
 
 
 @traced
-def _column(
+def column_operator(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -272,7 +272,9 @@ def _column(
 
 
 @traced
-def _row(x: Tensor, weight: Tensor, main_grad: Tensor | None, region_name: str, fp8: str) -> Tensor:
+def row_operator(
+    x: Tensor, weight: Tensor, main_grad: Tensor | None, region_name: str, fp8: str
+) -> Tensor:
     return _Row.apply(x, weight, main_grad, region_name, fp8)
 
 

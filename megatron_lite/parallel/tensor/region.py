@@ -88,14 +88,14 @@ def f(x: Tensor, region: TensorRegion) -> Tensor:
     """Enter a tensor-parallel region. The backward pass sums the gradient over its ranks."""
     if region.group.size == 1:
         return x
-    return _f(x, region.name)
+    return f_operator(x, region.name)
 
 
 def g(x: Tensor, region: TensorRegion) -> Tensor:
     """Leave a tensor-parallel region, by summing `x` over its ranks."""
     if region.group.size == 1:
         return x
-    return _g(x, region.name)
+    return g_operator(x, region.name)
 
 
 # The rest of this file lets compiled graphs use regions.
@@ -162,12 +162,12 @@ class _G(torch.autograd.Function):
 
 
 @traced
-def _f(x: Tensor, region_name: str) -> Tensor:
+def f_operator(x: Tensor, region_name: str) -> Tensor:
     return _F.apply(x, region_name)
 
 
 @traced
-def _g(x: Tensor, region_name: str) -> Tensor:
+def g_operator(x: Tensor, region_name: str) -> Tensor:
     return _G.apply(x, region_name)
 
 

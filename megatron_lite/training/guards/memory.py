@@ -12,7 +12,7 @@ from megatron_lite.allocation import host_memory, is_out_of_memory, purpose_of_a
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.messages import UserError, size
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.planning.memory import Workload
+from megatron_lite.planning.workload import Workload
 from megatron_lite.runtime.job import Job
 from megatron_lite.training.settings import Settings
 

@@ -19,7 +19,7 @@ from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.optim.update_rule import name_of
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.zero.bucket import divide, state_types
-from megatron_lite.planning.blocks import parameter_count
+from megatron_lite.planning.parameters import parameter_count
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 

@@ -146,7 +146,9 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         guards=build(GuardConfig, values),
         preview=preview,
         layout=layout,
-        stages=split_layers(architecture.num_layers, parallel, architecture.mtp_num_layers),
+        stages=split_layers(
+            architecture.num_layers, parallel.pipeline, architecture.mtp_num_layers
+        ),
         tokenizer=tokenizer,
         hub_model=origin.hub_model,
         megatron=origin.megatron,

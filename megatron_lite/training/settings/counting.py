@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from megatron_lite import limits
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.schedule import schedule_of_run
-from megatron_lite.checkpoint.manifest import Manifest
+from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.data.epochs import as_written, samples_in_epoch
-from megatron_lite.data.sources import ReadOptions
+from megatron_lite.data.plan import Plan
 from megatron_lite.messages import UserError
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _with_packing(settings: "Settings", resumed: Manifest | None) -> "Settings":
     counts_conversations = bool(settings.training.train_samples)
     phases = resumed.data.get("train") if resumed else None
     if resumed and phases:
-        is_packed = not ReadOptions.parse(phases[-1]["kind"]).unpacked
+        is_packed = not Plan.from_state(phases[-1]).options.unpacked
         is_new_flag = not resumed.flags.get("train_samples") and not settings.training.skip_train
         if is_packed and counts_conversations and is_new_flag:
             raise UserError(

@@ -9,7 +9,7 @@ from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.positions import ROTATION, inherited
 from megatron_lite.arguments.model_spec import architecture_of
 from megatron_lite.arguments.releases import rejected_iterations
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError, log

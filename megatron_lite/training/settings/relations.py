@@ -13,7 +13,7 @@ from megatron_lite.arguments.fit import check_fit
 from megatron_lite.arguments.flag import flags_of, names_of
 from megatron_lite.arguments.phases import transitions_as_given
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError, log, require_divisible
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
-from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
+from megatron_lite.checkpoint.format import Manifest
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError, log
 

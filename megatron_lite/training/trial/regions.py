@@ -19,11 +19,8 @@ from torch.overrides import TorchFunctionMode
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.parameters import Parameter, parameters_of
-from megatron_lite.parallel.tensor.linear import _column as column_operator
-from megatron_lite.parallel.tensor.linear import _row as row_operator
-from megatron_lite.parallel.tensor.region import UNSPLIT, TensorRegion
-from megatron_lite.parallel.tensor.region import _f as f_operator
-from megatron_lite.parallel.tensor.region import _g as g_operator
+from megatron_lite.parallel.tensor.linear import column_operator, row_operator
+from megatron_lite.parallel.tensor.region import UNSPLIT, TensorRegion, f_operator, g_operator
 
 
 def parameters_inside_regions(layer: nn.Module, run: Callable[[], Sequence[Tensor]]) -> set[str]:

@@ -5,7 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_lite.inference.generation import KeyValueCache, next_logits
+from megatron_lite.inference.cache import KeyValueCache
+from megatron_lite.inference.logits import next_logits
 from megatron_lite.interop.huggingface.configuration import from_config, to_config
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.messages import UserError

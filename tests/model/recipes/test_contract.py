@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megatron_lite.messages import UserError
 from tests.model.recipes.helpers import SHORT, written
 from tests.models import initialised, microbatches, settings_of
 from tests.ranks import train
@@ -33,8 +34,24 @@ class OwnForward(Block):
     def forward(self, x, context):
         x = x + self.attention(self.attention_norm(x), context)
         return (x + self.mlp(self.mlp_norm(x))).float()
+
+class ByName(Block):
+    def __init__(self, layer):
+        super().__init__(layer)
+        self.mlp = nn.Sequential(self.mlp)
+    def forward(self, x, context):
+        x = x + self.attention(self.attention_norm(x), context)
+        return x + self.mlp(input=self.mlp_norm(x))
+
+def patched(layer):
+    mlp = MLP(layer)
+    usual = mlp.forward
+    mlp.forward = lambda x: usual(x).float()
+    return mlp
 """
 RECIPES = {
+    "an input that is passed by name": "block=ByName",
+    "a forward that is assigned to a module": "mlp=patched",
     "a wrapped block": "block=lambda layer: Wrapped(Block(layer))",
     "parts assigned in a constructor": "block=Assigning",
     "the same, wrapped": "block=lambda layer: Wrapped(Assigning(layer))",
@@ -74,3 +91,15 @@ def test_such_parts_compile_as_one_graph(tmp_path):
     run = train(flags, compiled=True).succeeded()
     assert "without compilation" not in run.stdout and "stands in" not in run.stdout
     assert run.losses == pytest.approx(train(flags).succeeded().losses, abs=2e-2)
+
+
+def test_an_assigned_part_that_would_broadcast_is_refused(tmp_path):
+    code = """
+        class Narrow(Block):
+            def __init__(self, layer):
+                super().__init__(layer)
+                self.mlp = nn.Linear(32, 1)
+        recipe = Recipe(block=Narrow)
+    """
+    with pytest.raises(UserError, match="the shape of its input"):
+        initialised(settings_of(written(tmp_path, code)))

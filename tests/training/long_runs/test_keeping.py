@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from megatron_lite.checkpoint.find import open_checkpoint
-from megatron_lite.checkpoint.manifest import MANIFEST
+from megatron_lite.checkpoint.format import MANIFEST
 from tests.checkpoint.helpers import (
     ENDLESS,
     SMALL,
@@ -126,7 +126,7 @@ def test_a_background_save_is_finished_though_the_next_step_fails(tmp_path):
 
 def _flip_the_version(folder):
     path = folder / MANIFEST
-    path.write_bytes(path.read_bytes().replace(b'"version": 2', b'"version": 3'))
+    path.write_bytes(path.read_bytes().replace(b'"version": 3', b'"version": 4'))
 
 
 def _drop_a_key(folder):
