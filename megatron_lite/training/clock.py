@@ -5,16 +5,19 @@ import time
 
 from megatron_lite.arguments.flags.checkpoint import CLOCK_MINUTES, CheckpointConfig
 
-TRAINING_PER_SAVING = 20  # by default, slow saves come so seldom that they cost 5% of the time
+# By default, a run trains at least this many times as long as a save takes: a cost of 5%.
+TRAINING_PER_SAVING = 20
 
 
 class SaveClock:
+    """A timer that runs out when the next temporary checkpoint is due."""
+
     def __init__(self, config: CheckpointConfig) -> None:
         self._config = config
         self.restart()
 
     def restart(self, seconds_of_saving: float = 0.0) -> None:
-        """Count from now, when training begins or a save has ended."""
+        """Restart the timer, as training begins or after a save that took `seconds_of_saving`."""
         config = self._config
         if config.save_interval_in_mins:
             seconds = 60 * config.save_interval_in_mins
@@ -26,5 +29,5 @@ class SaveClock:
 
     @property
     def is_due(self) -> bool:
-        """On this rank. Another's clock may differ."""
+        """Whether the timer has run out on this rank. Another rank's clock may differ."""
         return time.monotonic() > self._deadline

@@ -3,6 +3,9 @@
 from dataclasses import replace
 
 from megatron_lite.allocation import allocating
+from megatron_lite.arguments.batch_schedule import Stretch
+from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.phases import parse_transitions
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.manifest import Checkpoint
@@ -19,66 +22,104 @@ from megatron_lite.training.settings import Settings
 def open_data(
     settings: Settings, progress: Progress, resumed: Checkpoint | None, is_restart: bool = False
 ) -> Datasets:
-    config, now = settings.training, progress.iteration
-    scored = resumed.manifest.data if resumed and config.skip_train else None
-    resumed = None if config.skip_train else resumed
-    last, consumed = config.end(now, progress.consumed_samples)
-    transition = config.next_transition(now, last)
-    stretches = config.stretches(now, progress.consumed_samples, transition)
-    evaluation = config.eval_iters * config.eval_global_batch_size
-    evaluations_left = config.validations_until(last) - config.validations_until(now) + 1
-    samples = {
-        "train": stretches[-1][1] if transition else max(config.planned_samples, consumed),
-        "valid": evaluation and progress.consumed_valid_samples + evaluations_left * evaluation,
-        "test": evaluation,
-    }
-    if config.skip_train:
-        samples = {"train": 0, "valid": evaluation, "test": evaluation}
-    elif transition and not settings.checkpoint.save and not settings.preview.build_indexes_only:
-        raise UserError(
-            f"--phase-transition-iterations ends this start at iteration {transition}, and the "
-            "next phase needs a checkpoint to begin from; add --save"
-        )
+    """Open the training, validation and test data, up to the next phase transition or the end.
+
+    `resumed` is the checkpoint whose place in the data the run goes on from. `is_restart` says that
+    a launcher, and no person, has started the job again.
+    """
+    config = settings.training
+    iteration = progress.iteration
+    scored = None
+    if config.skip_train:  # which scores the checkpoint, and does not go on with its data
+        scored = resumed
+        resumed = None
+    last_iteration, _ = config.end(iteration, progress.consumed_samples)
+    transition = config.next_transition(iteration, last_iteration)
+    if transition:
+        _require_save_at_transition(settings, transition)
     if resumed:
         _check_past_transitions(config.transitions, resumed)
-    saved, tokenizer = resumed.manifest.data if resumed else None, settings.tokenizer
-    train_end = stretches[-1][1]  # a last batch that would not be full is left out
+
+    stretches = config.stretches(iteration, progress.consumed_samples, transition)
+    train_end = stretches[-1].consumed_samples  # a last batch that would not be full is left out
+    samples = _samples_to_plan(config, progress)
+    if transition and not config.skip_train:
+        samples["train"] = train_end
+
     if settings.recipe.dataset:
         samples["train"] = min(samples["train"], train_end)  # it has no order to plan
         datasets = open_custom_datasets(
-            settings.recipe.dataset, samples, settings.data.full_validation, saved,
-            config.seq_length, tokenizer.vocab_size, config.seed,
-        )  # fmt: skip
-    elif saved and "custom" in saved:
-        raise UserError(
-            "the checkpoint's run read its recipe's dataset; restore that in the recipe"
+            settings.recipe.dataset,
+            samples,
+            settings.data.full_validation,
+            resumed.manifest.data if resumed else None,
+            config.seq_length,
+            settings.tokenizer.vocab_size,
+            config.seed,
         )
     else:
-        datasets = open_datasets(
-            settings.data, tokenizer, seq_length=config.seq_length, seed=config.seed,
-            samples=samples, saved=saved, iteration=now,
-            at_transition=bool(resumed) and now in config.transitions,
-            phase=sum(step <= now for step in config.transitions),
-            micro_batch=config.micro_batch_size, data_ranks=config.data_ranks,
-            train_end=train_end, has_same_names=_has_same_names(settings, resumed), scored=scored,
-        )  # fmt: skip
-        if not settings.data.allow_missing_eod:
-            _check_end_tokens(settings, datasets, resumed)
-        is_unplanned = now in config.transitions and not settings.data.phase_data_path
-        if is_unplanned and is_restart and datasets.train and datasets.train.plan.iteration < now:
-            raise UserError(
-                f"the launcher restarted this job at the transition at iteration {now}, with the "
-                "old blend; start it yourself, with the next phase's data or the same, or give "
-                "--phase-data-path"
-            )
+        datasets = _open_data_files(settings, iteration, samples, train_end, resumed, scored)
+        if is_restart:
+            _refuse_unplanned_phase(settings, datasets, iteration)
+
     # Which samples each step took, and will take, for tools/inspect_dataset.py.
-    past = [each for each in datasets.saved.get("stretches", []) if each[0] < now]
+    saved_stretches = [Stretch(*stored) for stored in datasets.saved.get("stretches", [])]
+    past = [stretch for stretch in saved_stretches if stretch.iteration < iteration]
     return replace(datasets, saved={**datasets.saved, "stretches": past + stretches})
 
 
-def _has_same_names(settings: Settings, resumed: Checkpoint | None) -> bool:
+def _samples_to_plan(config: TrainingConfig, progress: Progress) -> dict[str, int]:
+    """How many samples of each split the run will have read by its end."""
+    per_evaluation = config.eval_iters * config.eval_global_batch_size
+    if config.skip_train:
+        return {"train": 0, "valid": per_evaluation, "test": per_evaluation}
+    last_iteration, consumed = config.end(progress.iteration, progress.consumed_samples)
+    valid = 0
+    if per_evaluation:
+        done = config.validations_until(progress.iteration)
+        left = config.validations_until(last_iteration) - done + 1  # one more at the end
+        valid = progress.consumed_valid_samples + left * per_evaluation
+    return {"train": max(config.planned_samples, consumed), "valid": valid, "test": per_evaluation}
+
+
+def _open_data_files(
+    settings: Settings,
+    iteration: int,
+    samples: dict[str, int],
+    train_end: int,
+    resumed: Checkpoint | None,
+    scored: Checkpoint | None,
+) -> Datasets:
+    """Open the blends that the flags name, in the phase that `iteration` belongs to."""
+    config = settings.training
+    if resumed and "custom" in resumed.manifest.data:
+        raise UserError(
+            "the checkpoint's run read its recipe's dataset; restore that in the recipe"
+        )
+    datasets = open_datasets(
+        settings.data,
+        settings.tokenizer,
+        seq_length=config.seq_length,
+        seed=config.seed,
+        samples=samples,
+        saved=resumed.manifest.data if resumed else None,
+        iteration=iteration,
+        at_transition=resumed is not None and iteration in config.transitions,
+        phase=sum(step <= iteration for step in config.transitions),
+        micro_batch=config.micro_batch_size,
+        data_ranks=config.data_ranks,
+        train_end=train_end,
+        has_same_names=_has_same_validation_names(settings.data, resumed),
+        scored=scored.manifest.data if scored else None,
+    )
+    if not settings.data.allow_missing_eod:
+        _check_end_tokens(settings, datasets, resumed)
+    return datasets
+
+
+def _has_same_validation_names(data: DataConfig, resumed: Checkpoint | None) -> bool:
     """Whether --validation-set-names is the checkpoint's, perhaps with more names at its end."""
-    names = list(settings.data.validation_set_names)
+    names = list(data.validation_set_names)
     before = resumed.manifest.flags.get("validation_set_names") if resumed else None
     if not isinstance(before, list):
         return not names
@@ -110,21 +151,45 @@ def _masks_that_need_eod(settings: Settings, source: Source) -> list[str]:
     return [name for name in names if getattr(config, name)]
 
 
+def _require_save_at_transition(settings: Settings, transition: int) -> None:
+    """Refuse to train up to a phase transition with no --save for the next phase to begin from."""
+    trains = not settings.training.skip_train and not settings.preview.build_indexes_only
+    if trains and not settings.checkpoint.save:
+        raise UserError(
+            f"--phase-transition-iterations ends this start at iteration {transition}, and the "
+            "next phase needs a checkpoint to begin from; add --save"
+        )
+
+
+def _refuse_unplanned_phase(settings: Settings, datasets: Datasets, iteration: int) -> None:
+    """Stop a launcher's restart from beginning the next phase with the last phase's blend."""
+    if iteration not in settings.training.transitions or settings.data.phase_data_path:
+        return
+    if datasets.train and datasets.train.plan.iteration < iteration:
+        raise UserError(
+            f"the launcher restarted this job at the transition at iteration {iteration}, with the "
+            "old blend; start it yourself, with the next phase's data or the same, or give "
+            "--phase-data-path"
+        )
+
+
 def _check_past_transitions(transitions: list[int], resumed: Checkpoint) -> None:
-    """A transition behind the checkpoint must be one that the run has made."""
+    """Refuse a phase transition behind the checkpoint, unless its run has made that one."""
     manifest = resumed.manifest
     made = parse_transitions(manifest.flags.get("phase_transition_iterations", ()))
     made += [phase["iteration"] for phase in manifest.data.get("train", [])]
     for step in transitions:
-        if step < resumed.iteration and step not in made:
-            held = sorted(RunFolder(resumed.folder.parent).iterations())
+        if step >= resumed.iteration or step in made:
+            continue
+        held = sorted(RunFolder(resumed.folder.parent).iterations())
+        if step in held:
+            remedy = f"add --ckpt-step {step} to go back there"
+        else:
             remedy = (
-                f"add --ckpt-step {step} to go back there"
-                if step in held
-                else f"it has no checkpoint there, only at {', '.join(map(str, held))}; give one "
+                f"it has no checkpoint there, only at {', '.join(map(str, held))}; give one "
                 "of those, with --ckpt-step if it is not the newest"
             )
-            raise UserError(
-                f"--phase-transition-iterations has {step}, but {resumed.folder.parent} reached "
-                f"iteration {resumed.iteration} without that transition; {remedy}"
-            )
+        raise UserError(
+            f"--phase-transition-iterations has {step}, but {resumed.folder.parent} reached "
+            f"iteration {resumed.iteration} without that transition; {remedy}"
+        )

@@ -14,7 +14,7 @@ from megatron_lite.arguments.reference import reference
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
 from megatron_lite.training.settings import read_settings
-from megatron_lite.training.settings.relations import NEEDS
+from megatron_lite.training.settings.notices import NEEDS
 from tests.models import TINY, settings_of
 from tests.ranks import FROM_SEED, ROOT, train
 

@@ -131,7 +131,7 @@ def test_mup_scales_weights_rates_attention_and_logits_by_the_width():
         torch.testing.assert_close(scaled[0](batch)[0], plain(batch)[0])
 
 
-def test_three_flags_that_once_had_no_effect(tmp_path):
+def test_the_flags_for_the_tanh_gelu_the_padded_vocabulary_and_rejected_steps_act(tmp_path):
     line = "ts=1 node=a device=0 jobID={} rank={} iteration={} status={} result=nan message='x'\n"
     reports = [(1, 0, 2), (2, 0, 2), (1, 0, 3), (1, 0, 5), (1, 1, 5), (2, 0, 5)]
     status = "RerunValidationStatus.RERUN_DISABLED"
@@ -145,6 +145,7 @@ def test_three_flags_that_once_had_no_effect(tmp_path):
         settings_of("--padded-vocab-size 64")
 
     run = f"{TINY} --disable-bias-linear --save {tmp_path}/run --save-interval 1 --train-iters 2"
-    unbroken = train(run).succeeded().losses
-    resumed = train(f"{run} {flags} --load {tmp_path}/run --ckpt-step 1").succeeded()
-    assert resumed.losses == {2: unbroken[2]} and "began without" in resumed.stdout
+    train(run).succeeded()
+    resume = f"{run} --load {tmp_path}/run --ckpt-step 1"
+    train(f"{resume} --use-te-activation-func").refused("--use-te-activation-func")
+    train(f"{resume} --padded-vocab-size 128").refused("has a vocabulary of")

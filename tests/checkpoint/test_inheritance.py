@@ -91,3 +91,10 @@ def test_a_hub_models_dropout_serves_the_run_and_its_export(tmp_path):
     assert read(tmp_path / "run", 2).manifest.flags["init_from_hf"] == "tiny_llama"
     assert convert_checkpoint.main(f"--load {tmp_path}/run --to-hf {tmp_path}/hub".split()) == 0
     assert json.loads((tmp_path / "hub/config.json").read_text())["attention_dropout"] == 0
+
+
+def test_a_resume_that_still_names_its_hub_model_keeps_the_runs_own_rope(tmp_path):
+    flags = f"{recorded('llama_blend')['flags']} {at(tmp_path)} --exit-interval 1"
+    train(f"{flags} --rotary-base 5000000").succeeded()
+    assert list(train(flags).succeeded().losses) == [2]
+    assert read(tmp_path, 2).spec == read(tmp_path, 1).spec

@@ -1,6 +1,7 @@
 """A run saves without being asked: at a signal, by the clock, and with no --save."""
 
 import os
+import shutil
 import signal
 import time
 from functools import partial
@@ -114,3 +115,43 @@ def test_a_trial_leaves_nothing(tmp_path, flags):
 def test_a_refused_run_leaves_no_folder(tmp_path):
     train(f"{ANYWHERE} --load absent", cwd=tmp_path).refused("absent")
     assert not list(tmp_path.iterdir())
+
+
+def _deny_writing_to_the_working_folder():
+    """Root may write anywhere, so the system's answer is replaced by an ordinary user's."""
+    access = os.access
+
+    def access_of_a_user(path, mode, **options):
+        is_denied = mode & os.W_OK and os.path.abspath(path) == os.getcwd()
+        return not is_denied and access(path, mode, **options)
+
+    os.access = access_of_a_user
+
+
+def test_with_no_save_a_working_folder_that_cannot_be_written_is_refused_at_once(tmp_path):
+    locked = tmp_path / "locked"
+    locked.mkdir(0o555)
+    run_there = partial(train, cwd=locked, before=_deny_writing_to_the_working_folder)
+    run = run_there(ANYWHERE, 2).refused("cannot be written", "--save", "--no-save")
+    assert not run.losses and not list(locked.iterdir())
+    run_there(f"{ANYWHERE} --exit-interval 1 --save {tmp_path}/run").succeeded()
+
+
+def _leave_free(free):
+    usage = shutil.disk_usage(os.curdir)._replace(free=free)
+    shutil.disk_usage = lambda path: usage
+
+
+@pytest.mark.parametrize("save", ["", "--save run"])
+def test_a_disk_with_no_room_for_a_checkpoint_is_refused_at_once(tmp_path, save):
+    run = train(f"{ANYWHERE} {save}", 2, cwd=tmp_path, before=partial(_leave_free, 1000))
+    assert not run.refused("a checkpoint needs", "make room").losses
+    assert not list(tmp_path.glob("*/iter_*"))
+
+
+def test_a_disk_with_room_for_only_some_checkpoints_gets_a_notice(tmp_path, trunk):
+    files = read(trunk[0], 8).manifest.files.values()
+    room_for_two = 2 * sum(file["bytes"] for file in files)
+    flags = f"{SMALL} {at(tmp_path)} --save-interval 3 --save-retain-interval 2 --exit-interval 1"
+    run = train(f"{flags} --keep-last-checkpoints 9", before=partial(_leave_free, room_for_two))
+    assert "this run's 5 checkpoints need" in run.succeeded().stdout

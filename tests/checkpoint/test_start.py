@@ -6,6 +6,10 @@ import sys
 import pytest
 
 from megatron_lite.checkpoint.folder import TRACKER
+from megatron_lite.model.recipe import Recipe
+from megatron_lite.training.logging.summary import describe_run
+from megatron_lite.training.settings import read_settings
+from megatron_lite.training.start.resolve import Kind, resolve_start
 from tests.checkpoint.helpers import (
     SMALL,
     assert_same_state,
@@ -16,7 +20,44 @@ from tests.checkpoint.helpers import (
     set_aside,
     tracked,
 )
+from tests.models import TINY
 from tests.ranks import REFERENCE, ROOT, train
+
+
+def test_a_start_knows_its_kind_its_source_and_what_it_resumes(trunk, tmp_path):
+    run = trunk[0]
+    newest = str(run / "iter_0000008")
+    megatron = REFERENCE / "megatron_llama_dist"
+    hub = str(REFERENCE / "tiny_llama")
+    cases = [
+        ({"save": tmp_path}, Kind.NEW, None),
+        ({"load": run, "save": run}, Kind.RESUME, newest),
+        ({"load": run, "save": tmp_path}, Kind.BRANCH, newest),
+        ({"load": run, "finetune": True}, Kind.FINETUNE, newest),
+        ({"pretrained_checkpoint": run}, Kind.FINETUNE, newest),
+        ({"load": megatron, "finetune": True}, Kind.FINETUNE, str(megatron / "iter_0000001")),
+        ({"init_from_hf": hub}, Kind.FINETUNE, hub),
+    ]
+    for given, kind, source in cases:
+        start = resolve_start(given)
+        assert (start.kind, start.source and start.source.name) == (kind, source)
+        assert start.iteration == (8 if kind.continues_run else 0)
+        assert ("lr" in start.flags) == kind.continues_run
+        assert ("num_layers" in start.values) == (source is not None)
+
+
+def test_the_summary_promises_no_export_that_would_be_refused():
+    def model_line(flags, recipe=None):
+        return describe_run(read_settings(flags.split(), 1, recipe))[0]
+
+    assert model_line(TINY).endswith("exports to GPT2LMHeadModel")
+    assert "no export to Hugging Face" in model_line(TINY, Recipe(mlp=lambda config: None))
+    qwen2 = f"""{TINY} --position-embedding-type rope --normalization RMSNorm --swiglu
+        --disable-bias-linear --add-qkv-bias"""
+    assert model_line(qwen2).endswith("exports to Qwen2ForCausalLM")
+    gpt2_tokenizer = f"""--tokenizer-type GPT2BPETokenizer --vocab-file {REFERENCE}/vocab.json
+        --merge-file {REFERENCE}/merges.txt"""
+    assert model_line(f"{qwen2} {gpt2_tokenizer}").endswith("only with --allow-tokenizer-mismatch")
 
 
 def test_a_rollback_sets_later_checkpoints_aside_and_a_requeue_goes_on(finished, trunk, after):

@@ -1,86 +1,33 @@
-"""What a run says before its first step."""
+"""What a run says before its first step: its model, layout, batch, device, data and start."""
 
-import math
-import shutil
 from collections import Counter
 from pathlib import Path
 
 import torch
 
-from megatron_lite.arguments.model_spec import model_spec
-from megatron_lite.config.optimizer import ParameterOptions
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
+from megatron_lite.interop.huggingface.families import QWEN2
+from megatron_lite.interop.huggingface.tokenizer_files import splits_like_qwen2
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
-from megatron_lite.model.gpt import meta_model
-from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.optim.update_rule import name_of
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.zero.bucket import divide, state_types
 from megatron_lite.planning.blocks import parameter_count
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.folder import MODEL
+from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron_lite.tokenizer.null import NullTokenizer
+from megatron_lite.training.disk_space import checkpoint_bytes, parameter_sizes, require_disk_space
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 
-ZERO_STAGES = (
-    "",
-    "distributed optimizer",
-    "sharded optimizer and gradients",
-    "sharded optimizer, gradients and weights",
-)
-
-
-def describe_run(settings: Settings, iteration: int = 0, consumed: int = 0) -> list[str]:
-    training = settings.training
-    last, samples = training.end(iteration, consumed)
-    length = f"{last:,} steps, {samples * training.seq_length:,} tokens"
-    if training.is_uncounted:
-        length = f"{training.train_epochs:g} epochs of data that was not counted"
-    batch = (
-        f"batch: {training.global_batch_size} x {training.seq_length} tokens, in "
-        f"{training.microbatches} x {training.micro_batch_size} samples on each data rank; {length}"
-    )
-    return [_describe_model(settings), _describe_layout(settings), batch, *settings.meanings]
-
-
-def _describe_model(settings: Settings) -> str:
-    architecture, recipe = settings.architecture, settings.recipe
-    try:
-        export = f"exports to {to_config(architecture, recipe.record)[0].class_name}"
-    except UserError as obstacle:
-        export = f"no export to Hugging Face: {obstacle}"
-    count, active = (parameter_count(architecture, recipe, active=x) for x in (False, True))
-    sizes = f"{count:,} parameters" + f", {active:,} of them active" * (active < count)
-    if architecture.mtp_num_layers:
-        ahead = sum(elements for elements, _ in _treatments(settings)) - count
-        sizes += f", and {ahead:,} for multi-token prediction"
-    if architecture.num_experts:
-        sizes += f"; top {architecture.moe_router_topk} of {architecture.num_experts} experts"
-    return (
-        f"model: {sizes}; {architecture.num_layers} layers, hidden {architecture.hidden_size}, "
-        f"{architecture.num_attention_heads} heads, {architecture.vocabulary:,} tokens; {export}"
-    )
-
-
-def _describe_layout(settings: Settings) -> str:
-    layout, parallel = settings.layout, settings.parallel
-    layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
-    extras = {
-        "sequence parallel": parallel.sequence_parallel and layout.tensor > 1,
-        ZERO_STAGES[parallel.zero_stage]: parallel.zero_stage > 0,
-        f"{layout.instances} instances": layout.instances > 1,
-        f"{parallel.schedule} schedule": parallel.schedule != ONE_F_ONE_B,
-        f"{len(settings.stages[0])} virtual stages": len(settings.stages[0]) > 1,
-        f"uneven stages of {', '.join(map(str, layers))} layers": len(set(layers)) > 1,
-    }
-    if settings.architecture.num_experts:
-        cut = layout.expert_tensor, layout.expert, layout.span("expert_replicas")[1]
-        extras["for experts, tensor {} x expert {} x data {}".format(*cut)] = layout.world_size > 1
-    return (
-        f"layout: {layout.world_size} rank{'s' * (layout.world_size > 1)} = tensor {layout.tensor}"
-        f" x context {layout.context} x pipeline {layout.pipeline} x data {layout.data}"
-    ) + "".join(f"; {extra}" for extra in filter(extras.get, extras))
+ZERO_STAGES = {
+    1: "distributed optimizer",
+    2: "sharded optimizer and gradients",
+    3: "sharded optimizer, gradients and weights",
+}
 
 
 def announce(
@@ -91,12 +38,17 @@ def announce(
     start: str,
     folder: Path | None,
 ) -> None:
-    """`start` describes where the run begins, and `folder` is where it saves."""
-    if groups.host.index:
+    """On rank 0, print the run's summary, and refuse a disk with no room for a checkpoint.
+
+    `start` describes where the run begins, and `folder` is where it saves.
+    """
+    if groups.host.index != 0:
         return
     lines = describe_run(settings, progress.iteration, progress.consumed_samples)
     lines.append(_describe_device(settings, groups.device))
-    log.info("%s", "\n".join([*lines, *_describe_groups(settings), *datasets.summary()]))
+    lines += _describe_parameter_groups(settings)
+    lines += datasets.summary()
+    log.info("%s", "\n".join(lines))
     if folder:
         _announce_checkpoints(settings, progress, folder)
     elif not settings.training.skip_train:
@@ -106,85 +58,163 @@ def announce(
         log.info("the first step compiles, which can take a minute or two; --no-compile skips that")
 
 
+def describe_run(settings: Settings, iteration: int = 0, consumed: int = 0) -> list[str]:
+    """The lines on a run's model, layout and batch, and on the meanings chosen for its flags.
+
+    The run goes on from step `iteration`, with `consumed` samples behind it.
+    """
+    return [
+        _describe_model(settings),
+        _describe_layout(settings),
+        _describe_batch(settings, iteration, consumed),
+        *settings.meanings,
+    ]
+
+
+def _describe_model(settings: Settings) -> str:
+    """The line on the model's size and shape, and on its export."""
+    architecture = settings.architecture
+    total = parameter_count(architecture, settings.recipe, active=False)
+    active = parameter_count(architecture, settings.recipe, active=True)
+    sizes = f"{total:,} parameters"
+    if active < total:
+        sizes += f", {active:,} of them active"
+    if architecture.mtp_num_layers:
+        with_mtp = sum(parameter.elements for parameter in parameter_sizes(settings))
+        sizes += f", and {with_mtp - total:,} for multi-token prediction"
+    if architecture.num_experts:
+        sizes += f"; top {architecture.moe_router_topk} of {architecture.num_experts} experts"
+    return (
+        f"model: {sizes}; {architecture.num_layers} layers, hidden {architecture.hidden_size}, "
+        f"{architecture.num_attention_heads} heads, {architecture.vocabulary:,} tokens; "
+        f"{_describe_export(settings)}"
+    )
+
+
+def _describe_export(settings: Settings) -> str:
+    """Say which Hugging Face class the model exports to, or why the export would be refused."""
+    try:
+        family, _ = to_config(settings.architecture, settings.recipe.record)
+    except UserError as obstacle:
+        return f"no export to Hugging Face: {obstacle}"
+    if family is QWEN2 and not _can_export_with_qwen2(settings.tokenizer):
+        return f"exports to {family.class_name} only with --allow-tokenizer-mismatch"
+    return f"exports to {family.class_name}"
+
+
+def _can_export_with_qwen2(tokenizer: Tokenizer) -> bool:
+    """Whether a tokenizer keeps its ids under the rules that transformers imposes for Qwen2."""
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return splits_like_qwen2(tokenizer.files[MODEL])
+    return isinstance(tokenizer, NullTokenizer)  # of which no files are exported
+
+
+def _describe_layout(settings: Settings) -> str:
+    """The line on how the ranks divide the work."""
+    layout = settings.layout
+    parallel = settings.parallel
+    ranks = "1 rank" if layout.world_size == 1 else f"{layout.world_size} ranks"
+    parts = [
+        f"layout: {ranks} = tensor {layout.tensor} x context {layout.context}"
+        f" x pipeline {layout.pipeline} x data {layout.data}"
+    ]
+    if parallel.sequence_parallel and layout.tensor > 1:
+        parts.append("sequence parallel")
+    if parallel.zero_stage:
+        parts.append(ZERO_STAGES[parallel.zero_stage])
+    if layout.instances > 1:
+        parts.append(f"{layout.instances} instances")
+    if parallel.schedule != ONE_F_ONE_B:
+        parts.append(f"{parallel.schedule} schedule")
+    virtual_stages = len(settings.stages[0])
+    if virtual_stages > 1:
+        parts.append(f"{virtual_stages} virtual stages")
+    layers = [sum(len(chunk.layers) for chunk in stage) for stage in settings.stages]
+    if len(set(layers)) > 1:
+        parts.append(f"uneven stages of {', '.join(map(str, layers))} layers")
+    if settings.architecture.num_experts and layout.world_size > 1:
+        _, replicas = layout.span("expert_replicas")
+        parts.append(
+            f"for experts, tensor {layout.expert_tensor} x expert {layout.expert} x data {replicas}"
+        )
+    return "; ".join(parts)
+
+
+def _describe_batch(settings: Settings, iteration: int, consumed: int) -> str:
+    """The line on the batch's size and the run's length."""
+    training = settings.training
+    if training.is_uncounted:
+        length = f"{training.train_epochs:g} epochs of data that was not counted"
+    else:
+        steps, samples = training.end(iteration, consumed)
+        length = f"{steps:,} steps, {samples * training.seq_length:,} tokens"
+    return (
+        f"batch: {training.global_batch_size} x {training.seq_length} tokens, in "
+        f"{training.microbatches} x {training.micro_batch_size} samples on each data rank; {length}"
+    )
+
+
 def _describe_device(settings: Settings, device: torch.device) -> str:
-    architecture, model, dtype = settings.architecture, settings.model, settings.precision.name
+    """The line on the device, the precision, the attention kernel and compilation."""
+    architecture = settings.architecture
+    options = settings.model
     kernel = kernel_name(
         device,
-        getattr(torch, dtype),
+        getattr(torch, settings.precision.name),
         settings.training.seq_length,
         (architecture.kv_channels, architecture.value_size),
         settings.training.reset_attention_mask,
-        model.attention_dropout > 0,
+        options.attention_dropout > 0,
         bool(architecture.window_size),
     )
-    on_cpu, threads = device.type == "cpu", torch.get_num_threads()
-    cpu = f"cpu, {threads} thread{'s' * (threads > 1)} a rank"
-    if model.fp8.fp8_format:
-        dtype += f", with {model.fp8.fp8_format} FP8 products" + " emulated" * on_cpu
+    precision = settings.precision.name
+    if options.fp8.fp8_format:
+        precision += f", with {options.fp8.fp8_format} FP8 products"
+        if device.type == "cpu":
+            precision += " emulated"
     if settings.optimizer.bf16_states:
-        dtype += f", {' and '.join(settings.optimizer.bf16_states)} in bf16"
-    return (
-        f"device: {cpu if on_cpu else torch.cuda.get_device_name()}; {dtype}; "
-        f"{describe_kernel(kernel)}; {'compiled' if model.compile else 'eager'}"
-    )
+        precision += f", {' and '.join(settings.optimizer.bf16_states)} in bf16"
+    mode = "compiled" if options.compile else "eager"
+    return f"device: {_device_name(device)}; {precision}; {describe_kernel(kernel)}; {mode}"
 
 
-def _treatments(settings: Settings) -> list[tuple[int, ParameterOptions | None]]:
-    """Each parameter's elements, and how it is trained; None if it is frozen."""
-    model = meta_model(model_spec(settings.architecture), settings.recipe)
-    buckets = divide(model, [], settings.recipe.parameter_groups, rule_of(settings.optimizer.rule))
-    return [(math.prod(p.spec.global_shape), its) for _, [(p, its)] in buckets]
+def _device_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.cuda.get_device_name()
+    threads = torch.get_num_threads()
+    if threads == 1:
+        return "cpu, 1 thread a rank"
+    return f"cpu, {threads} threads a rank"
 
 
-def _describe_groups(settings: Settings) -> list[str]:
-    counts, recipe = Counter[str](), settings.recipe
-    for count, its in _treatments(settings):
-        label = f"by {name_of(its.rule)} at {its.lr_scale:g} x the rate" if its else "frozen"
-        counts[label] += count
-    line = "parameters: " + "; ".join(f"{count:,} {label}" for label, count in counts.items())
-    is_varied = bool(recipe.parameter_groups) or len(counts) > 1
-    return [f"recipe: {recipe.title}"] * bool(recipe.record) + [line] * is_varied
+def _describe_parameter_groups(settings: Settings) -> list[str]:
+    """The lines on the recipe, and on how many parameters train by each update rule and rate."""
+    counts = Counter[str]()
+    for elements, options in parameter_sizes(settings):
+        if options:
+            counts[f"by {name_of(options.rule)} at {options.lr_scale:g} x the rate"] += elements
+        else:
+            counts["frozen"] += elements
+    lines = []
+    if settings.recipe.record:
+        lines.append(f"recipe: {settings.recipe.title}")
+    if settings.recipe.parameter_groups or len(counts) > 1:
+        groups = [f"{count:,} {label}" for label, count in counts.items()]
+        lines.append(f"parameters: {'; '.join(groups)}")
+    return lines
 
 
 def _announce_checkpoints(settings: Settings, progress: Progress, folder: Path) -> None:
-    config, first = settings.checkpoint, progress.iteration
-    each = 0
-    for count, its in _treatments(settings):
-        has_states = its and config.saves_optimizer
-        types = state_types(its.rule, settings.optimizer.bf16_states) if its and has_states else {}
-        each += count * (4 + sum(dtype.itemsize for dtype in types.values()))
-    last = settings.training.end(first, progress.consumed_samples)[0]
-    interval, milestone = config.save_interval, config.save_retain_interval
-
-    def multiples(of: int | None) -> int:
-        """Among the steps that are left, with no walk over them."""
-        return last // of - first // of if of and last > first else 0
-
-    both = multiples(interval and milestone and math.lcm(interval, milestone))
-    ends_apart = last > first and all(last % n for n in (interval, milestone) if n)
-    count = multiples(interval) + multiples(milestone) - both + ends_apart
-    if config.keep_last_checkpoints or milestone:
-        # One more than is kept, since the oldest goes only once the newest is whole.
-        count = min(count, (config.keep_last_checkpoints or 1) + 1 + multiples(milestone))
-    if config.save:
-        log.info("checkpoints: %s each, in %s", size(each), folder)
+    """Print a checkpoint's size and folder, and check that the disk has room."""
+    needed = checkpoint_bytes(settings)
+    if settings.checkpoint.save:
+        log.info("checkpoints: %s each, in %s", size(needed), folder)
     else:
-        count = 1
         log.info(
             "checkpoints: the weights alone, %s, in %s; --save keeps all that a resume needs, and "
-            "--no-save nothing", size(each), folder,
-        )  # fmt: skip
-    total, _, free = shutil.disk_usage(folder)
-    if not total:  # some network filesystems report no size
-        return
-    if count and each > free:
-        raise UserError(
-            f"a checkpoint needs {size(each)}, but the disk of {folder} has {size(free)} free; "
-            "make room, or give --save a folder on another disk"
+            "--no-save nothing",
+            size(needed),
+            folder,
         )
-    if count * each > free:
-        log.warning(
-            "this run's %d checkpoints need %s, but the disk has %s free; make room, or give "
-            "--keep-last-checkpoints or a longer --save-interval",
-            count, size(count * each), size(free),
-        )  # fmt: skip
+    last_iteration, _ = settings.training.end(progress.iteration, progress.consumed_samples)
+    require_disk_space(folder, needed, settings.checkpoint, progress.iteration, last_iteration)

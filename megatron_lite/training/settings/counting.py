@@ -6,23 +6,25 @@ These follow from the flags together with the data and the checkpoint that the r
 from collections.abc import Sized
 from dataclasses import replace
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import spell
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.schedule import schedule_of_run
 from megatron_lite.checkpoint.manifest import Manifest
 from megatron_lite.data.epochs import as_written, samples_in_epoch
-from megatron_lite.data.sources import ReadOptions
+from megatron_lite.data.plan import Plan
 from megatron_lite.messages import UserError
+from megatron_lite.training.settings.definition import Settings
+from megatron_lite.training.start import migrations
 
-if TYPE_CHECKING:
-    from megatron_lite.training.settings import Settings
 
-
-def with_counts(settings: "Settings", resumed: Manifest | None) -> "Settings":
-    """The settings, with the length of the run in samples where it was given in epochs."""
-    settings = _with_mtp_labels(settings, resumed)
+def with_counts(settings: Settings) -> Settings:
+    """Settle what the run counts, and turn a length that is given in epochs into samples."""
+    checkpoint = settings.start.resumed
+    resumed = checkpoint.manifest if checkpoint else None
+    if settings.architecture.mtp_num_layers:
+        settings = _with_mtp_loss_mean(settings, resumed)
     if settings.data.sft and settings.data.sft_packing:
         settings = _with_packing(settings, resumed)
     if settings.training.skip_train:
@@ -30,49 +32,53 @@ def with_counts(settings: "Settings", resumed: Manifest | None) -> "Settings":
     if settings.training.train_epochs:
         settings = _with_epochs(settings, resumed)
     if settings.training.train_samples and not resumed:
-        _require_a_step(settings, "train_samples")
+        _require_a_step(settings.training, "train_samples")
     schedule_of_run(settings.schedule, settings.training)  # which checks the warm-up's length
     return settings
 
 
-def _with_mtp_labels(settings: "Settings", resumed: Manifest | None) -> "Settings":
-    """A run records its --mtp-loss-mean, and keeps it unless the flag is given."""
-    depths = settings.architecture.mtp_num_layers
-    if not depths:
-        return settings
+def _with_mtp_loss_mean(settings: Settings, resumed: Manifest | None) -> Settings:
+    """Settle over which labels the MTP loss is averaged, and record that for the checkpoints.
+
+    A resumed run keeps its own --mtp-loss-mean, unless the flag is given.
+    """
     mean = settings.training.mtp_loss_mean
     if resumed and "mtp_loss_mean" not in settings.given:
-        # A checkpoint with no record is from a release that knew only the microbatch's mean.
-        mean = resumed.flags.get("mtp_loss_mean", "microbatch")
+        mean = migrations.mtp_loss_mean(resumed)
+    depths = settings.architecture.mtp_num_layers
     training = replace(settings.training, mtp_depths=depths, mtp_loss_mean=mean)
     return replace(settings, training=training, given=settings.given | {"mtp_loss_mean": mean})
 
 
-def _with_packing(settings: "Settings", resumed: Manifest | None) -> "Settings":
-    """Under --train-samples a sample is one conversation, as in Megatron. So the batch and the
-    schedule's -samples flags count conversations too. A resumed run keeps its packing."""
+def _with_packing(settings: Settings, resumed: Manifest | None) -> Settings:
+    """Decide whether SFT packs several conversations into a sample.
+
+    Under --train-samples a sample is one conversation, as in Megatron. So the batch and the
+    schedule's -samples flags count conversations too. A resumed run keeps its packing.
+    """
     counts_conversations = bool(settings.training.train_samples)
-    phases = resumed.data.get("train") if resumed else None
-    if resumed and phases:
-        is_packed = not ReadOptions.parse(phases[-1]["kind"]).unpacked
+    is_packed = not counts_conversations
+    if resumed and resumed.data.get("train"):
+        is_packed = not Plan.from_state(resumed.data["train"][-1]).options.unpacked
         is_new_flag = not resumed.flags.get("train_samples") and not settings.training.skip_train
         if is_packed and counts_conversations and is_new_flag:
             raise UserError(
                 "--train-samples counts conversations, but the checkpoint's run packs several "
                 "into a sample; give its length with --train-epochs or --train-iters"
             )
-    else:
-        is_packed = not counts_conversations
-    meanings = settings.meanings
+    meanings = list(settings.meanings)
     if counts_conversations and not is_packed:
-        meaning = "with --train-samples each conversation is a sample; --train-epochs packs them"
-        meanings = [*meanings, meaning]
+        meanings.append(
+            "with --train-samples each conversation is a sample; --train-epochs packs them"
+        )
     return replace(settings, data=replace(settings.data, sft_packing=is_packed), meanings=meanings)
 
 
-def _with_epochs(settings: "Settings", resumed: Manifest | None) -> "Settings":
+def _with_epochs(settings: Settings, resumed: Manifest | None) -> Settings:
+    """Turn --train-epochs into a number of samples, by counting the training data."""
     training = settings.training
-    if training.transitions or (resumed and len(resumed.data.get("train", [])) > 1):
+    has_passed_a_transition = resumed and len(resumed.data.get("train", [])) > 1
+    if training.transitions or has_passed_a_transition:
         raise UserError(
             "--train-epochs counts passes over one blend, and a run with "
             "--phase-transition-iterations has several; give --train-iters or --train-samples"
@@ -90,26 +96,27 @@ def _with_epochs(settings: "Settings", resumed: Manifest | None) -> "Settings":
         )
     settings = replace(settings, training=replace(training, epoch_samples=samples))
     if not resumed or not samples:
-        _require_a_step(settings, "train_epochs")
+        _require_a_step(settings.training, "train_epochs")
     return settings
 
 
-def _samples_in_epoch(settings: "Settings", resumed: Manifest | None) -> Fraction:
+def _samples_in_epoch(settings: Settings, resumed: Manifest | None) -> Fraction:
+    """The samples of one pass over the blend, or over the recipe's dataset."""
     training = settings.training
     tokenizer = settings.tokenizer
     if not settings.recipe.dataset:
         saved = resumed.data if resumed else {}
         return samples_in_epoch(settings.data, tokenizer, training.seq_length, saved)
-    make = settings.recipe.dataset
-    dataset = make("train", training.seq_length, tokenizer.vocab_size, training.seed)
+    dataset = settings.recipe.dataset(
+        "train", training.seq_length, tokenizer.vocab_size, training.seed
+    )
     if not isinstance(dataset, Sized):
         raise UserError("--train-epochs needs an end; give the recipe's dataset a __len__")
     return Fraction(len(dataset))
 
 
-def _require_a_step(settings: "Settings", name: str) -> None:
+def _require_a_step(training: TrainingConfig, name: str) -> None:
     """Refuse a length, given by the flag `name`, that would leave the weights as they began."""
-    training = settings.training
     size = training.batch_size_at(0)
     if training.sample_limit < size:
         raise UserError(

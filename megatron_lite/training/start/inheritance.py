@@ -1,14 +1,10 @@
-"""What a run inherits from the checkpoint or hub model that it starts from.
+"""Which flags a run can inherit from the source of its weights, in groups.
 
-The rule: a flag that is given holds, and one that is left out takes the source's value. A new run
-from other weights inherits the model. A resume or a branch goes on with the source's run, and so
-also inherits how that was trained. No run inherits its job: its data, length, recipe, layout and
-precision, or how it logs, saves and stops.
-
-The architecture is stored whole, and `origin.with_model_of` fills it in.
+`resolve_start` states the rule. The architecture is in none of these groups, since the source
+stores all of it, and `Reader.with_model_flags` fills it in.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field
 from typing import Any
 
@@ -23,8 +19,9 @@ from megatron_lite.messages import UserError, log
 FLAGS = {item.name: item for section in TRAINING_SECTIONS for item in flags_of(section)}
 
 
-def _names(section: type, but: str = "") -> list[str]:
-    return [item.name for item in flags_of(section) if item.name not in but.split()]
+def _names(section: type, without: Collection[str] = ()) -> list[str]:
+    """The field names of a section's flags."""
+    return [item.name for item in flags_of(section) if item.name not in without]
 
 
 DROPOUT = ["hidden_dropout", "attention_dropout"]
@@ -34,9 +31,11 @@ MASKS = [
     "reset_attention_mask",
     "dataloader_inter_document_masking",
 ]
-ROUTING = _names(Routing, but="moe_use_upcycling moe_upcycling_granularity moe_per_layer_logging")
+ROUTING = _names(
+    Routing, without=["moe_use_upcycling", "moe_upcycling_granularity", "moe_per_layer_logging"]
+)
 
-# The groups of flags that can be inherited. `inherit` says when each is.
+# The groups of flags that can be inherited. `_inheritable_names` says when each is.
 MODEL = [*DROPOUT, *_names(Mup), *MULTIPLIERS]
 OBJECTIVE = [*MASKS, *ROUTING, "z_loss_coeff", "mtp_loss_scaling_factor", "seq_length", "seed"]
 INITIALISATION = ["init_method_std", "embedding_init_method_std", "zero_init_projections"]
@@ -49,13 +48,18 @@ BATCHES = [
 OPTIMIZER = [
     *_names(
         OptimizerConfig,
-        but="adam_impl use_precision_aware_optimizer exp_avg_dtype exp_avg_sq_dtype",
+        without=["adam_impl", "use_precision_aware_optimizer", "exp_avg_dtype", "exp_avg_sq_dtype"],
     ),
     *_names(MuonConfig),
     "weight_decay",
 ]
-SCHEDULE = _names(ScheduleConfig, but="weight_decay override_scheduler use_checkpoint_scheduler")
+SCHEDULE = _names(
+    ScheduleConfig, without=["weight_decay", "override_scheduler", "use_checkpoint_scheduler"]
+)
 INHERITABLE = [*MODEL, *OBJECTIVE, *INITIALISATION, *BATCHES, *OPTIMIZER, *SCHEDULE]
+
+# With other values of these, the same weights give another training loss.
+CHANGE_THE_LOSS = [*DROPOUT, *MASKS, "moe_expert_capacity_factor", "moe_token_drop_policy"]
 
 # Ways to say one thing. A flag that is given takes the place of the others in its set.
 ALTERNATIVES = [
@@ -72,27 +76,23 @@ def inherit(
     recorded: Mapping[str, Any],
     source: str,
     *,
-    goes_on: bool = False,
-    is_optimizer_new: bool = False,
+    continues_run: bool,
+    resets_optimizer: bool,
 ) -> dict[str, Any]:
-    """The flags, with those `recorded` in the source where they are silent."""
-    names = list(MODEL)
-    if goes_on:
-        names += OBJECTIVE + INITIALISATION
-    if goes_on and not given.get("skip_train"):
-        names += BATCHES
-        if not is_optimizer_new:
-            names += OPTIMIZER
-            if not given.keys() & {"override_scheduler", "use_checkpoint_scheduler"}:
-                names += SCHEDULE
+    """Add the flags that are `recorded` in the source of the weights, where `given` is silent.
+
+    `source` names it in messages.
+    """
     settled = given.keys() | _declined(given)
     for alternatives in ALTERNATIVES:
         if alternatives & given.keys():
             settled |= alternatives
+
     words = []
-    for name in names:
-        if name not in settled and recorded.get(name) not in (None, FLAGS[name].default):
-            words += _words(FLAGS[name], recorded[name])
+    for name in _inheritable_names(given, continues_run, resets_optimizer):
+        value = recorded.get(name)
+        if name not in settled and value not in (None, FLAGS[name].default):
+            words += _as_command_line(FLAGS[name], value)
     if not words:
         return given
     try:
@@ -107,7 +107,10 @@ def inherit(
 
 
 def require_same_mup(given: Mapping[str, Any], recorded: Mapping[str, Any], source: str) -> None:
-    """For a run that goes on. Its model keeps muP's scales, so the rates must keep theirs."""
+    """Refuse other muP flags in a resume or a branch.
+
+    The saved model keeps muP's multipliers, so the learning rates must keep their scales too.
+    """
     if not (given.get("use_mup") or recorded.get("use_mup")):
         return
     for name in _names(Mup):
@@ -121,16 +124,35 @@ def require_same_mup(given: Mapping[str, Any], recorded: Mapping[str, Any], sour
 
 
 def changes_loss(given: Mapping[str, Any], recorded: Mapping[str, Any]) -> bool:
-    """Whether the same weights give another training loss under these flags than under those."""
-    for name in [*DROPOUT, *MASKS, "moe_expert_capacity_factor", "moe_token_drop_policy"]:
+    """Whether the same weights give another training loss under `given` than under `recorded`."""
+    for name in CHANGE_THE_LOSS:
         default = FLAGS[name].default
         if given.get(name, default) != recorded.get(name, default):
             return True
     return False
 
 
+def _inheritable_names(
+    given: Mapping[str, Any], continues_run: bool, resets_optimizer: bool
+) -> list[str]:
+    """The flags that this start may inherit: more of them, the more of the saved run goes on."""
+    names = list(MODEL)
+    if not continues_run:
+        return names
+    names += OBJECTIVE + INITIALISATION
+    if given.get("skip_train"):
+        return names
+    names += BATCHES
+    if resets_optimizer:
+        return names
+    names += OPTIMIZER
+    if "override_scheduler" in given or "use_checkpoint_scheduler" in given:
+        return names
+    return names + SCHEDULE
+
+
 def _declined(given: Mapping[str, Any]) -> set[str]:
-    """The fields that --no-inherit names."""
+    """The field names of the flags that --no-inherit declines."""
     fields = {names_of(FLAGS[name])[0].removeprefix("--"): name for name in INHERITABLE}
     declined = set()
     for word in given.get("no_inherit", ()):
@@ -146,11 +168,13 @@ def _declined(given: Mapping[str, Any]) -> set[str]:
     return declined
 
 
-def _words(item: Field[Any], value: Any) -> list[str]:
-    """A value that is not the flag's default, as a command line."""
+def _as_command_line(item: Field[Any], value: Any) -> list[str]:
+    """The words that give a flag this value, which is not its default."""
     option = names_of(item)[0]
     if isinstance(value, bool):
         return [option]
-    if isinstance(value, list | tuple):
-        return [option, *map(str, value)] if value else []
-    return [option, str(value)]
+    if not isinstance(value, list | tuple):
+        return [option, str(value)]
+    if not value:
+        return []
+    return [option, *map(str, value)]

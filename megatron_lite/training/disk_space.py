@@ -1,0 +1,97 @@
+"""How large a run's checkpoints are, and whether its disk has room for them."""
+
+import math
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
+from megatron_lite.arguments.model_spec import model_spec
+from megatron_lite.config.optimizer import ParameterOptions
+from megatron_lite.messages import UserError, log, size
+from megatron_lite.model.gpt import meta_model
+from megatron_lite.optim.default_rule import rule_of
+from megatron_lite.parallel.zero.bucket import divide, state_types
+from megatron_lite.training.settings import Settings
+
+WEIGHT_BYTES = 4  # a checkpoint holds the fp32 master weights
+
+
+class ParameterSize(NamedTuple):
+    """One unsharded parameter's number of elements, and how it is trained."""
+
+    elements: int
+    options: ParameterOptions | None  # None if it is frozen
+
+
+def parameter_sizes(settings: Settings) -> list[ParameterSize]:
+    """The size and the training options of each parameter of the unsharded model."""
+    model = meta_model(model_spec(settings.architecture), settings.recipe)
+    rule = rule_of(settings.optimizer.rule)
+    sizes = []
+    for _, members in divide(model, [], settings.recipe.parameter_groups, rule):
+        for parameter, options in members:
+            sizes.append(ParameterSize(math.prod(parameter.spec.global_shape), options))
+    return sizes
+
+
+def checkpoint_bytes(settings: Settings) -> int:
+    """The size of one checkpoint: the weights, and any optimizer states that it holds."""
+    total = 0
+    for elements, options in parameter_sizes(settings):
+        total += elements * WEIGHT_BYTES
+        if options and settings.checkpoint.saves_optimizer:
+            types = state_types(options.rule, settings.optimizer.bf16_states)
+            total += elements * sum(dtype.itemsize for dtype in types.values())
+    return total
+
+
+def require_disk_space(
+    folder: Path, bytes_each: int, config: CheckpointConfig, first: int, last: int
+) -> None:
+    """Refuse a disk with no room for one checkpoint, and give a notice if not all will fit.
+
+    The run goes on from step `first`, and ends at step `last`.
+    """
+    usage = shutil.disk_usage(folder)
+    if not usage.total:  # some network filesystems report no size
+        return
+    count = _most_checkpoints_held(config, first, last)
+    if count and bytes_each > usage.free:
+        raise UserError(
+            f"a checkpoint needs {size(bytes_each)}, but the disk of {folder} has "
+            f"{size(usage.free)} free; make room, or give --save a folder on another disk"
+        )
+    if count * bytes_each > usage.free:
+        log.warning(
+            "this run's %d checkpoints need %s, but the disk has %s free; make room, or give "
+            "--keep-last-checkpoints or a longer --save-interval",
+            count,
+            size(count * bytes_each),
+            size(usage.free),
+        )
+
+
+def _most_checkpoints_held(config: CheckpointConfig, first: int, last: int) -> int:
+    """The most checkpoints of the steps after `first`, up to `last`, that are on disk at once."""
+    if not config.save:
+        return 1  # the weights, at the end
+    if last <= first:
+        return 0
+
+    def multiples(of: int | None) -> int:
+        """How many of those steps are multiples of a number."""
+        return last // of - first // of if of else 0
+
+    interval = config.save_interval
+    retain_interval = config.save_retain_interval
+    milestones = multiples(retain_interval)
+    saves = multiples(interval) + milestones
+    if interval and retain_interval:
+        saves -= multiples(math.lcm(interval, retain_interval))  # which were counted twice
+    if all(last % period for period in (interval, retain_interval) if period):
+        saves += 1  # the last step is saved too
+    if config.keep_last_checkpoints or retain_interval:
+        # One more than is kept, since the oldest goes only once the newest is written.
+        return min(saves, (config.keep_last_checkpoints or 1) + 1 + milestones)
+    return saves

@@ -1,0 +1,179 @@
+"""From a command line to `Settings`: translate, inherit, build each section, and check."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.arguments.aliases import translate_aliases
+from megatron_lite.arguments.flag import build
+from megatron_lite.arguments.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
+from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.experts import Routing
+from megatron_lite.arguments.flags.fp8 import Fp8Config
+from megatron_lite.arguments.flags.graphs import GraphConfig
+from megatron_lite.arguments.flags.logging import LogConfig
+from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.mup import Mup
+from megatron_lite.arguments.flags.optimizer import (
+    MuonConfig,
+    OptimizerConfig,
+    PrecisionConfig,
+    ScheduleConfig,
+)
+from megatron_lite.arguments.flags.parallel import ParallelConfig
+from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
+from megatron_lite.arguments.layout import fewest_ranks, layout_of
+from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
+from megatron_lite.arguments.parser import parse
+from megatron_lite.arguments.releases import rejected_iterations, translate_release
+from megatron_lite.arguments.sections import TRAINING_SECTIONS
+from megatron_lite.arguments.stages import split_layers
+from megatron_lite.config.optimizer import ParameterGroup
+from megatron_lite.messages import UserError, require
+from megatron_lite.model.recipe import Recipe, load_recipe
+from megatron_lite.training.settings.counting import with_counts
+from megatron_lite.training.settings.definition import Settings
+from megatron_lite.training.settings.notices import report_idle_flags, report_substitutes
+from megatron_lite.training.settings.relations import check_together
+from megatron_lite.training.start.resolve import resolve_start
+
+DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun for several ranks.
+
+Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
+
+
+def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = None) -> Settings:
+    """Parse and check the command line of a job with `world_size` ranks."""
+    given = parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS)
+    return settings_from(given, world_size, recipe)
+
+
+def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None = None) -> Settings:
+    """Build and check a run's settings from its parsed flags, which are given by field name."""
+    given = _with_rejected_iterations(translate_aliases(given))
+    given, meanings = translate_release(given)
+    preview = build(PreviewConfig, given)
+    start = resolve_start(given)
+    flags = start.flags
+    values = dict(start.values)
+    if values.get("skip_train"):
+        values.setdefault("lr", 0.0)
+
+    # The flags come first, so that a mistake in them does not wait for the tokenizer's files.
+    parts = {"routing": build(Routing, flags), "fp8": build(Fp8Config, flags)}
+    options = build(ModelOptionFlags, flags | parts)
+    mup = build(Mup, flags)
+    parallel = _parallel_config(flags, has_experts=bool(values.get("num_experts")))
+    layout = layout_of(parallel, _world_size(preview, parallel, world_size))
+    values["width"] = mup.width(build(Architecture, values | {"vocabulary": 1}))
+    training = build(TrainingConfig, values | {"data_ranks": layout.data})
+    schedule = build(ScheduleConfig, values)
+    data = build(DataConfig, values)
+    optimizer = build(OptimizerConfig, values | {"muon": build(MuonConfig, values)})
+    recipe = _with_parameter_groups(_chosen_recipe(recipe, options.recipe), optimizer)
+    if not (data.given or recipe.dataset or preview.dry_run):
+        raise UserError(
+            "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
+            "tools/preprocess_data.py, --data-dir with a nanoGPT folder, or --mock-data for a trial"
+        )
+
+    architecture, tokenizer = start.resolve_model(data)
+    architecture, options = mup.scale(architecture, options)
+    settings = Settings(
+        given=flags,
+        architecture=architecture,
+        model=options,
+        parallel=parallel,
+        graphs=build(GraphConfig, values),
+        training=training,
+        optimizer=optimizer,
+        precision=build(PrecisionConfig, values),
+        schedule=schedule,
+        data=data,
+        checkpoint=build(CheckpointConfig, flags),
+        exit=build(ExitConfig, values),
+        log=build(LogConfig, values),
+        guards=build(GuardConfig, values),
+        preview=preview,
+        start=start,
+        layout=layout,
+        stages=split_layers(architecture.num_layers, parallel, architecture.mtp_num_layers),
+        tokenizer=tokenizer,
+        recipe=recipe,
+        meanings=meanings,
+    )
+    check_together(settings)
+    report_idle_flags(settings)
+    report_substitutes(settings)
+    return with_counts(settings)
+
+
+def _with_rejected_iterations(given: dict[str, Any]) -> dict[str, Any]:
+    """Add the steps in Megatron's --result-rejected-tracker-filename to --iterations-to-skip."""
+    path = given.get("result_rejected_tracker_filename")
+    if not path:
+        return given
+    skips = {*given.get("iterations_to_skip", ()), *rejected_iterations(path)}
+    return given | {"iterations_to_skip": tuple(sorted(skips))}
+
+
+def _parallel_config(flags: dict[str, Any], *, has_experts: bool) -> ParallelConfig:
+    """Build the parallel sizes. The experts' tensor-parallel size is 0 for a dense model."""
+    config = build(ParallelConfig, flags)
+    if has_experts:
+        size = config.expert_tensor_parallel_size or config.tensor_model_parallel_size
+        return replace(config, expert_tensor_parallel_size=size)
+    if config.expert_model_parallel_size > 1:
+        raise UserError(
+            f"--expert-model-parallel-size {config.expert_model_parallel_size} needs "
+            "--num-experts; add or remove it"
+        )
+    return replace(config, expert_tensor_parallel_size=0)
+
+
+def _world_size(preview: PreviewConfig, parallel: ParallelConfig, launched: int) -> int:
+    """The number of ranks to lay out: those that were launched, or those a preview assumes."""
+    if preview.dry_run or preview.build_indexes_only:
+        return preview.world_size or fewest_ranks(parallel)
+    if preview.world_size not in (None, launched):
+        raise UserError(
+            f"--world-size {preview.world_size} starts no ranks, and the launcher started "
+            f"{launched}; remove it, or add --dry-run"
+        )
+    return launched
+
+
+def _chosen_recipe(passed: Recipe | None, path: Path | None) -> Recipe:
+    """The recipe that was passed to `main`, or else the one in the file of --recipe."""
+    require(isinstance(passed, Recipe | None), "recipe", passed, "a Recipe; --recipe takes a file")
+    if not passed:
+        return load_recipe(path)
+    if path:
+        raise UserError(f"main was given a recipe, and --recipe {path} too; keep one")
+    return passed
+
+
+def _with_parameter_groups(recipe: Recipe, config: OptimizerConfig) -> Recipe:
+    """Add the parameter groups of --freeze, muP, the embeddings' weight decay and --lr-scale."""
+    groups = list(recipe.parameter_groups)
+    for glob in config.freeze:
+        groups.append(ParameterGroup(glob, frozen=True))
+    if config.width != 1 and config.optimizer == "adam":  # Muon scales its own steps
+        groups.append(ParameterGroup(role="matrix", lr_scale=1 / config.width))
+    if not config.embedding_weight_decay:
+        groups.append(ParameterGroup("*_embeddings.weight", weight_decay=0.0))
+    for word in config.lr_scale:
+        groups.append(_lr_scale_group(word))
+    return replace(recipe, parameter_groups=groups)
+
+
+def _lr_scale_group(word: str) -> ParameterGroup:
+    """Parse one GLOB=FACTOR of --lr-scale."""
+    try:
+        glob, factor = word.rsplit("=", 1)
+        return ParameterGroup(glob, lr_scale=float(factor))
+    except (ValueError, UserError):
+        raise UserError(
+            f"--lr-scale {word} is not GLOB=FACTOR, from 0 to 3e38, as in 'blocks.*=0.5'"
+        ) from None
