@@ -8,7 +8,6 @@ import torch
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
-from megatron_lite.interop.huggingface.families import QWEN2
 from megatron_lite.interop.huggingface.tokenizer_files import splits_like_qwen2
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
@@ -97,7 +96,7 @@ def _describe_export(settings: Settings) -> str:
         family, _ = to_config(settings.architecture, settings.recipe.record)
     except UserError as obstacle:
         return f"no export to Hugging Face: {obstacle}"
-    if family is QWEN2 and not _can_export_with_qwen2(settings.tokenizer):
+    if family.model_type == "qwen2" and not _can_export_with_qwen2(settings.tokenizer):
         return f"exports to {family.class_name} only with --allow-tokenizer-mismatch"
     return f"exports to {family.class_name}"
 
