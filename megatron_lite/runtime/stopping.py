@@ -1,19 +1,21 @@
-"""When to stop early. All ranks get the same answer after the same step."""
+"""Deciding when a run stops early: on a signal, on Ctrl-C, at a time limit or at a given step.
+
+All ranks get the same answer after the same step, so that they can save before they exit.
+"""
 
 import contextlib
-import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from itertools import compress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
 
+from megatron_lite.arguments.flags.checkpoint import ExitConfig
 from megatron_lite.messages import UserError, say
 from megatron_lite.runtime.supervisor import Supervisor
-from megatron_lite.training.settings import Settings
 
 if TYPE_CHECKING:
     from megatron_lite.parallel.collectives import Group
@@ -21,125 +23,172 @@ if TYPE_CHECKING:
 CTRL_C = "Ctrl-C"
 ECHO_SECONDS = 0.05  # within which a terminal and a launcher may both pass on one key press
 # What schedulers, launchers and a closing terminal send. Unhandled, each ends a process at once.
-ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+Handler = Callable[[int, FrameType | None], None]
+
+
+class Decision(NamedTuple):
+    """What the ranks have agreed to do after a step."""
+
+    reason_to_stop: str | None  # as it follows "exiting program" in the log; None to go on
+    any_rank_wants_save: bool
+
+
+class _Poll(NamedTuple):
+    """What one round of asking all ranks has found."""
+
+    signal_reason: str | None  # the reason to stop, if any rank has received a signal
+    conditions: list[bool]  # whether each condition that was asked about holds on any rank
 
 
 class Stopper:
-    """Made before the slow parts of start-up, so that an early --exit-signal is not lost."""
+    """Catches the signals that stop a run, and has the ranks agree on when to stop.
 
-    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
-        self._config, self._supervisor = settings.exit, supervisor
-        self._transitions = [] if settings.data.phase_data_path else settings.training.transitions
-        self._saves = settings.saves
-        self._exit_signal = signal.Signals[self._config.exit_signal]
-        self._signals = [self._exit_signal, *ENDING_SIGNALS]
+    It is made before the slow parts of start-up, so that an early --exit-signal is not lost.
+    `saves` says whether the run writes checkpoints, and `transitions` are the steps at which it
+    must stop for a new phase of the data.
+    """
+
+    def __init__(
+        self, config: ExitConfig, supervisor: Supervisor, saves: bool, transitions: Collection[int]
+    ) -> None:
+        self.was_interrupted = False  # by Ctrl-C, on any rank
+        self._config = config
+        self._supervisor = supervisor
+        self._saves = saves
+        self._transitions = transitions
+        exit_signal = signal.Signals[config.exit_signal]
+        self._signals = [exit_signal, *ENDING_SIGNALS]
         self._received: set[int] = set()  # by this rank
         self._deferred: set[int] = set()  # those that would have ended this process at once
         self._stopped_by: signal.Signals | None = None  # on any rank
-        self._pressed = 0.0
-        self.was_interrupted = False
-        if not self._config.exit_signal_handler:
-            return
-        if threading.current_thread() is not threading.main_thread():
-            raise UserError(
-                "--exit-signal-handler works only on a process's main thread; remove it, and rely "
-                "on --save-interval or --exit-duration-in-mins"
-            )
-        self._handle(self._exit_signal, self._note_signal)
+        self._ctrl_c_time: float | None = None  # of the first press
+        if config.exit_signal_handler:
+            if not _is_main_thread():
+                raise UserError(
+                    "--exit-signal-handler works only on a process's main thread; remove it, and "
+                    "rely on --save-interval or --exit-duration-in-mins"
+                )
+            self._install(exit_signal, self._note_signal)
 
     def save_on_signals(self, describe_safe: Callable[[], str]) -> None:
-        """From now on. Until a run is ready to step, it has nothing to save."""
+        """From now on, let Ctrl-C and the ending signals wait until the step is finished and saved.
+
+        Until a run is ready to step, it has nothing to save. `describe_safe` says which checkpoint
+        is complete at the moment of a Ctrl-C.
+        """
         self._describe_safe = describe_safe
-        if threading.current_thread() is not threading.main_thread():
+        if not _is_main_thread():
             return
+        # A signal that is ignored, as under nohup, or that the program handles, is left so.
         if self._saves and self._config.save_on_signal:
             for number in ENDING_SIGNALS:
-                # One that is ignored, as under nohup, or that the program handles, is left so.
                 if signal.getsignal(number) is signal.SIG_DFL:
-                    self._handle(number, self._note_signal)
+                    self._install(number, self._note_signal)
                     self._deferred.add(number)
-        if signal.getsignal(signal.SIGINT) not in (signal.SIG_DFL, signal.default_int_handler):
-            return
-        if not self._supervisor.owns_process:
-            self._handle(signal.SIGINT, self._note_ctrl_c)
-            return
-        # Python's handlers wait for the main thread, which may be deep in a collective.
-        heard, told = os.pipe()
-        os.set_blocking(told, False)
-        signal.set_wakeup_fd(told)
-        self._handle(signal.SIGINT, lambda *_: None)
-        threading.Thread(target=self._listen, args=[heard], daemon=True).start()
+        if signal.getsignal(signal.SIGINT) in (signal.SIG_DFL, signal.default_int_handler):
+            self._catch_ctrl_c()
+
+    def decide(self, iteration: int, host: "Group", wants_save: bool = False) -> Decision:
+        """Agree with the other ranks, after a step, on whether to stop and whether to save."""
+        config = self._config
+        minutes = (time.monotonic() - self._supervisor.started) / 60
+        limit = config.exit_duration_in_mins
+        is_late = limit is not None and minutes > limit
+        poll = self._poll(host, is_late, wants_save)
+        any_rank_is_late, any_rank_wants_save = poll.conditions
+
+        reason = None
+        if iteration in self._transitions:
+            reason = f"at iteration {iteration}, where a new phase of the data begins"
+        elif poll.signal_reason:
+            reason = poll.signal_reason
+        elif any_rank_is_late:
+            reason = f"after {minutes:.1f} minutes"
+        elif config.exit_interval and iteration % config.exit_interval == 0:
+            reason = f"at iteration {iteration}"
+        return Decision(reason, any_rank_wants_save)
+
+    def check_signals(self, host: "Group") -> str | None:
+        """Return the reason to stop if any rank has received a signal. Every rank calls this."""
+        return self._poll(host).signal_reason
 
     def end_by_signal(self) -> None:
         """Let the signal that stopped the run end the process, now that the step is saved.
 
         A shell or a scheduler then sees that the run did not finish.
         """
-        if self._stopped_by not in self._deferred:
+        if self._stopped_by is None or self._stopped_by not in self._deferred:
             return
-        assert self._stopped_by
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         signal.signal(self._stopped_by, signal.SIG_DFL)
         signal.raise_signal(self._stopped_by)
 
-    def ask(
-        self, iteration: int, host: "Group", wants_save: bool = False
-    ) -> tuple[str | None, bool]:
-        """After a step: why to stop, and whether any rank wants a save, which all must make."""
-        config, minutes = self._config, (time.monotonic() - self._supervisor.started) / 60
-        is_late = minutes > (config.exit_duration_in_mins or math.inf)
-        signalled, late, wishes = self._count(host, is_late, wants_save)
-        is_due = config.exit_interval and iteration % config.exit_interval == 0
-        reasons = [
-            iteration in self._transitions
-            and f"at iteration {iteration}, where a new phase of the data begins",
-            signalled,
-            late and f"after {minutes:.1f} minutes",
-            is_due and f"at iteration {iteration}",
-        ]
-        return next((reason for reason in reasons if reason), None), bool(wishes)
-
-    def signal(self, host: "Group") -> str | None:
-        return self._count(host)[0]
-
-    def _count(self, host: "Group", *conditions: bool) -> list[Any]:
-        """The signal that any rank got, then on how many ranks each condition holds."""
+    def _poll(self, host: "Group", *conditions: bool) -> _Poll:
+        """Ask all ranks, in one collective, for their signals and whether `conditions` hold."""
         config = self._config
         if not (self._saves or config.exit_signal_handler or config.exit_duration_in_mins):
-            return [None, *(0 for _ in conditions)]
+            return _Poll(None, [False for _ in conditions])  # there is nothing to agree on
+
         received = [number in self._received for number in self._signals]
-        pressed, *counts = host.count(bool(self._pressed), *received, *conditions)
-        rest = counts[len(received) :]
-        self.was_interrupted = bool(pressed)
-        if pressed:
-            return [f"after receiving {CTRL_C}", *rest]
-        self._stopped_by = next(compress(self._signals, counts), None)
-        if self._stopped_by:
-            return [f"after receiving {self._stopped_by.name}", *rest]
-        return [None, *rest]
+        ctrl_c_count, *counts = host.count(self._ctrl_c_time is not None, *received, *conditions)
+        signal_counts = counts[: len(received)]
+        holds_anywhere = [count > 0 for count in counts[len(received) :]]
 
-    def _handle(self, number: int, handler: Callable[..., None]) -> None:
-        previous, supervisor = signal.signal(number, handler), self._supervisor
-        # A signal can come twice, and the second must not change the status of a run that saved.
-        restored = signal.SIG_IGN if supervisor.owns_process else previous
-        supervisor.cleanup.callback(signal.signal, number, restored)
+        self.was_interrupted = ctrl_c_count > 0
+        if self.was_interrupted:
+            return _Poll(f"after receiving {CTRL_C}", holds_anywhere)
+        for number, count in zip(self._signals, signal_counts, strict=True):
+            if count:
+                self._stopped_by = number
+                return _Poll(f"after receiving {number.name}", holds_anywhere)
+        return _Poll(None, holds_anywhere)
 
-    def _note_signal(self, number: int, _: object) -> None:
+    def _install(self, number: int, handler: Handler) -> None:
+        """Handle a signal until the run ends."""
+        afterwards = signal.signal(number, handler)
+        if self._supervisor.owns_process:
+            # A signal can come twice, and the second must not change a saved run's exit status.
+            afterwards = signal.SIG_IGN
+        self._supervisor.cleanup.callback(signal.signal, number, afterwards)
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
         self._received.add(number)
 
-    def _listen(self, heard: int) -> None:
-        while number := os.read(heard, 1):
-            if number[0] == signal.SIGINT:
+    def _catch_ctrl_c(self) -> None:
+        """Handle Ctrl-C, on a thread of its own if the process is ours."""
+        if not self._supervisor.owns_process:
+            self._install(signal.SIGINT, lambda number, frame: self._note_ctrl_c())
+            return
+        # Python's handlers wait for the main thread, which may be deep in a collective. But the
+        # signal's number is written to the wake-up descriptor at once.
+        read_end, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        signal.set_wakeup_fd(write_end)
+        self._install(signal.SIGINT, lambda number, frame: None)
+        threading.Thread(target=self._listen_for_ctrl_c, args=[read_end], daemon=True).start()
+
+    def _listen_for_ctrl_c(self, read_end: int) -> None:
+        while signal_byte := os.read(read_end, 1):
+            if signal_byte[0] == signal.SIGINT:
                 self._note_ctrl_c()
 
-    def _note_ctrl_c(self, *_: object) -> None:
-        now, speaks = time.monotonic(), self._supervisor.job.rank == 0
-        if self._saves and not self._pressed:
-            self._pressed = now
+    def _note_ctrl_c(self) -> None:
+        """Ask for a save at the first Ctrl-C. Exit at the second, or if the run saves nothing."""
+        now = time.monotonic()
+        speaks = self._supervisor.job.rank == 0
+        if self._saves and self._ctrl_c_time is None:
+            self._ctrl_c_time = now
             if speaks:
                 say(f"{CTRL_C}: saving after this step. Another exits now; {self._describe_safe()}")
-        elif now - self._pressed > ECHO_SECONDS:
+        elif self._ctrl_c_time is None or now - self._ctrl_c_time > ECHO_SECONDS:
             if speaks:
                 say(f"{CTRL_C}: exiting now; {self._describe_safe()}")
             self._supervisor.interrupt()
+
+
+def _is_main_thread() -> bool:
+    """Whether this is the one thread on which Python lets a signal's handler be set."""
+    return threading.current_thread() is threading.main_thread()

@@ -15,18 +15,15 @@ from torch import Tensor
 
 from megatron_lite.allocation import allocating
 from megatron_lite.messages import first_line, log
-from megatron_lite.model.context import Metric
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.optim.optimizer import Optimizer, Rates
 from megatron_lite.parallel.zero.bucket import GRADIENT
-from megatron_lite.step.executor import forward_backward
+from megatron_lite.step.executor import Outcome, forward_backward
 from megatron_lite.step.graphs.capture import Graph
 from megatron_lite.step.graphs.comparison import Fingerprint, Snapshot
 from megatron_lite.step.graphs.passes import PassesGraph, Segment, Signature, segments_of
 from megatron_lite.torch_internals import drain_watchdog, free_cublas_workspaces
-
-Outcome = tuple[Tensor, list[Metric]]  # this rank's term of the loss, and its metrics
 
 # Large enough that a wrong update shows in the weights, which a warm-up's first rates are not.
 REHEARSED_RATES = Rates(lr=0.1, weight_decay=0.5, embedding_lr=0.05, loss_scale=2.0)
@@ -45,9 +42,10 @@ class StepRunner:
         """Run the passes of a step's microbatches, and leave their gradient in the store."""
         return forward_backward(self.model, self.optimizer.store, batch)
 
-    def update(self, rates: Rates) -> Tensor:
+    def update(
+        self, lr: float, weight_decay: float, embedding_lr: float, loss_scale: float
+    ) -> Tensor:
         """Take the optimizer's step, and return the gradient's norm."""
-        lr, weight_decay, embedding_lr, loss_scale = rates
         return self.optimizer.step(lr, weight_decay, embedding_lr, loss_scale=loss_scale)
 
     def make_room(self) -> None:
@@ -96,10 +94,13 @@ class GraphRunner(StepRunner):
             return self._replay(segments)
         return self._run_plainly(batch)
 
-    def update(self, rates: Rates) -> Tensor:
+    def update(
+        self, lr: float, weight_decay: float, embedding_lr: float, loss_scale: float
+    ) -> Tensor:
         self._steps += 1
         if not self._passes:
-            return super().update(rates)
+            return super().update(lr, weight_decay, embedding_lr, loss_scale)
+        rates = Rates(lr, weight_decay, embedding_lr, loss_scale)
         norm = self._replay_update(rates) if self._update else self._update_plainly(rates)
         self._store.postpone_gather()  # the next step's first graph all-gathers the weights
         return norm
@@ -133,7 +134,7 @@ class GraphRunner(StepRunner):
             segment_loss, segment_metrics = self._passes[segment.signature].replay(segment)
             loss = loss + segment_loss
             metrics += segment_metrics
-        return loss, metrics
+        return Outcome(loss, metrics)
 
     def _update_plainly(self, rates: Rates) -> Tensor:
         return self.optimizer.update(self.optimizer.rates_on_device(rates))

@@ -31,8 +31,15 @@ class LoggedLoss(NamedTuple):
     blocks: list[int]
 
 
+class StepBalance(NamedTuple):
+    """A step's metrics once the biases have moved, still on the device."""
+
+    figures: Tensor | None  # the auxiliary losses and the experts' loads, for `Balancer.read`
+    recipe_metrics: list[Metric]  # those that are not the model's own, as they came
+
+
 class BalanceFigures(NamedTuple):
-    """A step's figures, by their labels."""
+    """A step's auxiliary losses and its experts' loads, on the host, by their labels in the log."""
 
     losses: dict[str, float]
     loads: dict[str, float]
@@ -51,11 +58,11 @@ class Balancer:
         self._experts = spec.moe.experts if spec.moe else 0
         self._top_k = spec.moe.router.top_k if spec.moe else 0
         self._drops = self._routing.capacity_factor is not None
-        self._moe_blocks = list(routers_of(meta_model(spec, model.recipe)))  # of every stage
+        self._moe_blocks = list(_routers_by_block(meta_model(spec, model.recipe)))  # of every stage
         self._collapsed: Counter[int] = Counter()  # by block: for how many steps in a row
 
         self._biases = []
-        for number, routers in routers_of(model).items():
+        for number, routers in _routers_by_block(model).items():
             for router in routers:
                 if router.expert_bias is not None and router.weight.requires_grad:
                     self._biases.append((number, router.expert_bias))
@@ -80,22 +87,23 @@ class Balancer:
             self._columns[name] = slice(column, column + 1)
         self._width = first_loss + len(self._loss_metrics)
 
-    def step(self, metrics: list[Metric]) -> tuple[list[Metric], Tensor | None]:
-        """Move the balancing biases. Returns a recipe's own metrics, and the figures for `read`."""
-        others = [metric for metric in metrics if metric.name not in self._columns]
+    def update_biases(self, metrics: list[Metric]) -> StepBalance:
+        """Sum a step's metrics over the ranks, and move the experts' biases toward an even load."""
+        recipe_metrics = [metric for metric in metrics if metric.name not in self._columns]
         if not self._width:
-            return others, None
+            return StepBalance(None, recipe_metrics)
         table = self._sum([metric for metric in metrics if metric.name in self._columns])
         losses = table[:, 2 * self._experts :]
         if not self._moe_blocks:
-            return others, losses.float().flatten()
+            return StepBalance(losses.float().flatten(), recipe_metrics)
         chosen = table[:, self._columns[TOKENS_CHOSEN]]
         kept = table[:, self._columns[TOKENS_KEPT]] if self._drops else chosen
         self._move_biases(kept)
-        return others, torch.cat([losses, _loads(chosen, kept)], 1).float().flatten()
+        figures = torch.cat([losses, _loads(chosen, kept)], 1)
+        return StepBalance(figures.float().flatten(), recipe_metrics)
 
     def read(self, iteration: int, figures: Sequence[float]) -> BalanceFigures:
-        """Label the figures of `step` once they reach the host, and warn of a collapsed router."""
+        """Label a step's figures once they reach the host, and warn of a collapsed router."""
         width = len(figures) // self._num_blocks
         columns = [figures[n::width] for n in range(width)]  # each has a value for each block
         losses = {}
@@ -123,7 +131,10 @@ class Balancer:
         return BalanceFigures(losses, loads, by_layer)
 
     def _sum(self, metrics: list[Metric]) -> Tensor:
-        """The table, with counts added up and losses averaged. fp64 holds any count exactly."""
+        """All-reduce the metrics as one table, with the counts added up and the losses averaged.
+
+        It is in fp64, which holds any count exactly.
+        """
         groups = self._groups
         cells = defaultdict(list)
         for metric in metrics:
@@ -177,7 +188,7 @@ def _loads(chosen: Tensor, kept: Tensor) -> Tensor:
     return torch.stack([busiest, dropped, starved], 1)
 
 
-def routers_of(model: GPTModel) -> dict[int, list[Router]]:
+def _routers_by_block(model: GPTModel) -> dict[int, list[Router]]:
     """The routers of each block that has any."""
     found = {}
     for number, block in model.blocks.items():

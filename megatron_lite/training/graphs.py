@@ -22,7 +22,10 @@ GRADIENT_TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2, "fp8"
 def choose_runner(
     settings: Settings, model: GPTModel, optimizer: Optimizer, job: Job, cleanup: ExitStack
 ) -> StepRunner:
-    """With graphs wherever every rank can capture them. Every rank calls this."""
+    """Return the runner of the training steps: with CUDA graphs, if every rank can capture them.
+
+    Every rank calls this.
+    """
     config = settings.graphs
     if not config.is_allowed or settings.training.skip_train:
         return StepRunner(model, optimizer)
@@ -40,7 +43,10 @@ def choose_runner(
 
 
 def _obstacle(settings: Settings, model: GPTModel) -> str:
-    """What needs the host in the middle of this rank's passes, if anything may."""
+    """Say why this rank's passes cannot be captured, or return "" if they can.
+
+    The reason is always something that may need the host in the middle of them.
+    """
     if model.groups.world.is_gloo:
         return "gloo's collectives run on the host"
     if settings.guards.log_straggler:
@@ -56,25 +62,28 @@ def _obstacle(settings: Settings, model: GPTModel) -> str:
             "next, give --cuda-graph-impl local"
         )
     for module in model.modules():
-        if isinstance(module, MixtureOfExperts) and module.dispatcher.exchanges:
+        if not isinstance(module, MixtureOfExperts):
+            continue
+        if module.dispatcher.exchanges:
             return "the host must learn how many tokens go to each rank's experts"
-        if isinstance(module, MixtureOfExperts) and not module.experts.is_grouped:
+        if not module.experts.is_grouped:
             return "this GPU has no grouped product for experts of this type and width"
     return ""
 
 
 def _plan(settings: Settings, optimizer: Optimizer, job: Job) -> GraphPlan:
+    """Decide what each CUDA graph holds, and how closely its first replay is checked."""
     groups = optimizer.store.groups
-    # A pipeline's microbatches overlap, and this loss carries counts from one to the next.
-    counts_across = BALANCING_LOSSES["global_aux_loss"] in settings.model.routing.losses
-    are_entangled = groups.pipeline.size > 1 or counts_across
+    # A pipeline's microbatches overlap, and the global auxiliary loss carries counts between them.
+    has_global_aux_loss = BALANCING_LOSSES["global_aux_loss"] in settings.model.routing.losses
+    needs_whole_step = groups.pipeline.size > 1 or has_global_aux_loss
     captures_update = _captures_update(settings, optimizer, job)
     workload = workload_of(settings, groups.device)
     update_bytes = workload.matrix_workspace(workload.buckets(groups.pipeline.index))
     precision = "fp8" if settings.model.fp8.fp8_format else settings.precision.name
     return GraphPlan(
         warmup_steps=settings.graphs.cuda_graph_warmup_steps,
-        holds_whole_step=settings.graphs.holds_whole_step or are_entangled,
+        holds_whole_step=settings.graphs.holds_whole_step or needs_whole_step,
         captures_update=captures_update,
         update_bytes=0 if captures_update else update_bytes,
         tolerance=GRADIENT_TOLERANCES[precision],
@@ -82,8 +91,9 @@ def _plan(settings: Settings, optimizer: Optimizer, job: Job) -> GraphPlan:
 
 
 def _captures_update(settings: Settings, optimizer: Optimizer, job: Job) -> bool:
+    """Agree with the other ranks on whether the optimizer's step gets a CUDA graph too."""
     is_asked_for = settings.graphs.optimizer_cuda_graph
-    state_bytes = sum(x.nbytes for x in optimizer.changed_tensors())
+    state_bytes = sum(tensor.nbytes for tensor in optimizer.changed_tensors())
     too_large, no_room = optimizer.store.groups.host.count(
         state_bytes > LARGEST_CAPTURED_UPDATE,
         2 * state_bytes > host_memory(job.local_size),

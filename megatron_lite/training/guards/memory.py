@@ -3,8 +3,6 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import fields
-from typing import Any
 
 import torch
 
@@ -18,21 +16,33 @@ from megatron_lite.training.settings import Settings
 
 
 def workload_of(settings: Settings, device: torch.device) -> Workload:
-    parts: dict[str, Any] = vars(settings) | {"device": device}
-    return Workload(**{item.name: parts[item.name] for item in fields(Workload)})
+    """Describe a run to the planner, which estimates its memory and its time."""
+    return Workload(
+        architecture=settings.architecture,
+        model=settings.model,
+        parallel=settings.parallel,
+        training=settings.training,
+        precision=settings.precision,
+        layout=settings.layout,
+        device=device,
+        recipe=settings.recipe,
+        optimizer=settings.optimizer,
+    )
 
 
 @contextlib.contextmanager
 def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
+    """Turn an out-of-memory (OOM) error in this context into a message with flags that help."""
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        work = purpose_of_allocation(error) or "the run's start"
-        asked = re.search(r"allocate ([\d.]+ \w+)", str(error))
-        more = f", asking for {asked[1]} more" if asked else ""
-        cause = f"rank {groups.host.index} ran out of memory for {work}{more}"
+        purpose = purpose_of_allocation(error) or "the run's start"
+        cause = f"rank {groups.host.index} ran out of memory for {purpose}"
+        request = re.search(r"allocate ([\d.]+ \w+)", str(error))
+        if request:
+            cause += f", asking for {request[1]} more"
         raise _refusal(cause, settings, groups) from error
 
 
@@ -50,6 +60,7 @@ def require_memory(settings: Settings, groups: Groups, job: Job) -> None:
 
 
 def _refusal(cause: str, settings: Settings, groups: Groups) -> UserError:
+    """The error for a lack of memory: its `cause`, the estimated need, and the remedies."""
     memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
     return UserError(
         f"{cause}. This run needs about {size(memory.total)}: "
@@ -60,12 +71,15 @@ def _refusal(cause: str, settings: Settings, groups: Groups) -> UserError:
 
 
 def remedies(settings: Settings) -> str:
-    layout, parallel = settings.layout, settings.parallel
+    """List the flags that would lower this run's memory on each rank, for a message."""
+    layout = settings.layout
+    parallel = settings.parallel
     has_replicas = layout.data * layout.context > 1
+    _, expert_replicas = layout.span("expert_replicas")
     would_help = {
         "--use-distributed-optimizer": has_replicas and not parallel.zero_stage,
         "--use-megatron-fsdp": has_replicas and not parallel.use_megatron_fsdp,
-        "a larger --expert-model-parallel-size": layout.span("expert_replicas")[1] > 1,
+        "a larger --expert-model-parallel-size": expert_replicas > 1,
         "--moe-expert-capacity-factor, if a few experts get most tokens": layout.expert > 1,
         "--sequence-parallel": layout.tensor > 1 and not parallel.sequence_parallel,
         "--pipeline-schedule 1f1b": parallel.schedule != ONE_F_ONE_B,
@@ -73,4 +87,4 @@ def remedies(settings: Settings) -> str:
         "a smaller --micro-batch-size": settings.training.micro_batch_size > 1,
         "more devices with --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
     }
-    return ", ".join(filter(would_help.get, would_help))
+    return ", ".join(remedy for remedy, helps in would_help.items() if helps)

@@ -8,6 +8,7 @@ from megatron_lite.parallel.groups import Groups
 # Moments order a step's events over all ranks. A forward pass's is its chunk's depth in the model.
 # A backward pass's is this, less its pipeline stage.
 BACKWARD_MOMENT = 2**20
+WEIGHTS_MOMENT = -1  # the weights were not finite before the step began
 
 
 class NanFinder:

@@ -1,191 +1,177 @@
-"""Looking at a step before its update is made, and mending what is wrong with no one's help.
+"""`--rollback-on-spike`: recovering from a loss spike by skipping batches, with no one's help.
 
-A suspect step has one of three causes. If a repeat gives other figures, it was a device. Otherwise,
-if the weights still do well on the batch before, it is this batch, which is passed over. If they do
-not, earlier batches harmed them, and the run goes back to a good checkpoint to pass over those.
+If the weights still do well on the batch before the spike, the spike's own batch is skipped. If
+not, earlier batches harmed them, and the run goes back to a good checkpoint and skips those.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import islice
+from typing import NoReturn
 
-import torch
-from torch import Tensor
-
-from megatron_lite.messages import UserError, listed, log
-from megatron_lite.model.context import Metric
-from megatron_lite.model.microbatch import Microbatch
+from megatron_lite.arguments.flags.checkpoint import GuardConfig
+from megatron_lite.arguments.flags.run import TrainingConfig
+from megatron_lite.messages import UserError, log
 from megatron_lite.step.runner import StepRunner
-from megatron_lite.training.guards import tape
-from megatron_lite.training.guards.checks import name_of_rank
-from megatron_lite.training.guards.health import RECENT_STEPS, highest_ordinary
+from megatron_lite.training.checkpoints import Checkpoints
+from megatron_lite.training.evaluation import LossProbe
+from megatron_lite.training.guards.health import (
+    RECENT_STEPS,
+    RollbackRecord,
+    highest_ordinary_loss,
+)
 from megatron_lite.training.progress import Progress
-from megatron_lite.training.settings import Settings
+from megatron_lite.training.result import RollBack
 
-WIDENING = 4  # times as many batches are passed over, each time that a rollback did not help
-GPU_NOISE = 1e-2  # between two runs of kernels that add in any order
-
-
-class StartAgain(Exception):
-    def __init__(self, iteration: int) -> None:
-        self.iteration = iteration
+WIDENING = 4  # each rollback that did not help multiplies the batches that the next skips by this
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    result: tuple[Tensor, list[Metric]]
-    loss: float
-    norm: float
-    tape: tape.Tape
+class RollbackGuard:
+    """Decides which batches to skip after a loss spike, and which checkpoint to go back to.
 
-    def __str__(self) -> str:
-        return f"the loss is {self.loss:.4g} and the gradient's norm {self.norm:.4g}"
+    Its methods raise `RollBack` to go back. A `symptom` is what went wrong, as a message begins.
+    """
 
-
-class Healer:
     def __init__(
         self,
-        settings: Settings,
+        config: GuardConfig,
+        training: TrainingConfig,
         runner: StepRunner,
         progress: Progress,
-        loss_on_last_batch: Callable[..., float],
-        starting_points: Callable[[], list[int]],
+        probe: LossProbe,
+        checkpoints: Checkpoints,
     ) -> None:
-        self._settings, self._config, self._progress = settings, settings.guards, progress
-        self._runner = runner
+        self._config = config
+        self._training = training
         self._model = runner.model
         self._optimizer = runner.optimizer
+        self._progress = progress
         self._health = progress.health
-        self._loss_on_last_batch, self._starting_points = loss_on_last_batch, starting_points
-        self._reruns = self._config.rerun_mode == "validate_results"
+        self._probe = probe
+        self._checkpoints = checkpoints
         self._batch_before_last: int | None = None  # its first sample
 
-    def forward_backward(self, batch: list[Microbatch]) -> tuple[Tensor, list[Metric]] | None:
-        """None if the batch is to be passed over."""
-        if not self._config.look_before_update:
-            return self._runner.forward_backward(batch)
-        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+    def accept_step(self) -> None:
+        """Note that the present step's update will be made, for `check_last_update`."""
+        self._batch_before_last = self._health.last_batch
 
-        def undo() -> None:
-            for buffer, before in buffers:
-                buffer.data.copy_(before)
+    def reject_step(self, loss: float, figures: str) -> None:
+        """Record that the batch of a spike is skipped, or roll back if the weights are harmed.
 
-        attempt = self._attempt(batch)
-        is_large = math.isfinite(attempt.norm) and self._health.is_large(attempt.norm)
-        if self._reruns and (self._is_bad(attempt) or is_large):
-            undo()
-            first, attempt = attempt, self._attempt(batch)
-            self._compare(first, attempt)
-        if not (self._config.rollback_on_spike and self._is_bad(attempt)):
-            self._batch_before_last = self._health.last_batch
-            return attempt.result
-        undo()
-        now, usual = self._progress.iteration, self._health.usual
-        sign = f"at iteration {now + 1} {attempt}, against a usual loss of {usual:.4g}"
+        `loss` is the spike's, and `figures` describes it for the notice.
+        """
+        iteration = self._progress.iteration
+        usual = self._health.usual_loss
+        symptom = f"at iteration {iteration + 1} {figures}, against a usual loss of {usual:.4g}"
         if self._health.last_batch is not None:
-            bar = highest_ordinary(usual)
-            bar = min(bar, (usual + attempt.loss) / 2) if attempt.loss > bar else bar
-            if not self._loss_on_last_batch() <= bar:
-                self._roll_back(sign)
-        self._record(sign, now, [now])
-        return None
+            # Sound weights make an ordinary loss, and one nearer to the usual than to the spike.
+            limit = highest_ordinary_loss(usual)
+            if loss > limit:
+                limit = min(limit, (usual + loss) / 2)
+            are_weights_sound = self._probe.loss_on_last_batch() <= limit  # False for a NaN
+            if not are_weights_sound:
+                self._roll_back(symptom)
+        self._record(symptom, iteration, [iteration])
 
     def check_last_update(self) -> None:
         """Roll back if the last step of a run or a phase did harm, which no next step can show."""
         if not self._config.rollback_on_spike or self._health.last_batch is None:
             return
+        loss = self._probe.loss_on_last_batch()
         # An update flatters the batch that it was made for, so the one before is tried too.
-        loss = self._loss_on_last_batch()
         if self._health.is_ordinary(loss) and self._batch_before_last is not None:
-            loss = self._loss_on_last_batch(self._batch_before_last)
+            loss = self._probe.loss_on_batch(self._batch_before_last)
         if not self._health.is_ordinary(loss):
             self._roll_back(
                 f"after iteration {self._progress.iteration} the loss is {loss:.4g}, against a "
-                f"usual loss of {self._health.usual:.4g}"
+                f"usual loss of {self._health.usual_loss:.4g}"
             )
 
     def require_finite_weights(self) -> None:
-        """An update can ruin them though its loss and gradient were fine."""
-        has_nan = any(bool(buffer.isnan().any()) for buffer in self._model.buffers())
-        [buffers_with_nan] = self._model.groups.host.count(has_nan)  # infinity may be a mask's
-        if math.isfinite(self._optimizer.weight_norm()) and not buffers_with_nan:
+        """Keep weights that are not finite from being saved: roll back if allowed, or else stop.
+
+        An update can ruin them though its loss and gradient were fine.
+        """
+        # An infinity in a buffer is allowed, since it may be a mask's.
+        has_nan_buffer = any(bool(buffer.isnan().any()) for buffer in self._model.buffers())
+        [ranks_with_nan_buffer] = self._model.groups.host.count(has_nan_buffer)
+        if math.isfinite(self._optimizer.weight_norm()) and not ranks_with_nan_buffer:
             return
-        sign = f"after iteration {self._progress.iteration} the weights are not finite, or vast"
+        symptom = f"after iteration {self._progress.iteration} the weights are not finite, or vast"
         if self._config.rollback_on_spike:
-            self._roll_back(sign)
+            self._roll_back(symptom)
         raise UserError(
-            f"{sign}, so they are not saved; go on from the last checkpoint with a lower --lr or "
-            "--weight-decay, or a larger --adam-eps"
+            f"{symptom}, so they are not saved; go on from the last checkpoint with a lower --lr "
+            "or --weight-decay, or a larger --adam-eps"
         )
 
-    def _attempt(self, batch: list[Microbatch]) -> _Attempt:
-        scale = self._progress.loss_scale.value
-        with tape.recording(self._model.groups, self._reruns) as recorded:
-            result = self._runner.forward_backward(batch)
-            figures = torch.stack([result[0], self._optimizer.gradient_norm()]) / scale
-            self._model.groups.world.all_reduce(figures[:1]).wait()
-        loss, norm = figures.tolist()
-        return _Attempt(result, loss, norm, recorded)
-
-    def _is_bad(self, attempt: _Attempt) -> bool:
-        norm_is_fine = math.isfinite(attempt.norm) or self._settings.precision.fp16  # an overflow
-        return not (norm_is_fine and self._health.is_ordinary(attempt.loss))
-
-    def _compare(self, first: _Attempt, second: _Attempt) -> None:
-        groups, step = self._model.groups, self._progress.iteration + 1
-        is_exact = groups.device.type == "cpu" or self._settings.parallel.deterministic_mode
-        noise = 0.0 if is_exact else GPU_NOISE
-        one, other = (torch.tensor([each.loss, each.norm]) for each in (first, second))
-        if torch.allclose(one, other, rtol=noise, atol=0, equal_nan=True):
-            log.warning(
-                "at iteration %d %s, and the same in a repeat: the cause is the data or the "
-                "weights, or a device that always fails", step, first,
-            )  # fmt: skip
-            return
-        is_source = tape.differs_of_itself(first.tape, second.tape, noise)
-        reports = groups.host.all_gather_object((is_source, name_of_rank(groups.host)))
-        names = [name for is_source, name in reports if is_source] or [n for _, n in reports]
-        log.warning(
-            "at iteration %d %s, but in a repeat %s: the device of %s is faulty. The repeat is "
-            "used; move the job off that device", step, first, second, listed(names),
-        )  # fmt: skip
-
-    def _roll_back(self, sign: str) -> None:
-        now, health = self._progress.iteration, self._health
-        # The data of an earlier phase is not at hand, so a rollback stays within this one.
-        earliest = max((n for n in self._settings.training.transitions if n < now), default=0)
-        points = [n for n in self._starting_points() if earliest <= n < now]
-        skipped = health.skipped | set(self._settings.training.iterations_to_skip)
-        trained = (n for n in range(now - 1, min(points, default=now) - 1, -1) if n not in skipped)
-        failed = sum(  # the rollbacks near this step, which did not help
-            each["went_to"] < each["iteration"] - 1 and abs(now - each["iteration"]) < RECENT_STEPS
-            for each in health.rollbacks
-        )
-        if not (batches := sorted(islice(trained, WIDENING**failed))):
+    def _roll_back(self, symptom: str) -> NoReturn:
+        """Blame the latest batches, and go back to the newest good checkpoint before them."""
+        starting_points = self._starting_points()
+        blamed = self._batches_to_blame(starting_points)
+        if not blamed:
             raise UserError(
-                f"{sign}, and there is no good checkpoint to roll back to; give --ckpt-step an "
+                f"{symptom}, and there is no good checkpoint to roll back to; give --ckpt-step an "
                 "earlier one, or a lower --lr"
             )
-        # Batches that were passed over since the harm was done were blamed for it, wrongly.
-        health.rollbacks[:] = [
-            each
-            for each in health.rollbacks
-            if not (batches[0] < each["went_to"] == each["iteration"] - 1)
+        first_blamed = blamed[0]
+        # Batches that were skipped since the harm was done were blamed for it, wrongly.
+        self._health.rollbacks[:] = [
+            record
+            for record in self._health.rollbacks
+            if not (_only_skipped(record) and record["went_to"] > first_blamed)
         ]
-        self._record(sign, target := max(n for n in points if n <= batches[0]), batches)
-        raise StartAgain(target)
+        target = max(point for point in starting_points if point <= first_blamed)
+        self._record(symptom, target, blamed)
+        raise RollBack(target)
 
-    def _record(self, sign: str, target: int, batches: list[int]) -> None:
-        rollbacks, most, now = self._health.rollbacks, self._config.max_rollbacks, self._progress
+    def _starting_points(self) -> list[int]:
+        """The earlier iterations of this phase from which the run could start again."""
+        now = self._progress.iteration
+        # The data of an earlier phase is not at hand, so a rollback stays within this one.
+        phase_start = max((step for step in self._training.transitions if step < now), default=0)
+        return [step for step in self._checkpoints.starting_points() if phase_start <= step < now]
+
+    def _batches_to_blame(self, starting_points: list[int]) -> list[int]:
+        """The latest batches that were trained on: one, or more if rollbacks here did not help."""
+        now = self._progress.iteration
+        failed_rollbacks = 0
+        for record in self._health.rollbacks:
+            if not _only_skipped(record) and abs(now - record["iteration"]) < RECENT_STEPS:
+                failed_rollbacks += 1
+        wanted = WIDENING**failed_rollbacks
+
+        skipped = self._health.skipped | set(self._training.iterations_to_skip)
+        blamed: list[int] = []
+        for batch in reversed(range(min(starting_points, default=now), now)):
+            if len(blamed) == wanted:
+                break
+            if batch not in skipped:
+                blamed.append(batch)
+        return sorted(blamed)
+
+    def _record(self, symptom: str, target: int, batches: list[int]) -> None:
+        """Count a rollback against --max-rollbacks, keep it for checkpoints, and give a notice."""
+        rollbacks = self._health.rollbacks
+        most = self._config.max_rollbacks
+        now = self._progress.iteration
         if len(rollbacks) >= most:
             raise UserError(
-                f"{sign}, and --max-rollbacks {most} is used up; go on from the last checkpoint "
+                f"{symptom}, and --max-rollbacks {most} is used up; go on from the last checkpoint "
                 "with a lower --lr or mended data, or raise that limit"
             )
-        rollbacks.append({"iteration": now.iteration + 1, "went_to": target, "skipped": batches})
+        rollbacks.append(RollbackRecord(iteration=now + 1, went_to=target, skipped=batches))
+        origin = f"iteration {target}"
+        if target == now:
+            origin += ", whose weights are unharmed"
         log.warning(
-            "%s. Rollback %d of at most %d: going on from iteration %d%s, as with "
-            "--iterations-to-skip %s", sign, len(rollbacks), most, target,
-            ", whose weights are unharmed" * (target == now.iteration), " ".join(map(str, batches)),
-        )  # fmt: skip
+            "%s. Rollback %d of at most %d: going on from %s, as with --iterations-to-skip %s",
+            symptom,
+            len(rollbacks),
+            most,
+            origin,
+            " ".join(map(str, batches)),
+        )
+
+
+def _only_skipped(record: RollbackRecord) -> bool:
+    """Whether this rollback only skipped the spike's batch, and went back to no checkpoint."""
+    return record["went_to"] == record["iteration"] - 1

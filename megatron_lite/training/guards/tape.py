@@ -4,15 +4,13 @@ A faulty rank sends something different though all that it received was the same
 only after they have received something different. That holds on every layout.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_lite.parallel.collectives import Observer, Work
-from megatron_lite.parallel.groups import Groups
 
 
 class Entry(NamedTuple):
@@ -44,15 +42,7 @@ class Tape(Observer):
                 self.entries.append(Entry(was_sent, torch.stack([norm, total])))
 
 
-@contextlib.contextmanager
-def recording(groups: Groups, is_on: bool) -> Iterator[Tape]:
-    """Give a tape of the collectives that start within the context. It stays empty unless on."""
-    tape = Tape()
-    with groups.observed_by(tape) if is_on else contextlib.nullcontext():
-        yield tape
-
-
-def differs_of_itself(first: Tape, second: Tape, noise: float) -> bool:
+def first_differs_in_sending(first: Tape, second: Tape, noise: float) -> bool:
     """Whether two tapes first differ in a tensor that this rank sent, which makes it the cause.
 
     `noise` is the difference that is allowed, relative to a tensor's norm.

@@ -1,4 +1,4 @@
-"""A run mends itself: `--rollback-on-spike` and `--rerun-mode`."""
+"""A run recovers by itself: `--rollback-on-spike` and `--rerun-mode`."""
 
 import os
 import re
