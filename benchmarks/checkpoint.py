@@ -16,12 +16,13 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.runtime import process
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.build import build_model
 from megatron_lite.training.checkpoints import Checkpoints
 from megatron_lite.training.data import open_data
+from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.setup import connect
 
 FLAGS = (
     "--num-layers 12 --hidden-size 768 --num-attention-heads 12 --seq-length 1024 --lr 1e-4 "
@@ -42,9 +43,11 @@ def measure(folder: Path, rounds: int, supervisor: Supervisor) -> None:
         return Checkpoints(read_settings(words, 1), groups.host, groups.host, supervisor.cleanup)
 
     settings = read_settings(FLAGS.split(), 1)
-    groups = process.connect(settings, supervisor)
+    groups = connect(settings, supervisor)
     blocking, background = checkpoints("blocking"), checkpoints("background", "--async-save")
-    progress, _ = blocking.begin(), background.begin()
+    progress = Progress.new(settings)
+    blocking.begin(settings.start, progress)
+    background.begin(settings.start, progress)
     datasets, optimizer = open_data(settings, progress, None), build_model(settings, groups)[1]
     states = "weight", *optimizer.states
     tensors = [p.tensor.view(-1).uniform_() for s in states for p in optimizer.store.pieces(s)]

@@ -5,8 +5,9 @@ import torch
 from megatron_lite.model import forward_pass
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.training.build import build_model, load_weights
+from megatron_lite.training.build import build_model
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.start.loading import load_weights
 
 TINY = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --lr 0.01
     --micro-batch-size 2 --train-iters 4 --hidden-dropout 0 --attention-dropout 0 --eval-iters 0

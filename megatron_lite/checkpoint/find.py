@@ -22,7 +22,6 @@ class Candidates:
     folder: RunFolder
     candidates: list[int]  # their iterations
     weights_only: bool = False  # a new run takes the weights, and no other state
-    is_repeat: bool = False  # the same command has already rolled back, branched or fine-tuned
     is_pinned: bool = False  # a newer checkpoint will not do
 
     def to_json(self) -> dict[str, Any]:

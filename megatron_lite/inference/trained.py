@@ -25,7 +25,7 @@ from megatron_lite.parallel.parameters import move_into, tensors_of, weights_of
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
-from megatron_lite.training.build import load_weights
+from megatron_lite.training.start.loading import load_weights
 
 Source = Checkpoint | MegatronCheckpoint | HubModel
 

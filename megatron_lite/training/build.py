@@ -4,11 +4,6 @@ import torch
 
 from megatron_lite.allocation import allocating
 from megatron_lite.arguments.model_options import model_options
-from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
-from megatron_lite.checkpoint.growing import Grown
-from megatron_lite.checkpoint.load import SavedState
-from megatron_lite.checkpoint.reading import Checkpoint
-from megatron_lite.checkpoint.upcycling import Upcycled
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.config.parallel import SHARDS_WEIGHTS
 from megatron_lite.kernels.fp8.casts import WeightCasts
@@ -20,7 +15,6 @@ from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.training.settings import Settings
-from megatron_lite.training.start.loading import load_weights as load_weights
 from megatron_lite.training.trial.layers import try_recipe
 
 

@@ -12,13 +12,9 @@ from typing import Any
 from megatron_lite.allocation import allocating
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.arguments.phases import parse_transitions
-from megatron_lite.checkpoint.find import Candidates, newest_intact
-from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
-from megatron_lite.checkpoint.format import TEMPORARY, Manifest
-from megatron_lite.checkpoint.load import SavedState
-from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.checkpoint.folder import LockedFolder
-from megatron_lite.checkpoint.manifest import TEMPORARY, Checkpoint, Manifest
+from megatron_lite.checkpoint.format import TEMPORARY, Manifest
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.checkpoint.save import Saver
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.messages import UserError, log

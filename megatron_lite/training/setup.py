@@ -45,6 +45,8 @@ from megatron_lite.training.logging.report import Reporter
 from megatron_lite.training.logging.throughput import Throughput
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
+from megatron_lite.training.start.confirm import confirm_start
+from megatron_lite.training.start.loading import load_start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,17 +112,22 @@ def load_state(session: Session) -> TrainingState:
     groups = session.groups
     checkpoints = session.checkpoints
 
-    progress = checkpoints.begin()
-    is_unattended = checkpoints.is_first_start and was_restarted()
-    datasets = open_data(settings, progress, checkpoints.resumed, is_unattended)
-    process.require_same_data(datasets, groups)
-    start = checkpoints.describe_start()
-    summary.announce(settings, groups, datasets, progress, start, checkpoints.path)
+    start = confirm_start(settings, groups.host, checkpoints.restart)
+    if start.is_first:
+        checkpoints.require_shared_folder()
+    progress = Progress.at_start(settings, start)
 
-    if checkpoints.is_first_start:
+    is_unattended = start.is_first and was_restarted()
+    datasets = open_data(settings, progress, start.resumed, is_unattended)
+    process.require_same_data(datasets, groups)
+    summary.announce(settings, groups, datasets, progress, start.describe(), checkpoints.path)
+
+    if start.is_first:
         memory.require_memory(settings, groups, session.supervisor.job)
     model, optimizer = build_model(settings, groups)
-    checkpoints.load(model, optimizer)
+
+    load_start(start, settings, model, optimizer)
+    checkpoints.begin(start, progress)
     session.stopper.save_on_signals(checkpoints.describe_safe)
 
     batches = None

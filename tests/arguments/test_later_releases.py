@@ -109,7 +109,7 @@ def test_null_tokenizer_takes_its_special_ids():
 def test_mup_scales_weights_rates_attention_and_logits_by_the_width():
     flags = "--hidden-size 128 --untie-embeddings-and-output-weights --init-method-std 0.2"
     model, optimizer = initialised(settings_of(f"{flags} --use-mup --mup-base-hidden-size 32"))
-    assert model.architecture.softmax_scale == 1 / 32
+    assert model.spec.layers[0].mixer.softmax_scale == 1 / 32
     for name, std, rate in [
         ("blocks.0.mlp.up.weight", 0.1, 0.25),
         ("blocks.0.mlp.down.weight", 0.05, 0.25),

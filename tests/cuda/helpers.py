@@ -58,8 +58,8 @@ def on_the_gpu(run, may_lose_graphs=False):
 
 def at_each_step(read):
     """For a run's `before`: its result is what `read` gave at the end of each step."""
-    values, step = [], Reporter.step
-    Reporter.step = lambda *given: (step(*given), values.append(read()))
+    values, show_progress = [], Reporter.show_progress
+    Reporter.show_progress = lambda *given: (show_progress(*given), values.append(read()))
     return lambda: values
 
 

@@ -14,8 +14,9 @@ from megatron_lite.parallel.collectives import Group
 from megatron_lite.runtime.device import configure_device
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor
-from megatron_lite.training import checkpoints
+from megatron_lite.training import setup
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.start import loading
 
 ID_BYTES = 128
 
@@ -45,7 +46,7 @@ STORE = LoneStore()
 
 def leave_the_weights_undrawn():
     """Those of a large model take minutes, and no value reaches the device."""
-    checkpoints.load_weights = lambda *_, **__: None
+    loading.fill_weights = lambda *_, **__: None
 
 
 def pretrain(flags, rank, world_size):
@@ -64,5 +65,7 @@ def pretrain(flags, rank, world_size):
     leave_the_weights_undrawn()
     supervisor = Supervisor(owns_process=False)
     groups = dataclasses.replace(groups, host=Group())
-    pretrain_gpt.pretrain(settings, groups, supervisor, Stopper(settings, supervisor))
+    stopper = Stopper(settings.exit, supervisor, settings.saves, transitions=[])
+    with setup.open_session(settings, groups, supervisor, stopper) as session:
+        pretrain_gpt.pretrain(session)
     return settings

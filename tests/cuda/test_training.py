@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import pretrain_gpt
-from megatron_lite.training import evaluation
-from megatron_lite.training.guards import rollback as healing
+from megatron_lite.training.evaluation import LossProbe
+from megatron_lite.training.guards.inspector import StepInspector
 from tests.cuda import lone_rank
 from tests.cuda.helpers import (
     CONTEXT,
@@ -101,8 +101,8 @@ def test_a_run_is_saved_resumed_on_another_layout_and_used(tmp_path):
 def _diverge_once():
     """No value is real, so the third step is declared bad, twice, and so are its weights."""
     verdicts = iter([False, False, False, False, True, True])
-    healing.Healer._is_bad = lambda *_: next(verdicts, False)
-    evaluation.loss_on_last_batch = lambda *_: math.inf
+    StepInspector._is_bad = lambda *_: next(verdicts, False)
+    LossProbe.loss_on_batch = lambda *_: math.inf
     return at_each_step(torch.cuda.memory_allocated)
 
 

@@ -15,6 +15,7 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.runtime import process
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.setup import connect
 from tests.ranks import GPT2, Job, start
 from tests.runtime.commands import slow
 from tests.runtime.faults import mistake, plant
@@ -128,8 +129,8 @@ def test_a_stall_is_reported_with_no_help_from_the_backend_as_nccl_needs():
 def _take_turns_to_be_slow(flags):
     with Supervisor(owns_process=True) as supervisor:
         settings = read_settings(flags.split(), 2)
-        groups = process.connect(settings, supervisor)
-        with process.with_long_timeout(settings, groups, supervisor):
+        groups = connect(settings, supervisor)
+        with process.long_timeout(settings.parallel, groups, supervisor):
             time.sleep(4 * supervisor.job.rank)
             print(groups.host.all_gather_object(supervisor.job.rank), flush=True)
         if supervisor.job.rank == 0:

@@ -13,9 +13,7 @@ from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.optim.update_rule import name_of
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.zero.bucket import divide, state_types
 from megatron_lite.planning.parameters import parameter_count
-from megatron_lite.planning.blocks import parameter_count
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.folder import MODEL
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
@@ -98,7 +96,7 @@ def _describe_export(settings: Settings) -> str:
         family, _ = to_config(settings.architecture, settings.recipe.record)
     except UserError as obstacle:
         return f"no export to Hugging Face: {obstacle}"
-    if family.model_type == "qwen2" and not _can_export_with_qwen2(settings.tokenizer):
+    if family.forces_qwen2_tokenizer and not _can_export_with_qwen2(settings.tokenizer):
         return f"exports to {family.class_name} only with --allow-tokenizer-mismatch"
     return f"exports to {family.class_name}"
 

@@ -98,7 +98,9 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         preview=preview,
         start=start,
         layout=layout,
-        stages=split_layers(architecture.num_layers, parallel, architecture.mtp_num_layers),
+        stages=split_layers(
+            architecture.num_layers, parallel.pipeline, architecture.mtp_num_layers
+        ),
         tokenizer=tokenizer,
         recipe=recipe,
         meanings=meanings,

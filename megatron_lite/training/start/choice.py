@@ -14,8 +14,6 @@ from megatron_lite.checkpoint.find import Candidates
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.checkpoint.reading import Checkpoint
-from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
-from megatron_lite.checkpoint.manifest import Checkpoint, Manifest
 from megatron_lite.messages import UserError, log
 from megatron_lite.training.start.readers import Reader
 

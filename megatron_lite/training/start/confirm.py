@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.start.choice import choose_candidates, resets_optimizer

@@ -10,7 +10,7 @@ from megatron_lite.arguments.flags.positions import ROTATION
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags
 from megatron_lite.checkpoint.growing import Grown
 from megatron_lite.checkpoint.load import SavedState
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.checkpoint.upcycling import Upcycled
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.messages import UserError, listed, log

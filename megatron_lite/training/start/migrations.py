@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from megatron_lite.arguments.flags.optimizer import ScheduleConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.schedule import schedule_of
-from megatron_lite.checkpoint.manifest import Manifest
+from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.tokenizer.merges import TruncatedMerges
 

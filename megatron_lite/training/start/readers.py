@@ -15,7 +15,7 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION, inherited
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
 from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint

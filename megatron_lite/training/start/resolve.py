@@ -11,9 +11,10 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.mup import MULTIPLIERS
 from megatron_lite.arguments.model_spec import architecture_of
 from megatron_lite.checkpoint.find import Candidates, newest_intact
-from megatron_lite.checkpoint.manifest import Checkpoint
+from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.training.guards.health import RollbackRecord
 from megatron_lite.training.start.choice import find_candidates, resets_optimizer
 from megatron_lite.training.start.inheritance import inherit, require_same_mup
 from megatron_lite.training.start.readers import HubReader, MegatronReader, NativeReader, Reader
@@ -48,7 +49,7 @@ class Restart(NamedTuple):
 
     iteration: int  # the step to go on from
     first_start: "Start"  # which serves if --save holds no checkpoint that early
-    rollbacks: list[dict[str, Any]]  # so far; an earlier checkpoint does not know of them all
+    rollbacks: list[RollbackRecord]  # so far; an earlier checkpoint does not know of them all
 
 
 @dataclass(frozen=True, kw_only=True)

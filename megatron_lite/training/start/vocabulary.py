@@ -14,7 +14,6 @@ from typing import Any
 from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
-from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.data.flat import FLAT_DTYPE, ShardStream, names_shards, split_in
 from megatron_lite.data.headerless import NANOGPT_BITS
 from megatron_lite.data.indexed import IndexedDataset, prefix_of

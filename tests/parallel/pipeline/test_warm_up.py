@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from megatron_lite.runtime import process
+from megatron_lite.training import setup
 from tests.models import TINY, at_each_block
 from tests.ranks import train
 
@@ -14,7 +14,7 @@ FLAGS = f"{TINY} --num-layers 3 --global-batch-size 6 --pipeline-model-parallel-
 
 def _compile_by_meeting_the_other_stages(late_seconds):
     """A stand-in for the compiler, which ends only once every stage has begun."""
-    calls, process.set_compilation = [], lambda _: None
+    calls, setup.set_compilation = [], lambda _: None
 
     def first():
         calls.append(None)
