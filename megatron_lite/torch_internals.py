@@ -74,6 +74,8 @@ def watching_operators(
     """
 
     class Watching(TorchDispatchMode):
+        """The dispatch mode through which each operator passes."""
+
         def __torch_dispatch__(
             self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:

@@ -95,6 +95,8 @@ class StoredReadOptions(TypedDict):
 
 
 class _OptionalInPhase(TypedDict, total=False):
+    """The keys that a phase of the data may lack."""
+
     cycle: tuple[Count, Count, Count, Count]  # data's `Cycle`, for a cyclic order
 
 

@@ -97,6 +97,8 @@ class Trained:
 
 
 class _Opened(NamedTuple):
+    """What is known of a trained model before its weights are read."""
+
     source: Source
     spec: ModelSpec
     tokenizer: Tokenizer

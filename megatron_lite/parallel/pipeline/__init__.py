@@ -1,1 +1,1 @@
-"""Pipeline parallelism: schedules as pure lists, and the executor that runs them."""
+"""Pipeline parallelism: the schedules, as pure lists of actions. `step/executor.py` runs them."""
