@@ -88,7 +88,7 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
                 # The batch
                 batch = batches.for_training(progress.consumed_samples, batch_size, loss_scale)
 
-                # Forward and backward
+                # Forward and backward, by `forward_backward` in step/executor.py
                 with run.inspector.recording():
                     outcome = run.runner.forward_backward(batch)
 
@@ -96,7 +96,7 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
                 outcome = run.inspector.review(outcome, batch)
                 del batch
 
-                # The optimizer's step
+                # The optimizer's step, by `Optimizer.step` in optim/optimizer.py
                 if outcome is not None:
                     grad_norm = run.runner.update(*progress.rates, loss_scale)
 

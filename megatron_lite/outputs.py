@@ -152,8 +152,8 @@ class Output:
     ) -> None:
         """Rename staged files to their final `names`, and delete the `stale` ones they supersede.
 
-        Put the file that marks the set as complete last. An `exempt` file is replaced unchecked,
-        since the caller knows that it belongs with the others.
+        List last in `names` the file that marks the set as complete. This refuses to replace or
+        delete a file that is not the tool's own, unless the caller names it as `exempt`.
         """
         renames = {}
         unchanged = []  # not ours to replace, but they hold the right bytes already

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from megatron_lite.config.model import ModelSpec, MoESpec
+from megatron_lite.config.model import ACTIVATION_TRAITS, ModelSpec, MoESpec
 from megatron_lite.parallel.pieces import Piece, WeightSource
 
 
@@ -98,6 +98,6 @@ def _weight_scale(moe: MoESpec, granularity: int) -> float:
     output_gain: float = granularity
     if moe.router.pre_softmax:  # the chosen experts' weights then sum to about top_k / experts
         output_gain *= moe.experts / moe.router.top_k
-    # The output grows as this power of the weights. A gate or a square adds one to the two matmuls.
-    degree = 3 if moe.expert.is_gated or moe.expert.activation == "squared_relu" else 2
+    # The output grows as this power of the weights: the activation's, and one for the matmul after.
+    degree = ACTIVATION_TRAITS[moe.expert.activation].degree + 1
     return output_gain ** (1 / degree)

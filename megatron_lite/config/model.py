@@ -8,7 +8,7 @@ The bounds on the fields are checked when a spec is read from a file.
 """
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -19,16 +19,24 @@ Count = Annotated[int, Meta(ge=1, le=2**31)]
 Positive = Annotated[float, Meta(gt=0)]
 Factor = Annotated[float, Meta(ge=1)]
 
-# Whether each activation is gated: whether it takes a gate and values, side by side.
-# `model/mlp.py` computes them. The exact forms of GELU use erf, and the others use tanh.
-IS_GATED = {
-    "gelu": False,
-    "exact_gelu": False,
-    "squared_relu": False,
-    "swiglu": True,
-    "geglu": True,
-    "exact_geglu": True,
-    "quick_geglu": True,
+
+class Activation(NamedTuple):
+    """What must be known of an activation besides its function, which `model/mlp.py` has."""
+
+    is_gated: bool  # whether it takes a gate and values, side by side
+    degree: int  # for large inputs its output grows as this power of them
+
+
+# A name with "exact_" before it is the same activation with GELU by erf, and not by tanh. Each
+# other name but "gelu" is also a flag, which `arguments/flags/model.py` declares.
+ACTIVATION_TRAITS = {
+    "gelu": Activation(is_gated=False, degree=1),
+    "exact_gelu": Activation(is_gated=False, degree=1),
+    "swiglu": Activation(is_gated=True, degree=2),
+    "geglu": Activation(is_gated=True, degree=2),
+    "exact_geglu": Activation(is_gated=True, degree=2),
+    "quick_geglu": Activation(is_gated=True, degree=2),
+    "squared_relu": Activation(is_gated=False, degree=2),
 }
 
 
@@ -120,16 +128,16 @@ class MLPSpec(Record, frozen=True, kw_only=True, tag="mlp"):
     """A dense MLP: a projection up to `width`, an activation, and a projection down."""
 
     width: Count
-    activation: str  # a key of `IS_GATED`
+    activation: str  # a key of `ACTIVATION_TRAITS`
     bias: bool = False
 
     def __post_init__(self) -> None:
-        if self.activation not in IS_GATED:
+        if self.activation not in ACTIVATION_TRAITS:
             raise ValueError(f"there is no activation {self.activation:.40}")
 
     @property
     def is_gated(self) -> bool:
-        return IS_GATED[self.activation]
+        return ACTIVATION_TRAITS[self.activation].is_gated
 
 
 class RouterSpec(Record, frozen=True, kw_only=True):

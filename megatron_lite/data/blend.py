@@ -76,7 +76,10 @@ def _guess_counts(weights: np.ndarray, positions: np.ndarray) -> np.ndarray:
 def _advance_lanes(
     weights: np.ndarray, counts: np.ndarray, positions: np.ndarray, steps: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Apply the greedy rule `steps` times in every lane.
+    """Choose the source of the next `steps` positions in each lane, a stretch of the split.
+
+    A lane starts at `positions` with `counts` taken. Each position goes to the source that is
+    furthest behind its weight.
 
     Returns the choices [lane, step] and the final counts [lane, source].
     """

@@ -38,6 +38,7 @@ class Block(nn.Module):
 
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
+        # `make` builds the part that a user's recipe gives, or else the class that it is handed.
         self.attention_norm = _norm(layer, "before")
         self.attention = layer.make("attention", PART_CLASSES[type(layer.spec.mixer)])
         self.attention_post_norm = _norm(layer, "after")

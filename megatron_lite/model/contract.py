@@ -40,7 +40,10 @@ def _with_contract(base: Any, is_strict: bool) -> type[nn.Module]:
 
 
 def _checked(forward: Callable[..., Any], is_strict: bool, input_at: int) -> Callable[..., Any]:
-    """Wrap a `forward` so that it accepts `context`, and returns the type of its input."""
+    """Wrap a part's `forward`: drop `context` if it takes none, and cast the result to x's dtype.
+
+    If `is_strict`, refuse a result that is not one tensor of the input's shape.
+    """
     takes_context = "context" in inspect.signature(forward).parameters
 
     def checked_forward(*arguments: Any, **keywords: Any) -> Any:

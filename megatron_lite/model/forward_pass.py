@@ -19,7 +19,8 @@ from megatron_lite.parallel.tensor.cross_entropy import output_loss
 if TYPE_CHECKING:
     from megatron_lite.model.gpt import GPTModel
 
-RunningTotals = dict[int, Tensor]  # by layer: what `ForwardContext.running_total` has summed
+# By layer: the counts of a router that balances its experts over the step's microbatches so far.
+RunningTotals = dict[int, Tensor]
 
 _fused_dropout = gpu_kernel(dropout)
 

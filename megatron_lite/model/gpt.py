@@ -132,7 +132,7 @@ class GPTModel(nn.Module):
         self.blocks = nn.ModuleDict({str(number): self.make_layer(number) for number in numbers})
 
         if is_last:
-            self.final_norm = self.make_layer(spec.num_blocks)
+            self.final_norm = self.make_layer(spec.num_blocks)  # numbered as a further layer
         if is_last and not spec.tied_embeddings:
             self.output_layer = self._make_table(initialisation.output_layer_std)
 
@@ -154,6 +154,7 @@ class GPTModel(nn.Module):
         self._head_shard = groups.tensor.index * groups.context.size + groups.context.index
         self.head_shard = torch.tensor(self._head_shard, dtype=torch.int32, device=device)
         numbers = [int(number) for number in self.blocks]
+        # A dropout key for each layer. `fold` hashes a number into a key.
         keys = fold(torch.tensor(numbers, dtype=torch.int32) + 1, 0).to(device)
         self.layer_keys = {n: key.clone() for n, key in zip(numbers, keys, strict=True)}
 

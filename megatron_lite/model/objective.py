@@ -34,6 +34,8 @@ class NextTokenLoss:
         )
         if z_loss is not None:
             groups = forward.groups
+            # The sum covers this context rank's tokens, and carries the microbatch's weight in the
+            # loss. `batch.weight` is that weight divided by the slices of the sequence.
             to_mean = groups.context.size / batch.weight / groups.sequence_slices
             forward.log_metric(LOGIT_Z_LOSS, z_loss * to_mean)
         return loss

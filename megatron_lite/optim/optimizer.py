@@ -187,6 +187,9 @@ def _group_shards(store: ParameterStore) -> list[_ShardGroup]:
     return groups
 
 
+# The rest of this file serves only rules such as Muon, and a first reading can skip it.
+
+
 def _group_matrices(store: ParameterStore, shard_groups: list[_ShardGroup]) -> list[_MatrixGroup]:
     """Group the shards of each rule that needs unsharded matrices, and give each matrix an owner.
 

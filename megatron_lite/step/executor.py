@@ -138,6 +138,7 @@ class _Executor:
 
     def run(self) -> Outcome:
         """Run every pass and exchange of this stage, in the schedule's order."""
+        # `actions_of` adds the exchanges to a schedule's passes, such as those of 1F1B.
         for action in actions_of(self._pipeline)[self._stage]:
             if isinstance(action, Exchange):
                 self._exchange(action)
@@ -180,6 +181,7 @@ class _Executor:
                 self._metrics.append(metric._replace(value=metric.value.detach()))
             saved = _SavedForward(x, y, auxiliary_losses)
             self._awaiting_backward[work.chunk, work.microbatch] = saved
+            # For observers, such as the search for the pass in which a NaN arose.
             depth = self._stages_by_depth.index(self._stage, work.chunk * self._pipeline.stages)
             self._store.watch(y.detach(), depth)
 

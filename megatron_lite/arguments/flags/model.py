@@ -28,12 +28,13 @@ from megatron_lite.arguments.flag import (
 from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.positions import ROTATION, Positions
-from megatron_lite.config.model import IS_GATED
+from megatron_lite.config.model import ACTIVATION_TRAITS
 from megatron_lite.messages import UserError, require_divisible
 
-# The flags that each put another activation in place of GELU. A new activation needs a field of
-# `Backbone` and its name here, an entry in `IS_GATED`, and its function in `model/mlp.py`.
-ACTIVATIONS = ("swiglu", "geglu", "quick_geglu", "squared_relu")
+# The flags that each put another activation in place of GELU. Each is a field of `Backbone`.
+ACTIVATIONS = tuple(
+    name for name in ACTIVATION_TRAITS if name != "gelu" and not name.startswith("exact_")
+)
 
 # The fields that must keep their defaults under --multi-latent-attention.
 NOT_WITH_MLA = (
@@ -207,7 +208,7 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
 
     @property
     def activation(self) -> str:
-        """The MLP's activation, as a key of `IS_GATED`."""
+        """The MLP's activation, as a key of `ACTIVATION_TRAITS`."""
         if self.tanh_gelu:
             return self._activation_family
         return f"exact_{self._activation_family}"
@@ -215,7 +216,7 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
     @property
     def is_gated(self) -> bool:
         """Whether the MLP has a gate beside its values, as SwiGLU has."""
-        return IS_GATED[self.activation]
+        return ACTIVATION_TRAITS[self.activation].is_gated
 
     @property
     def is_rotary(self) -> bool:
@@ -264,7 +265,7 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
 
         # Megatron's tanh GELU is fused with the bias, so a GELU MLP with no bias has the exact one.
         is_unbiased_gelu = self._activation_family == "gelu" and not self.add_bias_linear
-        has_exact_form = f"exact_{self._activation_family}" in IS_GATED
+        has_exact_form = f"exact_{self._activation_family}" in ACTIVATION_TRAITS
         if self.use_te_activation_func or not has_exact_form:
             reset(self, "tanh_gelu")
         elif is_unbiased_gelu:

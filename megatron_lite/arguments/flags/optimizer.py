@@ -127,7 +127,7 @@ class OptimizerConfig:
         """These flags as the plain options of the run's update rule, AdamW or Muon."""
         matrix_eps = None
         muon = None
-        if self.optimizer != "adam":
+        if self.optimizer == "muon":
             muon = self.muon.options
         elif self.width != 1:
             # muP shrinks the hidden matrices' gradients with the width, so epsilon shrinks too.

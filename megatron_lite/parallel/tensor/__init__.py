@@ -2,7 +2,7 @@
 
 Read the files in this order:
 
-    region.py         the paper's operators f and g, which are all the communication there is
+    region.py         the paper's operators f and g, which are all that linear layers send
     layers.py         the modules, each of which holds this rank's shard of its weights
     linear.py         the forward and backward passes of the two linear layers
     embedding.py      the lookup in a table whose vocabulary is split

@@ -1,6 +1,9 @@
 """Buckets: parameters back to back in flat buffers, so that one collective or kernel serves all.
 
 This file has plain data parallelism, ZeRO stage 1 and HSDP. `fully_sharded.py` adds stages 2 and 3.
+Under HSDP the data ranks form several instances, each with all shards. Without it they are one.
+
+Rajbhandari et al., "ZeRO" (2019), https://arxiv.org/abs/1910.02054
 """
 
 import math

@@ -4,6 +4,8 @@ They are unsharded only while the block computes, in double buffers: even blocks
 blocks the other, so a block's collectives overlap its neighbour's arithmetic. A block's views of
 its buffer never change, so what autograd saved is valid again once the buffer is refilled. Freeing
 and allocating the memory each time would fragment a CPU's heap.
+
+Rajbhandari et al., "ZeRO" (2019), https://arxiv.org/abs/1910.02054
 """
 
 from collections import defaultdict

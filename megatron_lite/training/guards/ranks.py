@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RankReport(Generic[T]):
-    """One rank's finding, with that rank's name."""
+    """The value that one rank gave to `gather_with_names`, and that rank's name."""
 
     value: T
     rank_name: str  # as in "rank 3 on node1"

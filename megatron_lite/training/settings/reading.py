@@ -161,7 +161,7 @@ def _with_parameter_groups(recipe: Recipe, config: OptimizerConfig) -> Recipe:
     groups = list(recipe.parameter_groups)
     for glob in config.freeze:
         groups.append(ParameterGroup(glob, frozen=True))
-    if config.width != 1 and config.optimizer == "adam":  # Muon scales its own steps
+    if config.width != 1 and config.optimizer != "muon":  # Muon scales its own steps
         groups.append(ParameterGroup(role="matrix", lr_scale=1 / config.width))
     if not config.embedding_weight_decay:
         groups.append(ParameterGroup("*_embeddings.weight", weight_decay=0.0))

@@ -74,7 +74,7 @@ class Reader(Protocol):
 
     @property
     def tokenizer_flags(self) -> dict[str, Any]:
-        """The recorded flags of a tokenizer that is stored elsewhere."""
+        """The flags that name its tokenizer, if it records only those, as Megatron's runs do."""
         return {}
 
     @property
