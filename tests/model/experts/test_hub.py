@@ -101,7 +101,7 @@ def test_training_computes_the_yarn_that_generation_does(tmp_path):
     train(flags).succeeded()
     model, cache = opened(load=tmp_path).model(), KeyValueCache()
     cached = next_logits(model, TOKENS, cache)
-    assert {store.shape for store in cache._stores.values()} == {(1, 1, 1, len(TOKENS), 16 + 8)}
+    assert {store.shape for store in cache._buffers.values()} == {(1, 1, 1, len(TOKENS), 16 + 8)}
 
     ids = torch.tensor(TOKENS).unsqueeze(1)
     last = (torch.arange(len(ids)) == len(ids) - 1).float().unsqueeze(1)
