@@ -140,7 +140,7 @@ def test_large_matmuls_go_through_onednn_where_it_is_faster(monkeypatch):
 
 def test_the_gpus_linear_layer_with_its_bias_inside(either_mode):
     def with_bias_inside(x, weight, bias, region):
-        return linear._column(x, weight.detach(), bias, weight.main_grad, region.name, "")
+        return linear.column_operator(x, weight.detach(), bias, weight.main_grad, region.name, "")
 
     twins.check_linear(torch.float32, with_bias_inside)
 
