@@ -2,7 +2,6 @@
 
 import torch
 
-from megatron_lite.model import forward_pass
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.build import build_model
@@ -35,16 +34,3 @@ def microbatches(tokens, size):
         Microbatch(part[:-1], positions, part[1:], weights, sample_keys=keys)
         for part in tokens.split(size, 1)
     ]
-
-
-def at_each_block(before=lambda: None, after=lambda block, y: None):
-    """In training, and outside the compiled graph. `after` may give another output."""
-    real = forward_pass.run_compiled_block
-
-    def run(block, *given):
-        before()
-        y, metrics = real(block, *given)
-        changed = after(block, y)
-        return y if changed is None else changed, metrics
-
-    forward_pass.run_compiled_block = run

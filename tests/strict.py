@@ -6,13 +6,13 @@ Each rank's calls are also recorded for the model of streams in `tests/streams.p
 """
 
 import dataclasses
-import functools
 from collections import defaultdict
 
 import torch
 
 from megatron_lite.parallel import groups as groups_module
 from megatron_lite.parallel.collectives import Group, Work
+from tests.faults import inject, replace
 from tests.streams import Timeline, stuck_calls
 
 
@@ -31,10 +31,7 @@ def install(nccl_branches=True, timeline=None):
     timeline = timeline or Timeline()
 
     def guard(name, outputs_and_inputs):
-        real = getattr(Group, name)
-
-        @functools.wraps(real)
-        def call(group, *arguments):
+        def call(real, group, *arguments):
             if group.handle is None or inside:
                 return real(group, *arguments)
             outputs, inputs = outputs_and_inputs(*arguments)
@@ -63,14 +60,18 @@ def install(nccl_branches=True, timeline=None):
 
             return Work(work, then=finish)
 
-        setattr(Group, name, call)
+        inject(Group, name, instead=call)
 
     guard("all_reduce", lambda x: ([x], []))
     for name in ("all_gather", "reduce_scatter", "all_to_all"):
         guard(name, lambda output, source, *rows: ([output], [source]))
     guard("exchange", lambda sends, receives: ([x for _, x in receives], [x for _, x in sends]))
     if nccl_branches:
-        groups_module.Group = lambda *fields: dataclasses.replace(Group(*fields), is_gloo=False)
+        replace(
+            groups_module,
+            "Group",
+            lambda *fields: dataclasses.replace(Group(*fields), is_gloo=False),
+        )
 
     def conclude():
         assert not unfinished, f"{len(unfinished)} collectives were never waited for"

@@ -1,5 +1,4 @@
 import fnmatch
-import logging
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -12,21 +11,13 @@ from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.reference import reference
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError
 from megatron_lite.training.settings import read_settings
 from megatron_lite.training.settings.notices import NEEDS
 from tests.models import TINY, settings_of
 from tests.ranks import FROM_SEED, ROOT, train
 
 OURS = [name for section in TRAINING_SECTIONS for f in flags_of(section) for name in names_of(f)]
-
-
-@pytest.fixture
-def notices(monkeypatch):
-    said = []
-    monkeypatch.setattr(log, "warning", lambda text, *values: said.append(text % values))
-    log.setLevel(logging.INFO)
-    return said
 
 
 def test_each_flag_is_declared_once():

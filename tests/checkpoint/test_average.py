@@ -12,8 +12,7 @@ from megatron_lite.tools import average_checkpoints as tool
 from megatron_lite.tools import convert_checkpoint, generate
 from tests.checkpoint.helpers import SMALL, WEIGHTS, at, contents, flip, set_aside, whole_tensor
 from tests.interop.helpers import call, refusal
-from tests.model.recipes.helpers import PIPELINE, SHARDED, SHORT, TENSOR, written
-from tests.model.recipes.test_parts import OWN_ATTENTION
+from tests.model.recipes.helpers import OWN_ATTENTION, PIPELINE, SHARDED, SHORT, TENSOR, written
 from tests.ranks import REFERENCE, ROOT, Job, train
 
 

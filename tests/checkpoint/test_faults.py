@@ -32,6 +32,7 @@ from tests.checkpoint.helpers import (
     set_aside,
     tracked,
 )
+from tests.faults import inject
 from tests.ranks import start, train
 from tests.soak import soak
 
@@ -56,16 +57,14 @@ def test_a_kill_before_any_rename_of_a_rollback_and_a_save_loses_nothing(trunk, 
 
 
 def _write_only_after_the_next_step():
-    stepped, step, write = threading.Event(), Optimizer.step, save.write_durably
+    stepped = threading.Event()
 
-    def announcing(optimizer, *arguments, **keywords):
-        norm = step(optimizer, *arguments, **keywords)
+    def announce(norm, optimizer, *_, **__):
         if optimizer.steps == 5:
             stepped.set()
-        return norm
 
-    Optimizer.step = announcing
-    save.write_durably = lambda *given: stepped.wait(60) and write(*given)
+    inject(Optimizer, "step", after=announce)
+    inject(save, "write_durably", instead=lambda write, *given: stepped.wait(60) and write(*given))
 
 
 def test_a_background_save_holds_its_own_step_though_training_goes_on(trunk, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 from megatron_lite.checkpoint import save
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, contents, read, saved
+from tests.faults import replace
 from tests.models import TINY
 from tests.ranks import GPT2, assert_follows, train
 
@@ -162,7 +163,7 @@ def test_a_checkpoint_moves_through_interleaved_and_context_layouts_to_one_proce
 
 
 def _snapshot_in_small_parts():
-    save.SNAPSHOT_PART_BYTES = 1001
+    replace(save, "SNAPSHOT_PART_BYTES", 1001)
 
 
 def test_a_background_save_whose_tensors_span_its_buffers_writes_the_same_state(tmp_path):

@@ -12,6 +12,7 @@ import torch
 from megatron_lite.training import clock
 from megatron_lite.training.batches import Batches
 from tests.checkpoint.helpers import SMALL, at, read, saved, whole_tensor
+from tests.faults import inject, replace
 from tests.models import TINY
 from tests.ranks import REFERENCE, train
 
@@ -20,13 +21,7 @@ ANYWHERE = f"""{SMALL} --data-path {REFERENCE}/a_text_document --vocab-file {REF
 
 
 def _before_each_step(action):
-    real = Batches.for_training
-
-    def for_training(batches, first, *rest):
-        action(first // 4 + 1)
-        return real(batches, first, *rest)
-
-    Batches.for_training = for_training
+    inject(Batches, "for_training", before=lambda batches, first, *_: action(first // 4 + 1))
 
 
 def _signal_the_last_rank(number, step, handler=signal.SIG_DFL):
@@ -70,7 +65,8 @@ class _SlowSteps:
 
 def _take_six_minutes_a_step(crash_at=None):
     if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-        clock.time = slow = _SlowSteps()
+        slow = _SlowSteps()
+        replace(clock, "time", slow)
         _before_each_step(partial(setattr, slow, "steps"))
     _signal_the_last_rank(signal.SIGKILL, crash_at)
 

@@ -14,6 +14,7 @@ import pytest
 from megatron_lite.checkpoint import save
 from megatron_lite.training.logging.events import EventWriter
 from tests.checkpoint.helpers import ENDLESS, SMALL, at, curve, read, saved
+from tests.faults import replace
 from tests.ranks import REFERENCE, ROOT, Run, free_port, start, train
 
 
@@ -101,13 +102,13 @@ def _exit_by_a_signal_within_a_save():
     write = save.write_durably
 
     def interrupted(*arguments):
-        save.write_durably = write
+        replace(save, "write_durably", write)
         time.sleep(1)  # until the training thread waits for this one
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
         time.sleep(0.2)
         return write(*arguments)
 
-    save.write_durably = interrupted
+    replace(save, "write_durably", interrupted)
 
 
 def test_a_save_outlasts_the_exit_of_a_programs_own_signal_handler(tmp_path):

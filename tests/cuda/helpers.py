@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from megatron_lite.training.logging.report import Reporter
 from tests.cuda.simulation import values
+from tests.faults import inject
 from tests.ranks import Job, _pretrain
 
 MOCK = """--mock-data --tokenizer-type NullTokenizer --lr 1e-4 --train-iters 3 --eval-iters 1
@@ -58,8 +59,8 @@ def on_the_gpu(run, may_lose_graphs=False):
 
 def at_each_step(read):
     """For a run's `before`: its result is what `read` gave at the end of each step."""
-    values, show_progress = [], Reporter.show_progress
-    Reporter.show_progress = lambda *given: (show_progress(*given), values.append(read()))
+    values = []
+    inject(Reporter, "show_progress", after=lambda *_: values.append(read()))
     return lambda: values
 
 

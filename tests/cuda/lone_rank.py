@@ -15,8 +15,10 @@ from megatron_lite.runtime.device import configure_device
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training import setup
+from megatron_lite.training.guards.memory import workload_of
 from megatron_lite.training.settings import read_settings
 from megatron_lite.training.start import loading
+from tests.faults import inject, replace
 
 ID_BYTES = 128
 
@@ -46,7 +48,11 @@ STORE = LoneStore()
 
 def leave_the_weights_undrawn():
     """Those of a large model take minutes, and no value reaches the device."""
-    loading.fill_weights = lambda *_, **__: None
+    replace(loading, "fill_weights", lambda *_, **__: None)
+
+
+def _handle_for_nccl_only(new_handle, ranks, backend, *rest):
+    return None if backend == "gloo" else new_handle(ranks, backend, *rest)
 
 
 def pretrain(flags, rank, world_size):
@@ -55,10 +61,7 @@ def pretrain(flags, rank, world_size):
     configure_device(device, settings.parallel)
     set_compilation(settings.model.compile)
     dist.init_process_group("fake", store=STORE, rank=rank, world_size=world_size)
-    new_handle = groups_module.new_handle
-    groups_module.new_handle = lambda ranks, backend, *rest: (
-        None if backend == "gloo" else new_handle(ranks, backend, *rest)
-    )
+    inject(groups_module, "new_handle", instead=_handle_for_nccl_only)
     groups = groups_module.make_groups(
         settings.layout, device, "nccl", sequence_parallel=settings.parallel.sequence_parallel
     )
@@ -69,3 +72,10 @@ def pretrain(flags, rank, world_size):
     with setup.open_session(settings, groups, supervisor, stopper) as session:
         pretrain_gpt.pretrain(session)
     return settings
+
+
+def plan_and_peak(flags, rank, world_size):
+    settings = pretrain(flags, rank, world_size)
+    stage = rank * settings.layout.pipeline // world_size
+    plan = workload_of(settings, torch.device("cuda")).memory(stage)
+    return plan, torch.cuda.max_memory_allocated()

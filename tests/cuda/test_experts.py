@@ -6,6 +6,7 @@ import torch
 from megatron_lite.kernels.compiler import is_enabled, set_compilation
 from megatron_lite.kernels.grouped import grouped_linear
 from tests.cuda import driver, lone_rank
+from tests.cuda.counting import in_each_step
 from tests.cuda.helpers import (
     EAGER,
     EXPERT,
@@ -20,8 +21,7 @@ from tests.cuda.helpers import (
     on_the_gpu,
     train,
 )
-from tests.cuda.test_memory import _plan_and_peak
-from tests.cuda.test_step import in_each_step
+from tests.cuda.lone_rank import plan_and_peak
 from tests.ranks import Job
 
 SPARSE = f"{SMALL} {LLAMA} --num-query-groups 2 --num-experts 8 --moe-aux-loss-coeff 0.01"
@@ -91,6 +91,6 @@ def test_one_rank_of_sixteen_compiles_its_exchanges():
 @pytest.mark.parametrize("mode", [EAGER, ""], ids=["eager", "compiled"])
 def test_the_plan_of_two_mixtral_layers_is_near_the_peak(mode):
     flags = f"{LLAMA_8B} --num-layers 2 --num-experts 8 --vocab-size 31999 {SHARDED} {mode}"
-    plan, peak = on_the_gpu(Job(1, _plan_and_peak, flags, 0, 8).wait(900)).results[0]
+    plan, peak = on_the_gpu(Job(1, plan_and_peak, flags, 0, 8).wait(900)).results[0]
     print(f"plan {plan.total / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB; {plan}")
     assert peak <= plan.total <= 1.05 * peak

@@ -32,6 +32,7 @@ from tests.cuda.helpers import (
     train,
     with_values,
 )
+from tests.faults import inject, replace
 from tests.ranks import ROOT
 
 # With dropout of both kinds, three microbatches, and rates that change at each step.
@@ -125,43 +126,38 @@ def test_a_resumed_run_gives_them_too(without_graphs, tmp_path):
 
 def _in_each_capture(fault):
     """On the second rank, after a microbatch's passes."""
-    run_passes = passes.forward_backward
 
-    def faulty(model, *given, **options):
-        loss, metrics = run_passes(model, *given, **options)
+    def faulty(outcome, model, *_, **__):
+        loss, _metrics = outcome
         if model.groups.rank == 1:
             fault(loss)
-        return loss, metrics
 
-    passes.forward_backward = faulty
+    inject(passes, "forward_backward", after=faulty)
 
 
 def _forget_the_seeds():
-    capture.BlockGenerators.seed = lambda *_: None
+    replace(capture.BlockGenerators, "seed", lambda *_: None)
 
 
 def _lose_a_captured_update():
-    update = Optimizer.update
-
-    def faulty(optimizer, rates):
+    def faulty(update, optimizer, rates):
         if torch.cuda.is_current_stream_capturing():
             return optimizer.gradient_norm()
         return update(optimizer, rates)
 
-    Optimizer.update = faulty
+    inject(Optimizer, "update", instead=faulty)
 
 
 def _fail_the_second_capture():
     """As after a validation, when the graphs have been checked."""
-    run_passes, calls = passes.forward_backward, []
+    calls = []
 
-    def faulty(*given, **options):
+    def faulty(*_, **__):
         calls.append(None)
         if len(calls) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return run_passes(*given, **options)
 
-    passes.forward_backward = faulty
+    inject(passes, "forward_backward", before=faulty)
 
 
 @pytest.mark.parametrize(

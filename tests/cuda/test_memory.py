@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from megatron_lite.training.guards.memory import workload_of
 from tests.cuda import lone_rank
 from tests.cuda.helpers import (
     BF16_MOMENTS,
@@ -25,6 +24,7 @@ from tests.cuda.helpers import (
     on_the_gpu,
     train,
 )
+from tests.cuda.lone_rank import plan_and_peak
 from tests.ranks import Job
 
 GPT_700M = f"""{MOCK} --num-layers 24 --hidden-size 1536 --num-attention-heads 16 --seq-length 2048
@@ -58,16 +58,9 @@ LAYOUTS = {  # flags, rank, world size
 }  # fmt: skip
 
 
-def _plan_and_peak(flags, rank, world_size):
-    settings = lone_rank.pretrain(flags, rank, world_size)
-    stage = rank * settings.layout.pipeline // world_size
-    plan = workload_of(settings, torch.device("cuda")).memory(stage)
-    return plan, torch.cuda.max_memory_allocated()
-
-
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_plan_is_at_most_5_percent_above_the_peak_and_never_under_it(name):
-    plan, peak = on_the_gpu(Job(1, _plan_and_peak, *LAYOUTS[name]).wait(900)).results[0]
+    plan, peak = on_the_gpu(Job(1, plan_and_peak, *LAYOUTS[name]).wait(900)).results[0]
     print(f"{name}: plan {plan.total / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB; {plan}")
     assert peak <= plan.total <= 1.05 * peak
     assert "sharded" not in name or peak < 80e9

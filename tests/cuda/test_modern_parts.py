@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cuda.counting import in_each_step
 from tests.cuda.helpers import (
     EAGER,
     GPT_124M,
@@ -14,9 +15,8 @@ from tests.cuda.helpers import (
     on_the_gpu,
     train,
 )
-from tests.cuda.test_memory import _plan_and_peak
-from tests.cuda.test_step import in_each_step
-from tests.model.test_modern_parts import MODERN
+from tests.cuda.lone_rank import plan_and_peak
+from tests.model.helpers import MODERN
 from tests.ranks import ROOT, Job
 from tests.runtime.commands import PYTHON, launch
 
@@ -46,7 +46,7 @@ def test_they_train_on_eight_ranks_and_generate_past_the_window(tmp_path):
     ids=["activations are most", "the iteration is most"],
 )
 def test_the_plan_is_near_the_peak_with_muon(flags):
-    job = Job(1, _plan_and_peak, f"{flags} {EAGER} --optimizer muon", 0, 1)
+    job = Job(1, plan_and_peak, f"{flags} {EAGER} --optimizer muon", 0, 1)
     plan, peak = on_the_gpu(job.wait(900)).results[0]
     print(f"plan {plan.total / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB; {plan}")
     assert peak <= plan.total <= 1.05 * peak

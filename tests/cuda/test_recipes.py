@@ -3,10 +3,11 @@
 import torch
 
 from megatron_lite import api
-from megatron_lite.training import build
+from megatron_lite.training import setup
 from tests.cuda import lone_rank
+from tests.cuda.counting import in_each_step
 from tests.cuda.helpers import EAGER, GPT_124M, PIPELINE, SEQUENCE, SHARDED, SMALL, train
-from tests.cuda.test_step import in_each_step
+from tests.faults import inject
 from tests.ranks import ROOT, Job
 
 EVERY_EXAMPLE = f"--recipe {ROOT}/tests/model/recipes/every_example.py"
@@ -27,14 +28,12 @@ def test_they_train_and_save_on_eight_ranks(tmp_path):
 
 def _note_the_peak_of_building():
     lone_rank.leave_the_weights_undrawn()
-    figures, build_model = [], build.build_model
+    figures = []
 
-    def noting(*given):
-        built = build_model(*given)
+    def note(*_):
         figures.extend([torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()])
-        return built
 
-    build.build_model = noting
+    inject(setup, "build_model", after=note)
     return lambda: figures
 
 

@@ -1,7 +1,6 @@
 """What a step asks of the device and of the host, by the driver's own counts."""
 
 from functools import partial
-from itertools import pairwise
 
 import pytest
 import torch
@@ -9,13 +8,13 @@ import torch
 from megatron_lite.kernels.fp8 import casts as fp8_casts
 from megatron_lite.model import forward_pass
 from tests.cuda import driver, lone_rank
+from tests.cuda.counting import count_calls, in_each_step
 from tests.cuda.helpers import (
     BF16_MOMENTS,
     CONTEXT,
     EAGER,
     FSDP,
     GPT_124M,
-    GRAPHS_AT_ONCE,
     MASKED,
     NO_DROPOUT,
     NO_GRAPHS,
@@ -27,19 +26,8 @@ from tests.cuda.helpers import (
     at_each_step,
     train,
 )
-from tests.models import at_each_block
+from tests.faults import at_each_block, inject, replace
 from tests.ranks import Job
-
-
-def _count(*names):
-    lone_rank.leave_the_weights_undrawn()
-    return at_each_step(lambda: [driver.count(name) for name in names])
-
-
-def in_each_step(name, flags, ranks=1):
-    """On each rank, from the second step on. The first compiles, and captures any graphs."""
-    run = train(f"{flags} {GRAPHS_AT_ONCE}", ranks, before=partial(_count, name))
-    return [[now[0] - before[0] for before, now in pairwise(counts)] for counts in run.results]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +67,7 @@ def test_each_blocks_forward_overlaps_the_gathers_of_the_later_blocks(mode):
 
 
 def test_collectives_have_priority_over_the_products_that_they_overlap():
-    before = partial(_count, "collectives", "urgent_collectives")
+    before = partial(count_calls, "collectives", "urgent_collectives")
     for counts in train(f"{SMALL} {EAGER} {SEQUENCE} {SHARDED}", 4, before=before).results:
         assert counts[-1][0] == counts[-1][1] > 0
 
@@ -92,15 +80,15 @@ def test_a_step_of_124m_takes_few_launches(flags, most):
 
 def _note_the_losss_memory():
     lone_rank.leave_the_weights_undrawn()
-    extras, loss = [], forward_pass.output_loss
+    extras = []
 
-    def noting(*given):
+    def noting(loss, *given, **named):
         torch.cuda.reset_peak_memory_stats()
-        before, result = torch.cuda.memory_allocated(), loss(*given)
+        before, result = torch.cuda.memory_allocated(), loss(*given, **named)
         extras.append(torch.cuda.max_memory_allocated() - before)
         return result
 
-    forward_pass.output_loss = noting
+    inject(forward_pass, "output_loss", instead=noting)
     return lambda: extras[-1]
 
 
@@ -110,15 +98,14 @@ def test_the_loss_holds_one_buffer_of_logits():
 
 
 def _count_weight_casts():
-    shapes, quantize = [], fp8_casts.quantize
+    shapes = []
 
-    def counting(x, *rest):
+    def note(x, *_):
         if x.is_cuda:
             shapes.append(tuple(x.shape))
-        return quantize(x, *rest)
 
-    fp8_casts.quantize = counting
-    fp8_casts.cast = counting
+    inject(fp8_casts, "quantize", before=note)
+    replace(fp8_casts, "cast", fp8_casts.quantize)  # or it would call the unwrapped one
     return at_each_step(lambda: shapes.count((3 * 128, 128)))
 
 

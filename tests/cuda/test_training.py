@@ -31,6 +31,7 @@ from tests.cuda.helpers import (
     on_the_gpu,
     train,
 )
+from tests.faults import replace
 from tests.ranks import ROOT, Job
 from tests.runtime.commands import OPEN_MPI, PYTHON, TORCHRUN, launch
 
@@ -101,8 +102,8 @@ def test_a_run_is_saved_resumed_on_another_layout_and_used(tmp_path):
 def _diverge_once():
     """No value is real, so the third step is declared bad, twice, and so are its weights."""
     verdicts = iter([False, False, False, False, True, True])
-    StepInspector._is_bad = lambda *_: next(verdicts, False)
-    LossProbe.loss_on_batch = lambda *_: math.inf
+    replace(StepInspector, "_is_bad", lambda *_: next(verdicts, False))
+    replace(LossProbe, "loss_on_batch", lambda *_: math.inf)
     return at_each_step(torch.cuda.memory_allocated)
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from megatron_lite.kernels import attention, grouped, matmul
+from megatron_lite.kernels import grouped, matmul
+from megatron_lite.kernels.document_mask import Mask
 from tests import ranks as on_cpu
 from tests.cuda.helpers import (
     BF16_MOMENTS,
@@ -27,6 +28,7 @@ from tests.cuda.helpers import (
     saved_tensors,
     with_values,
 )
+from tests.faults import inject, replace
 from tests.ranks import ROOT, assert_follows, recorded
 
 # With no momentum, a checkpoint's first moments are the last step's gradients. With so large an
@@ -117,22 +119,19 @@ def test_each_gradient_is_the_cpu_paths(case, tmp_path):
 
 
 def _trust_the_matrices_of_idle_experts():
-    grouped._zero_idle_experts = lambda terms, ends: terms
+    replace(grouped, "_zero_idle_experts", lambda terms, ends: terms)
 
 
 def _add_to_the_last_steps_gradient():
-    add = matmul._addmm_fp32
-    matmul._addmm_fp32 = lambda total, a, b, kept: add(total, a, b, 1)
+    inject(matmul, "_addmm_fp32", instead=lambda add, total, a, b, beta: add(total, a, b, 1))
 
 
 def _forget_a_documents_start():
-    make = attention.Mask.of
-
-    def faulty(starts, *rest):
+    def faulty(make, starts, *rest):
         last = starts[:, -1:]
         return make(starts.where(starts != last, starts.gather(1, (last - 1).relu().long())), *rest)
 
-    attention.Mask.of = faulty
+    inject(Mask, "of", instead=faulty)
 
 
 @pytest.mark.parametrize(

@@ -246,9 +246,10 @@ def be_a_lone_rank(flags):
 
     import pretrain_gpt
     from megatron_lite.runtime import process
+    from tests.faults import replace
 
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
-    process.make_groups = partial(process.make_groups, skip_lone_groups=False)
+    replace(process, "make_groups", partial(process.make_groups, skip_lone_groups=False))
     pretrain_gpt.main(flags)
 
 

@@ -12,50 +12,14 @@ from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.chat import Conversation
 from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.logits import next_logits
-from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import generate as tool
-from tests.interop.helpers import (
-    FILES,
-    LLAMA,
-    SHORT_RUN,
-    call,
-    opened,
-    refusal,
-    their_model,
-    transformers,
-)
+from tests.inference.helpers import TEMPLATE, their_answers
+from tests.interop.helpers import LLAMA, call, opened, refusal
 from tests.model.experts.helpers import LATENT
 from tests.models import TINY, initialised, settings_of
-from tests.ranks import ROOT, train
+from tests.ranks import ROOT
 
-TEMPLATE = "{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}a{% endif %}"
 GREEDY = "--chat", "--temperature", 0, "--max-new-tokens", 8
-
-
-@pytest.fixture(scope="module")
-def talker(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("talker")
-    (folder / "chat.jinja").write_text(TEMPLATE)
-    train(
-        f"{SHORT_RUN} {FILES} {LLAMA} --max-position-embeddings 96 --save {folder}/run "
-        f"--chat-template {folder}/chat.jinja --lr 0.001"
-    ).succeeded()
-    export(opened(load=folder / "run").source, folder / "hf")
-    return folder
-
-
-def their_answers(folder, texts, *opening, most=8):
-    model, tokenizer = their_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    messages = [*opening]
-    for text in texts:
-        messages.append({"role": "user", "content": text})
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
-        new = model.generate(torch.tensor([ids]), max_new_tokens=most, do_sample=False)[
-            0, len(ids) :
-        ]
-        messages.append({"role": "assistant", "content": tokenizer.decode(new, True)})
-        yield messages[-1]["content"]
 
 
 def test_a_piped_conversation_is_transformers(talker, monkeypatch, capsys):

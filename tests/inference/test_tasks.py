@@ -8,7 +8,6 @@ import torch
 from megatron_lite.inference.logits import hidden_states, logits_of, next_logits
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import evaluate
-from tests.inference.test_chat import talker  # noqa: F401
 from tests.interop.helpers import call, opened, refusal
 from tests.model.experts.helpers import LATENT
 from tests.models import TINY, initialised, settings_of
@@ -76,7 +75,7 @@ def test_each_kind_of_task_scores_as_lm_eval_does_the_export(run, tasks, tmp_pat
     assert_as_on_the_export(["--load", run], tmp_path / "hf", tasks, tmp_path / "out", capsys)
 
 
-def test_so_do_examples_in_a_chat_template(talker, tasks, tmp_path, capsys):  # noqa: F811
+def test_so_do_examples_in_a_chat_template(talker, tasks, tmp_path, capsys):
     assert_as_on_the_export(
         ["--load", talker / "run"], talker / "hf", tasks, tmp_path / "new/out", capsys,
         "--chat", "--num-fewshot", 1, "--limit", 5,
@@ -84,7 +83,7 @@ def test_so_do_examples_in_a_chat_template(talker, tasks, tmp_path, capsys):  # 
     )  # fmt: skip
 
 
-def test_so_does_a_hub_model_whose_texts_get_a_start_token(talker, tasks, tmp_path, capsys):  # noqa: F811
+def test_so_does_a_hub_model_whose_texts_get_a_start_token(talker, tasks, tmp_path, capsys):
     tokenizers, folder = pytest.importorskip("tokenizers"), tmp_path / "hf"
     path = str(shutil.copytree(talker / "hf", folder) / "tokenizer.json")
     model, start = tokenizers.Tokenizer.from_file(path), "<|endoftext|>"

@@ -11,7 +11,7 @@ import torch
 
 from megatron_lite.data.indexed import write_index
 from megatron_lite.tools import convert_checkpoint, generate
-from tests.inference.test_chat import their_answers
+from tests.inference.helpers import their_answers
 from tests.interop.helpers import call, their_loss, their_model, transformers
 from tests.ranks import ROOT, train
 

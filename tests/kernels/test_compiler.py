@@ -3,17 +3,12 @@ import sys
 
 import pytest
 
+from tests.kernels.helpers import count_graphs
 from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, recorded, train
 
 
-def _count_graphs():
-    from torch._dynamo.utils import counters
-
-    return lambda: counters["stats"]["unique_graphs"]
-
-
 def test_a_compiled_run_follows_megatron_with_one_graph_for_all_layers_steps_and_documents():
-    run = train(recorded("gpt2_packed")["flags"], compiled=True, before=_count_graphs)
+    run = train(recorded("gpt2_packed")["flags"], compiled=True, before=count_graphs)
     assert_follows(run, "gpt2_packed", tolerance=2e-5)
     assert "without compilation" not in run.stdout
     assert run.results == [1]

@@ -16,6 +16,7 @@ from megatron_lite.kernels.matmul import group_rows
 from megatron_lite.parallel.tensor import linear
 from megatron_lite.parallel.tensor.region import TensorRegion
 from megatron_lite.training import build
+from tests.faults import replace
 from tests.kernels import twins
 from tests.model.experts.helpers import MIXTRAL, PIPELINE, SEQUENCE, assert_same_curve, slowly
 from tests.models import initialised, settings_of
@@ -119,7 +120,7 @@ def test_padding_gives_each_expert_whole_tiles_with_all_its_rows(counts):
 
 
 def _cast_each_time():
-    build.WeightCasts = lambda: None
+    replace(build, "WeightCasts", lambda: None)
 
 
 def test_weights_that_are_cast_once_a_step_give_the_same_curve():

@@ -18,6 +18,7 @@ from megatron_lite.step.executor import forward_backward
 from tests import strict
 from tests.checkpoint.helpers import at, read
 from tests.model.experts.helpers import EXPERT, LATENT, assert_same_curve, slowly
+from tests.model.helpers import MODERN
 from tests.model.recipes.helpers import (
     CONTEXT,
     EXAMPLES,
@@ -30,11 +31,6 @@ from tests.model.recipes.helpers import (
 )
 from tests.models import TINY, initialised, microbatches, settings_of
 from tests.ranks import FROM_SEED, train
-
-MODERN = """--num-layers 4 --position-embedding-type rope --no-rope-freq 3 --window-size 4,0
-    --window-attn-skip-freq 2 --squared-relu --normalization RMSNorm --disable-bias-linear
-    --embedding-norm --norm-placement both --final-logit-softcapping 2 --z-loss-coeff 0.05
-    --init-method-std 0.3"""
 
 
 def plain_losses(weights, tokens):

@@ -13,6 +13,7 @@ from megatron_lite.parallel.specs import Matrix
 from megatron_lite.parallel.zero import owners
 from tests import strict
 from tests.checkpoint.helpers import assert_same_state, at, read
+from tests.faults import inject, replace
 from tests.model.experts.helpers import (
     DEEPSEEK,
     EXPERT,
@@ -95,15 +96,13 @@ def test_in_bf16_singular_values_still_end_near_one():
 
 
 def _record_the_work(round_elements=owners.ROUND_ELEMENTS):
-    real = muon.Muon._orthogonalize
     shapes = []
-    owners.ROUND_ELEMENTS = round_elements
+    replace(owners, "ROUND_ELEMENTS", round_elements)
 
-    def recording(self, stack):
+    def record(rule, stack):
         shapes.extend([tuple(stack.shape[1:])] * len(stack))
-        real(self, stack)
 
-    muon.Muon._orthogonalize = recording
+    inject(muon.Muon, "_orthogonalize", before=record)
     return lambda: shapes
 
 

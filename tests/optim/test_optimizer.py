@@ -13,6 +13,7 @@ from megatron_lite.parallel.parameters import name_parameters, weights_of
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.step.executor import forward_backward
 from tests.checkpoint.helpers import at
+from tests.faults import inject
 from tests.models import TINY, initialised, microbatches, settings_of
 from tests.optim.helpers import overflow_on_rank_1_in_step_2
 from tests.ranks import GPT2, Job, assert_follows, train
@@ -94,14 +95,12 @@ def test_gradients_sent_in_bf16_give_nearly_but_not_quite_the_same_curve():
 
 
 def _keep_the_reduced_gradients():
-    finish = ParameterStore.finish_gradients
     kept = []
 
-    def keeping(self):
-        finish(self)
-        kept.extend(bucket.gradients[bucket.owned].clone() for bucket in self.buckets)
+    def keep(_, store):
+        kept.extend(bucket.gradients[bucket.owned].clone() for bucket in store.buckets)
 
-    ParameterStore.finish_gradients = keeping
+    inject(ParameterStore, "finish_gradients", after=keep)
     return lambda: kept
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from megatron_lite.parallel.tensor import linear
 from tests import strict
-from tests.models import TINY, at_each_block
+from tests.faults import at_each_block, inject
+from tests.models import TINY
 from tests.ranks import train
 from tests.streams import Timeline, stuck_calls
 
@@ -17,17 +18,9 @@ TENSOR = "--tensor-model-parallel-size 2"
 
 def _record():
     timeline = Timeline()
-
-    def marking(label, function):
-        def marked(*arguments):
-            timeline.compute(label)
-            return function(*arguments)
-
-        return marked
-
     at_each_block(lambda: timeline.compute("forward"))
-    linear.add_matmul = marking("weight gradient", linear.add_matmul)
-    linear.linear = marking("matmul", linear.linear)
+    inject(linear, "add_matmul", before=lambda *_: timeline.compute("weight gradient"))
+    inject(linear, "linear", before=lambda *_: timeline.compute("matmul"))
     return strict.install(timeline=timeline)
 
 

@@ -7,8 +7,8 @@ from megatron_lite.model.gpt import GPTModel
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.zero.bucket import round_up
 from megatron_lite.planning.parameters import parameter_count
-from megatron_lite.training import build
 from megatron_lite.training.guards.memory import workload_of
+from tests.faults import inject, record_builds, replace
 from tests.models import TINY, settings_of
 from tests.ranks import train
 
@@ -20,8 +20,7 @@ TENSOR = "--tensor-model-parallel-size 2"
 
 def _measure():
     """The bytes of each state, and the most that was ever saved for backward."""
-    built, build_model, forward = [], build.build_model, GPTModel.forward
-    build.build_model = lambda *given: built.append(build_model(*given)) or built[-1]
+    built = record_builds()
     live, most = {}, [0]
 
     class Saved:
@@ -37,7 +36,7 @@ def _measure():
         def __del__(self):
             live.pop(id(self), None)
 
-    def counting(*given):
+    def counting(forward, *given):
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
             return forward(*given)
 
@@ -57,7 +56,7 @@ def _measure():
             most[0],
         )
 
-    GPTModel.forward = counting
+    inject(GPTModel, "forward", instead=counting)
     return result
 
 
@@ -133,7 +132,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_allocated():
 
 
 def _ask_for_too_much():
-    GPTModel.forward = lambda *_: torch.empty(2**50)
+    replace(GPTModel, "forward", lambda *_: torch.empty(2**50))
 
 
 def test_running_out_of_memory_gives_the_estimate_and_the_flags_that_would_help():

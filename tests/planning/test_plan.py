@@ -2,16 +2,13 @@
 
 import json
 import re
-from collections import Counter
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.pipeline.schedule import SCHEDULES, pass_times
-from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.planning import search
 from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.planning.hardware import Hardware
@@ -20,6 +17,7 @@ from megatron_lite.planning.traffic import traffic
 from megatron_lite.tools import plan
 from megatron_lite.training.guards.memory import workload_of
 from tests.models import TINY, settings_of
+from tests.planning.helpers import count_bytes
 from tests.ranks import REFERENCE, ROOT, train
 
 PUBLIC = sorted((ROOT.parent / "shared" / "user-scripts" / "public").glob("*.json"))
@@ -86,34 +84,6 @@ def test_the_estimated_bubble_is_the_schedules(stages, chunks, microbatches, sch
     assert bubble(work) >= least_bubble(work.pipeline) - 1e-9
 
 
-def _count_bytes():
-    """Count the bytes that this rank's collectives send once training has begun."""
-    sent = Counter()
-    inside = []  # the collectives under way, of which only the outermost counts
-
-    def counting(name, count):
-        real = getattr(Group, name)
-
-        def call(group, *given):
-            if not inside:
-                sent[name] += count((group.size - 1) / group.size, *given)
-            inside.append(name)
-            work = real(group, *given)
-            inside.pop()
-            return work
-
-        setattr(Group, name, call)
-
-    publish = ParameterStore.copy_master_weights  # which ends the start
-    ParameterStore.copy_master_weights = lambda store: publish(store) or sent.clear()
-    counting("all_reduce", lambda others, x: 2 * others * x.nbytes)
-    counting("all_gather", lambda others, whole, _: others * whole.nbytes)
-    counting("reduce_scatter", lambda others, _, whole: others * whole.nbytes)
-    counting("all_to_all", lambda others, _, whole, *rows: others * whole.nbytes)
-    counting("exchange", lambda _, sends, __: sum(x.nbytes for _, x in sends))
-    return lambda: sum(sent.values())
-
-
 @pytest.mark.parametrize(
     "flags",
     [
@@ -129,7 +99,7 @@ def _count_bytes():
 def test_the_estimated_traffic_is_what_ranks_send(flags):
     flags += " --num-layers 4 --seq-length 64 --global-batch-size 16 --train-iters 2"
     estimate = sum(traffic(workload_of(settings_of(flags, 2), torch.device("cpu")), 0).values())
-    measured = train(f"{TINY} {flags}", 2, before=_count_bytes).succeeded().results[0] / 2
+    measured = train(f"{TINY} {flags}", 2, before=count_bytes).succeeded().results[0] / 2
     assert estimate == pytest.approx(measured, rel=0.05)
 
 

@@ -8,17 +8,17 @@ from functools import partial
 
 import pytest
 
-import megatron_lite.checkpoint.save
 import megatron_lite.runtime.supervisor
+from megatron_lite.checkpoint import save
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.runtime import process
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.settings import read_settings
 from megatron_lite.training.setup import connect
+from tests.faults import inject, mistake, plant, replace
 from tests.ranks import GPT2, Job, start
 from tests.runtime.commands import slow
-from tests.runtime.faults import mistake, plant
 
 HOST = socket.gethostname()
 BRIEFLY = "--distributed-timeout-minutes 0.07"
@@ -153,13 +153,7 @@ def test_every_group_is_waited_for_and_closed_once():
 
 
 def _write_slowly_on_rank_1():
-    write = megatron_lite.checkpoint.save.write_durably
-
-    def slowly(path, parts):
-        time.sleep(7 * int(os.environ["RANK"]))
-        return write(path, parts)
-
-    megatron_lite.checkpoint.save.write_durably = slowly
+    inject(save, "write_durably", before=lambda *_: time.sleep(7 * int(os.environ["RANK"])))
 
 
 @pytest.mark.parametrize("mode", ["", "--async-save"])
@@ -172,8 +166,8 @@ def test_a_save_that_outlasts_the_timeout_is_waited_for(flags, mode, tmp_path):
 def _fail_while_a_rank_cannot_reach_the_store(stalled, its_world_size):
     if int(os.environ["RANK"]) == stalled:
         os.environ["WORLD_SIZE"] = str(its_world_size)
-        megatron_lite.runtime.supervisor.GRACE_SECONDS = 0.5
-        Supervisor._agree_on_cause = lambda *_: hang()
+        replace(megatron_lite.runtime.supervisor, "GRACE_SECONDS", 0.5)
+        replace(Supervisor, "_agree_on_cause", lambda *_: hang())
     with Supervisor(owns_process=True) as supervisor:
         supervisor.meet(60)
         if supervisor.job.rank == stalled:

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 import pretrain_gpt
 from megatron_lite.messages import UserError
+from tests.faults import mistake, plant
 from tests.ranks import Job, assert_follows, recorded
 from tests.runtime.commands import reference_flags, slow
-from tests.runtime.faults import mistake, plant
 
 
 def _on_a_thread(flags):

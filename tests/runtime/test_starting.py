@@ -13,6 +13,7 @@ import pretrain_gpt
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.runtime.device import choose_device
 from megatron_lite.runtime.supervisor import Supervisor
+from tests.faults import replace
 from tests.ranks import GPT2, Job, free_port
 
 BRIEFLY = "--distributed-timeout-minutes 0.04"
@@ -21,7 +22,7 @@ BRIEFLY = "--distributed-timeout-minutes 0.04"
 def _run(flags, differences):
     variables, more = differences.get(int(os.environ["RANK"]), ({}, ""))
     os.environ.update(variables)
-    megatron_lite.runtime.supervisor.GRACE_SECONDS = 1.5
+    replace(megatron_lite.runtime.supervisor, "GRACE_SECONDS", 1.5)
     if "HOST" in variables:
         socket.gethostname = lambda: variables["HOST"]
     pretrain_gpt.main(f"{flags} {more}".split(), owns_process=True)

@@ -6,7 +6,9 @@ import shutil
 
 import pytest
 
+import megatron_lite.tokenizer.build
 from megatron_lite.tools import preprocess
+from tests.faults import replace
 from tests.ranks import FROM_SEED, REFERENCE, train
 
 MERGES = (REFERENCE / "merges.txt").read_bytes()
@@ -57,9 +59,7 @@ def test_tokens_that_were_added_by_hand_need_no_merge(error_with):
 
 
 def _accept_any_merges():
-    import megatron_lite.tokenizer.build
-
-    megatron_lite.tokenizer.build.require_complete_merges = lambda *_: None
+    replace(megatron_lite.tokenizer.build, "require_complete_merges", lambda *_: None)
 
 
 def test_a_run_that_was_saved_with_cut_merges_goes_on_but_no_new_one_starts(tmp_path):

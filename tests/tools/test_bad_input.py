@@ -11,7 +11,7 @@ import pytest
 
 from megatron_lite.data.corpus import batches
 from tests.tools.conftest import files_of, json_lines
-from tests.tools.test_inputs import FORMS, parquet
+from tests.tools.helpers import FORMS, parquet
 
 BAD_RECORDS = {
     b'{"text": "cut': "not valid JSON",

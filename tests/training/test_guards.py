@@ -1,6 +1,5 @@
 import os
 import re
-import socket
 import time
 from functools import partial
 
@@ -9,10 +8,11 @@ import torch
 
 from megatron_lite.data.samples import Samples
 from megatron_lite.optim.optimizer import Optimizer
-from tests.models import TINY, at_each_block
+from tests.faults import at_each_block, inject
+from tests.models import TINY
 from tests.ranks import GPT2, train
+from tests.training.helpers import HOST
 
-HOST = socket.gethostname()
 CHECKED_TENSOR = f"""{TINY} --tensor-model-parallel-size 2
     --check-weight-hash-across-dp-replicas-interval 2"""
 
@@ -26,15 +26,15 @@ class Block:
 
 def _on_rank(rank, owner, method, from_call, change):
     """From one call of a method on, pass its result through `change`, on one rank."""
-    real, calls = getattr(owner, method), []
+    calls = []
 
-    def changed(self, *given, **named):
+    def changed(real, self, *given, **named):
         calls.append(None)
         result = real(self, *given, **named)
         return change(self, result) if len(calls) >= from_call else result
 
     if os.environ["RANK"] == str(rank):
-        setattr(owner, method, changed)
+        inject(owner, method, instead=changed)
         at_each_block(after=Block.forward)
 
 

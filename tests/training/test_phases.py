@@ -13,24 +13,12 @@ from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.data.indexed import write_index
 from megatron_lite.messages import UserError, log
 from megatron_lite.tools.inspect_dataset import main as inspect_main
+from megatron_lite.training.batches import Batches
+from megatron_lite.training.checkpoints import Checkpoints
 from tests.data.helpers import counting, write_dataset
+from tests.faults import inject
 from tests.ranks import start, train
-
-TINY = (
-    "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 2 "
-    "--hidden-dropout 0 --attention-dropout 0 --tokenizer-type NullTokenizer --log-interval 1 "
-    "--eval-iters 0 --split 1 --load run --save run"
-)
-STEADY = f"{TINY} --vocab-size 3000 --lr 0.01 --override-opt_param-scheduler --global-batch-size 4"
-TRANSITIONS = "--phase-transition-iterations"
-
-
-@pytest.fixture
-def folder(tmp_path):
-    """Datasets of 30, 20 and 10 samples an epoch, whose tokens start at 0, 1000 and 2000."""
-    for n, name in enumerate("abc"):
-        write_dataset(tmp_path / name, counting([7, 13] * (12 - 4 * n) + [1], 1000 * n))
-    return tmp_path
+from tests.training.helpers import STEADY, TINY, TRANSITIONS
 
 
 @pytest.fixture
@@ -53,17 +41,13 @@ def shown_samples(text):
 
 
 def _record_batches():
-    from megatron_lite.training.batches import Batches
+    steps = []
 
-    steps, plain = [], Batches.for_training
-
-    def recording(*arguments):
-        microbatches = plain(*arguments)
+    def record(microbatches, *_):
         pairs = [(m.tokens.T.tolist(), m.labels.T.tolist()) for m in microbatches]
         steps.append([[*x, y[-1]] for pair in pairs for x, y in zip(*pair, strict=True)])
-        return microbatches
 
-    Batches.for_training = recording
+    inject(Batches, "for_training", after=record)
     return lambda: steps
 
 
@@ -169,17 +153,12 @@ def test_transitions_that_are_not_steps_are_refused(value):
 
 
 def _hang_after_the_save_at_80():
-    from megatron_lite.training.checkpoints import Checkpoints
-
-    plain = Checkpoints.is_due
-
-    def is_due(self, iteration):
+    def hang(checkpoints, iteration):
         if iteration == 83:
             os.write(1, b"hanging\n")
             signal.pause()
-        return plain(self, iteration)
 
-    Checkpoints.is_due = is_due
+    inject(Checkpoints, "is_due", before=hang)
 
 
 def test_planted_garbage_is_shown_and_a_rollback_that_skips_it_recovers(tmp_path, inspect):

@@ -12,7 +12,9 @@ import threading
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import megatron_lite.training.logging.bar
 from megatron_lite.tools import plot_run
+from tests.faults import replace
 from tests.ranks import GPT2, recorded, train
 
 NUMBER = r"\d\.\d{6}E[+-]\d\d"
@@ -99,7 +101,7 @@ def _attach(terminal):
     os.dup2(descriptor, 1)
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     os.environ.pop("COLUMNS", None)
-    sys.modules["megatron_lite.training.logging.bar"].REDRAW_SECONDS = 0
+    replace(megatron_lite.training.logging.bar, "REDRAW_SECONDS", 0)
 
 
 def test_a_terminal_gets_a_bar_under_whole_log_lines():

@@ -14,10 +14,10 @@ from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.planning.traffic import traffic
 from megatron_lite.tools import plan
 from megatron_lite.training.guards.memory import workload_of
-from tests.arguments.test_flags import notices  # noqa: F401
+from tests.arguments.conftest import notices  # noqa: F401
 from tests.model.experts.helpers import EXPERT, LATENT, SEQUENCE, SHARDS, slow
 from tests.models import TINY, settings_of
-from tests.planning.test_plan import _count_bytes
+from tests.planning.helpers import count_bytes
 from tests.ranks import REFERENCE, ROOT, train
 
 RECENT = ROOT.parent / "shared" / "user-scripts" / "recent"
@@ -131,7 +131,7 @@ def test_the_estimated_traffic_is_what_ranks_send(flags):
         " --num-experts 8 --hidden-size 64 --seq-length 64 --global-batch-size 16 --train-iters 2"
     )
     estimate = sum(traffic(workload_of(settings_of(flags, 2), torch.device("cpu")), 0).values())
-    by_rank = train(f"{TINY} {flags}", 2, before=_count_bytes).succeeded().results
+    by_rank = train(f"{TINY} {flags}", 2, before=count_bytes).succeeded().results
     assert estimate == pytest.approx(sum(by_rank) / 2 / 2, rel=0.05)  # the load is not even
 
 

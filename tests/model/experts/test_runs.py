@@ -11,7 +11,8 @@ import torch
 from megatron_lite.model.router import Router
 from tests import strict
 from tests.checkpoint.helpers import assert_same_state, at, curve, read, whole_tensor
-from tests.kernels.test_compiler import _count_graphs
+from tests.faults import replace
+from tests.kernels.helpers import count_graphs
 from tests.model.experts.helpers import (
     CONTEXT,
     DEEPSEEK,
@@ -82,7 +83,7 @@ def test_a_layout_keeps_the_rules_of_nccl(name, ranks, flags):
     [("mixtral", 1, "", 1), ("qwen3_moe", 1, FULL, 1), ("deepseek", 2, f"{EXPERT} 2", 2)],
 )
 def test_no_routing_takes_a_graph_of_its_own(name, ranks, flags, kinds):
-    run = train(f"{recorded(name)['flags']} {flags}", ranks, compiled=True, before=_count_graphs)
+    run = train(f"{recorded(name)['flags']} {flags}", ranks, compiled=True, before=count_graphs)
     assert_follows(run, name)
     assert "without compilation" not in run.stdout
     assert run.results == [kinds] * ranks
@@ -174,7 +175,10 @@ def test_killed_and_resumed_it_is_the_unbroken_run_with_its_biases(tmp_path):
 
 
 def _send_all_to(expert):
-    Router._top_k = lambda _, values: values.new_full((len(values), 1), expert, dtype=torch.int64)
+    def choose(router, scores):
+        return scores.new_full((len(scores), 1), expert, dtype=torch.int64)
+
+    replace(Router, "_top_k", choose)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tests.model.recipes.helpers import (
     CONTEXT,
     EXAMPLES,
     FULL,
+    OWN_ATTENTION,
     PIPELINE,
     SEQUENCE,
     SHARDED,
@@ -51,22 +52,6 @@ BALANCING = mlp(
 )
 FROM_NUMPY = "import numpy; self.gain = nn.Parameter(torch.tensor(numpy.random.rand()))"
 ONE_OUTPUT = "self.up = ColumnParallelLinear(32, 256, layer.groups)"
-OWN_ATTENTION = """
-    class Gated(nn.Module):
-        def __init__(self, layer):
-            super().__init__()
-            self.qkv = ColumnParallelLinear(32, [32, 32, 32], layer.groups, std=0.2)
-            self.head_norm, self.gain = nn.RMSNorm(8), nn.Parameter(torch.tensor(0.5))
-            self.out = RowParallelLinear(32, 32, layer.groups)
-            nn.init.zeros_(self.out.weight)
-            self.register_buffer("order", torch.randperm(32))
-            self.register_buffer("inverse", self.order.argsort(), persistent=False)
-        def forward(self, x, context):
-            q, k, v = self.qkv(x[..., self.order]).unflatten(-1, (-1, 8)).chunk(3, 2)
-            y = context.attend(self.head_norm(q), k, v) - self.gain * context.attend(k, q, v)
-            return context.dropout(self.out(y.flatten(2))[..., self.inverse], 0.2)
-    recipe = Recipe(attention=Gated, norm=lambda layer: nn.LayerNorm(32, bias=False))
-"""
 
 
 def test_own_attention_and_norms_give_one_curve_and_resume_across_layouts(tmp_path):

@@ -11,6 +11,7 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.trial import layers
 from megatron_lite.training.trial.regions import parameters_inside_regions
 from megatron_lite.training.trial.runner import LayerRunner, SampleShape
+from tests.faults import replace
 from tests.model.experts.helpers import LATENT
 from tests.model.recipes.helpers import SHORT, TENSOR, written
 from tests.models import settings_of
@@ -104,7 +105,7 @@ def test_the_trial_accepts_a_replicated_linear_layer_inside_a_region(tmp_path):
 
 
 def _find_nothing():
-    layers.parameters_inside_regions = lambda *_: set()
+    replace(layers, "parameters_inside_regions", lambda *_: set())
 
 
 def test_the_trial_refuses_a_missing_sum_and_does_not_mend_it(tmp_path):

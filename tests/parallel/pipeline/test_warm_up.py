@@ -6,7 +6,8 @@ import pytest
 import torch.distributed as dist
 
 from megatron_lite.training import setup
-from tests.models import TINY, at_each_block
+from tests.faults import at_each_block, replace
+from tests.models import TINY
 from tests.ranks import train
 
 FLAGS = f"{TINY} --num-layers 3 --global-batch-size 6 --pipeline-model-parallel-size 3"
@@ -14,7 +15,8 @@ FLAGS = f"{TINY} --num-layers 3 --global-batch-size 6 --pipeline-model-parallel-
 
 def _compile_by_meeting_the_other_stages(late_seconds):
     """A stand-in for the compiler, which ends only once every stage has begun."""
-    calls, setup.set_compilation = [], lambda _: None
+    replace(setup, "set_compilation", lambda _: None)
+    calls = []
 
     def first():
         calls.append(None)

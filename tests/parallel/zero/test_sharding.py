@@ -1,5 +1,6 @@
 """Sharded gradients and weights, and the zero-bubble schedules, on real ranks."""
 
+import os
 from functools import partial
 from itertools import product
 
@@ -7,10 +8,11 @@ import pytest
 import torch
 
 from megatron_lite.model.seed import SeedWeights
-from megatron_lite.training import build
+from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.training.guards.memory import workload_of
 from tests import strict
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read
+from tests.faults import inject, record_builds
 from tests.model.experts.helpers import (
     CONTEXT,
     DEEPSEEK,
@@ -120,9 +122,9 @@ def test_a_sharded_run_with_moments_in_bf16_resumes_bit_for_bit(tmp_path):
 
 
 def _count_bytes_and_draws():
-    built, build_model, drawn, draw = [], build.build_model, [], SeedWeights.unsharded
-    build.build_model = lambda *given: built.append(build_model(*given)) or built[-1]
-    SeedWeights.whole = lambda *given: drawn.append(given[1].name) or draw(*given)
+    built = record_builds()
+    drawn = []
+    inject(SeedWeights, "unsharded", before=lambda weights, piece, *_: drawn.append(piece.name))
 
     def held(*names):
         tensors = [getattr(bucket, name) for bucket in built[0][1].store.buckets for name in names]
@@ -169,17 +171,10 @@ def test_blocks_that_the_gradient_reaches_by_their_own_loss_or_not_at_all(loss, 
 
 
 def _spoil_the_second_instance(rank):
-    import os
-
-    from megatron_lite.optim.optimizer import Optimizer
-
-    step = Optimizer.step
-
-    def spoiling(optimizer, *given, **named):
+    def spoil(optimizer, *_, **__):
         optimizer.store.buckets[-1].masters[0] += int(os.environ["RANK"]) == rank
-        return step(optimizer, *given, **named)
 
-    Optimizer.step = spoiling
+    inject(Optimizer, "step", before=spoil)
 
 
 def test_instances_that_drift_apart_are_noticed():

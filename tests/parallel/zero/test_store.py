@@ -11,19 +11,21 @@ from megatron_lite.parallel.groups import make_groups
 from megatron_lite.step.executor import forward_backward
 from megatron_lite.training import build
 from megatron_lite.training.guards.nan_finder import NanFinder
-from tests.models import TINY, at_each_block, microbatches, settings_of
+from tests.faults import at_each_block, inject, record_builds, replace
+from tests.models import TINY, microbatches, settings_of
 from tests.ranks import Job, train
 
 
 def _record_reductions_and_backward_passes():
-    events, blocks, reduce_scatter = [], {}, comm.Group.reduce_scatter
+    events = []
+    blocks = {}
 
     def noting_backward(block, y):
         layer = blocks.setdefault(block, len(blocks))
         y.register_hook(lambda _: events.append(f"b{layer}"))
 
     at_each_block(after=noting_backward)
-    comm.Group.reduce_scatter = lambda *given: events.append("R") or reduce_scatter(*given)
+    inject(comm.Group, "reduce_scatter", before=lambda *_: events.append("R"))
     return lambda: " ".join(events)
 
 
@@ -41,8 +43,7 @@ def test_a_blocks_gradient_is_reduced_once_during_the_last_backward_pass(flag, f
 
 
 def _checksum_the_embedding():
-    models, build_model = [], build.build_model
-    build.build_model = lambda *given: models.append(build_model(*given)) or models[-1]
+    models = record_builds()
     return lambda: zlib.crc32(models[0][0].word_embeddings.weight.data.view(torch.uint8).numpy())
 
 
@@ -54,7 +55,7 @@ def test_tied_embeddings_stay_equal_on_both_ends_of_a_pipeline_with_distributed_
 def _step_on_meta(flags, rank):
     settings, meta = settings_of(flags, 16), torch.device("meta")
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=16)
-    groups.new_handle = lambda ranks, *_: dist.new_group(ranks)
+    replace(groups, "new_handle", lambda ranks, *_: dist.new_group(ranks))
     dist.batch_isend_irecv = lambda operations: []  # the fake backend has no messages
     torch.library.register_fake("aten::_fused_adamw_.tensor_lr", lambda *_, **__: None)
     model, optimizer = build.build_model(

@@ -11,9 +11,9 @@ import pytest
 from megatron_lite.messages import UserError
 from tests.checkpoint.helpers import assert_same_state, read, saved
 from tests.data.helpers import counting, load, rows, write_dataset
+from tests.faults import at_batch
 from tests.ranks import train
-from tests.training.long_runs.test_signals_and_loggers import at_batch
-from tests.training.test_phases import STEADY, TRANSITIONS
+from tests.training.helpers import STEADY, TRANSITIONS
 
 PHASES = f"{STEADY} --train-iters 6 {TRANSITIONS} 2,4 --keep-last-checkpoints 1 --save-interval 1"
 

@@ -15,9 +15,10 @@ from megatron_lite.parallel.tensor import linear
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.checkpoints import Checkpoints
 from tests.checkpoint.helpers import assert_same_state, at, curve, read, set_aside
+from tests.faults import inject
 from tests.models import TINY
 from tests.ranks import train
-from tests.training.test_guards import HOST
+from tests.training.helpers import HOST
 
 LEARNS = f"{TINY} --train-iters 30 --global-batch-size 4 --lr 0.02 --hidden-dropout 0.1"
 HEALS = f"{LEARNS} --rollback-on-spike"
@@ -26,29 +27,24 @@ SPLIT = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --seque
 
 def _poison(*batches):
     """Their tokens are garbage."""
-    real = Samples.read
 
-    def poisoned(samples, positions):
-        rows = real(samples, positions)
+    def poison(rows, samples, positions):
         for row, position in zip(rows, positions, strict=True):
             if position // 4 in batches:
                 row[:] = np.random.default_rng(position).integers(0, 99, len(row))
-        return rows
 
-    Samples.read = poisoned
+    inject(Samples, "read", after=poison)
 
 
 def _ruin_after(batch, factor=50.0):
     """Its own loss is ordinary, and its update wrecks the weights."""
-    take, step, firsts = Batches.for_training, Optimizer.step, []
+    firsts = []
 
-    def ruinous(optimizer, lr, *rest, **named):
+    def ruinous(step, optimizer, lr, *rest, **named):
         return step(optimizer, lr * (factor if firsts[-1] // 4 == batch else 1), *rest, **named)
 
-    Batches.for_training = lambda self, first, *rest: (
-        firsts.append(first) or take(self, first, *rest)
-    )
-    Optimizer.step = ruinous
+    inject(Batches, "for_training", before=lambda batches, first, *_: firsts.append(first))
+    inject(Optimizer, "step", instead=ruinous)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +92,7 @@ def test_a_resume_with_more_dropout_trains_though_its_loss_is_higher(tmp_path):
 
 def _ruin_and_stop_at_the_rollback():
     _ruin_after(22)
-    real = Checkpoints.start_again
-    Checkpoints.start_again = lambda *given: signal.raise_signal(signal.SIGTERM) or real(*given)
+    inject(Checkpoints, "start_again", before=lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 def test_a_recorded_skip_holds_after_a_restart_without_the_flag(tmp_path):
@@ -115,17 +110,17 @@ def test_past_the_stated_number_of_times_the_run_stops(tmp_path):
 
 def _fail_once(rank, name, factor):
     """One product of the 25th step comes out wrong."""
-    real, take, steps = getattr(linear, name), Batches.for_training, []
+    steps = []
 
-    def failing(*given):
+    def failing(real, *given):
         y = real(*given)
         if len(steps) == 25 and os.environ["RANK"] == str(rank):
             steps.append(None)
             return y * factor if name == "linear" else given[0].mul_(factor)
         return y
 
-    Batches.for_training = lambda *given: steps.append(None) or take(*given)
-    setattr(linear, name, failing)
+    inject(Batches, "for_training", before=lambda *_: steps.append(None))
+    inject(linear, name, instead=failing)
 
 
 @pytest.mark.parametrize(

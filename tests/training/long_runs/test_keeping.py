@@ -20,9 +20,9 @@ from tests.checkpoint.helpers import (
     saved,
     whole_tensor,
 )
+from tests.faults import mistake, plant
 from tests.ranks import start, train
 from tests.readers import with_checksum
-from tests.runtime.faults import mistake, plant
 
 EVERY_STEP = "--save-interval 1 --keep-last-checkpoints 1"
 

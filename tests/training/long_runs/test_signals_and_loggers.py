@@ -10,23 +10,11 @@ from functools import partial
 import pytest
 
 import pretrain_gpt
-from megatron_lite.training.batches import Batches
 from tests.checkpoint.helpers import ENDLESS, SMALL, at, curve, read, saved
 from tests.data.helpers import write_dataset
+from tests.faults import at_batch
 from tests.models import TINY
 from tests.ranks import Job, start, train
-
-
-def at_batch(number, action, method="for_training"):
-    real, calls = getattr(Batches, method), []
-
-    def counting(*arguments):
-        calls.append(None)
-        if len(calls) == number:
-            action()
-        return real(*arguments)
-
-    setattr(Batches, method, counting)
 
 
 def _hang():

@@ -1,0 +1,6 @@
+"""Flags of models that several tests train."""
+
+MODERN = """--num-layers 4 --position-embedding-type rope --no-rope-freq 3 --window-size 4,0
+    --window-attn-skip-freq 2 --squared-relu --normalization RMSNorm --disable-bias-linear
+    --embedding-norm --norm-placement both --final-logit-softcapping 2 --z-loss-coeff 0.05
+    --init-method-std 0.3"""

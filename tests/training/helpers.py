@@ -1,0 +1,12 @@
+"""Flags and names that the tests of training share."""
+
+import socket
+
+HOST = socket.gethostname()
+TINY = (
+    "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 2 "
+    "--hidden-dropout 0 --attention-dropout 0 --tokenizer-type NullTokenizer --log-interval 1 "
+    "--eval-iters 0 --split 1 --load run --save run"
+)
+STEADY = f"{TINY} --vocab-size 3000 --lr 0.01 --override-opt_param-scheduler --global-batch-size 4"
+TRANSITIONS = "--phase-transition-iterations"
