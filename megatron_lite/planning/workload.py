@@ -19,8 +19,9 @@ from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.arguments.stages import split_layers
-from megatron_lite.config.model import ModelSpec
+from megatron_lite.config.model import ModelSpec, MoESpec
 from megatron_lite.config.model_options import Fp8Options, ModelOptions, Recomputation, Segment
+from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.layout import Layout
@@ -196,6 +197,25 @@ class Workload:
     def memory(self, stage: int) -> Memory:
         """Estimate the peak memory of one rank of a stage."""
         return rank_memory.estimate_memory(self, stage)
+
+    def memory_bound(self) -> int:
+        """Bytes far above the estimate of any rank of a usual model, found with no trace.
+
+        It counts the unsplit model with every microbatch in flight, at generous sizes.
+        """
+        spec = self.spec
+        parameters = sum(each.numel() for each in meta_model(spec, self.recipe).parameters())
+        features = spec.vocab_size * (1 + len(spec.mtp_layers))  # that one token passes through
+        for layer in spec.blocks:
+            features += spec.hidden_size + layer.dense_mlp.width
+            features += layer.mixer.heads * layer.mixer.head_size
+            moe = layer.feed_forward
+            if isinstance(moe, MoESpec):
+                features += moe.experts + moe.router.top_k * (spec.hidden_size + moe.expert.width)
+                features += moe.shared.width if moe.shared else 0
+        tokens = self.tokens * self.training.microbatches
+        padding = self.options.vocab_multiple * spec.hidden_size
+        return 2**29 + 64 * (parameters + padding + tokens * features)
 
     def matrix_workspace(self, buckets: list[BucketSize]) -> int:
         """Estimate the temporary bytes of an optimizer step, such as Muon's, on these buckets."""

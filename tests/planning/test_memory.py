@@ -138,3 +138,16 @@ def _ask_for_too_much():
 def test_running_out_of_memory_gives_the_estimate_and_the_flags_that_would_help():
     run = train(TINY, 2, before=_ask_for_too_much)
     run.refused("ran out of memory", "needs about", "--use-distributed-optimizer", "--recompute")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--optimizer muon --seq-length 8192 --hidden-size 512 --reset-attention-mask",
+        "--num-experts 64 --moe-router-topk 8 --seq-length 4096 --hidden-size 256 --swiglu",
+        "--hidden-size 4096 --vocab-size 200000 --bf16 --micro-batch-size 1",
+    ],
+)
+def test_the_bound_that_needs_no_trace_is_above_the_estimate(flags):
+    workload = workload_of(settings_of(flags), torch.device("cpu"))
+    assert workload.memory_bound() > 2 * workload.memory(0).total

@@ -48,12 +48,15 @@ def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
 
 def require_memory(settings: Settings, groups: Groups, job: Job) -> None:
     """Refuse, before anything is allocated, a run that cannot fit."""
-    memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
+    workload = workload_of(settings, groups.device)
     if groups.device.type == "cuda":
         available = torch.cuda.get_device_properties(groups.device).total_memory
     else:
         available = host_memory(job.local_size)
     groups.host.all_gather_object(None)  # no rank allocates while another still measures
+    if workload.memory_bound() < available:
+        return  # the estimate traces a block, which would be most of a small run's start
+    memory = workload.memory(groups.pipeline.index)
     # The activations are only an estimate, which must not refuse a run that would fit.
     if memory.total - memory.activations // 2 > available:
         raise _refusal(f"only {size(available)} of memory is there for a rank", settings, groups)
