@@ -30,6 +30,7 @@ METHODS = {
     api.VocabParallelEmbedding: ["loss", "logits"],
     api.Groups: ["average"],
     api.ForwardContext: [
+        "call",
         "attend",
         "dropout",
         "add_loss",
@@ -47,7 +48,6 @@ ATTRIBUTES = {
     "Groups": "rank tensor_rank tensor_size data_rank data_size device",
     "LayerConfig": "number spec model options architecture groups init_std output_init_std",
     "ForwardContext": "positions is_generating later_embeddings",
-    "ForwardPass": "batch groups embed run_blocks cross_entropy log_metric",
     "UpdateRule": "states needs_whole_matrices",
 }
 
@@ -71,7 +71,8 @@ def surface(capsys):
     del parts["UserError"]
     argv, recipe, *_ = inspect.signature(pretrain_gpt.main).parameters
     yield f"pretrain_gpt.main({argv}, {recipe})"
-    parts |= {f"{c.__name__}.{m}": getattr(c, m) for c, names in METHODS.items() for m in names}
+    public = {getattr(api, name): name for name in api.__all__}
+    parts |= {f"{public[c]}.{m}": getattr(c, m) for c, names in METHODS.items() for m in names}
     for name, part in parts.items():
         for place, each in enumerate(inspect.signature(part).parameters.values()):
             position = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "

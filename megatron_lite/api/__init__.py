@@ -11,9 +11,8 @@ from megatron_lite.api.schedule import learning_rate_schedule
 from megatron_lite.config.optimizer import ParameterGroup
 from megatron_lite.messages import UserError
 from megatron_lite.model.attention import Attention
-from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.forward_pass import ForwardPass
+from megatron_lite.model.contract import RecipeBlock as Block
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.mlp import MLP
@@ -35,7 +34,6 @@ __all__ = [
     "ColumnParallelLinear",
     "DistributedOptimizer",
     "ForwardContext",
-    "ForwardPass",
     "GPTDataset",
     "Groups",
     "LatentAttention",

@@ -21,7 +21,7 @@ def hidden_states(model: GPTModel, ids: Tensor, cache: KeyValueCache | None = No
     batch = Microbatch(ids, positions.unsqueeze(1).expand_as(ids), labels=ids, token_weights=ids)
     forward = ForwardPass(model, batch, cache=cache)
     x = forward.run_blocks(range(model.spec.num_layers), forward.embed(ids))
-    return model.scale_for_logits(model.final_norm(x))
+    return model.scale_for_logits(model.final_norm(x).to(x.dtype))
 
 
 def logits_of(model: GPTModel, hidden: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, RowParall
 class Attention(nn.Module):
     """Multi-head or grouped-query attention (GQA). Each tensor rank computes its own heads."""
 
+    takes_context = True
+
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
         spec = layer.spec.mixer

@@ -27,14 +27,7 @@ PART_CLASSES: dict[type, Callable[[LayerConfig], nn.Module]] = {
 class Block(nn.Module):
     """One transformer layer: attention and then an MLP, each added to the residual stream."""
 
-    PARTS = (
-        "attention_norm",
-        "attention",
-        "attention_post_norm",
-        "mlp_norm",
-        "mlp",
-        "mlp_post_norm",
-    )
+    takes_context = True
 
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
@@ -69,7 +62,7 @@ def run_block(
 ) -> tuple[Tensor, list[Metric]]:
     """Run one block, and then a recipe's hook. Returns its output and what it reported."""
     context = ForwardContext(inputs)
-    y = block(x, context=context)
+    y = context.call(block, x)
     if after_block is not None:
         result = after_block(y, context)
         require(result is None, "the result of after_block", result, "None; a block may change x")

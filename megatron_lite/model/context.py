@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_lite.kernels.attention import attend
 from megatron_lite.kernels.document_mask import Mask
@@ -87,6 +87,16 @@ class ForwardContext:
         """In a block of multi-token prediction, the embeddings of the tokens that it looks at."""
         return self._inputs.later_embeddings
 
+    def call(self, part: nn.Module, x: Tensor) -> Tensor:
+        """Call a part that a recipe may have made, and return its result in the dtype of x.
+
+        The part gets this context if it declares `takes_context`. A wrong shape is refused.
+        """
+        y = part(x, context=self) if getattr(part, "takes_context", False) else part(x)
+        is_alike = isinstance(y, Tensor) and y.shape == x.shape
+        require(is_alike, "the result of a part", y, "one tensor of the shape of its input")
+        return y.to(x.dtype)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor | None) -> Tensor:
         """Causal attention on [s, b, heads, d], with the layer's RoPE, window and document masks.
 
@@ -130,11 +140,13 @@ class ForwardContext:
         require(isinstance(name, str) and name.isprintable(), "a metric's name", name, "a text")
         if weight and torch.is_grad_enabled() and not value.requires_grad:
             weight = 0.0  # it depends on frozen parameters alone
+        if not weight:
+            value = value.detach()  # no backward pass would ever free its graph
         self.metrics.append(Metric(name, value.float().mean(), weight))
 
     def log_metric(self, name: str, value: Tensor) -> None:
         """Log the mean of `value`."""
-        self.add_loss(name, value.detach(), 0.0)
+        self.add_loss(name, value, 0.0)
 
     def log_expert_loads(self, chosen: Tensor, kept: Tensor | None = None) -> None:
         """Report how many tokens chose each expert, and how many it kept if it may drop some."""

@@ -1,72 +1,61 @@
-"""Holding a recipe's modules to the contract of a part. The usual model needs none of this.
+"""What lets a recipe's modules stand in for ours. The usual block needs none of this.
 
-A part is built from a `LayerConfig`. It is called as `part(x, context=context)`, and a norm as
-`norm(x)`. It returns a tensor of x's shape and type. A recipe may leave `context` out of a
-`forward` that has no use for it, and may return another floating type.
+A part is built from a `LayerConfig`, takes activations, and returns a tensor of the same shape. A
+recipe's part gets the context only if its `forward` has an argument of that name, and may return
+another floating type. `ForwardContext.call` calls a part on those terms.
 """
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.messages import UserError, require
+from megatron_lite.model.block import Block
+from megatron_lite.model.context import ForwardContext
 from megatron_lite.parallel.parameters import tensors_of
 
-
-def hold_to_contract(part: nn.Module, *, is_strict: bool = True) -> None:
-    """Let a recipe's module be called as ours are, and check what it returns.
-
-    The module gets a subclass of its own class, as in torch's parametrisations, because a wrapper
-    would change the names of its parameters. A module that is not `is_strict` may return anything,
-    since the recipe's own code may be what calls it.
-    """
-    if getattr(part, "_keeps_contract", False):
-        return
-    base: Any = type(part)
-    part.__class__ = _with_contract(base, is_strict)
-    if "forward" in vars(part):  # one that was assigned to the module hides that of its class
-        vars(part)["forward"] = _checked(part.forward, is_strict, input_at=0)
+_signature = lru_cache(maxsize=256)(inspect.signature)
 
 
-@lru_cache(maxsize=256)  # layers of one class get one subclass, and so share a compiled graph
-def _with_contract(base: Any, is_strict: bool) -> type[nn.Module]:
-    forward = _checked(base.forward, is_strict, input_at=1)  # after `self`
-    members = {"forward": forward, "_keeps_contract": True, "__module__": base.__module__}
-    return type(base.__name__, (base,), members)
+class RecipeBlock(Block):
+    """The usual block, for parts that a recipe may have made or assigned. It is `api.Block`."""
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        parts: Any = _CheckedParts(
+            attention_norm=partial(context.call, self.attention_norm),
+            attention=partial(_call_with_context, self.attention),
+            attention_post_norm=partial(context.call, self.attention_post_norm),
+            mlp_norm=partial(context.call, self.mlp_norm),
+            mlp=partial(_call_with_context, self.mlp),
+            mlp_post_norm=partial(context.call, self.mlp_post_norm),
+        )
+        return Block.forward(parts, x, context)
 
 
-def _checked(forward: Callable[..., Any], is_strict: bool, input_at: int) -> Callable[..., Any]:
-    """Wrap a part's `forward`: drop `context` if it takes none, and cast the result to x's dtype.
+class _CheckedParts(NamedTuple):
+    """A stand-in for a block in `Block.forward`, which calls each part through the context."""
 
-    If `is_strict`, refuse a result that is not one tensor of the input's shape.
-    """
-    takes_context = "context" in inspect.signature(forward).parameters
-
-    def checked_forward(*arguments: Any, **keywords: Any) -> Any:
-        if not takes_context:
-            keywords.pop("context", None)
-        y = forward(*arguments, **keywords)
-        if len(arguments) <= input_at:  # only a recipe's own code passes the input by name
-            return y
-        x = arguments[input_at]
-        if isinstance(y, Tensor) and isinstance(x, Tensor) and y.shape == x.shape:
-            return y.to(x.dtype)
-        require(not is_strict, "the result of a part", y, "one tensor of the shape of its input")
-        return y
-
-    return checked_forward
+    attention_norm: Callable[..., Tensor]
+    attention: Callable[..., Tensor]
+    attention_post_norm: Callable[..., Tensor]
+    mlp_norm: Callable[..., Tensor]
+    mlp: Callable[..., Tensor]
+    mlp_post_norm: Callable[..., Tensor]
 
 
-def inherits_forward(module: nn.Module, base: type[nn.Module]) -> bool:
-    """Whether a module's `forward` is that of `base`, apart from the contract's checks."""
-    for kind in type(module).__mro__:
-        if "forward" in vars(kind) and "_keeps_contract" not in vars(kind):
-            return kind is base
-    return False
+def _call_with_context(part: nn.Module, x: Tensor, context: ForwardContext) -> Tensor:
+    return context.call(part, x)
+
+
+def declare_use_of_context(layer: nn.Module) -> None:
+    """Set `takes_context` on each module of a recipe's layer, by the signature of its `forward`."""
+    for module in layer.modules():
+        forward = getattr(module.forward, "__func__", module.forward)
+        vars(module)["takes_context"] = "context" in _signature(forward).parameters
 
 
 def require_own_tensors(layer: nn.Module, number: int) -> None:

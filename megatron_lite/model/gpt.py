@@ -14,7 +14,7 @@ from megatron_lite.kernels.dropout import fold
 from megatron_lite.kernels.fp8.casts import WeightCasts
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import Metric
-from megatron_lite.model.contract import hold_to_contract, inherits_forward, require_own_tensors
+from megatron_lite.model.contract import RecipeBlock, declare_use_of_context, require_own_tensors
 from megatron_lite.model.forward_pass import ForwardPass, RunningTotals
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.microbatch import Microbatch
@@ -103,7 +103,7 @@ class GPTModel(nn.Module):
         if not self.chunks[chunk].is_last:
             return x, forward.metrics
 
-        hidden = self.final_norm(x)
+        hidden = self.final_norm(x).to(x.dtype)  # a recipe's norm may return fp32
         terms = [objective(hidden, forward) for objective in self.objectives]
         first, *others = [term for term in terms if term is not None]
         return sum(others, first), forward.metrics
@@ -178,7 +178,7 @@ class GPTModel(nn.Module):
         """Build a layer on the default device: a block, an MTP module, or last the final norm."""
         config = self._layer_config(number, self.layer_spec(number))
         if number < self.spec.num_layers:
-            layer = config.make("block", Block)
+            layer = config.make("block", RecipeBlock if self.recipe.changes_model else Block)
         elif number < self.spec.num_blocks:
             layer = MTPModule(config)
         else:
@@ -188,7 +188,7 @@ class GPTModel(nn.Module):
             if isinstance(module, ColumnParallelLinear | RowParallelLinear | Experts):
                 module.fp8 = self.options.fp8.mode_of(number, self.spec.num_layers)
         if self.recipe.changes_model:
-            _hold_parts_to_contract(layer)
+            declare_use_of_context(layer)
             require_own_tensors(layer, number)
         name_parameters(layer, self.groups.sequence_parallel)
         return layer
@@ -269,17 +269,6 @@ def meta_model(
     """One rank's model with all layers and no memory, for the names and sizes of its tensors."""
     options = ModelOptions(vocab_multiple=vocab_multiple)
     return GPTModel(spec, options, groups_without_ranks(layout), recipe=recipe)
-
-
-def _hold_parts_to_contract(layer: nn.Module) -> None:
-    """Hold to the contract those parts too that a recipe has put into a `Block` by assignment."""
-    for block in layer.modules():
-        if not isinstance(block, Block):
-            continue
-        for name in Block.PARTS:
-            part = getattr(block, name, None)
-            if isinstance(part, nn.Module):
-                hold_to_contract(part, is_strict=inherits_forward(block, Block))
 
 
 def _seed_torch(device: torch.device, seed: int, offset: int) -> None:

@@ -9,7 +9,6 @@ from torch import nn
 from megatron_lite.config.model import AttentionSpec, LayerSpec, ModelSpec
 from megatron_lite.config.model_options import ModelOptions
 from megatron_lite.messages import require
-from megatron_lite.model.contract import hold_to_contract
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import Parameter, sharded_parameter
@@ -96,7 +95,6 @@ class LayerConfig:
                 return usual(self)
             is_module = isinstance(module, nn.Module)
             require(is_module, f"the recipe's {part}", module, "an nn.Module, or None")
-        hold_to_contract(module)
         return module
 
     def parameter(

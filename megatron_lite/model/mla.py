@@ -24,6 +24,8 @@ class LatentAttention(nn.Module):
     part bypasses the latent, and all heads share it.
     """
 
+    takes_context = True
+
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
         spec = layer.spec.mixer

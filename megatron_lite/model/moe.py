@@ -24,6 +24,8 @@ from megatron_lite.parallel.tensor.layers import Linear
 class MixtureOfExperts(nn.Module):
     """Sends each token to the experts that the router chooses, and to any shared expert."""
 
+    takes_context = True
+
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
         spec = layer.spec.feed_forward

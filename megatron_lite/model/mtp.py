@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
+from megatron_lite.model.contract import RecipeBlock
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.norm import Norm
@@ -20,23 +20,26 @@ MTP_LOSS = "objective/mtp_loss"  # the name of each depth's metric
 class MTPModule(nn.Module):
     """One depth of MTP: it joins the last activations with a later token, and runs a block."""
 
+    takes_context = True
+
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
         hidden = layer.model.hidden_size
         self.hidden_norm = layer.make("norm", Norm)
         self.embedding_norm = layer.make("norm", Norm)
         self.join = Linear(2 * hidden, hidden, layer.groups, std=layer.init_std)
-        self.block = layer.make("block", Block)
+        self.block = layer.make("block", RecipeBlock)
         self.final_norm = layer.make("norm", Norm)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         embeddings = context.later_embeddings
         if embeddings is None:  # a trial or an estimate has no tokens
             embeddings = x
-        hidden = self.hidden_norm(x)
-        embeddings = self.embedding_norm(embeddings)
+        hidden = context.call(self.hidden_norm, x)
+        embeddings = context.call(self.embedding_norm, embeddings)
         x = self.join(torch.cat([embeddings, hidden], -1))
-        return self.final_norm(self.block(x, context=context))
+        x = context.call(self.block, x)
+        return context.call(self.final_norm, x)
 
 
 class MTPLoss:

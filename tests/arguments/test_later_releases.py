@@ -15,8 +15,9 @@ from megatron_lite.training.batches import Batches
 from megatron_lite.training.data import open_data
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.start.resolve import resolve_start
 from tests.models import TINY, initialised, microbatches, settings_of
-from tests.ranks import GPT2, train
+from tests.ranks import GPT2, ROOT, train
 
 
 def test_a_release_gives_its_own_meanings_and_the_run_says_which():
@@ -141,11 +142,17 @@ def test_the_flags_for_the_tanh_gelu_the_padded_vocabulary_and_rejected_steps_ac
     settings = settings_of(f"{flags} --iterations-to-skip 1")
     assert (settings.architecture.activation, settings.architecture.vocabulary) == ("gelu", 128)
     assert settings.training.iterations_to_skip == (1, 2)
+    assert settings_of(f"{flags} --megatron-version 0.17").training.iterations_to_skip == (1,)
     with pytest.raises(UserError, match="--padded-vocab-size 64 is too small"):
         settings_of("--padded-vocab-size 64")
 
     run = f"{TINY} --disable-bias-linear --save {tmp_path}/run --save-interval 1 --train-iters 2"
-    train(run).succeeded()
-    resume = f"{run} --load {tmp_path}/run --ckpt-step 1"
-    train(f"{resume} --use-te-activation-func").refused("--use-te-activation-func")
-    train(f"{resume} --padded-vocab-size 128").refused("has a vocabulary of")
+    unbroken = train(run).succeeded().losses
+    resumed = train(f"{run} {flags} --load {tmp_path}/run --ckpt-step 1").succeeded()
+    assert resumed.losses == {2: unbroken[2]} and "began without" in resumed.stdout
+
+    first_release = next((ROOT / "tests/fixtures/v1").rglob("manifest.json")).parents[1]
+    start = resolve_start(
+        {"load": first_release, "result_rejected_tracker_filename": tmp_path / "rejected"}
+    )
+    assert start.resumed and "iterations_to_skip" not in start.flags

@@ -26,7 +26,7 @@ from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.arguments.layout import fewest_ranks, layout_of
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.arguments.parser import parse
-from megatron_lite.arguments.releases import rejected_iterations, translate_release
+from megatron_lite.arguments.releases import translate_release
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.optimizer import ParameterGroup
@@ -51,8 +51,7 @@ def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = 
 
 def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None = None) -> Settings:
     """Build and check a run's settings from its parsed flags, which are given by field name."""
-    given = _with_rejected_iterations(translate_aliases(given))
-    given, meanings = translate_release(given)
+    given, meanings = translate_release(translate_aliases(given))
     preview = build(PreviewConfig, given)
     start = resolve_start(given)
     flags = start.flags
@@ -109,15 +108,6 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     report_idle_flags(settings)
     report_substitutes(settings)
     return with_counts(settings)
-
-
-def _with_rejected_iterations(given: dict[str, Any]) -> dict[str, Any]:
-    """Add the steps in Megatron's --result-rejected-tracker-filename to --iterations-to-skip."""
-    path = given.get("result_rejected_tracker_filename")
-    if not path:
-        return given
-    skips = {*given.get("iterations_to_skip", ()), *rejected_iterations(path)}
-    return given | {"iterations_to_skip": tuple(sorted(skips))}
 
 
 def _parallel_config(flags: dict[str, Any], *, has_experts: bool) -> ParallelConfig:

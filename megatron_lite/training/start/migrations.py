@@ -5,17 +5,40 @@ such a run's flags meant something else, or where it recorded too little.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from megatron_lite.arguments.flags.optimizer import ScheduleConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.schedule import schedule_of
 from megatron_lite.checkpoint.format import Manifest
+from megatron_lite.messages import log
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.tokenizer.merges import TruncatedMerges
 
 # Faults in a tokenizer's files that those releases accepted. A run that began with such files goes
 # on with the tokenizer in its checkpoint.
 ACCEPTED_TOKENIZER_FAULTS = (TruncatedMerges,)
+
+
+def without_ignored_flags(
+    manifest: Manifest, given: dict[str, Any], *, continues_run: bool
+) -> dict[str, Any]:
+    """Drop the flags that release 989b845 accepted with no effect, from a run that began so.
+
+    Its script may still have them, and they would change its model or its curve. No checkpoint of
+    such a run records the two that change the model, whichever release wrote it.
+    """
+    is_of_first_release = not manifest.run
+    names = []
+    if continues_run or is_of_first_release:
+        names += ["use_te_activation_func", "padded_vocab_size"]
+    if continues_run and is_of_first_release:
+        names.append("result_rejected_tracker_filename")
+    ignored = [name for name in names if name in given and name not in manifest.flags]
+    if ignored:
+        options = " ".join(f"--{name.replace('_', '-')}" for name in ignored)
+        log.warning("these flags have no effect in a run that began without: %s", options)
+    return {name: value for name, value in given.items() if name not in ignored}
 
 
 def mtp_loss_mean(manifest: Manifest) -> str:

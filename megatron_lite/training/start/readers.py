@@ -171,6 +171,12 @@ class NativeReader(Reader):
             return
         if asked.is_new_run and tokenizer.extends(saved):
             return
+        if same_tokens and same_size:
+            raise UserError(
+                f"{self.name} has a vocabulary of {rows:,} rows, and this run asks for "
+                f"{asked.architecture.vocabulary:,}; give the --padded-vocab-size that it was "
+                "trained with, or none"
+            )
         raise UserError(
             f"{self.name} has a vocabulary of {rows:,} tokens from {saved.name}, which is not "
             f"that of {tokenizer.name}; give the flags that it was trained with"

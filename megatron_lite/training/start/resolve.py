@@ -10,6 +10,7 @@ from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.mup import MULTIPLIERS
 from megatron_lite.arguments.model_spec import architecture_of
+from megatron_lite.arguments.releases import Release, rejected_iterations, translate_release
 from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError
@@ -17,6 +18,7 @@ from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.guards.health import RollbackRecord
 from megatron_lite.training.start.choice import find_candidates, resets_optimizer
 from megatron_lite.training.start.inheritance import inherit, require_same_mup
+from megatron_lite.training.start.migrations import without_ignored_flags
 from megatron_lite.training.start.readers import HubReader, MegatronReader, NativeReader, Reader
 from megatron_lite.training.start.vocabulary import choose_tokenizer, embedding_rows
 
@@ -139,11 +141,15 @@ def resolve_start(given: dict[str, Any]) -> Start:
     if given.get("moe_use_upcycling") and given.get("load") not in (None, given.get("save")):
         given = given | {"finetune": True}  # a dense run cannot go on as an MoE
     config = build(CheckpointConfig, given)
-    stored, candidates = _find_stored(config, given)
+    stored, candidates = _find_stored(config, _with_rejected_iterations(given))
     if hub:
         hub = hub.reconciled_with(stored, is_dry_run=bool(given.get("dry_run")))
     source = stored or hub
     kind = kind_of_start(config, candidates, has_weights=source is not None)
+    if stored and stored.checkpoint:
+        manifest = stored.checkpoint.manifest
+        given = without_ignored_flags(manifest, given, continues_run=kind.continues_run)
+    given = _with_rejected_iterations(given)
     flags = _with_inherited_flags(given, config, source, kind) if source else given
     values = _with_model_flags(flags, config, stored, hub)
     return Start(kind=kind, stored=stored, hub=hub, flags=flags, values=values)
@@ -158,6 +164,22 @@ def kind_of_start(
     if config.save and candidates.folder.path != config.save:
         return Kind.BRANCH
     return Kind.RESUME
+
+
+def _with_rejected_iterations(given: dict[str, Any]) -> dict[str, Any]:
+    """Add the steps in Megatron's --result-rejected-tracker-filename to --iterations-to-skip."""
+    path = given.get("result_rejected_tracker_filename")
+    if not path:
+        return given
+    # The file counts steps as its release of Megatron counts those of the flag.
+    rejected, _ = translate_release(
+        {
+            "megatron_version": given.get("megatron_version", Release.megatron_version),
+            "iterations_to_skip": tuple(rejected_iterations(path)),
+        }
+    )
+    skips = {*given.get("iterations_to_skip", ()), *rejected["iterations_to_skip"]}
+    return given | {"iterations_to_skip": tuple(sorted(skips))}
 
 
 def _find_stored(

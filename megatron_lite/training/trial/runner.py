@@ -10,7 +10,6 @@ from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import first_line
 from megatron_lite.model.block import run_block
 from megatron_lite.model.context import BlockInputs
-from megatron_lite.model.contract import hold_to_contract
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.model.microbatch import Microbatch
@@ -83,7 +82,6 @@ class LayerRunner:
 
     def as_function(self, layer: nn.Module) -> leaks.Forward:
         """Return the unsplit layer as a function of its input alone."""
-        hold_to_contract(layer)  # or a final norm would not take the context
         inputs = self._block_inputs(self._model_on(self._one_rank))
 
         def forward(x: Tensor) -> Tensor:
@@ -152,7 +150,6 @@ class LayerRunner:
 
     def _forward(self, layer: nn.Module, x: Tensor, model: GPTModel) -> tuple[Tensor, list[Tensor]]:
         """Run the layer and any `after_block`. Returns the output and the auxiliary losses."""
-        hold_to_contract(layer)  # or a final norm would not take the context
         after_block = None
         if self.number < model.spec.num_blocks:
             after_block = model.recipe.after_block

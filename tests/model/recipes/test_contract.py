@@ -103,3 +103,35 @@ def test_an_assigned_part_that_would_broadcast_is_refused(tmp_path):
     """
     with pytest.raises(UserError, match="the shape of its input"):
         initialised(settings_of(written(tmp_path, code)))
+
+
+CALLED_BY_THE_RECIPE = """
+    class Passing(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.inner = Attention(layer)
+        def forward(self, x, **keywords):
+            return self.inner(x, **keywords)
+    class Pair(MLP):
+        def forward(self, x):
+            return super().forward(x), None
+    class Own(Block):
+        def forward(self, x, context):
+            x = x + self.attention(self.attention_norm(x), context=context)
+            y, _ = self.mlp(self.mlp_norm(x))
+            return x + y
+    recipe = Recipe(block=Own, attention=Passing, mlp=Pair)
+"""
+
+
+def test_a_recipes_own_block_calls_its_parts_as_it_likes(tmp_path):
+    model, _ = initialised(settings_of(written(tmp_path, CALLED_BY_THE_RECIPE)))
+    [batch] = microbatches(torch.randint(100, (17, 2)), 2)
+    assert model(batch)[0].item() == pytest.approx(4.6, abs=0.2)
+
+
+def test_a_loss_of_weight_0_keeps_no_graph_alive(tmp_path):
+    code = "recipe = Recipe(after_block=lambda x, context: context.add_loss('idle', x, 0.0))"
+    model, _ = initialised(settings_of(written(tmp_path, code)))
+    [batch] = microbatches(torch.randint(100, (17, 2)), 2)
+    assert [metric.value.requires_grad for metric in model(batch)[1]] == [False, False]

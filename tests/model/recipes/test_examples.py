@@ -51,7 +51,8 @@ def test_it_gives_one_new_curve_from_one_process_to_eight_ranks_and_back(name, u
 @pytest.mark.slow
 def test_all_of_them_together_compiled_and_recomputed_give_the_eager_curve():
     flags = f"{SHORT} --recipe {ROOT}/tests/model/recipes/every_example.py"
-    eager, compiled = train(flags).succeeded(), train(f"{flags} {FULL}", compiled=True).succeeded()
+    eager = train(flags).succeeded()
+    compiled = train(f"{flags} {FULL} --log-throughput", compiled=True).succeeded()
     assert "without compilation" not in compiled.stdout and "stands in" not in compiled.stdout
     for label in ("lm loss", "kurtosis"):
         assert compiled.figures(label) == pytest.approx(eager.figures(label), abs=1e-4)

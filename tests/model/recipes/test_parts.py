@@ -177,7 +177,7 @@ def test_a_part_that_the_cache_would_miss_generates_without_it(tmp_path):
 def test_a_part_that_cannot_be_traced_runs_eagerly_and_is_not_refused(tmp_path):
     code = mlp("super().forward(x) * (2 if x[0, 0, 0] > 0 else 3)")
     flags = f"{SHORT} {written(tmp_path, code)} {FULL}"
-    run = train(flags, compiled=True).succeeded()
+    run = train(f"{flags} --log-throughput", compiled=True).succeeded()
     assert run.stdout.count("without compilation") == run.stdout.count("stands in") == 1
     assert run.losses == pytest.approx(train(flags).succeeded().losses, abs=2e-5)
 
