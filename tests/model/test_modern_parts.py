@@ -140,7 +140,7 @@ def test_a_checkpoint_holds_its_window_and_a_new_run_may_stretch_it(tmp_path):
     train(f"{flags} {at(tmp_path / 'short')}").succeeded()
     train(f"{flags} {at(tmp_path / 'short')} --window-size 5,0").refused("--window-size 4 0")
     flags += " --position-embedding-type yarn --rotary-scaling-factor 4"
-    train(f"{flags} {at(tmp_path / 'short')}").refused("--rope-type yarn")
+    train(f"{flags} {at(tmp_path / 'short')}").refused("--rotary-scaling-factor 4")
     flags += " --seq-length 64 --finetune"
     train(f"{flags} --load {tmp_path}/short --save {tmp_path}/long").succeeded()
     assert read(tmp_path / "long", 2).spec.layers[0].mixer.rope.yarn.original_context == 16
