@@ -18,10 +18,17 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["tests.preload"])
 
 
+def reserved_port():
+    """A socket that keeps its port from other jobs, though rank 0 can still listen there."""
+    reservation = socket.socket()
+    reservation.bind(("127.0.0.1", 0))
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return reservation
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    with reserved_port() as reservation:
+        return reservation.getsockname()[1]
 
 
 @dataclass
@@ -69,7 +76,9 @@ class Job:
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = Path(self._scratch.name)
         shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1"}
-        shared |= {"MASTER_PORT": free_port(), "OMP_NUM_THREADS": 1, **(environment or {})}
+        self._reservation = reserved_port()
+        port = self._reservation.getsockname()[1]
+        shared |= {"MASTER_PORT": port, "OMP_NUM_THREADS": 1, **(environment or {})}
         self.processes = []
         for name in ("stdout", "stderr"):
             (self._folder / name).touch()
@@ -99,6 +108,7 @@ class Job:
         hung = [process for process in self.processes if process.is_alive()]
         for process in hung:
             process.kill()
+        self._reservation.close()
         stderr = (self._folder / "stderr").read_text()
         assert not hung, f"{len(hung)} ranks hung\n{self.stdout}\n{stderr}"
         files = [self._folder / f"result{rank}" for rank in range(len(self.processes))]

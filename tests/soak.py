@@ -1,11 +1,12 @@
 """Put runs through seeded random faults, and require the unbroken run's state, bit for bit.
 
-python -m tests.soak [--faults 1000] [--ranks 4] [--seed 0]
+python -m tests.soak [--faults 1000] [--ranks 4] [--seed 0] [--parts 4]
 """
 
 import argparse
 import contextlib
 import itertools
+import math
 import os
 import random
 import resource
@@ -13,6 +14,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, curve, flip, read, saved
@@ -151,8 +153,21 @@ def soak(scratch, faults, ranks, steps=60, seed=0):
         points = [curve(each / "tb", "lm loss validation") for each in (folder, unbroken)]
         assert points[0] == [point for point in points[1] if point in points[0]]
         soaking.counts["runs equal to the unbroken one"] += 1
+        print(f"seed {seed}: {soaking.counts['faults']} faults so far", flush=True)
         if soaking.counts["faults"] >= faults:
             return soaking.counts
+
+
+def soak_in_parts(scratch, faults, ranks, seed, parts):
+    """Share the faults among soaks that run at once, since each of them mostly waits."""
+
+    def part(number):
+        folder = scratch / f"part{number}"
+        folder.mkdir()
+        return soak(folder, math.ceil(faults / parts), ranks, seed=seed + number)
+
+    with ThreadPoolExecutor(parts) as pool:
+        return sum(pool.map(part, range(parts)), Counter())
 
 
 def _end_as_a_launcher_would(job):
@@ -168,6 +183,8 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--ranks", type=int, default=4, choices=LAYOUTS)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--parts", type=int, default=4)
     with tempfile.TemporaryDirectory() as scratch:
-        for label, count in sorted(soak(Path(scratch), **vars(parser.parse_args())).items()):
+        counts = soak_in_parts(Path(scratch), **vars(parser.parse_args()))
+        for label, count in sorted(counts.items()):
             print(f"{count:4d} {label}")
