@@ -5,12 +5,13 @@ another. All three must give one curve, unless a run is refused before its first
 """
 
 import random
+import re
 import sys
 import tempfile
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ import pytest
 from tests.data.helpers import write_dataset
 from tests.ranks import ROOT, train
 
+ROUNDING_FLAGS = r"--((exp-avg|fp8)\S* \S+|\S*(bf16|fp16))"
 STEPS = 4
 BASE = f"""--hidden-size 32 --num-attention-heads 4 --seq-length 16 --micro-batch-size 1
     --global-batch-size 8 --train-iters {STEPS} --lr 0.003 --log-interval 1 --eval-iters 1
@@ -34,10 +36,13 @@ class Draw:
     layouts: tuple[tuple[int, str], ...]  # ranks and flags, before and after the checkpoint
 
     @property
+    def is_rounded(self):
+        return any(word in self.run for word in ("bf16", "fp16", "fp8"))
+
+    @property
     def tolerance(self):
         """Under 32 bits, rounding depends on how the sums are split."""
-        is_rounded = any(word in self.run for word in ("bf16", "fp16", "fp8"))
-        return 0.02 if is_rounded else 1e-4
+        return 0.02 if self.is_rounded else 1e-4
 
 
 class Dice(random.Random):
@@ -203,7 +208,10 @@ def _write_conversations(prefix):
 
 def check(seed):
     """Returns the reason if a run was refused, and nothing if the curves agree."""
-    drawn = draw(seed)
+    return _compare(draw(seed))
+
+
+def _compare(drawn):
     with tempfile.TemporaryDirectory() as folder:
         _write_conversations(chat := Path(folder, "chat"))
         flags = f"{BASE} {drawn.run}".replace("CHAT", str(chat))
@@ -226,6 +234,23 @@ def check(seed):
     return ""
 
 
+def _only_routing_parted(drawn):
+    """Whether a draw's curves part only because rounding sends some tokens to other experts.
+
+    Layouts round differently under 32 bits, and a router's choice can turn on the last bit. That
+    is the cause only if the draw agrees in fp32, and agrees as drawn once all experts are chosen.
+    """
+    experts = re.search(r"--num-experts (\d+)", drawn.run)
+    if not (experts and drawn.is_rounded):
+        return False
+    in_fp32 = re.sub(ROUNDING_FLAGS, "", drawn.run)
+    no_choice = f"{drawn.run} --moe-router-group-topk 0 --moe-router-topk {experts[1]}"
+    try:
+        return not any(_compare(replace(drawn, run=run)) for run in (in_fp32, no_choice))
+    except AssertionError:
+        return False
+
+
 def _attempt(seed):
     try:
         refusal = check(seed)
@@ -235,6 +260,8 @@ def _attempt(seed):
             "FAILED",
             f"{draw(seed)}\n{traceback.format_exc(-1)[:300]}\n{str(error)[-2000:]}",
         )
+        if _only_routing_parted(draw(seed)):
+            outcome, detail = "routed apart", str(error)[-300:]
     print(f"draw {seed} {outcome} {detail}", flush=True)
     return outcome
 
@@ -243,7 +270,11 @@ def main(first=0, count=200):
     with ThreadPoolExecutor(2) as pool:
         outcomes = Counter(pool.map(_attempt, range(first, first + count)))
     print(dict(outcomes))
-    return outcomes["FAILED"] > 0 or outcomes["refused"] > count / 4
+    return (
+        outcomes["FAILED"] > 0
+        or outcomes["refused"] > count / 4
+        or outcomes["routed apart"] > max(1, count / 100)
+    )
 
 
 if __name__ == "__main__":

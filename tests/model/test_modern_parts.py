@@ -143,7 +143,7 @@ def test_a_checkpoint_holds_its_window_and_a_new_run_may_stretch_it(tmp_path):
     train(f"{flags} {at(tmp_path / 'short')}").refused("--rotary-scaling-factor 4")
     flags += " --seq-length 64 --finetune"
     train(f"{flags} --load {tmp_path}/short --save {tmp_path}/long").succeeded()
-    assert read(tmp_path / "long", 2).spec.layers[0].mixer.rope.yarn.original_context == 16
+    assert read(tmp_path / "long", 2).spec.layers[1].mixer.rope.yarn.original_context == 16
 
 
 def test_a_recipes_block_may_not_leave_out_the_norms_after(tmp_path):
