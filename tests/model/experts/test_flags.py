@@ -153,9 +153,8 @@ def test_a_published_script_passes_a_dry_run_and_trains_when_scaled_down(script,
     dry_run = f"{script['flags']} --dry-run --world-size {script['world_size']}"
     assert "the flags are valid" in train(dry_run, cwd=tmp_path).succeeded().stdout
     paths = {"DATA": "a_text_document", "VOCAB": "vocab.json", "MERGES": "merges.txt"}
-    flags = " ".join(
-        str(REFERENCE / paths[w]) if w in paths else w for w in script["flags"].split()
-    )
+    flags = script["flags"].replace("--load LOAD", "--load SAVE")  # one folder for both
+    flags = " ".join(str(REFERENCE / paths[w]) if w in paths else w for w in flags.split())
     flags += f""" --num-layers 2 --moe-layer-freq 1 --hidden-size 64 --ffn-hidden-size 64
         --moe-ffn-hidden-size 16 --num-attention-heads 8 --seq-length 16 --micro-batch-size 1
         --global-batch-size 2 --log-interval 1 --tensor-model-parallel-size 1 {EXPERT} 2
