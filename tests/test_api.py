@@ -38,16 +38,20 @@ METHODS = {
         "log_expert_loads",
         "sum_counts",
         "running_total",
+        "earlier_tokens",
+        "scan",
+        "send",
+        "received",
     ],
-    api.LayerConfig: ["make", "parameter"],
+    api.LayerConfig: ["make", "parameter", "receive"],
     api.UpdateRule: ["update"],
-    api.Block: ["forward"],
+    api.Block: ["forward", "attention_branch", "mlp_branch"],
     api.Attention: ["forward"],
 }
 ATTRIBUTES = {
     "Groups": "rank tensor_rank tensor_size data_rank data_size device",
     "LayerConfig": "number spec model options architecture groups init_std output_init_std",
-    "ForwardContext": "positions is_generating later_embeddings",
+    "ForwardContext": "tokens positions document_offsets is_generating state later_embeddings",
     "UpdateRule": "states needs_whole_matrices",
 }
 

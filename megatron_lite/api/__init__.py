@@ -11,6 +11,7 @@ from megatron_lite.api.schedule import learning_rate_schedule
 from megatron_lite.config.optimizer import ParameterGroup
 from megatron_lite.messages import UserError
 from megatron_lite.model.attention import Attention
+from megatron_lite.model.block import usual_attention, usual_mlp
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.contract import RecipeBlock as Block
 from megatron_lite.model.layer import LayerConfig
@@ -19,6 +20,7 @@ from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.model.norm import Norm
 from megatron_lite.model.recipe import Recipe
+from megatron_lite.model.table import Table
 from megatron_lite.optim.adamw import AdamW
 from megatron_lite.optim.muon import Muon
 from megatron_lite.optim.update_rule import UpdateRule
@@ -45,6 +47,7 @@ __all__ = [
     "ParameterGroup",
     "Recipe",
     "RowParallelLinear",
+    "Table",
     "UpdateRule",
     "UserError",
     "VocabParallelEmbedding",
@@ -52,4 +55,6 @@ __all__ = [
     "g",
     "learning_rate_schedule",
     "parallel_groups",
+    "usual_attention",
+    "usual_mlp",
 ]

@@ -50,6 +50,7 @@ class Flag:
     off: Mapping[str, Any] = field(default_factory=dict)
     # If set, a second occurrence of the flag is refused, with this text as the remedy.
     once: str = ""
+    adds_up: bool = False  # the values of all its occurrences count, and not only the last one's
     at_least: float = 0
     at_most: float = math.inf
     above: float = -math.inf

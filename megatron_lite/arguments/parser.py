@@ -26,7 +26,6 @@ from megatron_lite.arguments.flag import (
     names_of,
     title_of,
 )
-from megatron_lite.arguments.flags.model import ONE_RECIPE
 from megatron_lite.arguments.foreign import ForeignFlag, refuse_or_report
 from megatron_lite.arguments.hints import explain_unknown, nearest_flag
 from megatron_lite.arguments.values import convert_word, local_path
@@ -116,12 +115,11 @@ def _read_config_files(parser: "_Parser", paths: Sequence[Path]) -> dict[str, An
 
 
 def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """Merge two sources of flags. The later one wins, but two different recipes are refused."""
-    first = earlier.get("recipe")
-    second = later.get("recipe")
-    if first and second and os.path.realpath(first) != os.path.realpath(second):
-        raise UserError(f"--recipe is given twice, as {first} and {second}; {ONE_RECIPE}")
-    return earlier | later
+    """Merge two sources of flags. The later one wins, except that recipes add up."""
+    merged = earlier | later
+    if earlier.get("recipe") and later.get("recipe"):
+        merged["recipe"] = earlier["recipe"] + later["recipe"]
+    return merged
 
 
 class _Parser(argparse.ArgumentParser):
@@ -217,6 +215,8 @@ def _argparse_options(item: Field[Any]) -> dict[str, Any]:
         options["metavar"] = _METAVARS[kind]
     if declared.once:
         options["action"] = partial(_StoreOnce, remedy=declared.once)
+    if declared.adds_up:
+        options["action"] = "extend"
     return options
 
 

@@ -100,9 +100,10 @@ class Checkpoint:
             if given["crc32"] != stored["crc32"]:
                 log.warning("the recipe %s has changed since %s", given["name"], self.folder)
         elif stored and (resumes or stored["changes_model"]):
+            files = stored["name"].replace("+", ".py ") + ".py"  # "+" joins a sum's names
             raise UserError(
                 f"{self.folder} was trained with the recipe {stored['name']}, which a checkpoint "
-                f"never loads by itself; give --recipe its file, {stored['name']}.py by default"
+                f"never loads by itself; give --recipe its file, {files} by default"
             )
         elif given and resumes:
             raise UserError(

@@ -1,4 +1,8 @@
-"""The key-value (KV) cache, with which generation computes each token only once."""
+"""The key-value (KV) cache, with which generation computes each token only once.
+
+It also holds the states of recurrent layers. Keys and values can be cut back to any earlier token,
+and a state cannot. So the cache keeps snapshots of the states, from which a chat can go on.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -13,6 +17,9 @@ from megatron_lite.tokenizer.chat import common_length
 
 # cuDNN would make a new plan for each length of the keys.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SNAPSHOTS = 4  # the latest that are kept
+
+States = dict[int, dict[str, Tensor]]  # by layer, and by a name within it
 
 
 class KeyValueCache:
@@ -23,6 +30,8 @@ class KeyValueCache:
         # By layer, and by call of `context.attend` within it: [2, b, groups, capacity, d] for keys
         # and values, or [1, ...] for MLA's latents, which serve as both.
         self._buffers: dict[tuple[int, int], Tensor] = {}
+        self._states: States = {}
+        self._snapshots: dict[int, States] = {}  # by the number of tokens that they follow
 
     @property
     def length(self) -> int:
@@ -59,13 +68,35 @@ class KeyValueCache:
             )
         return y.permute(2, 0, 1, 3)
 
-    def advance(self, tokens: Sequence[int]) -> None:
-        """Count `tokens` as cached, once all layers have attended for them."""
-        self.tokens += tokens
+    def state_of(self, layer: int) -> dict[str, Tensor]:
+        """What a layer keeps besides keys and values. The layer replaces the tensors in it."""
+        return self._states.setdefault(layer, {})
 
-    def rewind(self, tokens: list[int]) -> None:
-        """Keep only the longest prefix that the cached tokens share with `tokens`."""
-        self.tokens = tokens[: common_length(self.tokens, tokens)]
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Count `tokens` as cached, once all layers have run on them."""
+        self.tokens += tokens
+        if len(tokens) > 1:  # the end of a prompt
+            self._take_snapshot()
+
+    def rewind(self, tokens: list[int]) -> int:
+        """Keep at most the prefix that the cached tokens share with `tokens`, and give its length.
+
+        If layers keep states, only as much of the prefix stays as a snapshot covers.
+        """
+        shared = common_length(self.tokens, tokens)
+        kept = shared
+        if shared < self.length and any(self._states.values()):
+            self._snapshots = {n: states for n, states in self._snapshots.items() if n <= shared}
+            kept = max(self._snapshots, default=0)
+            self._states = _copied(self._snapshots.get(kept, {}))
+        self.tokens = tokens[:kept]
+        self._take_snapshot()
+        return shared
+
+    def _take_snapshot(self) -> None:
+        self._snapshots[self.length] = _copied(self._states)
+        latest = sorted(self._snapshots)[-SNAPSHOTS:]
+        self._snapshots = {length: self._snapshots[length] for length in latest}
 
     def _append(self, layer: int, call: int, k: Tensor, v: Tensor | None) -> Tensor:
         """Write keys and values after the cached ones, and return the buffer that holds all."""
@@ -81,6 +112,11 @@ class KeyValueCache:
             buffer[:, :, :, start:end] = new
         self._buffers[layer, call] = buffer
         return buffer
+
+
+def _copied(states: States) -> States:
+    """Copy the layers' dictionaries, and share their tensors, which no layer changes."""
+    return {layer: dict(state) for layer, state in states.items()}
 
 
 def _mask_after_cached_tokens(queries: int, keys: int, window: int, device: torch.device) -> Tensor:

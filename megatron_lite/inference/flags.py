@@ -6,7 +6,6 @@ from pathlib import Path
 from megatron_lite import limits
 from megatron_lite.arguments.flag import at_most_one, flag
 from megatron_lite.arguments.flags.data import SPLITS, TOKEN_BITS, split_bounds
-from megatron_lite.arguments.flags.model import ONE_RECIPE
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.messages import UserError
 
@@ -20,10 +19,10 @@ class SourceConfig:
     load: Path | None = flag(None, "the folder that a run was given as --save")
     ckpt_step: int | None = flag(None, "the iteration to load; by default the newest", at_least=0)
     init_from_hf: str | None = flag(None, "a Hugging Face folder or hub model, in place of --load")
-    recipe: Path | None = flag(
-        None,
-        "the recipe file that the run trained with, if it replaces parts of the model",
-        once=ONE_RECIPE,
+    recipe: tuple[Path, ...] = flag(
+        (),
+        "the recipe files that the run trained with, if they replace parts of the model",
+        adds_up=True,
     )
     dtype: str = flag("fp32", "the type of the weights and activations", choices=tuple(DTYPES))
     device: str = flag(

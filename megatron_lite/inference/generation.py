@@ -43,7 +43,9 @@ def generate(
     generator = torch.Generator().manual_seed(config.seed)
 
     tokens = list(prompt)
-    cache.rewind(tokens[:-1])  # the last must pass again, for its logits
+    shared = cache.rewind(tokens[:-1])  # the last must pass again, for its logits
+    if uses_cache and cache.length < shared:  # leaves a snapshot where the next prompt may differ
+        next_logits(model, tokens[cache.length : shared], cache)
     for _ in range(count):
         if len(tokens) > context:
             tokens = tokens[-max(context // 2, 1) :]
@@ -63,7 +65,7 @@ def generate(
 def can_cache(model: GPTModel) -> bool:
     """Whether the KV cache leaves the model's logits as they are.
 
-    It does not if a recipe's part looks at earlier tokens other than through `context.attend`.
+    It does not if a recipe's part looks at earlier tokens other than through its context.
     """
     if not model.recipe.changes_model or _cache_gives_same_logits(model):
         return True

@@ -20,8 +20,8 @@ def hidden_states(model: GPTModel, ids: Tensor, cache: KeyValueCache | None = No
     # No loss is computed, so nothing reads the labels or their weights.
     batch = Microbatch(ids, positions.unsqueeze(1).expand_as(ids), labels=ids, token_weights=ids)
     forward = ForwardPass(model, batch, cache=cache)
-    x = forward.run_blocks(range(model.spec.num_layers), forward.embed(ids))
-    return model.scale_for_logits(model.final_norm(x).to(x.dtype))
+    x = forward.run_blocks(range(model.spec.num_layers), forward.begin())
+    return model.scale_for_logits(forward.end(x))
 
 
 def logits_of(model: GPTModel, hidden: Tensor) -> Tensor:

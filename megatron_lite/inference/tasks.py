@@ -123,9 +123,7 @@ def _inputs(trained: Trained, tasks: list[str], folder: Path | None) -> Inputs:
     model = _inputs_of_model(trained.source)
     files = [Path(task) for task in tasks if _is_file(task)]
     names = [task for task in tasks if not _is_file(task)]
-    also_read = list(model.also_read)
-    if trained.config.recipe:
-        also_read.append(trained.config.recipe)
+    also_read = [*model.also_read, *trained.config.recipe]
     # A task may include its neighbours, or call them.
     for pattern in TASK_FILE_PATTERNS:
         for file in files:

@@ -21,7 +21,7 @@ from megatron_lite.messages import UserError, say
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import move_into, tensors_of, weights_of
+from megatron_lite.parallel.parameters import dtype_of, move_into, tensors_of, weights_of
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
@@ -53,7 +53,7 @@ class Trained:
         if given is None:
             given = {}
         tokenizer_flags = tokenizer_flags_in(given)
-        recipe = load_recipe(config.recipe)
+        recipe = load_recipe(*config.recipe)
         template = tokenizer_flags.pop("chat_template", None)
         if template and not given.get("chat"):
             raise UserError("--chat-template is for conversations; give --chat too")
@@ -76,7 +76,9 @@ class Trained:
         model = GPTModel(self.spec, self._options(), Groups(device=device), recipe=self.recipe)
         parameter_dtype = getattr(torch, DTYPES[self.config.dtype])
         for tensor in tensors_of(model).values():
-            dtype = parameter_dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
+            dtype = tensor.dtype
+            if isinstance(tensor, nn.Parameter):
+                dtype = dtype_of(tensor, parameter_dtype)
             move_into(tensor, torch.empty(tensor.shape, dtype=dtype, device=device))
         seed = self.flags.get("seed", TrainingConfig.seed)  # for buffers that are not saved
         load_weights(model, weights_of(model), self.source, seed)

@@ -50,6 +50,54 @@ def attend(
     return torch.einsum("bhij,jbhd->ibhd", weights, value)
 
 
+def gated_delta_rule(
+    q: Tensor,  # [s, b, groups, key size]
+    k: Tensor,  # [s, b, groups, key size]
+    v: Tensor,  # [s, b, heads, value size]
+    log_decay: Tensor,  # [s, b, heads]
+    beta: Tensor | None,  # [s, b, heads]: how much of the key's old value is replaced
+    *,
+    starts: Tensor | None = None,  # [s, b]: true where a document begins
+    state: Tensor | None = None,  # [b, heads, key size, value size]
+) -> tuple[Tensor, Tensor]:
+    """Run the gated delta rule token by token. Returns the outputs and the last state.
+
+    With no `beta`, values are only added to the state, and none is replaced.
+    """
+    _, batch, heads, value_size = v.shape
+    q = q.repeat_interleave(heads // q.shape[2], 2)
+    k = k.repeat_interleave(heads // k.shape[2], 2)
+    decay = log_decay.exp()
+    if starts is not None:
+        decay = decay.masked_fill(starts.unsqueeze(2), 0)
+    if state is None:
+        state = decay.new_zeros(batch, heads, k.shape[3], value_size)
+
+    outputs = []
+    for t in range(len(v)):
+        key = k[t].to(state.dtype).unsqueeze(3)  # a column
+        written = v[t].to(state.dtype)
+        state = decay[t, :, :, None, None] * state
+        if beta is not None:
+            written = beta[t].unsqueeze(2) * (written - (key * state).sum(2))
+        state = state + key * written.unsqueeze(2)
+        outputs.append((q[t].unsqueeze(3) * state).sum(2))
+    return torch.stack(outputs).to(v.dtype), state
+
+
+def gated_linear_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    *,
+    starts: Tensor | None = None,
+    state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Run linear attention with a decay for each head, Mamba-2's recurrence, token by token."""
+    return gated_delta_rule(q, k, v, log_decay, None, starts=starts, state=state)
+
+
 def output_loss(
     hidden: Tensor, weight: Tensor, labels: Tensor, token_weights: Tensor, cap: float = 0.0
 ) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.model.norm import Norm
+from megatron_lite.model.recipe import AfterBlock
 
 # The class that each kind of record builds.
 PART_CLASSES: dict[type, Callable[[LayerConfig], nn.Module]] = {
@@ -24,6 +25,16 @@ PART_CLASSES: dict[type, Callable[[LayerConfig], nn.Module]] = {
 }
 
 
+def usual_attention(layer: LayerConfig) -> nn.Module:
+    """Build the token mixer that the layer's spec names."""
+    return PART_CLASSES[type(layer.spec.mixer)](layer)
+
+
+def usual_mlp(layer: LayerConfig) -> nn.Module:
+    """Build the feed-forward part that the layer's spec names: an MLP, or a mixture of experts."""
+    return PART_CLASSES[type(layer.spec.feed_forward)](layer)
+
+
 class Block(nn.Module):
     """One transformer layer: attention and then an MLP, each added to the residual stream."""
 
@@ -31,20 +42,27 @@ class Block(nn.Module):
 
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
-        # `make` builds the part that a user's recipe gives, or else the class that it is handed.
+        # `make` builds the part that a user's recipe gives, or else the one that it is handed.
         self.attention_norm = _norm(layer, "before")
-        self.attention = layer.make("attention", PART_CLASSES[type(layer.spec.mixer)])
+        self.attention = layer.make("attention", usual_attention)
         self.attention_post_norm = _norm(layer, "after")
         self.mlp_norm = _norm(layer, "before")
-        self.mlp = layer.make("mlp", PART_CLASSES[type(layer.spec.feed_forward)])
+        self.mlp = layer.make("mlp", usual_mlp)
         self.mlp_post_norm = _norm(layer, "after")
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        y = self.attention(self.attention_norm(x), context=context)
-        x = saved_sum(x, context.dropout(self.attention_post_norm(y)))  # x + the branch
+        x = saved_sum(x, self.attention_branch(x, context))  # x + the branch
+        return x + self.mlp_branch(x, context)
 
+    def attention_branch(self, x: Tensor, context: ForwardContext) -> Tensor:
+        """What attention adds to the residual stream x."""
+        y = self.attention(self.attention_norm(x), context=context)
+        return context.dropout(self.attention_post_norm(y))
+
+    def mlp_branch(self, x: Tensor, context: ForwardContext) -> Tensor:
+        """What the MLP adds to the residual stream x."""
         y = self.mlp(self.mlp_norm(x), context=context)
-        return x + context.dropout(self.mlp_post_norm(y))
+        return context.dropout(self.mlp_post_norm(y))
 
 
 def _norm(layer: LayerConfig, place: str) -> nn.Module:
@@ -55,18 +73,15 @@ def _norm(layer: LayerConfig, place: str) -> nn.Module:
 
 
 def run_block(
-    block: nn.Module,
-    x: Tensor,
-    inputs: BlockInputs,
-    after_block: Callable[[Tensor, ForwardContext], None] | None = None,
-) -> tuple[Tensor, list[Metric]]:
-    """Run one block, and then a recipe's hook. Returns its output and what it reported."""
+    block: nn.Module, x: Tensor, inputs: BlockInputs, after_block: AfterBlock | None = None
+) -> tuple[Tensor, list[Metric], dict[str, Tensor]]:
+    """Run one block, and then a recipe's hook. Returns its output, its metrics and what it sent."""
     context = ForwardContext(inputs)
     y = context.call(block, x)
     if after_block is not None:
         result = after_block(y, context)
         require(result is None, "the result of after_block", result, "None; a block may change x")
-    return y, context.metrics
+    return y, context.metrics, context.sent
 
 
 run_compiled_block = compiled(run_block)  # one graph serves all blocks that are built alike

@@ -1,6 +1,5 @@
 """`ForwardContext`: all that a part gets besides its activations, and its way to report back."""
 
-import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -10,10 +9,11 @@ from torch import Tensor, nn
 from megatron_lite.kernels.attention import attend
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.kernels.dropout import dropout, fold
-from megatron_lite.messages import require
+from megatron_lite.messages import UserError, require, require_counts
 from megatron_lite.model.rope import apply_rope
 from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.experts import Dispatcher
+from megatron_lite.parallel.sequence import SequenceSlices
 
 # Metrics that are counts, and not means. No name of a mean can begin with this character.
 TOKENS_CHOSEN = "\0tokens that chose each expert"
@@ -22,6 +22,9 @@ RUNNING_TOTAL = "\0running total"
 
 # Attends from a layer's key-value cache: (the call's number in the layer, q, k, v, window) -> y.
 LayerCache = Callable[[int, Tensor, Tensor, Tensor | None, int], Tensor]
+# Runs along whole sequences, each head by itself: (*inputs, starts=, state=) -> (y, last state).
+# `starts` is None, or is [s, b] and true where a document begins and the state must begin afresh.
+Recurrence = Callable[..., tuple[Tensor, Tensor]]
 
 
 class BlockInputs(NamedTuple):
@@ -30,7 +33,9 @@ class BlockInputs(NamedTuple):
     Whatever differs between layers or ranks of one kind is a tensor, so that they share a graph.
     """
 
+    tokens: Tensor  # [s / slices, b]
     positions: Tensor  # [s / slices, b]
+    length: int  # s, of a whole sequence
     mask: Mask | None
     window: int  # the tokens that one sees, with itself; 0 for all
     query_scale: float  # on top of attention's own 1 / sqrt(head size)
@@ -45,10 +50,13 @@ class BlockInputs(NamedTuple):
     head_shard: Tensor  # the number of this rank's shard of the heads
 
     context_region: ContextRegion
+    slices: SequenceSlices
     dispatcher: Dispatcher  # for its sums over ranks
     running_total: Tensor | None  # of this block, over the step's earlier microbatches
     later_embeddings: Tensor | None  # for multi-token prediction
+    received: dict[str, Tensor]  # from earlier layers, by name
     cache: LayerCache | None  # in generation
+    state: dict[str, Tensor] | None  # in generation: what the block kept of the tokens before
 
 
 class Metric(NamedTuple):
@@ -68,14 +76,39 @@ class ForwardContext:
 
     def __init__(self, inputs: BlockInputs) -> None:
         self.metrics: list[Metric] = []
+        self.sent: dict[str, Tensor] = {}
         self._inputs = inputs
         self._dropout_calls = 0
         self._attention_calls = 0
+        self._kept_states = 0
+
+    @property
+    def tokens(self) -> Tensor:
+        """The ids of this rank's tokens, as [s / slices, b]."""
+        return self._inputs.tokens
 
     @property
     def positions(self) -> Tensor:
         """The positions of this rank's tokens, as [s / slices, b]."""
         return self._inputs.positions
+
+    @property
+    def document_offsets(self) -> Tensor:
+        """How many tokens stand before each in its document, as [s / slices, b]; 0 at its start.
+
+        Without document masks, a whole sequence is one document.
+        """
+        if self.is_generating:
+            return self._inputs.positions
+        return self._document_offsets(self.tokens).expand_as(self.tokens)
+
+    @property
+    def state(self) -> dict[str, Tensor] | None:
+        """In generation, what this block keeps from one pass to the next; otherwise None.
+
+        Replace its tensors, and change none in place, since a chat goes back to earlier states.
+        """
+        return self._inputs.state
 
     @property
     def is_generating(self) -> bool:
@@ -116,18 +149,69 @@ class ForwardContext:
             v = k
 
         # Context parallelism trades this rank's slice of the sequence for a slice of the heads.
-        # With too few query groups for the ranks, each gets a copy of the one that it needs.
         region = inputs.context_region
-        copies = region.size // math.gcd(k.shape[2], region.size)
-        if copies > 1:
-            k = k.repeat_interleave(copies, 2)
-            v = v.repeat_interleave(copies, 2)
         q = region.enter(q)
         k = region.enter(k)
         v = region.enter(v)
         keys = self._keys_for_next_dropout(self._attention_keys(len(q), q.shape[2]))
         y = attend(q, k, v, inputs.mask, keys, inputs.attention_dropout, inputs.window)
         return region.leave(y)
+
+    def earlier_tokens(self, x: Tensor, count: int) -> list[Tensor]:
+        """For each row of x [s, b, ...], the rows 1, 2, ... `count` tokens before it, like x.
+
+        They are zero before the start of a document. They may come from another rank's slice of
+        the sequence, or in generation from an earlier pass.
+        """
+        require_counts(count=count)
+        inputs = self._inputs
+        key = self._next_state_key()
+        if inputs.state is not None and key in inputs.state:
+            halo = inputs.state[key]
+        else:
+            halo = inputs.slices.rows_before(x, count, inputs.length)
+        rows = torch.cat([halo, x])
+        if inputs.state is not None:
+            inputs.state[key] = rows[-count:].clone()
+
+        distances = range(1, count + 1)
+        earlier = [rows[count - distance : -distance] for distance in distances]
+        if inputs.mask is None:
+            return earlier
+        offsets = self._document_offsets(x)
+        offsets = offsets.view(*offsets.shape, *[1] * (x.dim() - 2))
+        pairs = zip(distances, earlier, strict=True)
+        return [shifted.masked_fill(offsets < distance, 0) for distance, shifted in pairs]
+
+    def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        """Run a recurrence on `inputs`, each [s, b, heads or groups of them, ...].
+
+        It gets whole sequences even under context parallelism, and is told where documents start.
+        In generation it gets the state that it returned for the tokens before.
+        """
+        region = self._inputs.context_region
+        mask = self._inputs.mask
+        kept = self._inputs.state
+        key = self._next_state_key()
+        starts = None
+        if mask is not None:
+            starts = (mask.starts == torch.arange(self._inputs.length, device=mask.starts.device)).T
+        state = None if kept is None else kept.get(key)
+        y, state = recurrence(*[region.enter(x) for x in inputs], starts=starts, state=state)
+        if kept is not None:
+            kept[key] = state
+        return region.leave(y)
+
+    def send(self, name: str, tensor: Tensor) -> None:
+        """Offer a tensor to the later layers that have declared it with `layer.receive`."""
+        require(isinstance(tensor, Tensor), f"what is sent as {name}", tensor, "a tensor")
+        self.sent[name] = tensor
+
+    def received(self, name: str) -> Tensor:
+        """The tensor that an earlier layer sent, and that this one has declared."""
+        if name not in self._inputs.received:
+            raise UserError(f"{name} was not declared; call layer.receive in the constructor")
+        return self._inputs.received[name]
 
     def dropout(self, x: Tensor, rate: float | None = None) -> Tensor:
         """Dropout on [s / slices, b, features], with the same masks on every layout."""
@@ -169,6 +253,18 @@ class ForwardContext:
             counts = counts + self._inputs.running_total
         self.metrics.append(Metric(RUNNING_TOTAL, counts, 0.0))
         return counts
+
+    def _document_offsets(self, x: Tensor) -> Tensor:
+        """How far each row of x stands from its document's start, as [rows, b or 1]."""
+        places = self._inputs.slices.places(x, self._inputs.length)
+        if self._inputs.mask is None:
+            return places.unsqueeze(1)
+        return places.unsqueeze(1) - self._inputs.mask.starts.T[places]
+
+    def _next_state_key(self) -> str:
+        """A key in `state` for one use of `earlier_tokens` or `scan`, by the order of the calls."""
+        self._kept_states += 1
+        return f"\0{self._kept_states}"
 
     def _attention_keys(self, length: int, heads: int) -> Tensor | None:
         """A dropout key for each row of attention's weights, as [b, heads, s]."""

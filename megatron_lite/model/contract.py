@@ -6,9 +6,7 @@ another floating type. `ForwardContext.call` calls a part on those terms.
 """
 
 import inspect
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from megatron_lite.messages import UserError, require
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
+from megatron_lite.model.layer import LayerConfig
 from megatron_lite.parallel.parameters import tensors_of
 
 _signature = lru_cache(maxsize=256)(inspect.signature)
@@ -24,31 +23,49 @@ _signature = lru_cache(maxsize=256)(inspect.signature)
 class RecipeBlock(Block):
     """The usual block, for parts that a recipe may have made or assigned. It is `api.Block`."""
 
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        parts: Any = _CheckedParts(
-            attention_norm=partial(context.call, self.attention_norm),
-            attention=partial(_call_with_context, self.attention),
-            attention_post_norm=partial(context.call, self.attention_post_norm),
-            mlp_norm=partial(context.call, self.mlp_norm),
-            mlp=partial(_call_with_context, self.mlp),
-            mlp_post_norm=partial(context.call, self.mlp_post_norm),
+    def attention_branch(self, x: Tensor, context: ForwardContext) -> Tensor:
+        y = context.call(self.attention, context.call(self.attention_norm, x))
+        return context.dropout(context.call(self.attention_post_norm, y))
+
+    def mlp_branch(self, x: Tensor, context: ForwardContext) -> Tensor:
+        y = context.call(self.mlp, context.call(self.mlp_norm, x))
+        return context.dropout(context.call(self.mlp_post_norm, y))
+
+
+def make_block(layer: LayerConfig) -> nn.Module:
+    """Build a layer's block, which is the recipe's if it has one."""
+    if not layer.recipe.changes_model:
+        return Block(layer)
+    block = layer.make("block", RecipeBlock)
+    if layer.recipe.streams > 1 and type(block) is RecipeBlock:
+        raise UserError(
+            f"the recipe {layer.recipe.title} has {layer.recipe.streams} streams, and layer "
+            f"{layer.number} has the usual block, which takes one; give every layer a block"
         )
-        return Block.forward(parts, x, context)
+    return block
 
 
-class _CheckedParts(NamedTuple):
-    """A stand-in for a block in `Block.forward`, which calls each part through the context."""
+class Hooks(nn.ModuleList):
+    """The modules that the recipes put after the embedding or before the output, in order."""
 
-    attention_norm: Callable[..., Tensor]
-    attention: Callable[..., Tensor]
-    attention_post_norm: Callable[..., Tensor]
-    mlp_norm: Callable[..., Tensor]
-    mlp: Callable[..., Tensor]
-    mlp_post_norm: Callable[..., Tensor]
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        for hook in self:
+            x = context.call(hook, x)
+        return x
 
 
-def _call_with_context(part: nn.Module, x: Tensor, context: ForwardContext) -> Tensor:
-    return context.call(part, x)
+def widened(x: Tensor, streams: int) -> Tensor:
+    """Copy x [s, b, h] into each of several streams, as [s, b, streams, h]."""
+    if streams == 1:
+        return x
+    return x.unsqueeze(2).repeat(1, 1, streams, 1)
+
+
+def narrowed(x: Tensor, streams: int) -> Tensor:
+    """Sum the streams that `widened` made."""
+    if streams == 1:
+        return x
+    return x.sum(2)
 
 
 def declare_use_of_context(layer: nn.Module) -> None:

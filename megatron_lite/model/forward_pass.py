@@ -1,7 +1,7 @@
 """One microbatch's way through a model: its embedding, its blocks and its cross-entropy."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,8 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from megatron_lite.config.model import AttentionSpec
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
+from megatron_lite.messages import UserError
 from megatron_lite.model.block import run_block, run_compiled_block
 from megatron_lite.model.context import RUNNING_TOTAL, BlockInputs, Metric
+from megatron_lite.model.contract import narrowed, widened
+from megatron_lite.model.layer import AFTER_EMBEDDING
+from megatron_lite.model.links import Sent, links_across, pack, unpack
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.rope import cos_and_sin
 from megatron_lite.parallel.tensor.cross_entropy import output_loss
@@ -37,6 +41,17 @@ class Cache(Protocol):
     ) -> Tensor:
         """Add the keys and values of a layer's `call`, and attend to all that it has of those."""
 
+    def state_of(self, layer: int) -> dict[str, Tensor]:
+        """What a layer keeps besides keys and values, such as a recurrent state."""
+
+
+class _Results(NamedTuple):
+    """What some layers give: their output, their metrics, and what later layers will receive."""
+
+    y: Tensor
+    metrics: list[Metric]
+    sent: Sent
+
 
 class ForwardPass:
     """The steps of a forward pass, with what they share: the microbatch, RoPE and dropout's keys.
@@ -58,6 +73,8 @@ class ForwardPass:
         self.metrics: list[Metric] = []
         self._running_totals = {} if running_totals is None else running_totals
         self._cache = cache
+        self._sent: Sent = {}
+        self._tokens = model.sequence_slice(batch.tokens)
         self._positions = model.sequence_slice(batch.positions)
         self._token_keys = self._keys_of_tokens()
 
@@ -70,8 +87,32 @@ class ForwardPass:
             for (rope, size), frequencies in model.rope_frequencies.items()
         }
 
+    def begin(self) -> Tensor:
+        """From the microbatch's tokens to the first block's input."""
+        x = widened(self.embed(self.batch.tokens), self.model.recipe.streams)
+        return self._run_hooks(AFTER_EMBEDDING, x)
+
+    def end(self, x: Tensor) -> Tensor:
+        """From the last block's output to the output layer's input, by way of the final norm."""
+        model = self.model
+        x = self._run_hooks(model.numbers_by_name["before_output"], x)
+        x = narrowed(x, model.recipe.streams)
+        return model.final_norm(x).to(x.dtype)  # a recipe's norm may return fp32
+
+    def pack(self, x: Tensor, layer: int) -> Tensor:
+        """Make the message for the stage that begins with `layer`: x, and any links across."""
+        linked = [self._sent[link.origin] for link in links_across(self.model.links, layer)]
+        return pack([x, *linked])
+
+    def unpack(self, message: Tensor, layer: int) -> Tensor:
+        """Take the message from the stage that ends before `layer`, and return that one's input."""
+        x, *linked = unpack(message, self.model.shapes_before(self.batch, layer))
+        for link, tensor in zip(links_across(self.model.links, layer), linked, strict=True):
+            self._sent[link.origin] = tensor
+        return x
+
     def embed(self, tokens: Tensor, depth: int = 0) -> Tensor:
-        """From tokens [s, b] to the first block's input, or to that of a `depth` of MTP."""
+        """Embed tokens [s, b], for the first block or for a `depth` of MTP."""
         model = self.model
         spec = model.spec
         x = model.word_embeddings(model.context_slice(tokens))  # [s / slices, b, h]
@@ -95,19 +136,17 @@ class ForwardPass:
     ) -> Tensor:
         """Run these layers on x. Those that are to be recomputed keep only their input."""
         for segment in self.model.options.recomputation.segments(layers):
-            totals = dict(self._running_totals)  # as they are now, for a recomputation too
-            run = partial(self._run_segment, segment.layers, totals)
+            # Copies, since a recomputation needs them as they are now.
+            run = partial(
+                self._run_segment, segment.layers, dict(self._running_totals), dict(self._sent)
+            )
             if segment.is_recomputed and torch.is_grad_enabled():
-                x, metrics = checkpoint(
+                x, metrics, sent = checkpoint(
                     run, x, later_embeddings, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                x, metrics = run(x, later_embeddings)
-            for metric in metrics:
-                if metric.name == RUNNING_TOTAL:
-                    self._running_totals[metric.layer] = metric.value
-                else:
-                    self.metrics.append(metric)
+                x, metrics, sent = run(x, later_embeddings)
+            self._keep(metrics, sent)
         return x
 
     def cross_entropy(
@@ -134,7 +173,11 @@ class ForwardPass:
         self.metrics.append(Metric(name, mean, 0.0, layer))
 
     def block_inputs(
-        self, layer: int, totals: RunningTotals, later_embeddings: Tensor | None = None
+        self,
+        layer: int,
+        totals: RunningTotals,
+        later_embeddings: Tensor | None = None,
+        received: dict[str, Tensor] | None = None,
     ) -> BlockInputs:
         """What this layer is told of the microbatch."""
         model = self.model
@@ -146,10 +189,14 @@ class ForwardPass:
         if mixer.rope:
             cos_sin = self._cos_sin[mixer.rope, mixer.rotated_size]
         cache = None
+        state = None
         if self._cache is not None:
             cache = partial(self._cache.attend, layer)
+            state = self._cache.state_of(layer)
         return BlockInputs(
+            tokens=self._tokens,
             positions=self._positions,
+            length=len(self.batch.tokens),
             mask=self.batch.mask,
             window=mixer.window or 0,
             query_scale=query_scale,
@@ -162,48 +209,113 @@ class ForwardPass:
             layer_key=model.layer_keys.get(layer),
             head_shard=model.head_shard,
             context_region=model.context_region,
+            slices=model.slices,
             dispatcher=model.dispatcher,
             running_total=totals.get(layer, model.initial_totals.get(layer)),
             later_embeddings=later_embeddings,
+            received=received or {},
             cache=cache,
+            state=state,
         )
 
+    def _run_hooks(self, layer: int, x: Tensor) -> Tensor:
+        """Run a recipe's layer before or after the blocks, if there is one of this number."""
+        if layer not in self.model.layers:
+            return x
+        x, metrics, sent = self._run_layer(layer, self._running_totals, self._sent, x)
+        self._keep(metrics, sent)
+        return x
+
+    def _keep(self, metrics: list[Metric], sent: Sent) -> None:
+        """Keep what layers have reported and sent."""
+        self._sent |= sent
+        for metric in metrics:
+            if metric.name == RUNNING_TOTAL:
+                self._running_totals[metric.layer] = metric.value
+            else:
+                self.metrics.append(metric)
+
     def _run_segment(
-        self, layers: range, totals: RunningTotals, x: Tensor, later_embeddings: Tensor | None
-    ) -> tuple[Tensor, list[Metric]]:
+        self,
+        layers: range,
+        totals: RunningTotals,
+        sent: Sent,
+        x: Tensor,
+        later_embeddings: Tensor | None,
+    ) -> _Results:
         """Run consecutive blocks. This changes nothing, so the backward pass may repeat it."""
+        store = self.model.store
+        metrics = []
+        for layer in layers:
+            block = self.model.layers[layer]
+            if store:
+                store.acquire(block)  # waits for its weights, if they are being gathered
+            results = self._run_layer(layer, totals, sent, x, later_embeddings)
+            if store:
+                results = self._release(block, results)
+            x = results.y
+            metrics += results.metrics
+            sent = sent | results.sent
+        return _Results(x, metrics, sent)
+
+    def _run_layer(
+        self,
+        layer: int,
+        totals: RunningTotals,
+        sent: Sent,
+        x: Tensor,
+        later_embeddings: Tensor | None = None,
+    ) -> _Results:
+        """Run one layer on x and on what it receives of the tensors that were `sent`."""
         model = self.model
         is_training = torch.is_grad_enabled()
         # Evaluation is too small a part of a run to repay a compiled graph of its own.
         run = run_compiled_block if is_training else run_block
-        after_block = model.recipe.after_block if is_training else None
-        metrics = []
-        for layer in layers:
-            block = model.blocks[str(layer)]
-            if model.store:
-                model.store.acquire(block)  # waits for its weights, if they are being gathered
-            model.seed_block(layer, self.batch)
-            inputs = self.block_inputs(layer, totals, later_embeddings)
-            with model.recipe.taking_blame():
-                x, reported = run(block, x, inputs, after_block)
-            if model.store:
-                x, reported = self._release(block, x, reported)
-            metrics += [metric._replace(layer=layer) for metric in reported]
-        return x, metrics
+        after_block = None
+        if is_training and 0 <= layer < model.spec.num_blocks:
+            after_block = model.recipe.after_block
+        origins = [link.origin for link in model.links if link.receiver == layer]
+        received = {origin.name: sent[origin] for origin in origins}
 
-    def _release(
-        self, block: torch.nn.Module, x: Tensor, metrics: list[Metric]
-    ) -> tuple[Tensor, list[Metric]]:
-        """Pass a block's output and losses through the store, which so sees its backward begin."""
+        model.seed_block(layer, self.batch)
+        inputs = self.block_inputs(layer, totals, later_embeddings, received)
+        with model.recipe.taking_blame():
+            y, metrics, offered = run(model.layers[layer], x, inputs, after_block)
+            wanted = self.wanted_of(layer, offered, y.dtype)
+        return _Results(y, [metric._replace(layer=layer) for metric in metrics], wanted)
+
+    def wanted_of(self, layer: int, offered: dict[str, Tensor], dtype: torch.dtype) -> Sent:
+        """Pick the tensors that later layers receive from those that a layer has `offered`."""
+        wanted = {}
+        for link in self.model.links:
+            if link.origin.layer != layer:
+                continue
+            name = link.origin.name
+            shape = self.model.link_shape(self.batch, link)
+            declared = f"layer {link.receiver} receives {name} from layer {layer}"
+            if name not in offered:
+                raise UserError(f"{declared}, which does not send it; call context.send there")
+            if offered[name].shape != shape:
+                raise UserError(
+                    f"{declared} as {list(shape)}, but it is {list(offered[name].shape)}; give "
+                    "layer.receive its width, and on_heads if it is split by heads"
+                )
+            wanted[link.origin] = offered[name].to(dtype)
+        return wanted
+
+    def _release(self, block: torch.nn.Module, results: _Results) -> _Results:
+        """Pass all that leaves a block through the store, which so sees its backward begin."""
         assert self.model.store
+        y, metrics, sent = results
         losses = [metric.value for metric in metrics if metric.loss_weight]
-        x, *losses = self.model.store.release(block, x, *losses)
-        released = []
-        for metric in metrics:
-            if metric.loss_weight:
-                metric = metric._replace(value=losses.pop(0))
-            released.append(metric)
-        return x, released
+        released = iter(self.model.store.release(block, y, *sent.values(), *losses))
+        y = next(released)
+        sent = {origin: next(released) for origin in sent}
+        metrics = [
+            metric._replace(value=next(released)) if metric.loss_weight else metric
+            for metric in metrics
+        ]
+        return _Results(y, metrics, sent)
 
     def _keys_of_tokens(self) -> Tensor | None:
         """A dropout key for each of this rank's tokens, from its sample's key and its position."""

@@ -1,7 +1,8 @@
 """`GPTModel`: this rank's part of the model that a `ModelSpec` describes."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import cast
 
 import msgspec
 import torch
@@ -12,11 +13,16 @@ from megatron_lite.config.model_options import ModelOptions
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.kernels.dropout import fold
 from megatron_lite.kernels.fp8.casts import WeightCasts
-from megatron_lite.model.block import Block
 from megatron_lite.model.context import Metric
-from megatron_lite.model.contract import RecipeBlock, declare_use_of_context, require_own_tensors
+from megatron_lite.model.contract import (
+    Hooks,
+    declare_use_of_context,
+    make_block,
+    require_own_tensors,
+)
 from megatron_lite.model.forward_pass import ForwardPass, RunningTotals
-from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.layer import AFTER_EMBEDDING, LayerConfig
+from megatron_lite.model.links import Link, Shape, links_across, message_shape
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.moe import Experts
 from megatron_lite.model.mtp import MTPLoss, MTPModule
@@ -28,8 +34,9 @@ from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.parallel.groups import Groups, groups_without_ranks
 from megatron_lite.parallel.layout import Layout
-from megatron_lite.parallel.parameters import name_parameters
+from megatron_lite.parallel.parameters import Parameter, name_parameters
 from megatron_lite.parallel.pipeline.stages import Chunk
+from megatron_lite.parallel.sequence import SequenceSlices
 from megatron_lite.parallel.tensor.layers import (
     ColumnParallelLinear,
     PositionEmbedding,
@@ -74,6 +81,7 @@ class GPTModel(nn.Module):
         # offset of its own. A CUDA graph replaces it during capture.
         self.seed_generator: Callable[[int, int], None] = partial(_seed_torch, groups.device)
 
+        self._links_to: dict[int, list[Link]] = {}  # by each layer that `make_layer` has built
         with torch.device("meta"):
             self._build_modules()
         name_parameters(self, groups.sequence_parallel)
@@ -87,23 +95,24 @@ class GPTModel(nn.Module):
     def forward(
         self,
         batch: Microbatch,
-        x: Tensor | None = None,
+        message: Tensor | None = None,
         chunk: int = 0,
         running_totals: RunningTotals | None = None,
     ) -> tuple[Tensor, list[Metric]]:
         """Run one chunk, and return its output and its metrics.
 
-        The first chunk starts from the tokens, and any other from the activations `x`. The last
-        gives this rank's term of the loss, and any other its activations.
+        The first chunk starts from the tokens, and any other from the `message` of the chunk
+        before, which holds its activations. The last gives this rank's term of the loss, and any
+        other its message.
         """
         forward = ForwardPass(self, batch, running_totals)
-        if x is None:
-            x = forward.embed(batch.tokens)
-        x = forward.run_blocks(self.chunks[chunk].layers, x)
+        layers = self.chunks[chunk].layers
+        x = forward.begin() if message is None else forward.unpack(message, layers.start)
+        x = forward.run_blocks(layers, x)
         if not self.chunks[chunk].is_last:
-            return x, forward.metrics
+            return forward.pack(x, layers.stop), forward.metrics
 
-        hidden = self.final_norm(x).to(x.dtype)  # a recipe's norm may return fp32
+        hidden = forward.end(x)
         terms = [objective(hidden, forward) for objective in self.objectives]
         first, *others = [term for term in terms if term is not None]
         return sum(others, first), forward.metrics
@@ -125,12 +134,16 @@ class GPTModel(nn.Module):
         if is_first and spec.embedding_norm:
             layer_spec = msgspec.structs.replace(spec.layers[0], norm=spec.embedding_norm)
             self.embedding_norm = Norm(self._layer_config(0, layer_spec))
+        if is_first and self.recipe.members_with("after_embedding"):
+            self.after_embedding = self.make_layer(AFTER_EMBEDDING)
 
         numbers = [number for chunk in self.chunks for number in chunk.layers]
         if is_last:
             numbers += range(spec.num_layers, spec.num_blocks)  # the MTP modules
         self.blocks = nn.ModuleDict({str(number): self.make_layer(number) for number in numbers})
 
+        if is_last and self.recipe.members_with("before_output"):
+            self.before_output = self.make_layer(self.numbers_by_name["before_output"])
         if is_last:
             self.final_norm = self.make_layer(spec.num_blocks)  # numbered as a further layer
         if is_last and not spec.tied_embeddings:
@@ -141,6 +154,7 @@ class GPTModel(nn.Module):
         groups = self.groups
         device = groups.device
         self.context_region = ContextRegion(groups.context)
+        self.slices = SequenceSlices(groups)
         self.dispatcher = Dispatcher.of(groups, 0)
 
         self.rope_frequencies: dict[tuple[RopeSpec, int], Tensor] = {}
@@ -153,16 +167,16 @@ class GPTModel(nn.Module):
         # As tensors, and not numbers, so that one compiled graph serves all layers and ranks.
         self._head_shard = groups.tensor.index * groups.context.size + groups.context.index
         self.head_shard = torch.tensor(self._head_shard, dtype=torch.int32, device=device)
-        numbers = [int(number) for number in self.blocks]
+        numbers = list(self.layers)
         # A dropout key for each layer. `fold` hashes a number into a key.
         keys = fold(torch.tensor(numbers, dtype=torch.int32) + 1, 0).to(device)
         self.layer_keys = {n: key.clone() for n, key in zip(numbers, keys, strict=True)}
 
         self.initial_totals: RunningTotals = {}
-        for number, block in self.blocks.items():
+        for number, block in self.layers.items():
             size = max(getattr(module, "running_total_size", 0) for module in block.modules())
             if size:
-                self.initial_totals[int(number)] = torch.zeros(size, device=device)
+                self.initial_totals[number] = torch.zeros(size, device=device)
 
     def _make_table(self, std: float, on_both_ends: bool = False) -> VocabParallelEmbedding:
         return VocabParallelEmbedding(
@@ -175,18 +189,25 @@ class GPTModel(nn.Module):
         )
 
     def make_layer(self, number: int) -> nn.Module:
-        """Build a layer on the default device: a block, an MTP module, or last the final norm."""
+        """Build a layer on the default device: a block, an MTP module, the final norm or hooks."""
         config = self._layer_config(number, self.layer_spec(number))
-        if number < self.spec.num_layers:
-            layer = config.make("block", RecipeBlock if self.recipe.changes_model else Block)
+        layer: nn.Module
+        if number == AFTER_EMBEDDING:
+            layer = Hooks(config.make_hooks("after_embedding"))
+        elif number < self.spec.num_layers:
+            layer = make_block(config)
         elif number < self.spec.num_blocks:
             layer = MTPModule(config)
-        else:
+        elif number == self.spec.num_blocks:
             layer = config.make("norm", Norm)
+        else:
+            layer = Hooks(config.make_hooks("before_output"))
+        self._links_to[number] = config.links
 
-        for module in layer.modules():
-            if isinstance(module, ColumnParallelLinear | RowParallelLinear | Experts):
-                module.fp8 = self.options.fp8.mode_of(number, self.spec.num_layers)
+        if 0 <= number < self.spec.num_blocks:
+            for module in layer.modules():
+                if isinstance(module, ColumnParallelLinear | RowParallelLinear | Experts):
+                    module.fp8 = self.options.fp8.mode_of(number, self.spec.num_layers)
         if self.recipe.changes_model:
             declare_use_of_context(layer)
             require_own_tensors(layer, number)
@@ -194,10 +215,10 @@ class GPTModel(nn.Module):
         return layer
 
     def layer_spec(self, number: int) -> LayerSpec:
-        """The spec of what `make_layer` builds. The final norm's is otherwise the last layer's."""
+        """The spec of what `make_layer` builds. Outside the blocks it is the nearest one's."""
         spec = self.spec
         if number < spec.num_layers:
-            return spec.layers[number]
+            return spec.layers[max(number, 0)]
         if number < spec.num_blocks:
             return spec.mtp_layers[number - spec.num_layers]
         return msgspec.structs.replace(spec.layers[-1], norm=spec.final_norm)
@@ -206,12 +227,36 @@ class GPTModel(nn.Module):
         return LayerConfig(number, spec, self.spec, self.options, self.groups, self.recipe)
 
     @property
+    def numbers_by_name(self) -> dict[str, int]:
+        """The numbers of the layers that are not blocks, by the names of their modules."""
+        return {
+            "after_embedding": AFTER_EMBEDDING,
+            "final_norm": self.spec.num_blocks,
+            "before_output": self.spec.num_blocks + 1,
+        }
+
+    @cached_property
     def layers(self) -> dict[int, nn.Module]:
-        """This stage's blocks and any final norm, by their numbers."""
+        """This stage's blocks, with any hooks and final norm, in the order of their numbers."""
         layers = {int(number): block for number, block in self.blocks.items()}
-        if self.chunks[-1].is_last:
-            layers[self.spec.num_blocks] = self.final_norm
-        return layers
+        for name, number in self.numbers_by_name.items():
+            if hasattr(self, name):
+                layers[number] = getattr(self, name)
+        return dict(sorted(layers.items()))
+
+    @cached_property
+    def links(self) -> list[Link]:
+        """The tensors that layers send to later layers, on all stages."""
+        if not self.recipe.changes_model:
+            return []
+        declared = meta_model(self.spec, self.recipe)._links_to
+        return [link for links in declared.values() for link in links]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the activations, and of the parameters that are not kept in fp32."""
+        parameters = cast(Iterator[Parameter], self.parameters())
+        return next(x.dtype for x in parameters if not x.spec.keeps_fp32)
 
     @property
     def output_table(self) -> VocabParallelEmbedding:
@@ -226,9 +271,30 @@ class GPTModel(nn.Module):
             return hidden
         return hidden * self.spec.output_multiplier
 
-    def activation_shape(self, batch: Microbatch) -> tuple[int, ...]:
-        """The shape of what passes between blocks, and between pipeline stages."""
-        return (*self.sequence_slice(batch.tokens).shape, self.spec.hidden_size)
+    def activation_shape(self, batch: Microbatch, layer: int = 0) -> Shape:
+        """The shape of a layer's input and output: [s / slices, b, h] or [..., streams, h]."""
+        tokens = self.sequence_slice(batch.tokens).shape
+        follows_sum_of_streams = self.spec.num_layers <= layer <= self.spec.num_blocks
+        if self.recipe.streams == 1 or follows_sum_of_streams:
+            return (*tokens, self.spec.hidden_size)
+        return (*tokens, self.recipe.streams, self.spec.hidden_size)
+
+    def link_shape(self, batch: Microbatch, link: Link) -> Shape:
+        """The shape of this rank's part of a tensor that one layer sends to another."""
+        if link.width is None:
+            return self.activation_shape(batch)
+        if link.on_heads:
+            return (*self.context_slice(batch.tokens).shape, link.width // self.groups.tensor.size)
+        return (*self.sequence_slice(batch.tokens).shape, link.width)
+
+    def shapes_before(self, batch: Microbatch, layer: int) -> list[Shape]:
+        """The shapes of all that reaches a layer from those before: the stream, and then links."""
+        linked = [self.link_shape(batch, link) for link in links_across(self.links, layer)]
+        return [self.activation_shape(batch), *linked]
+
+    def message_shape(self, batch: Microbatch, layer: int) -> Shape:
+        """The shape of what passes between two pipeline stages whose border is before `layer`."""
+        return message_shape(self.shapes_before(batch, layer))
 
     def context_slice(self, sequence: Tensor) -> Tensor:
         """This context rank's part of a sequence: what it holds in a tensor-parallel region."""
@@ -245,7 +311,8 @@ class GPTModel(nn.Module):
         """Seed torch's generator for a block that may draw, so that a repeat draws the same."""
         may_drop = batch.sample_keys is not None
         if self._blocks_may_draw and (self.recipe.runs_in_blocks or may_drop):
-            self.seed_generator(batch.seed, self._head_shard * self.spec.num_blocks + layer)
+            offset = layer % self.spec.num_blocks  # a hook shares its seed with a block
+            self.seed_generator(batch.seed, self._head_shard * self.spec.num_blocks + offset)
 
     @property
     def seedings_per_microbatch(self) -> int:
@@ -253,7 +320,7 @@ class GPTModel(nn.Module):
         if not self._blocks_may_draw:
             return 0
         passes = 2 if self.options.recomputation.layers else 1
-        return passes * len(self.blocks)
+        return passes * len(self.layers)
 
     @property
     def _blocks_may_draw(self) -> bool:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.contract import RecipeBlock
+from megatron_lite.model.contract import make_block, narrowed, widened
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.norm import Norm
@@ -28,7 +28,8 @@ class MTPModule(nn.Module):
         self.hidden_norm = layer.make("norm", Norm)
         self.embedding_norm = layer.make("norm", Norm)
         self.join = Linear(2 * hidden, hidden, layer.groups, std=layer.init_std)
-        self.block = layer.make("block", RecipeBlock)
+        self.streams = layer.recipe.streams
+        self.block = make_block(layer)
         self.final_norm = layer.make("norm", Norm)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -38,8 +39,8 @@ class MTPModule(nn.Module):
         hidden = context.call(self.hidden_norm, x)
         embeddings = context.call(self.embedding_norm, embeddings)
         x = self.join(torch.cat([embeddings, hidden], -1))
-        x = context.call(self.block, x)
-        return context.call(self.final_norm, x)
+        x = context.call(self.block, widened(x, self.streams))
+        return context.call(self.final_norm, narrowed(x, self.streams))
 
 
 class MTPLoss:

@@ -24,8 +24,11 @@ if TYPE_CHECKING:  # the tools import this file, and must answer --help without 
     from megatron_lite.model.layer import LayerConfig
 
 PartMaker = Callable[["LayerConfig"], "nn.Module | None"]
+AfterBlock = Callable[["Tensor", "ForwardContext"], object]  # which must return None
 
-PARTS = ("block", "attention", "mlp", "norm")
+PARTS = ("block", "attention", "mlp", "norm")  # each takes the place of one of ours
+HOOKS = ("after_embedding", "before_output")  # each is a further layer
+MOST_STREAMS = 64
 # Names a recipe's file: as a global of the module that `load_recipe` runs it in, and as an
 # attribute of an error for which it takes the blame.
 _MARK = "__recipe_file__"
@@ -36,31 +39,68 @@ class Recipe:
     """The parts of a run that a user replaces: layers, auxiliary losses, update rules or data.
 
     Each of `PARTS` makes a module from a `LayerConfig`, or gives None to keep the usual one.
+    The `HOOKS` do so too, for a layer before the first block or after the last. With `streams`,
+    the residual stream is that many copies of the embedding, which are summed for the final norm.
     `after_block` sees each block's output in training. `dataset` is called with a split's name,
     the sequence length, the vocabulary's size and the seed.
+
+    `first + second` is a recipe with the parts of both.
     """
 
     block: PartMaker | None = None
     attention: PartMaker | None = None
     mlp: PartMaker | None = None
     norm: PartMaker | None = None
-    after_block: Callable[["Tensor", "ForwardContext"], None] | None = None
+    after_embedding: PartMaker | None = None
+    before_output: PartMaker | None = None
+    streams: int = 1
+    after_block: AfterBlock | None = None
     parameter_groups: Sequence[ParameterGroup] = ()
     dataset: Callable[..., Any] | None = None
     name: str = ""  # by default, that of its file
     _file: str = field(default="", repr=False)
     _was_loaded: bool = field(default=False, repr=False)  # by `load_recipe`
+    _members: tuple["Recipe", ...] = field(default=(), repr=False)  # of a sum of recipes
 
     def __post_init__(self) -> None:
         if not self._file:
             caller = sys._getframe(2)  # past the generated `__init__`
             object.__setattr__(self, "_file", caller.f_code.co_filename)
-        for name in (*PARTS, "after_block", "dataset"):
+        for name in (*PARTS, *HOOKS, "after_block", "dataset"):
             maker = getattr(self, name)
             if maker is not None:
                 require(_is_class_or_function(maker), name, maker, "a class or a function")
         require(isinstance(self.name, str), "name", self.name, "a text")
+        is_count = type(self.streams) is int and 1 <= self.streams <= MOST_STREAMS
+        require(is_count, "streams", self.streams, f"a whole number from 1 to {MOST_STREAMS}")
         require_groups(self.parameter_groups)
+
+    def __add__(self, other: "Recipe") -> "Recipe":
+        require(isinstance(other, Recipe), "what is added to a recipe", other, "a Recipe")
+        both = f"the recipes {self.title} and {other.title}"
+        if self.dataset and other.dataset:
+            raise UserError(f"{both} each have a dataset; keep one")
+        if len({1, self.streams, other.streams}) > 2:
+            raise UserError(f"{both} have other numbers of streams; make them agree")
+        return Recipe(
+            streams=max(self.streams, other.streams),
+            after_block=_one_after_the_other(self.after_block, other.after_block),
+            parameter_groups=(*self.parameter_groups, *other.parameter_groups),
+            dataset=self.dataset or other.dataset,
+            name=f"{self.title}+{other.title}",
+            _file=f"{self._file} or {other._file}",
+            _was_loaded=self._was_loaded or other._was_loaded,
+            _members=self.members + other.members,
+        )
+
+    @property
+    def members(self) -> tuple["Recipe", ...]:
+        """The recipes of which this is the sum, or else itself alone."""
+        return self._members or (self,)
+
+    def members_with(self, part: str) -> list["Recipe"]:
+        """Those of the members that make this one of the `PARTS` or `HOOKS`."""
+        return [member for member in self.members if getattr(member, part)]
 
     @property
     def title(self) -> str:
@@ -70,7 +110,7 @@ class Recipe:
     @property
     def changes_model(self) -> bool:
         """Whether it replaces a part of the model, so that the weights need it to be used."""
-        return any(getattr(self, part) for part in PARTS)
+        return self.streams > 1 or any(self.members_with(part) for part in (*PARTS, *HOOKS))
 
     @property
     def runs_in_blocks(self) -> bool:
@@ -95,10 +135,26 @@ class Recipe:
         """What a checkpoint stores of the recipe: its name and its file's checksum, or None."""
         if self._file == __file__:  # NO_RECIPE
             return None
-        linecache.checkcache(self._file)
-        source = "".join(linecache.getlines(self._file))  # alike with any line endings
-        checksum = zlib.crc32(source.encode())
+        checksum = 0
+        for file in dict.fromkeys(recipe._file for recipe in (self, *self.members)):
+            linecache.checkcache(file)
+            source = "".join(linecache.getlines(file))  # alike with any line endings
+            checksum = zlib.crc32(source.encode(), checksum)
         return {"name": self.title, "crc32": f"{checksum:08x}", "changes_model": self.changes_model}
+
+
+def _one_after_the_other(first: AfterBlock | None, second: AfterBlock | None) -> AfterBlock | None:
+    """Join the `after_block` functions of two recipes."""
+    if first is None or second is None:
+        return first or second
+
+    def both(x: "Tensor", context: "ForwardContext") -> object:
+        result = first(x, context)
+        if result is not None:
+            return result  # for the caller to refuse
+        return second(x, context)
+
+    return both
 
 
 def _is_class_or_function(value: object) -> bool:
@@ -111,10 +167,16 @@ def _is_class_or_function(value: object) -> bool:
 NO_RECIPE = Recipe()
 
 
-def load_recipe(path: Path | None) -> Recipe:
-    """Run the Python file of --recipe, and return the `recipe` that it sets."""
-    if path is None:
+def load_recipe(*paths: Path) -> Recipe:
+    """Run the Python files of --recipe, and return the sum of the recipes that they set."""
+    if not paths:
         return NO_RECIPE
+    distinct = {path.resolve(): path for path in paths}
+    first, *others = [_load_file(path) for path in distinct.values()]
+    return sum(others, first)
+
+
+def _load_file(path: Path) -> Recipe:
     if not path.is_file():
         raise UserError(f"--recipe {path} is not a file; give a Python file that sets `recipe`")
     recipe = vars(_run_as_module(path)).get("recipe")

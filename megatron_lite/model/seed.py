@@ -1,6 +1,8 @@
 """New weights. Each tensor follows from the seed and its name, so every layout starts alike."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,6 +39,11 @@ class SeedWeights(WeightSource):
         if expert is not None:
             name = f"{name} {expert}"
             shape = shape[1:]
+        if tensor.init is not None:
+            values = torch.zeros(shape)
+            with self._seeded(name):
+                tensor.init(values)
+            return values
         mean, std = tensor.spec.distribution
         generator = torch.Generator().manual_seed(self._seed_of(name))
         return torch.normal(mean, std, shape, generator=generator)
@@ -45,8 +52,7 @@ class SeedWeights(WeightSource):
         """One layer as a single process would build it, with the values of its constructor."""
         if number not in self._last_layer:
             self._last_layer.clear()
-            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-                torch.default_generator.manual_seed(self._seed_of(f"layer {number}"))
+            with self._seeded(f"layer {number}"):
                 self._last_layer[number] = self._unsplit.make_layer(number)
         return self._last_layer[number]
 
@@ -54,16 +60,23 @@ class SeedWeights(WeightSource):
         """The tensor of this name, freshly built, if it is in a layer that a recipe may change."""
         if not self._model.recipe.changes_model:
             return None
-        if name.startswith("blocks."):
-            _, number, path = name.split(".", 2)
+        module, _, path = name.partition(".")
+        if module == "blocks":
+            number, _, path = path.partition(".")
             layer = self.layer(int(number))
-        elif name.startswith("final_norm."):
-            path = name.removeprefix("final_norm.")
-            layer = self.layer(self._model.spec.num_blocks)
+        elif module in self._model.numbers_by_name:
+            layer = self.layer(self._model.numbers_by_name[module])
         else:
             return None
         owner, _, attribute = path.rpartition(".")
         return getattr(layer.get_submodule(owner), attribute)
+
+    @contextlib.contextmanager
+    def _seeded(self, name: str) -> Iterator[None]:
+        """Within the context, make tensors on the CPU, and draw them by the seed of this name."""
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(self._seed_of(name))
+            yield
 
     def _seed_of(self, name: str) -> int:
         digest = hashlib.sha256(f"{self._seed} {name}".encode()).digest()

@@ -7,6 +7,7 @@ Jacobs et al., "DeepSpeed Ulysses: System Optimizations for Enabling Training of
 Sequence Transformer Models", https://arxiv.org/abs/2309.14509
 """
 
+import math
 from typing import Any
 
 import torch
@@ -27,10 +28,19 @@ class ContextRegion:
         if group.handle is not None:
             _GROUPS_BY_LABEL[self._label] = group
 
+    def __repr__(self) -> str:
+        return f"ContextRegion(size={self.size})"  # layers that print alike count as one kind
+
     def enter(self, x: Tensor) -> Tensor:
-        """Gather the sequence, scatter the heads: [s / ranks, b, n, d] -> [s, b, n / ranks, d]"""
+        """Gather the sequence, scatter the heads: [s / ranks, b, n, d] -> [s, b, n / ranks, d]
+
+        With too few heads for the ranks, as GQA's keys may have, each gets a copy of its own.
+        """
         if self.size == 1:
             return x
+        copies = self.size // math.gcd(x.shape[2], self.size)
+        if copies > 1:
+            x = x.repeat_interleave(copies, 2)
         by_rank = x.unflatten(2, (self.size, -1)).movedim(2, 0)
         return _all_to_all(by_rank, self._label).flatten(0, 1)
 
@@ -40,6 +50,12 @@ class ContextRegion:
             return x
         by_rank = x.unflatten(0, (self.size, -1))
         return _all_to_all(by_rank, self._label).movedim(0, 2).flatten(2, 3)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Join the ranks' rows in order, by a differentiable all-gather: [n, ...] -> [ranks * n]"""
+        if self.size == 1:
+            return x
+        return _all_to_all(x.expand(self.size, *x.shape), self._label).flatten(0, 1)
 
 
 @torch.library.custom_op("megatron_lite::all_to_all", mutates_args=())

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -16,6 +16,9 @@ from megatron_lite.parallel.specs import ParameterSpec, replicated
 
 TABLES = ("word_embeddings.weight", "output_layer.weight")  # the weights with a row for each token
 
+# Fills a global tensor in place, as the functions of `torch.nn.init` do.
+Initialiser = Callable[[Tensor], object]
+
 
 class Parameter(nn.Parameter):
     """The type of an `nn.Parameter` with our attributes, for annotations only.
@@ -26,24 +29,37 @@ class Parameter(nn.Parameter):
     spec: ParameterSpec
     main_grad: Tensor | None  # its fp32 gradient in a bucket; None if frozen; empty with no store
     drawn: int  # the checksum of its initial values, to tell whether a constructor changed them
+    init: Initialiser | None  # gives its initial values, in place of the spec's distribution
 
 
-def sharded_parameter(spec: ParameterSpec, *, mean: float = 0.0, std: float = 0.0) -> Parameter:
+def sharded_parameter(
+    spec: ParameterSpec, *, mean: float = 0.0, std: float = 0.0, init: Initialiser | None = None
+) -> Parameter:
     """Make the parameter that holds this rank's shard of a global tensor drawn from N(mean, std).
 
-    On the meta device it only notes the distribution. Elsewhere it is drawn at once, by torch's
-    own generator.
+    With `init`, that function fills the global tensor instead. On the meta device this only notes
+    the distribution. Elsewhere the tensor is drawn at once, by torch's own generator.
     """
     require(hasattr(std, "__float__") and 0 <= std < math.inf, "std", std, "a number from 0 up")
     parameter = cast(Parameter, nn.Parameter(torch.zeros(spec.local_shape)))
     parameter.spec = replace(spec, distribution=(mean, std))
     parameter.main_grad = torch.empty(0)
+    parameter.init = init
     if not parameter.is_meta:
         values = torch.empty(spec.global_shape).normal_(mean, std)
+        if init is not None:
+            init(values)
         for piece in pieces_of(spec, parameter.data.view(-1)):
             piece.tensor.copy_(values[piece.box.index()])
         parameter.drawn = checksum(parameter)
     return parameter
+
+
+def dtype_of(parameter: Tensor, usual: torch.dtype) -> torch.dtype:
+    """Return the type in which a model of the `usual` type holds one of its parameters."""
+    if cast(Parameter, parameter).spec.keeps_fp32:
+        return torch.float32
+    return usual
 
 
 def checksum(tensor: Tensor) -> int:

@@ -102,6 +102,7 @@ class ParameterSpec:
     split_over: str = "tensor"  # the axis whose ranks hold all of it between them
     sections: tuple[int, ...] = ()  # the rows of each matrix fused in it, such as Q, K and V
     distribution: tuple[float, float] = (0.0, 0.0)  # the mean and deviation of initial values
+    keeps_fp32: bool = False  # the model computes with it in fp32, whatever the run's type
     role: str = ""  # such as "matrix", "vector" or "embedding"; see `name_parameters`
     name: str = ""
 

@@ -5,7 +5,7 @@ The blocks are those that training builds, so a recipe's parts count too.
 
 import contextlib
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 import torch
@@ -21,7 +21,7 @@ from megatron_lite.model.gpt import NO_LAYERS, GPTModel, meta_model
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.parallel.parameters import Parameter, tensors_of
+from megatron_lite.parallel.parameters import Parameter, dtype_of, tensors_of
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.torch_internals import tensors_without_memory
 
@@ -87,12 +87,15 @@ def _trace_block(model: GPTModel, number: int, setup: TraceSetup) -> BlockCost:
         batch = Microbatch(
             tokens=ids, positions=ids, labels=ids, token_weights=ids, mask=mask, sample_keys=ids[0]
         )
-        activations = torch.empty(model.activation_shape(batch), dtype=setup.dtype, device=device)
-        inputs = ForwardPass(model, batch).block_inputs(number, {})
+        empty = partial(torch.empty, dtype=setup.dtype, device=device)
+        activations = empty(model.activation_shape(batch, number))
+        links = [link for link in model.links if link.receiver == number]
+        received = {link.origin.name: empty(model.link_shape(batch, link)) for link in links}
+        inputs = ForwardPass(model, batch).block_inputs(number, {}, received=received)
         inputs = inputs._replace(layer_key=ids[0, 0])  # the model has keys only for its own blocks
 
         def forward(x: Tensor) -> Tensor:
-            output, _ = run_block(block, x, inputs, model.recipe.after_block)
+            output, _, _ = run_block(block, x, inputs, model.recipe.after_block)
             return output
 
         return block_cost(forward, activations, setup.is_compiled, inputs.window)
@@ -104,7 +107,8 @@ def _replace_tensors(block: nn.Module, dtype: torch.dtype, device: torch.device)
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
         for name, old in list(module.named_parameters(recurse=False)):
-            new = cast(Parameter, nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device)))
+            values = torch.empty(old.shape, dtype=dtype_of(old, dtype), device=device)
+            new = cast(Parameter, nn.Parameter(values))
             new.main_grad = torch.empty(old.shape, device=device)
             setattr(module, name, new)
 

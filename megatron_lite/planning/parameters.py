@@ -72,13 +72,15 @@ def parameter_count(
 
 
 @lru_cache(maxsize=16)
-def modules_outside_blocks(spec: ModelSpec, is_first: bool, is_last: bool) -> list[str]:
-    """Name the embeddings, norms and output layer that the model puts on a pipeline stage.
+def modules_outside_blocks(
+    spec: ModelSpec, recipe: Recipe, is_first: bool, is_last: bool
+) -> list[str]:
+    """Name the embeddings, hooks, norms and output layer that the model puts on a pipeline stage.
 
     `is_first` and `is_last` say which ends of the model the stage holds.
     """
     no_layers = Chunk(range(0), is_first, is_last)
-    model = GPTModel(spec, ModelOptions(), groups_without_ranks(ONE_RANK), [no_layers])
+    model = GPTModel(spec, ModelOptions(), groups_without_ranks(ONE_RANK), [no_layers], recipe)
     return [name for name, module in model.named_children() if module is not model.blocks]
 
 

@@ -133,10 +133,11 @@ def _activations(work: Workload, stage: int) -> int:
 def _saved_by_chunk(work: Workload, chunk: Chunk) -> int:
     """The bytes that one microbatch saves in a chunk for its backward pass."""
     residual = work.residual_bytes
-    saved = residual  # the output, from which backward starts, or the loss's gradient
+    streams = residual * work.recipe.streams
+    saved = streams  # the output, from which backward starts, or the loss's gradient
     for segment in work.options.recomputation.segments(chunk.layers):
         if segment.is_recomputed:
-            saved += residual  # only its input
+            saved += streams  # only its input
         else:
             saved += _saved_by_blocks(work, segment.layers)
     if chunk.is_first and work.options.hidden_dropout:

@@ -172,7 +172,9 @@ class Workload:
         """The buckets of a stage, each padded to divide evenly among its ZeRO ranks."""
         chunks = self.stages[stage]
         slots: dict[str, int | None] = {}
-        for module in modules_outside_blocks(self.spec, chunks[0].is_first, chunks[-1].is_last):
+        is_first = chunks[0].is_first
+        is_last = chunks[-1].is_last
+        for module in modules_outside_blocks(self.spec, self.recipe, is_first, is_last):
             slots[module] = None
         for index, block in enumerate(self.blocks(stage)):
             slots[str(block)] = index % 2

@@ -72,13 +72,18 @@ def forward_only(model: GPTModel, batch: Sequence[Microbatch]) -> Tensor:
 
 def warm_up(model: GPTModel, store: ParameterStore, microbatch: Microbatch) -> None:
     """Compile all pipeline stages at once. In a real step, each would wait for the one before."""
-    parameter = next(model.parameters())
     for index, chunk in enumerate(model.chunks):
         # Random, since equal tokens would all go to the same experts.
-        x = parameter.new_empty(model.activation_shape(microbatch)).normal_().requires_grad_()
+        x = _new_message(model, microbatch, chunk.layers.start).normal_().requires_grad_()
         y, _ = model(microbatch, None if chunk.is_first else x, index)
         y.backward(None if chunk.is_last else torch.zeros_like(y))
         store.end_backward()
+
+
+def _new_message(model: GPTModel, microbatch: Microbatch, layer: int) -> Tensor:
+    """Allocate what passes between two stages, either way, at the border before `layer`."""
+    shape = model.message_shape(microbatch, layer)
+    return torch.empty(shape, dtype=model.dtype, device=model.groups.device)
 
 
 class _Incoming(NamedTuple):
@@ -121,16 +126,16 @@ class _Executor:
         self._stage = group.index
         self._pipeline = Pipeline(group.size, num_chunks, len(batch), model.schedule, has_backward)
         self._stages_by_depth = stages_by_depth(group.size, num_chunks, model.schedule)
-        self._parameter = next(model.parameters())  # for the activations' dtype and device
+        device = model.groups.device
 
-        self._loss = torch.zeros((), device=self._parameter.device)
+        self._loss = torch.zeros((), device=device)
         self._metrics: list[Metric] = []
         self._running_totals: dict[int, Tensor] = {}  # that layers carry between microbatches
         # By chunk and microbatch.
         self._awaiting_backward: dict[tuple[int, int], _SavedForward] = {}
         self._awaiting_weights: dict[tuple[int, int], Deferred] = {}
 
-        is_captured = self._parameter.is_cuda and torch.cuda.is_current_stream_capturing()
+        is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self._messenger = StagedMessages(group) if is_captured else group
         self._inbox: dict[Pass, _Incoming] = {}  # by the pass that takes it
         self._outbox: dict[Pass, Tensor] = {}  # by the pass that made it
@@ -228,13 +233,18 @@ class _Executor:
 
     def _exchange(self, action: Exchange) -> None:
         """Post sends to the neighbouring stages and receives from them, without waiting."""
-        shape = self._model.activation_shape(self._batch[0])
-        receives = [(peer, self._parameter.new_empty(shape)) for peer, _ in action.receives]
+        receives = [(peer, self._room_for_input(work)) for peer, work in action.receives]
         sends = [(peer, self._outbox.pop(work)) for peer, work in action.sends]
         posted = self._messenger.exchange(sends, receives)
         for (_, work), (_, tensor) in zip(action.receives, receives, strict=True):
             self._inbox[work] = _Incoming(tensor, posted)
         self._in_flight[-1].append(posted)
+
+    def _room_for_input(self, work: Pass) -> Tensor:
+        """Allocate the activations or the gradient that a pass takes from a neighbouring stage."""
+        layers = self._model.chunks[work.chunk].layers
+        border = layers.start if work.kind == FORWARD else layers.stop
+        return _new_message(self._model, self._batch[0], border)
 
     def _finish_oldest_exchanges(self) -> None:
         for posted in self._in_flight.popleft():

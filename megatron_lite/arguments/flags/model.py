@@ -47,7 +47,6 @@ NOT_WITH_MLA = (
     "qk_norm_across_heads",
     "softmax_scale",
 )
-ONE_RECIPE = "give one file, whose Recipe(...) has all the parts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,10 +327,11 @@ class ModelOptionFlags:
     These flags say how the model is trained, and do not change what given weights compute.
     """
 
-    recipe: Path | None = flag(
-        None,
-        "a Python file whose Recipe replaces parts of the model or the run; it is executed",
-        once=ONE_RECIPE,
+    recipe: tuple[Path, ...] = flag(
+        (),
+        "Python files, which are executed, whose Recipes replace parts of the model or the run; "
+        "several combine",
+        adds_up=True,
     )
     allow_noncausal_recipe: bool = flag(
         False, "train a recipe whose layers see later tokens, though its loss will be too low"

@@ -7,7 +7,7 @@ from megatron_lite.parallel.collectives import Group, Messages, Work
 
 
 class StagedMessages:
-    """A stand-in for `Group.exchange` that copies equal tensors through a few reused buffers.
+    """A stand-in for `Group.exchange` that copies tensors through a few reused buffers.
 
     During capture, torch 2.11 never reuses the memory of a tensor that it has sent or received.
     Without these buffers, a step's graph would keep that memory for every microbatch.
@@ -30,6 +30,7 @@ class StagedMessages:
         return Work(self._group.exchange(staged_sends, staged_receives), then=unstage)
 
     def _take_buffer(self, like: Tensor) -> Tensor:
-        if self._free_buffers:
-            return self._free_buffers.pop()
+        for place, buffer in enumerate(self._free_buffers):
+            if buffer.shape == like.shape:
+                return self._free_buffers.pop(place)
         return torch.empty_like(like)

@@ -253,13 +253,14 @@ def divide(
             yield None, [_member(parameter, groups, rule)]
 
     for block in blocks:
-        # A block has several buckets if it has experts, or frozen parameters.
-        buckets: dict[tuple[str, bool], list[Member]] = {}
+        # A block has several buckets if it has experts, or parameters that are frozen or in fp32.
+        buckets: dict[tuple[str, bool, bool], list[Member]] = {}
         # Matrices first, so that they and the vectors each make one flat shard.
         for parameter in sorted(parameters_of(block), key=lambda x: x.dim() < 2):
             member = _member(parameter, groups, rule)
             is_frozen = member.options is None
-            buckets.setdefault((parameter.spec.trained_over, is_frozen), []).append(member)
+            kind = (parameter.spec.trained_over, is_frozen, parameter.spec.keeps_fp32)
+            buckets.setdefault(kind, []).append(member)
         for members in buckets.values():
             yield block, members
 

@@ -52,6 +52,7 @@ class _BufferKey(NamedTuple):
     parity: int  # of the block's number
     axis: str
     is_trained: bool
+    keeps_fp32: bool
     state: str  # WEIGHT or GRADIENT
 
 
@@ -86,8 +87,9 @@ class FullyShardedBucket(Bucket):
         parity = block_number % 2
         self.shards_gradients = is_trained
         self.shards_weights = zero_stage >= SHARDS_WEIGHTS
-        self._weight_buffer = pool.unsharded[_BufferKey(parity, axis, is_trained, WEIGHT)]
-        self._gradient_buffer = pool.unsharded[_BufferKey(parity, axis, is_trained, GRADIENT)]
+        key = _BufferKey(parity, axis, is_trained, members[0].parameter.spec.keeps_fp32, WEIGHT)
+        self._weight_buffer = pool.unsharded[key]
+        self._gradient_buffer = pool.unsharded[key._replace(state=GRADIENT)]
         self._receive_buffer = pool.receiving[axis]
         super().__init__(block, members, dtype, groups, zero_stage, bf16_states)
         # `prepare_gradients` zeroes the buffer for each pass, and a step zeroes only the shard.

@@ -20,7 +20,7 @@ from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_OPTIMIZER, SH
 from megatron_lite.kernels.gradients import Accumulator, current, mark_stale, now_or_later
 from megatron_lite.parallel.collectives import Group, Work
 from megatron_lite.parallel.groups import REPLICA_AXES, Groups
-from megatron_lite.parallel.parameters import move_into, parameters_of
+from megatron_lite.parallel.parameters import dtype_of, move_into, parameters_of
 from megatron_lite.parallel.pieces import Piece, pieces_of
 from megatron_lite.parallel.specs import ParameterSpec
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT, Bucket, Span, divide
@@ -305,7 +305,8 @@ class ParameterStore:
         pool = BufferPool()
         buckets: list[Bucket] = []
         for block, members in divide(self._model, self._blocks, parameter_groups, rule):
-            common = (members, dtype, self.groups, self.zero_stage, bf16_states)
+            own_dtype = dtype_of(members[0].parameter, dtype)
+            common = (members, own_dtype, self.groups, self.zero_stage, bf16_states)
             group = self.groups.within_instance(members[0].parameter.spec.trained_over)
             if self.zero_stage < SHARDS_GRADIENTS or block is None or group.handle is None:
                 buckets.append(Bucket(block, *common))

@@ -136,13 +136,13 @@ def _world_size(preview: PreviewConfig, parallel: ParallelConfig, launched: int)
     return launched
 
 
-def _chosen_recipe(passed: Recipe | None, path: Path | None) -> Recipe:
-    """The recipe that was passed to `main`, or else the one in the file of --recipe."""
+def _chosen_recipe(passed: Recipe | None, paths: Sequence[Path]) -> Recipe:
+    """The recipe that was passed to `main`, or else that of the files of --recipe."""
     require(isinstance(passed, Recipe | None), "recipe", passed, "a Recipe; --recipe takes a file")
     if not passed:
-        return load_recipe(path)
-    if path:
-        raise UserError(f"main was given a recipe, and --recipe {path} too; keep one")
+        return load_recipe(*paths)
+    if paths:
+        raise UserError(f"main was given a recipe, and --recipe {paths[0]} too; keep one")
     return passed
 
 

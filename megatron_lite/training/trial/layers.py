@@ -25,7 +25,7 @@ from megatron_lite.parallel.zero.bucket import round_up
 from megatron_lite.planning.blocks import attributes_of, first_of_each_kind
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.trial import leaks
-from megatron_lite.training.trial.refusals import Refusals
+from megatron_lite.training.trial.refusals import MIXING, Refusals
 from megatron_lite.training.trial.regions import parameters_inside_regions, sum_over_tensor_ranks
 from megatron_lite.training.trial.runner import LayerRunner, Results, SampleShape
 
@@ -137,7 +137,7 @@ class _Trial:
         if expected.crosses_documents:
             raise self._refusals.because(
                 "lets a token see an earlier document, which --reset-attention-mask forbids",
-                "mix tokens only through context.attend, or drop the flag",
+                f"mix tokens only through {MIXING}, or drop the flag",
             )
         _require_post_norms_used(expected, self._refusals)
         if _splits_layers(self._groups):
@@ -186,7 +186,7 @@ class _Trial:
         if has_gradient or leaks.sees_later_tokens(forward, runner.x, other_input):
             raise self._refusals.because(
                 "lets a token see later tokens, which are the ones that it must predict",
-                "mix tokens through context.attend, pad a convolution on the left only, or give "
+                f"mix tokens through {MIXING}, pad a convolution on the left only, or give "
                 "--allow-noncausal-recipe",
             )
 

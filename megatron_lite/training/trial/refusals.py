@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.groups import Groups
 
+MIXING = "context.attend, context.earlier_tokens or context.scan"
 RULES_OF_SPLITTING = (
-    "It may mix tokens only through context.attend, and the features between a column and a row "
+    f"It may mix tokens only through {MIXING}, and the features between a column and a row "
     "layer only head by head, with each part of a gate as an output of its own. A loss must be a "
     "mean over tokens, and randomness come from context.dropout, outside those two layers"
 )
@@ -29,7 +30,7 @@ class Refusals:
         return self.because(
             "uses a tensor that another layer or an earlier pass has kept, which pipelines, "
             "recomputation and checkpoints know nothing of",
-            "let a layer use only its input and its own parameters and buffers",
+            "pass it with context.send and layer.receive",
         )
 
     def unsplittable(self, evidence: str) -> UserError:

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import first_line
 from megatron_lite.model.block import run_block
-from megatron_lite.model.context import BlockInputs
+from megatron_lite.model.context import Metric
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.model.microbatch import Microbatch
+from megatron_lite.model.recipe import AfterBlock
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.optim.update_rule import UpdateRule
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import parameters_of
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT
 from megatron_lite.parallel.zero.store import ParameterStore
-from megatron_lite.training.trial import leaks
+from megatron_lite.training.trial import leaks, links
 from megatron_lite.training.trial.refusals import Refusals
 
 
@@ -52,10 +53,6 @@ class LayerRunner:
         self._one_rank = Groups(device=device)
         self._generator = torch.Generator().manual_seed(0)
 
-        # The layer's input and the gradient of its output, each [s, b, h].
-        uniform = self._draw(2, shape.length, shape.samples, model.spec.hidden_size)
-        self.x, self.grad = uniform * 2 - 1
-
         places = torch.arange(shape.length)
         second_start = shape.length // 3
         self._in_second_document = places >= second_start
@@ -65,7 +62,12 @@ class LayerRunner:
             mask = Mask.of(starts.expand(shape.samples, -1).contiguous(), device)
         ids = places.view(-1, 1).expand(shape.length, shape.samples).to(device)
         self._sample_keys = torch.arange(1, shape.samples + 1, dtype=torch.int32, device=device)
-        self._batch = Microbatch(ids, ids, ids, ids, mask, self._sample_keys)
+        tokens = ids % model.spec.vocab_size
+        self._batch = Microbatch(tokens, ids, ids, ids, mask, self._sample_keys)
+
+        # The layer's input and the gradient of its output, each [s, b, h] or with streams.
+        unsplit_shape = self._model_on(self._one_rank).activation_shape(self._batch, number)
+        self.x, self.grad = self._draw(2, *unsplit_shape) * 2 - 1
 
     def new_layer(self) -> nn.Module:
         """Build the unsplit layer on the CPU, with the values that its constructor gives it."""
@@ -82,11 +84,10 @@ class LayerRunner:
 
     def as_function(self, layer: nn.Module) -> leaks.Forward:
         """Return the unsplit layer as a function of its input alone."""
-        inputs = self._block_inputs(self._model_on(self._one_rank))
+        model = self._model_on(self._one_rank)
 
         def forward(x: Tensor) -> Tensor:
-            with self.model.recipe.taking_blame():
-                y, _ = run_block(layer, x, inputs)
+            y, _ = self._run_linked(layer, x, model, None)
             return y
 
         return forward
@@ -151,12 +152,26 @@ class LayerRunner:
     def _forward(self, layer: nn.Module, x: Tensor, model: GPTModel) -> tuple[Tensor, list[Tensor]]:
         """Run the layer and any `after_block`. Returns the output and the auxiliary losses."""
         after_block = None
-        if self.number < model.spec.num_blocks:
+        if 0 <= self.number < model.spec.num_blocks:
             after_block = model.recipe.after_block
-        inputs = self._block_inputs(model)
-        with model.recipe.taking_blame():
-            y, metrics = run_block(layer, x, inputs, after_block)
+        y, metrics = self._run_linked(layer, x, model, after_block)
         return y, [metric.value for metric in metrics if metric.loss_weight]
+
+    def _run_linked(
+        self, layer: nn.Module, x: Tensor, model: GPTModel, after_block: AfterBlock | None
+    ) -> tuple[Tensor, list[Metric]]:
+        """Run the layer, with what it receives made from x, and what it sends added to its output.
+
+        So every check of the output and of the input's gradient covers those tensors too.
+        """
+        forward = ForwardPass(model, self._batch)
+        received = links.received_from(x, model, self.number)
+        inputs = forward.block_inputs(self.number, {}, received=received)
+        inputs = inputs._replace(layer_key=self._sample_keys[0])  # a model with no layers has none
+        with model.recipe.taking_blame():
+            y, metrics, offered = run_block(layer, x, inputs, after_block)
+            sent = forward.wanted_of(self.number, offered, y.dtype)
+        return links.added_to(y, sent, model), metrics
 
     def _backward(self, total: Tensor, is_split: bool) -> None:
         try:
@@ -187,10 +202,6 @@ class LayerRunner:
         if groups.device.type != "cpu":  # a GPU's attention draws masks of its own
             options = replace(options, attention_dropout=0.0)
         return GPTModel(self.model.spec, options, groups, NO_LAYERS, self.model.recipe)
-
-    def _block_inputs(self, model: GPTModel) -> BlockInputs:
-        inputs = ForwardPass(model, self._batch).block_inputs(self.number, {})
-        return inputs._replace(layer_key=self._sample_keys[0])  # a model with no layers has none
 
     def _draw(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator).to(self.groups.device)

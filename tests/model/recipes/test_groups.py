@@ -124,13 +124,10 @@ def test_a_factor_that_fp32_cannot_hold_gets_one_message(flags):
 @pytest.mark.parametrize(
     "flags",
     [
-        f"--recipe {EXAMPLES}/geglu.py --recipe {EXAMPLES}/lion.py",
-        f"--config lion.toml --recipe {EXAMPLES}/geglu.py",
         "--freeze blocks.0.* --freeze blocks.1.*",
         "--lr-scale blocks.0.*=2 --lr-scale blocks.1.*=3",
     ],
-    ids=["recipe", "recipe and a file's", "freeze", "lr-scale"],
+    ids=["freeze", "lr-scale"],
 )
 def test_a_flag_that_would_seem_to_add_up_is_refused_the_second_time(tmp_path, flags):
-    (tmp_path / "lion.toml").write_text(f'recipe = "{EXAMPLES}/lion.py"')
     train(f"{SHORT} {flags}", cwd=tmp_path).refused("is given twice")
