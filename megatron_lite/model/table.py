@@ -8,8 +8,8 @@ from megatron_lite.kernels.embedding import table_lookup
 from megatron_lite.messages import require_counts, require_divisible
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.parallel import specs
-from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.parameters import sharded_parameter
+from megatron_lite.parallel.tensor.region import UNSPLIT, TensorRegion, f
 
 
 class Table(nn.Module):
@@ -37,17 +37,16 @@ class Table(nn.Module):
             std = layer.options.initialisation.embedding_std
         require_counts(width=width, rows=rows)
 
-        self._tensor_ranks = None
+        self.region = UNSPLIT
         if on_heads:
             require_divisible("width", width, "tensor_model_parallel_size", groups.tensor_size)
             spec = specs.split_columns(rows, width, groups.tensor_rank, groups.tensor_size)
-            if groups.sequence_parallel:
-                self._tensor_ranks = ContextRegion(groups.tensor)
+            self.region = TensorRegion(groups.tensor, groups.sequence_parallel)
         else:
             spec = specs.replicated((rows, width), summed=groups.sequence_parallel)
         self.weight = sharded_parameter(replace(spec, role="embedding"), std=std)
 
     def forward(self, ids: Tensor) -> Tensor:
-        if self._tensor_ranks is not None:
-            ids = self._tensor_ranks.gather(ids)
+        if self.region.sequence_parallel:
+            ids = f(ids, self.region)  # an all-gather
         return table_lookup(self.weight, ids)

@@ -28,9 +28,6 @@ class ContextRegion:
         if group.handle is not None:
             _GROUPS_BY_LABEL[self._label] = group
 
-    def __repr__(self) -> str:
-        return f"ContextRegion(size={self.size})"  # layers that print alike count as one kind
-
     def enter(self, x: Tensor) -> Tensor:
         """Gather the sequence, scatter the heads: [s / ranks, b, n, d] -> [s, b, n / ranks, d]
 

@@ -7,13 +7,13 @@ region, sequence parallelism cuts each of those again. A tensor's length tells w
 import torch
 from torch import Tensor
 
-from megatron_lite.parallel.collectives import ALONE
 from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.tensor.region import TensorRegion, f
 
 
 class SequenceSlices:
-    """Where this rank's tokens stand in their sequences, which are `length` tokens long.
+    """Where this rank's tokens stand in their sequences. Each method is told their length.
 
     The rank's place is a tensor, so that every rank compiles the same graph. Otherwise the first
     rank's would drop an exchange whose result it does not need, and the others would wait for it.
@@ -21,9 +21,9 @@ class SequenceSlices:
 
     def __init__(self, groups: Groups) -> None:
         self._context = ContextRegion(groups.context)
-        self._tensor = ContextRegion(groups.tensor if groups.sequence_parallel else ALONE)
+        self._tensor = TensorRegion(groups.tensor, groups.sequence_parallel)
         self._context_slice = torch.tensor(groups.context.index, device=groups.device)
-        self._own_slice = self._context_slice * self._tensor.size
+        self._own_slice = self._context_slice * self._tensor.sequence_slices
         if groups.sequence_parallel:
             self._own_slice += groups.tensor.index
 
@@ -39,7 +39,7 @@ class SequenceSlices:
         tail = x[-count:]  # all of a slice that is shorter than the halo
         tails = tail
         if self._is_cut_twice(x, length):
-            tails = self._tensor.gather(tails)
+            tails = f(tails, self._tensor)  # an all-gather
         tails = self._context.gather(tails)
         rows = self._slice_of(x, length) * len(tail) + torch.arange(count, device=x.device)
         return torch.cat([zeros, tails]).index_select(0, rows)
