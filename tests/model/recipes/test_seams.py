@@ -1,6 +1,7 @@
 """What a recipe's layers may see, send and keep, on every layout and in generation."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from megatron_lite.inference.logits import hidden_states, next_logits
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import UserError
 from megatron_lite.model.forward_pass import ForwardPass
-from megatron_lite.tokenizer.null import NullTokenizer
 from tests.model.recipes.helpers import (
     CONTEXT,
     EXAMPLES,
@@ -32,6 +32,7 @@ PACKED += " --train-iters 3 --eval-iters 1 --init-method-std 0.2 --hidden-dropou
 IDEAS = ["value_embeddings", "hyper_connections", "unet_skips", "short_convolution"]
 ALL_IDEAS = " ".join(f"--recipe {EXAMPLES / name}.py" for name in IDEAS)
 FULLY_SHARDED = "--use-megatron-fsdp"
+TOKENIZER = SimpleNamespace(vocab_size=100, stops=())
 slow = pytest.mark.slow
 
 # Uses each seam that the examples leave out.
@@ -171,11 +172,11 @@ def test_each_packed_document_has_the_states_that_it_has_alone(model):
 
 def test_generation_uses_the_cache_and_can_go_back(model):
     assert can_cache(model)
-    cache, tokenizer = KeyValueCache(), NullTokenizer(99)
+    cache = KeyValueCache()
     config = GenerationConfig(max_new_tokens=4, temperature=0, ignore_eod=True)
     prompt = [5, 6, 7]
     for kept in (99, 5, 1, 7, 6):  # as in a chat whose template rewrites earlier turns
-        answer = list(generate(model, tokenizer, prompt, config, cache))
+        answer = list(generate(model, TOKENIZER, prompt, config, cache))
         text = prompt + answer
         for n in range(len(prompt), len(text)):
             assert next_logits(model, text[:n])[:100].argmax() == text[n]
@@ -191,7 +192,7 @@ def test_a_chat_reads_only_its_last_turns_again(every_seam, monkeypatch):
     for turn in range(12):
         read.clear()
         history += [turn, turn, turn]
-        list(generate(model, NullTokenizer(99), [*history, 98], config, cache))  # 98 is dropped
+        list(generate(model, TOKENIZER, [*history, 98], config, cache))  # 98 is dropped
         assert len(read) <= 8
 
 
