@@ -13,6 +13,8 @@ import torch
 from msgspec import structs
 from torch import Tensor, nn
 
+from megatron_lite.arguments.flags.model import ModelOptionFlags
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.config.model import LayerSpec, MoESpec
 from megatron_lite.config.model_options import Fp8Options
 from megatron_lite.data.custom import global_generators
@@ -23,7 +25,6 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum, parameters_of, tensors_of
 from megatron_lite.parallel.zero.bucket import round_up
 from megatron_lite.planning.blocks import attributes_of, first_of_each_kind
-from megatron_lite.training.settings import Settings
 from megatron_lite.training.trial import leaks
 from megatron_lite.training.trial.refusals import Refusals
 from megatron_lite.training.trial.regions import parameters_inside_regions, sum_over_tensor_ranks
@@ -35,14 +36,14 @@ GRADIENT_TOLERANCE = 1e-2  # rounding can carry an activation past a kink, such 
 TORCH_GENERATOR = "torch's generator"  # its key in `global_generators()`
 
 
-def try_recipe(model: GPTModel, settings: Settings) -> None:
+def try_recipe(model: GPTModel, flags: ModelOptionFlags, training: TrainingConfig) -> None:
     """Settle which gradients the tensor ranks sum, and then refuse any layer that would be wrong.
 
     `model.changing_state` is set to the name of anything that a layer changes as it runs.
     """
     compiler.set_compilation(False)
     deterministic = _without_routing_choices(model)
-    shape = _sample_shape(settings, model.groups)
+    shape = _sample_shape(training, model.groups)
     kind_of = first_of_each_kind(model.layers)  # a kind goes by the number of its first layer
     kinds = list(dict.fromkeys(kind_of.values()))
 
@@ -53,7 +54,7 @@ def try_recipe(model: GPTModel, settings: Settings) -> None:
     finite_kinds = []  # those in which NaN would be a sign of a kept tensor
     for kind in kinds:
         trial = _Trial(LayerRunner(deterministic, kind, shape))
-        trial.run(summed[kind], must_be_causal=not settings.model.allow_noncausal_recipe)
+        trial.run(summed[kind], must_be_causal=not flags.allow_noncausal_recipe)
         if trial.output_is_finite:
             finite_kinds.append(kind)
         if not model.changing_state:
@@ -63,7 +64,7 @@ def try_recipe(model: GPTModel, settings: Settings) -> None:
     if model.groups.device.type == "cpu":
         for kind in finite_kinds:
             _require_nothing_kept(LayerRunner(deterministic, kind, shape))
-    compiler.set_compilation(settings.model.compile)
+    compiler.set_compilation(flags.compile)
 
 
 def _without_routing_choices(model: GPTModel) -> GPTModel:
@@ -93,8 +94,7 @@ def _without_routing_choices(model: GPTModel) -> GPTModel:
     return GPTModel(spec, options, groups, NO_LAYERS, model.recipe)
 
 
-def _sample_shape(settings: Settings, groups: Groups) -> SampleShape:
-    training = settings.training
+def _sample_shape(training: TrainingConfig, groups: Groups) -> SampleShape:
     length = training.seq_length
     if _splits_layers(groups):  # the unsplit layer may not fit on one rank at the full length
         length = min(length, round_up(SPLIT_TOKENS, groups.sequence_slices))
