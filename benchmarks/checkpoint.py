@@ -17,12 +17,11 @@ from pathlib import Path
 import torch
 
 from megatron_lite.runtime.supervisor import Supervisor
-from megatron_lite.training.build import build_model
 from megatron_lite.training.checkpoints import Checkpoints
-from megatron_lite.training.data import open_data
+from megatron_lite.training.data import RunData
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
-from megatron_lite.training.setup import connect
+from megatron_lite.training.setup import build_model, connect, open_checkpoints
 
 FLAGS = (
     "--num-layers 12 --hidden-size 768 --num-attention-heads 12 --seq-length 1024 --lr 1e-4 "
@@ -40,15 +39,17 @@ def seconds(action: Callable[[], object]) -> float:
 def measure(folder: Path, rounds: int, supervisor: Supervisor) -> None:
     def checkpoints(name: str, *flags: str) -> Checkpoints:
         words = [*FLAGS.split(), "--save", str(folder / name), *flags]
-        return Checkpoints(read_settings(words, 1), groups.host, groups.host, supervisor.cleanup)
+        return open_checkpoints(read_settings(words, 1), groups, supervisor)
 
     settings = read_settings(FLAGS.split(), 1)
     groups = connect(settings, supervisor)
     blocking, background = checkpoints("blocking"), checkpoints("background", "--async-save")
-    progress = Progress.new(settings)
-    blocking.begin(settings.start, progress)
-    background.begin(settings.start, progress)
-    datasets, optimizer = open_data(settings, progress, None), build_model(settings, groups)[1]
+    progress = Progress.new(settings.training, settings.schedule, settings.precision)
+    blocking.begin(settings.start, progress, may_roll_back=False)
+    background.begin(settings.start, progress, may_roll_back=False)
+    data = RunData(settings.data, settings.training, settings.tokenizer, settings.recipe)
+    datasets = data.open(progress, None)
+    _, optimizer = build_model(settings, groups)
     states = "weight", *optimizer.states
     tensors = [p.tensor.view(-1).uniform_() for s in states for p in optimizer.store.pieces(s)]
     source = torch.cat(tensors)

@@ -4,8 +4,10 @@ import torch
 
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.groups import Groups
-from megatron_lite.training.build import build_model
+from megatron_lite.training.data import RunData
+from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.setup import build_model
 from megatron_lite.training.start.loading import load_weights
 
 TINY = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --lr 0.01
@@ -15,6 +17,15 @@ TINY = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 1
 
 def settings_of(flags="", world_size=1):
     return read_settings(f"{TINY} {flags}".split(), world_size)
+
+
+def new_progress(settings):
+    return Progress.new(settings.training, settings.schedule, settings.precision)
+
+
+def datasets_of(settings, progress=None, resumed=None):
+    data = RunData(settings.data, settings.training, settings.tokenizer, settings.recipe)
+    return data.open(progress or new_progress(settings), resumed)
 
 
 def initialised(settings, groups=None):

@@ -38,9 +38,9 @@ from megatron_lite.tokenizer.characters import flags_of_folder, meta_of
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.tokenizer.record import read_record, record_of, write_record
 from megatron_lite.tools.inspect_dataset.step import positions_of
-from megatron_lite.training.data import open_data
-from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.setup import resumed_progress
+from tests.models import datasets_of, new_progress
 
 TESTS = Path(__file__).parent
 REFERENCE = TESTS / "reference"
@@ -88,9 +88,9 @@ class Manifests:
         self.settings = read_settings(
             f"{FLAGS} --data-path {folder}/a --split 1 --eval-iters 0".split(), 1
         )
-        progress = Progress.new(self.settings)
+        progress = new_progress(self.settings)
         ours = {
-            "data": open_data(self.settings, progress, None).state({"train": 2}),
+            "data": datasets_of(self.settings, progress, None).state({"train": 2}),
             "schedule": vars(progress.schedule),
             "tokenizer": self.settings.tokenizer.export()[0],
         }
@@ -113,7 +113,7 @@ class Manifests:
         differing_flags(architecture_of(checkpoint.spec), self.settings.architecture)
         if checkpoint.manifest.tokenizer.get("tokenizer_type") == "NullTokenizer":  # never the hub
             tokenizer_of(checkpoint)
-        progress = Progress.resumed(self.settings, checkpoint.manifest)
+        progress = resumed_progress(self.settings, checkpoint.manifest)
         assert len(progress.rates) == 3 and progress.health.is_ordinary(1.0) in (True, False)
         phases = checkpoint.manifest.data.get("train", [])
         counts = [
@@ -121,7 +121,7 @@ class Manifests:
         ]
         counts += [progress.consumed_samples, *(phase["begins"] for phase in phases)]
         if not any(1000 <= n < 10**12 for n in counts):  # honest work; what cannot fit is refused
-            datasets = open_data(self.settings, progress, checkpoint)
+            datasets = datasets_of(self.settings, progress, checkpoint)
             assert datasets.summary() and datasets.state({"train": progress.consumed_samples})
         positions_of(checkpoint.manifest.data, 1)
         checkpoint.verify()

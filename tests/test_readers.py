@@ -8,8 +8,8 @@ import pytest
 from megatron_lite.checkpoint.format import MANIFEST
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError
-from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.setup import resumed_progress
 from tests.readers import FLAGS, READERS, REFUSALS, with_an_odd_value, with_checksum
 
 
@@ -77,7 +77,7 @@ def resume_with(folder, section, **changes):
     fields["progress"]["schedule_samples"] = 2
     fields[section] |= changes
     (folder / MANIFEST).write_bytes(with_checksum(json.dumps(fields).encode()))
-    return Progress.resumed(read_settings(flags.split(), 1), Checkpoint.read(folder).manifest)
+    return resumed_progress(read_settings(flags.split(), 1), Checkpoint.read(folder).manifest)
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,8 @@ def _print_plan(
     import torch
 
     from megatron_lite.planning.report import report_layouts, report_timeline
-    from megatron_lite.training.guards.memory import workload_of
     from megatron_lite.training.logging.summary import describe_run
+    from megatron_lite.training.settings.workload import workload_of
 
     model_line, layout_line, *_ = describe_run(settings)
     work = workload_of(settings, torch.device("cuda"))

@@ -7,9 +7,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_lite.allocation import allocating
+from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.optimizer import PrecisionConfig
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.arguments.phases import parse_transitions
 from megatron_lite.checkpoint.folder import LockedFolder
@@ -18,18 +21,29 @@ from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.checkpoint.save import Saver
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.messages import UserError, log
+from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.zero.bucket import WEIGHT
+from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.clock import SaveClock
 from megatron_lite.training.guards.health import Health
 from megatron_lite.training.progress import Progress
-from megatron_lite.training.settings import Settings
 from megatron_lite.training.start.choice import origin_of
 from megatron_lite.training.start.resolve import Restart, Start
 
 # These say where a run's first weights came from. A resume may leave them out, and keeps them.
 PROVENANCE_FLAGS = ("init_from_hf", "pretrained_checkpoint")
+
+
+class RunRecord(NamedTuple):
+    """What every checkpoint of a run records alike, whatever its step."""
+
+    architecture: Architecture
+    precision: PrecisionConfig
+    tokenizer: Tokenizer
+    recipe: Recipe
+    flags: dict[str, Any]  # those that were given or inherited, by field name
 
 
 class Checkpoints:
@@ -42,13 +56,21 @@ class Checkpoints:
     an ordinary loss.
     """
 
-    def __init__(self, settings: Settings, host: Group, writers: Group, cleanup: ExitStack) -> None:
-        self._settings = settings
-        self._config = settings.checkpoint
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        record: RunRecord,
+        path: Path | None,
+        host: Group,
+        writers: Group,
+        cleanup: ExitStack,
+    ) -> None:
+        self._config = config
+        self._record = record
         self._host = host
         self._clock = SaveClock(self._config)
 
-        self.path = _folder_to_save_to(settings, host)  # None if the run saves nothing
+        self.path = path  # None if the run saves nothing
         self._locked: LockedFolder | None = None  # only rank 0 changes the folder
         self._saver: Saver | None = None
         if self.path:
@@ -61,7 +83,7 @@ class Checkpoints:
         self.restart: Restart | None = None  # from `start_again`, for the next `confirm_start`
 
         # `begin` sets these.
-        self._first_start = settings.start
+        self._first_start: Start
         self._health = Health()
         self._run_id = ""
         self._provenance: dict[str, Any] = {}
@@ -87,7 +109,7 @@ class Checkpoints:
         if self._saver:
             self._saver.require_shared_folder()
 
-    def begin(self, start: Start, progress: Progress) -> None:
+    def begin(self, start: Start, progress: Progress, *, may_roll_back: bool) -> None:
         """Make the folder go on from a start that is loaded. Later checkpoints are moved aside."""
         if start.is_first:
             self._first_start = start
@@ -103,7 +125,7 @@ class Checkpoints:
             self._run_id = os.urandom(8).hex()  # only rank 0's is used
 
         # A rollback may come back to another run's checkpoint, so that run must not prune it.
-        may_come_back = self._settings.guards.rollback_on_spike and self._last_saved is None
+        may_come_back = may_roll_back and self._last_saved is None
         if start.checkpoint and start.checkpoint.hold and not may_come_back:
             start.checkpoint.hold.release()
 
@@ -130,7 +152,7 @@ class Checkpoints:
         interval = self._config.save_interval
         if interval and iteration % interval == 0:
             return True
-        return _is_kept_forever(iteration, self._settings.given)
+        return _is_kept_forever(iteration, self._record.flags)
 
     @property
     def is_due_by_clock(self) -> bool:
@@ -155,7 +177,7 @@ class Checkpoints:
         self.poll()
         optimizer.store.finish_weights()
 
-        tokenizer, tokenizer_files = self._settings.tokenizer.export()
+        tokenizer, tokenizer_files = self._record.tokenizer.export()
         manifest = self._manifest(optimizer, progress, datasets, tokenizer, is_temporary)
         states = [WEIGHT]
         if self._config.saves_optimizer:
@@ -179,20 +201,20 @@ class Checkpoints:
         is_temporary: bool,
     ) -> Manifest:
         """The manifest of the current step, to which the saver adds the tensors and files."""
-        settings = self._settings
+        record = self._record
         origin = origin_of(self._config)
         if is_temporary:
             origin[TEMPORARY] = True
         consumed = {"train": progress.consumed_samples, "valid": progress.consumed_valid_samples}
         return Manifest(
-            progress=progress.state(settings.precision) | {"optimizer_steps": int(optimizer.steps)},
-            model=model_spec(settings.architecture),
+            progress=progress.state(record.precision) | {"optimizer_steps": int(optimizer.steps)},
+            model=model_spec(record.architecture),
             schedule=asdict(progress.schedule),
             data=datasets.state(consumed),
             tokenizer=tokenizer,
-            flags=self._provenance | settings.given,
+            flags=self._provenance | record.flags,
             origin=origin,
-            recipe=settings.recipe.record,
+            recipe=record.recipe.record,
             has_optimizer_states=self._config.saves_optimizer,
             run=self._run_id,
             health=asdict(self._health),
@@ -227,7 +249,7 @@ class Checkpoints:
         # The thread reads these later, so they are taken now.
         newest = self._last_saved or 0
         good = self._health.good
-        given = self._settings.given
+        given = self._record.flags
         phase_starts = self._phase_starts
         if good != newest:
             which = "" if good is None else f"up to iteration {good} "
@@ -262,10 +284,13 @@ class Checkpoints:
 
     # Going back
 
-    def starting_points(self) -> list[int]:
-        """The steps that a rollback may go back to. Every rank must call this."""
+    def starting_points(self, batch_size: int) -> list[int]:
+        """The steps that a rollback may go back to, in a run with this global batch size.
+
+        Every rank must call this.
+        """
         self.finish()
-        points = self._host.all_gather_object(self._good_iterations())[0]
+        points = self._host.all_gather_object(self._good_iterations(batch_size))[0]
         if points:
             return points
         first = self._first_start
@@ -273,11 +298,10 @@ class Checkpoints:
             return []
         return [first.iteration]  # the seed or another folder can give those weights again
 
-    def _good_iterations(self) -> list[int]:
+    def _good_iterations(self, batch_size: int) -> list[int]:
         """On rank 0, the validated checkpoints from which the run went on as it would now."""
         if not self._locked or not self._is_resumable:
             return []
-        batch_size = self._settings.training.global_batch_size
         good = [step for step in self._locked.iterations() if step <= (self._health.good or 0)]
         iterations = []
         for saved in self._locked.readable(good):
@@ -292,12 +316,10 @@ class Checkpoints:
         self.restart = Restart(iteration, self._first_start, self._health.rollbacks)
 
 
-def _folder_to_save_to(settings: Settings, host: Group) -> Path | None:
-    """--save, or else a new folder that rank 0 names; None if the run saves nothing."""
-    if not settings.saves:
-        return None
-    if settings.checkpoint.save:
-        return settings.checkpoint.save
+def folder_to_save_to(config: CheckpointConfig, host: Group) -> Path:
+    """--save, or else a new folder that rank 0 names."""
+    if config.save:
+        return config.save
     if host.index == 0 and not os.access(os.curdir, os.W_OK):
         raise UserError(
             "there is no --save, and the working folder cannot be written, so the weights would "

@@ -2,17 +2,20 @@
 
 import math
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.config.optimizer import ParameterOptions
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.model.gpt import meta_model
+from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.parallel.zero.bucket import divide, state_types
-from megatron_lite.training.settings import Settings
 
 WEIGHT_BYTES = 4  # a checkpoint holds the fp32 master weights
 
@@ -24,24 +27,28 @@ class ParameterSize(NamedTuple):
     options: ParameterOptions | None  # None if it is frozen
 
 
-def parameter_sizes(settings: Settings) -> list[ParameterSize]:
+def parameter_sizes(
+    architecture: Architecture, recipe: Recipe, optimizer: OptimizerConfig
+) -> list[ParameterSize]:
     """The size and the training options of each parameter of the unsharded model."""
-    model = meta_model(model_spec(settings.architecture), settings.recipe)
-    rule = rule_of(settings.optimizer.rule)
+    model = meta_model(model_spec(architecture), recipe)
+    rule = rule_of(optimizer.rule)
     sizes = []
-    for _, members in divide(model, [], settings.recipe.parameter_groups, rule):
+    for _, members in divide(model, [], recipe.parameter_groups, rule):
         for parameter, options in members:
             sizes.append(ParameterSize(math.prod(parameter.spec.global_shape), options))
     return sizes
 
 
-def checkpoint_bytes(settings: Settings) -> int:
+def checkpoint_bytes(
+    sizes: Iterable[ParameterSize], config: CheckpointConfig, optimizer: OptimizerConfig
+) -> int:
     """The size of one checkpoint: the weights, and any optimizer states that it holds."""
     total = 0
-    for elements, options in parameter_sizes(settings):
+    for elements, options in sizes:
         total += elements * WEIGHT_BYTES
-        if options and settings.checkpoint.saves_optimizer:
-            types = state_types(options.rule, settings.optimizer.bf16_states)
+        if options and config.saves_optimizer:
+            types = state_types(options.rule, optimizer.bf16_states)
             total += elements * sum(dtype.itemsize for dtype in types.values())
     return total
 

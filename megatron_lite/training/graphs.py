@@ -1,17 +1,16 @@
 """Deciding whether a run's steps become CUDA graphs, and what those hold."""
 
-from contextlib import ExitStack, closing
-
 from megatron_lite.allocation import host_memory
+from megatron_lite.arguments.flags.checkpoint import GuardConfig
 from megatron_lite.arguments.flags.experts import BALANCING_LOSSES
+from megatron_lite.arguments.flags.graphs import GraphConfig
 from megatron_lite.messages import log
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.planning.workload import Workload
 from megatron_lite.runtime.job import Job
-from megatron_lite.step.runner import GraphPlan, GraphRunner, StepRunner
-from megatron_lite.training.guards.memory import workload_of
-from megatron_lite.training.settings import Settings
+from megatron_lite.step.runner import GraphPlan
 
 # Above these bytes of state, the update keeps a GPU busy for longer than it keeps the host.
 LARGEST_CAPTURED_UPDATE = 2.5e9
@@ -19,44 +18,40 @@ LARGEST_CAPTURED_UPDATE = 2.5e9
 GRADIENT_TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2, "fp8": 0.25}
 
 
-def choose_runner(
-    settings: Settings, model: GPTModel, optimizer: Optimizer, job: Job, cleanup: ExitStack
-) -> StepRunner:
-    """Return the runner of the training steps: with CUDA graphs, if every rank can capture them.
+def can_capture(config: GraphConfig, guards: GuardConfig, model: GPTModel) -> bool:
+    """Whether the flags allow CUDA graphs, and every rank can capture its passes.
 
     Every rank calls this.
     """
-    config = settings.graphs
-    if not config.is_allowed or settings.training.skip_train:
-        return StepRunner(model, optimizer)
+    if not config.is_allowed:
+        return False
     if model.groups.device.type != "cuda":
         if config.is_asked_for:
             log.warning("the flags of CUDA graphs have no effect on a CPU")
-        return StepRunner(model, optimizer)
-    obstacles = model.groups.host.all_gather_object(_obstacle(settings, model))
+        return False
+    obstacles = model.groups.host.all_gather_object(_obstacle(config, guards, model))
     if any(obstacles):
         tell = log.warning if config.is_asked_for else log.info
         tell("CUDA graphs: none, since %s", max(obstacles))
-        return StepRunner(model, optimizer)
-    plan = _plan(settings, optimizer, job)
-    return cleanup.enter_context(closing(GraphRunner(model, optimizer, plan)))
+        return False
+    return True
 
 
-def _obstacle(settings: Settings, model: GPTModel) -> str:
+def _obstacle(config: GraphConfig, guards: GuardConfig, model: GPTModel) -> str:
     """Say why this rank's passes cannot be captured, or return "" if they can.
 
     The reason is always something that may need the host in the middle of them.
     """
     if model.groups.world.is_gloo:
         return "gloo's collectives run on the host"
-    if settings.guards.log_straggler:
+    if guards.log_straggler:
         return "--log-straggler times each collective"
-    if settings.guards.rerun_mode == "validate_results":
+    if guards.rerun_mode == "validate_results":
         return "--rerun-mode validate_results records each collective"
     if model.changing_state:
         return f"the recipe changes {model.changing_state} as it runs"
     # No check could find a Python variable that the recipe changes only in some later step.
-    if model.recipe.runs_in_blocks and settings.graphs.cuda_graph_impl is None:
+    if model.recipe.runs_in_blocks and config.cuda_graph_impl is None:
         return (
             "a replay would skip the recipe's Python; if that keeps no state from one pass to the "
             "next, give --cuda-graph-impl local"
@@ -71,34 +66,35 @@ def _obstacle(settings: Settings, model: GPTModel) -> str:
     return ""
 
 
-def _plan(settings: Settings, optimizer: Optimizer, job: Job) -> GraphPlan:
+def plan_graphs(
+    config: GraphConfig, workload: Workload, optimizer: Optimizer, job: Job
+) -> GraphPlan:
     """Decide what each CUDA graph holds, and how closely its first replay is checked."""
     groups = optimizer.store.groups
     # A pipeline's microbatches overlap, and the global auxiliary loss carries counts between them.
-    has_global_aux_loss = BALANCING_LOSSES["global_aux_loss"] in settings.model.routing.losses
+    has_global_aux_loss = BALANCING_LOSSES["global_aux_loss"] in workload.model.routing.losses
     needs_whole_step = groups.pipeline.size > 1 or has_global_aux_loss
-    captures_update = _captures_update(settings, optimizer, job)
-    workload = workload_of(settings, groups.device)
+    captures_update = _captures_update(config, workload.optimizer.adam_impl, optimizer, job)
     update_bytes = workload.matrix_workspace(workload.buckets(groups.pipeline.index))
-    precision = "fp8" if settings.model.fp8.fp8_format else settings.precision.name
+    precision = "fp8" if workload.model.fp8.fp8_format else workload.precision.name
     return GraphPlan(
-        warmup_steps=settings.graphs.cuda_graph_warmup_steps,
-        holds_whole_step=settings.graphs.holds_whole_step or needs_whole_step,
+        warmup_steps=config.cuda_graph_warmup_steps,
+        holds_whole_step=config.holds_whole_step or needs_whole_step,
         captures_update=captures_update,
         update_bytes=0 if captures_update else update_bytes,
         tolerance=GRADIENT_TOLERANCES[precision],
     )
 
 
-def _captures_update(settings: Settings, optimizer: Optimizer, job: Job) -> bool:
+def _captures_update(config: GraphConfig, adam_impl: str, optimizer: Optimizer, job: Job) -> bool:
     """Agree with the other ranks on whether the optimizer's step gets a CUDA graph too."""
-    is_asked_for = settings.graphs.optimizer_cuda_graph
+    is_asked_for = config.optimizer_cuda_graph
     state_bytes = sum(tensor.nbytes for tensor in optimizer.changed_tensors())
     too_large, no_room = optimizer.store.groups.host.count(
         state_bytes > LARGEST_CAPTURED_UPDATE,
         2 * state_bytes > host_memory(job.local_size),
     )
-    if settings.optimizer.adam_impl == "apex":
+    if adam_impl == "apex":
         obstacle = "--adam-impl apex waits for the device"
     elif no_room:
         obstacle = "the host has no room for the copy of the optimizer's states that checks it"

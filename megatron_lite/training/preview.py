@@ -1,7 +1,7 @@
 """--dry-run and --build-indexes-only: what can be done ahead of a run, in one process."""
 
 from megatron_lite.messages import log
-from megatron_lite.training.data import open_data
+from megatron_lite.training.data import RunData
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 
@@ -9,23 +9,34 @@ from megatron_lite.training.settings import Settings
 def preview(settings: Settings) -> None:
     """Print a run's estimated costs, or build its datasets' indexes, without training."""
     if settings.preview.dry_run:
-        # This needs torch, which building the indexes does without.
-        from megatron_lite.training.logging.costs import describe_costs
-
-        lines = describe_costs(settings)
+        log.info("%s", "\n".join(_dry_run(settings)))
     else:
-        lines = _build_indexes(settings)
-    log.info("%s", "\n".join(lines))
+        log.info("%s", "\n".join(_build_indexes(settings)))
+
+
+def _dry_run(settings: Settings) -> list[str]:
+    """The lines on the run, and on what it would cost."""
+    # These need torch, which building the indexes does without.
+    import torch
+
+    from megatron_lite.training.logging.costs import describe_costs
+    from megatron_lite.training.logging.summary import describe_run
+    from megatron_lite.training.settings.workload import workload_of
+
+    device = torch.device("cpu" if settings.parallel.device == "cpu" else "cuda")
+    costs = describe_costs(workload_of(settings, device))
+    return [*describe_run(settings), *costs]
 
 
 def _build_indexes(settings: Settings) -> list[str]:
     """Build and cache the sample order of the next start. Returns the lines to print."""
+    training = settings.training
+    progress = Progress.new(training, settings.schedule, settings.precision)
+    purpose = "a new run"
     resumed = settings.start.resumed
     if resumed:
-        progress = Progress.resumed(settings, resumed.manifest, afresh=True)
+        progress.resume_position(resumed.manifest, training, settings.architecture.vocabulary)
         purpose = f"the start at iteration {resumed.iteration} from {resumed.folder}"
-    else:
-        progress = Progress.new(settings)
-        purpose = "a new run"
-    datasets = open_data(settings, progress, resumed)
+    data = RunData(settings.data, training, settings.tokenizer, settings.recipe)
+    datasets = data.open(progress, resumed)
     return [*datasets.summary(), f"the indexes are ready for {purpose}"]

@@ -1,20 +1,19 @@
 """Everything about a run that changes from step to step, apart from its tensors."""
 
+from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
-from megatron_lite.arguments.flags.optimizer import PrecisionConfig
+from megatron_lite.arguments.flags.optimizer import PrecisionConfig, ScheduleConfig
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.schedule import schedule_of, schedule_of_run
 from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.messages import UserError, log
 from megatron_lite.optim.loss_scaler import LossScale
 from megatron_lite.optim.schedule import Schedule
 from megatron_lite.training.guards.health import Health
-from megatron_lite.training.settings import Settings
 from megatron_lite.training.start import migrations
-from megatron_lite.training.start.inheritance import changes_loss
-from megatron_lite.training.start.resolve import Start
 
 
 class ScheduledRates(NamedTuple):
@@ -39,61 +38,66 @@ class Progress:
     health: Health = field(default_factory=Health)
 
     @classmethod
-    def at_start(cls, settings: Settings, start: Start) -> "Progress":
-        """The progress that a confirmed start begins with."""
-        if start.resumed:
-            manifest = start.resumed.manifest
-            progress = cls.resumed(settings, manifest, afresh=start.resets_optimizer)
-            has_other_recipe = settings.recipe.record != manifest.recipe
-            if has_other_recipe or changes_loss(settings.given, manifest.flags):
-                # The saved losses are then no guide to what is ordinary.
-                progress.health.forget(settings.architecture.vocabulary)
-        else:
-            progress = cls.new(settings)
-        if start.restart:
-            progress.health.rollbacks = start.restart.rollbacks
-        return progress
-
-    @classmethod
-    def new(cls, settings: Settings) -> "Progress":
+    def new(
+        cls, training: TrainingConfig, schedule: ScheduleConfig, precision: PrecisionConfig
+    ) -> "Progress":
         """The progress of a run before its first step."""
         return cls(
-            schedule=schedule_of_run(settings.schedule, settings.training),
-            schedule_batch_size=settings.training.global_batch_size,
-            loss_scale=LossScale.initial(settings.precision.loss_scaling),
+            schedule=schedule_of_run(schedule, training),
+            schedule_batch_size=training.global_batch_size,
+            loss_scale=LossScale.initial(precision.loss_scaling),
         )
 
-    @classmethod
-    def resumed(cls, settings: Settings, manifest: Manifest, afresh: bool = False) -> "Progress":
-        """The progress that a checkpoint saved. With `afresh`, the schedule and scale restart."""
-        training = settings.training
+    def resume_position(
+        self, manifest: Manifest, training: TrainingConfig, vocabulary: int
+    ) -> None:
+        """Take a checkpoint's step and place in the data, and for training its recent losses."""
         saved = manifest.progress
-        progress = cls.new(settings)
-        progress.iteration = saved["iteration"]
-        progress.consumed_samples = saved["consumed_samples"]
+        self.iteration = saved["iteration"]
+        self.consumed_samples = saved["consumed_samples"]
         if training.skip_train:
-            return progress
+            return
 
-        progress.consumed_valid_samples = saved["consumed_valid_samples"]
-        progress.health = Health(**deepcopy(manifest.health))
-        progress.health.on_trial = progress.iteration
-        if progress.iteration in training.transitions or not progress.health.losses:
-            progress.health.forget(settings.architecture.vocabulary)
+        self.consumed_valid_samples = saved["consumed_valid_samples"]
+        self.health = Health(**deepcopy(manifest.health))
+        self.health.on_trial = self.iteration
+        if self.iteration in training.transitions or not self.health.losses:
+            self.health.forget(vocabulary)
         too_late = manifest.trained_on(training.iterations_to_skip)
         if too_late:
             log.warning(
                 "--iterations-to-skip %d has no effect unless you roll back to it", too_late[0]
             )
-        if afresh:
-            return progress
 
-        progress.schedule_samples = saved["schedule_samples"]
-        if settings.precision.dynamic and saved["loss_scale"]:
-            progress.loss_scale = LossScale(**saved["loss_scale"])
-        if _keeps_saved_schedule(settings, manifest, progress.schedule):
-            progress.schedule = Schedule(**manifest.schedule)
-            progress.schedule_batch_size = saved["schedule_batch_size"]
-        return progress
+    def resume_loss_scale(self, manifest: Manifest, precision: PrecisionConfig) -> None:
+        """Take a checkpoint's loss scale, if both its run's and this one's are dynamic."""
+        saved = manifest.progress
+        if precision.dynamic and saved["loss_scale"]:
+            self.loss_scale = LossScale(**saved["loss_scale"])
+
+    def resume_schedule(
+        self,
+        manifest: Manifest,
+        config: ScheduleConfig,
+        training: TrainingConfig,
+        given: Collection[str],
+    ) -> None:
+        """Take a checkpoint's place in the schedule, and its schedule unless a flag overrides it.
+
+        Flags that give another schedule are refused, unless one of them says which to take.
+        `given` names the run's flags, for that message.
+        """
+        self.schedule_samples = manifest.progress["schedule_samples"]
+        saved = Schedule(**manifest.schedule)
+        if config.override_scheduler:
+            if not migrations.counts_steps_at_final_batch_size(manifest, config, training):
+                return
+        elif saved == self.schedule:
+            return
+        elif not config.use_checkpoint_scheduler:
+            _require_same_schedule(manifest, config, training, given)
+        self.schedule = saved
+        self.schedule_batch_size = manifest.progress["schedule_batch_size"]
 
     @property
     def rates(self) -> ScheduledRates:
@@ -130,29 +134,16 @@ class Progress:
         return state
 
 
-def _keeps_saved_schedule(settings: Settings, manifest: Manifest, asked: Schedule) -> bool:
-    """Whether a resumed run takes its checkpoint's schedule, in place of the flags' `asked`.
-
-    Flags that give another schedule are refused, unless one of them says which to take.
-    """
-    config = settings.schedule
-    if config.override_scheduler:
-        return migrations.counts_steps_at_final_batch_size(manifest, config, settings.training)
+def _require_same_schedule(
+    manifest: Manifest, config: ScheduleConfig, training: TrainingConfig, given: Collection[str]
+) -> None:
+    """Refuse flags that do not give the saved schedule, at the batch size that it was made for."""
     saved = Schedule(**manifest.schedule)
-    if saved == asked:
-        return False
-    if not config.use_checkpoint_scheduler:
-        _require_same_schedule(saved, settings, manifest.progress["schedule_batch_size"])
-    return True
-
-
-def _require_same_schedule(saved: Schedule, settings: Settings, batch_size: int) -> None:
-    """Refuse flags that do not give the saved schedule, which was made for that batch size."""
-    training = settings.training
+    batch_size = manifest.progress["schedule_batch_size"]
     run_samples = training.sample_limit or (training.train_iters or 0) * batch_size
-    asked = schedule_of(settings.schedule, batch_size, run_samples)
+    asked = schedule_of(config, batch_size, run_samples)
     if asked != saved and training.batch_varies:
-        asked = schedule_of_run(settings.schedule, training)
+        asked = schedule_of_run(config, training)
 
     counts_steps = not training.sample_limit and not training.batch_varies
     for item in fields(Schedule):
@@ -165,22 +156,23 @@ def _require_same_schedule(saved: Schedule, settings: Settings, batch_size: int)
             name = name.replace("samples", "iters")
             old = f"{old / batch_size:.12g}"
             new = f"{new / batch_size:.12g}"
+        flag = _describe_schedule_flag(name, config, given)
         raise UserError(
-            f"{_describe_schedule_flag(name, settings)} is {new}, but the checkpoint's is {old}; "
+            f"{flag} is {new}, but the checkpoint's is {old}; "
             "give --override-opt_param-scheduler to take the new schedule, or "
             "--use-checkpoint-opt_param-scheduler to keep the saved one"
         )
 
 
-def _describe_schedule_flag(name: str, settings: Settings) -> str:
+def _describe_schedule_flag(name: str, config: ScheduleConfig, given: Collection[str]) -> str:
     """Name a value of the schedule by the flag that the user gave for it, or that it follows."""
     option = "--" + name.replace("_", "-")
     name_in_steps = name.replace("samples", "iters")
     is_decay_length = name.startswith("lr_decay_") and "style" not in name
-    if name != name_in_steps and name_in_steps in settings.given:
+    if name != name_in_steps and name_in_steps in given:
         option = f"--{name_in_steps.replace('_', '-')}, in samples,"
-    elif is_decay_length and name not in settings.given:
+    elif is_decay_length and name not in given:
         option += ", which by default follows --train-iters, --train-samples or --train-epochs,"
-    if name.startswith("lr_warmup_") and settings.schedule.lr_warmup_fraction:
+    if name.startswith("lr_warmup_") and config.lr_warmup_fraction:
         return f"the warm-up from --lr-warmup-fraction, as {option},"
     return option

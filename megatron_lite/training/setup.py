@@ -1,37 +1,43 @@
 """Everything before the training loop: connecting the ranks, and building what the loop calls.
 
 A process has one `Session`. It sets up a `Run` at the start, and again for each new phase of the
-data and after each rollback.
+data and after each rollback. This file holds the whole `Settings`, and hands each part its share.
 """
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from megatron_lite.allocation import allocating
+from megatron_lite.arguments.model_options import model_options
+from megatron_lite.arguments.model_spec import model_spec
+from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.kernels.attention_choice import choose_flash_version
 from megatron_lite.kernels.compiler import set_compilation
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import GPTModel
+from megatron_lite.optim.apex_adamw import require_apex
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.compute import flops_per_token, peak_flops
 from megatron_lite.runtime import allocator, process
-from megatron_lite.runtime.job import was_restarted
+from megatron_lite.runtime.job import Job, was_restarted
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.step.executor import warm_up
-from megatron_lite.step.runner import StepRunner
+from megatron_lite.step.runner import GraphRunner, StepRunner
 from megatron_lite.training.balance import Balancer
 from megatron_lite.training.batches import Batches
-from megatron_lite.training.build import build_model
-from megatron_lite.training.checkpoints import Checkpoints
-from megatron_lite.training.data import open_data
+from megatron_lite.training.build import build_optimizer, prepare_fp8
+from megatron_lite.training.checkpoints import Checkpoints, RunRecord, folder_to_save_to
+from megatron_lite.training.data import RunData, require_save_at_transition
 from megatron_lite.training.evaluation import Evaluator, LossProbe
-from megatron_lite.training.graphs import choose_runner
+from megatron_lite.training.graphs import can_capture, plan_graphs
 from megatron_lite.training.guards import memory
 from megatron_lite.training.guards.checks import Guards
 from megatron_lite.training.guards.inspector import StepInspector
@@ -45,8 +51,12 @@ from megatron_lite.training.logging.report import Reporter
 from megatron_lite.training.logging.throughput import Throughput
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
+from megatron_lite.training.settings.workload import workload_of
 from megatron_lite.training.start.confirm import confirm_start
+from megatron_lite.training.start.inheritance import changes_loss
 from megatron_lite.training.start.loading import load_start
+from megatron_lite.training.start.resolve import Start
+from megatron_lite.training.trial.layers import try_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,19 +125,28 @@ def load_state(session: Session) -> TrainingState:
     start = confirm_start(settings, groups.host, checkpoints.restart)
     if start.is_first:
         checkpoints.require_shared_folder()
-    progress = Progress.at_start(settings, start)
+    progress = _progress_at(settings, start)
 
+    require_save_at_transition(settings.training, progress, settings.checkpoint.save)
+    data = RunData(settings.data, settings.training, settings.tokenizer, settings.recipe)
     is_unattended = start.is_first and was_restarted()
-    datasets = open_data(settings, progress, start.resumed, is_unattended)
+    datasets = data.open(progress, start.resumed, is_unattended)
     process.require_same_data(datasets, groups)
     summary.announce(settings, groups, datasets, progress, start.describe(), checkpoints.path)
 
     if start.is_first:
-        memory.require_memory(settings, groups, session.supervisor.job)
+        memory.require_memory(workload_of(settings, groups.device), groups, session.supervisor.job)
     model, optimizer = build_model(settings, groups)
 
-    load_start(start, settings, model, optimizer)
-    checkpoints.begin(start, progress)
+    load_start(
+        start,
+        model,
+        optimizer,
+        settings.optimizer,
+        seed=settings.training.seed,
+        has_no_load_optim=settings.checkpoint.no_load_optim,
+    )
+    checkpoints.begin(start, progress, may_roll_back=settings.guards.rollback_on_spike)
     session.stopper.save_on_signals(checkpoints.describe_safe)
 
     batches = None
@@ -138,11 +157,59 @@ def load_state(session: Session) -> TrainingState:
     return TrainingState(progress, datasets, batches, model, optimizer)
 
 
+def _progress_at(settings: Settings, start: Start) -> Progress:
+    """The progress that a confirmed start begins with."""
+    if start.resumed:
+        manifest = start.resumed.manifest
+        progress = resumed_progress(settings, manifest, afresh=start.resets_optimizer)
+        has_other_recipe = settings.recipe.record != manifest.recipe
+        if has_other_recipe or changes_loss(settings.given, manifest.flags):
+            # The saved losses are then no guide to what is ordinary.
+            progress.health.forget(settings.architecture.vocabulary)
+    else:
+        progress = Progress.new(settings.training, settings.schedule, settings.precision)
+    if start.restart:
+        progress.health.rollbacks = start.restart.rollbacks
+    return progress
+
+
+def resumed_progress(settings: Settings, manifest: Manifest, afresh: bool = False) -> Progress:
+    """The progress that a checkpoint saved. With `afresh`, the schedule and loss scale restart."""
+    training = settings.training
+    progress = Progress.new(training, settings.schedule, settings.precision)
+    progress.resume_position(manifest, training, settings.architecture.vocabulary)
+    if not afresh and not training.skip_train:
+        progress.resume_loss_scale(manifest, settings.precision)
+        progress.resume_schedule(manifest, settings.schedule, training, settings.given)
+    return progress
+
+
+@allocating("the weights, gradients and optimizer's states")
+def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer]:
+    """Build this rank's model and optimizer. Their values are unset until `load_start`."""
+    parallel = settings.parallel
+    model = GPTModel(
+        model_spec(settings.architecture),
+        model_options(settings.model),
+        groups,
+        settings.stages[groups.pipeline.index],
+        settings.recipe,
+        parallel.schedule,
+    )
+    if settings.optimizer.adam_impl == "apex":
+        require_apex(groups.device)
+    if settings.model.fp8.fp8_format:
+        prepare_fp8(model, settings.model.fp8, parallel.zero_stage)
+    if settings.recipe.runs_in_blocks:
+        try_recipe(model, settings.model, settings.training)
+    return model, build_optimizer(model, settings.optimizer, settings.precision, parallel)
+
+
 @contextmanager
 def connected(settings: Settings, supervisor: Supervisor) -> Iterator[Groups]:
     """Join the other ranks for the `with` block, and leave together with them if it succeeds."""
     groups = connect(settings, supervisor)
-    with memory.advising_on_memory(settings, groups):
+    with memory.advising_on_memory(partial(workload_of, settings, groups.device), groups):
         yield groups
     process.disconnect(groups, supervisor)
 
@@ -175,11 +242,25 @@ def open_session(
     settings: Settings, groups: Groups, supervisor: Supervisor, stopper: Stopper
 ) -> Iterator[Session]:
     """Give a session, which holds the folder of the run's checkpoints for the `with` block."""
-    writers = groups.host
-    if settings.checkpoint.async_save:
-        writers = process.background_group(settings.parallel, groups, supervisor)
-    with Checkpoints(settings, groups.host, writers, supervisor.cleanup) as checkpoints:
+    with open_checkpoints(settings, groups, supervisor) as checkpoints:
         yield Session(settings, groups, supervisor, stopper, checkpoints)
+
+
+def open_checkpoints(settings: Settings, groups: Groups, supervisor: Supervisor) -> Checkpoints:
+    """Choose and lock the folder that the run saves to, if it saves."""
+    config = settings.checkpoint
+    writers = groups.host
+    if config.async_save:
+        writers = process.background_group(settings.parallel, groups, supervisor)
+    path = folder_to_save_to(config, groups.host) if settings.saves else None
+    record = RunRecord(
+        architecture=settings.architecture,
+        precision=settings.precision,
+        tokenizer=settings.tokenizer,
+        recipe=settings.recipe,
+        flags=settings.given,
+    )
+    return Checkpoints(config, record, path, groups.host, writers, supervisor.cleanup)
 
 
 def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run:
@@ -190,7 +271,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
     last_iteration, _ = training.end(progress.iteration, progress.consumed_samples)
     transition = training.next_transition(progress.iteration, last_iteration)
 
-    runner = choose_runner(settings, model, optimizer, session.supervisor.job, cleanup)
+    runner = _build_runner(settings, model, optimizer, session.supervisor.job, cleanup)
     guards = Guards(
         settings.guards,
         settings.precision,
@@ -241,6 +322,17 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
         evaluator=evaluator,
         profiler=profiler,
     )
+
+
+def _build_runner(
+    settings: Settings, model: GPTModel, optimizer: Optimizer, job: Job, cleanup: ExitStack
+) -> StepRunner:
+    """Build the runner of the training steps: with CUDA graphs, if every rank can capture them."""
+    if settings.training.skip_train or not can_capture(settings.graphs, settings.guards, model):
+        return StepRunner(model, optimizer)
+    workload = workload_of(settings, model.groups.device)
+    plan = plan_graphs(settings.graphs, workload, optimizer, job)
+    return cleanup.enter_context(closing(GraphRunner(model, optimizer, plan)))
 
 
 def _build_reporter(

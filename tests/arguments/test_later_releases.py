@@ -12,11 +12,9 @@ from megatron_lite.data.indexed import write_index
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.batches import Batches
-from megatron_lite.training.data import open_data
-from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
 from megatron_lite.training.start.resolve import resolve_start
-from tests.models import TINY, initialised, microbatches, settings_of
+from tests.models import TINY, datasets_of, initialised, microbatches, settings_of
 from tests.ranks import GPT2, ROOT, train
 
 
@@ -95,7 +93,7 @@ def test_documents_are_masked_where_the_index_ends_them(tmp_path):
         write_index(file, lengths, "<u2")
     flags = TINY.replace("--mock-data", f"--data-path {tmp_path}/a")
     settings = read_settings(f"{flags} --dataloader-inter-document-masking".split(), 1)
-    samples = open_data(settings, Progress.new(settings), None).train
+    samples = datasets_of(settings).train
     batches = Batches(samples, settings.training, settings.tokenizer, Groups())
     for batch in batches.for_evaluation(0, 8)[0]:
         assert batch.mask is not None

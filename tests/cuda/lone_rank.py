@@ -15,8 +15,8 @@ from megatron_lite.runtime.device import configure_device
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training import setup
-from megatron_lite.training.guards.memory import workload_of
 from megatron_lite.training.settings import read_settings
+from megatron_lite.training.settings.workload import workload_of
 from megatron_lite.training.start import loading
 from tests.faults import inject, replace
 

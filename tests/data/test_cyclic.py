@@ -4,10 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.data.cyclic import Cycle
-from megatron_lite.training.data import open_data
-from megatron_lite.training.progress import Progress
 from tests.checkpoint.helpers import SMALL, at
-from tests.models import settings_of
+from tests.models import datasets_of, settings_of
 from tests.ranks import REFERENCE, train
 
 CYCLIC = "--dataloader-type cyclic"
@@ -41,7 +39,7 @@ def test_it_shuffles_the_whole_dataset_that_megatron_would_build(blend, length, 
     settings = settings_of(
         f"{CYCLIC} --data-path {blend.format(REFERENCE)} --split 1 --seq-length 16 --train-iters 2"
     )
-    samples = open_data(settings, Progress.new(settings), None).train
+    samples = datasets_of(settings).train
     assert samples.plan.cycle.samples == length and samples.read(range(8)).shape == (8, 17)
 
 

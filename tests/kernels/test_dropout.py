@@ -14,9 +14,7 @@ from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.batches import Batches
-from megatron_lite.training.data import open_data
-from megatron_lite.training.progress import Progress
-from tests.models import settings_of
+from tests.models import datasets_of, settings_of
 from tests.ranks import GPT2, train
 
 
@@ -65,7 +63,7 @@ def test_nearby_elements_are_independent(shift):
 
 def test_no_sample_of_any_step_has_anothers_key():
     settings = settings_of("--global-batch-size 8")
-    samples = open_data(settings, Progress.new(settings), None).train
+    samples = datasets_of(settings).train
     batches = Batches(samples, settings.training, settings.tokenizer, Groups())
     keys = [each.sample_keys for n in range(4) for each in batches.for_training(8 * n, 8, 1.0)]
     assert len(torch.cat(keys).unique()) == 32

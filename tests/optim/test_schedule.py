@@ -7,13 +7,12 @@ import pytest
 from megatron_lite.arguments.flags.optimizer import PrecisionConfig
 from megatron_lite.messages import UserError
 from megatron_lite.optim.loss_scaler import LossScale
-from megatron_lite.training.progress import Progress
-from tests.models import TINY, settings_of
+from tests.models import TINY, new_progress, settings_of
 from tests.ranks import REFERENCE, train
 
 
 def schedule_of(flags):
-    return Progress.new(settings_of(flags)).schedule
+    return new_progress(settings_of(flags)).schedule
 
 
 @pytest.mark.parametrize("case", json.loads((REFERENCE / "lr_schedules.json").read_text()))

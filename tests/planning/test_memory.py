@@ -7,7 +7,7 @@ from megatron_lite.model.gpt import GPTModel
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.zero.bucket import round_up
 from megatron_lite.planning.parameters import parameter_count
-from megatron_lite.training.guards.memory import workload_of
+from megatron_lite.training.settings.workload import workload_of
 from tests.faults import inject, record_builds, replace
 from tests.models import TINY, settings_of
 from tests.ranks import train

@@ -15,7 +15,7 @@ from megatron_lite.planning.hardware import Hardware
 from megatron_lite.planning.timing import bubble, least_bubble, step_seconds
 from megatron_lite.planning.traffic import traffic
 from megatron_lite.tools import plan
-from megatron_lite.training.guards.memory import workload_of
+from megatron_lite.training.settings.workload import workload_of
 from tests.models import TINY, settings_of
 from tests.planning.helpers import count_bytes
 from tests.ranks import REFERENCE, ROOT, train

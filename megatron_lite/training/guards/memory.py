@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -12,27 +12,14 @@ from megatron_lite.messages import UserError, size
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.workload import Workload
 from megatron_lite.runtime.job import Job
-from megatron_lite.training.settings import Settings
-
-
-def workload_of(settings: Settings, device: torch.device) -> Workload:
-    """Describe a run to the planner, which estimates its memory and its time."""
-    return Workload(
-        architecture=settings.architecture,
-        model=settings.model,
-        parallel=settings.parallel,
-        training=settings.training,
-        precision=settings.precision,
-        layout=settings.layout,
-        device=device,
-        recipe=settings.recipe,
-        optimizer=settings.optimizer,
-    )
 
 
 @contextlib.contextmanager
-def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
-    """Turn an out-of-memory (OOM) error in this context into a message with flags that help."""
+def advising_on_memory(make_workload: Callable[[], Workload], groups: Groups) -> Iterator[None]:
+    """Turn an out-of-memory (OOM) error in this context into a message with flags that help.
+
+    The workload is made only after such an error, since making one builds a recipe's layers.
+    """
     try:
         yield
     except Exception as error:
@@ -43,12 +30,11 @@ def advising_on_memory(settings: Settings, groups: Groups) -> Iterator[None]:
         request = re.search(r"allocate ([\d.]+ \w+)", str(error))
         if request:
             cause += f", asking for {request[1]} more"
-        raise _refusal(cause, settings, groups) from error
+        raise _refusal(cause, make_workload(), groups) from error
 
 
-def require_memory(settings: Settings, groups: Groups, job: Job) -> None:
+def require_memory(workload: Workload, groups: Groups, job: Job) -> None:
     """Refuse, before anything is allocated, a run that cannot fit."""
-    workload = workload_of(settings, groups.device)
     if groups.device.type == "cuda":
         available = torch.cuda.get_device_properties(groups.device).total_memory
     else:
@@ -59,24 +45,24 @@ def require_memory(settings: Settings, groups: Groups, job: Job) -> None:
     memory = workload.memory(groups.pipeline.index)
     # The activations are only an estimate, which must not refuse a run that would fit.
     if memory.total - memory.activations // 2 > available:
-        raise _refusal(f"only {size(available)} of memory is there for a rank", settings, groups)
+        raise _refusal(f"only {size(available)} of memory is there for a rank", workload, groups)
 
 
-def _refusal(cause: str, settings: Settings, groups: Groups) -> UserError:
+def _refusal(cause: str, workload: Workload, groups: Groups) -> UserError:
     """The error for a lack of memory: its `cause`, the estimated need, and the remedies."""
-    memory = workload_of(settings, groups.device).memory(groups.pipeline.index)
+    memory = workload.memory(groups.pipeline.index)
     return UserError(
         f"{cause}. This run needs about {size(memory.total)}: "
         f"{size(memory.weights + memory.gradients + memory.optimizer)} for weights, gradients and "
         f"the optimizer, and {size(memory.activations + memory.workspace)} for activations. Try "
-        f"{remedies(settings)}, or a smaller model: `make demo` trains one that fits any laptop"
+        f"{remedies(workload)}, or a smaller model: `make demo` trains one that fits any laptop"
     )
 
 
-def remedies(settings: Settings) -> str:
+def remedies(workload: Workload) -> str:
     """List the flags that would lower this run's memory on each rank, for a message."""
-    layout = settings.layout
-    parallel = settings.parallel
+    layout = workload.layout
+    parallel = workload.parallel
     has_replicas = layout.data * layout.context > 1
     _, expert_replicas = layout.span("expert_replicas")
     would_help = {
@@ -86,8 +72,8 @@ def remedies(settings: Settings) -> str:
         "--moe-expert-capacity-factor, if a few experts get most tokens": layout.expert > 1,
         "--sequence-parallel": layout.tensor > 1 and not parallel.sequence_parallel,
         "--pipeline-schedule 1f1b": parallel.schedule != ONE_F_ONE_B,
-        "--recompute-granularity full": settings.model.recompute_granularity != "full",
-        "a smaller --micro-batch-size": settings.training.micro_batch_size > 1,
+        "--recompute-granularity full": workload.model.recompute_granularity != "full",
+        "a smaller --micro-batch-size": workload.training.micro_batch_size > 1,
         "more devices with --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
     }
     return ", ".join(remedy for remedy, helps in would_help.items() if helps)

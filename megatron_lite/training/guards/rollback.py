@@ -128,7 +128,8 @@ class RollbackGuard:
         now = self._progress.iteration
         # The data of an earlier phase is not at hand, so a rollback stays within this one.
         phase_start = max((step for step in self._training.transitions if step < now), default=0)
-        return [step for step in self._checkpoints.starting_points() if phase_start <= step < now]
+        points = self._checkpoints.starting_points(self._training.global_batch_size)
+        return [step for step in points if phase_start <= step < now]
 
     def _batches_to_blame(self, starting_points: list[int]) -> list[int]:
         """The latest batches that were trained on: one, or more if rollbacks here did not help."""

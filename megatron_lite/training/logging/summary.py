@@ -5,12 +5,15 @@ from pathlib import Path
 
 import torch
 
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
 from megatron_lite.interop.huggingface.tokenizer_files import splits_like_qwen2
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
+from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.update_rule import name_of
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.parameters import parameter_count
@@ -18,7 +21,12 @@ from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.folder import MODEL
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
-from megatron_lite.training.disk_space import checkpoint_bytes, parameter_sizes, require_disk_space
+from megatron_lite.training.disk_space import (
+    ParameterSize,
+    checkpoint_bytes,
+    parameter_sizes,
+    require_disk_space,
+)
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 
@@ -45,11 +53,15 @@ def announce(
         return
     lines = describe_run(settings, progress.iteration, progress.consumed_samples)
     lines.append(_describe_device(settings, groups.device))
-    lines += _describe_parameter_groups(settings)
+    sizes = parameter_sizes(settings.architecture, settings.recipe, settings.optimizer)
+    lines += _describe_parameter_groups(sizes, settings.recipe)
     lines += datasets.summary()
     log.info("%s", "\n".join(lines))
     if folder:
-        _announce_checkpoints(settings, progress, folder)
+        needed = checkpoint_bytes(sizes, settings.checkpoint, settings.optimizer)
+        _announce_checkpoints(needed, folder, has_save_flag=bool(settings.checkpoint.save))
+        last_iteration, _ = settings.training.end(progress.iteration, progress.consumed_samples)
+        require_disk_space(folder, needed, settings.checkpoint, progress.iteration, last_iteration)
     elif not settings.training.skip_train:
         log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
     log.info("start: %s", start)
@@ -65,7 +77,7 @@ def describe_run(settings: Settings, iteration: int = 0, consumed: int = 0) -> l
     return [
         _describe_model(settings),
         _describe_layout(settings),
-        _describe_batch(settings, iteration, consumed),
+        _describe_batch(settings.training, iteration, consumed),
         *settings.meanings,
     ]
 
@@ -79,24 +91,25 @@ def _describe_model(settings: Settings) -> str:
     if active < total:
         sizes += f", {active:,} of them active"
     if architecture.mtp_num_layers:
-        with_mtp = sum(parameter.elements for parameter in parameter_sizes(settings))
+        parameters = parameter_sizes(architecture, settings.recipe, settings.optimizer)
+        with_mtp = sum(parameter.elements for parameter in parameters)
         sizes += f", and {with_mtp - total:,} for multi-token prediction"
     if architecture.num_experts:
         sizes += f"; top {architecture.moe_router_topk} of {architecture.num_experts} experts"
     return (
         f"model: {sizes}; {architecture.num_layers} layers, hidden {architecture.hidden_size}, "
         f"{architecture.num_attention_heads} heads, {architecture.vocabulary:,} tokens; "
-        f"{_describe_export(settings)}"
+        f"{_describe_export(architecture, settings.recipe, settings.tokenizer)}"
     )
 
 
-def _describe_export(settings: Settings) -> str:
+def _describe_export(architecture: Architecture, recipe: Recipe, tokenizer: Tokenizer) -> str:
     """Say which Hugging Face class the model exports to, or why the export would be refused."""
     try:
-        family, _ = to_config(settings.architecture, settings.recipe.record)
+        family, _ = to_config(architecture, recipe.record)
     except UserError as obstacle:
         return f"no export to Hugging Face: {obstacle}"
-    if family.forces_qwen2_tokenizer and not _can_export_with_qwen2(settings.tokenizer):
+    if family.forces_qwen2_tokenizer and not _can_export_with_qwen2(tokenizer):
         return f"exports to {family.class_name} only with --allow-tokenizer-mismatch"
     return f"exports to {family.class_name}"
 
@@ -139,9 +152,8 @@ def _describe_layout(settings: Settings) -> str:
     return "; ".join(parts)
 
 
-def _describe_batch(settings: Settings, iteration: int, consumed: int) -> str:
+def _describe_batch(training: TrainingConfig, iteration: int, consumed: int) -> str:
     """The line on the batch's size and the run's length."""
-    training = settings.training
     if training.is_uncounted:
         length = f"{training.train_epochs:g} epochs of data that was not counted"
     else:
@@ -186,27 +198,26 @@ def _device_name(device: torch.device) -> str:
     return f"cpu, {threads} threads a rank"
 
 
-def _describe_parameter_groups(settings: Settings) -> list[str]:
+def _describe_parameter_groups(sizes: list[ParameterSize], recipe: Recipe) -> list[str]:
     """The lines on the recipe, and on how many parameters train by each update rule and rate."""
     counts = Counter[str]()
-    for elements, options in parameter_sizes(settings):
+    for elements, options in sizes:
         if options:
             counts[f"by {name_of(options.rule)} at {options.lr_scale:g} x the rate"] += elements
         else:
             counts["frozen"] += elements
     lines = []
-    if settings.recipe.record:
-        lines.append(f"recipe: {settings.recipe.title}")
-    if settings.recipe.parameter_groups or len(counts) > 1:
+    if recipe.record:
+        lines.append(f"recipe: {recipe.title}")
+    if recipe.parameter_groups or len(counts) > 1:
         groups = [f"{count:,} {label}" for label, count in counts.items()]
         lines.append(f"parameters: {'; '.join(groups)}")
     return lines
 
 
-def _announce_checkpoints(settings: Settings, progress: Progress, folder: Path) -> None:
-    """Print a checkpoint's size and folder, and check that the disk has room."""
-    needed = checkpoint_bytes(settings)
-    if settings.checkpoint.save:
+def _announce_checkpoints(needed: int, folder: Path, *, has_save_flag: bool) -> None:
+    """Print the bytes that a checkpoint needs, and its folder."""
+    if has_save_flag:
         log.info("checkpoints: %s each, in %s", size(needed), folder)
     else:
         log.info(
@@ -215,5 +226,3 @@ def _announce_checkpoints(settings: Settings, progress: Progress, folder: Path) 
             size(needed),
             folder,
         )
-    last_iteration, _ = settings.training.end(progress.iteration, progress.consumed_samples)
-    require_disk_space(folder, needed, settings.checkpoint, progress.iteration, last_iteration)

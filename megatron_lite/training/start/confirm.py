@@ -1,8 +1,11 @@
 """The second step of a start, once the ranks have met: agree on a checkpoint, and verify it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.reading import Checkpoint
@@ -22,51 +25,54 @@ def confirm_start(settings: Settings, host: "Group", restart: Restart | None = N
     The ranks share the work of verifying the checkpoint's files, and fall back past a damaged one.
     With a `restart`, they go on from the step that it names. Every rank must call this.
     """
-    candidates = _agree_on_candidates(settings, host, restart)
+    config = settings.checkpoint
+    chosen = None
+    if host.index == 0 and restart:
+        chosen = _restart_candidates(config, restart)
+    elif host.index == 0:
+        chosen = _first_candidates(config, settings.training, settings.start)
+    candidates = _candidates_of_rank_0(chosen, host)
+
     stored: Reader | None
     if candidates:
         stored = NativeReader(newest_intact(candidates, host))
     else:
         stored = _foreign_checkpoint(settings.start)
     has_weights = bool(stored or settings.start.hub)
-    kind = kind_of_start(settings.checkpoint, candidates, has_weights=has_weights)
+    kind = kind_of_start(config, candidates, has_weights=has_weights)
     start = replace(settings.start, kind=kind, stored=stored, restart=restart)
 
     if start.source:
         start.source.require_same_model(_asked_model(settings, start))
     if start.resumed and not settings.training.skip_train:
-        return _with_optimizer(start, start.resumed, settings)
+        return _with_optimizer(start, start.resumed, config, settings.given)
     return start
 
 
-def _agree_on_candidates(
-    settings: Settings, host: "Group", restart: Restart | None
-) -> Candidates | None:
-    """Have rank 0 choose the checkpoints to try, so that a stale cache cannot divide the ranks."""
-    message = None
-    if host.index == 0:
-        chosen = _restart_candidates(settings, restart) if restart else _first_candidates(settings)
-        if chosen:
-            message = chosen.to_json()
+def _candidates_of_rank_0(chosen: Candidates | None, host: "Group") -> Candidates | None:
+    """Give every rank the choice of rank 0, so that a stale cache cannot divide the ranks."""
+    message = chosen.to_json() if chosen else None
     message = host.all_gather_object(message)[0]
     return Candidates.from_json(message) if message else None
 
 
-def _first_candidates(settings: Settings) -> Candidates | None:
+def _first_candidates(
+    config: CheckpointConfig, training: TrainingConfig, start: Start
+) -> Candidates | None:
     """The checkpoints that the flags lead to."""
     return choose_candidates(
-        settings.checkpoint,
-        trains=not settings.training.skip_train,
-        skips=settings.training.iterations_to_skip,
-        foreign=_foreign_checkpoint(settings.start),
-        has_hub_model=settings.start.hub is not None,
+        config,
+        trains=not training.skip_train,
+        skips=training.iterations_to_skip,
+        foreign=_foreign_checkpoint(start),
+        has_hub_model=start.hub is not None,
     )
 
 
-def _restart_candidates(settings: Settings, restart: Restart) -> Candidates | None:
+def _restart_candidates(config: CheckpointConfig, restart: Restart) -> Candidates | None:
     """The run's own checkpoints up to the restart's step, or else the one that it began from."""
-    if settings.checkpoint.save:
-        save = RunFolder(settings.checkpoint.save)
+    if config.save:
+        save = RunFolder(config.save)
         iterations = [step for step in save.iterations() if step <= restart.iteration]
         if iterations:
             return Candidates(save, iterations, is_pinned=True)
@@ -101,13 +107,15 @@ def _asked_model(settings: Settings, start: Start) -> AskedModel:
     )
 
 
-def _with_optimizer(start: Start, resumed: Checkpoint, settings: Settings) -> Start:
+def _with_optimizer(
+    start: Start, resumed: Checkpoint, config: CheckpointConfig, given: Mapping[str, Any]
+) -> Start:
     """Decide whether the optimizer and the schedule go on from the checkpoint, or begin afresh."""
     has_states = resumed.manifest.has_optimizer_states
-    if not has_states and not settings.checkpoint.no_load_optim:
+    if not has_states and not config.no_load_optim:
         raise UserError(
             f"{resumed.folder} holds weights alone, as after --no-save-optim or with "
             "no --save; give --no-load-optim to go on with the optimizer and the schedule afresh"
         )
-    resets = resets_optimizer(resumed, settings.checkpoint, settings.given)
+    resets = resets_optimizer(resumed, config, given)
     return replace(start, resets_optimizer=resets, loads_optimizer_states=has_states and not resets)

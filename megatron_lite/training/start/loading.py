@@ -20,22 +20,29 @@ from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.parameters import tensors_of
 from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.zero.bucket import WEIGHT
-from megatron_lite.training.settings import Settings
 from megatron_lite.training.start.readers import Reader, Source, reader_of
 from megatron_lite.training.start.resolve import Start
 
 
 @allocating("the starting weights")
-def load_start(start: Start, settings: Settings, model: GPTModel, optimizer: Optimizer) -> None:
+def load_start(
+    start: Start,
+    model: GPTModel,
+    optimizer: Optimizer,
+    config: OptimizerConfig,
+    *,
+    seed: int,
+    has_no_load_optim: bool,
+) -> None:
     """Give this rank's weights and optimizer states the values of a confirmed start."""
     store = optimizer.store
     # Only our own format can read a part of a tensor. The other sources make each one unsharded.
     pieces = store.pieces(WEIGHT) if start.checkpoint else store.pieces_to_draw()
     is_new_run = not start.kind.continues_run
-    fill_weights(model, pieces, start.source, settings.training.seed, is_new_run=is_new_run)
+    fill_weights(model, pieces, start.source, seed, is_new_run=is_new_run)
     if start.resumed and start.loads_optimizer_states:
-        _require_same_update_rules(optimizer, start.resumed, settings.checkpoint.no_load_optim)
-        _report_changed_groups(settings.optimizer, start.resumed)
+        _require_same_update_rules(optimizer, start.resumed, has_no_load_optim)
+        _report_changed_groups(config, start.resumed)
         _load_optimizer_states(optimizer, start.resumed)
     store.copy_master_weights()
 

@@ -13,7 +13,7 @@ from megatron_lite.parallel.layout import Layout
 from megatron_lite.planning.compute import flops_per_token
 from megatron_lite.planning.traffic import traffic
 from megatron_lite.tools import plan
-from megatron_lite.training.guards.memory import workload_of
+from megatron_lite.training.settings.workload import workload_of
 from tests.arguments.conftest import notices  # noqa: F401
 from tests.model.experts.helpers import EXPERT, LATENT, SEQUENCE, SHARDS, slow
 from tests.models import TINY, settings_of

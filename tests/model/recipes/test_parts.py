@@ -8,7 +8,7 @@ from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import generate
 from megatron_lite.inference.logits import next_logits
 from megatron_lite.planning.compute import flops_per_token
-from megatron_lite.training.guards.memory import workload_of
+from megatron_lite.training.settings.workload import workload_of
 from tests.checkpoint.helpers import whole_tensor
 from tests.interop.helpers import opened
 from tests.model.recipes.helpers import (

@@ -9,7 +9,7 @@ import torch
 
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.training.guards.memory import workload_of
+from megatron_lite.training.settings.workload import workload_of
 from tests import strict
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read
 from tests.faults import inject, record_builds

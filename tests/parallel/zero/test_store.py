@@ -9,7 +9,7 @@ from megatron_lite.parallel import collectives as comm
 from megatron_lite.parallel import groups
 from megatron_lite.parallel.groups import make_groups
 from megatron_lite.step.executor import forward_backward
-from megatron_lite.training import build
+from megatron_lite.training import setup
 from megatron_lite.training.guards.nan_finder import NanFinder
 from tests.faults import at_each_block, inject, record_builds, replace
 from tests.models import TINY, microbatches, settings_of
@@ -58,7 +58,7 @@ def _step_on_meta(flags, rank):
     replace(groups, "new_handle", lambda ranks, *_: dist.new_group(ranks))
     dist.batch_isend_irecv = lambda operations: []  # the fake backend has no messages
     torch.library.register_fake("aten::_fused_adamw_.tensor_lr", lambda *_, **__: None)
-    model, optimizer = build.build_model(
+    model, optimizer = setup.build_model(
         settings, make_groups(settings.layout, meta, "nccl", sequence_parallel=True)
     )
     optimizer.store.observer = NanFinder(model.groups)
