@@ -8,7 +8,7 @@ from megatron_lite.training.data import RunData
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import read_settings
 from megatron_lite.training.setup import build_model
-from megatron_lite.training.start.loading import load_weights
+from megatron_lite.training.start.loading import fill_weights
 
 TINY = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --lr 0.01
     --micro-batch-size 2 --train-iters 4 --hidden-dropout 0 --attention-dropout 0 --eval-iters 0
@@ -30,7 +30,7 @@ def datasets_of(settings, progress=None, resumed=None):
 
 def initialised(settings, groups=None):
     model, optimizer = build_model(settings, groups or Groups())
-    load_weights(model, optimizer.store.pieces("weight"), None, 0)
+    fill_weights(model, optimizer.store.pieces("weight"), None, 0, is_new_run=False)
     optimizer.store.copy_master_weights()
     return model, optimizer
 

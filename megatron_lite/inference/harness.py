@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm, trange
 
-from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.decoding import decode_incrementally
 from megatron_lite.inference.flags import GenerationConfig, ScoringConfig
@@ -63,7 +62,7 @@ class HarnessModel(TemplateLM):
         self._chat = trained.chat() if uses_chat else None
         # A model that began on the hub expects its start token. Our own training adds none.
         self._start: list[int] = []
-        if not isinstance(trained.source, Checkpoint) or "init_from_hf" in trained.flags:
+        if trained.source.is_imported:
             self._start = self._tokenizer.start
 
     @cached_property

@@ -1,19 +1,18 @@
 """The tokens that `tools/evaluate.py` scores: a corpus's texts, or a part of a dataset."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatron_lite.allocation import guarding_allocation
 from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, split_bounds
 from megatron_lite.checkpoint.lineage import ancestors_of
-from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.data.corpus.batches import read_batches
 from megatron_lite.data.corpus.file_source import FileSource
 from megatron_lite.data.corpus.flags import CorpusConfig
@@ -25,7 +24,6 @@ from megatron_lite.data.plan import cut
 from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
 from megatron_lite.inference.flags import ScoringConfig
 from megatron_lite.inference.trained import Trained
-from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText, replace_lone_surrogates
@@ -166,12 +164,11 @@ def _splitting_in_training(
     config: ScoringConfig, trained: Trained, length: int
 ) -> _Splitting | None:
     """Find the splitting of the latest phase, of the run or its ancestors, that used this data."""
-    if isinstance(trained.source, MegatronCheckpoint):
-        return _splitting_in_megatron(str(config.data_path), trained.source, length)
-    if not isinstance(trained.source, Checkpoint):
-        return None
+    checkpoint = trained.source.checkpoint
+    if not checkpoint:
+        return _splitting_by_name(str(config.data_path), trained.source.data_flags, length)
     opened = cache(partial(_open, config, trained.tokenizer))
-    for saved in ancestors_of(trained.source):
+    for saved in ancestors_of(checkpoint):
         for phase in reversed(saved.manifest.data.get("train", [])):
             source = opened(phase["seq_length"], bool(phase["bounds"]))
             for share in phase["sources"]:
@@ -181,18 +178,16 @@ def _splitting_in_training(
     return None
 
 
-def _splitting_in_megatron(
-    data_path: str, checkpoint: MegatronCheckpoint, length: int
-) -> _Splitting | None:
-    """Find how a run of Megatron's divided this dataset, if it trained on one of that name."""
-    words = checkpoint.args.get("data_path")
+def _splitting_by_name(data_path: str, flags: Mapping[str, Any], length: int) -> _Splitting | None:
+    """Find how another program's run divided this dataset, if its flags name one of that name."""
+    words = flags.get("data_path")
     if not isinstance(words, list):
         return None
     # Its paths may be those of another machine, and it keeps no fingerprints.
     names = {Path(str(word)).name for word in words}
     if Path(prefix_of(data_path)).name not in names:
         return None
-    shares = str(checkpoint.args.get("split") or DEFAULT_SPLIT)
+    shares = str(flags.get("split") or DEFAULT_SPLIT)
     return _Splitting(split_bounds(shares), length)
 
 

@@ -11,10 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.inference.flags import ScoringConfig, TaskConfig
-from megatron_lite.inference.trained import Source, Trained
-from megatron_lite.interop.huggingface.source import HubModel
+from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, first_line, listed
 from megatron_lite.outputs import Inputs, Output, receipt_beside
 from megatron_lite.tokenizer.extras import import_extra
@@ -120,7 +118,7 @@ def _matching_tasks(task: str, manager: "TaskManager") -> list[str]:
 
 def _inputs(trained: Trained, tasks: list[str], folder: Path | None) -> Inputs:
     """List the model and the tasks that this command reads, which --output must not overwrite."""
-    model = _inputs_of_model(trained.source)
+    model = trained.source.inputs()
     files = [Path(task) for task in tasks if _is_file(task)]
     names = [task for task in tasks if not _is_file(task)]
     also_read = list(model.also_read)
@@ -133,15 +131,6 @@ def _inputs(trained: Trained, tasks: list[str], folder: Path | None) -> Inputs:
         if folder:
             also_read += folder.rglob(pattern)
     return Inputs(paths=[*model.paths, *files], names=[*model.names, *names], also_read=also_read)
-
-
-def _inputs_of_model(source: Source) -> Inputs:
-    if not isinstance(source, HubModel):
-        return inputs_of(source)
-    folder = source.folder.path
-    if source.folder.model:  # a model of the hub goes by its name, wherever its copy lies
-        return Inputs(names=[source.name], also_read=[folder])
-    return Inputs(paths=[folder], also_read=[folder])
 
 
 def _data_files(configs: dict[str, Any]) -> Iterator[str]:

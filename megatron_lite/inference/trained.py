@@ -1,33 +1,26 @@
 """A trained model, from a run of any layout or from Hugging Face, unsharded in this process."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from msgspec import structs
 from torch import nn
 
-from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.run import TrainingConfig
-from megatron_lite.arguments.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
-from megatron_lite.checkpoint.find import open_checkpoint
-from megatron_lite.checkpoint.reading import Checkpoint
+from megatron_lite.arguments.flags.tokenizer import tokenizer_flags_in
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.config.model_options import Initialisation, ModelOptions, RoutingOptions
 from megatron_lite.inference.flags import DTYPES, SourceConfig
-from megatron_lite.interop.huggingface.source import HubModel
-from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError, say
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import move_into, tensors_of, weights_of
-from megatron_lite.tokenizer import Tokenizer, build_tokenizer
+from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
-from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
-from megatron_lite.training.start.loading import load_weights
-
-Source = Checkpoint | MegatronCheckpoint | HubModel
+from megatron_lite.training.start.loading import fill_weights
+from megatron_lite.training.start.readers import Reader, open_reader
 
 
 @dataclass(frozen=True)
@@ -38,10 +31,9 @@ class Trained:
     """
 
     config: SourceConfig
-    source: Source
+    source: Reader
     spec: ModelSpec
     tokenizer: Tokenizer
-    flags: dict[str, Any]  # those that its run was given, if the checkpoint is ours
     recipe: Recipe
 
     @classmethod
@@ -58,10 +50,21 @@ class Trained:
         if template and not given.get("chat"):
             raise UserError("--chat-template is for conversations; give --chat too")
 
-        source, spec, tokenizer = _open_source(config, tokenizer_flags, recipe)
+        source = open_reader(
+            config.load,
+            config.ckpt_step,
+            config.init_from_hf,
+            has_tokenizer_flags=bool(tokenizer_flags),
+        )
+        source.require_recipe(recipe)
+        tokenizer = source.read_tokenizer(tokenizer_flags)
         tokenizer.use_template(template)
-        flags = source.manifest.flags if isinstance(source, Checkpoint) else {}
-        return cls(config, source, spec, tokenizer, flags, recipe)
+        return cls(config, source, source.unpadded_spec(tokenizer), tokenizer, recipe)
+
+    @property
+    def flags(self) -> Mapping[str, Any]:
+        """The flags that its run was given. Of another program's run, only dropout is known."""
+        return self.source.recorded_flags
 
     def chat(self) -> Chat:
         """Return the model's chat format, with a notice if it was never trained on one."""
@@ -79,51 +82,19 @@ class Trained:
             dtype = parameter_dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
             move_into(tensor, torch.empty(tensor.shape, dtype=dtype, device=device))
         seed = self.flags.get("seed", TrainingConfig.seed)  # for buffers that are not saved
-        load_weights(model, weights_of(model), self.source, seed)
+        fill_weights(model, weights_of(model), self.source, seed, is_new_run=False)
         return model.eval().requires_grad_(False)
 
     def _options(self) -> ModelOptions:
         """The few options of training that inference must follow."""
         # A recipe may compute with `layer.init_std`.
         std = self.flags.get("init_method_std", Initialisation.std)
-        router_dtype = None
-        if "moe_router_dtype" in self.flags or not isinstance(self.source, Checkpoint):
-            router_dtype = "fp32"
+        router_dtype = "fp32" if self.source.routes_in_fp32 else None
         return ModelOptions(
             initialisation=Initialisation(std=std, embedding_std=std, output_layer_std=std),
             vocab_multiple=1,
             routing=RoutingOptions(logits_dtype=router_dtype),
         )
-
-
-class _Opened(NamedTuple):
-    """What is known of a trained model before its weights are read."""
-
-    source: Source
-    spec: ModelSpec
-    tokenizer: Tokenizer
-
-
-def _open_source(config: SourceConfig, tokenizer_flags: dict[str, Any], recipe: Recipe) -> _Opened:
-    """Open a checkpoint of Megatron's, one of ours, or a Hugging Face model, with its tokenizer."""
-    if config.load:
-        megatron = MegatronCheckpoint.find(config.load, config.ckpt_step)
-        if megatron:
-            tokenizer = megatron.read_tokenizer(tokenizer_flags)
-            spec = structs.replace(megatron.spec, vocab_size=tokenizer.vocab_size)  # no padding
-            return _Opened(megatron, spec, tokenizer)
-
-    if tokenizer_flags:
-        raise UserError("the model carries its own tokenizer; remove the tokenizer's flags")
-    if config.load:
-        checkpoint = open_checkpoint(config.load, config.ckpt_step)
-        checkpoint.require_recipe(recipe.record, resumes=recipe.changes_model)
-        return _Opened(checkpoint, checkpoint.spec, tokenizer_of(checkpoint))
-
-    hub_model = HubModel.open(str(config.init_from_hf)).with_stored_head()
-    tokenizer = build_tokenizer(build(TokenizerConfig, hub_model.join({})))
-    hub_model.check_tokenizer(tokenizer)
-    return _Opened(hub_model, hub_model.spec, tokenizer)
 
 
 def _choose_device(name: str) -> torch.device:

@@ -17,5 +17,5 @@ def talker(tmp_path_factory):
         f"{SHORT_RUN} {FILES} {LLAMA} --max-position-embeddings 96 --save {folder}/run "
         f"--chat-template {folder}/chat.jinja --lr 0.001"
     ).succeeded()
-    export(opened(load=folder / "run").source, folder / "hf")
+    export(opened(load=folder / "run").source.checkpoint, folder / "hf")
     return folder

@@ -30,7 +30,7 @@ def tokens_from(trained, **flags):
 
 
 def test_greedy_generation_gives_transformers_tokens_until_the_context_is_full(trained, tmp_path):
-    export(trained.source, tmp_path)
+    export(trained.source.checkpoint, tmp_path)
     theirs = their_model(tmp_path).generate(
         torch.tensor([TOKENS[:3]]), max_length=32, do_sample=False, eos_token_id=None
     )

@@ -19,7 +19,7 @@ TEXT = "And the king said: café, 日本.\nSo it was.\n" * 5
 @pytest.fixture(scope="module")
 def theirs(run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
-    export(opened(load=run).source, folder)
+    export(opened(load=run).source.checkpoint, folder)
     return their_model(folder)
 
 

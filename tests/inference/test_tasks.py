@@ -71,7 +71,7 @@ def assert_as_on_the_export(source, exported, tasks, out, capsys, *words, **opti
 
 
 def test_each_kind_of_task_scores_as_lm_eval_does_the_export(run, tasks, tmp_path, capsys):
-    export(opened(load=run).source, tmp_path / "hf")
+    export(opened(load=run).source.checkpoint, tmp_path / "hf")
     assert_as_on_the_export(["--load", run], tmp_path / "hf", tasks, tmp_path / "out", capsys)
 
 

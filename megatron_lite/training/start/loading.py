@@ -20,7 +20,7 @@ from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.parameters import tensors_of
 from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.zero.bucket import WEIGHT
-from megatron_lite.training.start.readers import Reader, Source, reader_of
+from megatron_lite.training.start.readers import Reader
 from megatron_lite.training.start.resolve import Start
 
 
@@ -45,13 +45,6 @@ def load_start(
         _report_changed_groups(config, start.resumed)
         _load_optimizer_states(optimizer, start.resumed)
     store.copy_master_weights()
-
-
-def load_weights(
-    model: GPTModel, pieces: Iterable[Piece], source: Source | None, seed: int
-) -> None:
-    """Fill a model's pieces from an open checkpoint or Hugging Face model, outside of a run."""
-    fill_weights(model, pieces, reader_of(source) if source else None, seed, is_new_run=False)
 
 
 def fill_weights(

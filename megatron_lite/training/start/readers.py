@@ -1,34 +1,39 @@
 """One interface to the three sources of weights: our checkpoints, Megatron-LM's, and Hugging Face.
 
-The flags are read through these classes before torch is loaded. So each `open_weights` imports what
-needs torch by itself.
+Training and inference both use it. The flags are read through these classes before torch is loaded,
+so each `open_weights` imports what needs torch by itself.
 """
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from megatron_lite.arguments.flag import spell
+from msgspec import structs
+
+from megatron_lite.arguments.flag import build, spell
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION, inherited
+from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
+from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.folder import RunFolder
+from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
-from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.outputs import Inputs
+from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.training.start import migrations
 
 if TYPE_CHECKING:
     from megatron_lite.parallel.pieces import WeightSource
-
-Source = Checkpoint | MegatronCheckpoint | HubModel
 
 # Flags of which any one selects a tokenizer.
 TOKENIZER_SELECTORS = {"tokenizer_type", "tokenizer_model", "vocab_file"}
@@ -108,6 +113,36 @@ class Reader(Protocol):
         """Say, for the run's summary, that a new run begins from these weights."""
         return f"new run, from the weights of {self.name}"
 
+    # For using the model as it is, outside of a run
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether its weights were first trained by another program."""
+        return True
+
+    @property
+    def routes_in_fp32(self) -> bool:
+        """Whether inference computes its routers' logits in fp32, and not in the model's dtype."""
+        return True
+
+    @property
+    def data_flags(self) -> dict[str, Any]:
+        """Its run's --data-path and --split, if it records its data only by those."""
+        return {}
+
+    def require_recipe(self, recipe: Recipe) -> None:
+        """Refuse a recipe other than the one that its model was built with, if it records that."""
+
+    def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
+        """Build and check its tokenizer. The `given` flags may name one that it does not carry."""
+
+    def unpadded_spec(self, tokenizer: Tokenizer) -> ModelSpec:
+        """Its spec, without any embedding rows that only pad this tokenizer's vocabulary."""
+        return self.spec
+
+    def inputs(self) -> Inputs:
+        """Identify it as the input of a tool, whose output must not overwrite it."""
+
 
 class NativeReader(Reader):
     """A checkpoint in our own format, which also holds the tokenizer and the training state."""
@@ -157,6 +192,23 @@ class NativeReader(Reader):
         from megatron_lite.checkpoint.load import SavedState
 
         return SavedState(self._checkpoint)
+
+    @property
+    def is_imported(self) -> bool:
+        return "init_from_hf" in self.recorded_flags
+
+    @property
+    def routes_in_fp32(self) -> bool:
+        return "moe_router_dtype" in self.recorded_flags
+
+    def require_recipe(self, recipe: Recipe) -> None:
+        self._checkpoint.require_recipe(recipe.record, resumes=recipe.changes_model)
+
+    def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
+        return tokenizer_of(self._checkpoint)
+
+    def inputs(self) -> Inputs:
+        return inputs_of(self._checkpoint)
 
     def _require_same_vocabulary(self, asked: AskedModel) -> None:
         """Refuse a tokenizer with other tokens. A new run may only add some."""
@@ -242,6 +294,19 @@ class MegatronReader(Reader):
             "the optimizer, the schedule and the data all start afresh"
         )
 
+    @property
+    def data_flags(self) -> dict[str, Any]:
+        return {name: self._megatron.args.get(name) for name in ("data_path", "split")}
+
+    def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
+        return self._megatron.read_tokenizer(given)
+
+    def unpadded_spec(self, tokenizer: Tokenizer) -> ModelSpec:
+        return structs.replace(self.spec, vocab_size=tokenizer.vocab_size)
+
+    def inputs(self) -> Inputs:
+        return inputs_of(self._megatron)
+
 
 class HubReader(Reader):
     """A Hugging Face model, in a folder or on the hub."""
@@ -291,14 +356,33 @@ class HubReader(Reader):
         with_mtp = replace(self._model.architecture, mtp_num_layers=len(spec.mtp_layers))
         return HubWeights(self._model, meta_model(model_spec(with_mtp), NO_RECIPE))
 
+    def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
+        tokenizer = build_tokenizer(build(TokenizerConfig, self._model.join({})))
+        self._model.check_tokenizer(tokenizer)
+        return tokenizer
 
-def reader_of(source: Source) -> Reader:
-    """Wrap a checkpoint or a Hugging Face model that is already open."""
-    if isinstance(source, Checkpoint):
-        return NativeReader(source)
-    if isinstance(source, MegatronCheckpoint):
-        return MegatronReader(source)
-    return HubReader(source)
+    def inputs(self) -> Inputs:
+        folder = self._model.folder
+        if folder.model:  # a model of the hub goes by its name, wherever its copy lies
+            return Inputs(names=[self.name], also_read=[folder.path])
+        return Inputs(paths=[folder.path], also_read=[folder.path])
+
+
+def open_reader(
+    load: Path | None, step: int | None, hub_name: str | None, *, has_tokenizer_flags: bool
+) -> Reader:
+    """Open the checkpoint in `load`, ours or Megatron's, or without one a Hugging Face model.
+
+    Only Megatron's does not carry its tokenizer, so the others refuse flags that name one.
+    """
+    megatron = MegatronCheckpoint.find(load, step) if load else None
+    if megatron:
+        return MegatronReader(megatron)
+    if has_tokenizer_flags:
+        raise UserError("the model carries its own tokenizer; remove the tokenizer's flags")
+    if load:
+        return NativeReader(open_checkpoint(load, step))
+    return HubReader(HubModel.open(str(hub_name)).with_stored_head())
 
 
 def _seq_length_flag(recorded: Mapping[str, Any]) -> dict[str, Any]:
