@@ -88,7 +88,6 @@ class Group:
     index: int = 0  # of this rank in `ranks`
     handle: Any = None  # torch's process group; None where there is no one to talk to
     is_gloo: bool = False
-    generation: int = 0  # tells apart the calls of `make_groups`, and is equal on all ranks
     observers: list[Observer] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
@@ -99,17 +98,6 @@ class Group:
     def peers(self) -> list[int]:
         """The indexes of the other ranks."""
         return [index for index in range(self.size) if index != self.index]
-
-    @property
-    def label(self) -> str:
-        """A string that stands for this group in a compiled graph, which cannot hold a handle.
-
-        Live groups of one axis have different labels, unless neither can communicate. All ranks
-        have the same label for an axis, so that they share the compiler's cache.
-        """
-        if self.handle is None:
-            return f"{self.size}*"
-        return f"{self.size}#{self.generation}"
 
     def all_reduce(self, tensor: Tensor) -> Work:
         """Start to sum `tensor` over the ranks, in place."""

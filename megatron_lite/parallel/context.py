@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.parallel.collectives import Group
-
-# An operator can take a string but not a process group, so it looks its group up here.
-_GROUPS_BY_LABEL: dict[str, Group] = {}
+from megatron_lite.parallel.labels import group_labelled, label_of
 
 
 class ContextRegion:
@@ -23,9 +21,7 @@ class ContextRegion:
 
     def __init__(self, group: Group) -> None:
         self.size = group.size
-        self._label = group.label
-        if group.handle is not None:
-            _GROUPS_BY_LABEL[self._label] = group
+        self._label = label_of(group)
 
     def enter(self, x: Tensor) -> Tensor:
         """Gather the sequence, scatter the heads: [s / ranks, b, n, d] -> [s, b, n / ranks, d]"""
@@ -46,7 +42,7 @@ class ContextRegion:
 def _all_to_all(x: Tensor, label: str) -> Tensor:
     """Send `x[i]` to rank i, and stack what arrives. It is its own backward pass."""
     output = x.new_empty(x.shape)
-    _GROUPS_BY_LABEL[label].all_to_all(output, x.contiguous()).wait()
+    group_labelled(label).all_to_all(output, x.contiguous()).wait()
     return output
 
 

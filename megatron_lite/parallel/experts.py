@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.operators import opaque, traced
-from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.groups import LABELLED_AXES, Groups
+from megatron_lite.parallel.labels import label_of
 
 # An operator can take a string but not a process group, so it looks its groups up here.
 _GROUPS_BY_LABEL: dict[str, Groups] = {}
@@ -54,8 +55,7 @@ class Dispatcher:
     @classmethod
     def of(cls, groups: Groups, experts: int) -> "Dispatcher":
         """Make the dispatcher for a layer with this many experts in all."""
-        axes = (groups.tensor, groups.context, groups.replicas, groups.experts)
-        label = " ".join(group.label for group in axes)
+        label = " ".join(label_of(getattr(groups, axis)) for axis in LABELLED_AXES)
         _GROUPS_BY_LABEL[label] = groups
         destinations = experts * groups.expert_shards
         return cls(

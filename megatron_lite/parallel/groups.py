@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.parallel.collectives import ALONE, Group, Observer, new_handle
+from megatron_lite.parallel.labels import label_of
 from megatron_lite.parallel.layout import Layout
 
 WAITS_FOR_RANKS = True  # for the supervisor, which tells a rank that waits from one that hangs
 CPU = torch.device("cpu")
 AXES = ("tensor", "context", "replicas", "experts", "expert_replicas", "pipeline", "ends", "world")
+LABELLED_AXES = ("tensor", "context", "replicas", "experts")  # those that compiled graphs name
 REPLICA_AXES = ("replicas", "expert_replicas")  # data parallelism, of dense weights and of experts
 
 
@@ -115,7 +117,6 @@ def make_groups(
     if not dist.is_initialized():
         return Groups(device=device)
     rank = dist.get_rank()
-    generation = dist.get_pg_count()  # torch counts a new group on all ranks, members or not
 
     def join(axis: str, backend: str = backend) -> Group:
         is_unused = "expert" in axis and not layout.expert_tensor
@@ -125,11 +126,13 @@ def make_groups(
                 continue
             handle = new_handle(ranks, backend, timeout, device)
             if rank in ranks:
-                joined = Group(ranks, ranks.index(rank), handle, backend == "gloo", generation)
+                joined = Group(ranks, ranks.index(rank), handle, backend == "gloo")
         return joined
 
     groups = {axis: join(axis) for axis in AXES}
     host = join("world", "gloo")
+    for axis in LABELLED_AXES:  # in one order on all ranks, whichever layers each goes on to build
+        label_of(groups[axis])
 
     # The stage reuses a group of the same ranks. But never the replicas' group, where a router's
     # counts would queue behind the all-gathers of the weights.

@@ -10,6 +10,7 @@ from megatron_lite.parallel.collectives import Observer
 from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.parallel.groups import CPU, make_groups
+from megatron_lite.parallel.labels import label_of
 from megatron_lite.parallel.layout import Layout
 from megatron_lite.training.guards.wait_timer import WaitTimer
 from megatron_lite.training.stopwatch import Stopwatch
@@ -92,3 +93,16 @@ def test_operators_tell_equal_groups_apart_by_labels_that_all_ranks_agree_on():
     assert labels[0] != labels[1]
     assert events_of_first > 0
     assert events_of_second == 0
+
+
+def _label_in_an_order_of_the_ranks_own():
+    with parallel_groups(device="cpu"):
+        groups = make_groups(Layout(context=2, expert=2, expert_tensor=1), CPU, "gloo")
+        axes = sorted(["context", "replicas", "experts"], reverse=groups.rank == 1)
+        return {axis: label_of(getattr(groups, axis)) for axis in axes}
+
+
+def test_labels_do_not_depend_on_which_group_a_rank_uses_first():
+    first, second = Job(2, _label_in_an_order_of_the_ranks_own).wait().succeeded().results
+    assert first == second
+    assert len(set(first.values())) == 3

@@ -14,7 +14,6 @@ f and g are those of Shoeybi et al., figure 3 (https://arxiv.org/abs/1909.08053)
 call their forms with SP g and g-bar (https://arxiv.org/abs/2205.05198).
 """
 
-import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.operators import opaque, traced
 from megatron_lite.parallel.collectives import ALONE, Group, Work
+from megatron_lite.parallel.labels import label_of
 
 
 class InFlight(NamedTuple):
@@ -46,7 +46,9 @@ class TensorRegion:
     name: str = field(init=False)  # stands for the region in an operator's arguments
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "name", _register(self))
+        name = f"{label_of(self.group)} sequence_parallel={self.sequence_parallel}"
+        object.__setattr__(self, "name", name)
+        _REGIONS[name] = self
 
     @staticmethod
     def named(name: str) -> "TensorRegion":
@@ -102,35 +104,6 @@ def g(x: Tensor, region: TensorRegion) -> Tensor:
 
 # A global, because an operator's arguments can hold a string but not a process group.
 _REGIONS: dict[str, TensorRegion] = {}
-
-
-def _register(region: TensorRegion) -> str:
-    """Give a region a name that no region on another live process group has, and record it.
-
-    The name is part of each compiled graph. It says nothing of which ranks are in the group, so
-    that all ranks compile the same graphs and share the compiler's cache. Groups of one size are
-    numbered instead, in the order in which this rank first uses them.
-    """
-    group = region.group
-    kind = f"size={group.size} sequence_parallel={region.sequence_parallel}"
-    if group.handle is None:  # it never communicates, so any such group can serve for it
-        name = f"{kind} unconnected"
-    else:
-        names = (f"{kind} group={number}" for number in itertools.count())
-        name = next(name for name in names if _is_available(name, group))
-    _REGIONS[name] = region
-    return name
-
-
-def _is_available(name: str, group: Group) -> bool:
-    """Whether a name is unused, is this group's already, or is that of a group since closed."""
-    if name not in _REGIONS:
-        return True
-    # A group loses its handle when its run ends. The next run in this process then gets the same
-    # names, and so the same cached graphs.
-    owner = _REGIONS[name].group.handle
-    return owner is None or owner is group.handle
-
 
 UNSPLIT = TensorRegion()  # for a layer whose weight is replicated on every tensor rank
 

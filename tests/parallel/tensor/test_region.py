@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.api import parallel_groups
+from megatron_lite.parallel import labels
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.tensor import region as region_module
 from megatron_lite.parallel.tensor.region import TensorRegion, f, g
@@ -17,6 +18,7 @@ COLUMNS = [(0, 2), (1, 3)]
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
     monkeypatch.setattr(region_module, "_REGIONS", dict(region_module._REGIONS))
+    monkeypatch.setattr(labels, "_GROUPS_BY_LABEL", dict(labels._GROUPS_BY_LABEL))
 
 
 def _own_group(all_ranks):
