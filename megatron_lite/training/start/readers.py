@@ -36,10 +36,10 @@ if TYPE_CHECKING:
     from megatron_lite.parallel.pieces import WeightSource
 
 # Flags of which any one selects a tokenizer.
-TOKENIZER_SELECTORS = {"tokenizer_type", "tokenizer_model", "vocab_file"}
+TOKENIZER_SELECTORS = frozenset({"tokenizer_type", "tokenizer_model", "vocab_file"})
 
 # Flags of which either makes a Hugging Face tokenizer put its start token (BOS) before a text.
-BOS_FLAGS = {"tokenizer_hf_include_special_tokens", "legacy_tokenizer"}
+BOS_FLAGS = frozenset({"tokenizer_hf_include_special_tokens", "legacy_tokenizer"})
 
 
 class AskedModel(NamedTuple):
@@ -132,6 +132,7 @@ class Reader(Protocol):
 
     def require_recipe(self, recipe: Recipe) -> None:
         """Refuse a recipe other than the one that its model was built with, if it records that."""
+        return
 
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
         """Build and check its tokenizer. The `given` flags may name one that it does not carry."""
