@@ -88,6 +88,7 @@ def _uses_cudnn(
 
 
 torch_internals.mark_constant(_uses_cudnn)  # the compiler calls it, and does not trace it
+# torch's answer follows its choice of flash kernel, which is the process's, and so is this cache.
 _torch_prefers_cudnn = functools.cache(torch_internals.prefers_cudnn)
 
 

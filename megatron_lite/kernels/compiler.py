@@ -69,7 +69,7 @@ def compiled(
         return _torch_compile(function, dynamic, tuned)
 
     # The first arguments, by id, with which tracing failed: a recipe's blocks or update rules.
-    # Calls with any other stay compiled.
+    # Calls with any other stay compiled. This lasts as long as torch's own graphs of `function`.
     untraceable: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     @functools.wraps(function)

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from megatron_lite.config.optimizer import ParameterGroup, ParameterOptions
 from megatron_lite.messages import require
@@ -26,6 +27,7 @@ class Parameter(nn.Parameter):
     spec: ParameterSpec
     main_grad: Tensor | None  # its fp32 gradient in a bucket; None if frozen; empty with no store
     drawn: int  # the checksum of its initial values, to tell whether a constructor changed them
+    gradient_hook: RemovableHandle  # of the latest store that has trained it, if any has
 
 
 def sharded_parameter(spec: ParameterSpec, *, mean: float = 0.0, std: float = 0.0) -> Parameter:

@@ -13,7 +13,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from megatron_lite.config.optimizer import ParameterGroup, ParameterOptions
 from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_OPTIMIZER, SHARDS_WEIGHTS
@@ -33,10 +32,6 @@ from megatron_lite.parallel.zero.fully_sharded import (
 from megatron_lite.torch_internals import foreach_copy_, foreach_zero_
 
 REDUCTIONS_IN_FLIGHT = 2  # each may hold a temporary of its bucket's size
-
-# Each parameter's gradient hook. A parameter can outlive its store, and the hook of an earlier
-# store would keep the gradient from a later one, so this record belongs to the process.
-_GRADIENT_HOOKS = WeakTensorKeyDictionary()
 
 
 class StepObserver(Protocol):
@@ -318,11 +313,11 @@ class ParameterStore:
         for parameter in parameters_of(self._model):
             if not parameter.requires_grad:
                 continue
-            earlier_hook = _GRADIENT_HOOKS.get(parameter)
-            if earlier_hook is not None:
-                earlier_hook.remove()
+            # A parameter can outlive its store, whose hook would keep the gradient from this one.
+            if hasattr(parameter, "gradient_hook"):
+                parameter.gradient_hook.remove()
             hook = parameter.register_post_accumulate_grad_hook(self._accumulator.take)
-            _GRADIENT_HOOKS[parameter] = hook
+            parameter.gradient_hook = hook
 
     def _materialize_buffers(self) -> None:
         """Give zeroed memory to the model's buffers that are on the meta device."""

@@ -31,7 +31,7 @@ from megatron_lite.training.start.readers import BOS_FLAGS, TOKENIZER_SELECTORS,
 GPT2_VOCAB_SIZE = 50_257
 LLAMA2_VOCAB_SIZE = 32_000
 RECORDS_READ = 16  # a blend may have thousands of datasets; opening the data checks them all
-FLAGS_THAT_NEED_EOD = {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
+FLAGS_THAT_NEED_EOD = frozenset({"eod_mask_loss", "reset_position_ids", "reset_attention_mask"})
 
 
 def choose_tokenizer(
