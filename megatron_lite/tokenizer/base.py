@@ -52,6 +52,7 @@ class Tokenizer(ABC):
     # The spelling of special tokens by their role. A role counts only if there is such a token.
     role_names: Mapping[str, str] = {"bos_token": "<s>", "unk_token": "<unk>"}
     own_template: str | None = None  # the chat template in the tokenizer's files
+    own_tool_template: str | None = None  # the one that they have for conversations with tools
     template_name = "the chat template"  # for messages
 
     def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:

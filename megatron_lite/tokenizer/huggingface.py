@@ -41,7 +41,8 @@ class HuggingFaceTokenizer(Tokenizer):
                 role: self.hf_settings[role] for role in ROLES if self.hf_settings.get(role)
             }
             ids = {role: self._model.token_to_id(name) for role, name in self.role_names.items()}
-            self.own_template = _default_template(self.hf_settings)
+            self.own_template = _templates(self.hf_settings).get("default")
+            self.own_tool_template = _templates(self.hf_settings).get("tool_use")
             self._stops = _stop_ids(parse_json(files.get(GENERATION, b"{}")))
         except Exception as error:  # the library raises nothing narrower
             raise folder.unreadable(config.tokenizer_model, error) from None
@@ -163,13 +164,12 @@ def _chunk_end(text: str, start: int) -> int:
     return space.start() if space else len(text)
 
 
-def _default_template(settings: dict[str, Any]) -> str | None:
-    """The chat template in a tokenizer_config.json: its only one, or the one named "default"."""
+def _templates(settings: dict[str, Any]) -> dict[str, str | None]:
+    """The chat templates in a tokenizer_config.json, by name. An only one is named "default"."""
     templates = settings.get("chat_template")
     if not isinstance(templates, list):
-        return templates
-    by_name = {entry["name"]: entry["template"] for entry in templates}
-    return by_name.get("default")
+        return {"default": templates}
+    return {entry["name"]: entry["template"] for entry in templates}
 
 
 def _stop_ids(generation_config: dict[str, Any]) -> list[int]:
