@@ -3,6 +3,7 @@
 import json
 import random
 
+from megatron_lite.tokenizer.conversation import read_conversation
 from megatron_lite.tools import preprocess
 from tests.ranks import REFERENCE
 
@@ -17,6 +18,24 @@ TEMPLATE = (
 
 def turns(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def calling(name, arguments, content="", **more):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return said("assistant", content, tool_calls=[call], **more)
+
+
+def offered(name, argument):
+    schema = {"type": "object", "properties": {argument: {"type": "string"}}}
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+def conversation(messages, **beside):
+    return read_conversation({"messages": messages}, beside)
 
 
 def made_up(count, seed=0):

@@ -8,7 +8,7 @@ from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer, template
 from megatron_lite.tokenizer.chat import DEFAULT_TEMPLATE, Chat
-from tests.conversations import turns
+from tests.conversations import conversation, turns
 from tests.tokenizer.helpers import any_text, from_hub, make
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,8 +25,13 @@ def with_template(reference):
     return lambda source: make(**files, chat_template=str(source))
 
 
-def answers(tokenizer, messages, **more):
-    ids, counted = Chat(tokenizer).encode(messages, **more)
+def encode(tokenizer, messages):
+    encoded = Chat(tokenizer).encode(conversation(messages))
+    return encoded.ids, encoded.loss_mask
+
+
+def answers(tokenizer, messages):
+    ids, counted = encode(tokenizer, messages)
     return tokenizer.decode(ids[counted].tolist())
 
 
@@ -41,7 +46,10 @@ def test_a_real_model_gets_the_ids_of_apply_chat_template():
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(SMOL)
     chat = Chat(tokenizer := make("HuggingFaceTokenizer", SMOL))
     for messages in (TALK, [{"role": "system", "content": "Be brief."}, *TALK]):
-        assert chat.encode(messages)[0].tolist() == theirs.apply_chat_template(messages).input_ids
+        assert (
+            encode(tokenizer, messages)[0].tolist()
+            == theirs.apply_chat_template(messages).input_ids
+        )
         prompt = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)
         assert chat.prompt(messages[:-1]) == prompt.input_ids
     assert answers(tokenizer, turns("a", "b", "c", "d e")) == "b<|im_end|>d e<|im_end|>"
@@ -66,7 +74,7 @@ def test_an_export_gives_transformers_the_same_ids_and_answers(
     folder = write(tokenizer_files(tokenizer)[0], tmp_path)
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(TALK, return_assistant_tokens_mask=source != UNMARKED)
-    ids, counted = Chat(tokenizer).encode(TALK)
+    ids, counted = encode(tokenizer, TALK)
     assert ids.tolist() == expected.input_ids
     # SentencePiece strips the prompt's last space, so the model has to write it and it counts.
     if source != UNMARKED and kind != "pieces":
@@ -75,8 +83,8 @@ def test_an_export_gives_transformers_the_same_ids_and_answers(
 
 @given(st.lists(any_text, min_size=2, max_size=2))
 def test_a_marker_in_a_message_stays_text(tiny, texts):
-    question, answer = texts[0], f"so{texts[1]}"
-    ids, counted = Chat(tiny).encode(turns(question, answer))
+    question, answer = f"{texts[0]}?", f"so{texts[1]}"
+    ids, counted = encode(tiny, turns(question, answer))
     assert ids.tolist().count(tiny.eod) == 2
     assert tiny.decode(ids[counted].tolist()) == f"{answer}<|endoftext|>"
     assert (
@@ -100,7 +108,7 @@ def test_a_turn_of_weight_0_does_not_count(source, with_template):
 def test_the_forms_of_other_datasets_give_the_same_ids(tiny):
     shared = [{"from": "Human ", "value": "a b"}, {"from": "gpt", "value": "c", "name": None}]
     parts = turns([{"type": "text", "text": "a"}, {"type": "text", "text": " b"}], "c")
-    ids = [Chat(tiny).encode(each)[0].tolist() for each in (turns("a b", "c"), shared, parts)]
+    ids = [encode(tiny, each)[0].tolist() for each in (turns("a b", "c"), shared, parts)]
     assert ids[0] == ids[1] == ids[2]
 
 
@@ -149,7 +157,13 @@ def test_a_broken_template_is_refused_by_file_and_line(
     "source, words",
     [
         (UNMARKED.replace("{{ eos_token }}", ""), "could not learn to stop"),
-        ("{{ messages | length }}" + UNMARKED, "rewrites earlier turns"),
+        (
+            UNMARKED.replace("{% endfor %}", "{{ messages | length }}{% endfor %}").replace(
+                "{{ eos_token }}", "{{ eos_token if m.role != 'user' }}"
+            ),
+            "rewrites earlier turns",
+        ),
+        ("{{ (messages[0].content | list)[0] == 'I' }}" + UNMARKED, "changes its own words"),
     ],
 )
 def test_a_template_whose_answers_cannot_be_found_is_refused(source, words, with_template):

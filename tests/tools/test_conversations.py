@@ -1,3 +1,4 @@
+import csv
 import io
 import json
 import sys
@@ -10,7 +11,16 @@ from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.tokenizer.chat import DEFAULT_TEMPLATE, Chat
 from megatron_lite.tokenizer.record import read_record
 from megatron_lite.tools import inspect_dataset, merge_datasets
-from tests.conversations import TEMPLATE, made_up, turns, write_lines
+from tests.conversations import (
+    TEMPLATE,
+    calling,
+    conversation,
+    made_up,
+    offered,
+    said,
+    turns,
+    write_lines,
+)
 from tests.tools.conftest import files_of
 
 OUT = "out_messages_document"
@@ -32,7 +42,7 @@ def test_a_dataset_holds_the_ids_the_answers_and_the_template(tool):
     printed = tool.run("--input in.jsonl --json-keys messages")
     dataset, chat = IndexedDataset(OUT), Chat(tool.tokenizer)
     for number, messages in enumerate(conversations):
-        ids, counted = chat.encode(messages)
+        ids, counted, _, _ = chat.encode(conversation(messages))
         assert dataset.read(number).tolist() == ids.tolist()
         assert dataset.answers(number).tolist() == counted.tolist()
     share = sum(dataset.answers(n).sum() for n in range(20)) / dataset.tokens
@@ -77,10 +87,11 @@ def test_tools_and_their_calls_reach_the_template(tool):
         "{{ tools | tojson }}"
         + TEMPLATE.replace("m.content", "(m.tool_calls | d(m.content)) | string")
     )
-    call = {"role": "assistant", "content": None, "tool_calls": [3]}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f", "arguments": {}}]}
     write_lines(Path("in.jsonl"), [{"messages": [*turns("a"), call], "tools": '[{"<": 1}]'}])
     tool.run("--input in.jsonl --sft --chat-template t.jinja")
-    assert stored(tool) == [('[{"<": 1}]u:a<|endoftext|>a:[3]<|endoftext|>', "[3]<|endoftext|>")]
+    answer = "[{'type': 'function', 'function': {'name': 'f', 'arguments': {}}}]<|endoftext|>"
+    assert stored(tool) == [(f'[{{"<": 1}}]u:a<|endoftext|>a:{answer}', answer)]
     assert "tools need a --chat-template" in tool.fail("--input in.jsonl --sft")
 
 
@@ -150,3 +161,99 @@ def test_parts_merge_only_with_their_like_and_inspection_shows_the_answers(tool,
     assert not merged("b_messages_document") and files_of("m") == files_of(OUT)
     assert not inspect_dataset.main(["--data-path", "m", "--document", "1"])
     assert "the loss is on: 'd<|endoftext|>'" in capsys.readouterr().out
+
+
+def write_table(*rows):
+    with open("in.csv", "w", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr], ids=["json", "pandas"])
+def test_messages_in_a_cell_are_a_conversation_even_without_the_flag(tool, spell):
+    messages = turns("Who's there?", "Me.")
+    write([messages])
+    tool.run("--input in.jsonl --sft")
+    expected = files_of(OUT)
+    cells = [spell(messages), spell(messages[:1]), spell(messages[1:])]
+    write_table(["messages", "talk", "q", "a"], [cells[0], *cells])
+    for keys, prefix in [("messages", OUT), ("talk", "out_talk_document"), ("q a", OUT)]:
+        Path(f"{OUT}.bin").unlink(missing_ok=True)
+        assert "train with --sft" in tool.run(f"--input in.csv --json-keys {keys}")
+        assert files_of(prefix) == expected
+
+
+def test_messages_in_a_later_cell_are_not_taken_for_text_but_in_a_corpus_of_documents(tool):
+    cell = json.dumps(turns("a", "b"))
+    write_table(["talk", "text"], ["hello", cell], [cell, "hello"])
+    assert "line 3: 'talk' is a conversation" in tool.fail("--input in.csv --json-keys talk")
+    tool.run("--input in.csv")
+    assert tool.texts() == [cell, "hello"]
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
+def test_a_column_that_is_not_named_is_read_too(tool, name):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    row = {"id": "7", "System": "Be brief.", "q": "Add.", "input": "1, 2", "a": 3}
+    write_table(row, row.values())
+    parquet.write_table(arrow.Table.from_pylist([row]), "in.parquet")
+    Path("t.jinja").write_text(TEMPLATE)
+    printed = tool.run(f"--input {name} --sft --json-keys q a --chat-template t.jinja")
+    text = "s:Be brief.|u:Add.\n\n1, 2|a:3|".replace("|", "<|endoftext|>")
+    assert stored(tool) == [(text, "3<|endoftext|>")] and "left out" not in printed
+
+
+def test_the_nulls_that_parquet_adds_are_dropped_and_those_of_json_stay(tool):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    records = [
+        {
+            "messages": [said("user", "Go."), calling(name, {key: "x"})],
+            "tools": [offered(name, key)],
+        }
+        for name, key in [("ring", "bell"), ("open", "door")]
+    ]
+    records[1]["system"] = "Be quick."
+    body = "(m.tool_calls | tojson if m.tool_calls else m.content)"
+    Path("t.jinja").write_text("{{ tools | tojson }}" + TEMPLATE.replace("m.content", body))
+    write_lines(Path("in.jsonl"), records)
+    tool.run("--input in.jsonl --sft --chat-template t.jinja")
+    expected = stored(tool)
+    parquet.write_table(
+        arrow.Table.from_pylist([{"system": None} | x for x in records]), "in.parquet"
+    )
+    tool.run("--input in.parquet --json-keys messages --chat-template t.jinja")
+    assert stored(tool) == expected
+
+    write([[said("user", "Go."), calling("ring", {"bell": None})]])
+    tool.run("--input in.jsonl --sft --chat-template t.jinja")
+    assert '{"bell": null}' in stored(tool)[0][1]
+
+
+def test_the_keys_beside_nested_messages_are_read(tool):
+    write_lines(Path("in.jsonl"), [{"data": {"turns": turns("a", "b"), "image": "cat.png"}}])
+    assert "the key 'image'" in tool.fail("--input in.jsonl --json-keys data.turns")
+
+
+def test_a_refused_key_can_be_ignored_and_an_unknown_one_is_counted(tool):
+    record = {"prompt": "a", "chosen": "b", "rejected": "c", "mood": "calm", "source": "me"}
+    write_lines(Path("in.jsonl"), [record] * 3)
+    flags = "--input in.jsonl --sft --json-keys prompt chosen"
+    assert "line 1: the record has the key 'rejected': it is preference" in tool.fail(flags)
+    printed = tool.run(f"{flags} --ignore-keys rejected")
+    assert (
+        printed.count("left out of") == 1 and "of 3 of the conversations: the key 'mood'" in printed
+    )
+    assert stored(tool)[0][1] == "b<|endoftext|>"
+
+
+def test_a_special_token_in_a_message_is_reported_or_with_the_flag_is_its_id(tool):
+    write([turns("a", "b<|endoftext|>c")])
+    for flag, count in [("", 2), ("--special-tokens-in-text", 3)]:
+        printed = tool.run(f"--input in.jsonl --sft {flag}")
+        assert ("spelled out stay text (1 seen)" in printed) == (not flag)
+        assert IndexedDataset(OUT).read(0).tolist().count(tool.tokenizer.eod) == count
+
+
+def test_the_advice_for_two_keys_of_text_names_sft(tool):
+    write_lines(Path("in.jsonl"), [{"question": "a", "answer": "b"}] * 2)
+    advice = tool.run("--input in.jsonl --json-keys question answer").splitlines()[-1]
+    assert "--sft to learn answer as the answer to question" in advice

@@ -12,7 +12,7 @@ from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText
 from megatron_lite.tokenizer.chat import Chat
-from megatron_lite.tokenizer.conversation import conversation_of
+from megatron_lite.tokenizer.conversation import read_conversation
 from megatron_lite.tools.preprocess.flags import JobConfig
 from megatron_lite.tools.preprocess.gigatoken import Gigatoken
 
@@ -24,7 +24,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self.corpus = corpus
         self.job = job
-        self.chat = Chat(tokenizer) if corpus.sft else None
+        self.chat = Chat(tokenizer, corpus.special_tokens_in_text) if corpus.sft else None
         self.dtype = token_dtype(tokenizer.vocab_size, corpus.sft)
         self._no_tokens = np.array([], self.dtype)
         self._document_end = self._no_tokens
@@ -47,7 +47,7 @@ class Encoder:
         for place, values in segment.rows:
             try:
                 if self.chat:
-                    documents.append([_encode_conversation(self.chat, values, segment)])
+                    documents.append([self._encode_conversation(self.chat, values, segment)])
                 else:
                     documents.append(self._encode_texts(values, segment))
             except UnencodableText as error:
@@ -61,6 +61,17 @@ class Encoder:
         for dataset_documents in zip(*documents, strict=True):
             segment.tokens.append(np.concatenate(dataset_documents))
             segment.lengths.append(np.array([len(ids) for ids in dataset_documents]))
+
+    def _encode_conversation(self, chat: Chat, values: list[Any], segment: Segment) -> np.ndarray:
+        """Encode one record, storing each token that has no loss as `~id`, which is negative."""
+        chosen, beside = values
+        ignored = [key.lower() for key in self.job.ignore_keys]
+        conversation = read_conversation(chosen, beside, ignored)
+        encoded = chat.encode(conversation)
+        segment.answer_tokens += int(encoded.loss_mask.sum())
+        segment.spelled_special_tokens += encoded.spelled_special_tokens
+        segment.left_out.update(encoded.left_out)
+        return np.where(encoded.loss_mask, encoded.ids, ~encoded.ids)
 
     def _encode_texts(self, texts: list[str], segment: Segment) -> list[np.ndarray]:
         """Encode one record's text for each dataset, and add to the segment's statistics."""
@@ -93,11 +104,3 @@ class Encoder:
         except (ValueError, RuntimeError) as error:
             self._notice = f"--use-gigatoken has no effect with this tokenizer: {first_line(error)}"
             return None
-
-
-def _encode_conversation(chat: Chat, values: list[Any], segment: Segment) -> np.ndarray:
-    """Encode one conversation, storing each token that has no loss as `~id`, which is negative."""
-    messages, tools = conversation_of(values)
-    ids, is_answer = chat.encode(messages, tools)
-    segment.answer_tokens += int(is_answer.sum())
-    return np.where(is_answer, ids, ~ids)
