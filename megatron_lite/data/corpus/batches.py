@@ -9,6 +9,7 @@ from megatron_lite.data.corpus.sources import (
     CorpusSource,
 )
 from megatron_lite.messages import UserError, explain
+from megatron_lite.tokenizer.conversation.values import without_nulls
 
 BATCH_CHARACTERS = 2**19
 # What a record or a file counts for besides its text, so that a batch of empty ones is bounded too.
@@ -42,6 +43,9 @@ def read_batches(sources: Sequence[CorpusSource], corpus: CorpusConfig) -> Itera
                 if isinstance(texts, BadRecord):
                     segment.faults.append(Fault(place, texts.reason))
                     continue
+                if corpus.sft and source.unit == "row":
+                    # A typed column gives each object in it the keys of all the others, as nulls.
+                    texts = without_nulls(texts)
                 lengths = [len(str(text)) for text in texts]
                 if max(lengths) > limit:
                     raise too_long_error(source.name, place, limit, source.unit)

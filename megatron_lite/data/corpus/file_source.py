@@ -78,7 +78,7 @@ class FileSource:
     def _columnar_records(self, file: BinaryIO) -> Records:
         self.unit = "row"
         size = self.size or 0
-        rows = read_columnar(file, self.name, self._corpus.json_keys)
+        rows = read_columnar(file, self.name, self._corpus)
         for number, (row, fraction_read) in enumerate(rows, 1):
             self.position = int(size * fraction_read)
             yield number, row

@@ -63,9 +63,10 @@ class CorpusConfig:
                 "--document-separator is for plain text, in place of --text-document; remove one"
             )
 
-        if self.sft and (len(keys) > 2 or self.special_tokens_in_text):
+        if self.sft and len(keys) > 2:
             raise UserError(
-                "conversations have one or two --json-keys, and no --special-tokens-in-text"
+                "conversations have one or two --json-keys: the messages, or a prompt and its "
+                "answer; keys such as system and input are read without being named"
             )
         if self.sft and keys == ("text",):
             object.__setattr__(self, "json_keys", ("messages",))

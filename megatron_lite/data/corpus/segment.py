@@ -1,5 +1,6 @@
 """The unit in which a corpus passes from its reader, through the tokenizer, to its consumer."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ class Segment:
     text_bytes: list[int] = field(default_factory=list)
     answer_tokens: int = 0  # the tokens of conversations that count towards the loss
     spelled_special_tokens: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)  # conversations, by what they lack
     fatal_fault: Fault | None = None  # which stops the job even with --skip-bad-lines
     notice: str = ""  # for the main process to log, as workers are silent
 

@@ -14,7 +14,7 @@ from megatron_lite.data.corpus.file_source import STANDARD_INPUT, FileSource
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.folders import corpus_files
 from megatron_lite.data.corpus.hub_source import hub_sources
-from megatron_lite.data.corpus.records import BadRecord, Records, select_texts
+from megatron_lite.data.corpus.records import BadRecord, Records, has_conversation, select_texts
 from megatron_lite.data.corpus.splits import refuse_mixed_splits
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs
@@ -35,11 +35,12 @@ class CorpusSource(Protocol):
 def open_corpus(corpus: CorpusConfig) -> tuple[CorpusConfig, Sequence[CorpusSource]]:
     """Find a corpus's sources, and return them with the config by which to read them.
 
-    That config has `sft` set if the only key is `messages`, unless its first value is plain text.
+    That config has `sft` set if the first record shows that the corpus holds conversations.
     """
     sources = _find_sources(corpus)
-    if corpus.json_keys == ("messages",) and not _first_messages_are_text(sources[0]):
+    if not corpus.sft and _holds_conversations(sources[0], corpus.json_keys):
         corpus = replace(corpus, sft=True)
+        sources = _find_sources(corpus)  # which read more of a table's columns
     return corpus, sources
 
 
@@ -109,12 +110,22 @@ def _expand_input(given: str, any_suffix: bool) -> list[str]:
     return files
 
 
-def _first_messages_are_text(source: CorpusSource) -> bool:
-    """Whether the source's first record has plain text, and not a list, under `messages`."""
-    if not source.identity:  # a pipe cannot be read twice
+def _holds_conversations(source: CorpusSource, keys: tuple[str, ...]) -> bool:
+    """Whether the first record has messages under `keys`, or no plain text under `messages`."""
+    if keys == ("text",) or len(keys) > 2:
         return False
+    record = _first_record(source)
+    if keys == ("messages",):
+        return isinstance(select_texts(record, keys), BadRecord)
+    return has_conversation(record, keys)
+
+
+def _first_record(source: CorpusSource) -> object:
+    """The source's first record, or None if there is none to be had without using it up."""
+    if not source.identity:  # a pipe cannot be read twice
+        return None
     try:
         _, record = next(source.records())
     except (UserError, OSError, StopIteration):  # the real reading will report this
-        return False
-    return not isinstance(select_texts(record, ["messages"]), BadRecord)
+        return None
+    return record

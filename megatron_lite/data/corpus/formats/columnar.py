@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from megatron_lite.data.corpus.formats.columns import require_columns
+from megatron_lite.data.corpus.flags import CorpusConfig
+from megatron_lite.data.corpus.formats.columns import columns_to_read
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.tokenizer.extras import import_extra
 
@@ -24,7 +25,7 @@ def is_columnar(head: bytes) -> bool:
     return bool(_MAGIC_NUMBERS.match(head))
 
 
-def read_columnar(file: BinaryIO, name: str, keys: Sequence[str]) -> _Rows:
+def read_columnar(file: BinaryIO, name: str, corpus: CorpusConfig) -> _Rows:
     """Yield each row of a seekable Parquet or Arrow file, with the fraction of the file read."""
     arrow = import_extra("pyarrow", name)
     parquet = import_extra("pyarrow.parquet", name)
@@ -33,18 +34,18 @@ def read_columnar(file: BinaryIO, name: str, keys: Sequence[str]) -> _Rows:
     file.seek(0)
     try:
         if magic == b"PAR1":
-            yield from _read_parquet(parquet, file, name, keys)
+            yield from _read_parquet(parquet, file, name, corpus)
         else:
-            yield from _read_arrow(arrow, file, name, keys, is_stream=magic != b"ARRO")
+            yield from _read_arrow(arrow, file, name, corpus, is_stream=magic != b"ARRO")
     except (arrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(
             f"{name} is truncated or damaged ({first_line(error)}); fetch it again"
         ) from None
 
 
-def _read_parquet(parquet: ModuleType, file: BinaryIO, name: str, keys: Sequence[str]) -> _Rows:
+def _read_parquet(parquet: ModuleType, file: BinaryIO, name: str, corpus: CorpusConfig) -> _Rows:
     table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    columns = _columns_to_read(name, keys, table.schema_arrow.names)
+    columns = columns_to_read(name, corpus, table.schema_arrow.names)
     total_rows = table.metadata.num_rows
     rows_read = 0
     for batch in table.iter_batches(_PARQUET_BATCH_ROWS, columns=columns, use_threads=False):
@@ -54,7 +55,7 @@ def _read_parquet(parquet: ModuleType, file: BinaryIO, name: str, keys: Sequence
 
 
 def _read_arrow(
-    arrow: ModuleType, file: BinaryIO, name: str, keys: Sequence[str], is_stream: bool
+    arrow: ModuleType, file: BinaryIO, name: str, corpus: CorpusConfig, is_stream: bool
 ) -> _Rows:
     """Read Arrow's IPC file format, or with `is_stream` its streaming format."""
     size = file.seek(0, os.SEEK_END)
@@ -68,7 +69,7 @@ def _read_arrow(
     else:
         reader = arrow.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
-    columns = _columns_to_read(name, keys, reader.schema.names)
+    columns = columns_to_read(name, corpus, reader.schema.names)
     for batch in batches:
         for row in batch.select(columns).to_pylist():
             yield row, file.tell() / size
@@ -76,17 +77,3 @@ def _read_arrow(
     # pyarrow does not complain about a stream that is cut off between two batches.
     if is_stream and not has_end_mark:
         raise OSError("its stream has no end mark")
-
-
-def _columns_to_read(name: str, keys: Sequence[str], columns: Sequence[str]) -> list[str]:
-    """The table's columns that hold `keys`, and its column of a conversation's tools, if any."""
-    wanted = []
-    for key in keys:
-        if key in columns:
-            wanted.append(key)
-        else:
-            wanted.append(key.partition(".")[0])  # meta.text leads into the column meta
-    require_columns(name, wanted, columns)
-    if "tools" in columns:
-        wanted.append("tools")
-    return list(dict.fromkeys(wanted))
