@@ -39,6 +39,10 @@ class JobConfig:
     )
     overwrite: bool = flag(False, OVERWRITE)
     append_eod: bool = flag(False, "end each document with the end-of-document token")
+    ignore_keys: tuple[str, ...] = flag(
+        (),
+        "keys to leave out of each conversation and its messages, and not use or refuse",
+    )
     workers: int | None = flag(None, "tokenizing processes (default: one a core)", at_least=1)
     use_gigatoken: bool = flag(
         False, "tokenize byte-level BPE faster, to identical ids; needs the gigatoken extra"

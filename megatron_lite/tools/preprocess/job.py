@@ -87,7 +87,9 @@ def _build_encoder(tokenizer: Tokenizer, corpus: CorpusConfig, job: JobConfig) -
     else:
         if job.use_gigatoken:
             import_gigatoken()  # so that a missing extra is named before any work
-        if corpus.json_keys == ("prompt", "completion"):
+        if job.ignore_keys:
+            log.warning("--ignore-keys has no effect on plain text")
+        if len(corpus.json_keys) == 2:
             log.warning("each key makes a dataset of plain text; --sft makes one of conversations")
     return encoder
 
@@ -105,6 +107,8 @@ def _settings_digest(tokenizer: Tokenizer, corpus: CorpusConfig, job: JobConfig)
         "append_eod": job.append_eod,
         "tokenizer": tokenizer.export(),
     }
+    if corpus.sft:
+        settings["ignore_keys"] = job.ignore_keys
     return hashlib.sha256(repr(settings).encode()).hexdigest()
 
 

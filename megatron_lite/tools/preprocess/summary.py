@@ -11,6 +11,8 @@ from megatron_lite.tokenizer.base import SPELLED
 from megatron_lite.tools.preprocess.flags import JobConfig
 from megatron_lite.tools.preprocess.writer import Totals
 
+_MOST_OMISSIONS_SHOWN = 10
+
 
 @dataclass
 class Statistics:
@@ -20,6 +22,7 @@ class Statistics:
     text_bytes: Counter[int] = field(default_factory=Counter)  # by the dataset's number
     answer_tokens: int = 0
     spelled_special_tokens: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)  # conversations, by what they lack
 
     def add(self, segment: Segment) -> None:
         for dataset, ids in enumerate(segment.tokens):
@@ -28,6 +31,7 @@ class Statistics:
             self.text_bytes[dataset] += count
         self.answer_tokens += segment.answer_tokens
         self.spelled_special_tokens += segment.spelled_special_tokens
+        self.left_out.update(segment.left_out)
 
 
 def log_summary(
@@ -53,6 +57,7 @@ def log_summary(
 
     if statistics.spelled_special_tokens and not corpus.special_tokens_in_text:
         log.warning(SPELLED, f"{statistics.spelled_special_tokens:,}")
+    _log_left_out(statistics.left_out)
     if totals[0].documents == 1:
         log.warning("--split cannot divide one document; --text-document cuts up plain text")
 
@@ -60,5 +65,20 @@ def log_summary(
         return
     if corpus.sft:
         log.info("train with --sft --data-path %s", prefixes[0])
+    elif len(prefixes) == 2:
+        log.info(
+            "train with --data-path and either dataset, or preprocess with --sft to learn %s as "
+            "the answer to %s",
+            *reversed(corpus.json_keys),
+        )
     else:
         log.info("train with --data-path %s", prefixes[0])
+
+
+def _log_left_out(counts: Counter[str]) -> None:
+    """Name what the records held and the dataset's conversations lack, the commonest first."""
+    commonest = sorted(counts, key=lambda what: (-counts[what], what))
+    for what in commonest[:_MOST_OMISSIONS_SHOWN]:
+        log.warning(f"left out of {counts[what]:,} of the conversations: {what}")
+    if len(commonest) > _MOST_OMISSIONS_SHOWN:
+        log.warning(f"{len(commonest) - _MOST_OMISSIONS_SHOWN:,} rarer keys are left out too")

@@ -10,7 +10,7 @@ from megatron_lite.data.corpus.reporting import checked_segments
 from megatron_lite.data.corpus.segment import Batch, Fault
 from megatron_lite.data.corpus.sources import CorpusSource
 from megatron_lite.tokenizer.base import UnencodableText, replace_lone_surrogates
-from megatron_lite.tokenizer.conversation import conversation_of, messages_of
+from megatron_lite.tokenizer.conversation import texts_of
 
 _PIECE_CHARACTERS = 2**12  # it also bounds a word, whose BPE merges take quadratic time
 _PIECE_OVERHEAD_BYTES = 128  # what Python's objects add to a piece in memory
@@ -32,8 +32,8 @@ def _conversations_to_texts(batch: Batch) -> Batch:
         rows = []
         for place, values in segment.rows:
             try:
-                messages, _ = conversation_of(values)
-                rows.append((place, [message["content"] for message in messages_of(messages)]))
+                chosen, _ = values
+                rows.append((place, texts_of(chosen)))
             except UnencodableText as error:
                 segment.faults.append(Fault(place, str(error)))
         segment.rows = rows
