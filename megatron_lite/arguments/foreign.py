@@ -31,6 +31,7 @@ def foreign_flags(
     """Index two tables of Megatron's flags, the ignored and the refused, by flag name.
 
     A table maps a reason to its flags, written as "--switch --takes-values= --is-off-at=0".
+    Several values at which a flag is off are joined by "|".
     """
     return _read_table(no_effect, refused=False) | _read_table(refused, refused=True)
 
@@ -44,7 +45,7 @@ def _read_table(table: Mapping[str, str], refused: bool) -> dict[str, ForeignFla
                 reason=reason,
                 takes_values=bool(equals_sign),
                 refused=refused,
-                off_values=off_value.split(),
+                off_values=off_value.replace("|", " ").split(),
             )
     return flags
 

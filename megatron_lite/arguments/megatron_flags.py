@@ -167,7 +167,6 @@ NO_EFFECT = {
         --no-save-tokenizer-assets --no-use-tokenizer-model-from-checkpoint-args --use-dist-ckpt
         --use-persistent-ckpt-worker
     """,
-    "preprocessing renders conversations, by a --chat-template": "--sft-tokenizer-prompt-format=",
     "weights that are loaded are never drawn first": "--no-initialization",
     "it is for another of Megatron's models or tasks": """
         --bert-embedder-type= --bert-no-binary-head --biencoder-projection-dim=
@@ -250,6 +249,9 @@ NO_EFFECT = {
 
 NOT_BUILT = "this variant of the model is not built"
 REFUSED = {
+    "its default format has a loss on every token, and --sft has one on the answers alone": """
+        --sft-tokenizer-prompt-format=nemotron-h-aligned|nemotron-nano-v2|identity
+    """,
     NOT_BUILT: """
         --activation-func-clamp-value= --apply-residual-connection-post-layernorm
         --attention-output-gate --enable-mhc-connections --experimental-attention-variant=

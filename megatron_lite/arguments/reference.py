@@ -68,7 +68,7 @@ def _foreign_flag_lists(title: str, refused: bool) -> list[str]:
             continue
         text = f"`{name}`"
         if entry.off_values:
-            text += f" (but for {entry.off_values[0]})"
+            text += f" (but for {', '.join(entry.off_values)})"
         flags_by_reason[entry.reason].append(text)
 
     lines = [f"## {title}", ""]

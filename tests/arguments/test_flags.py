@@ -124,6 +124,7 @@ def test_derived_sizes_are_megatrons():
         ("\u2013-bf16", 1, "nearest known flag is --bf16"),
         ("--bf16 true", 1, "unexpected 'true' after --bf16"),
         ("--qk-l2-norm", 1, "--qk-l2-norm is refused: this variant"),
+        ("--sft-tokenizer-prompt-format default", 1, "is refused: its default format has a loss"),
         ("--fp4-format e2m1", 1, "refused: only the blocks' products"),
         ("--use-mup --multi-latent-attention", 1, "--use-mup does not go with --multi-latent"),
         (
