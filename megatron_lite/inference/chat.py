@@ -1,5 +1,6 @@
 """A conversation with a model, whose KV cache lasts from one turn to the next."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,6 +11,9 @@ from megatron_lite.inference.generation import generate
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, say
 from megatron_lite.tokenizer.conversation import Message
+
+# The end of a prompt that is decoded with an answer, which might otherwise lose a leading space.
+_DECODED_PROMPT_TOKENS = 8
 
 
 class Conversation:
@@ -48,16 +52,21 @@ class Conversation:
         config = replace(self._config, max_new_tokens=count, seed=self._seed)
         self._seed += 1  # or each turn would draw alike
         new = generate(self._model, self._tokenizer, prompt, config, self._cache, self._chat.stops)
-        for piece in decode_incrementally(self._tokenizer, prompt, new):
+        for piece in decode_incrementally(self._tokenizer, prompt[-_DECODED_PROMPT_TOKENS:], new):
             answer["content"] += piece
             yield piece
 
     def _fit_into_context(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
         """Drop the oldest exchanges until an answer has room. Returns the rest, and their ids."""
-        room_for_answer = min(self._longest_answer, self._context // 4)
+        longest_prompt = self._context - min(self._longest_answer, self._context // 4)
+
+        def fits_from(start: int) -> bool:
+            return len(self._chat.prompt(self._opening + turns[start:])) <= longest_prompt
+
         prompt = self._chat.prompt(self._opening + turns)
-        while len(prompt) + room_for_answer > self._context and len(turns) > 1:
-            turns = turns[2:]
+        if len(prompt) > longest_prompt:
+            earlier_questions = range(0, len(turns) - 1, 2)
+            turns = turns[2 * bisect_left(earlier_questions, True, key=fits_from) :]
             prompt = self._chat.prompt(self._opening + turns)
         if len(prompt) >= self._context:
             raise UserError(
