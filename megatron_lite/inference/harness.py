@@ -1,7 +1,13 @@
-"""A trained model behind lm-eval's interface. It follows the rules of `lm_eval --model hf`."""
+"""A trained model as lm-eval's `hf` model, whose own code makes the prompts, windows and answers.
 
+Only the passes through the model are ours, and a stand-in for transformers' tokenizer.
+"""
+
+import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,22 +15,20 @@ import torch
 import torch.nn.functional as F
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm, trange
+from tqdm import trange
 
-from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.inference.cache import KeyValueCache
-from megatron_lite.inference.decoding import decode_incrementally
 from megatron_lite.inference.flags import GenerationConfig, ScoringConfig
 from megatron_lite.inference.generation import generate
+from megatron_lite.inference.harness_tokenizer import PADDING, HarnessTokenizer
 from megatron_lite.inference.logits import hidden_states, logits_of
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel
-from megatron_lite.tokenizer.conversation import Message
 
 LOGIT_ROWS_AT_ONCE = 256
 SAMPLING_OPTIONS = ("temperature", "top_k", "top_p")
@@ -37,6 +41,7 @@ UNSUPPORTED_OPTIONS = {
     "min_new_tokens": 0,
 }
 TRUNCATION_NOTICE = "some prompts lose their start, to fit with their answers in %d tokens"
+SHORTENING_NOTICE = "answers end after %d tokens, as a task allows more than the window of %d"
 
 # As lm-eval passes it: the two texts, the ids of the context, and those of its continuation.
 LikelihoodRequest = tuple[tuple[str, str] | None, list[int], list[int]]
@@ -49,70 +54,67 @@ class Likelihood(NamedTuple):
     is_greedy: bool  # whether greedy decoding would write it
 
 
-class HarnessModel(TemplateLM):
+class HarnessModel(HFLM):
     """Answers lm-eval's three kinds of request: likelihood, rolling likelihood and generation."""
 
     tokenizer_name = ""  # lm-eval wants it for a cache of requests, which is off
 
     def __init__(self, trained: Trained, config: ScoringConfig, uses_chat: bool) -> None:
-        super().__init__()
+        TemplateLM.__init__(self)  # that of HFLM would load a model of transformers
         self._trained = trained
-        self._tokenizer = trained.tokenizer
         self._batch_size = config.micro_batch_size
         self._window = config.seq_length or trained.spec.context_length
-        self._chat = trained.chat() if uses_chat else None
-        # A model that began on the hub expects its start token. Our own training adds none.
-        self._start: list[int] = []
-        if not isinstance(trained.source, Checkpoint) or "init_from_hf" in trained.flags:
-            self._start = self._tokenizer.start
+        chat = trained.chat() if uses_chat else None
+        self._stop_ids = chat.stops if chat else ()
+        self._cache = KeyValueCache()  # for a prefix that prompts share, such as few-shot examples
+        self._seeds = itertools.count()
+
+        # What the methods of HFLM read, with its defaults.
+        self.tokenizer = HarnessTokenizer(trained, chat)
+        self.add_bos_token = None
+        self.chat_template_args: dict[str, object] = {}
+        self.enable_thinking = None
+        self.think_end_token = None
+        self.truncation = False
 
     @cached_property
-    def _model(self) -> GPTModel:
+    def _gpt(self) -> GPTModel:
         """The model, which is loaded only once the tasks have been found and read."""
         return self._trained.model()
 
     @property
-    def eot_token_id(self) -> int:
-        return max(self._tokenizer.eod, 0)  # a tokenizer of characters has no eod
+    def max_length(self) -> int:
+        return self._window
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")  # where lm-eval keeps ids; each pass moves its own
 
     @property
     def prefix_token_id(self) -> int:
         """The token that stands in for an empty context."""
-        if self._tokenizer.bos is None:
-            return self.eot_token_id
-        return self._tokenizer.bos
+        if self.tokenizer.bos_token_id is None:
+            return max(self.eot_token_id, 0)  # a tokenizer of characters has no eod
+        return self.tokenizer.bos_token_id
 
-    def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **_: object
-    ) -> list[int]:
-        """Encode a text after any start token, unless it spells one or lm-eval asks for none."""
-        prefix = [self.prefix_token_id]
-        ids = self._start + self._tokenizer.encode(string, True)
-        empty_text_ids = self._start + self._tokenizer.encode("")
-        was_prefix_added = empty_text_ids[:1] == prefix
-        text_spells_prefix = ids[1:2] == prefix
-        if was_prefix_added and (add_special_tokens is False or text_spells_prefix):
-            return ids[1:]
-        return ids
+    def get_model_info(self) -> dict[str, object]:
+        """Nothing: HFLM would describe a model of transformers, and ask the hub about it."""
+        return {}
 
-    def apply_chat_template(
-        self, chat_history: list[Message], add_generation_prompt: bool = True
-    ) -> str:
-        """Render a conversation, for the model to answer it or else to continue its last turn."""
-        assert self._chat
-        text = self._chat.text(chat_history, add_generation_prompt)
-        if add_generation_prompt:
-            return text
-        last = chat_history[-1]["content"]
-        if last not in text:  # the template has trimmed it
-            last = last.strip()
-        return text[: text.rfind(last) + len(last)]
+    # Likelihood
 
     @torch.inference_mode()
     def _loglikelihood_tokens(
         self, requests: Sequence[LikelihoodRequest], **_: object
     ) -> list[Likelihood]:
-        """Score each continuation after its context, in batches of inputs of like length."""
+        """Score each continuation after its context, in batches of inputs of like length.
+
+        HFLM's own would hold the logits of every position of a batch, and not of a few rows.
+        """
         continuations = []
         requests_of_input = defaultdict(list)  # choices of one token each share their input
         for number, (_texts, context, continuation) in enumerate(requests):
@@ -124,8 +126,8 @@ class HarnessModel(TemplateLM):
         firsts = trange(0, len(inputs), self._batch_size, unit="batch", leave=False, disable=None)
         for first in firsts:
             rows = inputs[first : first + self._batch_size]
-            ids = pad_sequence([torch.tensor(row) for row in rows]).to(self._model.groups.device)
-            for row, hidden in zip(rows, hidden_states(self._model, ids).unbind(1), strict=True):
+            ids = pad_sequence([torch.tensor(row) for row in rows]).to(self._gpt.groups.device)
+            for row, hidden in zip(rows, hidden_states(self._gpt, ids).unbind(1), strict=True):
                 for number in requests_of_input[row]:
                     answers[number] = self._likelihood(hidden[: len(row)], continuations[number])
         return [answers[number] for number in range(len(requests))]
@@ -149,60 +151,67 @@ class HarnessModel(TemplateLM):
         log_probability = 0.0
         is_greedy = True
         for states, labels in zip(state_chunks, label_chunks, strict=True):
-            logits = logits_of(self._model, states).float()
+            logits = logits_of(self._gpt, states).float()
             log_probability -= float(F.cross_entropy(logits, labels, reduction="sum"))
             is_greedy &= torch.equal(logits.argmax(1), labels)
         return Likelihood(log_probability, is_greedy)
 
-    def loglikelihood_rolling(self, requests: Sequence[Instance], **_: object) -> list[float]:
-        """Return the log-probability of each request's text, as the sum over its windows."""
-        windows_by_text = [self._rolling_windows(request.args[0]) for request in requests]
-        all_windows = [window for windows in windows_by_text for window in windows]
-        answers = iter(self._loglikelihood_tokens(all_windows))
-        return [sum(next(answers).log_probability for _ in windows) for windows in windows_by_text]
-
-    def _rolling_windows(self, text: str) -> list[LikelihoodRequest]:
-        """Cut a text into requests that together predict each of its tokens once."""
-        ids = self.tok_encode(text)
-        requests: list[LikelihoodRequest] = []
-        for window in get_rolling_token_windows(ids, self.prefix_token_id, self._window, 1):
-            context, continuation = make_disjoint_window(window)
-            requests.append((None, context, continuation))
-        return requests
+    # Generation
 
     def generate_until(self, requests: Sequence[Instance], **_: object) -> list[str]:
         """Return the text that the model writes after each request's prompt."""
-        cache = KeyValueCache()  # for a prefix that the prompts share, such as few-shot examples
-        progress = tqdm(requests, unit="answer", leave=False, disable=None)
-        return [self._generate(request, cache, seed) for seed, request in enumerate(progress)]
+        fitting = [self._fitted(request) for request in requests]
+        return super().generate_until(fitting, disable_tqdm=not sys.stderr.isatty())
 
-    def _generate(self, request: Instance, cache: KeyValueCache, seed: int) -> str:
-        """Write one answer, up to a stop token or one of the task's stop texts."""
-        options = dict(normalize_gen_kwargs(request.args[1]))
-        stop_texts = options.pop("until")
-        count = options.pop("max_gen_toks")
-        if count >= self._window:
-            count = self._window // 2
-        config = GenerationConfig(max_new_tokens=count, seed=seed, **_sampling_flags(options))
-
-        prompt = self.tok_encode(request.args[0])
-        if not prompt:
-            prompt = [self.prefix_token_id]
-        room = self._window - count
-        if len(prompt) > room:
+    def _fitted(self, request: Instance) -> Instance:
+        """A request whose answer leaves room for a prompt. HFLM would refuse a small model."""
+        prompt, given = request.args
+        options = normalize_gen_kwargs(given, self.max_gen_toks)
+        if options["max_gen_toks"] >= self._window:
+            log.warning(SHORTENING_NOTICE, self._window // 2, self._window)
+            options["max_gen_toks"] = self._window // 2
+        if len(self.tok_encode(prompt)) + options["max_gen_toks"] > self._window:
             log.warning(TRUNCATION_NOTICE, self._window)
-            prompt = prompt[-room:]
+        return replace(request, arguments=(prompt, options))
 
-        stop_ids = self._chat.stops if self._chat else ()
-        new = generate(self._model, self._tokenizer, prompt, config, cache, stop_ids)
-        special_ids = set(self._tokenizer.special_tokens.values())
-        ordinary = (token for token in new if token not in special_ids)
-        written = ""
-        for piece in decode_incrementally(self._tokenizer, [], ordinary):
-            written += piece
-            if any(stop and stop in written for stop in stop_texts):
+    def tok_batch_encode(
+        self, strings: Sequence[str], left_truncate_len: int, **_: object
+    ) -> tuple[Tensor, Tensor]:
+        """Return the prompts' last ids [b, s], padded at the left, and which are not padding."""
+        prompts = [self.tok_encode(text) or [self.prefix_token_id] for text in strings]
+        rows = [torch.tensor(ids[-left_truncate_len:]) for ids in prompts]
+        ids = pad_sequence(rows, batch_first=True, padding_value=PADDING, padding_side="left")
+        return ids, ids != PADDING
+
+    def _model_generate(
+        self,
+        context: Tensor,
+        attention_mask: Tensor,
+        max_length: int,
+        stop: list[str],
+        **options: Any,
+    ) -> Tensor:
+        """Continue each prompt of a batch in turn. Returns the prompts and their answers [b, s]."""
+        flags = _sampling_flags(options)
+        count = max(max_length - context.shape[1], 0)
+        rows = []
+        for padded, is_token in zip(context, attention_mask, strict=True):
+            config = GenerationConfig(max_new_tokens=count, seed=next(self._seeds), **flags)
+            answer = self._answer(padded[is_token].tolist(), config, stop)
+            rows.append(torch.tensor(padded.tolist() + answer))
+        return pad_sequence(rows, batch_first=True, padding_value=PADDING)
+
+    def _answer(self, prompt: list[int], config: GenerationConfig, stop: list[str]) -> list[int]:
+        """The ids that follow a prompt, up to a stop token or through one of the `stop` texts."""
+        tokenizer = self._trained.tokenizer
+        longest_stop = 1 + max(len(text.encode()) for text in stop)  # in tokens, at the most
+        answer = []
+        for token in generate(self._gpt, tokenizer, prompt, config, self._cache, self._stop_ids):
+            answer.append(token)
+            written = tokenizer.decode(answer[-longest_stop:])
+            if any(text and text in written for text in stop):
                 break
-        return postprocess_generated_text(written, stop_texts, None)
+        return answer
 
 
 def _sampling_flags(options: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
         output.require_writable()
 
     import_extra("lm_eval", "--tasks", "eval")
+    import_extra("lm_eval.models.huggingface", "--tasks", "eval")
     from lm_eval.utils import handle_non_serializable, make_table
 
     results = _evaluate(trained, tasks, scoring, config)

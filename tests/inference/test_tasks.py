@@ -8,6 +8,7 @@ import torch
 from megatron_lite.inference.logits import hidden_states, logits_of, next_logits
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import evaluate
+from tests.inference.helpers import TEMPLATE
 from tests.interop.helpers import call, opened, refusal
 from tests.model.experts.helpers import LATENT
 from tests.models import TINY, initialised, settings_of
@@ -81,6 +82,50 @@ def test_so_do_examples_in_a_chat_template(talker, tasks, tmp_path, capsys):
         "--chat", "--num-fewshot", 1, "--limit", 5,
         apply_chat_template=True, num_fewshot=1, limit=5,
     )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "start, more",
+    [
+        ("{{ raise_exception('no') if messages[0].role == 'system' }}", {"description": "Go on."}),
+        ("", {"gen_prefix": "So:\n", "num_fewshot": 1}),
+    ],
+    ids=["a template that rejects the description", "a prefix that the template trims"],
+)
+def test_a_chat_prompt_is_lm_evals(start, more, talker, tasks, tmp_path, capsys):
+    folder = shutil.copytree(talker / "hf", tmp_path / "hf")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["chat_template"] = start + TEMPLATE.replace("m.content", "(m.content | trim)")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    task = tmp_path / "writing.yaml"
+    task.write_text(json.dumps(json.loads(task.read_text()) | more))
+    words = "--chat", "--limit", 2, "--trust-tasks", "--log-samples", "--output", tmp_path / "out"
+    call(evaluate, capsys, "--init-from-hf", folder, "--tasks", task, *words)
+    ours = json.loads((tmp_path / "out").read_text())["samples"]["writing"]
+    theirs = lm_eval.simple_evaluate(
+        "hf",
+        {"pretrained": str(folder), "dtype": "float32"},
+        [str(task)],
+        device="cpu",
+        task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
+        apply_chat_template=True,
+        limit=2,
+    )["samples"]["writing"]
+    assert len(ours) == 2
+    for our_sample, their_sample in zip(ours, theirs, strict=True):
+        prompt = our_sample["arguments"][0][0]
+        assert prompt == their_sample["arguments"][0][0]
+        assert our_sample["doc"]["start"].strip() in prompt
+        assert our_sample["resps"] == their_sample["resps"]
+
+
+def test_an_answer_that_would_fill_the_window_is_shortened_with_a_notice(
+    run, tasks, tmp_path, capsys
+):
+    (tmp_path / "long.yaml").write_text("include: writing.yaml\ngeneration_kwargs: {until: []}")
+    words = "--load", run, "--trust-tasks", "--limit", 1, "--seq-length", 8
+    assert evaluate.main([*map(str, words), "--tasks", str(tmp_path / "long.yaml")]) == 0
+    assert "answers end after 4 tokens" in "".join(capsys.readouterr())
 
 
 def test_so_does_a_hub_model_whose_texts_get_a_start_token(talker, tasks, tmp_path, capsys):
