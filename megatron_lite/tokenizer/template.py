@@ -33,8 +33,18 @@ CHARACTERS = 2**20
 GROWTH = 16
 
 _GENERATION_TAG = re.compile(r"(?P<opening>\{%[-+]?\s*)(?P<end>end)?generation\b")
+_ATTRIBUTES_OF_DICT = frozenset(dir(dict))
 # A string of a template that is spelled like </think>, [THINK] or /no_think.
 _KEYWORD = re.compile(r"[^\w\s'\"]\S*\w\S*")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with a short way to `message.role`, which is most of a rendering's time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and attribute not in _ATTRIBUTES_OF_DICT:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 class Template:
@@ -49,7 +59,7 @@ class Template:
         self.name = name
         self.source = source
         self.words = frozenset(re.findall(r"\w+", source))
-        sandbox = ImmutableSandboxedEnvironment(
+        sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = _to_json

@@ -90,16 +90,23 @@ class AnswerFinder:
 
     The trace shows where each answer's own texts lie. The answer begins in the gap before them,
     where a prompt would end, and it ends in the gap after them, with the token that closes a turn.
+    A gap that equals `usual_gap` is known to be all prompt, which spares most of the renderings.
     """
 
     def __init__(
-        self, trace: Trace, markers: re.Pattern[str], closers: Collection[str], name: str
+        self,
+        trace: Trace,
+        markers: re.Pattern[str],
+        closers: Collection[str],
+        usual_gap: str | None,
+        name: str,
     ) -> None:
         self._trace = trace
         self._text = trace.marked
         self._tags = trace.tags_in(trace.marked)
         self._markers = markers
         self._closers = closers
+        self._usual_gap = usual_gap
         self._name = name
         self._cues: dict[str, _Cue] = {}  # by the role of the turn before the answer
 
@@ -138,6 +145,8 @@ class AnswerFinder:
         """Where the answer in message `index` begins, whose first tag is at the place `first`."""
         gap_start = _end_of_last(self._tags[max(first - 1, 0) : first])
         gap = self._text[gap_start : self._tags[first].offset]
+        if gap == self._usual_gap:
+            return gap_start + len(gap)
         role = self._trace.messages[index - 1]["role"]
         # Rendering the prompt of every answer would take quadratic time, so a cue is used again.
         end = self._cues[role].end_in(gap) if role in self._cues else None

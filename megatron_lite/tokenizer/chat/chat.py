@@ -118,7 +118,9 @@ class Chat:
             if has_unmarked_answer(trace, conversation.in_loss):
                 left_out.add("the loss on what an answer holds outside {% generation %}")
         else:
-            finder = AnswerFinder(trace, self._encoder.markers, self._closers_of(dialect), name)
+            usual_gap = None if conversation.variables else dialect.after_question
+            closers = self._closers_of(dialect)
+            finder = AnswerFinder(trace, self._encoder.markers, closers, usual_gap, name)
             spans = finder.answers(text, conversation.in_loss)
 
         ids, loss_mask = self._ids_and_mask(text, spans)

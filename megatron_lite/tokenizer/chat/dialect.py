@@ -98,6 +98,17 @@ class Dialect:
         own = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         return self.template.render({**defaults, **variables, **own}).replace(_HIDDEN, "")
 
+    @cached_property
+    def after_question(self) -> str | None:
+        """What a prompt has after its question, unless a variable changes it. None if unknown."""
+        try:
+            prompt = self._render(
+                [QUESTION], {"tools": self._trial_tools}, add_generation_prompt=True
+            )
+        except UnencodableText:
+            return None
+        return prompt.partition(QUESTION["content"])[2] or None
+
     # Roles and calls
 
     @cached_property

@@ -7,7 +7,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 from megatron_lite.tokenizer.base import Tokenizer, replace_lone_surrogates
@@ -72,7 +72,7 @@ class MarkerEncoder:
         known = self._last_ids
         ids_of = {each: known.get(each) or self._encode_segment(each) for each in set(segments)}
         self._last_ids = ids_of
-        ids = [token for segment in segments for token in ids_of[segment]]
+        ids = list(chain.from_iterable(ids_of[segment] for segment in segments))
         tokens_before = [0, *accumulate(len(ids_of[segment]) for segment in segments)]
 
         positions = []

@@ -48,8 +48,8 @@ def _meaning_of_mask(messages: Sequence[Message]) -> dict[str, bool]:
 
 def _is_in_loss(message: Message, name: str, in_loss_at: dict[str, bool]) -> bool:
     says = {}
-    for key in MASK_KEYS:
-        if key not in message or is_blank(message[key]):
+    for key in message:
+        if key not in MASK_KEYS or is_blank(message[key]):
             continue
         if key not in in_loss_at:
             raise refusal(name, key, "trainers differ on which value counts, so call it 'weight'")
