@@ -1,9 +1,24 @@
-"""The check, shared by the tabular formats, that a file has the columns that are to be read."""
+"""Which columns of a table are read, and the check that a file has them."""
 
 from collections.abc import Sequence
 
+from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.records import describe_keys
 from megatron_lite.messages import UserError
+
+
+def columns_to_read(name: str, corpus: CorpusConfig, columns: Sequence[str]) -> list[str]:
+    """The columns that hold `--json-keys`, or all for conversations, which any may belong to."""
+    wanted = []
+    for key in corpus.json_keys:
+        if key in columns:
+            wanted.append(key)
+        else:
+            wanted.append(key.partition(".")[0])  # meta.text leads into the column meta
+    require_columns(name, wanted, columns)
+    if corpus.sft:
+        wanted += columns
+    return list(dict.fromkeys(wanted))
 
 
 def require_columns(name: str, wanted: Sequence[str], columns: Sequence[str]) -> None:
