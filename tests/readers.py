@@ -223,7 +223,7 @@ class Tables:
     def __init__(self, folder):
         self.path, rows = folder / "a.csv", 'id,text\r\n1,"a ""b"",\nc"\r\n2,é\r\n'
         self.seeds = [rows.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")]
-        self.seeds += [b"sep=;\ntext;id\na;1\n", b"id\ttext\n1\ta\n"]
+        self.seeds += [b"sep=;\ntext;id\na;1\n", b"id\ttext\n1\ta\n", b"# Title\n\nid,Text\n1,a\n"]
 
     def read(self, content):
         self.path.write_bytes(content)

@@ -5,14 +5,15 @@ The first 90% of its characters make train.bin, and the rest val.bin.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from megatron_lite.arguments.flag import REQUIRED, build, flag
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.parser import parse
-from megatron_lite.data.corpus.compression import PeekableStream, decompressed
-from megatron_lite.data.corpus.decoding import UNDECODABLE, open_text, undecodable_reason
+from megatron_lite.data.corpus.compression import decompressed_blocks
+from megatron_lite.data.corpus.decoding import NOT_TEXT, UNDECODABLE, TextFile, is_binary
 from megatron_lite.data.corpus.flags import check_encoding
 from megatron_lite.data.flat import FLAT_DTYPE, SPLIT_WORDS, shards_of
 from megatron_lite.messages import UserError, log
@@ -90,16 +91,22 @@ def main(argv: Sequence[str]) -> None:
 
 def _read_text(path: Path, encoding: str) -> str:
     """Read all of a text file, refusing one that is too long, undecodable or trivial."""
+    text = ""
     with path.open("rb") as file:
-        reader = open_text(decompressed(PeekableStream(file, str(path))), encoding)
-        text = reader.read(MOST_CHARACTERS + 1)
-    if len(text) > MOST_CHARACTERS:
-        raise UserError(
-            f"{path} has over {MOST_CHARACTERS:,} characters; use tools/preprocess_data.py"
-        )
+        content = decompressed_blocks(file, str(path))
+        head = next(content, b"")
+        if encoding == "utf-8" and is_binary(head, encoding):  # another may be meant for any bytes
+            raise UserError(f"{path} {NOT_TEXT}")
+        reader = TextFile(chain([head], content), str(path), encoding, MOST_CHARACTERS)
+        for block in reader.blocks:
+            text += block
+            if len(text) > MOST_CHARACTERS:
+                raise UserError(
+                    f"{path} has over {MOST_CHARACTERS:,} characters; use tools/preprocess_data.py"
+                )
     if UNDECODABLE in text:
         line = text.count("\n", 0, text.index(UNDECODABLE)) + 1
-        raise UserError(f"{path}, line {line}: {undecodable_reason(reader)}")
+        raise UserError(f"{path}, line {line}: {reader.undecodable.reason}")
     if len(set(text)) < 2:
         raise UserError(f"{path} has fewer than two different characters; give another --input")
     return text

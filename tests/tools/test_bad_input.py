@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import lzma
 import sys
 import tarfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 
 from megatron_lite.data.corpus import batches
 from tests.tools.conftest import files_of, json_lines
-from tests.tools.helpers import FORMS, parquet
+from tests.tools.helpers import FORMS, parquet, zstd
 
 BAD_RECORDS = {
     b'{"text": "cut': "not valid JSON",
@@ -73,6 +74,7 @@ def test_the_encoding_flag_reads_windows_text(tool):
     tool.run("--input in.jsonl --encoding windows-1252")
     assert tool.texts() == ["café", "5 €"]
     assert "--encoding ansi-x is unknown" in tool.fail("--input in.jsonl --encoding ansi-x")
+    assert "--encoding idna is unknown" in tool.fail("--input in.jsonl --encoding idna")
 
 
 def test_the_encoding_flag_yields_to_a_byte_order_mark_but_not_to_a_guess(tool):
@@ -103,8 +105,9 @@ def test_a_truncated_file_is_named_even_when_bad_lines_are_skipped(tool, texts, 
     assert f"{name} is truncated" in tool.fail(f"--input {name} --skip-bad-lines")
 
 
-def test_a_damaged_later_stream_is_not_taken_for_the_end(tool):
-    stream = bz2.compress(json_lines("ab").encode())
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress, gzip.compress, zstd])
+def test_a_damaged_later_stream_is_not_taken_for_the_end(tool, compress):
+    stream = compress(json_lines("ab").encode())
     Path("in.jsonl.bz2").write_bytes(stream + b"?" + stream[1:])
     assert "in.jsonl.bz2 is damaged" in tool.fail("--input in.jsonl.bz2")
 
@@ -121,17 +124,21 @@ def test_parquet_faults_give_the_row_or_the_columns(tool):
     assert "keys found: 'id', 'text'" in tool.fail("--input in.parquet --json-keys body")
 
 
-class Endless:
+class Endless(io.RawIOBase):
     def __init__(self, start):
         self.start, self.given, self.buffer = start, 0, self
 
-    def read(self, size):
-        self.given += size
-        data, self.start = self.start.ljust(size, b"a"), b""
-        return data
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        self.given += len(buffer)
+        buffer[:] = self.start.ljust(len(buffer), b"a")
+        self.start = b""
+        return len(buffer)
 
 
-@pytest.mark.parametrize("flags", ["json", "text", "text --text-document line"])
+@pytest.mark.parametrize("flags", ["json", "csv", "text", "text --text-document line"])
 def test_an_endless_record_is_refused_just_past_the_limit(tool, monkeypatch, flags):
     monkeypatch.setattr(sys, "stdin", Endless(b'{"text": "'))
     message = tool.fail(f"--input - --max-record-mb 2 --input-format {flags}")

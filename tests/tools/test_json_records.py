@@ -1,10 +1,9 @@
-import io
 import json
-from unittest.mock import patch
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite.data.corpus.decoding import TextFile
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.formats import json_values
 from megatron_lite.data.corpus.records import BadRecord
@@ -16,8 +15,10 @@ chunks = st.integers(1, 400)
 
 
 def read(text, chunk):
-    with patch.object(json_values, "_CHUNK_CHARACTERS", chunk):
-        return list(json_values.read_json(io.StringIO(text), "in.json", CorpusConfig(input=("-",))))
+    content = text.encode()
+    blocks = (content[start : start + chunk] for start in range(0, len(content), chunk))
+    file = TextFile(blocks, "in.json", "utf-8", 10**6)
+    return list(json_values.read_json(file, CorpusConfig(input=("-",))))
 
 
 @given(records, st.sampled_from([None, 0, 2, "\t"]), st.booleans(), st.booleans(), chunks)

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.records import BadRecord, select_texts, too_long_error
 from megatron_lite.data.corpus.segment import Batch, Fault, Segment
-from megatron_lite.data.corpus.sources import (
-    CorpusSource,
-)
+from megatron_lite.data.corpus.sources import CorpusSource
 from megatron_lite.messages import UserError, explain
 
 BATCH_CHARACTERS = 2**19
@@ -50,6 +48,6 @@ def read_batches(sources: Sequence[CorpusSource], corpus: CorpusConfig) -> Itera
         except (UserError, OSError) as error:
             segment.read_error = UserError(explain(error) or f"{source.name}: {error}")
             break
-        segment.position = source.size or source.position  # a pipe has no size
+        segment.position = source.size or 0  # a pipe has no size
         segment.ends_source = True
     yield batch

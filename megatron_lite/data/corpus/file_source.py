@@ -1,20 +1,23 @@
 """Reading the records of one local file or pipe, whatever its compression and format."""
 
+import os
 import re
-import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from megatron_lite.data.corpus.compression import COMPRESSED_SUFFIX, PeekableStream, decompressed
-from megatron_lite.data.corpus.decoding import open_text
+from megatron_lite.data.corpus.compression import decompressed_blocks, has_suffix
+from megatron_lite.data.corpus.decoding import NOT_TEXT, TextFile, is_binary
 from megatron_lite.data.corpus.flags import CorpusConfig
-from megatron_lite.data.corpus.formats.columnar import is_columnar, read_columnar
+from megatron_lite.data.corpus.formats.columnar import read_columnar
 from megatron_lite.data.corpus.formats.delimited import read_delimited
+from megatron_lite.data.corpus.formats.header import names_a_key
 from megatron_lite.data.corpus.formats.json_values import read_json
 from megatron_lite.data.corpus.formats.plain_text import read_plain_text
+from megatron_lite.data.corpus.formats.workbook import read_workbook
 from megatron_lite.data.corpus.records import Records
 from megatron_lite.messages import UserError
 
@@ -26,18 +29,15 @@ _READERS = {
     "csv": read_delimited,
     "tsv": read_delimited,
 }
-_TEXT_NAME = re.compile(rf"\.(txt|text|md|markdown)({COMPRESSED_SUFFIX})?$", re.IGNORECASE)
-_TABLE_NAME = re.compile(rf"\.[ct]sv({COMPRESSED_SUFFIX})?$", re.IGNORECASE)
-_BINARY_NAME = re.compile(rf"({COMPRESSED_SUFFIX}|\.parquet|\.arrow)$", re.IGNORECASE)
-_MIN_BINARY_BYTES = 10  # the binary formats have a header even when they hold nothing
+_TITLE_LINES = 8  # of a .txt file, in which a header makes it a table
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 class FileSource:
     """One local file or pipe of a corpus, read as records. See `CorpusSource` for its attributes.
 
-    Its first bytes tell the compression, and whether it is Parquet or Arrow. Otherwise
-    `--input-format` or its name tells the format.
+    `--input-format` or the file's name tells the format of text. What is not text is a workbook if
+    it is so named, and otherwise Parquet or Arrow.
     """
 
     def __init__(self, path: str, corpus: CorpusConfig) -> None:
@@ -45,71 +45,96 @@ class FileSource:
         self._corpus = corpus
         self.name = "standard input" if path == STANDARD_INPUT else path
         self.unit = "line"
-        self.position = 0
         self.size: int | None = None
         self.identity: str | None = None
+        self._file: BinaryIO | None = None
         if path != STANDARD_INPUT and Path(path).is_file():
             status = Path(path).stat()
             self.size = status.st_size
             self.identity = f"{Path(path).resolve()} {status.st_size} {status.st_mtime_ns}"
 
+    @property
+    def position(self) -> int:
+        return self._file.tell() if self._file and self.size else 0
+
     def records(self) -> Records:
         """Yield each record of the file, with the number of its line or row."""
-        with ExitStack() as open_files:
-            if self.path == STANDARD_INPUT:
-                file = sys.stdin.buffer
-            else:
-                file = open_files.enter_context(open(self.path, "rb"))
-            raw = PeekableStream(file, self.name)
-            if len(raw.head) < _MIN_BINARY_BYTES and _BINARY_NAME.search(self.path):
-                raise UserError(f"{self.name} is truncated to {raw.position} bytes; fetch it again")
-            content = decompressed(raw)
+        if self._is_named("tar|tgz|zip|7z|rar"):
+            raise UserError(f"{self.name} is an archive of files; unpack it, and give the folder")
+        if self._is_named("xls|xlsb|ods|numbers"):
+            raise UserError(f"{self.name} is a spreadsheet of another kind; save it as .xlsx")
+        if self.path == STANDARD_INPUT:
+            yield from self._records_of(sys.stdin.buffer)
+            return
+        with open(self.path, "rb") as self._file:
+            yield from self._records_of(self._file)
+        self._file = None
 
-            if is_columnar(content.head):
-                self._refuse_separator()
-                is_seekable = content is raw and self.size is not None
-                if not is_seekable:
-                    file = open_files.enter_context(tempfile.TemporaryFile())
-                    shutil.copyfileobj(content, file)
-                yield from self._columnar_records(file)
-            else:
-                yield from self._text_records(content, raw)
+    def _records_of(self, file: BinaryIO) -> Records:
+        corpus = self._corpus
+        blocks = decompressed_blocks(file, self.name)
+        head = next(blocks, b"")
+        blocks = chain([head], blocks)
+        if self._is_named("xlsx|xlsm|parquet|arrow") or is_binary(head, corpus.encoding):
+            yield from self._binary_records(file, head, blocks)
+        else:
+            text = TextFile(blocks, self.name, corpus.encoding, corpus.max_record_characters)
+            yield from _READERS[corpus.input_format or self._format_of(text)](text, corpus)
 
-    def _columnar_records(self, file: BinaryIO) -> Records:
+    def _binary_records(self, file: BinaryIO, head: bytes, blocks: Iterator[bytes]) -> Records:
+        """Read a format that needs seeking, from a copy if the file is compressed or a pipe."""
+        if self._is_named("txt|text|md|markdown|csv|tsv|tab|jsonl?|ndjson"):
+            raise UserError(f"{self.name} {NOT_TEXT}")
+        self._refuse_separator()
         self.unit = "row"
-        size = self.size or 0
-        rows = read_columnar(file, self.name, self._corpus.json_keys)
-        for number, (row, fraction_read) in enumerate(rows, 1):
-            self.position = int(size * fraction_read)
-            yield number, row
+        read = read_workbook if self._is_named("xlsx|xlsm") else read_columnar
+        if self.size and os.pread(file.fileno(), len(head), 0) == head:
+            yield from read(file, self.name, self._corpus)
+            return
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(blocks)
+            copy.flush()
+            yield from read(copy, self.name, self._corpus)
 
-    def _text_records(self, content: PeekableStream, raw: PeekableStream) -> Records:
-        """Read `content` as plain text, JSON or CSV. `raw`, its compressed form, shows progress."""
-        text = open_text(content, self._corpus.encoding)
-        input_format = self._corpus.input_format
-        if not input_format:
-            input_format = self._guess_format(content.head.decode(text.encoding, "ignore"))
-        for record in _READERS[input_format](text, self.name, self._corpus):
-            self.position = raw.position
-            yield record
-
-    def _guess_format(self, start: str) -> str:
-        """Tell "text", "csv" or "json" from the file's name and from the `start` of its text."""
-        starts_as_json = _STARTS_AS_JSON.match(start)
-        named_as_text = _TEXT_NAME.search(self.path)
-        named_as_table = _TABLE_NAME.search(self.path)
-        if starts_as_json or named_as_table:
+    def _format_of(self, text: TextFile) -> str:
+        """Choose "text", "csv" or "json" by the file's name, unless its start shows records."""
+        starts_as_json = _STARTS_AS_JSON.match(text.start)
+        if starts_as_json or self._is_named("csv|tsv|tab"):
             self._refuse_separator()
-        if named_as_text and starts_as_json:
+        if self._is_named("csv|tsv|tab") and not starts_as_json:
+            return "csv"
+        if not self._is_named("txt|text|md|markdown") and not self._corpus.separator:
+            return "json"
+        if starts_as_json:
             raise UserError(
                 f"{self.name} is named as plain text but starts as JSON; "
                 "give --input-format json or --input-format text"
             )
-        if named_as_text or self._corpus.separator:
+        is_whole_file = self._corpus.text_document == "file" and not self._corpus.separator
+        if is_whole_file and self._is_named("txt"):
+            return self._format_of_txt(text)
+        return "text"
+
+    def _format_of_txt(self, text: TextFile) -> str:
+        """Tell plain text from a table, as Excel names its tab-separated exports .txt."""
+        keys = self._corpus.json_keys
+        lines = text.start.replace('"', "").split("\n", _TITLE_LINES)[:_TITLE_LINES]
+        if len(lines) == 1:
             return "text"
-        if named_as_table and not starts_as_json:
+        is_utf16 = text.encoding == "utf-16le"  # as Excel's Unicode Text is, even with one column
+        rows = [line.split("\t") for line in lines if is_utf16 or "\t" in line.strip()]
+        if any(names_a_key(row, keys) for row in rows):
             return "csv"
-        return "json"
+        has_other_columns = is_utf16 and "\t" in lines[0].strip()
+        if has_other_columns or names_a_key(re.split("[,;|\t]", lines[0]), keys):
+            raise UserError(
+                f"{self.name} is named as plain text but starts as a table; "
+                "give --input-format csv or --input-format text"
+            )
+        return "text"
+
+    def _is_named(self, suffixes: str) -> bool:
+        return has_suffix(self.path, suffixes)
 
     def _refuse_separator(self) -> None:
         if self._corpus.separator:

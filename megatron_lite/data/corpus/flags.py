@@ -1,6 +1,5 @@
 """The flags that name a corpus and say how to read it, shared by every tool that reads one."""
 
-import io
 import re
 from dataclasses import dataclass
 
@@ -97,6 +96,6 @@ class CorpusConfig:
 def check_encoding(name: str) -> None:
     """Refuse a value of `--encoding` that Python does not know as a text encoding."""
     try:
-        io.TextIOWrapper(io.BytesIO(), name)
-    except LookupError:
+        b"a".decode(name, "replace")
+    except (LookupError, ValueError):
         raise UserError(f"--encoding {name} is unknown; try cp1252") from None

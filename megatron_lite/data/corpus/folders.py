@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from megatron_lite.data.corpus.compression import COMPRESSED_SUFFIX
+from megatron_lite.data.corpus.compression import has_suffix
 from megatron_lite.data.indexed import SUFFIXES, UNFINISHED
 from megatron_lite.messages import UserError, listed, log
 
@@ -64,6 +64,8 @@ def _choose_by_suffix(files: Sequence[Path]) -> list[Path]:
     record_files = _with_suffix(files, "jsonl|ndjson|parquet|pq")
     json_files = _with_suffix(files, "json")
     tables = _with_suffix(files, "csv|tsv|arrow")
+    if not tables:  # beside CSV files, a workbook may be what they were saved from
+        tables = _with_suffix(files, "xlsx")
 
     if _outweigh(markdown, record_files + json_files + tables):
         if _outweigh(json_files, markdown + texts):
@@ -75,9 +77,7 @@ def _choose_by_suffix(files: Sequence[Path]) -> list[Path]:
 
 
 def _with_suffix(files: Sequence[Path], suffixes: str) -> list[Path]:
-    """The files, compressed or not, that have one of the `|`-separated suffixes."""
-    pattern = re.compile(rf"\.({suffixes})({COMPRESSED_SUFFIX})?$", re.IGNORECASE)
-    return [path for path in files if pattern.search(path.name)]
+    return [path for path in files if has_suffix(path.name, suffixes)]
 
 
 def _outweigh(files: Sequence[Path], others: Sequence[Path]) -> bool:
@@ -112,7 +112,7 @@ def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
     if real_folder in ancestors:
         return
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX")) or path.suffix == UNFINISHED:
+        if path.name.startswith((".", "~$", "__MACOSX")) or path.suffix == UNFINISHED:
             continue
         if path.is_dir():
             yield from _walk(path, (*ancestors, real_folder))

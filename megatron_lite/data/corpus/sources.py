@@ -26,8 +26,11 @@ class CorpusSource(Protocol):
     name: str  # for messages
     unit: str  # "line" or "row": what the number that comes with each record counts
     size: int | None  # for the progress bar; a pipe has none
-    position: int  # how much of `size` has been read
     identity: str | None  # changes whenever the content does; a pipe has none
+
+    @property
+    def position(self) -> int:
+        """How much of `size` has been read."""
 
     def records(self) -> Records: ...
 
@@ -103,8 +106,8 @@ def _expand_input(given: str, any_suffix: bool) -> list[str]:
             files.append(match)
     if not files:
         raise UserError(
-            f"--input {given} holds no .jsonl, .json, .txt, .md, .csv, .parquet or .arrow file; "
-            "give the files themselves, or --input-format text or json"
+            f"--input {given} holds no .jsonl, .json, .txt, .md, .csv, .xlsx, .parquet or .arrow "
+            "file; give the files themselves, or --input-format text or json"
         )
     return files
 

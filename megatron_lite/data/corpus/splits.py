@@ -13,7 +13,7 @@ _TRAIN = re.compile(r"(?<![a-z])(train|training)(?![a-z])", re.IGNORECASE)
 _HELD_OUT = re.compile(rf"(?<![a-z])({_HELD_OUT_WORDS})(?![a-z])", re.IGNORECASE)
 # Plain text is not listed, as one document among many may well be called test.txt.
 _HELD_OUT_RECORD_FILE = re.compile(
-    rf"({_HELD_OUT_WORDS})\.(jsonl?|ndjson|parquet|pq|arrow|[ct]sv)({COMPRESSED_SUFFIX})?",
+    rf"({_HELD_OUT_WORDS})\.(jsonl?|ndjson|parquet|pq|arrow|[ct]sv|xlsx)({COMPRESSED_SUFFIX})?",
     re.IGNORECASE,
 )
 

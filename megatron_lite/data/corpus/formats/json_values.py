@@ -1,113 +1,90 @@
-"""Reading JSON values in a row, which covers JSON Lines, arrays and pretty-printed objects."""
+"""Reading JSON values in a row, which covers JSON Lines, arrays and pretty-printed objects.
+
+The json module parses each record. This module only tells it where one starts, so that a fault has
+a line, and so that reading can go on after it.
+"""
 
 import json
 import re
-from typing import Any, TextIO
+from typing import Any
 
-from megatron_lite.data.corpus.decoding import UNDECODABLE, undecodable_reason
+from megatron_lite.data.corpus.decoding import UNDECODABLE, TextFile
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.records import BadRecord, Records, too_long_error
 from megatron_lite.limits import RECORD_DEPTH, is_too_deep
 from megatron_lite.messages import UserError
 
-_CHUNK_CHARACTERS = 2**16
 _MARGIN = 256  # longer than any indent of JSON, and than any of its tokens but a string
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # `cat` leaves byte-order marks between files
-_ARRAY_OF_RECORDS = re.compile(r"\[\s*([{\]]|\n)")
+# Space, commas, the marks that `cat` leaves between files, and the brackets of an array of records.
+# Any other line that starts with a bracket, such as "[warning] ...", is one bad record.
+_BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]|(?P<bracket>\]|\[(?=\s*[{\]\n])))*")
 _TOO_DEEP = BadRecord(f"the record is nested more than {RECORD_DEPTH} deep")
-_MAX_DIGITS = 4000  # int() refuses more than 4,300
+# int() refuses more than 4,300 digits. Only such lengths are cut, as a template may print numbers.
+_DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits[:4000]))
 
 
-def _parse_integer(digits: str) -> int:
-    """Parse an integer, cutting off only absurd lengths, as a chat template may print the rest."""
-    return int(digits[:_MAX_DIGITS])
-
-
-_DECODER = json.JSONDecoder(parse_int=_parse_integer)
-
-
-def read_json(file: TextIO, name: str, corpus: CorpusConfig) -> Records:
+def read_json(file: TextFile, corpus: CorpusConfig) -> Records:
     """Yield each JSON record of a file, with the number of the line where it starts."""
-    return _JsonReader(file, name, corpus.max_record_characters).records()
+    return _JsonReader(file).records()
 
 
 class _JsonReader:
-    """A streaming parser of consecutive JSON values, which can go on after a broken one."""
+    """A window that moves over a file of JSON values, and grows to hold a whole one."""
 
-    def __init__(self, file: TextIO, name: str, max_record_characters: int) -> None:
+    def __init__(self, file: TextFile) -> None:
         self._file = file
-        self._name = name
-        self._limit = max_record_characters
         self._buffer = ""  # the part of the file that is in memory
         self._cursor = 0  # the index in the buffer of the first unparsed character
         self._line = 1  # the line of the file that the cursor is on
         self._in_array = False
 
     def records(self) -> Records:
-        while self._cursor < len(self._buffer) or self._read_more():
+        while True:
             gap = _BETWEEN_RECORDS.match(self._buffer, self._cursor)
             assert gap is not None  # the pattern matches the empty string
             self._advance_to(gap.end())
-            if self._cursor == len(self._buffer):
+            if gap["bracket"]:
+                self._in_array = gap["bracket"] == "["
+            if len(self._buffer) - self._cursor < _MARGIN and self._read_more():
                 continue
-
-            if self._in_array and self._buffer[self._cursor] == "]":
-                self._in_array = False
-                self._cursor += 1
-            elif not self._in_array and self._at_array_start():
-                self._in_array = True
-                self._cursor += 1
-            else:
-                line = self._line
-                yield line, self._take_record()
+            if self._cursor == len(self._buffer):
+                break
+            yield self._line, self._take_record()
         if self._in_array:
             yield self._line, BadRecord("the file is truncated: its array is never closed")
 
-    def _at_array_start(self) -> bool:
-        """Whether the cursor is on the bracket that opens an array of records.
-
-        Any other line that starts with a bracket, such as "[warning] ...", is one bad record.
-        """
-        if self._buffer[self._cursor] != "[":
-            return False
-        if len(self._buffer) - self._cursor < _MARGIN:
-            self._read_more()
-        return bool(_ARRAY_OF_RECORDS.match(self._buffer, self._cursor, self._cursor + _MARGIN))
-
     def _take_record(self) -> Any:
         """Return the value at the cursor, or a `BadRecord`, and move the cursor past it."""
-        value, end = self._parse()
-        if end is None:
+        try:
+            value, end = self._parse()
+        except (json.JSONDecodeError, RecursionError) as error:
+            value = self._explain(error)
             end = self._find_next_record(value)
-        elif end - self._cursor > self._limit:
-            raise too_long_error(self._name, self._line, self._limit)
+        if end - self._cursor > self._file.limit:
+            raise too_long_error(self._file.name, self._line, self._file.limit)
         if self._buffer.find(UNDECODABLE, self._cursor, end) >= 0:
-            value = BadRecord(undecodable_reason(self._file))
+            value = self._file.undecodable
+        elif is_too_deep(value):
+            value = _TOO_DEEP
         self._advance_to(end)
         return value
 
-    def _parse(self) -> tuple[Any, int | None]:
-        """Parse the value at the cursor, reading more of the file as needed.
-
-        Returns the value or a `BadRecord`, and the index of its end, or None if that is unknown.
-        """
+    def _parse(self) -> tuple[Any, int]:
+        """Return the value at the cursor and the index of its end, reading on as needed."""
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._cursor)
-                if is_too_deep(value):
-                    return _TOO_DEEP, end
-                return value, end
-            except RecursionError:
-                return _TOO_DEEP, None
+                return _DECODER.raw_decode(self._buffer, self._cursor)
             except json.JSONDecodeError as error:
-                near_buffer_end = error.pos > len(self._buffer) - _MARGIN
-                may_be_incomplete = near_buffer_end or _is_unterminated_string(error)
+                is_near_the_end = error.pos > len(self._buffer) - _MARGIN
+                may_be_incomplete = is_near_the_end or error.msg.startswith("Unterminated")
                 if not may_be_incomplete or not self._read_more():
-                    return self._explain(error), None
+                    raise
 
-    def _explain(self, error: json.JSONDecodeError) -> BadRecord:
-        """Describe a syntax error in the record at the cursor."""
-        if _is_unterminated_string(error) or error.pos == len(self._buffer):
+    def _explain(self, error: Exception) -> BadRecord:
+        """Describe why the record at the cursor cannot be parsed."""
+        if not isinstance(error, json.JSONDecodeError):
+            return _TOO_DEEP
+        if error.msg.startswith("Unterminated") or error.pos == len(self._buffer):
             return BadRecord("the file ends inside this record; is it truncated?")
         if self._buffer[self._cursor] != "{":
             start = self._buffer[self._cursor : self._cursor + 30].partition("\n")[0]
@@ -125,7 +102,7 @@ class _JsonReader:
         line_so_far = before_cursor.rpartition("\n")[2]
         starts_its_line = not line_so_far.strip()
         if self._in_array and not starts_its_line:  # nothing shows where the next record starts
-            raise UserError(f"{self._name}, line {self._line}: {broken.reason}; mend it")
+            raise UserError(f"{self._file.name}, line {self._line}: {broken.reason}; mend it")
 
         indent = len(line_so_far) if starts_its_line else 0
         next_record = re.compile(rf"\n(?=[ \t]{{0,{indent}}}[^\s}}])")
@@ -143,18 +120,18 @@ class _JsonReader:
     def _read_more(self) -> bool:
         """Extend the buffer from the file, and drop its parsed part. False at the file's end."""
         unparsed = len(self._buffer) - self._cursor
-        if unparsed > self._limit:
-            raise too_long_error(self._name, self._line, self._limit)
+        if unparsed > self._file.limit:
+            raise too_long_error(self._file.name, self._line, self._file.limit)
         # A record is parsed anew after each read, so reads grow geometrically, up to the limit.
-        wanted = min(3 * unparsed, self._limit - unparsed + 1)
-        chunk = self._file.read(max(_CHUNK_CHARACTERS, wanted))
-        if not chunk:
+        wanted = max(_MARGIN, min(3 * unparsed, self._file.limit - unparsed))
+        text = ""
+        for block in self._file.blocks:
+            text += block
+            if len(text) > wanted:
+                break
+        if not text:
             return False
         dropped = max(0, self._cursor - _MARGIN)  # the margin keeps the record's indent in view
-        self._buffer = self._buffer[dropped:] + chunk
+        self._buffer = self._buffer[dropped:] + text
         self._cursor -= dropped
         return True
-
-
-def _is_unterminated_string(error: json.JSONDecodeError) -> bool:
-    return error.msg.startswith("Unterminated")

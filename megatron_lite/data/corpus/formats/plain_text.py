@@ -1,106 +1,61 @@
 """Cutting plain text into documents: by file, paragraph or line, or at a separator string."""
 
-from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import TextIO
+from collections.abc import Iterator
+from itertools import chain
 
-from megatron_lite.data.corpus.decoding import UNDECODABLE, undecodable_reason
+from megatron_lite.data.corpus.decoding import UNDECODABLE, TextFile
 from megatron_lite.data.corpus.flags import CorpusConfig
-from megatron_lite.data.corpus.records import BadRecord, Records, too_long_error
+from megatron_lite.data.corpus.records import Records, too_long_error
 from megatron_lite.messages import UserError, log
 
-_CHUNK_CHARACTERS = 2**16
 
-
-def read_plain_text(file: TextIO, name: str, corpus: CorpusConfig) -> Records:
+def read_plain_text(file: TextFile, corpus: CorpusConfig) -> Records:
     """Yield each document of a text file as a record of one key, with its first line's number."""
     if len(corpus.json_keys) > 1:
-        raise UserError(f"{name} is plain text, with no keys; give one of --json-keys")
-    key = corpus.json_keys[0]
-    limit = corpus.max_record_characters
+        raise UserError(f"{file.name} is plain text, with no keys; give one of --json-keys")
 
-    # Each way stops reading a document just past the limit, so an endless one cannot fill memory.
-    documents: Iterable[tuple[int, str]]
+    documents: Iterator[tuple[int, str]]
     if corpus.separator:
-        documents = _split_at_separator(file, corpus.separator, limit)
+        documents = _between_separators(file, corpus.separator)
     elif corpus.text_document == "file":
-        documents = [(1, file.read(limit + 1))]
+        documents = enumerate(file.split(""), 1)
     elif corpus.text_document == "paragraph":
-        documents = _paragraphs(file, limit)
+        documents = _paragraphs(file)
     else:
-        documents = _nonblank_lines(file, limit)
+        documents = ((line, text) for line, text in enumerate(file.split("\n"), 1) if text.strip())
 
     for line, text in documents:
-        if len(text) > limit:
-            raise too_long_error(name, line, limit)
-        undecodable_at = text.find(UNDECODABLE)
-        if undecodable_at >= 0:
-            faulty_line = line + text.count("\n", 0, undecodable_at)
-            yield faulty_line, BadRecord(undecodable_reason(file))
+        if UNDECODABLE in text:
+            yield line + text.count("\n", 0, text.index(UNDECODABLE)), file.undecodable
         else:
-            yield line, {key: text}
+            yield line, {corpus.json_keys[0]: text}
 
 
-def _numbered_lines(file: TextIO, limit: int) -> Iterator[tuple[int, str]]:
-    """The file's lines, numbered from 1, with any line that exceeds `limit` cut just past it."""
-    read_line = partial(file.readline, limit + 1)
-    return enumerate(iter(read_line, ""), 1)
-
-
-def _nonblank_lines(file: TextIO, limit: int) -> Iterator[tuple[int, str]]:
-    for number, line in _numbered_lines(file, limit):
-        if not line.isspace():
-            yield number, line.removesuffix("\n")
-
-
-def _paragraphs(file: TextIO, limit: int) -> Iterator[tuple[int, str]]:
+def _paragraphs(file: TextFile) -> Iterator[tuple[int, str]]:
     """Yield each block of consecutive non-blank lines, with the number of its first line."""
     lines: list[str] = []
-    first_line = 0
     characters = 0
-    for number, line in _numbered_lines(file, limit):
-        if not lines:
-            first_line = number
-            characters = 0
-        is_blank = line.isspace()
-        if not is_blank:
+    for number, line in enumerate(chain(file.split("\n"), [""]), 1):
+        if line and not line.isspace():
             lines.append(line)
-            characters += len(line)
-        is_too_long = characters > limit + 1  # the last newline does not count
-        if lines and (is_blank or is_too_long):
-            yield first_line, "".join(lines).removesuffix("\n")
+            characters += len(line) + 1
+            if characters > file.limit + 1:
+                raise too_long_error(file.name, number + 1 - len(lines), file.limit)
+        elif lines:
+            yield number - len(lines), "\n".join(lines)
             lines = []
-    if lines:
-        yield first_line, "".join(lines).removesuffix("\n")
+            characters = 0
 
 
-def _split_at_separator(file: TextIO, separator: str, limit: int) -> Iterator[tuple[int, str]]:
-    """Yield each non-blank text between separators, with the number of its first line.
-
-    A newline on either side of a separator belongs to the separator.
-    """
+def _between_separators(file: TextFile, separator: str) -> Iterator[tuple[int, str]]:
+    """Yield each non-blank text between separators, less a newline at either end."""
     line = 1
-    unfinished = ""  # the text after the last separator so far
-    has_separator = False
-    at_end = False
-    while not at_end:
-        # Reading as much again as is held keeps the time linear in a long document's length.
-        chunk = file.read(max(_CHUNK_CHARACTERS, min(len(unfinished), limit)))
-        at_end = not chunk
-        texts = (unfinished + chunk).split(separator)
-        if at_end and not has_separator:
-            log.warning("a file has no separator %r, so it is one document", separator)
-        if len(texts) > 1:
-            has_separator = True
-
-        # Besides a document, the last text may hold two newlines and the start of a separator.
-        is_too_long = len(texts[-1]) > limit + 2 + len(separator)
-        unfinished = ""
-        if not at_end and not is_too_long:  # a text that is too long goes out to be refused
-            unfinished = texts.pop()
-
-        for text in texts:
-            if text.strip():
-                first_line = line + 1 if text.startswith("\n") else line
-                yield first_line, text.removeprefix("\n").removesuffix("\n")
-            line += text.count("\n") + separator.count("\n")
+    count = 0
+    for text in file.split(separator):
+        count += 1
+        if text.strip():
+            first_line = line + 1 if text.startswith("\n") else line
+            yield first_line, text.removeprefix("\n").removesuffix("\n")
+        line += text.count("\n") + separator.count("\n")
+    if count == 1:
+        log.warning("a file has no separator %r, so it is one document", separator)
