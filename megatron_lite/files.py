@@ -123,3 +123,8 @@ def read_text(path: Path, remedy: str = "save it as UTF-8", most: int = SETTINGS
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text; {remedy}") from None
     return re.sub("\r\n?", "\n", text)
+
+
+def typed_words(text: str) -> list[str]:
+    """The words that a person typed, less `# comments` and backslashes that join lines."""
+    return re.sub(r"(?m)(?<!\S)#.*|\\[ \t]*$", "", text).split()

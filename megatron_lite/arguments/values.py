@@ -39,6 +39,9 @@ def convert_word(item: Field[Any], kind: type, word: str) -> Any:
     if kind is Path:
         return local_path(names_of(item)[0], word)
     if kind is str:
+        for choice in declared.choices or ():
+            if word.strip().casefold() == choice.casefold():
+                return choice
         if item.name not in FREE_TEXT:
             refuse_url(names_of(item)[0], word)
         return word

@@ -13,7 +13,7 @@ from megatron_lite.arguments.values import refuse_url
 from megatron_lite.data.flat import split_in
 from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.sources import ReadOptions
-from megatron_lite.files import read_text
+from megatron_lite.files import read_text, typed_words
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
 
@@ -138,7 +138,7 @@ def _select_blend_to_cut(config: DataConfig) -> Selection:
     """The one blend, of --data-path or --data-args-path, that --split cuts into three."""
     if config.data_args_path:
         flag = f"--data-args-path {config.data_args_path}"
-        words = read_text(config.data_args_path).split()
+        words = typed_words(read_text(config.data_args_path))
     else:
         flag = "--data-path"
         words = list(config.data_path)
@@ -202,7 +202,7 @@ def _read_per_split(file: Path) -> dict[str, list[str]]:
         if name not in SPLITS or not isinstance(blend, str | list | None):
             raise UserError(f'{file}: "{name}" is not a split with its datasets; {remedy}')
         if isinstance(blend, str):
-            words[name] = blend.split()
+            words[name] = typed_words(blend)
         elif isinstance(blend, list):
             words[name] = [str(word) for word in blend]
     return words

@@ -99,6 +99,13 @@ def test_blend_files_are_read_however_they_were_saved(a, b, tmp_path, encoding):
     assert rows(datasets.train) == rows(datasets.splits["valid"]) == expected
 
 
+def test_a_blend_file_may_have_comments_and_joined_lines(a, b, tmp_path):
+    file = tmp_path / "blend.txt"
+    file.write_text(f"# The mix\n0.7 {a} \\\n#0.1 old\n0.3 {b}  # code, 0.2 at first\n")
+    expected = rows(load(0.7, a, 0.3, b, split="1").train)
+    assert rows(load(data_args_path=file, split="1").train) == expected
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
