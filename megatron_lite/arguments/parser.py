@@ -14,7 +14,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn, get_args, get_origin
 
-from megatron_lite.arguments.config_file import read_toml, words_of_entry
+from megatron_lite.arguments.config_file import as_declared, read_toml, words_of_entry
 from megatron_lite.arguments.flag import (
     Section,
     build,
@@ -145,6 +145,7 @@ class _Parser(argparse.ArgumentParser):
             help="a TOML file whose keys are flags; later files and the command line override it",
         )
         self._own_flags = ["--config"]
+        self._fields: dict[str, Field[Any]] = {}  # by each spelling of the flag
         for section in sections:
             self._add_section(section)
         for name, entry in foreign.items():
@@ -157,6 +158,7 @@ class _Parser(argparse.ArgumentParser):
             names = names_of(item)
             group.add_argument(*names, dest=item.name, **_argparse_options(item))
             self._own_flags.extend(names)
+            self._fields.update(dict.fromkeys(names, item))
 
     def _add_foreign_flag(self, name: str, entry: ForeignFlag) -> None:
         if entry.takes_values:
@@ -183,13 +185,19 @@ class _Parser(argparse.ArgumentParser):
         del flags["--config"]  # files do not nest
 
         given: dict[str, Any] = {}
+        keys: dict[str, str] = {}  # as the file spells each flag
         for key, value in read_toml(path).items():
             if isinstance(value, dict):
                 raise UserError(f"[{key}] is a table; remove that line, and keep its keys")
-            flag = flags.get(dashed(key))
+            flag = flags.get(dashed(key.lower().removeprefix("--")))
             if flag is None:
                 nearest = nearest_flag(dashed(key), self._own_flags).removeprefix("--")
                 raise UserError(f"unknown key {key}; the nearest known key is {nearest}")
+            if flag in keys:
+                raise UserError(f"{keys[flag]} and {key} are the same key; keep one")
+            keys[flag] = key
+            if flag in self._fields:
+                value = as_declared(self._fields[flag], value)
             parsed = self.read_words(words_of_entry(flag, value))
             if value is False:
                 parsed = dict.fromkeys(parsed, None)

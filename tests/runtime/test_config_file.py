@@ -66,6 +66,9 @@ def test_the_command_line_overrides_a_later_file_which_overrides_an_earlier(file
         pytest.param("lr = " + "[" * 5000 + "]" * 5000, "nests too deeply", id="nested"),
         ("train-iters = 1e20", "not a whole number"),
         ("eval-interval = 100000000000000000000", "must be at most"),
+        ("train-iters = 2.5", "not a whole number"),
+        ("num-layers = 2\nnum_layers = 4", "num-layers and num_layers are the same key"),
+        ("normalization = 'rms'", "invalid choice"),
         ("swiglu = 'no'", "--swiglu"),
         ("lr = 1e-3\nsave = out", r"line 2"),
     ],
@@ -74,6 +77,37 @@ def test_a_mistake_is_refused_with_the_file_and_the_key(file, text, message):
     file.write_text(text)
     with pytest.raises(UserError, match=f"run.toml.*{message}"):
         given("--config", file)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('data-path = "0.7 a 0.3 b"', "--data-path 0.7 a 0.3 b"),
+        ('data-path = """\n0.7 a  # web\n0.3 b#2\n"""', "--data-path 0.7 a 0.3 b#2"),
+        ('rampup-batch-size = "4 4 100"', "--rampup-batch-size 4 4 100"),
+        ("rampup-batch-size = [4, 4, 1e2]", "--rampup-batch-size 4 4 100"),
+        ("split = [95, 5]", "--split 95,5"),
+        ("split = [0.9, 0.1, 0]", "--split 0.9,0.1,0"),
+        ("train-iters = 1e5", "--train-iters 100000"),
+        ("train-iters = 100_000", "--train-iters 100000"),
+        ('normalization = "rmsnorm"', "--normalization RMSNorm"),
+        ('lr-decay-style = "wsd"', "--lr-decay-style WSD"),
+        ("--num-layers = 4", "--num-layers 4"),
+        ("NUM_LAYERS = 4", "--num-layers 4"),
+    ],
+)
+def test_values_as_people_type_them_give_what_the_flag_gives(file, text, words):
+    file.write_text(text)
+    assert given("--config", file) == given(*words.split())
+
+
+def test_a_value_that_may_have_spaces_stays_whole(file, tmp_path):
+    (tmp_path / "my corpus.idx").touch()
+    file.write_text(f'data-path = "{tmp_path}/my corpus"\nphase-data-path = "1 a 2 b"')
+    assert given("--config", file) == {
+        "data_path": (f"{tmp_path}/my corpus",),
+        "phase_data_path": ("1 a 2 b",),
+    }
 
 
 def test_a_tilde_in_a_file_is_the_home_folder(file, tmp_path, monkeypatch):
