@@ -23,7 +23,7 @@ DTYPE_OF_BITS: dict[int, np.dtype] = {
 }
 
 _RECORDS_NAME = re.compile(
-    r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|arrow)(\.(gz|gzip|xz|bz2|zst|zstd))?$", re.IGNORECASE
+    r"\.(jsonl?|ndjson|[ct]sv|xlsx|parquet|pq|arrow)(\.(gz|gzip|xz|bz2|zst|zstd))?$", re.IGNORECASE
 )
 _TEXT_NAME = re.compile(r"\.(txt|text|md|markdown)(\.(gz|gzip|xz|bz2|zst|zstd))?$", re.IGNORECASE)
 _COLUMNAR_MAGIC = (b"PAR1", b"ARROW1")  # Parquet and Arrow

@@ -33,7 +33,17 @@ from megatron_lite.tokenizer.sizes import token_bytes
 
 HUB_WINDOW = 2048  # the default length of a window, for a model with no run of ours
 COUNTED_AT_ONCE = 2**20  # tokens whose bytes are summed in one array
-RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".pq", ".arrow"}
+RECORD_SUFFIXES = {
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".parquet",
+    ".pq",
+    ".arrow",
+}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.model_spec import FlagValues, model_spec
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder, is_written_by_megatron
 from megatron_lite.config.model import ModelSpec
+from megatron_lite.files import decode
 from megatron_lite.interop.megatron.files import common_state_file, read_common_state
 from megatron_lite.interop.megatron.pickles import decoding
 from megatron_lite.interop.megatron.saved_args import (
@@ -112,7 +113,7 @@ def _choose_folder(path: Path, step: int | None) -> Path | None:
     if step is not None:
         name = str(step)
     elif tracker.exists():
-        name = read_at_most(tracker).decode("utf-8-sig", "replace").strip()
+        name = decode(read_at_most(tracker), "replace").strip()
 
     if not name:
         folder = present[0]
