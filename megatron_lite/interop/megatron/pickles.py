@@ -85,17 +85,25 @@ class Archive:
                 raise ValueError("its pickle is far too large")
             self.content = unpickle(archive.read(pickled))
 
+    def locate(self, file: IO[bytes], storage: str) -> range:
+        """The positions of a storage's bytes in the archive's open file."""
+        member = self._members[f"data/{storage}"]
+        if member.compress_type:
+            raise ValueError("a tensor is compressed")
+        file.seek(member.header_offset + _HEADER_LENGTHS_OFFSET)
+        name_length, extra_length = struct.unpack("<HH", file.read(4))
+        start = file.tell() + name_length + extra_length
+        return range(start, start + member.file_size)
+
     def read(self, file: IO[bytes], storage: str, start: int, count: int) -> bytearray:
         """Read `count` bytes of a storage, from byte `start` on, out of the archive's open file.
 
         One storage may hold a whole model, and zipfile would read it from its beginning.
         """
-        member = self._members[f"data/{storage}"]
-        if member.compress_type or not 0 <= start <= start + count <= member.file_size:
-            raise ValueError("a tensor is compressed, or lies outside its storage")
-        file.seek(member.header_offset + _HEADER_LENGTHS_OFFSET)
-        name_length, extra_length = struct.unpack("<HH", file.read(4))
-        file.seek(name_length + extra_length + start, io.SEEK_CUR)
+        place = self.locate(file, storage)
+        if not 0 <= start <= start + count <= len(place):
+            raise ValueError("a tensor lies outside its storage")
+        file.seek(place.start + start)
         content = bytearray(file.read(count))
         if len(content) < count:
             raise ValueError("it ends too soon")
