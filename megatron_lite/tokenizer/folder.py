@@ -2,12 +2,13 @@
 
 Added and special tokens may stand in five files, and a Python class may rebuild the rules that
 split text. So transformers is asked once, and a checkpoint keeps its answer, which the `tokenizers`
-library can then read alone. No code of the folder is run.
+library can then read alone. No code of the folder is run. The files that other programs read, such
+as tokenizer.model, are carried along for the export.
 """
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ from typing import Any
 
 from megatron_lite.files import decode
 from megatron_lite.limits import parse_json
-from megatron_lite.messages import UserError, first_line
+from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.hub import ModelFolder
 from megatron_lite.tokenizer.merges import require_complete_merges
@@ -25,11 +26,28 @@ MODEL = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 GENERATION = "generation_config.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
-_MODEL_CONFIG = "config.json"
+CONFIG = "config.json"
+SENTENCEPIECE = "tokenizer.model"
+TEKKEN = "tekken.json"  # the tokenizer in Mistral's own format
+TEMPLATES_FOLDER = "additional_chat_templates"  # with a NAME.jinja for each but the default
 _MERGES = "merges.txt"
+_ADDED_TOKENS = "added_tokens.json"
 
-_VOCABULARIES = (MODEL, "tokenizer.model", "spiece.model", "vocab.json")  # the best first
-_SETTINGS_FILES = (SETTINGS, SPECIAL_TOKENS_MAP, "added_tokens.json", "chat_template.jinja")
+_VOCABULARIES = (MODEL, SENTENCEPIECE, "spiece.model", "vocab.json")  # the best first
+_SETTINGS_FILES = (SETTINGS, SPECIAL_TOKENS_MAP, _ADDED_TOKENS, "chat_template.jinja")
+# A model on the hub is asked for files by name. These are the further templates that it may have.
+_TEMPLATES_ON_HUB = ("tool_use", "rag")
+# The files that are carried along. A prefix tells them from those that a checkpoint is read from.
+_ORIGINALS = (
+    SENTENCEPIECE,
+    "spiece.model",
+    "vocab.json",
+    _MERGES,
+    SPECIAL_TOKENS_MAP,
+    _ADDED_TOKENS,
+    TEKKEN,
+)
+_ORIGINAL = "original."
 # The files of a model's folder that make up its tokenizer. Any one of them changes the ids.
 TOKENIZER_FILES = (*_VOCABULARIES, _MERGES, *_SETTINGS_FILES)
 
@@ -42,9 +60,10 @@ def resolve(given: str) -> dict[str, bytes]:
     """Load a tokenizer with transformers, and return the files that a checkpoint keeps of it.
 
     `given` is a folder, a tokenizer's file in one, or a name on the hub. The result holds a
-    tokenizer.json, a tokenizer_config.json and a generation_config.json with the stop tokens.
+    tokenizer.json, a tokenizer_config.json, a generation_config.json with the stop tokens, and
+    what `originals_in` gives.
     """
-    paths = _find_files(given)
+    folder, paths = _find_files(given)
     files = {name: read_file(path, "--tokenizer-model") for name, path in paths.items()}
     transformers = import_extra("transformers", "HuggingFaceTokenizer")
     try:
@@ -55,13 +74,18 @@ def resolve(given: str) -> dict[str, bytes]:
         raise unreadable(given, error) from None
     if _MERGES in files:
         require_complete_merges(files, paths[_MERGES])
-    return resolved
+    return resolved | _read_originals(folder, paths)
+
+
+def originals_in(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The user's own files among those that `resolve` returned, by their names in a folder."""
+    return {name: files[_ORIGINAL + name] for name in _ORIGINALS if _ORIGINAL + name in files}
 
 
 def read_saved(folder: Path) -> dict[str, bytes]:
     """Read back from a checkpoint's folder the files that `resolve` returned."""
     files = {MODEL: read_file(folder / MODEL, "the saved")}
-    for name in (SETTINGS, GENERATION):
+    for name in (SETTINGS, GENERATION, *(_ORIGINAL + name for name in _ORIGINALS)):
         if (folder / name).exists():
             files[name] = read_file(folder / name, "the saved")
     return files
@@ -80,19 +104,19 @@ def as_json(content: object) -> bytes:
     return json.dumps(content, indent=2).encode()
 
 
-def _find_files(given: str) -> dict[str, Path]:
-    """Find or download a tokenizer's files. Returns them by the names that transformers expects."""
+def _find_files(given: str) -> tuple[ModelFolder, dict[str, Path]]:
+    """Find or download a tokenizer: its folder, and its files by transformers' names for them."""
     remedy = "it is no folder here either; check --tokenizer-model"
-    folder = ModelFolder.find(given, [SETTINGS, _MODEL_CONFIG], remedy)
+    folder = ModelFolder.find(given, [SETTINGS, CONFIG], remedy)
     if folder.path.is_dir():
         vocabulary = _find_vocabulary(folder)
         vocabulary_name = vocabulary.name
     else:
         vocabulary = folder.path
-        vocabulary_name = MODEL if vocabulary.suffix == ".json" else "tokenizer.model"
+        vocabulary_name = MODEL if vocabulary.suffix == ".json" else SENTENCEPIECE
         folder = ModelFolder(vocabulary.parent)
 
-    companions = [*_SETTINGS_FILES, _MODEL_CONFIG, GENERATION]
+    companions = [*_SETTINGS_FILES, CONFIG, GENERATION, *_further_templates(folder)]
     if vocabulary_name == "vocab.json":
         companions.append(_MERGES)
     paths = {vocabulary_name: vocabulary}
@@ -100,7 +124,32 @@ def _find_files(given: str) -> dict[str, Path]:
         path = folder.first_of(name)
         if path is not None:
             paths[name] = path
-    return paths
+    return folder, paths
+
+
+def _further_templates(folder: ModelFolder) -> list[str]:
+    """The paths, within a folder, of the chat templates that it may have beside its default."""
+    names = {path.stem for path in folder.path.glob(f"{TEMPLATES_FOLDER}/*.jinja")}
+    names.update(_TEMPLATES_ON_HUB)
+    return [f"{TEMPLATES_FOLDER}/{name}.jinja" for name in sorted(names)]
+
+
+def _read_originals(folder: ModelFolder, used: Mapping[str, Path]) -> dict[str, bytes]:
+    """Read the files to carry along, from those that were `used` or else from their folder."""
+    files = {}
+    for name in _ORIGINALS:
+        path = used.get(name) or folder.first_of(name)
+        if path is None:
+            continue
+        try:
+            content = _normalized(name, read_file(path, "the tokenizer's file"))
+        except (UserError, ValueError) as error:  # training does not need the file
+            log.warning("an export will lack %s: %s", path, error)
+            continue
+        # llama.cpp would take tiktoken's ranks for SentencePiece's model, and fail.
+        if not RANK_FILE.match(content):
+            files[_ORIGINAL + name] = content
+    return files
 
 
 def _find_vocabulary(folder: ModelFolder) -> Path:
@@ -138,7 +187,7 @@ def _resolve_files(
 ) -> dict[str, bytes]:
     """Have transformers load a tokenizer's files, and write down what it made of them."""
     settings = _json_object(files, SETTINGS)
-    model_config = _json_object(files, _MODEL_CONFIG)
+    model_config = _json_object(files, CONFIG)
     generation_config = _json_object(files, GENERATION)
 
     model_type = model_config.get("model_type")
@@ -187,6 +236,7 @@ def _load(transformers: ModuleType, files: dict[str, bytes], model_type: str | N
     """Call `AutoTokenizer` on a temporary folder that holds these files, and so none with code."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
-        Path(folder, _MODEL_CONFIG).write_bytes(as_json({"model_type": model_type or ""}))
+        Path(folder, CONFIG).write_bytes(as_json({"model_type": model_type or ""}))
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -7,7 +9,9 @@ from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.flags import SourceConfig
 from megatron_lite.inference.logits import next_logits
 from megatron_lite.inference.trained import Trained
+from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
 from tests.ranks import REFERENCE
+from tests.tokenizer.helpers import make
 
 transformers = pytest.importorskip("transformers")
 
@@ -25,6 +29,20 @@ LLAMA = (
     "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
     "--group-query-attention --num-query-groups 2"
 )
+
+
+def copy_model(name, tmp_path):
+    """A copy of a reference model, with the reference tokenizer."""
+    folder = shutil.copytree(REFERENCE / name, tmp_path / "model")
+    tokenizer = make(vocab_file=REFERENCE / "vocab.json", merge_file=REFERENCE / "merges.txt")
+    for file, content in tokenizer_files(tokenizer).files.items():
+        (folder / file).write_bytes(content)
+    return folder
+
+
+def change_config(folder, **values):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
 def opened(**source):

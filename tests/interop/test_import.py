@@ -375,7 +375,7 @@ def test_damaged_and_missing_shards_are_named(save, capsys):
     assert shard.name in refusal(generate, capsys, "--init-from-hf", shard.parent)
 
 
-def test_pickled_weights_and_a_models_own_code_are_never_run(gpt2, capsys):
+def test_a_models_own_code_is_never_run(gpt2):
     config = json.loads((gpt2 / "config.json").read_text())
     config["auto_map"] = {"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"}
     (gpt2 / "config.json").write_text(json.dumps(config), "utf-8-sig")
@@ -383,4 +383,4 @@ def test_pickled_weights_and_a_models_own_code_are_never_run(gpt2, capsys):
     assert len(opened(init_from_hf=str(gpt2)).model().blocks) == 4
     torch.save(load_file(gpt2 / "model.safetensors"), gpt2 / "pytorch_model.bin")
     (gpt2 / "model.safetensors").unlink()
-    assert "pickled weights are never loaded" in refusal(generate, capsys, "--init-from-hf", gpt2)
+    assert len(opened(init_from_hf=str(gpt2)).model().blocks) == 4

@@ -5,13 +5,13 @@ Most keys stand for one flag, and the tables here serve both directions. `positi
 as the same model.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import ACTIVATIONS, Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.mup import MULTIPLIERS
 from megatron_lite.arguments.model_spec import (
     FlagValues,
     architecture_of,
@@ -95,20 +95,33 @@ PLAIN_ACTIVATIONS = {
     "gelu_new": "gelu",
     "gelu_pytorch_tanh": "gelu",
     "gelu_fast": "gelu",
+    "gelu_accurate": "gelu",
+    "gelu_python_tanh": "gelu",
     "gelu": "exact_gelu",
+    "gelu_python": "exact_gelu",
     "relu2": "squared_relu",
 }
 GATED_ACTIVATIONS = {
     "silu": "swiglu",
+    "swish": "swiglu",
     "gelu_pytorch_tanh": "geglu",
     "gelu_new": "geglu",
+    "gelu_fast": "geglu",
+    "gelu_accurate": "geglu",
+    "gelu_python_tanh": "geglu",
     "gelu": "exact_geglu",
+    "gelu_python": "exact_geglu",
     "quick_gelu": "quick_geglu",
 }
 
-# Flags in which an export may differ from its model, since the weights are converted to match:
-# norms' scales are shifted by 1, RoPE's dimensions reordered, and multi-token prediction left out.
-CONVERTED_FLAGS = ("apply_layernorm_1p", "rotary_interleaved", "mtp_num_layers")
+# Flags in which an export may differ from its model, since `conversion.py` makes the weights match.
+CONVERTED_FLAGS = (
+    "apply_layernorm_1p",
+    "rotary_interleaved",
+    "softmax_scale",
+    *MULTIPLIERS,
+    "mtp_num_layers",  # multi-token prediction is left out
+)
 # Flags that add biases. If a family always has those, an export may fill them with zeros.
 BIAS_FLAGS = ("add_bias_linear", "moe_router_enable_expert_bias")
 
@@ -140,11 +153,14 @@ def from_config(given: Config) -> tuple[Family, Architecture]:
 
 
 def to_config(
-    architecture: Architecture, recipe: Mapping[str, Any] | None = None
+    architecture: Architecture,
+    recipe: Mapping[str, Any] | None = None,
+    preferred_type: str | None = None,
 ) -> tuple[Family, dict[str, Any]]:
     """Find the family and config.json that compute this model, or refuse by the flag in the way.
 
-    `recipe` is the record of the run's recipe, as a checkpoint stores it.
+    `recipe` is the record of the run's recipe, as a checkpoint stores it. `preferred_type` is the
+    `model_type` that the weights came with, which is kept if it can still express the model.
     """
     if recipe and recipe["changes_model"]:
         raise UserError(
@@ -154,15 +170,19 @@ def to_config(
     # By way of the spec, so that a run's flags and its checkpoint get the same answer.
     architecture = architecture_of(model_spec(architecture))
 
+    families = [family for family in reversed(FAMILIES.values()) if family.suits(architecture)]
+    if preferred_type in FAMILIES:
+        families.insert(0, FAMILIES[preferred_type])
+
     refusals = []
-    for family in reversed(FAMILIES.values()):
-        if not family.suits(architecture):
-            continue
-        config = _config_in(family, architecture)
-        obstacle = _obstacle(architecture, family, config)
+    for family in families:
+        expressed = _untied_if_needed(architecture, family)
+        config = _config_in(family, expressed)
+        obstacle = _obstacle(expressed, family, config)
         if obstacle is None:
             return family, config
-        refusals.append(f"{family.class_name}, the nearest class, cannot express {obstacle}")
+        if family.suits(architecture):
+            refusals.append(f"{family.class_name}, the nearest class, cannot express {obstacle}")
     raise UserError(refusals[0])
 
 
@@ -240,6 +260,18 @@ def _activation_flags(config: Config, family: Family) -> FlagValues:
     return flags
 
 
+def _untied_if_needed(architecture: Architecture, family: Family) -> Architecture:
+    """The model with an output layer of its own, if muP's multipliers have no other place.
+
+    A tied model's final norm takes their ratio. But where a norm stores its scale minus 1, a small
+    scale would lose most of its digits in bf16.
+    """
+    has_ratio = architecture.mup_output_mult != architecture.mup_embedding_mult
+    if has_ratio and family.flags.get("apply_layernorm_1p"):
+        return replace(architecture, untie_embeddings_and_output_weights=True)
+    return architecture
+
+
 def _config_in(family: Family, architecture: Architecture) -> dict[str, Any]:
     """The family's config.json that comes nearest to the model. It need not be the same model."""
     config: dict[str, Any] = {"model_type": family.model_type, "architectures": [family.class_name]}
@@ -262,7 +294,7 @@ def _config_in(family: Family, architecture: Architecture) -> dict[str, Any]:
     for key, value in family.required.items():
         if family.has(key):
             config[key] = value
-    return config
+    return config | dict(family.for_other_loaders(config))
 
 
 def _activation_name(architecture: Architecture, family: Family) -> str:
@@ -296,7 +328,5 @@ def _lost_flags(architecture: Architecture, family: Family, config: Config) -> l
     may_differ = [*CONVERTED_FLAGS, *(flag for flag in BIAS_FLAGS if family.flags.get(flag))]
     if shares_mlp_width(family):
         may_differ.append("ffn_hidden_size")
-    if math.isclose(architecture.softmax_scale, read_back.softmax_scale, rel_tol=1e-6):
-        may_differ.append("softmax_scale")
     converted = replace(architecture, **{flag: getattr(read_back, flag) for flag in may_differ})
     return differing_flags(converted, read_back)

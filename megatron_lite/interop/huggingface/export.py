@@ -1,5 +1,6 @@
 """Writing a checkpoint as a Hugging Face folder: its config.json, tokenizer and weights."""
 
+import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,8 +18,10 @@ from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.files import write_durably
 from megatron_lite.interop.huggingface.configuration import dropout_config, to_config
 from megatron_lite.interop.huggingface.export_weights import ExportedWeights
-from megatron_lite.interop.huggingface.family import Family
-from megatron_lite.interop.huggingface.source import CONFIG, WEIGHTS
+from megatron_lite.interop.huggingface.family import Config, Family
+from megatron_lite.interop.huggingface.kept_files import SourceFiles, kept_files_of
+from megatron_lite.interop.huggingface.merging import merged_config, merged_ids, with_context
+from megatron_lite.interop.huggingface.source import WEIGHTS
 from megatron_lite.interop.huggingface.tokenizer_files import (
     TokenizerFiles,
     splits_like_qwen2,
@@ -33,11 +36,28 @@ from megatron_lite.outputs import Output
 from megatron_lite.parallel.pieces import WeightSource
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
-from megatron_lite.tokenizer.folder import GENERATION, MODEL, TOKENIZER_FILES, as_json
+from megatron_lite.tokenizer.folder import (
+    CONFIG,
+    GENERATION,
+    MODEL,
+    SETTINGS,
+    TEKKEN,
+    TEMPLATES_FOLDER,
+    TOKENIZER_FILES,
+    as_json,
+)
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 
 RECORD = "megatron_lite_export.json"  # says which run the folder's files were written from
 STAGING = ".unfinished-export"  # the folder, inside the export, in which they are first written
+# Of an earlier model in the folder, the files that some loader would read in place of the export's.
+_HIDING_FILES = (
+    *TOKENIZER_FILES,
+    TEKKEN,
+    f"{TEMPLATES_FOLDER}/*.jinja",
+    f"{WEIGHTS}.index.json",
+    "model-*.safetensors",
+)
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -52,6 +72,11 @@ class _TrainedModel:
     recipe: Mapping[str, Any] | None
     # The weights began elsewhere, so it is not on record whether they saw start tokens.
     is_imported: bool
+    source: SourceFiles  # of the Hugging Face model that the weights began from
+
+    @property
+    def has_start_token(self) -> bool:
+        return self.tokenizer is not None and self.tokenizer.bos is not None
 
 
 def export(
@@ -71,13 +96,15 @@ def export(
         model = _open_ours(saved)
     else:
         model = _open_megatrons(saved, tokenizer_flags or {})
-    family, config = to_config(model.architecture, model.recipe)
+    family, config = to_config(model.architecture, model.recipe, model.source.model_type)
     if model.architecture.mtp_num_layers:
         log.warning("transformers has no multi-token prediction, so its weights are left out")
     if dtype is None:
         dtype = _dtype_of_run(model.run_flags)
     config |= dropout_config(model.run_flags, family)
-    config["torch_dtype"] = str(TORCH_DTYPES[dtype]).removeprefix("torch.")
+    for key in ("torch_dtype", "dtype"):  # as transformers 4 and 5 call it
+        config[key] = str(TORCH_DTYPES[dtype]).removeprefix("torch.")
+    config = merged_config(config, model.source.config)
 
     files = _files_but_weights(model, config)
     if family.forces_qwen2_tokenizer and MODEL in files and not allow_tokenizer_mismatch:
@@ -99,6 +126,7 @@ def _open_ours(saved: Checkpoint) -> _TrainedModel:
         run_flags=saved.manifest.flags,
         recipe=saved.manifest.recipe,
         is_imported=_began_from_hub_model(saved),
+        source=SourceFiles.of(kept_files_of(saved)),
     )
 
 
@@ -131,6 +159,7 @@ def _open_megatrons(saved: MegatronCheckpoint, tokenizer_flags: Mapping[str, Any
         run_flags=saved.args,
         recipe=None,
         is_imported=True,
+        source=SourceFiles.of({}),
     )
 
 
@@ -142,24 +171,42 @@ def _dtype_of_run(run_flags: Mapping[str, Any]) -> str:
     return "fp32"
 
 
-def _files_but_weights(model: _TrainedModel, config: dict[str, Any]) -> dict[str, bytes]:
-    """The content, by name, of config.json, generation_config.json and the tokenizer's files."""
+def _files_but_weights(model: _TrainedModel, config: Config) -> dict[str, bytes]:
+    """The content, by name, of the configurations, the tokenizer's files and the licence."""
     tokenizer = TokenizerFiles(files={}, special_ids={})
     if model.tokenizer:
         tokenizer = tokenizer_files(model.tokenizer, keeps_start=model.is_imported)
     if not tokenizer.files:
         log.warning("there is no tokenizer to export, so add your tokenizer's files")
 
-    generation: dict[str, Any] = dict(tokenizer.special_ids)
-    # Without a length, transformers' pipeline would generate past the last position.
-    generation["max_length"] = model.architecture.max_position_embeddings
-    stop_ids = _stop_ids(model.tokenizer)
+    source = model.source
+    context = model.architecture.max_position_embeddings
+    config_ids = merged_ids(tokenizer.special_ids, source.config, model.has_start_token)
+    json_files = {
+        CONFIG: {**config, **config_ids},
+        GENERATION: _generation_config(model, tokenizer),
+    }
+    if SETTINGS in tokenizer.files:
+        json_files[SETTINGS] = json.loads(tokenizer.files[SETTINGS])
+
+    files = {**source.documents, **tokenizer.files}
+    for name, settings in json_files.items():
+        files[name] = as_json(with_context(settings, context, source.config))
+    return files
+
+
+def _generation_config(model: _TrainedModel, tokenizer: TokenizerFiles) -> dict[str, Any]:
+    """The source's settings for generation, with the run's special ids where those differ."""
+    source = model.source
+    ids: dict[str, Any] = dict(tokenizer.special_ids)
+    stop_ids = list(_stop_ids(model.tokenizer))
     if len(stop_ids) > 1:
-        generation["eos_token_id"] = stop_ids
+        ids["eos_token_id"] = stop_ids
     return {
-        **tokenizer.files,
-        CONFIG: as_json(config | tokenizer.special_ids),
-        GENERATION: as_json(generation),
+        # Without a length, transformers' pipeline would generate past the last position.
+        "max_length": model.architecture.max_position_embeddings,
+        **source.generation,
+        **merged_ids(ids, {**source.config, **source.generation}, model.has_start_token),
     }
 
 
@@ -196,8 +243,9 @@ def _staged(
     present = sorted(folder.iterdir()) if folder.exists() else []
     others = [path for path in present if path.name not in (*names, RECORD, STAGING)]
     output.refuse_others(path for path in others if not path.name.startswith(".unfinished-"))
-    # An earlier model's tokenizer must not be left beside the new weights.
-    stale = [path for path in others if output.wrote(path) or path.name in TOKENIZER_FILES]
+    hiding = [path for glob in _HIDING_FILES for path in folder.glob(glob)]
+    outdated = {*hiding, *filter(output.wrote, others)}
+    stale = sorted(outdated - {folder / name for name in names})
     output.check(stale)
     output.check([folder / name for name in names], may_match=(folder / RECORD).exists())
 

@@ -9,6 +9,7 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.checkpoint.header import safetensors_header
 from megatron_lite.interop.huggingface.configuration import from_config
+from megatron_lite.interop.huggingface.conversion import Conversion
 from megatron_lite.interop.huggingface.family import Config
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import meta_model
@@ -18,8 +19,6 @@ from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box
 
 Shape = tuple[int, ...]
-
-_ROTATED_MODULES = ("qkv", "query_norm", "key_norm")  # whose rows follow a head's dimensions
 
 
 class ExportedWeights:
@@ -35,6 +34,7 @@ class ExportedWeights:
         self._source = source
         self._trained = architecture
         self._family, self._exported = from_config(config)
+        self._conversion = Conversion(architecture, self._exported)
         self._shapes = self._exported_shapes()
         # The routers' biases stay fp32, and come first so that each tensor is aligned.
         self._dtypes = {
@@ -80,6 +80,7 @@ class ExportedWeights:
     def _read(self, name: str) -> Iterator[Tensor]:
         """Yield a tensor in fp32, or each of its experts. A bias that our model lacks is zero."""
         shape = self._shapes[name]
+        name = self._conversion.source_of(name)
         is_stacked = len(shape) == 3
         if is_stacked:
             boxes = [Box((expert, 0, 0), (1, *shape[1:])) for expert in range(shape[0])]
@@ -94,26 +95,11 @@ class ExportedWeights:
             yield piece.tensor
 
     def _converted(self, name: str, tensor: Tensor) -> Tensor:
-        """Change a tensor, in place, to the family's conventions for norms, RoPE and matrices."""
-        if name.endswith("norm.weight"):
-            stored_offset = int(self._trained.apply_layernorm_1p)
-            exported_offset = int(self._exported.apply_layernorm_1p)
-            tensor += stored_offset - exported_offset  # a zero-centred norm stores its scale - 1
-        if self._trained.rotary_interleaved and any(part in name for part in _ROTATED_MODULES):
-            _deinterleave(tensor, self._trained)
+        """A tensor with the exported model's values, and laid out as its family stores it."""
+        self._conversion.apply(name, tensor)
         if self._family.tensors.is_transposed(name, tensor.dim()):
             return tensor.T
         return tensor
-
-
-def _deinterleave(tensor: Tensor, architecture: Architecture) -> None:
-    """Reorder each query and key head's rows in place: the even ones first, and then the odd.
-
-    RoPE then rotates dimension i with i + d/2, as transformers does, and not with its neighbour.
-    """
-    query_rows, key_rows, _ = architecture.qkv_sizes
-    heads = tensor[: query_rows + key_rows].unflatten(0, (-1, architecture.kv_channels))
-    heads.copy_(torch.cat([heads[:, ::2], heads[:, 1::2]], 1))
 
 
 def _require_finite(name: str, tensor: Tensor) -> None:

@@ -98,6 +98,7 @@ _RECORDS = [
             "scale_attn_by_inverse_layer_idx": False,
             "add_cross_attention": False,
         },
+        for_other_loaders=lambda config: {"n_ctx": config["n_positions"]},  # for llama.cpp
         flags={
             "position_embedding_type": "learned_absolute",
             "normalization": "LayerNorm",
@@ -232,7 +233,8 @@ _RECORDS = [
                     "block_sparse_moe.experts.{expert}.w3",
                 ],
                 "mlp.experts.down": ["block_sparse_moe.experts.{expert}.w2"],
-            }
+            },
+            renamed={".mlp.": ".block_sparse_moe."},
         ),
     ),
     Family(
@@ -296,6 +298,12 @@ _RECORDS = [
             "rms_norm_eps": 1e-6,  # which transformers gives the latents' norms in any case
             "rope_interleave": True,
             "scoring_func": "sigmoid",
+            "moe_layer_freq": 1,
+        },
+        # transformers knows no other router. Without these, vLLM takes a softmax and no bias.
+        for_other_loaders=lambda config: {
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
             "moe_layer_freq": 1,
         },
         flags={

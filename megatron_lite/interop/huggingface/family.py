@@ -32,6 +32,8 @@ class Family:
     synonyms: Mapping[str, str] = field(default_factory=dict)  # another name for a key: that key
     # Keys that are refused with any other value than this, since we lack what it would turn on.
     required: Mapping[str, Any]
+    # The keys that an export adds to its config.json for vLLM or llama.cpp. Import ignores them.
+    for_other_loaders: Callable[[Config], Config] = lambda config: {}
     flags: Mapping[str, Any]  # our flags that hold for every model of the family
     tensors: TensorNames
     heads_must_divide_hidden_size: bool = False  # transformers insists, even with a head_dim

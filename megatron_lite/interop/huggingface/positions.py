@@ -18,6 +18,9 @@ LOCAL_BASE = "rope_local_base_freq"  # the RoPE base of the layers with a slidin
 LLAMA3_CONSTANTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL_CONTEXT: 8192}
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+# Every key that takes part in saying what RoPE does, and likewise which layers have a window.
+ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", LOCAL_BASE, ORIGINAL_CONTEXT)
+WINDOW_KEYS = ("sliding_window", "layer_types", "sliding_window_pattern", "_sliding_window_pattern")
 
 
 def position_flags(config: Config, family: Family) -> FlagValues:
@@ -44,6 +47,7 @@ def position_config(architecture: Architecture, family: Family) -> dict[str, Any
         # Such a model builds the mask of a window even if no layer slides.
         config["sliding_window"] = max(windows) or family.keys["sliding_window"]
         config["layer_types"] = [SLIDING if window else FULL for window in windows]
+        config |= _pattern_config(windows)
     if family.has(LOCAL_BASE):
         config[LOCAL_BASE] = architecture.window_rotary_base or architecture.rotary_base
     return config
@@ -134,6 +138,15 @@ def _window_flags(config: Config, family: Family) -> FlagValues:
         pattern = str(config["sliding_window_pattern"])
     # transformers counts the token itself, and Megatron only those before it.
     return {"window_size": [str(window - 1)], "window_attn_skip_freq": [pattern]}
+
+
+def _pattern_config(windows: list[int]) -> dict[str, int]:
+    """`sliding_window_pattern`, for loaders that know no `layer_types`, if a number can say it."""
+    period = [*windows, 0].index(0) + 1  # up to the first full layer
+    for number, window in enumerate(windows, start=1):
+        if bool(window) != bool(number % period):
+            return {}
+    return {"sliding_window_pattern": period}
 
 
 def _scaling_config(architecture: Architecture) -> dict[str, Any] | None:

@@ -1,31 +1,36 @@
 """`HubModel`: the model that `--init-from-hf` names, opened without torch.
 
-Only its JSON, safetensors and tokenizer files are ever read: never pickles, and never its code.
+Its files are only ever read as data. Its own code, and any in its pickles, is never run.
 """
 
 import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import inherited
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.model_spec import FlagValues, model_spec
 from megatron_lite.config.model import ModelSpec
+from megatron_lite.interop.huggingface import diagnosis
 from megatron_lite.interop.huggingface.configuration import dropout_flags, from_config
-from megatron_lite.interop.huggingface.family import Family
+from megatron_lite.interop.huggingface.family import Config, Family
 from megatron_lite.interop.huggingface.given_flags import refuse_contradictions
+from megatron_lite.interop.huggingface.kept_files import read_kept_files
+from megatron_lite.interop.huggingface.weight_files import StoredTensor, map_tensors
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
-from megatron_lite.tokenizer.hub import ModelFolder
+from megatron_lite.tokenizer.folder import CONFIG
+from megatron_lite.tokenizer.hub import Absent, ModelFolder
+from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
-CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"  # lists the files of a model that has several
+_INDEX = ".index.json"  # ends the name of the list of a model's shards
+# The files that hold or list a model's weights, in the order in which transformers looks for them.
+WEIGHTS_FILES = (WEIGHTS, WEIGHTS + _INDEX, "pytorch_model.bin", "pytorch_model.bin" + _INDEX)
 
 _PROBE = "the king and the people"  # two tokenizers that agree on it are taken to be the same
 _REMEDY_IF_NOT_FOUND = (
@@ -40,6 +45,7 @@ class HubModel:
 
     name: str  # as it was given to --init-from-hf
     folder: ModelFolder
+    config: Config
     family: Family
     architecture: Architecture
     dropout: FlagValues  # its rates, as our flags
@@ -47,21 +53,14 @@ class HubModel:
     @classmethod
     def open(cls, name: str) -> "HubModel":
         """Find the model and read its config.json. Refuses a model that we cannot build."""
-        folder = ModelFolder.find(name, [CONFIG], _REMEDY_IF_NOT_FOUND)
-        if not folder.path.is_dir():
-            raise UserError(
-                f"--init-from-hf {name} is not a folder; give the one that holds config.json"
-            )
+        folder = _find_folder(name)
         path = folder.path / CONFIG
         try:
-            config = parse_json(read_at_most(path))
+            config = _read_config(path)
             family, architecture = from_config(config)
-            return cls(name, folder, family, architecture, dropout_flags(config, family))
+            return cls(name, folder, config, family, architecture, dropout_flags(config, family))
         except FileNotFoundError:
-            remedy = "give a model folder"
-            if any(folder.path.glob("iter_*")):
-                remedy = "--load reads a run's checkpoints"
-            raise UserError(f"--init-from-hf {name} has no config.json; {remedy}") from None
+            raise _refusal(name, diagnosis.why_no_config(folder.path)) from None
         except KeyError as error:
             raise UserError(f"--init-from-hf cannot follow {path}: it lacks {error}") from None
         except (ValueError, TypeError, AttributeError, ArithmeticError, UserError) as error:
@@ -85,12 +84,12 @@ class HubModel:
         [embeddings] = self.family.tensors.names_of("word_embeddings.weight")
         [head] = self.family.tensors.names_of("output_layer.weight")
         try:
-            stored = self._mapped_tensors()
-        except (UserError, OSError, ValueError, TypeError, LookupError):
+            stored = self.stored_tensors()
+        except (UserError, OSError):
             return self  # loading the weights names the fault
         if embeddings not in stored or head not in stored:
             return self
-        if zlib.crc32(stored[embeddings]) == zlib.crc32(stored[head]):
+        if zlib.crc32(stored[embeddings].content) == zlib.crc32(stored[head].content):
             return self
         log.warning("%s says tied, but stores another %s, which is used", self.name, head)
         return self.with_values(untie_embeddings_and_output_weights=True)
@@ -135,34 +134,37 @@ class HubModel:
             "model's own tokenizer, for the data too"
         )
 
-    def weight_files(self) -> list[Path]:
-        """The model's safetensors files, fetched from the hub if its cache lacks them."""
-        found = self.folder.first_of(WEIGHTS, WEIGHTS_INDEX)
-        if found is None:
-            raise UserError(
-                f"--init-from-hf {self.name} has no {WEIGHTS}, and pickled weights are never "
-                "loaded; save the model again with transformers' save_pretrained"
-            )
-        if found.name == WEIGHTS:
-            return [found]
-        try:
-            weight_map = parse_json(read_at_most(found, TABLE_BYTES))["weight_map"]
-            names = sorted({Path(file).name for file in weight_map.values()})
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UserError(
-                f"{found} is not an index of weights ({error}); fetch it again"
-            ) from None
-        # An absent file keeps its path, so that opening it names it.
-        return [self.folder.first_of(name) or self.folder.path / name for name in names]
+    def kept_files(self) -> dict[str, bytes]:
+        """Its files that a checkpoint keeps for the export, by their names there."""
+        return read_kept_files(self.folder, self.config)
 
-    def _mapped_tensors(self) -> dict[str, memoryview]:
-        """The bytes of each stored tensor, mapped and not read, under every name it may have."""
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        """Each stored tensor, mapped and not read, under every name that its key may stand for."""
         tensors = {}
-        for path in self.weight_files():
-            for key, content in _map_safetensors(path).items():
+        for path in self._weight_files():
+            for key, tensor in map_tensors(path).items():
                 for name in self.family.tensors.possible_names(key):
-                    tensors[name] = content
+                    tensors[name] = tensor
         return tensors
+
+    def refusal(self, cause: str) -> UserError:
+        """The error that names this model, followed by `cause`."""
+        return _refusal(self.name, cause)
+
+    def _weight_files(self) -> list[Path]:
+        """The files of the model's weights, fetched from the hub if its cache lacks them."""
+        found = self.folder.first_of(*WEIGHTS_FILES)
+        if found is None:
+            raise self.refusal(diagnosis.why_no_weights(self.folder.path))
+        if not found.name.endswith(_INDEX):
+            return [found]
+        paths = []
+        for name in _shards_in(found):
+            path = self.folder.first_of(name)
+            if path is None:
+                raise self.refusal(f"lacks the shard {name}, which {found.name} lists; fetch it")
+            paths.append(path)
+        return paths
 
     def _own_tokenizer(self, in_use: Tokenizer) -> Tokenizer | None:
         """The model's own tokenizer, to compare with the one in use; None if none can be."""
@@ -199,14 +201,41 @@ def _reads_as_other_text(tokenizer: Tokenizer, own: Tokenizer) -> bool:
         return False
 
 
-def _map_safetensors(path: Path) -> dict[str, memoryview]:
-    """Map the bytes of each tensor in a safetensors file, by its key.
+def _refusal(name: str, cause: str) -> UserError:
+    return UserError(f"--init-from-hf {name} {cause}")
 
-    The safetensors library cannot give bf16 without importing torch.
-    """
-    file = np.memmap(path, mode="r").data
-    header_size = min(int.from_bytes(file[:8], "little"), TABLE_BYTES)
-    header = dict(parse_json(bytes(file[8 : 8 + header_size])))
-    header.pop("__metadata__", None)
-    data = file[8 + header_size :]
-    return {key: data[slice(*entry["data_offsets"])] for key, entry in header.items()}
+
+def _find_folder(name: str) -> ModelFolder:
+    """The folder that --init-from-hf names. That of an adapter on the hub is found too."""
+    try:
+        folder = ModelFolder.find(name, [CONFIG], _REMEDY_IF_NOT_FOUND)
+    except Absent:
+        with suppress(UserError):
+            return ModelFolder.find(name, [diagnosis.ADAPTER_CONFIG], _REMEDY_IF_NOT_FOUND)
+        cause = diagnosis.why_not_on_hub(name)
+        if cause:
+            raise _refusal(name, cause) from None
+        raise
+    if not folder.path.is_dir():
+        raise _refusal(name, diagnosis.why_no_folder(folder.path))
+    return folder
+
+
+def _read_config(path: Path) -> Config:
+    """The content of a config.json. Raises ValueError if it is no JSON object."""
+    content = read_at_most(path)
+    refuse_lfs_pointer(content, "it")
+    config = parse_json(content)
+    if not isinstance(config, dict):
+        raise ValueError("it holds no JSON object")
+    return config
+
+
+def _shards_in(index: Path) -> list[str]:
+    """The names of the files that an index of weights lists."""
+    content = read_at_most(index, TABLE_BYTES)
+    refuse_lfs_pointer(content, index)
+    try:
+        return sorted({Path(file).name for file in parse_json(content)["weight_map"].values()})
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"{index} is not an index of weights ({error}); fetch it again") from None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 OUTPUT_LAYER = "lm_head"
 
@@ -12,6 +12,11 @@ _WRAPPERS = re.compile(
 )
 # The modules that a block of multi-token prediction (MTP) has beside its transformer layer.
 _MTP_MODULES = ("embedding_norm", "hidden_norm", "join", "final_norm")
+# transformers 5 holds all of a layer's experts in two tensors, which are laid out as ours.
+_FUSED_EXPERTS = {
+    "mlp.experts.up.weight": "mlp.experts.gate_up_proj",
+    "mlp.experts.down.weight": "mlp.experts.down_proj",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class TensorNames:
     prefix: str = "model."  # of every name but the output layer's
     blocks: str = "layers"  # the name of the list of blocks
     transposed: bool = False  # the blocks store their matrices as [in, out]
+    # Parts of names that transformers 5 spells otherwise, each with its spelling in `modules`.
+    renamed: Mapping[str, str] = field(default_factory=dict)
 
     def names_of(self, our_name: str, expert: int | None = None) -> list[str]:
         """The names of the Hugging Face tensors that make up one of our tensors."""
@@ -43,6 +50,14 @@ class TensorNames:
             module = module.removeprefix("block.")
         parts = [part.format(expert=expert) for part in self.modules[module]]
         return [f"{prefix}{part}.{parameter}" for part in parts]
+
+    def fused_name_of(self, our_name: str) -> str | None:
+        """The name of the one tensor in which transformers 5 holds these experts; else None."""
+        for ours, theirs in _FUSED_EXPERTS.items():
+            if our_name.endswith(ours):
+                layer = our_name.split(".")[1]
+                return f"{self.prefix}{self.blocks}.{layer}.{theirs}"
+        return None
 
     def shapes_of(
         self,
@@ -75,4 +90,7 @@ class TensorNames:
     def possible_names(self, stored_key: str) -> list[str]:
         """The names that a key in a file may stand for, with wrappers and prefixes put right."""
         key = _WRAPPERS.sub("", stored_key)
-        return [key, self.prefix + key, key.removeprefix("model.")]
+        names = [key, self.prefix + key, key.removeprefix("model.")]
+        for theirs, ours in self.renamed.items():
+            names += [name.replace(theirs, ours) for name in names]
+        return names

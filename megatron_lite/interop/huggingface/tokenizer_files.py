@@ -10,14 +10,23 @@ from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.bpe import BYTES, WORDS, GPT2BPETokenizer, TikTokenizer, spelling_of
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.extras import import_extra
-from megatron_lite.tokenizer.folder import GENERAL_CLASS, MODEL, SETTINGS, as_json
+from megatron_lite.tokenizer.folder import (
+    GENERAL_CLASS,
+    MODEL,
+    ROLES,
+    SENTENCEPIECE,
+    SETTINGS,
+    SPECIAL_TOKENS_MAP,
+    TEKKEN,
+    as_json,
+    originals_in,
+)
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.tokenizer.sentencepiece import SentencePieceTokenizer
+from megatron_lite.tokenizer.sentencepiece_twin import SPACE
 
 Json = dict[str, Any]
-
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
 
 
 class TokenizerFiles(NamedTuple):
@@ -28,7 +37,7 @@ class TokenizerFiles(NamedTuple):
 
 
 def tokenizer_files(tokenizer: Tokenizer, keeps_start: bool = False) -> TokenizerFiles:
-    """Make a tokenizer's `tokenizer.json` and `tokenizer_config.json`, and list its special ids.
+    """Make a tokenizer's files, with those that it came from, and list its special ids.
 
     With `keeps_start`, a Hugging Face tokenizer goes on adding its start token even if the run's
     data had none.
@@ -50,17 +59,24 @@ def tokenizer_files(tokenizer: Tokenizer, keeps_start: bool = False) -> Tokenize
             log.warning("training saw no %s around its texts, so the export adds none", unseen)
             content["post_processor"] = _prepending_processor({})
             settings |= {"add_bos_token": False, "add_eos_token": False}
+        else:
+            settings.setdefault("add_bos_token", _adds_start(tokenizer))
     else:
         content = {"version": "1.0", "added_tokens": _added_tokens(tokenizer.special_tokens)}
         content |= _converted(tokenizer)
         added = {token["content"] for token in content["added_tokens"]}
         settings |= {role: name for role, name in tokenizer.role_names.items() if name in added}
+        settings["add_bos_token"] = _adds_start(tokenizer)
 
     settings |= tokenizer.roles
-    template = tokenizer.config.chat_template
-    if template and template != tokenizer.own_template:
-        settings["chat_template"] = template
-    files = {MODEL: json.dumps(content).encode(), SETTINGS: as_json(settings)}
+    settings |= _changed_templates(tokenizer, settings.get("chat_template"))
+    # llama.cpp reads these beside a tokenizer.model, where it does not read tokenizer.json.
+    settings["added_tokens_decoder"] = _by_id(content["added_tokens"])
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        settings["add_prefix_space"] = _proto_of(tokenizer).normalizer_spec.add_dummy_prefix
+
+    files = _original_files(tokenizer, settings)
+    files |= {MODEL: json.dumps(content).encode(), SETTINGS: as_json(settings)}
     return TokenizerFiles(files, special_ids)
 
 
@@ -83,6 +99,60 @@ def _special_ids(tokenizer: Tokenizer) -> dict[str, int | None]:
     eos = tokenizer.eod if tokenizer.eod >= 0 else None
     bos = eos if tokenizer.bos is None else tokenizer.bos
     return {"eos_token_id": eos, "pad_token_id": tokenizer.pad, "bos_token_id": bos}
+
+
+def _adds_start(tokenizer: Tokenizer) -> bool:
+    """Whether the tokenizer, as transformers runs it, puts its start token before a text."""
+    return [*tokenizer.start, *tokenizer.encode("")][:1] == [tokenizer.bos]
+
+
+def _changed_templates(tokenizer: Tokenizer, stored: object) -> Json:
+    """The setting `chat_template`, if the run had another template than the `stored` ones.
+
+    The run's then takes the place of those that transformers would choose unasked.
+    """
+    template = tokenizer.config.chat_template
+    if not template or template == tokenizer.own_template:
+        return {}
+    named = stored if isinstance(stored, list) else []
+    others = [entry for entry in named if entry["name"] not in ("default", "tool_use")]
+    if not others:
+        return {"chat_template": template}
+    return {"chat_template": [{"name": "default", "template": template}, *others]}
+
+
+def _by_id(added_tokens: list[Json]) -> Json:
+    """The added tokens of a tokenizer.json, as tokenizer_config.json lists them."""
+    return {
+        str(token["id"]): {key: value for key, value in token.items() if key != "id"}
+        for token in added_tokens
+    }
+
+
+def _original_files(tokenizer: Tokenizer, settings: Json) -> dict[str, bytes]:
+    """The files that a tokenizer was read from, as far as a Hugging Face folder can have them."""
+    if isinstance(tokenizer, GPT2BPETokenizer | SentencePieceTokenizer):
+        return dict(tokenizer.files)
+    files = originals_in(tokenizer.files)
+    if tokenizer.chat_template != tokenizer.own_template:
+        files.pop(TEKKEN, None)  # a loader that finds it writes conversations in Mistral's way
+    if SPECIAL_TOKENS_MAP in files:
+        files[SPECIAL_TOKENS_MAP] = _with_roles(files[SPECIAL_TOKENS_MAP], settings)
+    return files
+
+
+def _with_roles(special_tokens_map: bytes, settings: Json) -> bytes:
+    """A special_tokens_map.json that gives each role the token that the `settings` give it."""
+    stored = json.loads(special_tokens_map)
+    changes = {}
+    for role in ROLES:
+        token = stored.get(role)
+        spelling = token.get("content") if isinstance(token, dict) else token
+        if spelling and spelling != settings.get(role):
+            changes[role] = settings.get(role)
+    if not changes:
+        return special_tokens_map
+    return as_json({role: token for role, token in (stored | changes).items() if token})
 
 
 def _converted(tokenizer: Tokenizer) -> Json:
@@ -112,17 +182,22 @@ def _from_tiktoken(tokenizer: TikTokenizer) -> Json:
     return {"model": model, "pre_tokenizer": pre_tokenizer, "decoder": BYTES}
 
 
+def _proto_of(tokenizer: SentencePieceTokenizer) -> Any:
+    """A SentencePiece model's `ModelProto`."""
+    protobuf = import_extra("sentencepiece.sentencepiece_model_pb2", "exporting this tokenizer")
+    return protobuf.ModelProto.FromString(tokenizer.files[SENTENCEPIECE])
+
+
 def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> Json:
     """The sections of tokenizer.json for a SentencePiece model, read from its protobuf."""
-    protobuf = import_extra("sentencepiece.sentencepiece_model_pb2", "exporting this tokenizer")
-    proto = protobuf.ModelProto.FromString(tokenizer.files["tokenizer.model"])
+    proto = _proto_of(tokenizer)
     unknown_id = proto.trainer_spec.unk_id
     special_tokens = {proto.pieces[unknown_id].piece: unknown_id} | tokenizer.special_tokens
     # An empty text encodes to the start token, if documents were given one.
     start_tokens = {proto.pieces[token].piece: token for token in tokenizer.encode("")}
     prefix_spaces = int(proto.normalizer_spec.add_dummy_prefix)
     decoders = [
-        _replace_step(_SPACE, " "),
+        _replace_step(SPACE, " "),
         {"type": "ByteFallback"},
         {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": prefix_spaces, "stop": 0},
@@ -166,8 +241,8 @@ def _sentencepiece_normalizer(rules: Any) -> Json:
     if rules.remove_extra_whitespaces:
         steps.append(_replace_step(r"\A +| +\z|(?<= ) +", ""))
     if rules.add_dummy_prefix:
-        steps.append({"type": "Prepend", "prepend": _SPACE})
-    steps.append(_replace_step(" ", _SPACE))
+        steps.append({"type": "Prepend", "prepend": SPACE})
+    steps.append(_replace_step(" ", SPACE))
     return {"type": "Sequence", "normalizers": steps}
 
 

@@ -1,0 +1,98 @@
+"""What a Hugging Face model said besides its weights and tokenizer, kept for its export.
+
+Its configuration, its settings for generation, its licence and its card are copied into each
+checkpoint that descends from it. So an export has them even when the model's folder is gone.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_lite.checkpoint.reading import Checkpoint
+from megatron_lite.interop.huggingface.family import Config
+from megatron_lite.limits import parse_json, read_at_most
+from megatron_lite.messages import log
+from megatron_lite.tokenizer.folder import CONFIG, GENERATION, as_json
+from megatron_lite.tokenizer.hub import ModelFolder
+
+PREFIX = "source."  # of these files' names in a checkpoint
+_CARD = "README.md"
+# The card often is all that names the licence. But it describes other weights than the export's.
+_SOURCE_CARD = "README.source.md"
+
+_LEGAL_FILE = re.compile(
+    r"(\w{1,20}[_-])?(licen[cs]e|notice|copying|use_policy)[\w-]{0,40}(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE | re.ASCII,
+)
+# A model on the hub is asked for files by name. These are the names that publishers use.
+_LEGAL_FILES_ON_HUB = (
+    "LICENSE",
+    "LICENSE.txt",
+    "LICENSE.md",
+    "LICENSE-MODEL",
+    "NOTICE",
+    "USE_POLICY.md",
+)
+
+
+@dataclass(frozen=True)
+class SourceFiles:
+    """The kept files, as an export uses them. All are empty for a model trained from scratch."""
+
+    config: Config
+    generation: Config
+    documents: Mapping[str, bytes]  # the licence and the card, by their names in the export
+
+    @classmethod
+    def of(cls, kept: Mapping[str, bytes]) -> "SourceFiles":
+        """Sort the files that `read_kept_files` or `kept_files_of` gave."""
+        files = {name.removeprefix(PREFIX): content for name, content in kept.items()}
+        config = parse_json(files.pop(CONFIG, b"{}"))
+        generation = parse_json(files.pop(GENERATION, b"{}"))
+        documents = {name: content for name, content in files.items() if _is_document(name)}
+        return cls(config, generation, documents)
+
+    @property
+    def model_type(self) -> str | None:
+        return self.config.get("model_type")
+
+
+def read_kept_files(folder: ModelFolder, config: Config) -> dict[str, bytes]:
+    """Read the files to keep of a model with this config.json, by their names in a checkpoint."""
+    files = {CONFIG: as_json(config)}
+    generation = folder.first_of(GENERATION)
+    if generation:
+        files[GENERATION] = as_json(_generation_settings(generation))
+    if not folder.model and (folder.path / _SOURCE_CARD).is_file():  # an export of ours
+        files[_SOURCE_CARD] = read_at_most(folder.path / _SOURCE_CARD)
+    elif folder.first_of(_CARD):
+        files[_SOURCE_CARD] = read_at_most(folder.path / _CARD)
+
+    for name in _LEGAL_FILES_ON_HUB:
+        folder.first_of(name)
+    for path in sorted(folder.path.iterdir()):
+        if _LEGAL_FILE.fullmatch(path.name) and path.is_file():
+            files[path.name] = read_at_most(path)
+    return {PREFIX + name: content for name, content in files.items()}
+
+
+def kept_files_of(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """The kept files in a checkpoint, by their names there, once their checksums are verified."""
+    names = [name for name in checkpoint.manifest.files if name.startswith(PREFIX)]
+    if names:
+        checkpoint.verify_tokenizer_files()  # which are all its files but the tensors'
+    return {name: read_at_most(checkpoint.folder / name) for name in names}
+
+
+def _is_document(name: str) -> bool:
+    return name == _SOURCE_CARD or bool(_LEGAL_FILE.fullmatch(name))
+
+
+def _generation_settings(path: Path) -> Config:
+    """The content of a generation_config.json. As in transformers, a damaged one counts as none."""
+    try:
+        return dict(parse_json(read_at_most(path)))
+    except (ValueError, TypeError) as error:
+        log.warning("%s is damaged (%s), so an export will lack its settings", path, error)
+        return {}
