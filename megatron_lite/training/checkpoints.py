@@ -65,6 +65,7 @@ class Checkpoints:
         self._health = Health()
         self._run_id = ""
         self._provenance: dict[str, Any] = {}
+        self._kept_files: dict[str, bytes] = {}  # of a Hugging Face model; only rank 0 writes them
         self._last_saved: int | None = None
 
         self._has_temporary = False
@@ -93,6 +94,8 @@ class Checkpoints:
             self._first_start = start
         self._health = progress.health
         self._provenance = _provenance_of(start.resumed)
+        if self._locked:
+            self._kept_files = start.kept_files()
         self._awaits_pruning = False
         if start.checkpoint and self._holds(start.checkpoint):
             self._last_saved = start.checkpoint.iteration
@@ -161,7 +164,7 @@ class Checkpoints:
         if self._config.saves_optimizer:
             states += optimizer.states
         pieces = {state: list(optimizer.store.pieces(state, once=True)) for state in states}
-        self._saver.save(manifest, pieces, optimizer.rules, tokenizer_files)
+        self._saver.save(manifest, pieces, optimizer.rules, tokenizer_files | self._kept_files)
 
         self._last_saved = progress.iteration
         self._health.on_trial = progress.iteration

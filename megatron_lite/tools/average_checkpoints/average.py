@@ -20,6 +20,7 @@ from megatron_lite.checkpoint.lineage import ANCESTORS, digest_of, marks_of
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.checkpoint.save import Saver
+from megatron_lite.interop.huggingface.kept_files import kept_files_of
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.outputs import Inputs, Output
 from megatron_lite.parallel.collectives import Group
@@ -57,6 +58,7 @@ def average(sources: Sequence[Checkpoint], config: AverageConfig) -> None:
     pieces = {"weight": [_meta_piece(last, name) for name in manifest.tensors]}
     rules = {name: tensor["rule"] for name, tensor in manifest.tensors.items()}
     _, tokenizer_files = tokenizer_of(last).export()
+    tokenizer_files |= kept_files_of(last)
     with ExitStack() as cleanup:
         home = LockedFolder(config.save, cleanup)
         cleanup.callback(home.delete_unfinished)  # after Ctrl-C

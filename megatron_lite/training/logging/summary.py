@@ -92,8 +92,10 @@ def _describe_model(settings: Settings) -> str:
 
 def _describe_export(settings: Settings) -> str:
     """Say which Hugging Face class the model exports to, or why the export would be refused."""
+    source = settings.start.source
+    model_type = source.model_type if source else None
     try:
-        family, _ = to_config(settings.architecture, settings.recipe.record)
+        family, _ = to_config(settings.architecture, settings.recipe.record, model_type)
     except UserError as obstacle:
         return f"no export to Hugging Face: {obstacle}"
     if family.forces_qwen2_tokenizer and not _can_export_with_qwen2(settings.tokenizer):

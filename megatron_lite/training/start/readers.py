@@ -17,6 +17,7 @@ from megatron_lite.arguments.model_spec import architecture_of, differing_flags,
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.config.model import ModelSpec
+from megatron_lite.interop.huggingface.kept_files import SourceFiles, kept_files_of
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError
@@ -82,6 +83,18 @@ class Reader(Protocol):
         """Whether the model saw start tokens in training. With no record, that is assumed."""
         return True
 
+    @property
+    def model_type(self) -> str | None:
+        """The `model_type` of the Hugging Face model that its weights began as, if they did."""
+        try:
+            return SourceFiles.of(self.kept_files()).model_type
+        except UserError:  # `confirm_start` reports damage
+            return None
+
+    def kept_files(self) -> dict[str, bytes]:
+        """That model's files which a checkpoint keeps for the export, by their names there."""
+        return {}
+
     def input_flags(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The flags that --use-checkpoint-args takes from it: the sequence length and tokenizer."""
         return {}
@@ -138,6 +151,9 @@ class NativeReader(Reader):
             return False
         is_recorded = bool(self.tokenizer.settings.keys() & BOS_FLAGS)
         return is_recorded or migrations.has_unrecorded_bos(self._checkpoint.manifest)
+
+    def kept_files(self) -> dict[str, bytes]:
+        return kept_files_of(self._checkpoint)
 
     def input_flags(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return _seq_length_flag(self.recorded_flags)
@@ -256,6 +272,13 @@ class HubReader(Reader):
     def open(cls, name: str) -> "HubReader":
         """Read the config.json of the model that --init-from-hf names."""
         return cls(HubModel.open(name))
+
+    @property
+    def model_type(self) -> str:
+        return self._model.family.model_type
+
+    def kept_files(self) -> dict[str, bytes]:
+        return self._model.kept_files()
 
     def reconciled_with(self, stored: Reader | None, *, is_dry_run: bool) -> "HubReader":
         """Correct what config.json says by the weights that the run will really load.

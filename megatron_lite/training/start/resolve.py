@@ -94,6 +94,13 @@ class Start:
         """Whether this is the process's first start, and follows no rollback or transition."""
         return self.restart is None
 
+    def kept_files(self) -> dict[str, bytes]:
+        """The files of the Hugging Face model that the weights began as, for each checkpoint."""
+        files = self.stored.kept_files() if self.stored else {}
+        if self.hub and not files:
+            return self.hub.kept_files()
+        return files
+
     def resolve_model(self, data: DataConfig) -> StartingModel:
         """Choose the tokenizer, and complete the architecture with the size of its vocabulary.
 
