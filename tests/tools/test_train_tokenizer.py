@@ -8,6 +8,8 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.tokenizer.chat import Chat
@@ -16,7 +18,7 @@ from megatron_lite.tools.train_tokenizer.sample import sample_pieces
 from tests.conversations import turns, write_lines
 from tests.interop.helpers import call, refusal, transformers
 from tests.ranks import ROOT
-from tests.tokenizer.helpers import make
+from tests.tokenizer.helpers import any_text, make
 
 HARD = "naïve  café\r\n\t日本語 🙂 1234567 \0 it's"
 
@@ -27,8 +29,13 @@ def trained(tmp_path, monkeypatch, capsys):
     return lambda words, run=call: run(train_tokenizer, capsys, "--vocab-size", 360, *words.split())
 
 
-def test_we_and_transformers_load_it_and_the_fit_is_reported(trained, reference, texts, capsys):
-    printed = trained(f"--input {reference}/a.jsonl --output tok --special-tokens <|tool|>")
+@pytest.mark.parametrize("scheme", ["", "--byte-level"])
+def test_we_and_transformers_load_it_and_the_fit_is_reported(
+    scheme, trained, reference, texts, capsys
+):
+    printed = trained(
+        f"--input {reference}/a.jsonl --output tok --special-tokens <|tool|> {scheme}"
+    )
     ours, theirs = (
         make("HuggingFaceTokenizer", "tok"),
         transformers.AutoTokenizer.from_pretrained("tok"),
@@ -45,6 +52,25 @@ def test_we_and_transformers_load_it_and_the_fit_is_reported(trained, reference,
     assert f"{fit:.2f} bytes a token" in again
     held_out = re.search(r"(\S+) bytes a token on held-out text", printed)
     assert fit > 1.5 and float(held_out[1]) == pytest.approx(fit, rel=0.15)
+
+
+@pytest.mark.parametrize("size", [260, 700])
+def test_any_text_comes_back_and_sentencepiece_gives_the_same_ids(size, trained, texts):
+    awkward = f"{HARD} <0x41> \u2581\u2581 a\u2581b  \n\n    (x_y)'s\t\t" * 9
+    write_lines(Path("a.jsonl"), ({"text": text} for text in [awkward, *texts[:100]]))
+    trained(f"--input a.jsonl --output tok --vocab-size {size}")
+    ours = make("HuggingFaceTokenizer", "tok")
+    twin = make("SentencePieceTokenizer", "tok/tokenizer.model")
+    assert ours.vocab_size <= size and ours.eod == twin.eod
+    assert ours.decode(ours.encode(awkward)) == awkward
+
+    @given(any_text, st.integers(0, len(awkward)), st.sampled_from(texts))
+    def agree(odd, cut, plain):
+        text = (awkward[cut : cut + 40] + odd + plain).replace("\u2581", "")
+        assert ours.decode(ours.encode(text)) == text
+        assert twin.encode(text) == ours.encode(text)
+
+    agree()
 
 
 def test_the_same_text_in_any_form_gives_the_same_tokenizer(trained, texts):

@@ -1,4 +1,4 @@
-"""Train a byte-level BPE tokenizer, into a folder that transformers loads too.
+"""Train a BPE tokenizer, into a folder that transformers and llama.cpp read too.
 
 Reads all that tools/preprocess_data.py reads, and learns from a uniform sample of a fixed size.
 """

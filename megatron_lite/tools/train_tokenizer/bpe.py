@@ -1,8 +1,8 @@
-"""Training a byte-level BPE (byte-pair encoding) tokenizer with the tokenizers library.
+"""Training a BPE (byte-pair encoding) tokenizer with the tokenizers library.
 
 BPE is from Sennrich, Haddow and Birch, "Neural Machine Translation of Rare Words with Subword
-Units" (https://arxiv.org/abs/1508.07909). Applying it to bytes follows GPT-2. The library keeps
-every distinct word that it is shown, so it is shown a sample of a fixed size.
+Units" (https://arxiv.org/abs/1508.07909). The library keeps every distinct word that it is shown,
+so it is shown a sample of a fixed size.
 """
 
 from dataclasses import replace
@@ -15,17 +15,19 @@ from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.sources import corpus_inputs, open_corpus
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.outputs import Inputs, Output
-from megatron_lite.tokenizer.bpe import WORDS
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import (
     GENERAL_CLASS,
     MODEL,
+    SENTENCEPIECE,
     SETTINGS,
     TOKENIZER_FILES,
     as_json,
 )
+from megatron_lite.tokenizer.sentencepiece_twin import sentencepiece_twin
 from megatron_lite.tools.train_tokenizer.flags import END_OF_DOCUMENT, VocabularyConfig
 from megatron_lite.tools.train_tokenizer.sample import corpus_texts, sample_pieces
+from megatron_lite.tools.train_tokenizer.schemes import train_byte_level, train_with_byte_fallback
 
 if TYPE_CHECKING:
     import tokenizers
@@ -38,6 +40,8 @@ _RECEIPT = ".train-tokenizer.receipt"
 def train_tokenizer(corpus: CorpusConfig, config: VocabularyConfig) -> None:
     """Train a BPE tokenizer on a sample of the corpus, and write it as a Hugging Face folder."""
     library = import_extra("tokenizers", "training a tokenizer")
+    if not config.byte_level:
+        import_extra("sentencepiece", "training a tokenizer")  # before the work, and not after it
     folder = config.output
     corpus, sources = open_corpus(corpus)
     output = _checked_output(corpus_inputs(corpus, sources), config)
@@ -50,9 +54,8 @@ def train_tokenizer(corpus: CorpusConfig, config: VocabularyConfig) -> None:
     training_pieces = pieces[held_out_count:]
     model = _train_bpe(library, training_pieces, config)
 
-    settings = {"tokenizer_class": GENERAL_CLASS, "eos_token": END_OF_DOCUMENT}
-    files = {folder / SETTINGS: as_json(settings), folder / MODEL: model.to_str().encode()}
-    output.write(files, stale=_other_tokenizer_files(folder))
+    files = {folder / name: content for name, content in _files_of(model, config).items()}
+    output.write(files, stale=_other_tokenizer_files(config))
 
     if held_out_pieces:
         fit = f"{_bytes_per_token(model, held_out_pieces):.2f} bytes a token on held-out text"
@@ -72,15 +75,36 @@ def _checked_output(inputs: Inputs, config: VocabularyConfig) -> Output:
     # Datasets rely on a tokenizer's ids, so not even the same corpus replaces it with another.
     inputs = replace(inputs, is_final=True)
     output = Output("train-tokenizer", "--output", receipt, inputs, config.overwrite)
-    output.check(_other_tokenizer_files(folder))
-    output.check([folder / SETTINGS, folder / MODEL], may_match=receipt.exists())
+    output.check(_other_tokenizer_files(config))
+    output.check([folder / name for name in _written_names(config)], may_match=receipt.exists())
     output.require_writable()
     return output
 
 
-def _other_tokenizer_files(folder: Path) -> list[Path]:
+def _written_names(config: VocabularyConfig) -> list[str]:
+    """The names of the files that this tool writes."""
+    if config.byte_level:
+        return [SETTINGS, MODEL]
+    return [SETTINGS, MODEL, SENTENCEPIECE]
+
+
+def _other_tokenizer_files(config: VocabularyConfig) -> list[Path]:
     """The files of a tokenizer folder that this tool does not write, and that must not remain."""
-    return [folder / name for name in TOKENIZER_FILES if name not in (SETTINGS, MODEL)]
+    return [config.output / name for name in TOKENIZER_FILES if name not in _written_names(config)]
+
+
+def _files_of(model: "tokenizers.Tokenizer", config: VocabularyConfig) -> dict[str, bytes]:
+    """The content of a trained tokenizer's files, by name. The one that marks it whole is last."""
+    settings: dict[str, object] = {"tokenizer_class": GENERAL_CLASS, "eos_token": END_OF_DOCUMENT}
+    files = {}
+    if not config.byte_level:
+        tokens = [model.id_to_token(number) for number in range(model.get_vocab_size())]
+        files[SENTENCEPIECE] = sentencepiece_twin(
+            tokens, config.all_special_tokens, END_OF_DOCUMENT
+        )
+        # Beside a tokenizer.model, llama.cpp takes both of these as true unless it is told.
+        settings |= {"add_bos_token": False, "add_prefix_space": False}
+    return files | {SETTINGS: as_json(settings), MODEL: model.to_str().encode()}
 
 
 def _train_bpe(
@@ -93,26 +117,12 @@ def _train_bpe(
     # shortens the text, so there can be no more merges than it has bytes.
     vocab_size = min(config.vocab_size, config.min_vocab_size + text_bytes)
 
-    pre_tokenizers = library.pre_tokenizers
-    split_into_words = pre_tokenizers.Split(library.Regex(WORDS), behavior="isolated")
-    map_to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    model = library.Tokenizer(library.models.BPE())
-    model.pre_tokenizer = pre_tokenizers.Sequence([split_into_words, map_to_bytes])
-    model.decoder = library.decoders.ByteLevel()
-
-    trainer = library.trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        min_frequency=2,
-        special_tokens=config.all_special_tokens,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
+    train = train_byte_level if config.byte_level else train_with_byte_fallback
     needed_bytes = vocab_size * _BYTES_PER_TOKEN_SLOT + text_bytes
     with guarding_allocation(
         f"--vocab-size {config.vocab_size}", needed_bytes, "give a smaller one"
     ):
-        model.train_from_iterator((piece.decode() for piece in pieces), trainer)
-    return model
+        return train(library, pieces, vocab_size, config.all_special_tokens)
 
 
 def _bytes_per_token(model: "tokenizers.Tokenizer", pieces: list[bytes]) -> float:

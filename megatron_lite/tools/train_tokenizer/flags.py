@@ -25,6 +25,11 @@ class VocabularyConfig:
     special_tokens: tuple[str, ...] = flag(
         (), "special tokens to add after the end-of-document token and those of the chat roles"
     )
+    byte_level: bool = flag(
+        False,
+        "merge bytes within Qwen2's words, and not characters; llama.cpp's converter refuses such "
+        "a tokenizer",
+    )
     sample_mb: int = flag(
         200, "the most megabytes of text to learn from, drawn from all the corpus", at_least=1
     )
