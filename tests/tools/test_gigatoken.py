@@ -16,11 +16,11 @@ from tests.tools.conftest import files_of
 pytest.importorskip("gigatoken")
 
 HARD = [*" \n\t\0\x0b\x1c\x85\xa0\u200d\u2028\u3000\u017f\u212a\u0301\u0663", "\r\n", " " * 70]
-HARD += ["'s", "'S", "'ll", "'", "a", "The", "12", "½", "!!", "日本", "🙂", "\ud800"]
+HARD += ["'s", "'S", "'ll", "'", "a", "The", "12", "½", "!!", "日本", "🙂", "\ud800", "\u2581"]
 RECENT_LETTER = "\u088f"  # of Unicode 17
 
 
-@pytest.fixture(scope="module", params=["trained", "gpt2", "pythia"])
+@pytest.fixture(scope="module", params=["trained", "trained on bytes", "gpt2", "pythia"])
 def pair(request, reference, tmp_path_factory):
     if request.param == "gpt2":
         vocab, merges = (from_hub("openai-community/gpt2", x) for x in ("vocab.json", "merges.txt"))
@@ -31,8 +31,9 @@ def pair(request, reference, tmp_path_factory):
         )
     else:
         folder = tmp_path_factory.mktemp("trained")
+        scheme = ["--byte-level"] if request.param == "trained on bytes" else []
         assert not train_tokenizer.main(
-            ["--input", f"{reference}/a.jsonl", "--output", str(folder)]
+            ["--input", f"{reference}/a.jsonl", "--output", str(folder), *scheme]
         )
         tokenizer = make("HuggingFaceTokenizer", folder)
     return tokenizer, Gigatoken(tokenizer)

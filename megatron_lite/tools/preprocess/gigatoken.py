@@ -17,6 +17,7 @@ from megatron_lite.tokenizer.base import replace_lone_surrogates
 from megatron_lite.tokenizer.bpe import GPT2BPETokenizer
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import MODEL
+from megatron_lite.tokenizer.sentencepiece_twin import SPACE, described_as_twin, has_twin
 
 ENGINE_LIFETIME_BYTES = 2**25  # how much text one engine encodes before it is rebuilt
 _TRIAL_TEXT = "It's 12345.6,  they'LL say:\r\n\n\tnaïve cafe\u0301 (日本語) camelCase_x/y  \n 🙂 "
@@ -35,10 +36,13 @@ class Gigatoken:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._tokenizer_json = json.dumps(_as_tokenizer_json(tokenizer))
+        description = _as_tokenizer_json(tokenizer)
+        self._tokenizer_json = json.dumps(description)
         self._engine: Any = None
         self._engine_bytes_left = 0
         self._is_stable = _stable_code_points()
+        if description["pre_tokenizer"] is None:  # the engine would take this sign for a space
+            self._is_stable[ord(SPACE)] = False
 
         trial_ids = self.encode(_TRIAL_TEXT)
         if trial_ids is None or not np.array_equal(trial_ids, tokenizer.encode_array(_TRIAL_TEXT)):
@@ -86,6 +90,8 @@ def _as_tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     if isinstance(tokenizer, GPT2BPETokenizer):
         return tokenizer.description
     description = json.loads(tokenizer.files.get(MODEL, b"{}"))
+    if has_twin(description):
+        return described_as_twin(description)
     is_byte_level = "ByteLevel" in str(description.get("pre_tokenizer"))
     if not is_byte_level or description["normalizer"] not in (None, {"type": "NFC"}):
         raise ValueError("it is used for GPT-2's files, and for byte-level BPE in a tokenizer.json")
