@@ -173,7 +173,8 @@ def test_a_models_tokenizer_is_not_hidden_by_a_new_one(name, refused):
     assert f"out/{name}" in refused(train_tokenizer, "--input a.jsonl --output out")
     assert not Path("out/tokenizer.json").exists()
     done(train_tokenizer, "--input a.jsonl --output out --overwrite")
-    assert not Path("out", name).exists() and Path("out/config.json").exists()
+    left = [path.name for path in Path("out").iterdir() if path.read_bytes() == b"mine"]
+    assert left == ["config.json"]
 
 
 def test_a_tokenizer_is_not_replaced_by_one_with_other_ids(refused):

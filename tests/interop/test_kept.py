@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from megatron_lite.interop.huggingface.configuration import from_config, to_config
+from megatron_lite.interop.huggingface.configuration import dropout_config, from_config, to_config
 from megatron_lite.interop.huggingface.families import FAMILIES
 from megatron_lite.interop.huggingface.merging import merged_config
 from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
@@ -188,6 +188,13 @@ def test_a_key_that_hides_another_or_leans_on_a_changed_one_goes_with_it():
     said = {"model_type": "gpt2", "max_position_embeddings": 8, "n_ctx": 1024, "embd_pdrop": 0.3}
     written = written_for(said)
     assert written["n_ctx"] == written["n_positions"] == written["max_position_embeddings"] == 8
+
+
+def test_a_changed_rate_of_dropout_is_changed_under_each_of_its_keys():
+    said = read(REFERENCE / "tiny_gpt2/config.json") | {"embd_pdrop": 0.1, "resid_pdrop": 0.1}
+    family, config = to_config(from_config(said)[1])
+    written = merged_config(config | dropout_config({"hidden_dropout": 0.3}, family), said)
+    assert written["embd_pdrop"] == written["resid_pdrop"] == 0.3
 
 
 def test_an_upcycled_model_loses_the_keys_of_its_old_class():

@@ -1,19 +1,21 @@
 """Exports go through llama.cpp's own converter, and give our ids and our greedy text there.
 
 `MEGATRON_LITE_LLAMA_CPP` names a folder that has, at any depth, `convert_hf_to_gguf.py` and the
-programs `llama-completion` and `llama-tokenize`. A checkout that has been built is one.
+programs `llama-simple`, `llama-completion` and `llama-tokenize`, as a built checkout does.
 """
 
 import json
 import os
-import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from megatron_lite.inference.cache import KeyValueCache
+from megatron_lite.inference.logits import next_logits
 from megatron_lite.tools import convert_checkpoint, generate, preprocess, train_tokenizer
 from tests.interop.helpers import LLAMA, call, opened
 from tests.ranks import REFERENCE, train
@@ -62,6 +64,7 @@ WITH_GPT2S_TOKENIZER = {
     "deepseek_v3": DEEPSEEK,
 }
 NO_SPACE_FIRST = "--override-kv tokenizer.ggml.add_space_prefix=bool:false"
+SESSION_HEADER_BYTES = 12  # a magic number, a version and the number of ids that follow
 PROMPT = "the king and the people"
 HARD = "It's  naïve café\r\n\t日本語 🙂 1234567 (x_y)   the king.<|user|>the <0x41>\n\n end "
 
@@ -93,41 +96,52 @@ def converted(tokenizer_flags, model_flags, capsys, monkeypatch):
     runpy.run_path(converter, run_name="__main__")
 
 
-def comparable(text):
-    """Decoders differ in how many U+FFFD they write for bytes that are no UTF-8."""
-    return re.sub("\ufffd+", "\ufffd", text).rstrip()
+def assert_same_greedy_ids(options=""):
+    """llama.cpp's ids come from its saved session, since a random model's bytes are no UTF-8."""
+    trained = opened(load=Path("run"))
+    model = trained.model()
+    ours = trained.tokenizer.encode(PROMPT)
+    for _ in range(32):
+        ours.append(int(next_logits(model, ours, KeyValueCache()).argmax()))
+    assert len(set(ours)) > 16
+
+    options += " -m model.gguf -n 34 --temp 0 -no-cnv -t 1 -fa off -ctk f32 -ctv f32 --no-warmup"
+    options += " --prompt-cache session --prompt-cache-all"
+    run_program("llama-completion", *options.split(), "-p", PROMPT)
+    theirs = np.fromfile("session", "<i4", len(ours), offset=SESSION_HEADER_BYTES)
+    assert theirs.tolist() == ours
 
 
-def assert_same_greedy_text(capsys, options=""):
-    words = "--load run --temperature 0 --max-new-tokens 32"
-    ours = call(generate, capsys, *words.split(), "--prompt", PROMPT)
-    options += (
-        " -m model.gguf -n 32 --temp 0 -no-cnv --special -t 1 -fa off -ctk f32 -ctv f32 --no-warmup"
-    )
-    theirs = run_program("llama-completion", *options.split(), "-p", PROMPT)
-    print(repr(theirs))
-    assert len(set(ours.removeprefix(PROMPT))) > 8
-    assert comparable(theirs) == comparable(ours)
-
-
-@pytest.mark.parametrize("name", WITH_OUR_TOKENIZER)
-def test_a_model_with_a_tokenizer_that_was_trained_here(name, tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def train_a_tokenizer(capsys):
+    """Returns the flags that name it."""
     Path("hard.jsonl").write_text(json.dumps({"text": HARD.replace("語", "") * 20}))
     words = f"--input {REFERENCE}/a.jsonl hard.jsonl --output tokenizer --vocab-size 600"
     call(train_tokenizer, capsys, *words.split())
-    tokenizer_flags = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model tokenizer"
-    converted(tokenizer_flags, WITH_OUR_TOKENIZER[name], capsys, monkeypatch)
-    if name.startswith("qwen"):  # whose converter does not read add_prefix_space
-        assert_same_greedy_text(capsys, NO_SPACE_FIRST)
-        return
-    assert_same_greedy_text(capsys)
+    return "--tokenizer-type HuggingFaceTokenizer --tokenizer-model tokenizer"
+
+
+def test_a_llama_gives_our_ids_for_hard_text_and_our_greedy_text(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    converted(train_a_tokenizer(capsys), f"{LLAMA} --lr 0.02 --train-iters 12", capsys, monkeypatch)
 
     text = HARD + (REFERENCE / "b.jsonl").read_text()[:5000]
     Path("text.txt").write_bytes(text.encode())
     words = "-m model.gguf -f text.txt --ids --no-escape --log-disable"
     ids = json.loads(run_program("llama-tokenize", *words.split()))
     assert ids == opened(load=Path("run")).tokenizer.encode(text, special=True)
+
+    words = "--load run --temperature 0 --max-new-tokens 32"
+    ours = call(generate, capsys, *words.split(), "--prompt", PROMPT)
+    assert len(set(ours.removeprefix(PROMPT))) > 8
+    assert run_program("llama-simple", "-m", "model.gguf", "-n", 32, PROMPT) == ours
+
+
+@pytest.mark.parametrize("name", WITH_OUR_TOKENIZER)
+def test_a_model_with_a_tokenizer_that_was_trained_here(name, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    converted(train_a_tokenizer(capsys), WITH_OUR_TOKENIZER[name], capsys, monkeypatch)
+    # The converter does not read add_prefix_space for Qwen.
+    assert_same_greedy_ids(NO_SPACE_FIRST if name.startswith("qwen") else "")
 
 
 @pytest.mark.parametrize("name", WITH_GPT2S_TOKENIZER)
@@ -136,4 +150,4 @@ def test_a_model_with_a_tokenizer_that_llama_cpp_knows(name, tmp_path, capsys, m
     vocab, merges = (from_hub("openai-community/gpt2", x) for x in ("vocab.json", "merges.txt"))
     tokenizer_flags = f"--vocab-file {vocab} --merge-file {merges}"
     converted(tokenizer_flags, WITH_GPT2S_TOKENIZER[name], capsys, monkeypatch)
-    assert_same_greedy_text(capsys)
+    assert_same_greedy_ids()

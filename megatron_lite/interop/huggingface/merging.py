@@ -34,7 +34,12 @@ _LENGTH_KEYS = (
     "seq_length",
 )
 # Keys that say one thing together, where one may hide another. They stay or go as a group.
-_GROUPS = (ROPE_KEYS, WINDOW_KEYS, ("mlp_only_layers", "decoder_sparse_step"))
+_GROUPS = (
+    ROPE_KEYS,
+    WINDOW_KEYS,
+    ("mlp_only_layers", "decoder_sparse_step"),
+    ("embd_pdrop", "resid_pdrop"),
+)
 
 
 def merged_config(written: Config, source: Config) -> dict[str, Any]:
@@ -43,7 +48,8 @@ def merged_config(written: Config, source: Config) -> dict[str, Any]:
     said = _transferable(source, written, family)
     meaning = _meaning(written)
     merged = dict(written)
-    for group in _groups(list(said), family):
+    # RoPE's group, the longest, comes last, or each later reading would repeat a notice about it.
+    for group in sorted(_groups(list(said), family), key=len):
         theirs = {key: said[key] for key in group if key in said}
         others = {key: value for key, value in merged.items() if key not in group}
         # The group must be true by itself, and also beside our keys that it does not replace.

@@ -98,7 +98,8 @@ def _files_of(model: "tokenizers.Tokenizer", config: VocabularyConfig) -> dict[s
     settings: dict[str, object] = {"tokenizer_class": GENERAL_CLASS, "eos_token": END_OF_DOCUMENT}
     files = {}
     if not config.byte_level:
-        tokens = [model.id_to_token(number) for number in range(model.get_vocab_size())]
+        ids = model.get_vocab()
+        tokens = sorted(ids, key=ids.__getitem__)
         files[SENTENCEPIECE] = sentencepiece_twin(
             tokens, config.all_special_tokens, END_OF_DOCUMENT
         )
