@@ -1,6 +1,5 @@
 """The flags that name a corpus and say how to read it, shared by every tool that reads one."""
 
-import io
 import re
 from dataclasses import dataclass
 
@@ -63,9 +62,10 @@ class CorpusConfig:
                 "--document-separator is for plain text, in place of --text-document; remove one"
             )
 
-        if self.sft and (len(keys) > 2 or self.special_tokens_in_text):
+        if self.sft and len(keys) > 2:
             raise UserError(
-                "conversations have one or two --json-keys, and no --special-tokens-in-text"
+                "conversations have one or two --json-keys: the messages, or a prompt and its "
+                "answer; keys such as system and input are read without being named"
             )
         if self.sft and keys == ("text",):
             object.__setattr__(self, "json_keys", ("messages",))
@@ -97,6 +97,6 @@ class CorpusConfig:
 def check_encoding(name: str) -> None:
     """Refuse a value of `--encoding` that Python does not know as a text encoding."""
     try:
-        io.TextIOWrapper(io.BytesIO(), name)
-    except LookupError:
+        b"a".decode(name, "replace")
+    except (LookupError, ValueError):
         raise UserError(f"--encoding {name} is unknown; try cp1252") from None

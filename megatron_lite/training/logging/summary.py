@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
@@ -99,17 +98,19 @@ def _describe_model(settings: Settings) -> str:
     return (
         f"model: {sizes}; {architecture.num_layers} layers, hidden {architecture.hidden_size}, "
         f"{architecture.num_attention_heads} heads, {architecture.vocabulary:,} tokens; "
-        f"{_describe_export(architecture, settings.recipe, settings.tokenizer)}"
+        f"{_describe_export(settings)}"
     )
 
 
-def _describe_export(architecture: Architecture, recipe: Recipe, tokenizer: Tokenizer) -> str:
+def _describe_export(settings: Settings) -> str:
     """Say which Hugging Face class the model exports to, or why the export would be refused."""
+    source = settings.start.source
+    model_type = source.model_type if source else None
     try:
-        family, _ = to_config(architecture, recipe.record)
+        family, _ = to_config(settings.architecture, settings.recipe.record, model_type)
     except UserError as obstacle:
         return f"no export to Hugging Face: {obstacle}"
-    if family.forces_qwen2_tokenizer and not _can_export_with_qwen2(tokenizer):
+    if family.forces_qwen2_tokenizer and not _can_export_with_qwen2(settings.tokenizer):
         return f"exports to {family.class_name} only with --allow-tokenizer-mismatch"
     return f"exports to {family.class_name}"
 
