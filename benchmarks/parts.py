@@ -1,19 +1,23 @@
-"""What Muon adds to a step, and what a window takes from attention, on CPUs.
+"""What Muon adds to a step, what a window takes from attention, and a recurrence's time, on CPUs.
 
-python -m benchmarks.parts [muon] [window]
+python -m benchmarks.parts [muon] [window] [recurrence]
 """
 
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from benchmarks.measure import Command, ours, race
 from benchmarks.rows import GPT2
 from megatron_lite.kernels import compiler
 from megatron_lite.kernels.attention import attend
+from megatron_lite.kernels.recurrent import gated_delta_rule, gated_linear_attention
 from megatron_lite.runtime.allocator import keep_freed_memory
 
 STEP_TOKENS, SEQUENCE, WINDOW = 32_768, 4096, 256
@@ -60,6 +64,41 @@ def window() -> None:
         )
 
 
+def recurrence() -> None:
+    """Time forward and backward of both rules, and of transformers' chunked delta rule."""
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+    keep_freed_memory(torch.device("cpu"))
+    print(f"CPU time at sequence {SEQUENCE}, with 8 heads of 64:")
+    for dtype in (torch.float32, torch.bfloat16):
+        for groups in (4, 8):
+            q, k = F.normalize(torch.randn(2, SEQUENCE, 1, groups, 64), dim=-1).to(dtype)
+            v = torch.randn(SEQUENCE, 1, 8, 64).to(dtype)
+            log_decay = -0.1 * torch.rand(SEQUENCE, 1, 8)
+            inputs = [q, k, v, log_decay, torch.rand(SEQUENCE, 1, 8)]
+            linear = _cpu_seconds(gated_linear_attention, inputs[:4])
+            delta = _cpu_seconds(gated_delta_rule, inputs)
+            theirs = _cpu_seconds(torch_chunk_gated_delta_rule, [x.transpose(0, 1) for x in inputs])
+            print(
+                f"  {dtype}, {groups} groups: linear attention {linear:.3f} s, the delta rule "
+                f"{delta:.3f} s, transformers' {theirs:.3f} s ({theirs / delta:.1f} times as long)"
+            )
+
+
+def _cpu_seconds(rule: Callable[..., tuple[Tensor, ...]], inputs: list[Tensor]) -> float:
+    """The median CPU time of a recurrence's forward and backward pass, after a first one."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    times = []
+    for _ in range(6):
+        start = time.process_time()
+        y, _ = rule(*leaves)
+        torch.autograd.grad(y, leaves, y)
+        times.append(time.process_time() - start)
+    return median(times[1:])
+
+
+PARTS = {"muon": muon, "window": window, "recurrence": recurrence}
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("muon", "window"):
-        {"muon": muon, "window": window}[name]()
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()

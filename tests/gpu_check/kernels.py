@@ -9,12 +9,12 @@ from functools import partial
 
 import torch
 
-from megatron_lite.kernels import attention, compiler, grouped
+from megatron_lite.kernels import attention, compiler, grouped, recurrent
 from megatron_lite.kernels.fp8 import grouped as fp8_grouped
 from megatron_lite.kernels.fp8 import linear as fp8
 from megatron_lite.parallel.tensor import linear
 from tests.cuda import driver
-from tests.kernels import twins
+from tests.kernels import recurrences, twins
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 _attend = compiler.compiled(attention.attend)
@@ -22,6 +22,21 @@ _attend = compiler.compiled(attention.attend)
 
 def _attention(dtype, groups, masked, head_size, window=0):
     twins.check_attention(dtype, groups, masked, 0.0, (300, 3, 4, head_size), _attend, window)
+
+
+@compiler.compiled
+def _recur(q, other_inputs, rule, options):
+    return getattr(recurrent, rule)(q, *other_inputs, **options)
+
+
+def _recurrence(rule, dtype, groups, document_rate, has_state, s=1100):
+    """In half precision this runs flash-linear-attention, if it is installed and passes."""
+
+    def kernel(*inputs, **options):
+        return _recur(inputs[0], inputs[1:], rule, options)
+
+    sizes = {"s": s, "groups": groups, "dk": 64, "dv": 32}
+    recurrences.check_recurrence(rule, dtype, document_rate, has_state, kernel, **sizes)
 
 
 def _linear(dtype, kernel, stale):
@@ -79,6 +94,16 @@ KINDS = {
         partial(twins.check_drawn_dropout, dtype, masked)
         for dtype in (BF16, FP16, FP32)
         for masked in (False, True)
+    ],
+    "recurrences": [
+        partial(_recurrence, rule, *case)
+        for rule in recurrences.RULES
+        for case in (
+            (BF16, 2, 0.01, False),
+            (FP16, 4, 0.0, True, 150),
+            (FP32, 1, 0.02, True, 150),
+            (BF16, 2, 0.0, True, 1),
+        )
     ],
     "loss": [
         partial(twins.check_loss, dtype, (1100, 8, 16), 1000, *cap_and_z)
