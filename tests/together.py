@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 from tests.data.helpers import write_dataset
+from tests.model.hybrids.helpers import DELTA_NET, RECURRENT_SIZES
 from tests.ranks import ROOT, train
 
 ROUNDING_FLAGS = r"--((exp-avg|fp8)\S* \S+|\S*(bf16|fp16))"
@@ -61,6 +62,7 @@ def draw(seed):
     layers, has_experts = dice.randint(2, 5), dice.random() < 0.35
     words = [*_model(dice, layers), *(_experts(dice) if has_experts else []), *_training(dice)]
     run = " ".join(filter(None, words))
+    run += _hybrid(Dice(f"hybrid {seed}"), layers, run)
     return Draw(run, tuple(_layout(dice, layers, run) for _ in range(2)))
 
 
@@ -117,6 +119,22 @@ def _experts(dice):
             "--moe-z-loss-coeff 0.01",
         ),
     ]
+
+
+def _hybrid(dice, layers, run):
+    """It has dice of its own, which leave the rest of a seed's draw as it is."""
+    if dice.random() > 0.3 or "--use-mup" in run:
+        return ""
+    options = dice.some(0.4, "--linear-allow-neg-eigval", "--linear-norm-placement both")
+    if dice.random() < 0.4:
+        return " ".join(["", DELTA_NET, f"--linear-attention-freq {dice.randint(2, 4)}", *options])
+    symbols = "MG-" + ("+" if "--multi-latent-attention" in run else "*")
+    pattern = [dice.choice(symbols) for _ in range(layers)]
+    if "--num-experts" in run:
+        pattern[dice.randrange(layers)] = "E"
+    depth = "/" + "".join(dice.choices(symbols, k=dice.randint(1, 2)))
+    pattern = "".join(pattern) + depth * _depths(run)
+    return " ".join(["", RECURRENT_SIZES, f"--hybrid-layer-pattern={pattern}", *options])
 
 
 def _training(dice):

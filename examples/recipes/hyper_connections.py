@@ -29,12 +29,18 @@ class Connection(nn.Module):
 class HyperBlock(Block):
     def __init__(self, layer):
         super().__init__(layer)
-        self.around_attention = Connection(2 * layer.number)
-        self.around_mlp = Connection(2 * layer.number + 1)
+        first = layer.spec.branches * layer.number  # a hybrid's layer may have only one branch
+        if self.has_attention:
+            self.around_attention = Connection(first)
+        if self.has_mlp:
+            self.around_mlp = Connection(first + layer.spec.branches - 1)
 
     def forward(self, x, context):
-        x = self.around_attention(x, lambda x: self.attention_branch(x, context))
-        return self.around_mlp(x, lambda x: self.mlp_branch(x, context))
+        if self.has_attention:
+            x = self.around_attention(x, lambda x: self.attention_branch(x, context))
+        if self.has_mlp:
+            x = self.around_mlp(x, lambda x: self.mlp_branch(x, context))
+        return x
 
 
 recipe = Recipe(block=HyperBlock, streams=STREAMS)

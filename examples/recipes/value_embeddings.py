@@ -25,7 +25,7 @@ class AttentionWithValueEmbeddings(Attention):
 
 
 def every_second_layer(layer):
-    if layer.number % 2 == 1:
+    if layer.number % 2 == 1 and layer.spec.attention:  # in a hybrid, some layers are recurrent
         return AttentionWithValueEmbeddings(layer)
     return None  # the usual attention
 

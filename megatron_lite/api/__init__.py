@@ -14,7 +14,9 @@ from megatron_lite.model.attention import Attention
 from megatron_lite.model.block import usual_attention, usual_mlp
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.contract import RecipeBlock as Block
+from megatron_lite.model.gated_delta_net import GatedDeltaNet
 from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.mamba import Mamba2
 from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe import MixtureOfExperts
@@ -37,10 +39,12 @@ __all__ = [
     "DistributedOptimizer",
     "ForwardContext",
     "GPTDataset",
+    "GatedDeltaNet",
     "Groups",
     "LatentAttention",
     "LayerConfig",
     "Linear",
+    "Mamba2",
     "MixtureOfExperts",
     "Muon",
     "Norm",

@@ -6,6 +6,7 @@ from typing import Any
 from megatron_lite import limits
 from megatron_lite.arguments.flag import LENGTH, flag
 from megatron_lite.arguments.flags.model import ACTIVATIONS
+from megatron_lite.arguments.hybrid_aliases import translate_hybrid
 from megatron_lite.messages import UserError
 
 
@@ -69,6 +70,7 @@ def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
     if values.pop("checkpoint_activations", False):
         values["recompute_granularity"] = "full"
     _translate_encoder_sizes(values)
+    translate_hybrid(values)
     return values
 
 

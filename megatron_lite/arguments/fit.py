@@ -13,28 +13,45 @@ EXPERT_TENSOR_SIZE = "--expert-tensor-parallel-size"
 def check_fit(architecture: Architecture, parallel: ParallelConfig, seq_length: int) -> None:
     """Refuse a model or a sequence length that the parallel sizes cannot shard evenly."""
     tensor = parallel.tensor_model_parallel_size
-    heads = architecture.num_attention_heads
-    require_divisible("--num-attention-heads", heads, TENSOR_SIZE, tensor)
-    require_divisible("--num-query-groups", architecture.num_query_groups, TENSOR_SIZE, tensor)
+    if architecture.has_attention:
+        _check_attention(architecture, parallel)
+    _check_recurrent_layers(architecture, parallel)
     if architecture.num_experts:
         _check_experts(architecture, parallel)
-    has_dense_mlp = architecture.moe_layer_freq or not architecture.num_experts
-    if has_dense_mlp:
+    if architecture.has_dense_mlp:
         require_divisible("--ffn-hidden-size", architecture.ffn_hidden_size, TENSOR_SIZE, tensor)
-    _check_context_parallel(heads, seq_length, parallel)
+    require_divisible("--seq-length", seq_length, CONTEXT_SIZE, parallel.context_parallel_size)
     if parallel.sequence_parallel:
         _check_sequence_parallel(seq_length, parallel)
 
 
-def _check_context_parallel(heads: int, seq_length: int, parallel: ParallelConfig) -> None:
-    """Check Ulysses context parallelism, which shards heads in attention and tokens elsewhere."""
+def _check_attention(architecture: Architecture, parallel: ParallelConfig) -> None:
+    """Check that attention's heads and query groups shard evenly."""
     tensor = parallel.tensor_model_parallel_size
-    context = parallel.context_parallel_size
-    subject = "--num-attention-heads"
+    _check_heads("--num-attention-heads", architecture.num_attention_heads, parallel)
+    require_divisible("--num-query-groups", architecture.num_query_groups, TENSOR_SIZE, tensor)
+
+
+def _check_recurrent_layers(architecture: Architecture, parallel: ParallelConfig) -> None:
+    """Check that tensor ranks get whole groups of a recurrent layer's heads."""
+    tensor = parallel.tensor_model_parallel_size
+    if architecture.has_delta_net:
+        key_heads = architecture.linear_num_key_heads
+        require_divisible("--linear-num-key-heads", key_heads, TENSOR_SIZE, tensor)
+        _check_heads("--linear-num-value-heads", architecture.linear_num_value_heads, parallel)
+    if architecture.has_mamba:
+        require_divisible("--mamba-num-groups", architecture.mamba_num_groups, TENSOR_SIZE, tensor)
+        _check_heads("--mamba-num-heads", architecture.mamba_num_heads, parallel)
+
+
+def _check_heads(flag: str, heads: int, parallel: ParallelConfig) -> None:
+    """Check a token mixer's heads, which tensor ranks shard, and then Ulysses' context ranks."""
+    tensor = parallel.tensor_model_parallel_size
+    require_divisible(flag, heads, TENSOR_SIZE, tensor)
+    subject = flag
     if tensor > 1:
-        subject = "each tensor rank's --num-attention-heads"
-    require_divisible(subject, heads // tensor, CONTEXT_SIZE, context)
-    require_divisible("--seq-length", seq_length, CONTEXT_SIZE, context)
+        subject = f"each tensor rank's {flag}"
+    require_divisible(subject, heads // tensor, CONTEXT_SIZE, parallel.context_parallel_size)
 
 
 def _check_sequence_parallel(seq_length: int, parallel: ParallelConfig) -> None:

@@ -19,6 +19,7 @@ NO_EFFECT = {
         --delta-offload-bytes-across-pp-ranks= --disable-align-grad-reduce
         --disable-async-tensor-model-parallel-allreduce --disable-clone-scatter-output-in-embedding
         --disable-gloo-process-groups --disable-jit-fuser --disable-manual-gc-eval --disable-msc
+        --disable-mamba-mem-eff-path
         --disable-symmetric-registration --disable-tp-comm-bulk-dgrad --disable-tp-comm-bulk-wgrad
         --disable-tp-comm-overlap-ag --disable-tp-comm-overlap-rs --disable-tp-comm-split-ag
         --disable-tp-comm-split-rs --distribute-saved-activations --empty-unused-memory-level=
@@ -78,12 +79,13 @@ NO_EFFECT = {
         --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling
         --attention-softmax-in-fp32 --disable-bf16-reduced-precision-matmul --fp16-lm-cross-entropy
         --load-main-params-from-ckpt --main-grads-dtype= --main-params-dtype=
+        --mamba-training-ssm-states-dtype=
         --megatron-fsdp-grad-comm-dtype= --megatron-fsdp-main-grads-dtype=
         --megatron-fsdp-main-params-dtype= --no-query-key-layer-scaling
     """,
     "it tunes a feature that is off here, and refused when asked for": """
         --adlr-autoresume-interval= --calc-ft-timeouts --disable-dsa-indexer-rotate-activation
-        --disable-dsa-indexer-scoring-relu --disable-mamba-mem-eff-path --dsa-indexer-head-dim=
+        --disable-dsa-indexer-scoring-relu --dsa-indexer-head-dim=
         --dsa-indexer-k-norm-epsilon= --dsa-indexer-k-norm-fp32 --dsa-indexer-loss-coeff=
         --dsa-indexer-n-heads= --dsa-indexer-rope-interleaved --dsa-indexer-skip-topk-offset=
         --dsa-indexer-topk-freq= --dsa-indexer-topk= --dsa-indexer-use-sparse-loss
@@ -102,13 +104,11 @@ NO_EFFECT = {
         --inprocess-heartbeat-timeout= --inprocess-last-call-wait= --inprocess-max-iterations=
         --inprocess-monitor-process-interval= --inprocess-monitor-thread-interval=
         --inprocess-progress-watchdog-interval= --inprocess-soft-timeout=
-        --inprocess-termination-grace-time= --kitchen-attention-backend= --linear-conv-kernel-dim=
-        --linear-key-head-dim= --linear-num-key-heads= --linear-num-value-heads=
-        --linear-value-head-dim= --lion-beta1= --lion-beta2= --logits-load-decode-threads=
+        --inprocess-termination-grace-time= --kitchen-attention-backend=
+        --lion-beta1= --lion-beta2= --logits-load-decode-threads=
         --logits-load-ignore-errors --logits-load-kd-loss-alpha= --logits-load-msc-prefetch-depth=
         --logits-load-prefetch-factor= --logits-save-dtype= --logits-save-top-k=
-        --logits-save-top-p-min-k= --logits-save-top-p= --mamba-head-dim= --mamba-num-groups=
-        --mamba-num-heads= --mamba-state-dim= --mamba-training-ssm-states-dtype=
+        --logits-save-top-p-min-k= --logits-save-top-p=
         --max-seqlen-per-dp-cp-rank= --mhc-init-gating-factor= --mhc-num-residual-streams=
         --mhc-recompute-layer-num= --mhc-sinkhorn-iterations= --min-offloaded-tensor-size=
         --moe-router-quantile-balancing-ema= --mrope-section= --no-dsa-indexer-rotate-activation
@@ -252,11 +252,10 @@ NOT_BUILT = "this variant of the model is not built"
 REFUSED = {
     NOT_BUILT: """
         --activation-func-clamp-value= --apply-residual-connection-post-layernorm
-        --attention-output-gate --enable-mhc-connections --experimental-attention-variant=
+        --attention-output-gate --enable-mhc-connections
         --glu-linear-offset=0.0 --heterogeneous-layers-config-encoded-json=
-        --heterogeneous-layers-config-path= --hybrid-attention-ratio=0.0 --hybrid-layer-pattern=
-        --hybrid-mlp-ratio=0.0 --hybrid-override-pattern= --is-hybrid-model --linear-attention-freq=
-        --mtp-detach-heads --mtp-hsm --mtp-hybrid-override-pattern= --mtp-standalone
+        --heterogeneous-layers-config-path=
+        --mtp-detach-heads --mtp-hsm --mtp-standalone
         --mtp-use-repeated-layer --onnx-safe= --qk-clip --qk-l2-norm --softmax-type=vanilla
     """,
     "this guard of a run is not built; see docs/long-runs.md for those that are": """
@@ -273,10 +272,6 @@ REFUSED = {
     """,
     "a run goes on where it was; --ckpt-step goes back, and --finetune starts at 0": """
         --override-ckpt-iteration=
-    """,
-    "parts of the model are swapped by --recipe": "--spec=",
-    "one-dimensional parameters decay only by a --recipe": """
-        --apply-wd-to-qk-layernorm --no-weight-decay-cond-type=
     """,
     "it is now --micro-batch-size": "--batch-size=",
     "it is now --tensor-model-parallel-size": "--model-parallel-size=",

@@ -44,6 +44,7 @@ def _initialisation(flags: ModelOptionFlags) -> Initialisation:
         embedding_std=embedding_std,
         output_layer_std=output_layer_std,
         zeroes_projections=flags.zero_init_projections,
+        counts_one_branch=flags.is_hybrid_model,
     )
 
 

@@ -9,8 +9,16 @@ from dataclasses import fields
 from functools import lru_cache
 from typing import Any, Literal, cast
 
+from megatron_lite.arguments.flags.hybrid import DELTA_NET, MAMBA
 from megatron_lite.arguments.flags.model import ACTIVATIONS, Architecture
+from megatron_lite.arguments.hybrid_spec import (
+    delta_net_spec,
+    hybrid_flags,
+    mamba_spec,
+    usual_norm_placement,
+)
 from megatron_lite.config.model import (
+    AnyAttentionSpec,
     AttentionSpec,
     FeedForwardSpec,
     LatentAttentionSpec,
@@ -37,15 +45,11 @@ def model_spec(flags: Architecture) -> ModelSpec:
         epsilon=float(flags.norm_epsilon),
         zero_centered=bool(flags.apply_layernorm_1p),
     )
-    layers = tuple(
-        LayerSpec(
-            mixer=_mixer(flags, number),
-            feed_forward=_feed_forward(flags, number),
-            norm=norm,
-            norm_placement=cast(Any, flags.norm_placement),
-        )
-        for number in range(flags.num_layers)
-    )
+    layers = tuple(_layer(flags, number, norm) for number in range(flags.num_layers))
+    mtp_depth = layers[-1:]  # built like the last layer, unless a pattern gives its layers
+    if flags.mtp_hybrid_override_pattern:
+        numbers = range(flags.num_layers, len(flags.pattern_symbols))
+        mtp_depth = tuple(_layer(flags, number, norm) for number in numbers)
     return ModelSpec(
         vocab_size=flags.vocabulary,
         hidden_size=flags.hidden_size,
@@ -55,7 +59,8 @@ def model_spec(flags: Architecture) -> ModelSpec:
         embedding_multiplier=float(flags.mup_embedding_mult),
         embedding_norm=norm if flags.embedding_norm else None,
         layers=layers,
-        mtp_layers=layers[-1:] * flags.mtp_num_layers,  # each is built like the last layer
+        mtp_layers=mtp_depth * flags.mtp_num_layers,
+        layers_per_mtp_depth=len(mtp_depth),
         final_norm=norm,
         tied_embeddings=not flags.untie_embeddings_and_output_weights,
         output_multiplier=float(flags.mup_output_mult),
@@ -63,7 +68,30 @@ def model_spec(flags: Architecture) -> ModelSpec:
     )
 
 
-def _mixer(flags: Architecture, layer: int) -> MixerSpec:
+def _layer(flags: Architecture, number: int, norm: NormSpec) -> LayerSpec:
+    placement = flags.norm_placement
+    if flags.mixer_symbol(number) == DELTA_NET and flags.linear_norm_placement:
+        placement = flags.linear_norm_placement
+    return LayerSpec(
+        mixer=_mixer(flags, number),
+        feed_forward=_feed_forward(flags, number) if flags.has_feed_forward(number) else None,
+        norm=norm,
+        norm_placement=cast(Any, placement),
+    )
+
+
+def _mixer(flags: Architecture, layer: int) -> MixerSpec | None:
+    symbol = flags.mixer_symbol(layer)
+    if symbol is None:
+        return None
+    if symbol == DELTA_NET:
+        return delta_net_spec(flags)
+    if symbol == MAMBA:
+        return mamba_spec(flags)
+    return _attention(flags, layer)
+
+
+def _attention(flags: Architecture, layer: int) -> AnyAttentionSpec:
     window = flags.window_of(layer) or None
     if flags.multi_latent_attention:
         scales_scores = flags.rotary_scaling_factor > 1 and flags.mscale_all_dim > 0
@@ -165,17 +193,17 @@ def architecture_of(spec: ModelSpec) -> Architecture:
         normalization=first.norm.kind,
         norm_epsilon=first.norm.epsilon,
         apply_layernorm_1p=first.norm.zero_centered,
-        norm_placement=first.norm_placement,
+        norm_placement=usual_norm_placement(spec),
         embedding_norm=spec.embedding_norm is not None,
         scale_embeddings=spec.scale_embeddings,
         mup_embedding_mult=spec.embedding_multiplier,
         mup_output_mult=spec.output_multiplier,
         final_logit_softcapping=spec.logit_cap or 0.0,
         untie_embeddings_and_output_weights=not spec.tied_embeddings,
-        mtp_num_layers=len(spec.mtp_layers),
-        **_mixer_flags(first.mixer),
+        mtp_num_layers=len(spec.mtp_depths),
+        **hybrid_flags(spec),
+        **_part_flags(spec),
         **_position_flags(spec),
-        **_mlp_flags(first.dense_mlp),
         **_expert_flags(spec),
     )
     if model_spec(flags) != spec:
@@ -194,7 +222,18 @@ def differing_flags(one: Architecture, other: Architecture) -> list[str]:
     return [name for name in names if getattr(one, name) != getattr(other, name)]
 
 
-def _mixer_flags(mixer: MixerSpec) -> FlagValues:
+def _part_flags(spec: ModelSpec) -> FlagValues:
+    """The flags of attention and of the MLP, either of which a hybrid may lack."""
+    flags: FlagValues = {"num_attention_heads": 1}
+    if spec.attention:
+        flags |= _mixer_flags(spec.attention)
+        flags["add_bias_linear"] = spec.attention.output_bias
+    if spec.dense_mlp:
+        flags |= _mlp_flags(spec.dense_mlp)
+    return flags
+
+
+def _mixer_flags(mixer: AnyAttentionSpec) -> FlagValues:
     if isinstance(mixer, LatentAttentionSpec):
         return {
             "multi_latent_attention": True,
@@ -220,7 +259,11 @@ def _mixer_flags(mixer: MixerSpec) -> FlagValues:
 
 def _position_flags(spec: ModelSpec) -> FlagValues:
     """The flags of learned positions, RoPE and sliding windows."""
-    mixers = [layer.mixer for layer in spec.layers]
+    # A layer without attention takes the marks of the last with it, which may be one of MTP.
+    attentions = [layer.attention for layer in spec.blocks if layer.attention]
+    mixers = []
+    if attentions:
+        mixers = [layer.attention or attentions[-1] for layer in spec.layers]
     flags: FlagValues = {"position_embedding_type": "none"}
 
     windows = [mixer.window for mixer in mixers if mixer.window]
@@ -244,7 +287,7 @@ def _position_flags(spec: ModelSpec) -> FlagValues:
     return flags
 
 
-def _rope_flags(rope: RopeSpec, mixer: MixerSpec) -> FlagValues:
+def _rope_flags(rope: RopeSpec, mixer: AnyAttentionSpec) -> FlagValues:
     flags: FlagValues = {
         "rotary_base": rope.base,
         "rotary_percent": rope.fraction,

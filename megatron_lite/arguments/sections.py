@@ -6,6 +6,7 @@ from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.graphs import GraphConfig
+from megatron_lite.arguments.flags.hybrid import HybridFlags
 from megatron_lite.arguments.flags.logging import LogConfig
 from megatron_lite.arguments.flags.model import Backbone, Latent, ModelOptionFlags
 from megatron_lite.arguments.flags.mup import Mup
@@ -19,6 +20,7 @@ from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.positions import Positions
 from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
+from megatron_lite.arguments.hybrid_aliases import HybridAliases
 from megatron_lite.arguments.releases import Release
 
 TRAINING_SECTIONS = (
@@ -28,6 +30,7 @@ TRAINING_SECTIONS = (
     ExpertFlags,
     Routing,
     Latent,
+    HybridFlags,
     TrainingConfig,
     ScheduleConfig,
     OptimizerConfig,
@@ -46,4 +49,5 @@ TRAINING_SECTIONS = (
     PreviewConfig,
     Release,
     Aliases,
+    HybridAliases,
 )

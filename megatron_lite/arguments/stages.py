@@ -7,6 +7,7 @@ several in an interleaved or V-shaped schedule. A chunk's depth is its place in 
 import re
 
 from megatron_lite import limits
+from megatron_lite.arguments.flags.hybrid import PATTERN
 from megatron_lite.arguments.flags.parallel import PipelineSplit
 from megatron_lite.config.parallel import ZERO_BUBBLE_V
 from megatron_lite.messages import UserError, require_divisible
@@ -21,9 +22,12 @@ _LONGEST_LAYOUT = 4 * limits.LAYERS
 
 def split_layers(num_layers: int, split: PipelineSplit, mtp_layers: int = 0) -> list[list[Chunk]]:
     """Assign the model's layers to pipeline stages. Returns the chunks of each stage."""
-    if split.layout and split.stages > 1:
+    if split.pattern_chunks and split.stages > 1:
+        sizes = list(split.pattern_chunks)
+        _check_chunk_count(PATTERN, len(sizes), split)
+    elif split.layout and split.stages > 1:
         sizes = _chunk_sizes_of_layout(split.layout, num_layers, mtp_layers)
-        _check_chunk_count(len(sizes), split)
+        _check_chunk_count(LAYOUT, len(sizes), split)
     else:
         sizes = _even_chunk_sizes(num_layers, split)
 
@@ -38,18 +42,21 @@ def split_layers(num_layers: int, split: PipelineSplit, mtp_layers: int = 0) -> 
         )
         stages[stage_at_depth[depth]].append(chunk)
         first_layer += size
-    _refuse_empty_stages(stages)
+    _refuse_empty_stages(stages, split)
     return stages
 
 
-def _refuse_empty_stages(stages: list[list[Chunk]]) -> None:
+def _refuse_empty_stages(stages: list[list[Chunk]], split: PipelineSplit) -> None:
     """Refuse a split in which a stage has neither a layer, nor the embedding, nor the loss."""
     for stage, chunks in enumerate(stages):
-        if not any(chunk.layers or chunk.is_first or chunk.is_last for chunk in chunks):
-            raise UserError(
-                f"stage {stage} would hold nothing, since any m runs with the loss; "
-                f"give it a t in {LAYOUT}"
-            )
+        if any(chunk.layers or chunk.is_first or chunk.is_last for chunk in chunks):
+            continue
+        if split.pattern_chunks:
+            raise UserError(f"stage {stage} would hold nothing; give it a layer in {PATTERN}")
+        raise UserError(
+            f"stage {stage} would hold nothing, since any m runs with the loss; "
+            f"give it a t in {LAYOUT}"
+        )
 
 
 # An explicit layout
@@ -93,15 +100,15 @@ def _require_letter_count(letters: str, letter: str, flag: str, expected: int) -
         )
 
 
-def _check_chunk_count(chunks: int, split: PipelineSplit) -> None:
+def _check_chunk_count(flag: str, chunks: int, split: PipelineSplit) -> None:
     """Refuse a layout whose number of chunks does not suit the stages and the schedule."""
     if chunks % split.stages:
         raise UserError(
-            f"{LAYOUT} has {chunks} chunks; give as many to each of {split.stages} stages"
+            f"{flag} has {chunks} chunks; give as many to each of {split.stages} stages"
         )
     if split.schedule == ZERO_BUBBLE_V and chunks != 2 * split.stages:
         raise UserError(
-            f"zero-bubble-v has 2 chunks a stage; give {LAYOUT} {2 * split.stages} chunks"
+            f"zero-bubble-v has 2 chunks a stage; give {flag} {2 * split.stages} chunks"
         )
 
 

@@ -6,16 +6,31 @@ from msgspec import Struct, structs
 
 from megatron_lite import limits
 from megatron_lite.checkpoint.schema import InvalidManifest
-from megatron_lite.config.model import MixerSpec, ModelSpec, MoESpec
+from megatron_lite.config.model import (
+    AnyAttentionSpec,
+    GatedDeltaNetSpec,
+    Mamba2Spec,
+    ModelSpec,
+    MoESpec,
+)
 
 
 def require_buildable(spec: ModelSpec) -> None:
     """Raise `InvalidManifest` if the fields of a spec contradict each other, or are not finite."""
     if len(spec.mtp_layers) > limits.LAYERS:
         raise InvalidManifest("its model has too many MTP layers")
+    if len(spec.mtp_layers) % spec.layers_per_mtp_depth:
+        raise InvalidManifest("its model's MTP layers do not make whole depths")
     _require_finite(spec)
     for layer in spec.blocks:
-        _check_attention(layer.mixer)
+        if not layer.branches:
+            raise InvalidManifest("its model has a layer with no parts")
+        if layer.attention:
+            _check_attention(layer.attention)
+        if isinstance(layer.mixer, GatedDeltaNetSpec):
+            _require_equal_groups("Gated DeltaNet", layer.mixer.heads, layer.mixer.key_heads)
+        if isinstance(layer.mixer, Mamba2Spec):
+            _check_mamba(layer.mixer)
         if isinstance(layer.feed_forward, MoESpec):
             _check_routing(layer.feed_forward)
 
@@ -32,7 +47,18 @@ def _require_finite(record: Struct) -> None:
                 _require_finite(layer)
 
 
-def _check_attention(mixer: MixerSpec) -> None:
+def _require_equal_groups(name: str, heads: int, groups: int) -> None:
+    if heads % groups:
+        raise InvalidManifest(f"its model's {name} cannot put {heads} heads in {groups} groups")
+
+
+def _check_mamba(mixer: Mamba2Spec) -> None:
+    _require_equal_groups("Mamba-2", mixer.heads, mixer.groups)
+    if mixer.max_time_step and mixer.max_time_step < mixer.min_time_step:
+        raise InvalidManifest("its model's Mamba-2 has a largest time step below its smallest")
+
+
+def _check_attention(mixer: AnyAttentionSpec) -> None:
     """GQA needs equal groups of heads, and RoPE rotates pairs of dimensions."""
     if mixer.heads % mixer.query_groups:
         raise InvalidManifest(

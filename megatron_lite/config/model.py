@@ -18,6 +18,8 @@ Size = Annotated[int, Meta(ge=1, le=limits.LENGTH)]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Positive = Annotated[float, Meta(gt=0)]
 Factor = Annotated[float, Meta(ge=1)]
+LONGEST_CONVOLUTION = 64  # in tokens
+ConvolutionSize = Annotated[int, Meta(ge=1, le=LONGEST_CONVOLUTION)]
 
 
 class Activation(NamedTuple):
@@ -124,6 +126,43 @@ class LatentAttentionSpec(Record, frozen=True, kw_only=True, tag="latent_attenti
         return self.heads
 
 
+class GatedDeltaNetSpec(Record, frozen=True, kw_only=True, tag="gated_delta_net"):
+    """Gated DeltaNet: linear attention with a state of [key size, value size] for each head."""
+
+    heads: Size  # of values
+    key_heads: Size  # of queries and keys, each shared by neighbouring heads of values
+    key_size: Size
+    value_size: Size
+    convolution_size: ConvolutionSize = 4
+    negative_eigenvalues: bool = False  # beta reaches 2, and not only 1
+    output_norm: NormSpec  # over each head's output
+
+    @property
+    def scanned_features(self) -> int:
+        """A token's features in the recurrence: queries, keys, values, decays, betas, outputs."""
+        return 2 * self.key_heads * self.key_size + 2 * self.heads * (self.value_size + 1)
+
+
+class Mamba2Spec(Record, frozen=True, kw_only=True, tag="mamba2"):
+    """Mamba-2: a state space model with a state of [state size, head size] for each head."""
+
+    heads: Size
+    groups: Size  # of neighbouring heads, which share B, C and the output's norm
+    head_size: Size
+    state_size: Size
+    convolution_size: ConvolutionSize = 4
+    convolution_bias: bool = True
+    bias: bool = False  # of the input and output projections
+    norm_epsilon: Positive = 1e-5
+    min_time_step: Annotated[float, Meta(ge=0)] = 0.0
+    max_time_step: Positive | None = None
+
+    @property
+    def scanned_features(self) -> int:
+        """A token's features in the recurrence: B, C, x, decays and outputs."""
+        return 2 * self.groups * self.state_size + self.heads * (2 * self.head_size + 1)
+
+
 class MLPSpec(Record, frozen=True, kw_only=True, tag="mlp"):
     """A dense MLP: a projection up to `width`, an activation, and a projection down."""
 
@@ -163,20 +202,41 @@ class MoESpec(Record, frozen=True, kw_only=True, tag="moe"):
     dense: MLPSpec  # the MLP that the experts stand in for, which upcycling cuts into them
 
 
-MixerSpec = AttentionSpec | LatentAttentionSpec
+AnyAttentionSpec = AttentionSpec | LatentAttentionSpec
+RecurrentSpec = GatedDeltaNetSpec | Mamba2Spec
+MixerSpec = AnyAttentionSpec | RecurrentSpec
 FeedForwardSpec = MLPSpec | MoESpec
 
 
 class LayerSpec(Record, frozen=True, kw_only=True):
-    """One transformer layer: its token mixer, its feed-forward part, and their norms."""
+    """One layer: its token mixer, its feed-forward part, and their norms. It may lack one part."""
 
-    mixer: MixerSpec
-    feed_forward: FeedForwardSpec
+    mixer: MixerSpec | None
+    feed_forward: FeedForwardSpec | None
     norm: NormSpec
     norm_placement: Literal["before", "after", "both"] = "before"  # around each of the two parts
 
     @property
-    def dense_mlp(self) -> MLPSpec:
+    def attention(self) -> AnyAttentionSpec | None:
+        """The layer's token mixer, if that is attention."""
+        if isinstance(self.mixer, AnyAttentionSpec):
+            return self.mixer
+        return None
+
+    @property
+    def window(self) -> int:
+        """The size of attention's sliding window, or 0 if the layer has none."""
+        if self.attention is None:
+            return 0
+        return self.attention.window or 0
+
+    @property
+    def branches(self) -> int:
+        """How many parts add to the residual stream."""
+        return sum(part is not None for part in (self.mixer, self.feed_forward))
+
+    @property
+    def dense_mlp(self) -> MLPSpec | None:
         """The layer's MLP, or the one that its experts stand in for."""
         if isinstance(self.feed_forward, MoESpec):
             return self.feed_forward.dense
@@ -194,7 +254,8 @@ class ModelSpec(Record, frozen=True, kw_only=True):
     embedding_multiplier: Positive = 1.0  # muP's
     embedding_norm: NormSpec | None = None
     layers: Annotated[tuple[LayerSpec, ...], Meta(min_length=1, max_length=limits.LAYERS)]
-    mtp_layers: tuple[LayerSpec, ...] = ()  # one for each depth of multi-token prediction (MTP)
+    mtp_layers: tuple[LayerSpec, ...] = ()  # those of multi-token prediction (MTP), depth by depth
+    layers_per_mtp_depth: Size = 1
     final_norm: NormSpec
     tied_embeddings: bool = False  # the output layer is the table of word embeddings
     output_multiplier: Positive = 1.0  # muP's
@@ -212,6 +273,22 @@ class ModelSpec(Record, frozen=True, kw_only=True):
     @property
     def num_blocks(self) -> int:
         return len(self.layers) + len(self.mtp_layers)
+
+    @property
+    def mtp_depths(self) -> list[range]:
+        """For each depth of multi-token prediction, the numbers of its blocks."""
+        size = self.layers_per_mtp_depth
+        return [range(n, n + size) for n in range(self.num_layers, self.num_blocks, size)]
+
+    @property
+    def attention(self) -> AnyAttentionSpec | None:
+        """The attention of the first block that has any."""
+        return next((layer.attention for layer in self.blocks if layer.attention), None)
+
+    @property
+    def dense_mlp(self) -> MLPSpec | None:
+        """The MLP of the first block that has one, or has experts that stand in for one."""
+        return next((layer.dense_mlp for layer in self.blocks if layer.dense_mlp), None)
 
     @property
     def moe(self) -> MoESpec | None:

@@ -15,6 +15,7 @@ class Initialisation:
     embedding_std: float = 0.02
     output_layer_std: float = 0.02
     zeroes_projections: bool = False  # what writes to the residual stream starts at zero
+    counts_one_branch: bool = False  # it is scaled by depth as if each layer had one branch
 
 
 @dataclass(frozen=True, kw_only=True)

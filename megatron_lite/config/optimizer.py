@@ -62,6 +62,7 @@ class ParameterGroup:
     rule: Any = None  # an UpdateRule, whose module needs torch; None for the run's default
     lr_scale: float = 1.0
     weight_decay: float | None = None  # None for the run's, or for 0 if the parameter is a vector
+    decays_vectors: bool = False  # its vectors have the run's weight decay, as matrices do
     frozen: bool = False
 
     def __post_init__(self) -> None:

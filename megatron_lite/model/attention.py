@@ -23,7 +23,7 @@ class Attention(nn.Module):
         super().__init__()
         spec = layer.spec.mixer
         if not isinstance(spec, AttentionSpec):
-            raise UserError(f"layer {layer.number} has latent attention; use LatentAttention")
+            raise UserError(f"layer {layer.number} has no such attention; use usual_attention")
         hidden = layer.model.hidden_size
         query_width = spec.heads * spec.head_size
         key_width = spec.query_groups * spec.head_size

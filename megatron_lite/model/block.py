@@ -4,12 +4,21 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from megatron_lite.config.model import AttentionSpec, LatentAttentionSpec, MLPSpec, MoESpec
+from megatron_lite.config.model import (
+    AttentionSpec,
+    GatedDeltaNetSpec,
+    LatentAttentionSpec,
+    Mamba2Spec,
+    MLPSpec,
+    MoESpec,
+)
 from megatron_lite.kernels.compiler import compiled, saved_sum
-from megatron_lite.messages import require
+from megatron_lite.messages import UserError, require
 from megatron_lite.model.attention import Attention
 from megatron_lite.model.context import BlockInputs, ForwardContext, Metric
+from megatron_lite.model.gated_delta_net import GatedDeltaNet
 from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.mamba import Mamba2
 from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe import MixtureOfExperts
@@ -20,39 +29,55 @@ from megatron_lite.model.recipe import AfterBlock
 PART_CLASSES: dict[type, Callable[[LayerConfig], nn.Module]] = {
     AttentionSpec: Attention,
     LatentAttentionSpec: LatentAttention,
+    GatedDeltaNetSpec: GatedDeltaNet,
+    Mamba2Spec: Mamba2,
     MLPSpec: MLP,
     MoESpec: MixtureOfExperts,
 }
 
 
 def usual_attention(layer: LayerConfig) -> nn.Module:
-    """Build the token mixer that the layer's spec names."""
+    """Build the token mixer that the layer's spec names: attention, or a recurrent layer."""
+    if layer.spec.mixer is None:
+        raise UserError(f"layer {layer.number} has no token mixer; check layer.spec.mixer first")
     return PART_CLASSES[type(layer.spec.mixer)](layer)
 
 
 def usual_mlp(layer: LayerConfig) -> nn.Module:
     """Build the feed-forward part that the layer's spec names: an MLP, or a mixture of experts."""
+    if layer.spec.feed_forward is None:
+        raise UserError(f"layer {layer.number} has no MLP; check layer.spec.feed_forward first")
     return PART_CLASSES[type(layer.spec.feed_forward)](layer)
 
 
 class Block(nn.Module):
-    """One transformer layer: attention and then an MLP, each added to the residual stream."""
+    """One transformer layer: attention and then an MLP, each added to the residual stream.
+
+    In a hybrid, `attention` may be a recurrent layer, and a block may lack one of its branches.
+    """
 
     takes_context = True
 
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
+        self.has_attention = layer.spec.mixer is not None
+        self.has_mlp = layer.spec.feed_forward is not None
         # `make` builds the part that a user's recipe gives, or else the one that it is handed.
-        self.attention_norm = _norm(layer, "before")
-        self.attention = layer.make("attention", usual_attention)
-        self.attention_post_norm = _norm(layer, "after")
-        self.mlp_norm = _norm(layer, "before")
-        self.mlp = layer.make("mlp", usual_mlp)
-        self.mlp_post_norm = _norm(layer, "after")
+        if self.has_attention:
+            self.attention_norm = _norm(layer, "before")
+            self.attention = layer.make("attention", usual_attention)
+            self.attention_post_norm = _norm(layer, "after")
+        if self.has_mlp:
+            self.mlp_norm = _norm(layer, "before")
+            self.mlp = layer.make("mlp", usual_mlp)
+            self.mlp_post_norm = _norm(layer, "after")
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        x = saved_sum(x, self.attention_branch(x, context))  # x + the branch
-        return x + self.mlp_branch(x, context)
+        if self.has_attention:
+            x = saved_sum(x, self.attention_branch(x, context))  # x + the branch
+        if self.has_mlp:
+            x = x + self.mlp_branch(x, context)
+        return x
 
     def attention_branch(self, x: Tensor, context: ForwardContext) -> Tensor:
         """What attention adds to the residual stream x."""

@@ -21,13 +21,20 @@ _signature = lru_cache(maxsize=256)(inspect.signature)
 
 
 class RecipeBlock(Block):
-    """The usual block, for parts that a recipe may have made or assigned. It is `api.Block`."""
+    """The usual block, for parts that a recipe may have made or assigned. It is `api.Block`.
+
+    A branch that the layer lacks adds nothing, so a recipe's `forward` may call both.
+    """
 
     def attention_branch(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if not self.has_attention:
+            return torch.zeros_like(x)
         y = context.call(self.attention, context.call(self.attention_norm, x))
         return context.dropout(context.call(self.attention_post_norm, y))
 
     def mlp_branch(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if not self.has_mlp:
+            return torch.zeros_like(x)
         y = context.call(self.mlp, context.call(self.mlp_norm, x))
         return context.dropout(context.call(self.mlp_post_norm, y))
 

@@ -181,13 +181,15 @@ class ForwardPass:
     ) -> BlockInputs:
         """What this layer is told of the microbatch."""
         model = self.model
-        mixer = model.layer_spec(layer).mixer
+        mixer = model.layer_spec(layer).attention
         query_scale = 1.0
         if isinstance(mixer, AttentionSpec) and mixer.softmax_scale:
             query_scale = mixer.softmax_scale * mixer.head_size**0.5
         cos_sin = None
-        if mixer.rope:
+        rope_interleaved = False
+        if mixer and mixer.rope:
             cos_sin = self._cos_sin[mixer.rope, mixer.rotated_size]
+            rope_interleaved = mixer.rope.interleaved
         cache = None
         state = None
         if self._cache is not None:
@@ -198,10 +200,10 @@ class ForwardPass:
             positions=self._positions,
             length=len(self.batch.tokens),
             mask=self.batch.mask,
-            window=mixer.window or 0,
+            window=model.layer_spec(layer).window,
             query_scale=query_scale,
             cos_sin=cos_sin,
-            rope_interleaved=bool(mixer.rope and mixer.rope.interleaved),
+            rope_interleaved=rope_interleaved,
             hidden_dropout=model.options.hidden_dropout,
             attention_dropout=model.options.attention_dropout,
             sample_keys=self.batch.sample_keys,

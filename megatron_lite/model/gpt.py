@@ -89,8 +89,7 @@ class GPTModel(nn.Module):
 
         self.objectives: list[Objective] = [NextTokenLoss(options.z_loss_weight)]
         if spec.mtp_layers:
-            mtp_layers = range(spec.num_layers, spec.num_blocks)
-            self.objectives.append(MTPLoss(mtp_layers, options.mtp_loss_weight))
+            self.objectives.append(MTPLoss(spec.mtp_depths, options.mtp_loss_weight))
 
     def forward(
         self,
@@ -159,8 +158,10 @@ class GPTModel(nn.Module):
 
         self.rope_frequencies: dict[tuple[RopeSpec, int], Tensor] = {}
         for layer in self.spec.blocks:
-            rope = layer.mixer.rope
-            size = layer.mixer.rotated_size
+            if layer.attention is None:
+                continue
+            rope = layer.attention.rope
+            size = layer.attention.rotated_size
             if rope and (rope, size) not in self.rope_frequencies:
                 self.rope_frequencies[rope, size] = frequencies_of(rope, size).to(device)
 

@@ -20,7 +20,10 @@ AFTER_EMBEDDING = -1  # the number of a recipe's hook before the first block
 
 @dataclass(frozen=True, kw_only=True)
 class ArchitectureView:
-    """A layer's sizes and the model's, under the names of Megatron's flags."""
+    """A layer's sizes and the model's, under the names of Megatron's flags.
+
+    A layer without attention or an MLP has the sizes of the model's first, or 0 if there is none.
+    """
 
     num_layers: int
     mtp_num_layers: int
@@ -62,27 +65,30 @@ class LayerConfig:
     @property
     def output_init_std(self) -> float:
         """That of a matrix which writes to the residual stream, scaled by depth as in GPT-2."""
-        if self.options.initialisation.zeroes_projections:
+        initialisation = self.options.initialisation
+        if initialisation.zeroes_projections:
             return 0.0
-        return self.init_std / math.sqrt(2 * self.model.num_layers)
+        branches = 1 if initialisation.counts_one_branch else self.spec.branches
+        return self.init_std / math.sqrt(branches * self.model.num_layers)
 
     @property
     def architecture(self) -> ArchitectureView:
         """The sizes, for a recipe that knows them by their flags."""
-        mixer = self.spec.mixer
+        mixer = self.spec.attention or self.model.attention
+        mlp = self.spec.dense_mlp or self.model.dense_mlp
         softmax_scale = 0.0
         if isinstance(mixer, AttentionSpec) and mixer.softmax_scale:
             softmax_scale = mixer.softmax_scale
         return ArchitectureView(
             num_layers=self.model.num_layers,
-            mtp_num_layers=len(self.model.mtp_layers),
+            mtp_num_layers=len(self.model.mtp_depths),
             hidden_size=self.model.hidden_size,
             max_position_embeddings=self.model.context_length,
-            num_attention_heads=mixer.heads,
-            num_query_groups=mixer.query_groups,
-            kv_channels=mixer.head_size,
+            num_attention_heads=mixer.heads if mixer else 0,
+            num_query_groups=mixer.query_groups if mixer else 0,
+            kv_channels=mixer.head_size if mixer else 0,
             softmax_scale=softmax_scale,
-            ffn_hidden_size=self.spec.dense_mlp.width,
+            ffn_hidden_size=mlp.width if mlp else 0,
             normalization=self.spec.norm.kind,
             norm_epsilon=self.spec.norm.epsilon,
             norm_placement=self.spec.norm_placement,

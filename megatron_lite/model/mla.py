@@ -30,7 +30,7 @@ class LatentAttention(nn.Module):
         super().__init__()
         spec = layer.spec.mixer
         if not isinstance(spec, LatentAttentionSpec):
-            raise UserError(f"layer {layer.number} has no latent attention; use Attention")
+            raise UserError(f"layer {layer.number} has no latent attention; use usual_attention")
         groups = layer.groups
         hidden = layer.model.hidden_size
         self.heads = spec.heads // groups.tensor_size

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.model import MLPSpec
 from megatron_lite.kernels.compiler import recomputed_on_cpu
+from megatron_lite.messages import UserError
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, RowParallelLinear
@@ -23,6 +24,8 @@ class MLP(nn.Module):
         super().__init__()
         if spec is None:
             spec = layer.spec.dense_mlp
+        if spec is None:
+            raise UserError(f"layer {layer.number} has no MLP; check layer.spec.feed_forward first")
         hidden = layer.model.hidden_size
         self.kind = spec.activation
         self.up = ColumnParallelLinear(

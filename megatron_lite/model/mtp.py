@@ -18,29 +18,45 @@ MTP_LOSS = "objective/mtp_loss"  # the name of each depth's metric
 
 
 class MTPModule(nn.Module):
-    """One depth of MTP: it joins the last activations with a later token, and runs a block."""
+    """One depth of MTP: it joins the last activations with a later token, and runs a block.
+
+    In a hybrid a depth may have several blocks, each in a module of its own. The first of them
+    then joins, and the last has the final norm.
+    """
 
     takes_context = True
 
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__()
         hidden = layer.model.hidden_size
-        self.hidden_norm = layer.make("norm", Norm)
-        self.embedding_norm = layer.make("norm", Norm)
-        self.join = Linear(2 * hidden, hidden, layer.groups, std=layer.init_std)
+        depth = next(blocks for blocks in layer.model.mtp_depths if layer.number in blocks)
+        self.begins_depth = layer.number == depth[0]
+        self.ends_depth = layer.number == depth[-1]
+        if self.begins_depth:
+            self.hidden_norm = layer.make("norm", Norm)
+            self.embedding_norm = layer.make("norm", Norm)
+            self.join = Linear(2 * hidden, hidden, layer.groups, std=layer.init_std)
         self.streams = layer.recipe.streams
         self.block = make_block(layer)
-        self.final_norm = layer.make("norm", Norm)
+        if self.ends_depth:
+            self.final_norm = layer.make("norm", Norm)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if self.begins_depth:
+            x = self._join_later_token(x, context)
+        x = context.call(self.block, widened(x, self.streams))
+        x = narrowed(x, self.streams)
+        if self.ends_depth:
+            x = context.call(self.final_norm, x)
+        return x
+
+    def _join_later_token(self, x: Tensor, context: ForwardContext) -> Tensor:
         embeddings = context.later_embeddings
         if embeddings is None:  # a trial or an estimate has no tokens
             embeddings = x
         hidden = context.call(self.hidden_norm, x)
         embeddings = context.call(self.embedding_norm, embeddings)
-        x = self.join(torch.cat([embeddings, hidden], -1))
-        x = context.call(self.block, widened(x, self.streams))
-        return context.call(self.final_norm, narrowed(x, self.streams))
+        return self.join(torch.cat([embeddings, hidden], -1))
 
 
 class MTPLoss:
@@ -49,18 +65,18 @@ class MTPLoss:
     It adds to the gradient and not to the value, so the logged loss stays the next token's.
     """
 
-    def __init__(self, layers: range, weight: float) -> None:
-        self.layers = layers  # the numbers of the MTP modules
-        self.depth_weight = weight / len(layers)
+    def __init__(self, depths: list[range], weight: float) -> None:
+        self.depths = depths  # the numbers of each one's MTP modules
+        self.depth_weight = weight / len(depths)
 
     def __call__(self, hidden: Tensor, forward: ForwardPass) -> Tensor | None:
         if not torch.is_grad_enabled():
             return None
         terms = []
-        for depth, layer in enumerate(self.layers, 1):
+        for depth, layers in enumerate(self.depths, 1):
             embeddings = forward.embed(_shifted(forward.batch.tokens, depth), depth)
-            hidden = forward.run_blocks(range(layer, layer + 1), hidden, embeddings)
-            loss = self._loss_of_depth(hidden, forward, depth, layer)
+            hidden = forward.run_blocks(layers, hidden, embeddings)
+            loss = self._loss_of_depth(hidden, forward, depth, layers[-1])
             terms.append(loss - loss.detach())
         return sum(terms[1:], terms[0])
 

@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.config.model import NormSpec
 from megatron_lite.kernels.compiler import recomputed_on_cpu
+from megatron_lite.messages import require_counts
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.parallel.parameters import sharded_parameter
 from megatron_lite.parallel.specs import split_rows
@@ -15,12 +17,19 @@ class Norm(nn.Module):
     """The layer's LayerNorm or RMSNorm, over the hidden size, each head, or a given width."""
 
     def __init__(
-        self, layer: LayerConfig, *, of_heads: bool = False, width: int | None = None
+        self,
+        layer: LayerConfig,
+        *,
+        of_heads: bool = False,
+        width: int | None = None,
+        spec: NormSpec | None = None,
     ) -> None:
         super().__init__()
-        spec = layer.spec.norm
+        if spec is None:
+            spec = layer.spec.norm
         if width is None:
-            width = layer.spec.mixer.head_size if of_heads else layer.model.hidden_size
+            width = layer.architecture.kv_channels if of_heads else layer.model.hidden_size
+        require_counts(width=width)
         self.epsilon = spec.epsilon
         self.zero_centered = spec.zero_centered
         self.initial_weight = 0.0 if spec.zero_centered else 1.0

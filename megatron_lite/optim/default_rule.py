@@ -38,7 +38,7 @@ def _muon_with_adamw(muon: Muon, options: RuleOptions) -> UpdateRule:
     """Give Muon every matrix but the word embedding and the output layer, and AdamW the rest."""
 
     def is_for_muon(spec: ParameterSpec) -> bool:
-        return muon.accepts_parameter(spec) and spec.role != "embedding"
+        return muon.accepts_parameter(spec) and spec.role != "embedding" and not spec.skips_muon
 
     return RuleChoice(is_for_muon, if_true=muon, if_false=_adamw(options, options.eps))
 

@@ -122,6 +122,8 @@ def options_of(
         options = replace(options, lr_scale=options.lr_scale * group.lr_scale)
         if group.rule is not None:
             options = replace(options, rule=group.rule)
+        if group.decays_vectors:
+            options = replace(options, weight_decay=None)
         if group.weight_decay is not None:
             options = replace(options, weight_decay=group.weight_decay)
     return options

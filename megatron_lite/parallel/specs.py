@@ -103,6 +103,7 @@ class ParameterSpec:
     sections: tuple[int, ...] = ()  # the rows of each matrix fused in it, such as Q, K and V
     distribution: tuple[float, float] = (0.0, 0.0)  # the mean and deviation of initial values
     keeps_fp32: bool = False  # the model computes with it in fp32, whatever the run's type
+    skips_muon: bool = False  # AdamW trains it where Muon trains the other matrices
     role: str = ""  # such as "matrix", "vector" or "embedding"; see `name_parameters`
     name: str = ""
 

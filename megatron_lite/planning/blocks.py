@@ -65,7 +65,7 @@ def block_costs(
 def _representatives(spec: ModelSpec, recipe: Recipe) -> list[int]:
     """For each block, find the first with the same modules and window, and so the same cost."""
     built_like = first_of_each_kind(meta_model(spec, recipe).layers)
-    kinds = [(built_like[number], block.mixer.window) for number, block in enumerate(spec.blocks)]
+    kinds = [(built_like[number], block.window) for number, block in enumerate(spec.blocks)]
     return [kinds.index(kind) for kind in kinds]
 
 

@@ -35,7 +35,7 @@ def flops_per_token(architecture: Architecture, seq_length: int, recipe: Recipe 
     options = model_options(ModelOptionFlags())
     costs = block_costs(spec, recipe, options, Groups(), TraceSetup(seq_length=seq_length))
     in_blocks = sum(cost.flops for cost in costs) // seq_length
-    predictions = 1 + len(spec.mtp_layers)  # each depth of MTP runs the output layer again
+    predictions = 1 + len(spec.mtp_depths)  # each depth of MTP runs the output layer again
     in_output_layer = 2 * spec.hidden_size * spec.vocab_size * predictions
     return 3 * (in_blocks + in_output_layer)  # backward takes twice the FLOPs of forward
 

@@ -12,10 +12,12 @@ from typing import NamedTuple
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.arguments.model_spec import model_spec
-from megatron_lite.config.model import LatentAttentionSpec, ModelSpec
+from megatron_lite.config.model import GatedDeltaNetSpec, LatentAttentionSpec, Mamba2Spec, ModelSpec
 from megatron_lite.config.model_options import ModelOptions
 from megatron_lite.messages import UserError
+from megatron_lite.model.gated_delta_net import GatedDeltaNet
 from megatron_lite.model.gpt import ONE_RANK, GPTModel, meta_model
+from megatron_lite.model.mamba import Mamba2
 from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.model.router import Router
@@ -100,6 +102,10 @@ def bucket_sizes(
         _require_module(model, Router, "--num-experts")
     if any(isinstance(layer.mixer, LatentAttentionSpec) for layer in spec.layers):
         _require_module(model, LatentAttention, "--multi-latent-attention")
+    if any(isinstance(layer.mixer, GatedDeltaNetSpec) for layer in spec.layers):
+        _require_recurrent_module(model, GatedDeltaNet)
+    if any(isinstance(layer.mixer, Mamba2Spec) for layer in spec.layers):
+        _require_recurrent_module(model, Mamba2)
 
     sizes: BucketsByModule = {}
     blocks = list(model.blocks.values())
@@ -116,6 +122,15 @@ def _require_module(model: GPTModel, kind: type, flag: str) -> None:
     if not any(isinstance(module, kind) for module in model.modules()):
         raise UserError(
             f"the recipe {model.recipe.title} replaces all that {flag} builds; remove it"
+        )
+
+
+def _require_recurrent_module(model: GPTModel, kind: type) -> None:
+    """Refuse a recipe whose attention has taken the place of every recurrent layer of a kind."""
+    if not any(isinstance(module, kind) for module in model.modules()):
+        raise UserError(
+            f"the recipe {model.recipe.title} replaces every {kind.__name__} that the flags ask "
+            "for; let it return None where layer.spec.attention is None, or remove those flags"
         )
 
 

@@ -144,7 +144,7 @@ def _saved_by_chunk(work: Workload, chunk: Chunk) -> int:
         saved += residual // work.dtype.itemsize  # the embedding's dropout mask, a byte an element
     if chunk.is_last:
         saved += _saved_by_final_norm(work)
-        saved += 2 * residual * len(work.spec.mtp_layers)  # outside the MTP modules' own traces
+        saved += 2 * residual * len(work.spec.mtp_depths)  # outside the MTP modules' own traces
     return saved
 
 

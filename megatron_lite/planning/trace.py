@@ -164,13 +164,17 @@ class _Trace:
         self.fp8_matmul_bytes = max(self.fp8_matmul_bytes, casts + weight_gradient)
 
     def _flops_of(self, name: str, arguments: list[Tensor], results: list[Tensor]) -> int:
-        """Count an operator's FLOPs, if it is a matmul, a convolution or attention."""
+        """Count the FLOPs of a matmul, a convolution, attention or a recurrence, and no others."""
         if name.endswith("mm"):  # the matrices come last, after any bias
             return 2 * results[0].numel() * arguments[-2].shape[-1]
         if LINEAR_FORWARD.fullmatch(name):
             return 2 * results[0].numel() * arguments[0].shape[-1]
         if name == "aten::convolution":
             return 2 * results[0].numel() * math.prod(arguments[1].shape[1:])
+        if name.endswith("::_recurrence_forward"):
+            # A token writes to the state and reads it. With a beta, it also looks up its key.
+            queries, _, values, _, *beta, _ = arguments
+            return 2 * (2 + len(beta)) * queries.shape[-1] * values.numel()
         if "attention" in name:  # queries by keys, and weights by values
             return (arguments[0].numel() + results[0].numel()) * self._twice_mean_keys
         return 0

@@ -1,6 +1,6 @@
 """An estimate of the bytes that one rank sends in a step, with ring collectives."""
 
-from megatron_lite.config.model import LatentAttentionSpec, MixerSpec, MoESpec
+from megatron_lite.config.model import LatentAttentionSpec, MixerSpec, MoESpec, RecurrentSpec
 from megatron_lite.config.parallel import (
     SHARDS_GRADIENTS,
     SHARDS_OPTIMIZER,
@@ -83,24 +83,30 @@ def _tensor_bytes(work: Workload, stage: int, passes: dict[int, int]) -> float:
     for block, count in passes.items():
         feed_forward = blocks[block].feed_forward
         has_only_routed_experts = isinstance(feed_forward, MoESpec) and not feed_forward.shared
-        regions = 1 if has_only_routed_experts else 2  # attention, and a dense or shared MLP
+        regions = blocks[block].branches  # the token mixer, and a dense or shared MLP
+        if has_only_routed_experts:
+            regions -= 1
         collectives += regions * (2 * count + regathers)
     activations = _bytes_per_feature(work) * work.spec.hidden_size
     return _share_sent(work.layout.tensor) * collectives * activations
 
 
 def _context_bytes(work: Workload, passes: dict[int, int]) -> float:
-    """The bytes of the Ulysses all-to-alls on each side of attention."""
+    """The bytes of the Ulysses all-to-alls on each side of attention or a recurrence."""
     if work.layout.context == 1:
         return 0
     blocks = work.spec.blocks
-    features = sum(count * _attention_features(blocks[n].mixer) for n, count in passes.items())
+    features = sum(count * _mixed_features(blocks[n].mixer) for n, count in passes.items())
     own_features = features / work.layout.tensor
     return _share_sent(work.layout.context) * own_features * _bytes_per_feature(work)
 
 
-def _attention_features(mixer: MixerSpec) -> int:
-    """Count a token's features in attention's queries, keys, values and output."""
+def _mixed_features(mixer: MixerSpec | None) -> int:
+    """Count a token's features in a token mixer's queries, keys, values and output."""
+    if mixer is None:
+        return 0
+    if isinstance(mixer, RecurrentSpec):
+        return mixer.scanned_features
     value_size = mixer.value_size if isinstance(mixer, LatentAttentionSpec) else mixer.head_size
     queries_and_output = mixer.heads * (mixer.head_size + value_size)
     keys_and_values = mixer.query_groups * (mixer.head_size + value_size)

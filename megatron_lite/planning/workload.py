@@ -19,7 +19,7 @@ from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.arguments.stages import split_layers
-from megatron_lite.config.model import ModelSpec, MoESpec
+from megatron_lite.config.model import ModelSpec, MoESpec, RecurrentSpec
 from megatron_lite.config.model_options import Fp8Options, ModelOptions, Recomputation, Segment
 from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import Recipe
@@ -144,8 +144,9 @@ class Workload:
     @cached_property
     def stages(self) -> list[list[Chunk]]:
         """The chunks of each stage. The model's last chunk includes the MTP modules."""
-        mtp_layers = len(self.spec.mtp_layers)
-        return _stages_with_mtp(self.spec.num_layers, mtp_layers, self.parallel.pipeline)
+        spec = self.spec
+        depths = len(spec.mtp_depths)
+        return _stages_with_mtp(spec.num_layers, spec.num_blocks, depths, self.parallel.pipeline)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -207,10 +208,15 @@ class Workload:
         """
         spec = self.spec
         parameters = sum(each.numel() for each in meta_model(spec, self.recipe).parameters())
-        features = spec.vocab_size * (1 + len(spec.mtp_layers))  # that one token passes through
+        features = spec.vocab_size * (1 + len(spec.mtp_depths))  # that one token passes through
         for layer in spec.blocks:
-            features += spec.hidden_size + layer.dense_mlp.width
-            features += layer.mixer.heads * layer.mixer.head_size
+            features += spec.hidden_size
+            if layer.dense_mlp:
+                features += layer.dense_mlp.width
+            if layer.attention:
+                features += layer.attention.heads * layer.attention.head_size
+            if isinstance(layer.mixer, RecurrentSpec):
+                features += layer.mixer.scanned_features
             moe = layer.feed_forward
             if isinstance(moe, MoESpec):
                 features += moe.experts + moe.router.top_k * (spec.hidden_size + moe.expert.width)
@@ -258,11 +264,13 @@ def _smallest_prime_factor(number: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def _stages_with_mtp(layers: int, mtp_layers: int, split: PipelineSplit) -> list[list[Chunk]]:
+def _stages_with_mtp(
+    layers: int, blocks: int, mtp_depths: int, split: PipelineSplit
+) -> list[list[Chunk]]:
     """Split the layers among the stages, and extend the last chunk over the MTP modules."""
-    stages = split_layers(layers, split, mtp_layers)
+    stages = split_layers(layers, split, mtp_depths)
     for chunks in stages:
         last = chunks[-1]
         if last.is_last:
-            chunks[-1] = replace(last, layers=range(last.layers.start, layers + mtp_layers))
+            chunks[-1] = replace(last, layers=range(last.layers.start, blocks))
     return stages

@@ -71,8 +71,8 @@ class Balancer:
         if self._moe_blocks:
             for label, _ in self._routing.losses:
                 self._losses[label] = LoggedLoss(LOSS_PREFIX + label, self._moe_blocks)
-        for depth, block in enumerate(range(spec.num_layers, spec.num_blocks), 1):
-            self._losses[f"mtp_{depth} loss"] = LoggedLoss(MTP_LOSS, [block])
+        for depth, blocks in enumerate(spec.mtp_depths, 1):
+            self._losses[f"mtp_{depth} loss"] = LoggedLoss(MTP_LOSS, [blocks[-1]])
         if model.options.z_loss_weight > 0:
             self._losses["logit_z_loss"] = LoggedLoss(LOGIT_Z_LOSS, [0])
 

@@ -29,6 +29,7 @@ from tests.cuda.helpers import (
     with_values,
 )
 from tests.faults import inject, replace
+from tests.model.hybrids.helpers import RECURRENT_SIZES
 from tests.ranks import ROOT, assert_follows, recorded
 
 # With no momentum, a checkpoint's first moments are the last step's gradients. With so large an
@@ -40,6 +41,7 @@ FP16 = "--fp16 --loss-scale 1024"
 EXTRA_LOSSES = "--z-loss-coeff 0.01 --final-logit-softcapping 5"
 BY_BLOCK = "--fp8-e4m3 --fp8-recipe blockwise --hidden-size 128 --ffn-hidden-size 648"
 FP8_EXPERTS = f"--bf16 {TINY_EXPERTS} --fp8-hybrid"
+HYBRID = f"{RECURRENT_SIZES} --num-layers 4 --hybrid-layer-pattern MG*-"
 EVERY_EXAMPLE = f"--recipe {ROOT}/tests/model/recipes/every_example.py"
 
 # Of a gradient's norm. The two paths round at different places, and in FP8 or with a router, a
@@ -55,6 +57,8 @@ CASES = {  # tolerance, ranks, flags
     "fp32, experts": (IN_FP32, 1, f"{EAGER} {TINY_EXPERTS}"),
     "fp32, Muon": (IN_FP32, 1, f"{EAGER} {TINY_LLAMA} {MUON}"),
     "fp32, a recipe": (IN_FP32, 1, f"{EAGER} {EVERY_EXAMPLE}"),
+    "fp32, hybrid, documents": (IN_FP32, 1, f"{EAGER} {HYBRID} {MASKED}"),
+    "bf16, hybrid, compiled": (IN_BF16, 1, f"--bf16 {HYBRID}"),
     "bf16, cuDNN": (IN_BF16, 1, f"{EAGER} --bf16"),
     "bf16, cuDNN, compiled": (IN_BF16, 1, "--bf16"),
     "bf16, documents": (IN_BF16, 1, f"{EAGER} --bf16 {MASKED} --kv-channels 20"),

@@ -15,6 +15,7 @@ from benchmarks.measure import launcher
 from benchmarks.rows import ROWS
 from tests.cuda.helpers import BF16_MOMENTS
 from tests.gpu_check.kernels import KINDS
+from tests.model.hybrids.helpers import RECURRENT_SIZES
 from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, free_port, recorded
 
 CHECK_SECONDS, BENCHMARK_SECONDS = 400, 600
@@ -25,6 +26,7 @@ PIPELINE, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optim
 EXPERT, FSDP = "--expert-model-parallel-size 2", "--use-megatron-fsdp"
 FURTHER = f"""{recorded("deepseek")["flags"]} --mtp-num-layers 1 --moe-expert-capacity-factor 1
     --moe-router-load-balancing-type global_aux_loss --exit-interval 5"""
+HYBRID = f"{FROM_SEED} {RECURRENT_SIZES} --hybrid-layer-pattern MG*- --reset-attention-mask"
 GUARDS = "--log-straggler --check-weight-hash-across-dp-replicas-interval 5 --log-throughput"
 LAYOUTS = {
     "tensor 2": TENSOR,
@@ -127,6 +129,10 @@ class Node:
                 self.beside_the_cpu,
                 f"{FROM_SEED} --recipe {ROOT}/tests/model/recipes/every_example.py",
             ),
+            "a hybrid with documents, beside the CPU": partial(self.beside_the_cpu, HYBRID),
+            "a hybrid in bf16, beside the CPU": partial(
+                self.beside_the_cpu, f"{HYBRID} --bf16", tolerance=0.05
+            ),
             "a user's own model": self.own_model,
         }
         if self.gpus >= 8:
@@ -223,10 +229,10 @@ class Node:
         gap = max(abs(run.losses[step["iteration"]] - step["lm_loss"]) for step in steps)
         assert self.lacks_values or gap < 0.05, f"the losses differ by up to {gap}"
 
-    def beside_the_cpu(self, flags):
+    def beside_the_cpu(self, flags, tolerance=1e-3):
         ours, cpus = self.train(flags), Node("cpu", 0).train(f"{flags} --no-compile")
         gap = max(abs(ours.losses[n] - loss) for n, loss in cpus.losses.items())
-        assert self.lacks_values or gap < 1e-3, f"the losses differ by up to {gap}"
+        assert self.lacks_values or gap < tolerance, f"the losses differ by up to {gap}"
 
     def own_model(self):
         flags = "--data-path a_text_document --vocab-size 384 --steps 21"

@@ -264,6 +264,9 @@ def test_a_pickle_that_names_os_system_runs_nothing(tmp_path):
     [
         ({"qk_l2_norm": True}, "cannot be built here: it has --qk-l2-norm"),
         ({"softmax_type": "learnable"}, "it has --softmax-type"),
+        ({"hybrid_override_pattern": "M*M-"}, "it has --hybrid-override-pattern"),
+        ({"experimental_attention_variant": "gdn"}, "it has --experimental-attention-variant"),
+        ({"spec": ["a.module", "mamba_stack_spec"]}, "it has the --spec mamba_stack_spec"),
         ({"hidden_size": "wide"}, "--hidden-size wide is not a whole number"),
         ({"vocab_size": "many"}, "is not as Megatron-LM writes it"),
         ({"encoder_num_layers": 3}, "no place for: blocks.3"),

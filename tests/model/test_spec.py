@@ -11,6 +11,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from megatron_lite import api
+from megatron_lite.arguments.flag import defaults_of
+from megatron_lite.arguments.flags.hybrid import HybridFlags
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
 from megatron_lite.checkpoint.migrations.model_flags import spec_of_stored_flags
@@ -94,7 +96,8 @@ def test_a_spec_survives_flags_json_and_the_migration_of_format_2(flags):
     assert model_spec(architecture_of(spec)) == spec
     assert differing_flags(flags, architecture_of(spec)) == []
     assert msgspec.json.decode(msgspec.json.encode(spec), type=ModelSpec) == spec
-    assert spec_of_stored_flags(json.loads(json.dumps(asdict(flags)))) == spec
+    in_format_2 = {k: v for k, v in asdict(flags).items() if k not in defaults_of(HybridFlags)}
+    assert spec_of_stored_flags(json.loads(json.dumps(in_format_2))) == spec
 
 
 @settings(max_examples=200)

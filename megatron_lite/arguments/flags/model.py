@@ -27,6 +27,7 @@ from megatron_lite.arguments.flag import (
 )
 from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
+from megatron_lite.arguments.flags.hybrid import DENSE_MLP, EXPERTS, LATENT_ATTENTION, HybridFlags
 from megatron_lite.arguments.flags.positions import ROTATION, Positions
 from megatron_lite.config.model import ACTIVATION_TRAITS
 from megatron_lite.messages import UserError, require_divisible
@@ -178,7 +179,7 @@ class Latent:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture(Latent, ExpertFlags, Backbone, Positions):
+class Architecture(HybridFlags, Latent, ExpertFlags, Backbone, Positions):
     """All the flags that say what function the model computes, in a normal form.
 
     `__post_init__` checks them, fills in derived sizes, gives each variant one spelling, and resets
@@ -190,11 +191,13 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
     def __post_init__(self) -> None:
         for name in ("moe_layer_freq", "no_rope_freq", "window_size", "window_attn_skip_freq"):
             assign(self, **{name: tuple(getattr(self, name))})  # JSON gives a list
+        assign(self, linear_attention_freq=tuple(self.linear_attention_freq))
         check_values(self)
         fault = Flag("", at_least=1, at_most=2**31).fault(self.vocabulary, int)
         if fault:
             raise UserError(f"the vocabulary's size {fault}")
 
+        self._normalise_hybrid()
         self._normalise_mlp()
         self._normalise_attention()
         self._normalise_positions(self.num_layers, self.multi_latent_attention)
@@ -237,6 +240,40 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
         values = self.num_query_groups * self.value_size
         return queries, keys, values
 
+    @property
+    def has_dense_mlp(self) -> bool:
+        """Whether any layer has an MLP that no experts stand in for."""
+        if self.hybrid_layer_pattern:
+            return DENSE_MLP in self.pattern_symbols
+        return bool(self.moe_layer_freq) or not self.num_experts
+
+    @property
+    def qk_norm_globs(self) -> list[str]:
+        """Globs on the parameters that Megatron counts as the norms of queries and of keys."""
+        if not (self.qk_layernorm and self.has_attention):
+            return []
+        if not self.multi_latent_attention:
+            return ["*.query_norm.*", "*.key_norm.*"]
+        if self.q_lora_rank:
+            return ["*.query.norm.*"]
+        return []
+
+    def has_experts(self, layer: int) -> bool:
+        if self.hybrid_layer_pattern:
+            return self.pattern_symbols[layer] == EXPERTS
+        return super().has_experts(layer)
+
+    def without_experts(self) -> "Architecture":
+        """Return the dense model from which upcycling makes this one."""
+        return replace(
+            self,
+            num_experts=0,
+            hybrid_layer_pattern=self.hybrid_layer_pattern.replace(EXPERTS, DENSE_MLP),
+            mtp_hybrid_override_pattern=self.mtp_hybrid_override_pattern.replace(
+                EXPERTS, DENSE_MLP
+            ),
+        )
+
     def rotated_like(self, other: "Architecture") -> "Architecture":
         """Return this model with the other's RoPE base and scaling, which a new run may change."""
         if not (self.is_rotary and other.is_rotary):
@@ -250,6 +287,17 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
             if getattr(self, name):
                 return name
         return "gelu"
+
+    def _normalise_hybrid(self) -> None:
+        """Settle which layer has which parts, and the sizes of the recurrent ones."""
+        self._normalise_pattern(self.num_layers, self.mtp_num_layers)
+        if self.hybrid_layer_pattern:
+            has_mla = LATENT_ATTENTION in self.pattern_symbols
+            self._check_pattern_parts(self.num_experts > 0, has_mla or self.multi_latent_attention)
+            assign(self, multi_latent_attention=has_mla, moe_layer_freq=())
+        self._normalise_variant(self.num_layers)
+        self._normalise_delta_net(self.norm_epsilon, self.norm_placement)
+        self._normalise_mamba(self.hidden_size)
 
     def _normalise_mlp(self) -> None:
         """Fill in the MLP's width, and settle which form of GELU it has."""
@@ -349,6 +397,11 @@ class ModelOptionFlags:
         False,
         "initialise to zero the output projections of attention and the MLP, and an untied output "
         "layer",
+    )
+    is_hybrid_model: bool = flag(
+        False,
+        "divide the initial output projections by sqrt(--num-layers), and not by sqrt(2 x that); "
+        "--hybrid-layer-pattern implies it",
     )
     z_loss_coeff: float = flag(
         0.0, "weight of the z-loss, the mean squared log-sum-exp of the logits", at_most=10_000

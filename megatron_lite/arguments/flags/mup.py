@@ -58,6 +58,11 @@ class Mup:
             return model, options
         if model.multi_latent_attention:
             raise UserError("--use-mup does not go with --multi-latent-attention; remove one")
+        if model.has_delta_net or model.has_mamba:
+            raise UserError(
+                "--use-mup has no rules for the convolutions and decays of Gated DeltaNet and "
+                "Mamba-2; remove it"
+            )
         return self._scale_model(model), _scale_initialisation(options, self.width(model))
 
     def _scale_model(self, model: Architecture) -> Architecture:

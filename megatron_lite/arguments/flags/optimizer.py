@@ -102,6 +102,9 @@ class OptimizerConfig:
         once=GIVE_ALL_GLOBS_AT_ONCE,
     )
     embedding_weight_decay: bool = on_by_default("apply weight decay to the embeddings")
+    apply_wd_to_qk_layernorm: bool = flag(
+        False, "apply weight decay to the norms of attention's queries and keys"
+    )
     use_precision_aware_optimizer: bool = flag(
         False, "store Adam's moments in --exp-avg-dtype and --exp-avg-sq-dtype"
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_lite import limits
-from megatron_lite.arguments.flag import RANKS, at_most_one, flag, on_by_default
+from megatron_lite.arguments.flag import RANKS, at_most_one, dashed, flag, on_by_default
 from megatron_lite.config.parallel import (
     ONE_F_ONE_B,
     SHARDS_GRADIENTS,
@@ -16,6 +16,16 @@ from megatron_lite.messages import UserError
 
 # Megatron's names for the stages of ZeRO, from 0 to 3.
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
+# The fields that say how the layers are divided among pipeline stages.
+SPLITS = (
+    "pipeline_model_parallel_layout",
+    "num_layers_per_virtual_pipeline_stage",
+    "num_virtual_stages_per_pipeline_rank",
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +35,7 @@ class PipelineSplit:
     stages: int
     schedule: str
     layout: str | None  # every chunk spelled out, in Megatron's notation
+    pattern_chunks: tuple[int, ...]  # the layers of every chunk, by a hybrid's pattern
     # Two ways to ask for an interleaved pipeline. A chunk is one of Megatron's virtual stages.
     layers_per_chunk: int | None
     chunks_per_stage: int | None
@@ -138,7 +149,12 @@ class ParallelConfig:
         10.0, "minutes that a rank waits for the others before it fails", above=0, at_most=10**6
     )
 
+    # This is no flag: the layers of each chunk, if --hybrid-layer-pattern has a | between them.
+    pattern_chunks: tuple[int, ...] = ()
+
     def __post_init__(self) -> None:
+        if self.pattern_chunks:
+            self._refuse_other_splits()
         at_most_one(
             self,
             "num_layers_per_virtual_pipeline_stage",
@@ -168,6 +184,15 @@ class ParallelConfig:
                 "--pipeline-model-parallel-layout"
             )
 
+    def _refuse_other_splits(self) -> None:
+        """Refuse a flag that divides the layers, where a hybrid's pattern has divided them."""
+        for name in SPLITS:
+            if getattr(self, name) is not getattr(ParallelConfig, name):
+                raise UserError(
+                    f"{dashed(name)} and the | of --hybrid-layer-pattern both divide the layers "
+                    "among stages; keep one"
+                )
+
     @property
     def pipeline(self) -> PipelineSplit:
         """The options that decide which layers each pipeline stage holds."""
@@ -175,6 +200,7 @@ class ParallelConfig:
             stages=self.pipeline_model_parallel_size,
             schedule=self.schedule,
             layout=self.pipeline_model_parallel_layout,
+            pattern_chunks=self.pattern_chunks,
             layers_per_chunk=self.num_layers_per_virtual_pipeline_stage,
             chunks_per_stage=self.num_virtual_stages_per_pipeline_rank,
             first_stage_layers=self.decoder_first_pipeline_num_layers,

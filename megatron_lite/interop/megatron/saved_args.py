@@ -6,6 +6,7 @@ from typing import Any
 from megatron_lite.arguments.flag import build, flags_of
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.mup import MULTIPLIERS
+from megatron_lite.arguments.hybrid_aliases import STACK_NAMES
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS, OTHER_MODELS
 from megatron_lite.arguments.model_spec import FlagValues
 from megatron_lite.messages import UserError
@@ -34,6 +35,16 @@ _UNSUPPORTED = (
     "--use-mup",
     "--moe-mlp-glu-interleave-size",
     "--moe-shared-expert-glu-interleave-size",
+)
+# The flags of hybrids, whose tensors we cannot read in Megatron's form.
+_HYBRID = (
+    "--hybrid-layer-pattern",
+    "--hybrid-override-pattern",
+    "--hybrid-attention-ratio",
+    "--hybrid-mlp-ratio",
+    "--is-hybrid-model",
+    "--experimental-attention-variant",
+    "--linear-attention-type",
 )
 _TANH_GELU_ARGS = ("bias_gelu_fusion", "openai_gelu", "use_te_activation_func")  # any one suffices
 _TOKENIZER_ARGS = (
@@ -96,7 +107,10 @@ def tokenizer_flags_of_args(args: Args) -> FlagValues:
 
 def _refuse_unsupported(args: Args) -> None:
     """Refuse args that turn on a part which our model does not have."""
-    for option in [*OTHER_MODELS, *_UNSUPPORTED]:
+    for name in STACK_NAMES:
+        if name in str(args.get("spec")):
+            raise UserError(f"it has the --spec {name}")
+    for option in [*OTHER_MODELS, *_UNSUPPORTED, *_HYBRID]:
         value = args.get(option.removeprefix("--").replace("-", "_"))
         if not value:
             continue

@@ -161,7 +161,9 @@ def _unit_lower_inverse(matrices: Tensor) -> Tensor:
     """Invert I + L, where L is the part of each matrix below its diagonal."""
     identity = torch.eye(matrices.shape[1], device=matrices.device)
     # LAPACK holds matrices by columns, so the transposed system needs no transposing copy.
-    return torch.linalg.solve_triangular(matrices, identity, upper=False, left=False, unitriangular=True)
+    return torch.linalg.solve_triangular(
+        matrices, identity, upper=False, left=False, unitriangular=True
+    )
 
 
 def _row_dots(a: Tensor, b: Tensor) -> Tensor:

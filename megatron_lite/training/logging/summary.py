@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from megatron_lite.arguments.flags.hybrid import DELTA_NET, MAMBA
+from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
@@ -85,9 +87,22 @@ def _describe_model(settings: Settings) -> str:
         sizes += f"; top {architecture.moe_router_topk} of {architecture.num_experts} experts"
     return (
         f"model: {sizes}; {architecture.num_layers} layers, hidden {architecture.hidden_size}, "
-        f"{architecture.num_attention_heads} heads, {architecture.vocabulary:,} tokens; "
+        f"{_describe_mixers(architecture)}, {architecture.vocabulary:,} tokens; "
         f"{_describe_export(settings)}"
     )
+
+
+def _describe_mixers(architecture: Architecture) -> str:
+    """Say how many heads attention has, and how many layers are recurrent."""
+    symbols = [architecture.mixer_symbol(layer) for layer in range(architecture.num_layers)]
+    parts = []
+    if architecture.has_attention:
+        parts.append(f"{architecture.num_attention_heads} heads")
+    if DELTA_NET in symbols:
+        parts.append(f"Gated DeltaNet in {symbols.count(DELTA_NET)} layers")
+    if MAMBA in symbols:
+        parts.append(f"Mamba-2 in {symbols.count(MAMBA)} layers")
+    return ", ".join(parts) or "no token mixer"
 
 
 def _describe_export(settings: Settings) -> str:
@@ -174,7 +189,8 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
     if settings.optimizer.bf16_states:
         precision += f", {' and '.join(settings.optimizer.bf16_states)} in bf16"
     mode = "compiled" if options.compile else "eager"
-    return f"device: {_device_name(device)}; {precision}; {describe_kernel(kernel)}; {mode}"
+    attention = describe_kernel(kernel) if architecture.has_attention else "no attention"
+    return f"device: {_device_name(device)}; {precision}; {attention}; {mode}"
 
 
 def _device_name(device: torch.device) -> str:

@@ -36,6 +36,15 @@ NEEDS = {
     "--first-last-layers-bf16": "--num-layers-at-*",
     "--use-precision-aware-optimizer": "--exp-avg-*",
     "bf16 for --exp-avg-dtype or --exp-avg-sq-dtype": "--use-precision-aware-optimizer",
+    "QK norm": "--apply-wd-to-qk-layernorm",
+    "a layer with attention": """--*-query-* --kv-channels --qk-* --add-qkv-bias --softmax-*
+        --*rotary-* --*rope-* --window-* --multi-latent-attention""",
+    "a layer with an MLP or experts": "--ffn-hidden-size --swiglu --*geglu --squared-relu",
+    "layers of two branches": "--moe-layer-freq --*-attention-variant --linear-attention-freq",
+    "--hybrid-layer-pattern": "--mtp-hybrid-override-pattern",
+    "--experimental-attention-variant": "--linear-attention-freq",
+    "a layer with Gated DeltaNet": "--linear-* --experimental-attention-variant",
+    "an M in --hybrid-layer-pattern": "--mamba-* --no-mamba-*",
     "--group-query-attention": "--num-query-groups",
     "rotary positions": """--*rotary-base --rotary-percent --rotary-interleaved --no-rope-freq
         --rotary-seq-len-interpolation-factor --*rope-scaling*""",
@@ -52,7 +61,7 @@ NEEDS = {
     "--multi-latent-attention": "--*-lora-rank --qk-*head-dim --v-head-dim",
     "the usual attention": "--kv-channels --add-qkv-bias",
     YARN: "--rotary-scaling-factor --mscale* --*yarn-* --*-type=yarn",
-    "--mtp-num-layers": "--mtp-loss-*",
+    "--mtp-num-layers": "--mtp-loss-* --mtp-hybrid-override-pattern",
     "--dataloader-type cyclic": "--no-data-sharding",
     "--sft": "--no-sft-packing",
     "--rollback-on-spike": "--max-rollbacks",
@@ -100,6 +109,12 @@ def _met_needs(settings: Settings) -> set[str]:
         "a distributed optimizer": settings.parallel.zero_stage,
         "bf16 for --exp-avg-dtype or --exp-avg-sq-dtype": settings.optimizer.bf16_states,
         "rotary positions": architecture.is_rotary or asks_for_rope,
+        "QK norm": architecture.qk_norm_globs,
+        "a layer with attention": architecture.has_attention,
+        "a layer with an MLP or experts": architecture.has_dense_mlp or architecture.num_experts,
+        "layers of two branches": not architecture.hybrid_layer_pattern,
+        "a layer with Gated DeltaNet": architecture.has_delta_net,
+        "an M in --hybrid-layer-pattern": architecture.has_mamba,
         "a layer with a --window-size": architecture.window_size,
         "a shared expert": architecture.moe_shared_expert_intermediate_size,
         "a positive --moe-expert-capacity-factor": routing.moe_expert_capacity_factor > 0,
@@ -126,6 +141,8 @@ def report_substitutes(settings: Settings) -> None:
         _report_fp8_substitutes(settings)
     if settings.layout.pipeline > 1:
         _report_pipeline_substitutes(settings.parallel)
+    elif settings.parallel.pattern_chunks:
+        log.warning("the | of --hybrid-layer-pattern has no effect without a pipeline")
     _report_optimizer_substitutes(settings.optimizer)
     if settings.graphs.cuda_graph_scope and not settings.graphs.holds_whole_step:
         log.warning("a CUDA graph holds a whole microbatch, whichever modules are named for it")

@@ -23,6 +23,7 @@ from megatron_lite.arguments.flags.optimizer import (
 )
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
+from megatron_lite.arguments.hybrid_aliases import chunk_sizes
 from megatron_lite.arguments.layout import fewest_ranks, layout_of
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.arguments.parser import parse
@@ -79,6 +80,8 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
 
     architecture, tokenizer = start.resolve_model(data)
     architecture, options = mup.scale(architecture, options)
+    if optimizer.apply_wd_to_qk_layernorm:
+        recipe = _with_decay_of_qk_norms(recipe, architecture)
     settings = Settings(
         given=flags,
         architecture=architecture,
@@ -112,7 +115,8 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
 
 def _parallel_config(flags: dict[str, Any], *, has_experts: bool) -> ParallelConfig:
     """Build the parallel sizes. The experts' tensor-parallel size is 0 for a dense model."""
-    config = build(ParallelConfig, flags)
+    pattern_chunks = chunk_sizes(flags.get("hybrid_layer_pattern", ""))
+    config = build(ParallelConfig, flags | {"pattern_chunks": pattern_chunks})
     if has_experts:
         size = config.expert_tensor_parallel_size or config.tensor_model_parallel_size
         return replace(config, expert_tensor_parallel_size=size)
@@ -158,6 +162,12 @@ def _with_parameter_groups(recipe: Recipe, config: OptimizerConfig) -> Recipe:
     for word in config.lr_scale:
         groups.append(_lr_scale_group(word))
     return replace(recipe, parameter_groups=groups)
+
+
+def _with_decay_of_qk_norms(recipe: Recipe, architecture: Architecture) -> Recipe:
+    """Add the parameter groups of --apply-wd-to-qk-layernorm, before any that may overrule them."""
+    groups = [ParameterGroup(glob, decays_vectors=True) for glob in architecture.qk_norm_globs]
+    return replace(recipe, parameter_groups=[*groups, *recipe.parameter_groups])
 
 
 def _lr_scale_group(word: str) -> ParameterGroup:

@@ -22,6 +22,11 @@ def check_together(settings: Settings) -> None:
             f"--norm-placement {architecture.norm_placement} would scale the first step of "
             "--zero-init-projections up to full size; keep one"
         )
+    if settings.model.zero_init_projections and architecture.linear_norm_placement:
+        raise UserError(
+            f"--linear-norm-placement {architecture.linear_norm_placement} would scale the first "
+            "step of --zero-init-projections up to full size; keep one"
+        )
     check_fit(architecture, settings.parallel, seq_length)
     if architecture.mtp_num_layers and not settings.model.mtp_loss_scaling_factor:
         raise UserError("with --mtp-loss-scaling-factor 0, --mtp-num-layers would learn nothing")

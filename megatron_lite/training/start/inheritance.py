@@ -38,7 +38,12 @@ ROUTING = _names(
 # The groups of flags that can be inherited. `_inheritable_names` says when each is.
 MODEL = [*DROPOUT, *_names(Mup), *MULTIPLIERS]
 OBJECTIVE = [*MASKS, *ROUTING, "z_loss_coeff", "mtp_loss_scaling_factor", "seq_length", "seed"]
-INITIALISATION = ["init_method_std", "embedding_init_method_std", "zero_init_projections"]
+INITIALISATION = [
+    "init_method_std",
+    "embedding_init_method_std",
+    "zero_init_projections",
+    "is_hybrid_model",
+]
 BATCHES = [
     "global_batch_size",
     "rampup_batch_size",

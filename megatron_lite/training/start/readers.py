@@ -288,7 +288,11 @@ class HubReader(Reader):
         from megatron_lite.model.gpt import meta_model
 
         # Its files may hold MTP modules, of which the run takes as many as it has.
-        with_mtp = replace(self._model.architecture, mtp_num_layers=len(spec.mtp_layers))
+        with_mtp = replace(
+            self._model.architecture,
+            mtp_num_layers=len(spec.mtp_depths),
+            mtp_hybrid_override_pattern=architecture_of(spec).mtp_hybrid_override_pattern,
+        )
         return HubWeights(self._model, meta_model(model_spec(with_mtp), NO_RECIPE))
 
 
@@ -317,9 +321,11 @@ def _require_same_architecture(source: Reader, asked: AskedModel) -> None:
     if asked.is_new_run:
         if asked.may_change_rope:
             saved = saved.rotated_like(ours)
-        ours = replace(ours, mtp_num_layers=saved.mtp_num_layers)
+        shared_depths = min(ours.mtp_num_layers, saved.mtp_num_layers)
+        ours = replace(ours, mtp_num_layers=shared_depths)
+        saved = replace(saved, mtp_num_layers=shared_depths)
         if asked.is_upcycled:
-            ours = replace(ours, num_experts=0)
+            ours = ours.without_experts()
     differing = differing_flags(saved, ours)
     if differing:
         # One flag may change the values of others, so name one that the user gave, if any.
