@@ -19,12 +19,17 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from megatron_lite import torch_internals
+from megatron_lite.kernels.recurrent import spans
+from megatron_lite.kernels.recurrent.inputs import Inputs
 
 # Operators that the compiler calls as they are: custom ones, attention, matmuls and convolutions.
 # It fuses the others with their neighbours.
 OPAQUE = re.compile(r"(?!aten::).*|aten::(.*attention.*|(add|badd)?b?mm|convolution.*)")
 # The forward operators of our linear layers: column-parallel, row-parallel, and the experts'.
 LINEAR_FORWARD = re.compile(r".*::_(column|row|grouped)_forward")
+# The operators of Gated DeltaNet and Mamba-2.
+RECURRENCE_FORWARD = "megatron_lite::_recurrence_forward"
+RECURRENCE_BACKWARD = "megatron_lite::_recurrence_backward"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +133,8 @@ class _Trace:
         self.flops += self._flops_of(name, arguments, results)
         if LINEAR_FORWARD.fullmatch(name):
             self._record_linear(x=arguments[0], weight=arguments[1], output=results[0])
+        if name == RECURRENCE_BACKWARD:  # its last arguments are checkpoints and a gradient
+            self._record_workspace(spans.backward_workspace(Inputs(*arguments[:-2])))
 
     def _record_buffers(self, name: str, arguments: list[Tensor], results: list[Tensor]) -> None:
         """Note which buffers an operator reads, and start the life of those that it allocates."""
@@ -151,6 +158,13 @@ class _Trace:
         self.operators.append(_Operator(is_opaque, inputs, outputs))
         self.buffers += outputs
 
+    def _record_workspace(self, size: int) -> None:
+        """Note the bytes that the last operator allocated and freed, unseen by the trace."""
+        moment = len(self.operators) - 1
+        buffer = _Buffer(size=size, born=moment, died=moment, inputs=[], is_mask=False)
+        self.operators[moment].outputs.append(buffer)
+        self.buffers.append(buffer)
+
     def _record_free(self, buffer: _Buffer) -> None:
         buffer.died = len(self.operators) - 1
 
@@ -164,16 +178,26 @@ class _Trace:
         self.fp8_matmul_bytes = max(self.fp8_matmul_bytes, casts + weight_gradient)
 
     def _flops_of(self, name: str, arguments: list[Tensor], results: list[Tensor]) -> int:
-        """Count an operator's FLOPs, if it is a matmul, a convolution or attention."""
+        """Count an operator's FLOPs, if it is a matmul, a convolution, attention or a recurrence."""
         if name.endswith("mm"):  # the matrices come last, after any bias
             return 2 * results[0].numel() * arguments[-2].shape[-1]
         if LINEAR_FORWARD.fullmatch(name):
             return 2 * results[0].numel() * arguments[0].shape[-1]
         if name == "aten::convolution":
             return 2 * results[0].numel() * math.prod(arguments[1].shape[1:])
+        if name == RECURRENCE_FORWARD:  # its last argument is the state
+            return _recurrence_flops(Inputs(*arguments[:-1]))
         if "attention" in name:  # queries by keys, and weights by values
             return (arguments[0].numel() + results[0].numel()) * self._twice_mean_keys
         return 0
+
+
+def _recurrence_flops(inputs: Inputs) -> int:
+    """Count the FLOPs of a recurrence token by token, which no kernel's size of chunk changes."""
+    products = 2  # with the state: the key writes, and the query reads
+    if inputs.beta is not None:
+        products += 1  # in the delta rule the key reads too
+    return 2 * products * inputs.v.numel() * inputs.k.shape[3]
 
 
 def _fuse(trace: _Trace, backward_start: int, boundary: Sequence[_Buffer]) -> None:

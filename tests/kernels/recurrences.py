@@ -36,6 +36,8 @@ def assert_as_the_twin(rule, inputs, function=None, **options):
     twins = results(getattr(plain, rule), [x.float() for x in inputs], grad_y, **options)
     assert [x.dtype for x in ours] == [v.dtype, torch.float32, *(x.dtype for x in inputs)]
     assert not ours[1].requires_grad
+    if len(v) > 1:  # the operators' fake implementations promise this to the compiler
+        assert all(x.is_contiguous() for x in ours[:5])
     for actual, expected in zip(ours, twins, strict=True):
         assert_near(actual, expected, v.dtype)
 

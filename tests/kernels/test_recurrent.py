@@ -55,14 +55,16 @@ def test_the_sizes_for_gpus_give_the_twins_values(rule, monkeypatch):
 
 
 @each_rule
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("first, end", [(5, 6), (3, 20), (CHUNK, 2 * CHUNK), (41, SPAN + 9)])
-def test_nothing_crosses_the_start_of_a_document(rule, first, end):
+def test_nothing_crosses_the_start_of_a_document(rule, dtype, first, end):
     s = SPAN + 50
     inside = (torch.arange(s) >= first) & (torch.arange(s) < end)
     starts = torch.zeros(s, 2, dtype=torch.bool)
     starts[[first, end]] = True
-    inputs = draw(rule, s=s)
-    neighbours = [100 * x if index == 2 else x for index, x in enumerate(draw(rule, s=s))]
+    inputs = draw(rule, dtype, s=s)
+    neighbours = draw(rule, dtype, s=s)
+    neighbours[2] *= 100
     for x, other in zip(inputs, neighbours, strict=True):
         other[inside] = x[inside]
     grad_y = torch.randn(inputs[2].shape) * inside.view(s, 1, 1, 1)
@@ -115,6 +117,19 @@ def test_generation_in_pieces_gives_the_whole_and_leaves_each_state_as_it_was(ru
             state = next_state
     assert_near(torch.cat(pieces), whole, torch.float32)
     assert_near(state, final_state, torch.float32)
+
+
+@each_rule
+def test_a_state_that_decays_slowly_stays_precise_over_a_long_text_in_bf16(rule):
+    inputs = draw(rule, torch.bfloat16, s=4096, b=1)
+    inputs[3].fill_(-3e-5)  # a chunk's factor would round to 1 in bf16
+    if rule == DELTA_RULE:
+        inputs[4] /= 1000
+    kernel = getattr(recurrent, rule)
+    grad_y = torch.randn(inputs[2].shape).bfloat16()
+    in_fp32 = results(kernel, [x.float() for x in inputs], grad_y)
+    for actual, expected in zip(results(kernel, inputs, grad_y), in_fp32, strict=True):
+        assert_near(actual, expected, torch.bfloat16)
 
 
 def test_both_rules_compile_into_one_graph():

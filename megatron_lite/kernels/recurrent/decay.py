@@ -59,8 +59,8 @@ class Segments:
 
     def decay_backward(self, grad_sums: Decay) -> Tensor:
         """Compute the log-decays' gradient from the gradients of the factors' logarithms."""
-        grad = grad_sums.between.flatten(1) @ self._between.T
-        grad.addmm_(grad_sums.from_start.flatten(1), self._from_start.T)
+        grad = grad_sums.between.flatten(1).float() @ self._between.T
+        grad.addmm_(grad_sums.from_start.flatten(1).float(), self._from_start.T)
         return grad.unsqueeze(2)
 
 

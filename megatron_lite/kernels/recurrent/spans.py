@@ -1,7 +1,7 @@
 """The chunked form of a recurrence over a whole sequence, taken one span of chunks at a time.
 
-A span is short enough for its temporaries to stay in a CPU's cache. The forward pass keeps only the
-state that enters each span, and the backward pass computes the rest again from that checkpoint.
+So the temporaries do not grow with the sequence. The forward pass keeps only the state that enters
+each span, and the backward pass computes the rest again from that checkpoint.
 """
 
 import math
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.kernels.matmul import matmul_dtype
 from megatron_lite.kernels.recurrent.chunks import DeltaRuleChunks, LinearAttentionChunks
 from megatron_lite.kernels.recurrent.decay import Segments
 from megatron_lite.kernels.recurrent.inputs import Inputs, sum_over_group
@@ -23,7 +24,7 @@ class Sizes(NamedTuple):
     span: int
 
 
-CPU_SIZES = Sizes(chunk=32, span=256)
+CPU_SIZES = Sizes(chunk=32, span=512)
 GPU_SIZES = Sizes(chunk=64, span=1024)
 
 
@@ -49,7 +50,8 @@ def forward(inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         chunks = _chunks_of(inputs, tokens, segments)
         state = chunks.scan(state)
         _from_chunks(chunks.output(), y[tokens], y.shape[2])
-    return y, state.view(inputs.state_shape()).clone(), checkpoints
+        del chunks  # before the next span's are made
+    return y, state.view(inputs.state_shape()), checkpoints
 
 
 def backward(grad_y: Tensor, inputs: Inputs, checkpoints: Tensor) -> Inputs:
@@ -64,7 +66,27 @@ def backward(grad_y: Tensor, inputs: Inputs, checkpoints: Tensor) -> Inputs:
         span_grads, grad_state = chunks.backward(_to_chunks(grad_y[tokens], heads), grad_state)
         for span_grad, grad in zip(span_grads.tensors(), grads.tensors(), strict=True):
             _from_chunks(span_grad, grad[tokens], heads)
+        del chunks, span_grads  # before the next span's are made
     return grads
+
+
+def backward_workspace(inputs: Inputs) -> int:
+    """Estimate the bytes of the temporaries in `backward`, which exceed those in `forward`."""
+    b, heads, dk, dv = inputs.state_shape()
+    chunk, span = sizes_for(inputs.v)
+    chunks = b * heads * math.ceil(min(len(inputs.v), span) / chunk)
+    # A chunk's matrices with the shapes of K, V, Q K^T and the state.
+    elements = chunk * (6 * dk + 3 * dv + 4 * chunk) + 3 * dk * dv
+    if inputs.beta is not None:
+        elements += chunk * (3 * dk + 2 * dv + 3 * chunk)
+    return chunks * elements * _working_dtype(inputs.v).itemsize
+
+
+def _working_dtype(x: Tensor) -> torch.dtype:
+    """The type in which to compute with a tensor. fp16 could overflow, so it is upcast."""
+    if x.dtype == torch.bfloat16:
+        return matmul_dtype(x.device, x.dtype)
+    return torch.float32
 
 
 def _spans(x: Tensor) -> list[slice]:
@@ -82,7 +104,7 @@ def _chunks_of(inputs: Inputs, tokens: slice, segments: Segments) -> LinearAtten
 
 
 def _to_chunks(x: Tensor, heads: int) -> Tensor:
-    """Copy [tokens, b, groups or heads, d] to fp32 [chunks * b * heads, C, d]. d may be absent.
+    """Copy [tokens, b, groups or heads, d] to [chunks * b * heads, C, d]. d may be absent.
 
     Zeros fill the last chunk. Such tokens neither decay the state nor write to it.
     """
@@ -93,7 +115,7 @@ def _to_chunks(x: Tensor, heads: int) -> Tensor:
         x = F.pad(x, (0, 0, 0, 0, 0, 0, 0, 0, 0, -tokens % size))
     by_chunk = x.unflatten(0, (-1, size)).movedim(1, 4)  # [chunks, b, groups, 1, C, d]
     by_head = by_chunk.expand(-1, -1, -1, heads // groups, -1, -1)
-    return x.new_empty(by_head.shape, dtype=torch.float32).copy_(by_head).flatten(0, 3)
+    return x.new_empty(by_head.shape, dtype=_working_dtype(x)).copy_(by_head).flatten(0, 3)
 
 
 def _from_chunks(chunked: Tensor, out: Tensor, heads: int) -> None:
