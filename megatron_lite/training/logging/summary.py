@@ -98,10 +98,9 @@ def _describe_mixers(architecture: Architecture) -> str:
     parts = []
     if architecture.has_attention:
         parts.append(f"{architecture.num_attention_heads} heads")
-    if DELTA_NET in symbols:
-        parts.append(f"Gated DeltaNet in {symbols.count(DELTA_NET)} layers")
-    if MAMBA in symbols:
-        parts.append(f"Mamba-2 in {symbols.count(MAMBA)} layers")
+    for symbol, name in ((DELTA_NET, "Gated DeltaNet"), (MAMBA, "Mamba-2")):
+        if symbol in symbols:
+            parts.append(f"{name} in {symbols.count(symbol)} of the layers")
     return ", ".join(parts) or "no token mixer"
 
 

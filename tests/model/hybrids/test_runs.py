@@ -5,7 +5,9 @@ from functools import cache
 import pytest
 import torch
 
+from megatron_lite.messages import UserError
 from megatron_lite.planning.traffic import traffic
+from megatron_lite.tools import convert_checkpoint, generate
 from megatron_lite.training.guards.memory import workload_of
 from tests.model.hybrids.helpers import DELTA_NET, RECURRENT_SIZES
 from tests.model.recipes.helpers import CONTEXT, EXAMPLES, FULL, PIPELINE, SEQUENCE, TENSOR, at
@@ -88,6 +90,16 @@ def test_a_hybrid_trains_in_fp8_and_in_fp16(precision):
     run = train(f"{MODELS['pattern']} {precision}").succeeded()
     assert run.losses == pytest.approx(alone("pattern").losses, abs=0.05)
     assert run.losses != alone("pattern").losses
+
+
+@slow
+def test_a_saved_hybrid_generates_and_is_not_exported(tmp_path, capsys):
+    train(f"{MODELS['pattern']} --bf16 --save {tmp_path}/run").succeeded()
+    load = ["--load", tmp_path / "run"]
+    assert generate.main([*load, "--prompt", "the", "--max-new-tokens", 5, "--ignore-eod"]) == 0
+    assert len(capsys.readouterr().out.strip()) > len("the")
+    with pytest.raises(UserError, match="cannot express"):
+        convert_checkpoint.main([*load, "--to-hf", tmp_path / "hub"])
 
 
 @slow
