@@ -178,7 +178,7 @@ class _Trace:
         self.fp8_matmul_bytes = max(self.fp8_matmul_bytes, casts + weight_gradient)
 
     def _flops_of(self, name: str, arguments: list[Tensor], results: list[Tensor]) -> int:
-        """Count an operator's FLOPs, if it is a matmul, a convolution, attention or a recurrence."""
+        """Count the FLOPs of a matmul, a convolution, attention or a recurrence. Others have 0."""
         if name.endswith("mm"):  # the matrices come last, after any bias
             return 2 * results[0].numel() * arguments[-2].shape[-1]
         if LINEAR_FORWARD.fullmatch(name):

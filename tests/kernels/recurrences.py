@@ -50,5 +50,5 @@ def check_recurrence(rule, dtype, document_rate=0.0, has_state=False, function=N
     if document_rate:
         options["starts"] = torch.rand(s, b) < document_rate
     if has_state:
-        options["state"] = torch.randn(b, heads, inputs[1].shape[3], dv)
+        options["state"] = torch.randn(b, heads, dv, inputs[1].shape[3]).mT
     assert_as_the_twin(rule, inputs, function, **options)

@@ -7,6 +7,7 @@ from importlib.util import module_from_spec
 import pytest
 import torch
 
+from megatron_lite import torch_internals
 from megatron_lite.kernels import plain, recurrent
 from megatron_lite.kernels.recurrent import flash_linear
 from tests.kernels.recurrences import DELTA_RULE, RULES, check_recurrence, draw
@@ -66,6 +67,18 @@ def test_kernels_that_match_on_the_sample_serve_both_passes(fla, rule, dtype, ca
     assert not caplog.messages
 
 
+def test_the_first_use_may_be_in_inference_mode(fla):
+    with torch.inference_mode():
+        recurrent.gated_delta_rule(*draw(DELTA_RULE, torch.bfloat16, s=LENGTH))
+    assert fla.lengths[-1] == LENGTH
+
+
+def test_the_kernels_serve_below_autograd_as_in_a_compiled_graph(fla):
+    with torch_internals.watching_operators(lambda *_: None):
+        check_recurrence(DELTA_RULE, torch.bfloat16, s=LENGTH)
+    assert fla.lengths[-2:] == [LENGTH, LENGTH]
+
+
 def crashes(*tensors):
     raise RuntimeError("no kernel image")
 
@@ -90,7 +103,7 @@ def has_a_wrong_gradient(q, k, v, g, *rest):
     "fault, reason",
     [
         (crashes, "no kernel image"),
-        (scales_the_queries, "output differs from ours by 50%"),
+        (scales_the_queries, "output differs from ours on a sample, by 50%"),
         (gives_nan, "output differs"),
         (ignores_documents, "output differs"),
         (has_a_wrong_gradient, "gradient of log_decay differs"),

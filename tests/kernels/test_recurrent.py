@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -94,9 +95,9 @@ def test_the_small_gradient_of_a_strong_decay_is_precise(rule):
 
 
 @pytest.mark.parametrize("beta", [0.0, 1.0, 2.0])
-def test_the_delta_rule_is_stable_on_a_repeated_key_with_no_decay(beta):
+def test_the_delta_rule_is_stable_on_two_repeated_keys_with_no_decay(beta):
     q, k, v, log_decay, betas = draw(DELTA_RULE)
-    k = torch.eye(k.shape[3])[0].expand_as(k)
+    k = F.one_hot(torch.randint(2, k.shape[:3]), k.shape[3]).float()
     assert_as_the_twin(DELTA_RULE, [q, k, v, 0 * log_decay, torch.full_like(betas, beta)])
 
 
@@ -119,17 +120,10 @@ def test_generation_in_pieces_gives_the_whole_and_leaves_each_state_as_it_was(ru
     assert_near(state, final_state, torch.float32)
 
 
-@each_rule
-def test_a_state_that_decays_slowly_stays_precise_over_a_long_text_in_bf16(rule):
-    inputs = draw(rule, torch.bfloat16, s=4096, b=1)
-    inputs[3].fill_(-3e-5)  # a chunk's factor would round to 1 in bf16
-    if rule == DELTA_RULE:
-        inputs[4] /= 1000
-    kernel = getattr(recurrent, rule)
-    grad_y = torch.randn(inputs[2].shape).bfloat16()
-    in_fp32 = results(kernel, [x.float() for x in inputs], grad_y)
-    for actual, expected in zip(results(kernel, inputs, grad_y), in_fp32, strict=True):
-        assert_near(actual, expected, torch.bfloat16)
+def test_keys_that_are_alike_lose_no_precision_in_bf16():
+    q, k, v, log_decay, beta = draw(DELTA_RULE, torch.bfloat16, s=200, dk=32)
+    k = F.normalize(k + 1, dim=-1)
+    assert_as_the_twin(DELTA_RULE, [q, k, v, log_decay / 100, 2 - beta / 4])
 
 
 def test_both_rules_compile_into_one_graph():

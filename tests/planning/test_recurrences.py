@@ -34,10 +34,9 @@ def test_a_traced_recurrence_has_its_flops_and_its_workspace(rule, products, dev
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("s, dk, dv", [(1100, 64, 64), (200, 128, 64), (512, 32, 96)])
-def test_the_workspace_is_near_the_true_peak_of_the_backward_pass(rule, dtype, s, dk, dv):
-    inputs = Inputs(*draw(rule, dtype, s=s, b=1, dk=dk, dv=dv))
+def test_the_workspace_is_near_the_true_peak_of_the_backward_pass(rule, s, dk, dv):
+    inputs = Inputs(*draw(rule, torch.bfloat16, s=s, b=1, dk=dk, dv=dv))
     y, _, checkpoints = spans.forward(inputs, torch.zeros(inputs.state_shape()))
     operators = trace._Trace(twice_mean_keys=0)
     with torch_internals.watching_operators(operators.record):

@@ -6,7 +6,8 @@ output is y = q @ S. The two rules differ only in what is written:
     linear attention   S += outer(k, v)                    https://arxiv.org/abs/2405.21060
     the delta rule     S += outer(k, beta * (v - k @ S))   https://arxiv.org/abs/2412.06464
 
-`passes.py` has the operators. They run `chunked.py`, or on GPUs `flash_linear.py` if they can.
+`passes.py` has the operators. They run our chunked form, whose arithmetic is in `chunks.py` and
+whose loop is in `spans.py`. On GPUs they run the kernels of `flash_linear.py` where they can.
 """
 
 import torch
@@ -61,7 +62,7 @@ def _run(inputs: Inputs, starts: Tensor | None, state: Tensor | None) -> tuple[T
         state = inputs.v.new_zeros(inputs.state_shape(), dtype=torch.float32)
     if len(inputs.v) == 1:
         return _one_token(inputs, state.detach())
-    return recurrence(*inputs, state.detach())
+    return recurrence(*inputs, state.detach().contiguous())
 
 
 def _one_token(inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,8 +20,8 @@ transform of Yang et al. (https://arxiv.org/abs/2406.06484; https://arxiv.org/ab
 Tensors are [N, C, d]. N counts the first chunk of every head of every sample, then the second, and
 so on. All chunks are computed at once, except for the few steps that pass the state on.
 
-The matmuls are in the type of q, k and v. The state that passes on, its gradient, the sums of
-log-decays and the inverse are computed in fp32, since their errors would add up.
+Everything is fp32. Where keys are alike, the terms of E nearly cancel, and in bf16 it would be off
+by several percent.
 """
 
 from dataclasses import dataclass
@@ -37,8 +37,8 @@ from megatron_lite.kernels.recurrent.inputs import Inputs
 class _Gradients:
     """The gradients that the reads and the writes both add to."""
 
-    keys: Tensor  # at which the tokens write
-    log_factors: Decay
+    keys: Tensor  # of the keys at which the tokens write
+    log_factors: Decay  # of the logarithms of the decay's factors
 
 
 class LinearAttentionChunks:
@@ -50,9 +50,7 @@ class LinearAttentionChunks:
         self.q = inputs.q
         self.keys = inputs.k
         self.values = inputs.v
-        decay = segments.decay(inputs.log_decay)
-        self.across = decay.across
-        self.decay = Decay(*(factors.to(self.q.dtype) for factors in decay))
+        self.decay = segments.decay(inputs.log_decay)
         self.scores = self.q @ self.keys.mT
         self.keys_at_end = self.decay.to_end * self.keys
         self.chunks = [slice(first, first + heads) for first in range(0, len(self.q), heads)]
@@ -61,11 +59,12 @@ class LinearAttentionChunks:
 
     def scan(self, state: Tensor) -> Tensor:
         """Pass a state [heads, dk, dv] through the chunks, and return the one that leaves them."""
+        across = self.decay.across
+        keys = self.keys_at_end.mT
         for chunk in self.chunks:
-            entering = self.states[chunk].copy_(state)
-            values = self._values_to_write(chunk, entering)
-            written = self.keys_at_end[chunk].mT.bmm(values)
-            state = written.float().addcmul_(self.across[chunk], state)
+            self.states[chunk] = state
+            values = self._values_to_write(chunk, state)
+            state = (across[chunk] * state).baddbmm_(keys[chunk], values)
         return state
 
     def output(self) -> Tensor:
@@ -75,29 +74,39 @@ class LinearAttentionChunks:
 
     def backward(self, grad_y: Tensor, grad_state: Tensor) -> tuple[Inputs, Tensor]:
         """Turn the gradients of Y and the last state into those of the inputs and the first."""
+        # Both start with what the queries' reads give them.
         grad_values = (self.decay.between * self.scores).mT @ grad_y
-        grad_entering = (self.decay.from_start * self.q).mT @ grad_y
-        grad_leaving = torch.empty_like(self.states)
-        for chunk in reversed(self.chunks):
-            leaving = grad_leaving[chunk].copy_(grad_state)
-            entering = grad_entering[chunk]
-            grad_written = grad_values[chunk].baddbmm_(self.keys_at_end[chunk], leaving)
-            self._values_to_write_backward(chunk, grad_written, entering)
-            grad_state = entering.float().addcmul_(self.across[chunk], grad_state)
+        grad_states = (self.decay.from_start * self.q).mT @ grad_y
+        grad_leaving = self._scan_backward(grad_values, grad_states, grad_state)
 
         grads = self._write_backward(grad_leaving)
         grad_q = self._read_backward(self.q, self.scores, self.decay.between, grad_y, grads)
-        grad_k, grad_v, grad_beta = self._prepare_backward(grad_values, grads)
+        grad_k, grad_v, grad_beta = self._inputs_backward(grad_values, grads)
         grad_log_decay = self.segments.decay_backward(grads.log_factors)
-        return Inputs(grad_q, grad_k, grad_v, grad_log_decay, grad_beta), grad_state
+        grad_first_state = grad_states[self.chunks[0]].clone()
+        return Inputs(grad_q, grad_k, grad_v, grad_log_decay, grad_beta), grad_first_state
+
+    def _scan_backward(self, grad_values: Tensor, grad_states: Tensor, grad: Tensor) -> Tensor:
+        """Pass the last state's gradient back through the chunks, adding to the other two.
+
+        Returns the gradient of the state that leaves each chunk.
+        """
+        across = self.decay.across
+        grad_leaving = torch.empty_like(grad_states)
+        for chunk in reversed(self.chunks):
+            grad_leaving[chunk] = grad
+            grad_written = grad_values[chunk].baddbmm_(self.keys_at_end[chunk], grad)
+            grad = grad_states[chunk].addcmul_(across[chunk], grad)
+            self._values_to_write_backward(chunk, grad_written, grad)
+        return grad_leaving
 
     def _write_backward(self, grad_leaving: Tensor) -> _Gradients:
         """Start the gradients of the keys and the decay, from those of the states that leave."""
+        grad_across = (grad_leaving * self.states).sum((1, 2), keepdim=True)
         grad_keys = (self.values @ grad_leaving.mT).mul_(self.decay.to_end)
         log_factors = Decay(*(torch.zeros_like(factors) for factors in self.decay))
+        log_factors.across.copy_(grad_across * self.decay.across)
         log_factors.to_end.copy_(_row_dots(grad_keys, self.keys))
-        grad_across = (grad_leaving * self.states).sum((1, 2), keepdim=True)
-        log_factors.across.copy_(grad_across * self.across)
         return _Gradients(grad_keys, log_factors)
 
     def _read_backward(
@@ -118,9 +127,9 @@ class LinearAttentionChunks:
         return self.values[chunk]
 
     def _values_to_write_backward(self, chunk: slice, grad: Tensor, grad_state: Tensor) -> None:
-        """Add what a chunk's `values` owe to the entering state to that state's gradient."""
+        """Given the gradient of a chunk's `values`, add to that of the state that enters it."""
 
-    def _prepare_backward(
+    def _inputs_backward(
         self, grad_values: Tensor, grads: _Gradients
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Turn the gradients of `keys` and `values` into those of K, V and beta."""
@@ -133,7 +142,7 @@ class DeltaRuleChunks(LinearAttentionChunks):
     def __init__(self, inputs: Inputs, heads: int, segments: Segments) -> None:
         assert inputs.beta is not None
         self.k = inputs.k
-        self.beta = inputs.beta.to(self.k.dtype)
+        self.beta = inputs.beta
         super().__init__(inputs._replace(k=self.beta * self.k), heads, segments)
         self.key_scores = self.k @ self.keys.mT
         # T is between * (I + L)^-1, since the factors along any path from token j to token i have
@@ -148,13 +157,12 @@ class DeltaRuleChunks(LinearAttentionChunks):
     def _values_to_write_backward(self, chunk: slice, grad: Tensor, grad_state: Tensor) -> None:
         grad_state.baddbmm_(self.w[chunk].mT, grad, alpha=-1)
 
-    def _prepare_backward(
+    def _inputs_backward(
         self, grad_values: Tensor, grads: _Gradients
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         grad_v = self.t.mT @ grad_values
         # E is V less what each key reads, as a query would, but before its own token writes.
-        before_writing = self.decay.between.clone()
-        before_writing.diagonal(dim1=1, dim2=2).zero_()
+        before_writing = self.decay.between.tril(-1)
         grad_k = self._read_backward(self.k, self.key_scores, before_writing, -grad_v, grads)
         grad_k.addcmul_(self.beta, grads.keys)
         return grad_k, grad_v, _row_dots(grads.keys, self.k)
@@ -166,9 +174,9 @@ def _unit_lower_inverse(matrices: Tensor) -> Tensor:
     # LAPACK stores matrices by columns, so those of the transposed system need no transposing.
     # MKL is quicker with the unknown on the left.
     transposed = torch.linalg.solve_triangular(
-        matrices.float().mT, identity, upper=True, left=False, unitriangular=True
+        matrices.mT, identity, upper=True, left=False, unitriangular=True
     )
-    return transposed.mT.to(matrices.dtype)
+    return transposed.mT
 
 
 def _row_dots(a: Tensor, b: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ every sum is taken over its own terms alone, by a matmul with zeros and ones.
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.kernels.compiler import exp_
@@ -59,11 +58,11 @@ class Segments:
 
     def decay_backward(self, grad_sums: Decay) -> Tensor:
         """Compute the log-decays' gradient from the gradients of the factors' logarithms."""
-        grad = grad_sums.between.flatten(1).float() @ self._between.T
-        grad.addmm_(grad_sums.from_start.flatten(1).float(), self._from_start.T)
+        grad = grad_sums.between.flatten(1) @ self._between.T
+        grad.addmm_(grad_sums.from_start.flatten(1), self._from_start.T)
         return grad.unsqueeze(2)
 
 
 def _factors(sums: Tensor) -> Tensor:
     """Exponentiate in place, with 0 for what is negligible."""
-    return exp_(F.threshold_(sums, NEGLIGIBLE, -torch.inf))
+    return exp_(torch.threshold_(sums, NEGLIGIBLE, -torch.inf))

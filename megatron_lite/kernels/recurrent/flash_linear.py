@@ -22,7 +22,7 @@ from megatron_lite.messages import first_line, log
 DEVICE_TYPE = "cuda"
 SAMPLE_LENGTH = 200  # three of their chunks, and a part of a fourth
 SAMPLE_STARTS = (37, 38, 128)
-SAMPLE_TOLERANCE = 0.03  # of a tensor's error over its norm. bf16 rounds to within 0.004
+SAMPLE_TOLERANCE = 0.03  # for a tensor's error over its norm; matmuls in bf16 give about 0.01
 
 
 def takes(inputs: Inputs) -> bool:
@@ -47,15 +47,20 @@ def backward(grad_y: Tensor, inputs: Inputs, state: Tensor) -> Inputs:
 
     Their backward kernels are public only through autograd, so the forward pass runs again.
     """
-    leaves = _in_their_layout(inputs).map(Tensor.requires_grad_)
-    with torch.enable_grad():
+    with _with_autograd():
+        leaves = _in_their_layout(inputs).map(Tensor.requires_grad_)
         y, _ = _call(leaves, state)
-    their_grads = torch.autograd.grad(y, leaves.tensors(), grad_y.transpose(0, 1))
+        their_grads = torch.autograd.grad(y, leaves.tensors(), grad_y.transpose(0, 1))
     grads = (
         sum_over_group(grad, x.shape[2]).transpose(0, 1).contiguous()
         for grad, x in zip(their_grads, inputs.tensors(), strict=True)
     )
     return Inputs(*grads)
+
+
+def _with_autograd() -> torch.inference_mode:
+    """A context with autograd on, even in inference mode and inside a compiled graph's operator."""
+    return torch.inference_mode(False)
 
 
 def _in_their_layout(inputs: Inputs) -> Inputs:
@@ -83,11 +88,12 @@ def _works(device: torch.device, dtype: torch.dtype, dk: int, dv: int, has_beta:
     """Try the kernels on a sample. If they are installed but fail it, say so and return False."""
     if importlib.util.find_spec("fla") is None:
         return False
-    inputs, state = _sample(device, dtype, dk, dv)
-    if not has_beta:
-        inputs = inputs._replace(beta=None)
     try:
-        _compare(inputs, state)
+        with _with_autograd():
+            inputs, state = _sample(device, dtype, dk, dv)
+            if not has_beta:
+                inputs = inputs._replace(beta=None)
+            _compare(inputs, state)
     except Exception as error:  # a package at odds with its dependencies can raise anything
         log.warning(
             "running without flash-linear-attention, which is slower: %s", first_line(error)
@@ -124,4 +130,4 @@ def _compare(inputs: Inputs, state: Tensor) -> None:
             raise ValueError(f"its {name} has another shape or type than ours")
         error = (actual.float() - expected.float()).norm() / expected.float().norm()
         if not error <= SAMPLE_TOLERANCE:  # NaN fails too
-            raise ValueError(f"its {name} differs from ours by {error.item():.0%} on a sample")
+            raise ValueError(f"its {name} differs from ours on a sample, by {error.item():.0%}")

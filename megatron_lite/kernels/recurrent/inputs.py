@@ -40,5 +40,4 @@ def sum_over_group(grad: Tensor, groups: int) -> Tensor:
     """Add up the gradients of the copies that `for_each_head` made."""
     if grad.shape[2] == groups:
         return grad
-    # A CPU sums over an outer dimension several times as fast in fp32 as in bf16.
-    return grad.unflatten(2, (groups, -1)).float().sum(3).to(grad.dtype)
+    return grad.unflatten(2, (groups, -1)).sum(3)

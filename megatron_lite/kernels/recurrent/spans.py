@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_lite.kernels.matmul import matmul_dtype
 from megatron_lite.kernels.recurrent.chunks import DeltaRuleChunks, LinearAttentionChunks
 from megatron_lite.kernels.recurrent.decay import Segments
 from megatron_lite.kernels.recurrent.inputs import Inputs, sum_over_group
@@ -79,14 +78,7 @@ def backward_workspace(inputs: Inputs) -> int:
     elements = chunk * (6 * dk + 3 * dv + 4 * chunk) + 3 * dk * dv
     if inputs.beta is not None:
         elements += chunk * (3 * dk + 2 * dv + 3 * chunk)
-    return chunks * elements * _working_dtype(inputs.v).itemsize
-
-
-def _working_dtype(x: Tensor) -> torch.dtype:
-    """The type in which to compute with a tensor. fp16 could overflow, so it is upcast."""
-    if x.dtype == torch.bfloat16:
-        return matmul_dtype(x.device, x.dtype)
-    return torch.float32
+    return chunks * elements * torch.float32.itemsize
 
 
 def _spans(x: Tensor) -> list[slice]:
@@ -104,7 +96,7 @@ def _chunks_of(inputs: Inputs, tokens: slice, segments: Segments) -> LinearAtten
 
 
 def _to_chunks(x: Tensor, heads: int) -> Tensor:
-    """Copy [tokens, b, groups or heads, d] to [chunks * b * heads, C, d]. d may be absent.
+    """Copy [tokens, b, groups or heads, d] to fp32 [chunks * b * heads, C, d]. d may be absent.
 
     Zeros fill the last chunk. Such tokens neither decay the state nor write to it.
     """
@@ -115,7 +107,7 @@ def _to_chunks(x: Tensor, heads: int) -> Tensor:
         x = F.pad(x, (0, 0, 0, 0, 0, 0, 0, 0, 0, -tokens % size))
     by_chunk = x.unflatten(0, (-1, size)).movedim(1, 4)  # [chunks, b, groups, 1, C, d]
     by_head = by_chunk.expand(-1, -1, -1, heads // groups, -1, -1)
-    return x.new_empty(by_head.shape, dtype=_working_dtype(x)).copy_(by_head).flatten(0, 3)
+    return x.new_empty(by_head.shape, dtype=torch.float32).copy_(by_head).flatten(0, 3)
 
 
 def _from_chunks(chunked: Tensor, out: Tensor, heads: int) -> None:
