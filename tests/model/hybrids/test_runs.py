@@ -5,7 +5,6 @@ from functools import cache
 import pytest
 import torch
 
-from megatron_lite.messages import UserError
 from megatron_lite.planning.traffic import traffic
 from megatron_lite.tools import convert_checkpoint, generate
 from megatron_lite.training.guards.memory import workload_of
@@ -98,8 +97,8 @@ def test_a_saved_hybrid_generates_and_is_not_exported(tmp_path, capsys):
     load = ["--load", tmp_path / "run"]
     assert generate.main([*load, "--prompt", "the", "--max-new-tokens", 5, "--ignore-eod"]) == 0
     assert len(capsys.readouterr().out.strip()) > len("the")
-    with pytest.raises(UserError, match="cannot express"):
-        convert_checkpoint.main([*load, "--to-hf", tmp_path / "hub"])
+    assert convert_checkpoint.main([*load, "--to-hf", tmp_path / "hub"]) != 0
+    assert "cannot express" in capsys.readouterr().err and not (tmp_path / "hub").exists()
 
 
 @slow
