@@ -130,6 +130,8 @@ def _hybrid(dice, layers, run):
         return " ".join(["", DELTA_NET, f"--linear-attention-freq {dice.randint(2, 4)}", *options])
     symbols = "MG-" + ("+" if "--multi-latent-attention" in run else "*")
     pattern = [dice.choice(symbols) for _ in range(layers)]
+    if not {"M", "G"} & set(pattern):
+        pattern[0] = dice.choice("MG")
     if "--num-experts" in run:
         pattern[dice.randrange(layers)] = "E"
     depth = "/" + "".join(dice.choices(symbols, k=dice.randint(1, 2)))
