@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from megatron_lite.arguments.flags.hybrid import DELTA_NET, MAMBA
+from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
@@ -97,9 +99,21 @@ def _describe_model(settings: Settings) -> str:
         sizes += f"; top {architecture.moe_router_topk} of {architecture.num_experts} experts"
     return (
         f"model: {sizes}; {architecture.num_layers} layers, hidden {architecture.hidden_size}, "
-        f"{architecture.num_attention_heads} heads, {architecture.vocabulary:,} tokens; "
+        f"{_describe_mixers(architecture)}, {architecture.vocabulary:,} tokens; "
         f"{_describe_export(settings)}"
     )
+
+
+def _describe_mixers(architecture: Architecture) -> str:
+    """Say how many heads attention has, and how many layers are recurrent."""
+    symbols = [architecture.mixer_symbol(layer) for layer in range(architecture.num_layers)]
+    parts = []
+    if architecture.has_attention:
+        parts.append(f"{architecture.num_attention_heads} heads")
+    for symbol, name in ((DELTA_NET, "Gated DeltaNet"), (MAMBA, "Mamba-2")):
+        if symbol in symbols:
+            parts.append(f"{name} in {symbols.count(symbol)} of the layers")
+    return ", ".join(parts) or "no token mixer"
 
 
 def _describe_export(settings: Settings) -> str:
@@ -187,7 +201,8 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
     if settings.optimizer.bf16_states:
         precision += f", {' and '.join(settings.optimizer.bf16_states)} in bf16"
     mode = "compiled" if options.compile else "eager"
-    return f"device: {_device_name(device)}; {precision}; {describe_kernel(kernel)}; {mode}"
+    attention = describe_kernel(kernel) if architecture.has_attention else "no attention"
+    return f"device: {_device_name(device)}; {precision}; {attention}; {mode}"
 
 
 def _device_name(device: torch.device) -> str:
