@@ -11,6 +11,7 @@ from megatron_lite.messages import require
 # What a parameter is to the optimizer. "embedding" is the word embedding and the output layer,
 # "positions" the learned position embedding, and "matrix" any other of two dimensions or more.
 ROLES = ("matrix", "vector", "embedding", "positions")
+ROUTER_MATRICES = "*.router.weight"  # a glob on the parameters' names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class MuonOptions:
     split_qkv: bool = True  # orthogonalize Q, K and V as three matrices
     by_shard: bool = False  # orthogonalize each tensor-parallel shard as a matrix of its own
     iterates_in_fp32: bool = False  # run the Newton-Schulz iteration in fp32, and not in bf16
+    skips_routers: bool = False  # AdamW trains the matrices of the MoE routers
 
 
 @dataclass(frozen=True, kw_only=True)

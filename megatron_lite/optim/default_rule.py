@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
-from megatron_lite.config.optimizer import RuleOptions
+from megatron_lite.config.optimizer import ROUTER_MATRICES, MuonOptions, RuleOptions
 from megatron_lite.optim.adamw import AdamW
 from megatron_lite.optim.apex_adamw import ApexAdamW
 from megatron_lite.optim.muon import Muon
@@ -21,26 +22,29 @@ class RuleChoice(UpdateRule):
 
     def rule_for(self, spec: ParameterSpec) -> UpdateRule:
         if self.condition(spec):
-            return self.if_true
-        return self.if_false
+            return self.if_true.rule_for(spec)
+        return self.if_false.rule_for(spec)
 
 
 def rule_of(options: RuleOptions) -> UpdateRule:
     """Build a run's default update rule, which trains the parameters that no group gives a rule."""
     if options.muon is not None:
-        return _muon_with_adamw(Muon.from_options(options.muon), options)
+        return _muon_with_adamw(options.muon, options)
     if options.name == "adam":
         return _adamw_with_mup(options)
     raise ValueError(f"there is no built-in update rule {options.name!r}")
 
 
-def _muon_with_adamw(muon: Muon, options: RuleOptions) -> UpdateRule:
+def _muon_with_adamw(muon_options: MuonOptions, options: RuleOptions) -> UpdateRule:
     """Give Muon every matrix but the word embedding and the output layer, and AdamW the rest."""
+    muon = Muon.from_options(muon_options)
 
     def is_for_muon(spec: ParameterSpec) -> bool:
+        if muon_options.skips_routers and fnmatchcase(spec.name, ROUTER_MATRICES):
+            return False
         return muon.accepts_parameter(spec) and spec.role != "embedding"
 
-    return RuleChoice(is_for_muon, if_true=muon, if_false=_adamw(options, options.eps))
+    return RuleChoice(is_for_muon, if_true=muon, if_false=_adamw_with_mup(options))
 
 
 def _adamw_with_mup(options: RuleOptions) -> UpdateRule:

@@ -146,3 +146,11 @@ def test_a_spike_is_reported_and_ordinary_steps_are_not(flag, owner, method, cal
     run = train(f"{flags} {flag}", before=partial(_on_rank, 0, owner, method, call, change))
     assert re.findall(r"a spike at iteration (\d+)", run.succeeded().stdout) == ["40"]
     assert words in run.stdout and "--iterations-to-skip 39" in run.stdout
+
+
+def test_a_loss_within_the_spiky_loss_factor_is_no_spike():
+    flags = f"""{GPT2} --train-iters 40 --lr-decay-iters 40 --lr 0.01 --micro-batch-size 8
+        --eval-iters 0 --check-for-spiky-loss --spiky-loss-factor 10"""
+    run = train(flags, before=partial(_on_rank, 0, Samples, "read", 40, _garbage)).succeeded()
+    assert run.losses[40] > 1.25 * max(run.losses[n] for n in range(30, 40))
+    assert "a spike" not in run.stdout

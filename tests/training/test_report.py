@@ -143,11 +143,13 @@ def test_weights_and_biases_gets_one_run_with_the_same_figures(tmp_path):
     environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     environment |= {f"WANDB_{kind}_DIR": tmp_path for kind in ("CACHE", "CONFIG", "DATA")}
     flags = f"--wandb-project tiny --wandb-exp-name first --wandb-save-dir {tmp_path}/new"
+    flags += " --wandb-run-id run7"
     run = train(f"{THREE_STEPS} {flags} --wandb-entity us", 2, environment=environment).succeeded()
     (path,) = tmp_path.glob("new/wandb/offline-run-*/*.wandb")
     records = [Record.FromString(entry) for entry in _entries(path.read_bytes())]
     start = next(record.run for record in records if record.HasField("run"))
     assert (start.entity, start.project, start.display_name) == ("us", "tiny", "first")
+    assert start.run_id == "run7"
     assert {item.key: item.value_json for item in start.config.update}["hidden_size"] == "32"
     rows = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}

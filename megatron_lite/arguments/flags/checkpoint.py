@@ -36,6 +36,7 @@ class CheckpointConfig:
         "steps between checkpoints; a run also saves when it ends",
         names=("--save-interval", "--persistent-save-interval"),
         at_least=1,
+        off={"0": None},
     )
     save_interval_in_mins: float | None = flag(
         None,
@@ -146,7 +147,10 @@ class GuardConfig:
     """Guards against loss spikes, faulty devices and slow ranks."""
 
     check_for_spiky_loss: bool = flag(
-        False, "report a step whose loss is over 1.25 times the recent median"
+        False, "report a step whose loss is over --spiky-loss-factor times the recent median"
+    )
+    spiky_loss_factor: float = flag(
+        1.25, "multiple of the recent median loss that --check-for-spiky-loss reports", at_least=1
     )
     check_for_large_grads: bool = flag(
         False, "report a step whose gradient norm is over 10 times the recent median"

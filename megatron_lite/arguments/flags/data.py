@@ -106,6 +106,7 @@ class DataConfig:
         "shuffle each data-parallel rank's shard of the samples by itself, under "
         "--dataloader-type cyclic",
         instead="shuffle all samples together",
+        names=("--no-data-sharding", "--disable-data-sharding"),
     )
     data_cache_path: Path | None = flag(
         None,

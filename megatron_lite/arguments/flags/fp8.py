@@ -36,6 +36,7 @@ class Fp8Config:
     num_layers_at_end_in_bf16: int = flag(
         1, "layers at the model's end that --first-last-layers-bf16 keeps out of FP8"
     )
+    keep_mtp_in_bf16: bool = flag(False, "keep the blocks of multi-token prediction out of FP8")
 
     def __post_init__(self) -> None:
         if self.fp8_format and self.fp8_recipe not in BUILT_FP8_RECIPES:

@@ -39,6 +39,12 @@ class LogConfig:
     wandb_exp_name: str | None = flag(
         None, "name of the run in Weights & Biases", off=EMPTY_IS_UNSET
     )
+    wandb_run_id: str | None = flag(
+        None,
+        "id of the run in Weights & Biases, which each later start with this id continues; by "
+        "default each start is a run of its own",
+        off=EMPTY_IS_UNSET,
+    )
     wandb_entity: str | None = flag(
         None, "the user or team that owns the Weights & Biases project", off=EMPTY_IS_UNSET
     )

@@ -32,6 +32,7 @@ _OTHER_NAMES = {
 _UNSUPPORTED = (
     "--moe-apply-probs-on-input",
     "--use-mup",
+    "--wide-residual-num-streams",  # as --wide-residual is saved
     "--moe-mlp-glu-interleave-size",
     "--moe-shared-expert-glu-interleave-size",
 )

@@ -92,7 +92,8 @@ class Guards:
         """Give a notice if the loss or the gradient's norm is far above that of recent steps."""
         config = self._config
         health = self._health
-        if config.check_for_spiky_loss and step.loss > highest_ordinary_loss(health.recent_loss):
+        highest_loss = highest_ordinary_loss(health.recent_loss, config.spiky_loss_factor)
+        if config.check_for_spiky_loss and step.loss > highest_loss:
             _report_spike(step.iteration, "loss", step.loss, health.recent_loss)
         if config.check_for_large_grads and health.is_large_norm(step.grad_norm):
             _report_spike(step.iteration, "gradient's norm", step.grad_norm, median(health.norms))

@@ -104,6 +104,6 @@ class Health:
             self.best = math.log(vocabulary)
 
 
-def highest_ordinary_loss(usual: float) -> float:
+def highest_ordinary_loss(usual: float, factor: float = SPIKY_LOSS_FACTOR) -> float:
     """The highest loss that is not a spike, where the usual loss is `usual`."""
-    return max(SPIKY_LOSS_FACTOR * usual, usual + LEAST_SPIKE)
+    return max(factor * usual, usual + LEAST_SPIKE)

@@ -40,6 +40,8 @@ class Charts:
             self._wandb = wandb.init(
                 project=config.wandb_project,
                 name=config.wandb_exp_name,
+                id=config.wandb_run_id,
+                resume="allow" if config.wandb_run_id else None,
                 entity=config.wandb_entity,
                 dir=folder,
                 config=json.loads(json.dumps(flags, default=str)),
@@ -78,7 +80,7 @@ class Charts:
     def mark_save(self, iteration: int) -> None:
         """Mark a checkpoint's iteration in TensorBoard's events, for a run that resumes from it.
 
-        Weights & Biases needs no mark, since each start is a run of its own there.
+        Weights & Biases needs no mark: it keeps the first point that it got for each step.
         """
         if self._events:
             with self._surviving_failure(self._tensorboard_flag):

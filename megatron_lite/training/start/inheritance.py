@@ -59,13 +59,19 @@ SCHEDULE = _names(
 INHERITABLE = [*MODEL, *OBJECTIVE, *INITIALISATION, *BATCHES, *OPTIMIZER, *SCHEDULE]
 
 # With other values of these, the same weights give another training loss.
-CHANGE_THE_LOSS = [*DROPOUT, *MASKS, "moe_expert_capacity_factor", "moe_token_drop_policy"]
+CHANGE_THE_LOSS = [
+    *DROPOUT,
+    *MASKS,
+    "moe_expert_capacity_factor",
+    "moe_token_drop_policy",
+    "moe_router_force_load_balancing",
+]
 
 # Ways to say one thing. A flag that is given takes the place of the others in its set.
 ALTERNATIVES = [
     {"global_batch_size", "step_batch_size_schedule"},
     {"rampup_batch_size", "step_batch_size_schedule"},
-    {"lr_decay_iters", "lr_decay_samples"},
+    {"lr_decay_iters", "lr_decay_samples", "max_steps"},
     {"lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"},
     {"lr_wsd_decay_iters", "lr_wsd_decay_samples"},
 ]
