@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_lite import limits
-from megatron_lite.arguments.flag import LENGTH, flag
+from megatron_lite.arguments.flag import INT32, LENGTH, flag
 from megatron_lite.arguments.flags.model import ACTIVATIONS
-from megatron_lite.messages import UserError
+from megatron_lite.arguments.flags.run import RUN_LENGTH_FLAGS
+from megatron_lite.messages import UserError, log
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,13 @@ class Aliases:
     )
     checkpoint_activations: bool = flag(False, "stands for --recompute-granularity full")
     recompute_activations: bool = flag(False, "stands for --recompute-granularity selective")
+    moe_layer_recompute: bool = flag(
+        False, "stands for --recompute-granularity selective, with moe among --recompute-modules"
+    )
+    train_full_dataset: bool = flag(False, "stands for --train-epochs 1")
+    original_max_position_embeddings: int | None = flag(
+        None, "with MLA, stands for --yarn-original-max-position-embeddings", **INT32
+    )
     exit_signal_handler_for_training: bool = flag(False, "stands for --exit-signal-handler")
     use_torch_fsdp2: bool = flag(
         False,
@@ -64,10 +72,9 @@ def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
     if values.pop("exit_signal_handler_for_training", False):
         values["exit_signal_handler"] = True
     _add_implied_document_masks(values)
-    if values.pop("recompute_activations", False):
-        values.setdefault("recompute_granularity", "selective")
-    if values.pop("checkpoint_activations", False):
-        values["recompute_granularity"] = "full"
+    _translate_recomputation(values)
+    _translate_full_dataset(values)
+    _translate_original_context(values)
     _translate_encoder_sizes(values)
     return values
 
@@ -129,6 +136,47 @@ def _add_implied_document_masks(values: dict[str, Any]) -> None:
     if values.get("dataloader_inter_document_masking"):
         values["reset_attention_mask"] = True
         values["reset_position_ids"] = True
+
+
+def _translate_recomputation(values: dict[str, Any]) -> None:
+    """Replace the switches that ask for recomputation. Full recomputation includes the others."""
+    if values.pop("recompute_activations", False):
+        values.setdefault("recompute_granularity", "selective")
+    if values.pop("moe_layer_recompute", False):
+        values.setdefault("recompute_granularity", "selective")
+        values["recompute_modules"] = (*values.get("recompute_modules", ()), "moe")
+    if values.pop("checkpoint_activations", False):
+        values["recompute_granularity"] = "full"
+
+
+def _translate_full_dataset(values: dict[str, Any]) -> None:
+    if not values.pop("train_full_dataset", False):
+        return
+    if any(name in values for name in RUN_LENGTH_FLAGS):
+        raise UserError(
+            "--train-full-dataset sets the length of the run; remove it, or --train-iters, "
+            "--train-samples and --train-epochs"
+        )
+    values["train_epochs"] = 1.0
+
+
+def _translate_original_context(values: dict[str, Any]) -> None:
+    """Replace --original-max-position-embeddings, which Megatron reads only for MLA's YaRN."""
+    length = values.pop("original_max_position_embeddings", None)
+    if not length:
+        return
+    # MLA may come from a checkpoint, so only a run with the other YaRN is known to lack it.
+    has_other_yarn = values.get("position_embedding_type") == "yarn"
+    if has_other_yarn and not values.get("multi_latent_attention"):
+        log.warning(
+            "--original-max-position-embeddings has no effect without --multi-latent-attention; "
+            "see --yarn-original-max-position-embeddings"
+        )
+    elif values.setdefault("yarn_original_max_position_embeddings", length) != length:
+        raise UserError(
+            "--original-max-position-embeddings and --yarn-original-max-position-embeddings "
+            "differ; keep one"
+        )
 
 
 def _translate_encoder_sizes(values: dict[str, Any]) -> None:

@@ -242,6 +242,13 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str | Path) and "\0" not in str(value)
 
 
+def refuse_all(faults: Sequence[str]) -> None:
+    """Refuse a command line for all of these faults, if there are any, with a line for each."""
+    if faults:
+        # The indent puts each later line under the first, which follows "error: ".
+        raise UserError("\n       ".join(dict.fromkeys(faults)))
+
+
 def at_most_one(section: Any, *names: str) -> None:
     """Refuse a section in which more than one of these mutually exclusive fields is set."""
     given = [_spell_field(section, name) for name in names if getattr(section, name)]

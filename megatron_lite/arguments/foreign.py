@@ -1,11 +1,12 @@
 """Foreign flags: those of Megatron's that set nothing here, and are either ignored or refused."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 from megatron_lite.arguments.values import is_same_value
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import log
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class ForeignFlag:
     refused: bool
     # Values that turn the feature off. At these, even a refused flag is accepted.
     off_values: Sequence[str]
+    remedy: str = ""  # what to do instead, if there is more to say than "remove it"
 
     def is_turned_off_by(self, words: Sequence[str]) -> bool:
         """Whether the flag was given values, and all of them are one of its `off_values`."""
@@ -26,13 +28,20 @@ class ForeignFlag:
 
 
 def foreign_flags(
-    no_effect: Mapping[str, str], refused: Mapping[str, str]
+    no_effect: Mapping[str, str],
+    refused: Mapping[str, str],
+    remedies: Mapping[str, str] = MappingProxyType({}),
 ) -> dict[str, ForeignFlag]:
     """Index two tables of Megatron's flags, the ignored and the refused, by flag name.
 
     A table maps a reason to its flags, written as "--switch --takes-values= --is-off-at=0".
+    `remedies` maps what to do instead to the names of the flags for which that is said.
     """
-    return _read_table(no_effect, refused=False) | _read_table(refused, refused=True)
+    flags = _read_table(no_effect, refused=False) | _read_table(refused, refused=True)
+    for remedy, names in remedies.items():
+        for name in names.split():
+            flags[name] = replace(flags[name], remedy=remedy)
+    return flags
 
 
 def _read_table(table: Mapping[str, str], refused: bool) -> dict[str, ForeignFlag]:
@@ -49,23 +58,36 @@ def _read_table(table: Mapping[str, str], refused: bool) -> dict[str, ForeignFla
     return flags
 
 
-def refuse_or_report(given: Mapping[str, Any], foreign: Mapping[str, ForeignFlag]) -> None:
-    """Refuse the given foreign flags that ask for a missing feature, or name all in one notice."""
+def refusals_of(given: Mapping[str, Any], foreign: Mapping[str, ForeignFlag]) -> list[str]:
+    """A line for each of the given foreign flags that asks for a missing feature."""
     refusals = []
     for name, values in given.items():
         entry = foreign[name]
         words = values if entry.takes_values else []
         if entry.refused and not entry.is_turned_off_by(words):
             refusals.append(_refusal(" ".join([name, *words]), entry))
-    if refusals:
-        # The indent puts each later refusal under the first, which follows "error: ".
-        raise UserError("\n       ".join(refusals))
-    if given:
-        log.warning("these flags have no effect here: %s", " ".join(given))
+    return refusals
+
+
+def report_ignored(given: Mapping[str, Any], foreign: Mapping[str, ForeignFlag]) -> None:
+    """Name the given foreign flags in one notice. One that has a remedy gets its own."""
+    others = []
+    for name, values in given.items():
+        entry = foreign[name]
+        words = values if entry.takes_values else []
+        if entry.remedy and not entry.is_turned_off_by(words):
+            log.warning("%s has no effect here: %s; %s", name, entry.reason, entry.remedy)
+        else:
+            others.append(name)
+    if others:
+        log.warning("these flags have no effect here: %s", " ".join(others))
 
 
 def _refusal(as_typed: str, entry: ForeignFlag) -> str:
-    remedy = "remove it"
-    if entry.off_values:
+    if entry.remedy:
+        remedy = entry.remedy
+    elif entry.off_values:
         remedy = f"give {entry.off_values[0]} or remove it"
+    else:
+        remedy = "remove it"
     return f"{as_typed} is refused: {entry.reason}; {remedy}"

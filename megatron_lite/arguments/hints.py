@@ -14,7 +14,6 @@ NAMES_IN_OTHER_TOOLS = {
     "learning-rate": "--lr",
     "max-grad-norm": "--clip-grad",
     "max-iters": "--train-iters",
-    "max-steps": "--train-iters",
     "n-embd": "--hidden-size",
     "n-head": "--num-attention-heads",
     "num-epochs": "--train-epochs",

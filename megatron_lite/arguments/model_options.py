@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from megatron_lite.arguments.flags.experts import Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
-from megatron_lite.arguments.flags.model import ModelOptionFlags
+from megatron_lite.arguments.flags.model import RECOMPUTED_MODULES, ModelOptionFlags
 from megatron_lite.config.model_options import (
     Fp8Options,
     Initialisation,
@@ -55,16 +55,26 @@ def _routing(flags: Routing) -> RoutingOptions:
         capacity_factor=capacity_factor if capacity_factor > 0 else None,
         drop_policy=flags.moe_token_drop_policy,
         logits_dtype=flags.moe_router_dtype,
+        is_random=flags.moe_router_force_load_balancing,
     )
 
 
 def _recomputation(flags: ModelOptionFlags) -> Recomputation:
-    # Attention's weights are never kept, so selective recomputation asks for nothing more.
-    if flags.recompute_granularity != "full":
+    if not flags.recompute_granularity:
         return Recomputation()
+    if flags.recompute_granularity == "selective":
+        return Recomputation(modules=_recomputed_modules(flags.recompute_modules))
     if flags.recompute_method == "block":
         return Recomputation(method="block", layers=flags.recompute_num_layers)
     return Recomputation(method="uniform", layers=flags.recompute_num_layers)
+
+
+def _recomputed_modules(names: tuple[str, ...]) -> frozenset[str]:
+    """The parts to recompute, without those that lie within another of them."""
+    modules = set(names) & set(RECOMPUTED_MODULES)
+    if "moe" in modules:
+        modules -= {"moe_act", "shared_experts"}
+    return frozenset(modules)
 
 
 def _fp8(flags: Fp8Config) -> Fp8Options:
@@ -74,9 +84,10 @@ def _fp8(flags: Fp8Config) -> Fp8Options:
     if flags.fp8_wgrad:
         mode += " wgrad"
     if not flags.first_last_layers_bf16:
-        return Fp8Options(mode=mode)
+        return Fp8Options(mode=mode, skips_mtp=flags.keep_mtp_in_bf16)
     return Fp8Options(
         mode=mode,
         skip_first=flags.num_layers_at_start_in_bf16,
         skip_last=flags.num_layers_at_end_in_bf16,
+        skips_mtp=flags.keep_mtp_in_bf16,
     )

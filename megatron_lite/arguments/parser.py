@@ -1,13 +1,13 @@
 """Parsing a command line, and any `--config` files that it names, against flag declarations.
 
 The rule: a flag works, or is named in one notice as having no effect, or is refused with the
-reason. None is passed over in silence.
+reason. None is passed over in silence, and one message names all that are at fault.
 """
 
 import argparse
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field
 from functools import partial
 from pathlib import Path
@@ -24,9 +24,10 @@ from megatron_lite.arguments.flag import (
     help_of,
     kind_of,
     names_of,
+    refuse_all,
     title_of,
 )
-from megatron_lite.arguments.foreign import ForeignFlag, refuse_or_report
+from megatron_lite.arguments.foreign import ForeignFlag, refusals_of, report_ignored
 from megatron_lite.arguments.hints import explain_unknown, nearest_flag
 from megatron_lite.arguments.values import convert_word, local_path
 from megatron_lite.messages import UserError
@@ -40,11 +41,13 @@ def parse(
     description: str,
     sections: Sequence[type],
     foreign: Mapping[str, ForeignFlag] = MappingProxyType({}),
+    refuse_together: Callable[[Mapping[str, Any]], list[str]] | None = None,
 ) -> dict[str, Any]:
     """Parse a command line, and return the values of the flags that were given, by field name.
 
     Defaults are not filled in: `flag.build` does that, when it makes a section of these values.
     The command line overrides `--config` files, and a later file overrides an earlier one.
+    `refuse_together` gives a line for each flag that is refused because of another that is given.
     """
     parser = _Parser(description, sections, foreign)
     typed = parser.read_words(command_line(argv))
@@ -61,7 +64,12 @@ def parse(
             given[name] = tuple(value)
         else:
             given[name] = value
-    refuse_or_report(given_foreign, foreign)
+
+    faults = parser.faults + refusals_of(given_foreign, foreign)
+    if refuse_together:
+        faults += refuse_together(given | given_foreign)
+    refuse_all(faults)
+    report_ignored(given_foreign, foreign)
     return given
 
 
@@ -123,7 +131,10 @@ def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Parser(argparse.ArgumentParser):
-    """An argparse parser for the flags of some sections, which raises `UserError` for a mistake."""
+    """An argparse parser for the flags of some sections, which goes on after a mistake.
+
+    `faults` has a line for each flag that it could not read.
+    """
 
     def __init__(
         self, description: str, sections: Sequence[type], foreign: Mapping[str, ForeignFlag]
@@ -142,6 +153,7 @@ class _Parser(argparse.ArgumentParser):
             metavar="FILE",
             help="a TOML file whose keys are flags; later files and the command line override it",
         )
+        self.faults: list[str] = []
         self._own_flags = ["--config"]
         for section in sections:
             self._add_section(section)
@@ -167,10 +179,32 @@ class _Parser(argparse.ArgumentParser):
 
     def read_words(self, words: list[str]) -> dict[str, Any]:
         """Parse a command line. Our flags are keyed by field name, and foreign ones by flag."""
-        namespace, unknown = self.parse_known_args(words)
+        namespace = argparse.Namespace()
+        # argparse stops at the first mistake, so it is given one flag at a time.
+        for flag_and_values in self._split_before_flags(words):
+            try:
+                self._read_flag(flag_and_values, namespace)
+            except UserError as error:
+                self.faults.append(str(error))
+        return vars(namespace)
+
+    def _split_before_flags(self, words: list[str]) -> list[list[str]]:
+        """Cut a command line into its flags, each with the values that follow it."""
+        groups: list[list[str]] = []
+        for word in words:
+            name = word.partition("=")[0]
+            # As in argparse, a text with a space is a value unless it begins with a known flag.
+            is_flag = word.startswith("--") and (" " not in word or name in self._known_flags)
+            if is_flag or not groups:
+                groups.append([])
+            groups[-1].append(word)
+        return groups
+
+    def _read_flag(self, words: list[str], namespace: argparse.Namespace) -> None:
+        """Parse one flag and its values into `namespace`."""
+        _, unknown = self.parse_known_args(words, namespace)
         if unknown:
             raise UserError(explain_unknown(unknown[0], words, self._own_flags, self._known_flags))
-        return vars(namespace)
 
     def read_file(self, path: Path) -> dict[str, Any]:
         """Parse a TOML file of flags, whose keys may have underscores in place of dashes.
@@ -182,17 +216,25 @@ class _Parser(argparse.ArgumentParser):
 
         given: dict[str, Any] = {}
         for key, value in read_toml(path).items():
-            if isinstance(value, dict):
-                raise UserError(f"[{key}] is a table; remove that line, and keep its keys")
-            flag = flags.get(dashed(key))
-            if flag is None:
-                nearest = nearest_flag(dashed(key), self._own_flags).removeprefix("--")
-                raise UserError(f"unknown key {key}; the nearest known key is {nearest}")
-            parsed = self.read_words(words_of_entry(flag, value))
-            if value is False:
-                parsed = dict.fromkeys(parsed, None)
-            given.update(parsed)
+            try:
+                given |= self._read_entry(key, value, flags)
+            except UserError as error:
+                self.faults.append(f"--config {path}: {error}")
         return given
+
+    def _read_entry(self, key: str, value: object, flags: Mapping[str, str]) -> dict[str, Any]:
+        """Parse one entry of a TOML file. `flags` gives each known flag by its dashed spelling."""
+        if isinstance(value, dict):
+            raise UserError(f"[{key}] is a table; remove that line, and keep its keys")
+        flag = flags.get(dashed(key))
+        if flag is None:
+            nearest = nearest_flag(dashed(key), self._own_flags).removeprefix("--")
+            raise UserError(f"unknown key {key}; the nearest known key is {nearest}")
+        namespace = argparse.Namespace()
+        self._read_flag(words_of_entry(flag, value), namespace)
+        if value is False:
+            return dict.fromkeys(vars(namespace), None)
+        return vars(namespace)
 
 
 def _argparse_options(item: Field[Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ INTRODUCTION = """# Flags of `pretrain_gpt.py`
 
 `make docs` writes this page from the declarations in `megatron_lite/arguments/flags/`.
 
-Each flag of Megatron-LM from 23.06 to August 2026 works, or is named in one notice as having
+Each flag of Megatron-LM from 23.06 to Core 0.21 works, or is named in a notice as having
 [no effect](#no-effect), or is [refused](#refused). When a flag is given twice, the last one wins,
 but a second `--recipe`, `--freeze` or `--lr-scale` is refused.
 `--config FILE.toml` reads flags from a file; see [launching](launching.md). A whole number with no

@@ -16,13 +16,19 @@ def schedule_of_run(config: ScheduleConfig, training: TrainingConfig) -> Schedul
     if not training.batch_varies:
         return schedule_of(config, training.global_batch_size, training.planned_samples)
     run_samples = training.sample_limit
-    if not run_samples:
+    if config.max_steps:
+        run_samples = int(training.samples_after(config.max_steps))
+        config = _decaying_until(config, config.max_steps)
+    elif not run_samples:
         _, run_samples = training.end()
     return schedule_of(_in_samples(config, training), training.global_batch_size, run_samples)
 
 
 def schedule_of(config: ScheduleConfig, batch_size: int, run_samples: int) -> Schedule:
     """Build the schedule of a run of `run_samples` samples, with `batch_size` in every step."""
+    if config.max_steps:
+        run_samples = config.max_steps * batch_size
+        config = _decaying_until(config, config.max_steps)
     decay = _length(config.lr_decay_samples, config.lr_decay_iters, batch_size)
     if not decay:
         decay = run_samples
@@ -59,6 +65,13 @@ def schedule_of(config: ScheduleConfig, batch_size: int, run_samples: int) -> Sc
         weight_decay_incr_style=config.weight_decay_incr_style,
         train_samples=run_samples if weight_decay_varies else 0,
     )
+
+
+def _decaying_until(config: ScheduleConfig, max_steps: int) -> ScheduleConfig:
+    """Rewrite --max-steps as the end of the decay, and as WSD's length if no flag gives that."""
+    if not config.has_wsd_length:
+        config = replace(config, lr_wsd_decay_iters=max_steps)
+    return replace(config, max_steps=None, lr_decay_iters=max_steps)
 
 
 def _length(samples: int | None, steps: int | None, batch_size: int) -> int:

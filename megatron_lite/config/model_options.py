@@ -6,6 +6,14 @@ None of this changes the function that given weights compute, which `ModelSpec` 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from megatron_lite.config.model import (
+    AttentionSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MLPSpec,
+    MoESpec,
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Initialisation:
@@ -27,6 +35,7 @@ class RoutingOptions:
     capacity_factor: float | None = None  # of an even share; past it an expert drops tokens
     drop_policy: str = "probs"  # drop the tokens of least weight, or by "position" the latest
     logits_dtype: str | None = None  # "fp32" or "fp64"; by default the model's
+    is_random: bool = False  # noise replaces the logits, so that a benchmark's load is even
 
 
 # The labels of the routers' losses. The first three balance the experts' loads over a microbatch,
@@ -46,12 +55,14 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Recomputation:
-    """Which blocks run again in the backward pass, to save the memory of their activations."""
+    """Which blocks or parts run again in the backward pass, to save their activations' memory."""
 
     # "uniform" recomputes every block, in segments of `layers`. "block" recomputes only the first
     # `layers` blocks of each pipeline chunk, one at a time.
     method: Literal["uniform", "block"] = "uniform"
-    layers: int = 0  # 0 recomputes nothing
+    layers: int = 0  # 0 recomputes no whole block
+    # Selective recomputation: the parts that are recomputed in every block, by Megatron's names.
+    modules: frozenset[str] = frozenset()
 
     def segments(self, layers: range) -> list[Segment]:
         """A chunk's layers, cut into the segments that are recomputed and those that are not."""
@@ -63,6 +74,22 @@ class Recomputation:
         return [Segment(layers[n : n + self.layers], True) for n in starts]
 
 
+def recomputable_modules(layer: LayerSpec) -> set[str]:
+    """Megatron's names for the parts of this layer that selective recomputation can cover."""
+    names = {"layernorm"}
+    if isinstance(layer.mixer, LatentAttentionSpec):
+        names.add("mla_up_proj")
+    elif layer.mixer is not None and not isinstance(layer.mixer, AttentionSpec):
+        names |= {"gdn", "gdn_norm_out"}  # a recurrent mixer
+    if isinstance(layer.feed_forward, MLPSpec):
+        names.add("mlp")
+    if isinstance(layer.feed_forward, MoESpec):
+        names |= {"moe", "moe_act"}
+        if layer.feed_forward.shared:
+            names.add("shared_experts")
+    return names
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fp8Options:
     """Which layers multiply in FP8, and how."""
@@ -71,9 +98,12 @@ class Fp8Options:
     mode: str = ""
     skip_first: int = 0  # layers at each end that keep the run's own precision
     skip_last: int = 0
+    skips_mtp: bool = False  # the blocks of multi-token prediction keep it too
 
     def mode_of(self, layer: int, num_layers: int) -> str:
         """The mode of one layer. Those of multi-token prediction go by the last layer."""
+        if self.skips_mtp and layer >= num_layers:
+            return ""
         layer = min(layer, num_layers - 1)
         if self.skip_first <= layer < num_layers - self.skip_last:
             return self.mode

@@ -10,6 +10,7 @@ from megatron_lite.arguments.flag import (
     defaults_of,
     derive,
     flag,
+    refuse_all,
     require_order,
     reset,
     spell,
@@ -34,7 +35,6 @@ UNBUILT_VARIANTS = (
     "moe_input_jitter_eps",
     "moe_latent_size",
     "moe_apply_probs_on_input",
-    "moe_router_force_load_balancing",
 )
 
 
@@ -209,7 +209,7 @@ class Routing:
         False, "weigh the experts' inputs, not their outputs; not built, and refused with experts"
     )
     moe_router_force_load_balancing: bool = flag(
-        False, "route at random, for benchmarks; not built, and refused with experts"
+        False, "for benchmarks: replace the router's logits by noise, which balances the experts"
     )
 
     @property
@@ -225,15 +225,18 @@ class Routing:
             losses[ROUTER_Z_LOSS] = self.moe_z_loss_coeff
         return losses
 
+    def refusals(self) -> list[str]:
+        """A line for each of these flags that asks for a variant of the MoE which is not built."""
+        names = [name for name in UNBUILT_VARIANTS if getattr(self, name)]
+        if "sinkhorn" in self.moe_router_load_balancing_type:
+            names.append("moe_router_load_balancing_type")
+        given = [spell(Routing, name, getattr(self, name)) for name in names]
+        return [f"{words} is refused: this variant is not built; remove it" for words in given]
+
     def check(self) -> None:
         """Refuse flags that an MoE cannot train with. In a dense model they have no effect."""
+        refuse_all(self.refusals())
         kinds = self.moe_router_load_balancing_type
-        if "sinkhorn" in kinds:
-            raise self._not_built("moe_router_load_balancing_type")
-        for name in UNBUILT_VARIANTS:
-            if getattr(self, name):
-                raise self._not_built(name)
-
         weights = self.moe_aux_loss_coeff
         repeats_a_kind = len(set(kinds)) < len(kinds)
         weights_match = not weights or len(weights) == max(1, len(kinds))
@@ -244,7 +247,3 @@ class Routing:
             )
         if self.moe_expert_capacity_factor == 0:
             raise UserError("--moe-expert-capacity-factor 0 would drop every token; remove it")
-
-    def _not_built(self, name: str) -> UserError:
-        given = spell(Routing, name, getattr(self, name))
-        return UserError(f"{given} is refused: this variant is not built; remove it")

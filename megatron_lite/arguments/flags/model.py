@@ -47,6 +47,27 @@ NOT_WITH_MLA = (
     "qk_norm_across_heads",
     "softmax_scale",
 )
+# Megatron's names for --recompute-modules: of parts that a model here may have, and of the others.
+RECOMPUTED_MODULES = (
+    "layernorm",
+    "mlp",
+    "moe",
+    "moe_act",
+    "shared_experts",
+    "mla_up_proj",
+    "gdn",
+    "gdn_norm_out",
+)
+UNBUILT_MODULES = (
+    "gdp_in_proj",
+    "gdp_qkv",
+    "mhc",
+    "shortcut_pre_mlp_layernorm",
+    "residual_stream",
+    "dsa_simple_routing",
+    "dsa_indexer_k",
+    "dsa_selected_scores",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -372,8 +393,14 @@ class ModelOptionFlags:
     recompute_granularity: str | None = flag(
         None,
         "activation recomputation: full runs each block again in the backward pass; selective "
-        "recomputes only attention's weights, as every run does",
+        "recomputes only the parts in --recompute-modules",
         choices=("full", "selective"),
+    )
+    recompute_modules: tuple[str, ...] = flag(
+        (),
+        "parts that selective recomputation covers: layernorm, mlp, moe, moe_act, shared_experts, "
+        "mla_up_proj, gdn, gdn_norm_out; every run recomputes core_attn, attention's weights",
+        choices=("core_attn", *RECOMPUTED_MODULES, *UNBUILT_MODULES),
     )
     recompute_method: str = flag(
         "uniform",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from megatron_lite import limits
 from megatron_lite.arguments.flag import (
     FLOAT32,
     REQUIRED,
@@ -49,8 +50,8 @@ class MuonConfig:
     muon_tp_mode: str = flag(
         "duplicated",
         "Muon under tensor parallelism: blockwise orthogonalises each rank's shard by itself; "
-        "duplicated and distributed both orthogonalise the unsharded matrix",
-        choices=("blockwise", "duplicated", "distributed"),
+        "the others all orthogonalise the unsharded matrix",
+        choices=("blockwise", "duplicated", "distributed", "auto", "layer_sharded"),
     )
     muon_fp32_matmul_prec: str = flag(
         "medium",
@@ -58,6 +59,7 @@ class MuonConfig:
         "fast at it; high is fp32 (TF32 on GPUs)",
         choices=("low", "medium", "high"),
     )
+    moe_router_skip_muon: bool = flag(False, "train the MoE routers with AdamW, and not with Muon")
 
     @property
     def options(self) -> MuonOptions:
@@ -71,6 +73,7 @@ class MuonConfig:
             split_qkv=self.muon_split_qkv,
             by_shard=self.muon_tp_mode == "blockwise",
             iterates_in_fp32=self.muon_fp32_matmul_prec == "high",
+            skips_routers=self.moe_router_skip_muon,
         )
 
 
@@ -129,7 +132,8 @@ class OptimizerConfig:
         muon = None
         if self.optimizer == "muon":
             muon = self.muon.options
-        elif self.width != 1:
+        adam_has_matrices = muon is None or muon.skips_routers
+        if adam_has_matrices and self.width != 1:
             # muP shrinks the hidden matrices' gradients with the width, so epsilon shrinks too.
             matrix_eps = self.adam_eps / self.width
         return RuleOptions(
@@ -239,6 +243,13 @@ class ScheduleConfig:
         "samples after which the learning rate's decay ends, in place of --lr-decay-iters",
         at_least=1,
     )
+    max_steps: int | None = flag(
+        None,
+        "steps of the full run, of which --train-iters runs the first: the schedules of the "
+        "learning rate and weight decay span these, whatever --lr-decay-iters is",
+        at_least=1,
+        at_most=limits.STEPS,
+    )
     lr_warmup_iters: int = flag(0, "length of the learning rate's linear warm-up, in steps")
     lr_warmup_samples: int = flag(0, "length of the learning rate's linear warm-up, in samples")
     lr_warmup_fraction: float = flag(
@@ -254,10 +265,10 @@ class ScheduleConfig:
         choices=("exponential", "linear", "cosine", "minus_sqrt"),
     )
     lr_wsd_decay_iters: int | None = flag(
-        None, "length of the final decay of --lr-decay-style WSD, in steps", at_least=1
+        None, "length of the final decay of --lr-decay-style WSD, in steps; 0 for none"
     )
     lr_wsd_decay_samples: int | None = flag(
-        None, "length of the final decay of --lr-decay-style WSD, in samples", at_least=1
+        None, "length of the final decay of --lr-decay-style WSD, in samples; 0 for none"
     )
     decoupled_lr: float | None = flag(
         None,
@@ -303,15 +314,20 @@ class ScheduleConfig:
             require_order(self, "min_lr", "lr")
             require_order(self, "lr_warmup_init", "lr")
         at_most_one(self, "lr_decay_iters", "lr_decay_samples")
+        at_most_one(self, "max_steps", "lr_decay_samples")
         at_most_one(self, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
         at_most_one(self, "lr_wsd_decay_iters", "lr_wsd_decay_samples")
         at_most_one(self, "override_scheduler", "use_checkpoint_scheduler")
         self._check_weight_decay_schedule()
-        has_wsd_length = self.lr_wsd_decay_iters or self.lr_wsd_decay_samples
-        if self.lr_decay_style == "WSD" and not has_wsd_length:
+        if self.lr_decay_style == "WSD" and not (self.has_wsd_length or self.max_steps):
             raise UserError(
                 "--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples"
             )
+
+    @property
+    def has_wsd_length(self) -> bool:
+        """Whether a flag gives the length of WSD's final decay."""
+        return self.lr_wsd_decay_iters is not None or self.lr_wsd_decay_samples is not None
 
     def _check_weight_decay_schedule(self) -> None:
         are_given = [

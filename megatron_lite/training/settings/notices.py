@@ -7,7 +7,9 @@ from fnmatch import fnmatchcase
 from megatron_lite.arguments.flag import flags_of, names_of
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.arguments.flags.parallel import ParallelConfig
+from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
+from megatron_lite.config.model_options import recomputable_modules
 from megatron_lite.messages import log
 from megatron_lite.training.settings.definition import Settings
 
@@ -22,9 +24,10 @@ DATA_FILES = "data files, which the recipe's dataset replaces"
 # when the run has that flag, and `_met_needs` knows the others. A flag is named for one need only.
 NEEDS = {
     "--recompute-granularity full": "--recompute-method --recompute-num-layers",
+    "--recompute-granularity selective": "--recompute-modules",
     "--fp16": "--loss-scale* --*-loss-scale --hysteresis",
     "--bf16": "--grad-reduce-in-bf16",
-    "--optimizer muon": "--muon-*",
+    "--optimizer muon": "--muon-* --moe-router-skip-muon",
     "--use-mup": "--mup-*",
     "--multiple-validation-sets": "--validation-set-names",
     "a pipeline": "--*-virtual-* --pipeline-schedule --pipeline-*-layout",
@@ -32,7 +35,7 @@ NEEDS = {
     "--use-torch-fsdp2": "--torch-fsdp2-*",
     "a distributed optimizer": "--num-distributed-optimizer-instances",
     "CUDA graphs": "--cuda-graph-scope --cuda-graph-warmup-steps --optimizer-cuda-graph",
-    "--fp8-format": "--*fp8-* --*-layers-*bf16",
+    "--fp8-format": "--*fp8-* --*-layers-*bf16 --keep-mtp-in-bf16",
     "--first-last-layers-bf16": "--num-layers-at-*",
     "--use-precision-aware-optimizer": "--exp-avg-*",
     "bf16 for --exp-avg-dtype or --exp-avg-sq-dtype": "--use-precision-aware-optimizer",
@@ -52,9 +55,10 @@ NEEDS = {
     "--multi-latent-attention": "--*-lora-rank --qk-*head-dim --v-head-dim",
     "the usual attention": "--kv-channels --add-qkv-bias",
     YARN: "--rotary-scaling-factor --mscale* --*yarn-* --*-type=yarn",
-    "--mtp-num-layers": "--mtp-loss-*",
+    "--mtp-num-layers": "--mtp-loss-* --keep-mtp-in-bf16",
     "--dataloader-type cyclic": "--no-data-sharding",
     "--sft": "--no-sft-packing",
+    "--check-for-spiky-loss": "--spiky-loss-factor",
     "--rollback-on-spike": "--max-rollbacks",
     "--lr-decay-style WSD": "--lr-wsd-*",
     "--exit-signal-handler": "--exit-signal",
@@ -127,8 +131,28 @@ def report_substitutes(settings: Settings) -> None:
     if settings.layout.pipeline > 1:
         _report_pipeline_substitutes(settings.parallel)
     _report_optimizer_substitutes(settings.optimizer)
+    if settings.model.recompute_granularity == "selective":
+        _report_absent_modules(settings)
+    if settings.architecture.num_experts and settings.model.routing.moe_router_force_load_balancing:
+        log.warning(
+            "--moe-router-force-load-balancing routes each token at random, which is only for "
+            "benchmarks; remove it to train a model"
+        )
     if settings.graphs.cuda_graph_scope and not settings.graphs.holds_whole_step:
         log.warning("a CUDA graph holds a whole microbatch, whichever modules are named for it")
+
+
+def _report_absent_modules(settings: Settings) -> None:
+    """Give a notice for the names in --recompute-modules of parts that this model does not have."""
+    present = {"core_attn"}
+    for layer in model_spec(settings.architecture).blocks:
+        present |= recomputable_modules(layer)
+    absent = [name for name in settings.model.recompute_modules if name not in present]
+    if absent:
+        log.warning(
+            "these --recompute-modules have no effect, as the model has no such part: %s",
+            " ".join(absent),
+        )
 
 
 def _report_fp8_substitutes(settings: Settings) -> None:

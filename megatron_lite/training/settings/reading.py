@@ -26,10 +26,11 @@ from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.arguments.layout import fewest_ranks, layout_of
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
 from megatron_lite.arguments.parser import parse
+from megatron_lite.arguments.refusals import refuse_together
 from megatron_lite.arguments.releases import translate_release
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.arguments.stages import split_layers
-from megatron_lite.config.optimizer import ParameterGroup
+from megatron_lite.config.optimizer import ROUTER_MATRICES, ParameterGroup
 from megatron_lite.messages import UserError, require
 from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.training.settings.counting import with_counts
@@ -45,7 +46,7 @@ Megatron-LM's other flags are each accepted as having no effect, or refused with
 
 def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = None) -> Settings:
     """Parse and check the command line of a job with `world_size` ranks."""
-    given = parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS)
+    given = parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS, refuse_together)
     return settings_from(given, world_size, recipe)
 
 
@@ -63,14 +64,15 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     parts = {"routing": build(Routing, flags), "fp8": build(Fp8Config, flags)}
     options = build(ModelOptionFlags, flags | parts)
     mup = build(Mup, flags)
-    parallel = _parallel_config(flags, has_experts=bool(values.get("num_experts")))
+    has_experts = bool(values.get("num_experts"))
+    parallel = _parallel_config(flags, has_experts=has_experts)
     layout = layout_of(parallel, _world_size(preview, parallel, world_size))
     values["width"] = mup.width(build(Architecture, values | {"vocabulary": 1}))
     training = build(TrainingConfig, values | {"data_ranks": layout.data})
     schedule = build(ScheduleConfig, values)
     data = build(DataConfig, values)
     optimizer = build(OptimizerConfig, values | {"muon": build(MuonConfig, values)})
-    recipe = _with_parameter_groups(_chosen_recipe(recipe, options.recipe), optimizer)
+    recipe = _with_parameter_groups(_chosen_recipe(recipe, options.recipe), optimizer, has_experts)
     if not (data.given or recipe.dataset or preview.dry_run):
         raise UserError(
             "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
@@ -146,13 +148,15 @@ def _chosen_recipe(passed: Recipe | None, paths: Sequence[Path]) -> Recipe:
     return passed
 
 
-def _with_parameter_groups(recipe: Recipe, config: OptimizerConfig) -> Recipe:
+def _with_parameter_groups(recipe: Recipe, config: OptimizerConfig, has_experts: bool) -> Recipe:
     """Add the parameter groups of --freeze, muP, the embeddings' weight decay and --lr-scale."""
     groups = list(recipe.parameter_groups)
     for glob in config.freeze:
         groups.append(ParameterGroup(glob, frozen=True))
     if config.width != 1 and config.optimizer != "muon":  # Muon scales its own steps
         groups.append(ParameterGroup(role="matrix", lr_scale=1 / config.width))
+    elif config.width != 1 and config.muon.moe_router_skip_muon and has_experts:
+        groups.append(ParameterGroup(ROUTER_MATRICES, lr_scale=1 / config.width))
     if not config.embedding_weight_decay:
         groups.append(ParameterGroup("*_embeddings.weight", weight_decay=0.0))
     for word in config.lr_scale:

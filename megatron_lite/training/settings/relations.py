@@ -29,6 +29,7 @@ def check_together(settings: Settings) -> None:
         settings.model.routing.check()
     if settings.model.routing.moe_use_upcycling:
         _check_upcycling(settings)
+    _check_max_steps(settings)
     _require_rising_transitions(settings)
     _check_restarts(settings)
 
@@ -58,6 +59,19 @@ def _check_upcycling(settings: Settings) -> None:
             f"--ffn-hidden-size {dense_width} over --moe-ffn-hidden-size {expert_width} is not "
             f"--moe-upcycling-granularity {granularity}; the first is the "
             "dense model's, so change one of the others"
+        )
+
+
+def _check_max_steps(settings: Settings) -> None:
+    """Require that the run is the beginning of the one for which --max-steps plans its schedule."""
+    max_steps = settings.schedule.max_steps
+    train_iters = settings.training.train_iters
+    if not max_steps or settings.training.skip_train:
+        return
+    if train_iters is None or train_iters > max_steps:
+        raise UserError(
+            f"--max-steps {max_steps} needs a --train-iters of at most that; give one, or set the "
+            "end of the decay with --lr-decay-iters instead"
         )
 
 

@@ -1,0 +1,45 @@
+"""Flags that are refused only beside another, such as a variant of the router with experts.
+
+The parser asks for these, so that its one message has them among the command line's other faults.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megatron_lite.arguments.flag import build
+from megatron_lite.arguments.flags.experts import Routing
+from megatron_lite.arguments.flags.fp8 import Fp8Config
+from megatron_lite.arguments.flags.positions import Positions
+from megatron_lite.messages import UserError
+
+# These store several matrices as one tensor. That is nothing to Adam, but Muon sees other matrices.
+FUSE_MATRICES = (
+    "--mla-down-proj-fusion",
+    "--moe-single-grouped-weight",
+    "--moe-use-legacy-grouped-gemm",
+)
+
+
+def refuse_together(given: Mapping[str, Any]) -> list[str]:
+    """A line for each such flag in `given`, which has ours by field name and the others by flag."""
+    refusals = []
+    if given.get("num_experts"):
+        refusals += build(Routing, given).refusals()
+    try:
+        build(Fp8Config, given)
+    except UserError as error:
+        refusals.append(str(error))
+
+    if given.get("optimizer") in ("muon", "dist_muon"):
+        refusals += [
+            f"{name} is refused with Muon: it changes what Muon takes for one matrix; remove it"
+            for name in FUSE_MATRICES
+            if name in given
+        ]
+    has_own_base = given.get("rotary_base", Positions.rotary_base) != Positions.rotary_base
+    if "--use-legacy-models" in given and has_own_base:
+        refusals.append(
+            "--use-legacy-models is refused with --rotary-base, which Megatron's legacy model "
+            "ignores; remove the first to use that base, or the second to train as Megatron does"
+        )
+    return refusals
