@@ -45,6 +45,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def version_of(tensor: Tensor) -> int:
+    """How often a tensor, or any view of its memory, has been changed in place."""
+    return tensor._version
+
+
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
     """A context in which operators bypass autograd, and its tracking of views and versions."""
     return torch._C._AutoDispatchBelowADInplaceOrView()

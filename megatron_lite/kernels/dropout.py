@@ -33,6 +33,14 @@ def kept(row_keys: Tensor, width: int, threshold: Tensor | int) -> Tensor:
     return fold(row_keys.unsqueeze(-1), columns) >= threshold
 
 
+def normal(row_keys: Tensor, width: int) -> Tensor:
+    """Draw a row of standard normal numbers for each key, in fp32. [...] -> [..., width]"""
+    columns = torch.arange(width, dtype=torch.int32, device=row_keys.device)
+    # The top 23 bits and a half are exact in fp32, so this stays strictly between -1 and 1.
+    uniform = ((fold(row_keys.unsqueeze(-1), columns) >> 9).float() + 0.5) / 2**22
+    return uniform.erfinv() * 2**0.5
+
+
 def dropout(x: Tensor, row_keys: Tensor | None, rate: float) -> Tensor:
     """Apply dropout to x [..., width], with an int32 key for each row. No keys mean no dropout."""
     if row_keys is None or not rate:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.model import AttentionSpec, LatentAttentionSpec, MLPSpec, MoESpec
 from megatron_lite.kernels.compiler import compiled, saved_sum
+from megatron_lite.kernels.recomputation import dropping_results
 from megatron_lite.messages import require
 from megatron_lite.model.attention import Attention
 from megatron_lite.model.context import BlockInputs, ForwardContext, Metric
@@ -77,7 +78,8 @@ def run_block(
 ) -> tuple[Tensor, list[Metric], dict[str, Tensor]]:
     """Run one block, and then a recipe's hook. Returns its output, its metrics and what it sent."""
     context = ForwardContext(inputs)
-    y = context.call(block, x)
+    with dropping_results(inputs.recomputes_parts):
+        y = context.call(block, x)
     if after_block is not None:
         result = after_block(y, context)
         require(result is None, "the result of after_block", result, "None; a block may change x")

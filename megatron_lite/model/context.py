@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from megatron_lite.kernels.attention import attend
 from megatron_lite.kernels.document_mask import Mask
-from megatron_lite.kernels.dropout import dropout, fold
+from megatron_lite.kernels.dropout import dropout, fold, normal
+from megatron_lite.kernels.recomputation import recomputed, recomputed_with_result
 from megatron_lite.messages import UserError, require, require_counts
 from megatron_lite.model.rope import apply_rope
 from megatron_lite.parallel.context import ContextRegion
@@ -57,6 +58,15 @@ class BlockInputs(NamedTuple):
     received: dict[str, Tensor]  # from earlier layers, by name
     cache: LayerCache | None  # in generation
     state: dict[str, Tensor] | None  # in generation: what the block kept of the tokens before
+    recomputes_parts: bool  # those that are marked for selective recomputation
+
+
+class Recompute(NamedTuple):
+    """The mark of a part that runs again in the backward pass, as its attribute `recompute`."""
+
+    drops_input: bool  # it follows a norm that drops its result
+    drops_result: bool  # not even the next layer keeps the part's result
+    may_draw: bool  # it may use torch's generator
 
 
 class Metric(NamedTuple):
@@ -125,7 +135,11 @@ class ForwardContext:
 
         The part gets this context if it declares `takes_context`. A wrong shape is refused.
         """
-        y = part(x, context=self) if getattr(part, "takes_context", False) else part(x)
+        recompute = getattr(part, "recompute", None)
+        if isinstance(recompute, Recompute) and self._inputs.recomputes_parts:
+            y = self._call_recomputed(part, x, recompute)
+        else:
+            y = self._call_plainly(part, x)
         is_alike = isinstance(y, Tensor) and y.shape == x.shape
         require(is_alike, "the result of a part", y, "one tensor of the shape of its input")
         return y.to(x.dtype)
@@ -219,6 +233,14 @@ class ForwardContext:
             rate = self._inputs.hidden_dropout
         return dropout(x, self._keys_for_next_dropout(self._inputs.token_keys), rate)
 
+    def normal_noise(self, width: int) -> Tensor:
+        """Standard normal noise [s / slices, b, width], which is the same on every layout."""
+        keys = self._inputs.token_keys
+        if keys is None:  # in evaluation, samples have no keys
+            keys = fold(self.tokens.int(), self.positions.int())
+        distinct_keys = self._keys_for_next_dropout(keys)
+        return normal(keys if distinct_keys is None else distinct_keys, width)
+
     def add_loss(self, name: str, value: Tensor, weight: float = 1.0) -> None:
         """Add `weight` times the mean of `value` to the loss, and log that mean."""
         require(isinstance(name, str) and name.isprintable(), "a metric's name", name, "a text")
@@ -253,6 +275,32 @@ class ForwardContext:
             counts = counts + self._inputs.running_total
         self.metrics.append(Metric(RUNNING_TOTAL, counts, 0.0))
         return counts
+
+    def _call_plainly(self, part: nn.Module, x: Tensor) -> Tensor:
+        if getattr(part, "takes_context", False):
+            return part(x, context=self)
+        return part(x)
+
+    def _call_recomputed(self, part: nn.Module, x: Tensor, recompute: Recompute) -> Tensor:
+        """Call a part that runs again in backward, with the same dropout and no second report."""
+        if recompute.drops_result and not getattr(part, "takes_context", False):
+            return recomputed_with_result(part, x, may_draw=recompute.may_draw)
+        inputs = self._inputs
+        earlier_dropout_calls = self._dropout_calls
+
+        def run(x: Tensor) -> tuple[Tensor, list[Metric], dict[str, Tensor], int]:
+            # Each run has a context of its own, so that the second changes nothing in this one.
+            context = ForwardContext(inputs)
+            context._dropout_calls = earlier_dropout_calls
+            y = context._call_plainly(part, x)
+            return y, context.metrics, context.sent, context._dropout_calls
+
+        y, metrics, sent, self._dropout_calls = recomputed(
+            run, x, may_draw=recompute.may_draw, drops_input=recompute.drops_input
+        )
+        self.metrics += metrics
+        self.sent.update(sent)
+        return y
 
     def _document_offsets(self, x: Tensor) -> Tensor:
         """How far each row of x stands from its document's start, as [rows, b or 1]."""

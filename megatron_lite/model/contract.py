@@ -15,6 +15,7 @@ from megatron_lite.messages import UserError, require
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.recomputation import mark_recomputed_parts
 from megatron_lite.parallel.parameters import tensors_of
 
 _signature = lru_cache(maxsize=256)(inspect.signature)
@@ -34,9 +35,10 @@ class RecipeBlock(Block):
 
 def make_block(layer: LayerConfig) -> nn.Module:
     """Build a layer's block, which is the recipe's if it has one."""
-    if not layer.recipe.changes_model:
+    if not layer.recipe.changes_model and not layer.options.recomputation.modules:
         return Block(layer)
-    block = layer.make("block", RecipeBlock)
+    block = layer.make("block", RecipeBlock)  # which calls each part through the context
+    mark_recomputed_parts(block, layer)
     if layer.recipe.streams > 1 and type(block) is RecipeBlock:
         raise UserError(
             f"the recipe {layer.recipe.title} has {layer.recipe.streams} streams, and layer "

@@ -216,6 +216,7 @@ class ForwardPass:
             received=received or {},
             cache=cache,
             state=state,
+            recomputes_parts=bool(model.options.recomputation.modules) and torch.is_grad_enabled(),
         )
 
     def _run_hooks(self, layer: int, x: Tensor) -> Tensor:
@@ -322,7 +323,7 @@ class ForwardPass:
         model = self.model
         sample_keys = self.batch.sample_keys
         may_drop = model.options.hidden_dropout or model.recipe.runs_in_blocks
-        if sample_keys is None or not may_drop:
+        if sample_keys is None or not (may_drop or model.options.routing.is_random):
             return None
         places = torch.arange(len(self.batch.tokens), dtype=torch.int32, device=sample_keys.device)
         return fold(sample_keys, model.sequence_slice(places).unsqueeze(1))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from megatron_lite.config.model import MoESpec
 from megatron_lite.kernels.compiler import recomputed_on_cpu
 from megatron_lite.kernels.grouped import grouped_linear, waits_for_device
+from megatron_lite.kernels.recomputation import recomputed_with_result
 from megatron_lite.messages import UserError
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
@@ -48,9 +49,9 @@ class MixtureOfExperts(nn.Module):
         if self.shared is None:
             return y
         if self.shared_gate is None:
-            return y + self.shared(x)
+            return y + context.call(self.shared, x)
         gate = self.shared_gate(x).sigmoid()
-        return y + self.shared(x) * gate
+        return y + context.call(self.shared, x) * gate
 
 
 class StackedLinear(nn.Module):
@@ -66,6 +67,7 @@ class Experts(nn.Module):
     """This rank's routed experts, or its shard of each. The shards' results add up."""
 
     fp8 = ""  # the mode of its matmuls, which the model sets
+    recomputes_activation = False  # in the backward pass; the model sets this too
 
     def __init__(self, layer: LayerConfig, moe: MoESpec) -> None:
         super().__init__()
@@ -107,15 +109,16 @@ class Experts(nn.Module):
         def activate_and_weigh(inner: Tensor) -> Tensor:
             return (activate(inner, self.kind) * weights).to(inner.dtype)
 
+        recomputing = recomputed_with_result if self.recomputes_activation else recomputed_on_cpu
         inner = grouped_linear(x, self.up.weight, ends, self.fp8)
         if self.up.bias is None or self.down.bias is None:
-            inner = recomputed_on_cpu(activate_and_weigh, inner)
+            inner = recomputing(activate_and_weigh, inner)
             return grouped_linear(inner, self.down.weight, ends, self.fp8)
 
         # Biases are picked by a matmul, since an index's backward pass adds in no fixed order.
         rows = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
         starts = F.pad(ends, (1, -1))
         one_hot = ((rows < ends) & (rows >= starts)).to(x.dtype)  # [rows, experts]
-        inner = recomputed_on_cpu(activate_and_weigh, inner + one_hot @ self.up.bias)
+        inner = recomputing(activate_and_weigh, inner + one_hot @ self.up.bias)
         bias = (one_hot * weights).to(x.dtype) @ F.pad(self.down.bias, self.bias_padding)
         return grouped_linear(inner, self.down.weight, ends, self.fp8) + bias

@@ -53,6 +53,7 @@ class Router(nn.Module):
         self.capacity_factor = options.capacity_factor
         self.drop_policy = options.drop_policy
         self.logits_dtype = LOGITS_DTYPES[options.logits_dtype]
+        self.is_random = options.is_random
         self.losses = dict(options.losses)
         self.running_total_size = moe.experts if GLOBAL_BALANCE in self.losses else 0
 
@@ -64,6 +65,8 @@ class Router(nn.Module):
     def forward(self, x: Tensor, context: ForwardContext) -> Routes:
         """Route the tokens of x [s, b, h], in the order of x.flatten(0, 1)."""
         logits = self._logits(x.flatten(0, 1))  # [tokens, experts]
+        if self.is_random:  # the values are the noise's, and the gradient goes straight through
+            logits = logits - logits.detach() + context.normal_noise(self.experts).flatten(0, 1)
         scores = logits.sigmoid() if self.is_sigmoid else logits.softmax(1)
         choices, weights = self._choose(logits, scores)
         is_kept = None
