@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from megatron_lite import torch_internals
@@ -70,10 +71,11 @@ def block_cost(
         x = torch.empty_like(x).requires_grad_()
         with _GpuKernels() if x.is_meta else contextlib.nullcontext():
             output = forward(x)
-        backward_start = len(trace.operators)
-        forward_flops = trace.flops
-        output_gradient = torch.empty_like(output)
-        output.backward(output_gradient)
+            backward_start = len(trace.operators)
+            forward_flops = trace.flops
+            output_gradient = torch.empty_like(output)
+            # Given a tensor, `backward` would leave the mode, which a recomputation needs too.
+            torch.autograd.backward([get_gradient_edge(output)], [output_gradient])
 
     assert x.grad is not None
     boundary = [trace.buffer_of(tensor) for tensor in (x, output, output_gradient, x.grad)]

@@ -114,6 +114,8 @@ def _expert_bytes(work: Workload, passes: dict[int, int]) -> float:
     for block, count in passes.items():
         feed_forward = blocks[block].feed_forward
         if isinstance(feed_forward, MoESpec):
+            if "moe" in work.options.recomputation.modules:
+                count += 1
             # Each tensor shard of an expert gets a copy of the token.
             copies += 2 * count * feed_forward.router.top_k * work.layout.expert_tensor
     residual = work.residual_bytes * work.training.microbatches

@@ -111,14 +111,15 @@ class Workload:
 
     @cached_property
     def block_costs(self) -> list[BlockCost]:
-        """The traced cost of each block, without recomputation or FP8, which are added later."""
+        """The traced cost of each block, without full recomputation or FP8, which come later."""
         # At an even load it matters only whether the experts are divided among ranks, and not
         # among how many. So many layouts share one trace.
         expert = _smallest_prime_factor(self.layout.expert)
         layout = replace(self.layout, data=1, pipeline=1, expert=expert, instances=1)
         device = "cpu" if self.on_cpu else "meta"
         groups = groups_without_ranks(layout, self.parallel.sequence_parallel, device)
-        options = replace(self.options, recomputation=Recomputation(), fp8=Fp8Options())
+        selective = Recomputation(modules=self.options.recomputation.modules)
+        options = replace(self.options, recomputation=selective, fp8=Fp8Options())
         setup = TraceSetup(
             seq_length=self.training.seq_length,
             micro_batch_size=self.training.micro_batch_size,

@@ -165,10 +165,11 @@ class _Trial:
         self.changing_state = min(changed)
         if changed[0] == TORCH_GENERATOR:
             raise self._refusals.unsplittable("it draws random numbers")
-        if self._groups.world.size > 1 or self._runner.model.options.recomputation.layers:
+        recomputation = self._runner.model.options.recomputation
+        if self._groups.world.size > 1 or recomputation.layers or recomputation.modules:
             raise self._refusals.because(
                 f"changes {changed[0]} as it runs, so ranks or recomputation would spoil that",
-                "use one process, with no --recompute-granularity full",
+                "use one process, with no --recompute-granularity",
             )
 
     def _require_no_leaks(self, layer: nn.Module, must_be_causal: bool) -> None:

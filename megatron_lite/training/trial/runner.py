@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config.model_options import Recomputation
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import first_line
 from megatron_lite.model.block import run_block
@@ -198,7 +199,8 @@ class LayerRunner:
 
     def _model_on(self, groups: Groups) -> GPTModel:
         """Build a model with no layers, which gives a layer its inputs on these groups."""
-        options = self.model.options
+        # A trial goes backward through one pass several times, which a recomputed part cannot.
+        options = replace(self.model.options, recomputation=Recomputation())
         if groups.device.type != "cpu":  # a GPU's attention draws masks of its own
             options = replace(options, attention_dropout=0.0)
         return GPTModel(self.model.spec, options, groups, NO_LAYERS, self.model.recipe)
