@@ -18,7 +18,7 @@ from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.optim.muon import Muon
 from megatron_lite.parallel.parameters import options_of, parameters_of
 from megatron_lite.planning.compute import flops_per_token
-from megatron_lite.training.guards.memory import workload_of
+from megatron_lite.training.settings.workload import workload_of
 from tests.model.hybrids.helpers import DELTA_NET, MAMBA_SIZES, RECURRENT_SIZES
 from tests.model.recipes.helpers import EXAMPLES, written
 from tests.models import initialised, microbatches, settings_of

@@ -7,7 +7,7 @@ import torch
 
 from megatron_lite.planning.traffic import traffic
 from megatron_lite.tools import convert_checkpoint, generate
-from megatron_lite.training.guards.memory import workload_of
+from megatron_lite.training.settings.workload import workload_of
 from tests.model.hybrids.helpers import DELTA_NET, RECURRENT_SIZES
 from tests.model.recipes.helpers import CONTEXT, EXAMPLES, FULL, PIPELINE, SEQUENCE, TENSOR, at
 from tests.models import TINY, settings_of
