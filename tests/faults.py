@@ -57,9 +57,9 @@ def at_each_block(before=lambda: None, after=lambda block, y: None):
 
     def run(real, block, *given):
         before()
-        y, metrics = real(block, *given)
+        y, *reported = real(block, *given)
         changed = after(block, y)
-        return y if changed is None else changed, metrics
+        return y if changed is None else changed, *reported
 
     inject(forward_pass, "run_compiled_block", instead=run)
 

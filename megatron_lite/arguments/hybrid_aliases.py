@@ -63,8 +63,7 @@ def translate_hybrid(values: dict[str, Any]) -> None:
     """Replace the aliases among the given flags, and take a layer pattern apart."""
     if values.pop("no_weight_decay_cond_type", None):
         values["apply_wd_to_qk_layernorm"] = True
-    names_stack = _names_stack(values.pop("spec", ()))
-    _translate_ratios(values, names_stack)
+    _translate_ratios(values, names_stack(values.pop("spec", ())))
     if values.get("hybrid_layer_pattern"):
         _translate_pattern(values)
 
@@ -100,7 +99,7 @@ def _spread(symbols: list[str], symbol: str, gap: float) -> None:
             to_pass -= 1
 
 
-def _names_stack(spec: tuple[str, ...]) -> bool:
+def names_stack(spec: tuple[str, ...]) -> bool:
     """Whether a --spec is given. Refuses any but Megatron's own stack of hybrid layers."""
     if not spec:
         return False
@@ -112,7 +111,7 @@ def _names_stack(spec: tuple[str, ...]) -> bool:
     )
 
 
-def _translate_ratios(values: dict[str, Any], names_stack: bool) -> None:
+def _translate_ratios(values: dict[str, Any], is_stack: bool) -> None:
     """Make a pattern of the ratios. Megatron's stack with neither has Mamba-2 in every layer."""
     attention_ratio = values.pop("hybrid_attention_ratio", 0.0)
     mlp_ratio = values.pop("hybrid_mlp_ratio", 0.0)
@@ -126,7 +125,7 @@ def _translate_ratios(values: dict[str, Any], names_stack: bool) -> None:
         raise UserError(f"{ratios} add up to more than 1; lower one")
     if has_ratios and "num_layers" not in values:
         raise UserError(f"{ratios} need --num-layers")
-    if (has_ratios or names_stack) and "num_layers" in values:
+    if (has_ratios or is_stack) and "num_layers" in values:
         layers = values["num_layers"]
         values["hybrid_layer_pattern"] = pattern_of_ratios(layers, attention_ratio, mlp_ratio)
 

@@ -10,6 +10,7 @@ from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.experts import Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.positions import Positions
+from megatron_lite.arguments.hybrid_aliases import names_stack
 from megatron_lite.messages import UserError
 
 # These store several matrices as one tensor. That is nothing to Adam, but Muon sees other matrices.
@@ -29,6 +30,10 @@ def refuse_together(given: Mapping[str, Any]) -> list[str]:
         build(Fp8Config, given)
     except UserError as error:
         refusals.append(str(error))
+    try:
+        names_stack(given.get("spec", ()))
+    except UserError as error:
+        refusals.append(str(error))
 
     if given.get("optimizer") in ("muon", "dist_muon"):
         refusals += [
@@ -36,6 +41,12 @@ def refuse_together(given: Mapping[str, Any]) -> list[str]:
             for name in FUSE_MATRICES
             if name in given
         ]
+    decays_qk_norms = "apply_wd_to_qk_layernorm" in given or "no_weight_decay_cond_type" in given
+    if decays_qk_norms and "--rmsnorm-weight-decay-mult" in given:
+        refusals.append(
+            "--rmsnorm-weight-decay-mult is refused with --apply-wd-to-qk-layernorm, which in "
+            "Megatron it overrides; keep one"
+        )
     has_own_base = given.get("rotary_base", Positions.rotary_base) != Positions.rotary_base
     if "--use-legacy-models" in given and has_own_base:
         refusals.append(

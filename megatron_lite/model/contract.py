@@ -15,7 +15,6 @@ from megatron_lite.messages import UserError, require
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
-from megatron_lite.model.recomputation import mark_recomputed_parts
 from megatron_lite.parallel.parameters import tensors_of
 
 _signature = lru_cache(maxsize=256)(inspect.signature)
@@ -44,14 +43,19 @@ def make_block(layer: LayerConfig) -> nn.Module:
     """Build a layer's block, which is the recipe's if it has one."""
     if not layer.recipe.changes_model and not layer.options.recomputation.modules:
         return Block(layer)
-    block = layer.make("block", RecipeBlock)  # which calls each part through the context
-    mark_recomputed_parts(block, layer)
-    if layer.recipe.streams > 1 and type(block) is RecipeBlock:
+    return layer.make("block", RecipeBlock)  # which calls each part through the context
+
+
+def require_room_for_streams(module: nn.Module, layer: LayerConfig) -> None:
+    """Refuse the usual block, in a layer or in an MTP module, where there are several streams."""
+    if layer.recipe.streams == 1:
+        return
+    block = module if layer.number < layer.model.num_layers else module.block
+    if type(block) is RecipeBlock:
         raise UserError(
             f"the recipe {layer.recipe.title} has {layer.recipe.streams} streams, and layer "
             f"{layer.number} has the usual block, which takes one; give every layer a block"
         )
-    return block
 
 
 class Hooks(nn.ModuleList):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.contract import make_block, narrowed, widened
+from megatron_lite.model.contract import RecipeBlock
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.norm import Norm
@@ -37,15 +37,17 @@ class MTPModule(nn.Module):
             self.embedding_norm = layer.make("norm", Norm)
             self.join = Linear(2 * hidden, hidden, layer.groups, std=layer.init_std)
         self.streams = layer.recipe.streams
-        self.block = make_block(layer)
+        self.block = layer.make("block", RecipeBlock)
         if self.ends_depth:
             self.final_norm = layer.make("norm", Norm)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         if self.begins_depth:
             x = self._join_later_token(x, context)
-        x = context.call(self.block, widened(x, self.streams))
-        x = narrowed(x, self.streams)
+        if self.streams == 1:
+            x = context.call(self.block, x)
+        else:  # a recipe's block takes several streams
+            x = context.call(self.block, torch.stack([x] * self.streams, 2)).sum(2)
         if self.ends_depth:
             x = context.call(self.final_norm, x)
         return x

@@ -64,7 +64,7 @@ NEEDS = {
     "--multi-latent-attention": "--*-lora-rank --qk-*head-dim --v-head-dim",
     "the usual attention": "--kv-channels --add-qkv-bias",
     YARN: "--rotary-scaling-factor --mscale* --*yarn-* --*-type=yarn",
-    "--mtp-num-layers": "--mtp-loss-* --keep-mtp-in-bf16",
+    "--mtp-num-layers": "--mtp-loss-* --keep-mtp-in-bf16 --mtp-hybrid-override-pattern",
     "--dataloader-type cyclic": "--no-data-sharding",
     "--sft": "--no-sft-packing",
     "--check-for-spiky-loss": "--spiky-loss-factor",
