@@ -62,7 +62,8 @@ def install(nccl_branches=True, timeline=None):
 
         inject(Group, name, instead=call)
 
-    guard("all_reduce", lambda x: ([x], []))
+    for name in ("all_reduce", "all_reduce_max"):
+        guard(name, lambda x: ([x], []))
     for name in ("all_gather", "reduce_scatter", "all_to_all"):
         guard(name, lambda output, source, *rows: ([output], [source]))
     guard("exchange", lambda sends, receives: ([x for _, x in receives], [x for _, x in sends]))

@@ -81,6 +81,14 @@ class Fp8Options:
 
 
 @dataclass(frozen=True, kw_only=True)
+class QkClipOptions:
+    """QK-Clip, which shrinks the query and key weights of a head whose logits grow too large."""
+
+    threshold: float = 100.0
+    alpha: float = 0.5  # the queries' share of the factor, as a power of it
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     """All that a model is told besides its spec. The defaults are plain training, no dropout."""
 
@@ -90,6 +98,8 @@ class ModelOptions:
     z_loss_weight: float = 0.0  # of the mean squared log-sum-exp of the logits
     mtp_loss_weight: float = 0.1  # of the mean loss of multi-token prediction
     vocab_multiple: int = 128  # each tensor rank's rows of the vocabulary are padded to this
+    watches_logits: bool = False  # attention reports each head's largest logit
+    qk_clip: QkClipOptions | None = None  # which needs those reports
     routing: RoutingOptions = RoutingOptions()
     recomputation: Recomputation = Recomputation()
     fp8: Fp8Options = Fp8Options()

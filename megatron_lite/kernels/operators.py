@@ -18,9 +18,11 @@ from typing import Any
 
 import torch
 
+from megatron_lite import torch_internals
+
 # These are global because torch's own registry of operators is.
 _LIBRARY = torch.library.Library("megatron_lite", "FRAGMENT")
-_SOURCE_FILES: set[str] = set()  # that define operators
+_SOURCE_FILES = {torch_internals.__file__}  # that define operators, or that those trace through
 
 
 def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:

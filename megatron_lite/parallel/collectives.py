@@ -117,6 +117,12 @@ class Group:
             return Work()
         return self._start(dist.all_reduce, tensor)
 
+    def all_reduce_max(self, tensor: Tensor) -> Work:
+        """Start to take each element's maximum over the ranks, in place."""
+        if self.handle is None:
+            return Work()
+        return self._start(partial(dist.all_reduce, op=dist.ReduceOp.MAX), tensor)
+
     def all_gather(self, output: Tensor, shard: Tensor) -> Work:
         """Start to concatenate every rank's `shard` into `output`, along the first dimension.
 

@@ -40,16 +40,24 @@ class StepRunner:
     @allocating("a step's activations")
     def forward_backward(self, batch: Sequence[Microbatch]) -> Outcome:
         """Run the passes of a step's microbatches, and leave their gradient in the store."""
+        self.optimizer.store.start_postponed_gather()
         return forward_backward(self.model, self.optimizer.store, batch)
 
     def update(
         self, lr: float, weight_decay: float, embedding_lr: float, loss_scale: float
     ) -> Tensor:
         """Take the optimizer's step, and return the gradient's norm."""
+        if self.model.options.qk_clip:  # which changes the new weights before they are gathered
+            self.optimizer.store.postpone_gather()
+            return self._update_plainly(Rates(lr, weight_decay, embedding_lr, loss_scale))
         return self.optimizer.step(lr, weight_decay, embedding_lr, loss_scale=loss_scale)
 
     def make_room(self) -> None:
         """Prepare for an evaluation, which needs the new weights and the activations' memory."""
+        self.optimizer.store.start_postponed_gather()
+
+    def _update_plainly(self, rates: Rates) -> Tensor:
+        return self.optimizer.update(self.optimizer.rates_on_device(rates))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +118,7 @@ class GraphRunner(StepRunner):
 
         The next step captures them again.
         """
-        self._store.start_postponed_gather()
+        super().make_room()
         self._free_graphs()
 
     def close(self) -> None:
@@ -123,7 +131,6 @@ class GraphRunner(StepRunner):
         self._update = None
 
     def _run_plainly(self, batch: Sequence[Microbatch]) -> Outcome:
-        self._store.start_postponed_gather()
         return super().forward_backward(batch)
 
     def _replay(self, segments: list[Segment]) -> Outcome:
@@ -135,9 +142,6 @@ class GraphRunner(StepRunner):
             loss = loss + segment_loss
             metrics += segment_metrics
         return Outcome(loss, metrics)
-
-    def _update_plainly(self, rates: Rates) -> Tensor:
-        return self.optimizer.update(self.optimizer.rates_on_device(rates))
 
     def _replay_update(self, rates: Rates) -> Tensor:
         assert self._update

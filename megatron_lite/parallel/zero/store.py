@@ -194,6 +194,18 @@ class ParameterStore:
                 bucket.own_weights.copy_(bucket.masters)
         self._start_gathers(self.buckets)
 
+    def scale_rows(self, name: str, factors: Tensor) -> None:
+        """Multiply each row of a global matrix by its factor, between an update and its gather."""
+        for piece in self.pieces(WEIGHT, name=name):
+            rows, _ = piece.box.index()
+            piece.tensor.mul_(factors[rows].unsqueeze(1))
+        bucket = self._bucket_of_name[name]
+        if bucket.weights.dtype == bucket.masters.dtype:
+            return
+        for span, masters in self.views(WEIGHT, name=name):
+            start = span.place.start - bucket.owned.start
+            bucket.own_weights[start : start + len(masters)].copy_(masters)
+
     def take_changed_weights(self) -> None:
         """Update the master weights wherever other code has overwritten the model's weights."""
         for bucket in self.buckets:
@@ -204,7 +216,7 @@ class ParameterStore:
     # CUDA graphs
 
     def postpone_gather(self) -> None:
-        """Leave `gather_weights` for later, since the next step's CUDA graph begins with it."""
+        """Leave `gather_weights` for later: to the next step's CUDA graph, or after QK-Clip."""
         self._gather_is_postponed = True
 
     def start_postponed_gather(self) -> None:
