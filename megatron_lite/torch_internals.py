@@ -10,7 +10,7 @@ import inspect
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -346,4 +346,125 @@ def _fake_efficient_backward(grad: Tensor, saved: list[Tensor], *rest: object) -
 ATTENTION: dict[str, Callable[..., Tensor]] = {
     "flash": _flash_attention,
     "efficient": _efficient_attention,
+}
+
+
+# The same kernels with their two passes apart, for attention sinks.
+
+
+class AttentionCall(NamedTuple):
+    """The arguments of an attention kernel's two passes, in that kernel's own layout."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None  # the documents' bounds, or the blocked kernel's rules
+    longest: int
+    rate: float  # of dropout
+    scale: float
+    window: int  # the tokens that one sees, with itself; 0 for all
+
+
+class AttentionPasses(NamedTuple):
+    """An attention kernel's two passes, which autograd has not joined.
+
+    Forward gives y [..., s, heads, d], its log-sum-exp [..., heads, s or more] and dropout's seeds.
+    Backward takes y's gradient and those three, and gives the gradients of q, k and v.
+    """
+
+    forward: Callable[[AttentionCall], tuple[Tensor, Tensor, list[Tensor]]]
+    backward: Callable[[AttentionCall, Tensor, Tensor, Tensor, list[Tensor]], Sequence[Tensor]]
+
+
+def _flash_options(call: AttentionCall) -> dict[str, Any]:
+    """The arguments that FlashAttention's two passes share."""
+    options = {
+        "cum_seq_q": call.mask,
+        "cum_seq_k": call.mask,
+        "max_q": call.longest,
+        "max_k": call.longest,
+        "dropout_p": call.rate,
+        "is_causal": True,
+        "scale": call.scale,
+    }
+    if call.window:
+        options |= {"window_size_left": call.window - 1, "window_size_right": 0}
+    return options
+
+
+def _flash_forward(call: AttentionCall) -> tuple[Tensor, Tensor, list[Tensor]]:
+    y, log_sum_exp, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
+        call.q, call.k, call.v, return_debug_mask=False, **_flash_options(call)
+    )
+    return y, log_sum_exp, [rng_state, unused]
+
+
+def _flash_backward(
+    call: AttentionCall, grad: Tensor, y: Tensor, log_sum_exp: Tensor, seeds: list[Tensor]
+) -> Sequence[Tensor]:
+    rng_state, unused = seeds
+    tensors = (grad.contiguous(), call.q, call.k, call.v, y.contiguous(), log_sum_exp)
+    return torch.ops.aten._flash_attention_backward(
+        *tensors, rng_state=rng_state, unused=unused, **_flash_options(call)
+    )
+
+
+def _swap_heads(*tensors: Tensor) -> list[Tensor]:
+    """Go between [b, s, heads, d] and the [b, heads, s, d] of the two kernels below."""
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def _efficient_forward_pass(call: AttentionCall) -> tuple[Tensor, Tensor, list[Tensor]]:
+    q, k, v = _swap_heads(call.q, call.k, call.v)
+    y, log_sum_exp, seed, offset = torch.ops.aten._scaled_dot_product_efficient_attention(
+        q, k, v, None, True, dropout_p=call.rate, is_causal=True, scale=call.scale
+    )
+    return y.transpose(1, 2), log_sum_exp, [seed, offset]
+
+
+def _efficient_backward_pass(
+    call: AttentionCall, grad: Tensor, y: Tensor, log_sum_exp: Tensor, seeds: list[Tensor]
+) -> Sequence[Tensor]:
+    grad, q, k, v, y = _swap_heads(grad.contiguous(), call.q, call.k, call.v, y.contiguous())
+    wanted = [True, True, True, False]  # no gradient of a bias
+    gradients = torch.ops.aten._scaled_dot_product_efficient_attention_backward(
+        grad, q, k, v, None, y, log_sum_exp, *seeds, call.rate, wanted, True, scale=call.scale
+    )
+    return _swap_heads(*gradients[:3])
+
+
+def _cudnn_forward(call: AttentionCall) -> tuple[Tensor, Tensor, list[Tensor]]:
+    q, k, v = _swap_heads(call.q, call.k, call.v)
+    results = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        q, k, v, None, True, is_causal=True, scale=call.scale
+    )
+    y, log_sum_exp, *_, seed, offset, _ = results
+    return y.transpose(1, 2), log_sum_exp.flatten(2), [seed, offset]
+
+
+def _cudnn_backward(
+    call: AttentionCall, grad: Tensor, y: Tensor, log_sum_exp: Tensor, seeds: list[Tensor]
+) -> Sequence[Tensor]:
+    # cuDNN needs the gradient to lie in memory as the output does.
+    grad = torch.empty_like(y).copy_(grad)
+    gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        *_swap_heads(grad, call.q, call.k, call.v, y),
+        log_sum_exp.unsqueeze(3),
+        *seeds,
+        attn_bias=None,
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=call.longest,
+        max_k=call.longest,
+        dropout_p=0.0,
+        is_causal=True,
+        scale=call.scale,
+    )
+    return _swap_heads(*gradients)
+
+
+ATTENTION_PASSES = {
+    "flash": AttentionPasses(_flash_forward, _flash_backward),
+    "efficient": AttentionPasses(_efficient_forward_pass, _efficient_backward_pass),
+    "cuDNN": AttentionPasses(_cudnn_forward, _cudnn_backward),
 }

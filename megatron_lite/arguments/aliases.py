@@ -20,6 +20,12 @@ class Aliases:
     no_position_embedding: bool = flag(
         False, "stands for --position-embedding-type none, unless another flag asks for RoPE"
     )
+    enable_gpt_oss: bool = flag(
+        False,
+        "stands for gpt-oss's YaRN, wherever no other flag says otherwise: "
+        "--position-embedding-type yarn --rotary-scaling-factor 32 "
+        "--yarn-original-max-position-embeddings 4096 --no-yarn-correction-range-round-to-int",
+    )
     openai_gelu: bool = flag(
         False, "use the tanh approximation of GELU, even with --no-bias-gelu-fusion"
     )
@@ -53,6 +59,7 @@ def translate_aliases(given: dict[str, Any]) -> dict[str, Any]:
     """Return the given flags with each alias replaced, and the flags that they imply added."""
     values = dict(given)
     _translate_positions(values)
+    _translate_gpt_oss(values)
     _translate_openai_gelu(values)
     if values.get("optimizer") == "dist_muon":
         values["optimizer"] = "muon"
@@ -82,6 +89,18 @@ def _translate_positions(values: dict[str, Any]) -> None:
         values["position_embedding_type"] = "rope"
     elif asks_for_none:
         values["position_embedding_type"] = "none"
+
+
+def _translate_gpt_oss(values: dict[str, Any]) -> None:
+    """Fill in gpt-oss's YaRN. Beside flags that rule YaRN out, the switch stays for its notice."""
+    has_rope = values.get("position_embedding_type", "yarn") in ("rope", "yarn")
+    if not values.get("enable_gpt_oss") or not has_rope or values.get("rope_type") == "rope":
+        return
+    del values["enable_gpt_oss"]
+    values["position_embedding_type"] = "yarn"
+    values.setdefault("rotary_scaling_factor", 32.0)
+    values.setdefault("yarn_original_max_position_embeddings", 4096)
+    values.setdefault("yarn_correction_range_round_to_int", False)
 
 
 def _translate_openai_gelu(values: dict[str, Any]) -> None:

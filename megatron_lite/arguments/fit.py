@@ -15,7 +15,7 @@ def check_fit(architecture: Architecture, parallel: ParallelConfig, seq_length: 
     tensor = parallel.tensor_model_parallel_size
     heads = architecture.num_attention_heads
     require_divisible("--num-attention-heads", heads, TENSOR_SIZE, tensor)
-    require_divisible("--num-query-groups", architecture.num_query_groups, TENSOR_SIZE, tensor)
+    _check_query_groups(architecture, tensor)
     if architecture.num_experts:
         _check_experts(architecture, parallel)
     has_dense_mlp = architecture.moe_layer_freq or not architecture.num_experts
@@ -24,6 +24,20 @@ def check_fit(architecture: Architecture, parallel: ParallelConfig, seq_length: 
     _check_context_parallel(heads, seq_length, parallel)
     if parallel.sequence_parallel:
         _check_sequence_parallel(seq_length, parallel)
+
+
+def _check_query_groups(architecture: Architecture, tensor: int) -> None:
+    """Check that each tensor rank gets whole query groups, or an equal slice of one."""
+    groups = architecture.num_query_groups
+    if groups % tensor == 0:
+        return
+    if tensor % groups:
+        raise UserError(
+            f"--num-query-groups {groups} must be a multiple or a divisor of {TENSOR_SIZE} "
+            f"{tensor}; change one of them"
+        )
+    _, key_width, _ = architecture.qkv_sizes
+    require_divisible("--num-query-groups x --kv-channels", key_width, TENSOR_SIZE, tensor)
 
 
 def _check_context_parallel(heads: int, seq_length: int, parallel: ParallelConfig) -> None:
@@ -58,12 +72,9 @@ def _check_experts(architecture: Architecture, parallel: ParallelConfig) -> None
     require_divisible(
         "--moe-ffn-hidden-size", architecture.moe_ffn_hidden_size, EXPERT_TENSOR_SIZE, expert_tensor
     )
-    if architecture.add_bias_linear:
-        require_divisible(
-            "with biases, --hidden-size",
-            architecture.hidden_size,
-            EXPERT_TENSOR_SIZE,
-            expert_tensor,
-        )
+    if architecture.add_bias_linear and architecture.routed_linear_biases:
+        subject = "--moe-latent-size" if architecture.moe_latent_size else "--hidden-size"
+        outputs = architecture.moe_latent_size or architecture.hidden_size
+        require_divisible(f"with biases, {subject}", outputs, EXPERT_TENSOR_SIZE, expert_tensor)
     shared_width = architecture.moe_shared_expert_intermediate_size
     require_divisible("--moe-shared-expert-intermediate-size", shared_width, TENSOR_SIZE, tensor)

@@ -115,7 +115,7 @@ NO_EFFECT = {
         --no-dsa-indexer-scoring-relu --no-pin-cpu-grads --no-pin-cpu-params
         --non-persistent-global-ckpt-dir= --non-persistent-local-ckpt-algo=
         --non-persistent-local-ckpt-dir= --offload-modules= --optimizer-offload-fraction=
-        --overlap-cpu-optimizer-d2h-h2d --qk-clip-alpha= --qk-clip-threshold=
+        --overlap-cpu-optimizer-d2h-h2d
         --relative-attention-max-distance= --relative-attention-num-buckets= --replication-factor=
         --replication-jump= --reuse-grad-buf-for-mxfp8-param-ag
         --rl-inference-expert-tensor-model-parallel-size= --sgd-momentum=
@@ -137,7 +137,7 @@ NO_EFFECT = {
         --disable-flight-recorder-include-only-active --disable-straggler-on-startup
         --dump-param-to-param-group-map= --flight-recorder-dump-path=
         --flight-recorder-include-stack-trace --flight-recorder-trace-buffer-size=
-        --log-device-memory-used --log-energy --log-max-attention-logit --log-memory-interval=
+        --log-device-memory-used --log-energy --log-memory-interval=
         --log-num-zeros-in-grad --log-progress --logging-level= --memory-snapshot-path=
         --moe-routing-trace-capture-hidden-states --moe-routing-trace-capture-logits
         --moe-routing-trace-dump-weights --moe-routing-trace-max-training-iters=
@@ -251,13 +251,13 @@ NO_EFFECT = {
 NOT_BUILT = "this variant of the model is not built"
 REFUSED = {
     NOT_BUILT: """
-        --activation-func-clamp-value= --apply-residual-connection-post-layernorm
-        --attention-output-gate --enable-mhc-connections --experimental-attention-variant=
-        --glu-linear-offset=0.0 --heterogeneous-layers-config-encoded-json=
+        --apply-residual-connection-post-layernorm
+        --enable-mhc-connections --experimental-attention-variant=
+        --heterogeneous-layers-config-encoded-json=
         --heterogeneous-layers-config-path= --hybrid-attention-ratio=0.0 --hybrid-layer-pattern=
         --hybrid-mlp-ratio=0.0 --hybrid-override-pattern= --is-hybrid-model --linear-attention-freq=
         --mtp-detach-heads --mtp-hsm --mtp-hybrid-override-pattern= --mtp-standalone
-        --mtp-use-repeated-layer --onnx-safe= --qk-clip --qk-l2-norm --softmax-type=vanilla
+        --mtp-use-repeated-layer --onnx-safe= --qk-l2-norm
     """,
     "this guard of a run is not built; see docs/long-runs.md for those that are": """
         --adlr-autoresume --distributed-timeout-seconds-after-init= --enable-ft-package

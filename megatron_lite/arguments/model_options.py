@@ -9,6 +9,7 @@ from megatron_lite.config.model_options import (
     Fp8Options,
     Initialisation,
     ModelOptions,
+    QkClipOptions,
     Recomputation,
     RoutingOptions,
 )
@@ -24,6 +25,8 @@ def model_options(flags: ModelOptionFlags) -> ModelOptions:
         z_loss_weight=flags.z_loss_coeff,
         mtp_loss_weight=flags.mtp_loss_scaling_factor,
         vocab_multiple=flags.make_vocab_size_divisible_by,
+        watches_logits=flags.qk_clip or flags.log_max_attention_logit,
+        qk_clip=_qk_clip(flags),
         routing=_routing(flags.routing),
         recomputation=_recomputation(flags),
         fp8=_fp8(flags.fp8),
@@ -45,6 +48,12 @@ def _initialisation(flags: ModelOptionFlags) -> Initialisation:
         output_layer_std=output_layer_std,
         zeroes_projections=flags.zero_init_projections,
     )
+
+
+def _qk_clip(flags: ModelOptionFlags) -> QkClipOptions | None:
+    if not flags.qk_clip:
+        return None
+    return QkClipOptions(threshold=flags.qk_clip_threshold, alpha=flags.qk_clip_alpha)
 
 
 def _routing(flags: Routing) -> RoutingOptions:

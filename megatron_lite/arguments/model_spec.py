@@ -22,6 +22,7 @@ from megatron_lite.config.model import (
     NormSpec,
     RopeSpec,
     RouterSpec,
+    Sinks,
     YarnSpec,
 )
 from megatron_lite.messages import UserError
@@ -75,7 +76,8 @@ def _mixer(flags: Architecture, layer: int) -> MixerSpec:
             rotated_size=flags.qk_pos_emb_head_dim,
             value_size=flags.v_head_dim,
             norms_latents=bool(flags.qk_layernorm),
-            output_bias=bool(flags.add_bias_linear),
+            sinks=_sinks(flags),
+            output_bias=flags.has_attention_output_bias,
             rope=_rope(flags, layer),
             window=window,
             context_factor=float(flags.rotary_scaling_factor) if scales_scores else 1.0,
@@ -92,12 +94,20 @@ def _mixer(flags: Architecture, layer: int) -> MixerSpec:
         query_groups=flags.num_query_groups,
         head_size=flags.kv_channels,
         qkv_bias=bool(flags.add_qkv_bias),
-        output_bias=bool(flags.add_bias_linear),
+        output_bias=flags.has_attention_output_bias,
         qk_norm=qk_norm,
         softmax_scale=float(flags.softmax_scale) or None,
+        sinks=_sinks(flags),
+        output_gate=bool(flags.attention_output_gate),
         rope=_rope(flags, layer) if is_rotated else None,
         window=window,
     )
+
+
+def _sinks(flags: Architecture) -> Sinks | None:
+    if flags.softmax_type == "vanilla":
+        return None
+    return cast(Sinks, flags.softmax_type)
 
 
 def _rope(flags: Architecture, layer: int) -> RopeSpec:
@@ -128,8 +138,15 @@ def _rope(flags: Architecture, layer: int) -> RopeSpec:
 
 
 def _feed_forward(flags: Architecture, layer: int) -> FeedForwardSpec:
-    def mlp(width: int) -> MLPSpec:
-        return MLPSpec(width=width, activation=flags.activation, bias=bool(flags.add_bias_linear))
+    def mlp(width: int, may_have_bias: bool = True) -> MLPSpec:
+        return MLPSpec(
+            width=width,
+            activation=flags.activation,
+            bias=bool(flags.add_bias_linear and may_have_bias),
+            clamp=float(flags.activation_func_clamp_value or 0) or None,
+            offset=float(flags.glu_linear_offset),
+            quick_gelu_alpha=float(flags.quick_geglu_alpha),
+        )
 
     if not flags.has_experts(layer):
         return mlp(flags.ffn_hidden_size)
@@ -137,18 +154,22 @@ def _feed_forward(flags: Architecture, layer: int) -> FeedForwardSpec:
         top_k=flags.moe_router_topk,
         score=cast(Any, flags.moe_router_score_function),
         pre_softmax=bool(flags.moe_router_pre_softmax),
+        normalises=bool(flags.moe_router_normalization),
         weight_scale=float(flags.moe_router_topk_scaling_factor),
         groups=flags.moe_router_num_groups or None,
         group_top_k=flags.moe_router_group_topk or None,
+        group_score_top_k=flags.moe_router_group_score_topk or None,
         has_balancing_bias=bool(flags.moe_router_enable_expert_bias),
     )
     shared_width = flags.moe_shared_expert_intermediate_size
     return MoESpec(
         experts=flags.num_experts,
-        expert=mlp(flags.moe_ffn_hidden_size),
+        expert=mlp(flags.moe_ffn_hidden_size, flags.routed_linear_biases),
         router=router,
         shared=mlp(shared_width) if shared_width else None,
         shared_gate=bool(flags.moe_shared_expert_gate),
+        latent_size=flags.moe_latent_size or None,
+        latent_bias=bool(flags.moe_latent_size and flags.add_bias_linear),
         dense=mlp(flags.ffn_hidden_size),
     )
 
@@ -205,6 +226,8 @@ def _mixer_flags(mixer: MixerSpec) -> FlagValues:
             "qk_pos_emb_head_dim": mixer.rotated_size,
             "v_head_dim": mixer.value_size,
             "qk_layernorm": mixer.norms_latents,
+            "softmax_type": mixer.sinks or "vanilla",
+            "attention_biases": _attention_biases(False, mixer.output_bias),
         }
     return {
         "num_attention_heads": mixer.heads,
@@ -215,7 +238,16 @@ def _mixer_flags(mixer: MixerSpec) -> FlagValues:
         "qk_layernorm": mixer.qk_norm is not None,
         "qk_norm_across_heads": mixer.qk_norm == "across_heads",
         "softmax_scale": mixer.softmax_scale or 0.0,
+        "softmax_type": mixer.sinks or "vanilla",
+        "attention_output_gate": mixer.output_gate,
+        "attention_biases": _attention_biases(mixer.qkv_bias, mixer.output_bias),
     }
+
+
+def _attention_biases(qkv_bias: bool, output_bias: bool) -> str:
+    if output_bias:
+        return "all"
+    return "qkv" if qkv_bias else "none"
 
 
 def _position_flags(spec: ModelSpec) -> FlagValues:
@@ -276,6 +308,9 @@ def _mlp_flags(mlp: MLPSpec) -> FlagValues:
     flags: FlagValues = {
         "ffn_hidden_size": mlp.width,
         "add_bias_linear": mlp.bias,
+        "activation_func_clamp_value": mlp.clamp,
+        "glu_linear_offset": mlp.offset,
+        "quick_geglu_alpha": mlp.quick_gelu_alpha,
         "tanh_gelu": kind == mlp.activation,
         # Without biases, Megatron's GELU is the exact one unless this flag is given.
         "use_te_activation_func": mlp.activation == "gelu" and not mlp.bias,
@@ -296,12 +331,16 @@ def _expert_flags(spec: ModelSpec) -> FlagValues:
         "moe_ffn_hidden_size": moe.expert.width,
         "moe_shared_expert_intermediate_size": moe.shared.width if moe.shared else 0,
         "moe_shared_expert_gate": moe.shared_gate,
+        "moe_latent_size": moe.latent_size or 0,
+        "routed_linear_biases": moe.expert.bias,
         "moe_router_topk": moe.router.top_k,
         "moe_router_score_function": moe.router.score,
         "moe_router_pre_softmax": moe.router.pre_softmax,
+        "moe_router_normalization": moe.router.normalises,
         "moe_router_topk_scaling_factor": moe.router.weight_scale,
         "moe_router_num_groups": moe.router.groups or 0,
         "moe_router_group_topk": moe.router.group_top_k or 0,
+        "moe_router_group_score_topk": moe.router.group_score_top_k or 0,
         "moe_router_enable_expert_bias": moe.router.has_balancing_bias,
     }
 

@@ -55,6 +55,8 @@ def _check_routing(moe: MoESpec) -> None:
                 f"its model's router cannot choose {router.group_top_k} of {groups} equal "
                 f"groups of {moe.experts} experts"
             )
+        if (router.group_score_top_k or 0) > moe.experts // groups:
+            raise InvalidManifest("its model's router scores a group by more experts than it has")
         eligible = moe.experts // groups * router.group_top_k
     if router.top_k > eligible:
         raise InvalidManifest(f"its model's router chooses {router.top_k} of {eligible} experts")

@@ -18,6 +18,10 @@ Size = Annotated[int, Meta(ge=1, le=limits.LENGTH)]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Positive = Annotated[float, Meta(gt=0)]
 Factor = Annotated[float, Meta(ge=1)]
+# Attention sinks: one more logit in each softmax, which is 0, or is learned for each head.
+Sinks = Literal["off-by-one", "learnable"]
+
+QUICK_GELU_ALPHA = 1.702  # x * sigmoid(this * x) is close to GELU
 
 
 class Activation(NamedTuple):
@@ -85,6 +89,8 @@ class AttentionSpec(Record, frozen=True, kw_only=True, tag="attention"):
     output_bias: bool = False
     qk_norm: Literal["per_head", "across_heads"] | None = None
     softmax_scale: Positive | None = None  # by default 1 / sqrt(head_size)
+    sinks: Sinks | None = None
+    output_gate: bool = False  # multiply the heads' outputs by a sigmoid of the token
     rope: RopeSpec | None = None
     window: Count | None = None  # the tokens that one sees, with itself; by default all
 
@@ -106,6 +112,7 @@ class LatentAttentionSpec(Record, frozen=True, kw_only=True, tag="latent_attenti
     rotated_size: Size  # those that it rotates; all heads share these of the key
     value_size: Size
     norms_latents: bool = False
+    sinks: Sinks | None = None
     output_bias: bool = False
     rope: RopeSpec
     window: Count | None = None
@@ -130,6 +137,10 @@ class MLPSpec(Record, frozen=True, kw_only=True, tag="mlp"):
     width: Count
     activation: str  # a key of `ACTIVATION_TRAITS`
     bias: bool = False
+    # A gated activation is f(min(gate, clamp)) * (values, within the clamp of 0, + offset).
+    clamp: Positive | None = None
+    offset: float = 0.0
+    quick_gelu_alpha: Positive = QUICK_GELU_ALPHA
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATION_TRAITS:
@@ -146,9 +157,11 @@ class RouterSpec(Record, frozen=True, kw_only=True):
     top_k: Size
     score: Literal["softmax", "sigmoid"] = "softmax"
     pre_softmax: bool = False  # take the softmax over all experts, and not over the chosen
+    normalises: bool = True  # divide the chosen sigmoids by their sum, if there are several
     weight_scale: Positive = 1.0  # multiplies the chosen experts' weights
     groups: Size | None = None  # of neighbouring experts, for group-limited routing
     group_top_k: Size | None = None  # a token chooses within this many of them
+    group_score_top_k: Size | None = None  # a group scores by its best; or top_k // group_top_k
     has_balancing_bias: bool = False  # a bias that steers only the choice, as in DeepSeek-V3
 
 
@@ -160,6 +173,8 @@ class MoESpec(Record, frozen=True, kw_only=True, tag="moe"):
     router: RouterSpec
     shared: MLPSpec | None = None
     shared_gate: bool = False  # weigh the shared expert by a sigmoid of the token
+    latent_size: Size | None = None  # the routed experts work in a projection to this width
+    latent_bias: bool = False  # of the projections down to that width and up again
     dense: MLPSpec  # the MLP that the experts stand in for, which upcycling cuts into them
 
 

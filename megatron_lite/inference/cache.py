@@ -17,6 +17,7 @@ from megatron_lite.tokenizer.chat import common_length
 
 # cuDNN would make a new plan for each length of the keys.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+QUERIES_AT_ONCE = 256  # with sinks, which need the scores in memory
 SNAPSHOTS = 4  # the latest that are kept
 
 States = dict[int, dict[str, Tensor]]  # by layer, and by a name within it
@@ -38,7 +39,14 @@ class KeyValueCache:
         return len(self.tokens)
 
     def attend(
-        self, layer: int, call: int, q: Tensor, k: Tensor, v: Tensor | None, window: int
+        self,
+        layer: int,
+        call: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        window: int,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Store the new tokens' keys and values, and attend to those and to the cached ones.
 
@@ -48,8 +56,9 @@ class KeyValueCache:
         start = len(self.tokens)
         end = start + len(q)
         buffer = self._append(layer, call, k, v)
-        if start == 0 and 0 < window < len(q):  # training's kernel needs no dense mask
-            return attend(q, k, k if v is None else v, window=window)
+        # Training's kernels need no dense mask for a window, and no scores in memory for sinks.
+        if start == 0 and (0 < window < len(q) or sinks is not None):
+            return attend(q, k, k if v is None else v, window=window, sinks=sinks)
 
         span = window or end
         visible = buffer[:, :, :, max(0, start + 1 - span) : end]
@@ -59,6 +68,8 @@ class KeyValueCache:
         mask = None
         if start > 0 and len(q) > 1:
             mask = _mask_after_cached_tokens(len(q), keys.shape[2], span, q.device)
+        if sinks is not None:
+            return _attend_with_sinks(queries, keys, values, mask, sinks).permute(2, 0, 1, 3)
         if v is None:  # no fused kernel does GQA with heads as large as a latent
             keys = keys.expand(-1, queries.shape[1], -1, -1)
             values = keys
@@ -112,6 +123,26 @@ class KeyValueCache:
             buffer[:, :, :, start:end] = new
         self._buffers[layer, call] = buffer
         return buffer
+
+
+def _attend_with_sinks(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sinks: Tensor
+) -> Tensor:
+    """Attend on [b, heads or groups, s, d], with one more logit in each of a head's softmaxes."""
+    b, heads, length, d = queries.shape
+    outputs = []
+    for start in range(0, length, QUERIES_AT_ONCE):
+        rows = slice(start, start + QUERIES_AT_ONCE)
+        # The heads of a group go through one matmul, so its keys and values are not copied.
+        by_group = (queries[:, :, rows] * d**-0.5).reshape(b, keys.shape[1], -1, d)
+        scores = (by_group @ keys.mT).view(b, heads, -1, keys.shape[2]).float()
+        if mask is not None:
+            scores = scores.where(mask[rows], -torch.inf)
+        log_sum_exp = scores.logsumexp(3, keepdim=True).logaddexp(sinks.float().view(-1, 1, 1))
+        weights = (scores - log_sum_exp).exp().to(values.dtype)
+        y = weights.view(*by_group.shape[:3], -1) @ values
+        outputs.append(y.view(b, heads, -1, values.shape[3]))
+    return torch.cat(outputs, 2)
 
 
 def _copied(states: States) -> States:

@@ -8,7 +8,12 @@ from torch import Tensor
 
 from megatron_lite import torch_internals
 from megatron_lite.kernels.attention_choice import kernel_name, padded_size
-from megatron_lite.kernels.blocked_attention import blocked_attention
+from megatron_lite.kernels.attention_sinks import attend_with_sinks
+from megatron_lite.kernels.blocked_attention import (
+    blocked_attention,
+    largest_scores,
+    operands_of,
+)
 from megatron_lite.kernels.document_mask import (
     Mask,
 )
@@ -24,10 +29,11 @@ def attend(
     row_keys: Tensor | None = None,  # [b, heads, s]: dropout's keys; None turns dropout off
     dropout: float = 0.0,
     window: int = 0,  # the most tokens that a token sees, itself included; 0 for no limit
+    sinks: Tensor | None = None,  # [heads]: one more logit in each softmax, which has no value
 ) -> Tensor:
     """Compute causal attention with the best kernel at hand. Returns [s, b, heads, value's d]."""
     _require_matching_shapes(query, key, value)
-    s, _, heads, d = query.shape
+    s, b, heads, d = query.shape
     if row_keys is None or not dropout:
         row_keys = None
         dropout = 0.0
@@ -36,8 +42,9 @@ def attend(
 
     head_sizes = (d, value.shape[3])
     has_documents = mask is not None
+    has_sinks = sinks is not None
     name = kernel_name(
-        query.device, query.dtype, s, head_sizes, has_documents, dropout > 0, window > 0
+        query.device, query.dtype, s, head_sizes, has_documents, dropout > 0, window > 0, has_sinks
     )
     # The efficient kernel has no GQA, and no kernel takes keys and values in different groups.
     if (name == "efficient" and heads > key.shape[2]) or key.shape[2] != value.shape[2]:
@@ -47,9 +54,22 @@ def attend(
     if name == "blocked":
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))  # [b, heads, s, d]
         starts = None if mask is None else mask.starts
-        return blocked_attention(q, k, v, starts, row_keys, dropout, window)
+        if sinks is None:
+            return blocked_attention(q, k, v, starts, row_keys, dropout, window)
+        q, k, v, rules = operands_of(q, k, v, starts, row_keys, dropout, window)
+        y = attend_with_sinks(name, q, k, v, sinks.repeat(b), rules, s, dropout, 1.0, window)
+        return y.view(s, b, heads, -1)
     q, k, v = (x.transpose(0, 1) for x in (query, key, value))  # [b, s, heads, d]
-    return _fused_attention(name, q, k, v, mask, dropout, window).transpose(0, 1)
+    return _fused_attention(name, q, k, v, mask, dropout, window, sinks).transpose(0, 1)
+
+
+def largest_logits(query: Tensor, key: Tensor, mask: Mask | None = None, window: int = 0) -> Tensor:
+    """Find each head's largest logit among those that `attend` sees, as [heads] in fp32.
+
+    No fused kernel reports it, so this multiplies the queries and keys once more.
+    """
+    q, k = (x.detach().permute(1, 2, 0, 3) for x in (query, key))  # [b, heads, s, d]
+    return largest_scores(q, k, None if mask is None else mask.starts, window)
 
 
 def _require_matching_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -63,7 +83,14 @@ def _require_matching_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
 
 
 def _fused_attention(
-    name: str, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, rate: float, window: int
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None,
+    rate: float,
+    window: int,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Call one of torch's fused GPU kernels on [b, s, heads, d], padding the heads as it needs."""
     b, s, _, key_size = q.shape
@@ -77,13 +104,20 @@ def _fused_attention(
         fused = torch_internals.ATTENTION[name]
         q, k, v = (_pad_heads(x, max(key_size, value_size)) for x in (q, k, v))
 
-    # The earlier and later tokens that one sees. Only the flash kernel is chosen for a window.
-    window_sides = (window - 1, 0) if window else ()
-    if mask is None:
-        y = fused(q, k, v, None, s, rate, scale, *window_sides)
-    else:
+    bounds = None
+    longest = s
+    if mask is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))  # [tokens, heads, d]
-        y = fused(q, k, v, mask.bounds, len(mask.longest), rate, scale, *window_sides)
+        bounds = mask.bounds
+        longest = len(mask.longest)
+
+    if sinks is None:
+        # The earlier and later tokens that one sees. Only the flash kernel is chosen for a window.
+        window_sides = (window - 1, 0) if window else ()
+        y = fused(q, k, v, bounds, longest, rate, scale, *window_sides)
+    else:
+        y = attend_with_sinks(name, q, k, v, sinks, bounds, longest, rate, scale, window)
+    if mask is not None:
         y = y.unflatten(0, (b, s))
     return y[..., :value_size]
 

@@ -34,8 +34,12 @@ def kernel_name(
     documents: bool,
     dropout: bool,
     window: bool,
+    sinks: bool = False,
 ) -> str:
-    """Choose the attention kernel, given whether there is a document mask, dropout or a window."""
+    """Choose the attention kernel, given whether there are documents, dropout, a window or sinks.
+
+    Sinks need a kernel's two passes one by one, which on documents only flash and ours offer.
+    """
     if device.type == "cpu":
         return "blocked"
     has_gpu = device.type == "cuda" and torch.cuda.is_available()
@@ -44,12 +48,12 @@ def kernel_name(
 
     if not _flash_takes(dtype, max(head_sizes), capability):
         # The efficient kernel has no window, and has dropout for sequences of one length only.
-        if window or (documents and dropout):
+        if window or (documents and (dropout or sinks)):
             return "blocked"
         return "efficient"
 
     # cuDNN would round a dropout rate to sixteenths, and torch gives it no window.
-    if not has_gpu or dropout or window:
+    if not has_gpu or dropout or window or (documents and sinks):
         return "flash"
     key_size, value_size = (padded_size(size) for size in head_sizes)
     if _uses_cudnn(dtype, min(length, PROBED_LENGTH), key_size, value_size, documents):

@@ -30,6 +30,8 @@ from megatron_lite.kernels import native
 from megatron_lite.kernels.compiler import exp_, kernel
 from megatron_lite.kernels.dropout import fold, threshold_of
 from megatron_lite.kernels.matmul import matmul_fp32, upcast
+from megatron_lite.kernels.operators import opaque
+from megatron_lite.torch_internals import AttentionCall, AttentionPasses
 
 # The rows of `rules`, which describe each query's mask. The last two exist only with dropout.
 FIRST_KEY = 0  # the position of the first key that it sees
@@ -67,11 +69,32 @@ def blocked_attention(
     window: int = 0,
 ) -> Tensor:
     """Compute causal attention without holding all its scores. Returns [s, b, heads, d]."""
-    b, heads, s, d = q.shape
-    rules = _mask_rules(q, starts, row_keys, rate, window)
-    q, k, v = (x.flatten(0, 1).contiguous() for x in (q * d**-0.5, k, v))
+    b, heads, s, _ = q.shape
+    q, k, v, rules = operands_of(q, k, v, starts, row_keys, rate, window)
     output, _ = _attention(q, k, v, rules, 1 - rate, window or s)
     return output.view(s, b, heads, -1)
+
+
+def operands_of(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    row_keys: Tensor | None,
+    rate: float,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Turn the arguments of `blocked_attention` into the operators' q, k, v and rules."""
+    rules = _mask_rules(q, starts, row_keys, rate, window)
+    q, k, v = (x.flatten(0, 1).contiguous() for x in (q * q.shape[3] ** -0.5, k, v))
+    return q, k, v, rules
+
+
+def largest_scores(q: Tensor, k: Tensor, starts: Tensor | None, window: int) -> Tensor:
+    """Find each head's largest visible score in all samples, from `blocked_attention`'s inputs."""
+    b, heads, s, _ = q.shape
+    q, k, _, rules = operands_of(q, k, k, starts, None, 0.0, window)
+    return _largest_scores(q, k, rules, window or s).view(b, heads, s).amax((0, 2))
 
 
 def _mask_rules(
@@ -164,6 +187,21 @@ def _backward_in_tiles(
     return grad_q, grad_k, grad_v
 
 
+def _fake_largest_scores(q: Tensor, *rest: object) -> Tensor:
+    return q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@opaque(_fake_largest_scores)
+def _largest_scores(q: Tensor, k: Tensor, rules: Tensor, window: int) -> Tensor:
+    """Find each query's largest score, as [heads, s]."""
+    largest = _fake_largest_scores(q)
+    q, k = (upcast(_repeat_for_heads(x, len(q))) for x in (q, k))
+    for heads, queries, keys in _tiles(q, window, backward=False):
+        scores = q[heads, queries] @ k[heads, keys].mT
+        largest[heads, queries] = _largest_in_tile(scores, *_cut(rules.unbind(), heads, queries))
+    return largest
+
+
 def _tiles(q: Tensor, window: int, backward: bool) -> Iterator[_Tile]:
     """Cover the visible scores with tiles: by blocks of queries, or in backward of keys."""
     head_count, s, _ = q.shape
@@ -211,15 +249,19 @@ def _forward_weights(scores: Tensor, *rules: Tensor) -> tuple[Tensor, Tensor, Te
     Returns them after dropout, and each query's denominator and largest score.
     """
     query_rules = [rule.unsqueeze(2) for rule in rules]
-    key_count = scores.shape[2]
-    key_positions = torch.arange(key_count, dtype=torch.int32, device=scores.device)
-    # The tile's last key has its last query's position.
-    key_positions = key_positions + (query_rules[LAST_KEY][:, -1:] - (key_count - 1))
+    key_positions = _key_positions(scores, query_rules)
     masked = _apply_mask(scores, key_positions, query_rules)
     row_max = masked.amax(2)
     weights = exp_(masked - row_max.unsqueeze(2))
     dropped = _apply_dropout(weights, key_positions, query_rules)
     return dropped.to(scores.dtype), weights.sum(2), row_max
+
+
+@kernel
+def _largest_in_tile(scores: Tensor, *rules: Tensor) -> Tensor:
+    """Find each query's largest visible score in a tile [heads, queries, keys]."""
+    query_rules = [rule.unsqueeze(2) for rule in rules]
+    return _apply_mask(scores, _key_positions(scores, query_rules), query_rules).amax(2)
 
 
 @kernel
@@ -250,6 +292,13 @@ def _delta_and_gradient(grad: Tensor, output: Tensor, keep_rate: Tensor) -> tupl
     output = output.transpose(0, 1)
     delta = (grad.float() * output).sum(2)
     return delta, (grad / keep_rate).contiguous()
+
+
+def _key_positions(scores: Tensor, rules: list[Tensor]) -> Tensor:
+    """The positions of the keys in a forward tile, whose last key is its last query's."""
+    key_count = scores.shape[2]
+    numbers = torch.arange(key_count, dtype=torch.int32, device=scores.device)
+    return numbers + (rules[LAST_KEY][:, -1:] - (key_count - 1))
 
 
 def _apply_mask(scores: Tensor, key_positions: Tensor, rules: list[Tensor]) -> Tensor:
@@ -297,3 +346,19 @@ def _backward(ctx: Any, grad: Tensor, grad_log_sum_exp: Tensor) -> tuple[Tensor 
 _attention.register_fake(_empty_results)
 _attention.register_autograd(_backward, setup_context=_save_for_backward)
 _attention_backward.register_fake(_fake_backward)
+
+
+def _forward_pass(call: AttentionCall) -> tuple[Tensor, Tensor, list[Tensor]]:
+    window = call.window or call.longest
+    output, log_sum_exp = _attention(call.q, call.k, call.v, call.mask, 1 - call.rate, window)
+    return output, log_sum_exp, []
+
+
+def _backward_pass(
+    call: AttentionCall, grad: Tensor, y: Tensor, log_sum_exp: Tensor, seeds: list[Tensor]
+) -> Sequence[Tensor]:
+    saved = (call.q, call.k, call.v, call.mask, y, log_sum_exp)
+    return _attention_backward(grad, *saved, 1 - call.rate, call.window or call.longest)
+
+
+PASSES = AttentionPasses(_forward_pass, _backward_pass)  # for attention_sinks.py

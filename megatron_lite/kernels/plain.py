@@ -30,6 +30,7 @@ def attend(
     row_keys: Tensor | None = None,  # [b, heads, s]: dropout's keys
     dropout: float = 0.0,
     window: int = 0,
+    sinks: Tensor | None = None,  # [heads]: one more logit in each softmax, which has no value
 ) -> Tensor:
     """Compute causal grouped-query attention (GQA), with the whole matrix of scores."""
     s, _, heads, d = query.shape
@@ -45,7 +46,10 @@ def attend(
     if document_starts is not None:
         is_visible = is_visible & (key_positions >= document_starts[:, None, :, None])
 
-    weights = scores.where(is_visible, -torch.inf).softmax(-1)
+    scores = scores.where(is_visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand_as(scores[..., :1])], -1)
+    weights = scores.softmax(-1)[..., :s]
     weights = hashed_dropout(weights, row_keys, dropout)
     return torch.einsum("bhij,jbhd->ibhd", weights, value)
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.kernels.attention import attend
+from megatron_lite.kernels.attention import attend, largest_logits
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.messages import UserError, require, require_counts
@@ -15,13 +15,14 @@ from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.parallel.sequence import SequenceSlices
 
-# Metrics that are counts, and not means. No name of a mean can begin with this character.
+# Metrics that are counts or maxima, and not means. No name of a mean can begin with this character.
 TOKENS_CHOSEN = "\0tokens that chose each expert"
 TOKENS_KEPT = "\0tokens that each expert kept"
 RUNNING_TOTAL = "\0running total"
+LARGEST_LOGITS = "\0largest attention logit of each head"
 
-# Attends from a layer's key-value cache: (the call's number in the layer, q, k, v, window) -> y.
-LayerCache = Callable[[int, Tensor, Tensor, Tensor | None, int], Tensor]
+# Attends from a layer's key-value cache: (the call's number in it, q, k, v, window, sinks) -> y.
+LayerCache = Callable[[int, Tensor, Tensor, Tensor | None, int, Tensor | None], Tensor]
 # Runs along whole sequences, each head by itself: (*inputs, starts=, state=) -> (y, last state).
 # `starts` is None, or is [s, b] and true where a document begins and the state must begin afresh.
 Recurrence = Callable[..., tuple[Tensor, Tensor]]
@@ -48,6 +49,7 @@ class BlockInputs(NamedTuple):
     token_keys: Tensor | None  # [s / slices, b]
     layer_key: Tensor | None
     head_shard: Tensor  # the number of this rank's shard of the heads
+    watches_logits: bool  # attention reports each head's largest logit
 
     context_region: ContextRegion
     slices: SequenceSlices
@@ -130,13 +132,16 @@ class ForwardContext:
         require(is_alike, "the result of a part", y, "one tensor of the shape of its input")
         return y.to(x.dtype)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor | None, sinks: Tensor | None = None) -> Tensor:
         """Causal attention on [s, b, heads, d], with the layer's RoPE, window and document masks.
 
         Keys and values may have fewer heads than queries (GQA). With no `v`, the rotated keys are
-        the values too, and a cache holds them only once.
+        the values too, and a cache holds them only once. `sinks` [heads] are one more logit in
+        each of a head's softmaxes, which has no value.
         """
         inputs = self._inputs
+        if sinks is not None:
+            require(sinks.shape == q.shape[2:3], "sinks", sinks, "one logit for each head of q")
         if inputs.query_scale != 1:
             q = q * inputs.query_scale
         if inputs.cos_sin is not None:
@@ -144,7 +149,7 @@ class ForwardContext:
             k = apply_rope(k, inputs.cos_sin, inputs.rope_interleaved)
         if inputs.cache is not None:
             self._attention_calls += 1
-            return inputs.cache(self._attention_calls, q, k, v, inputs.window)
+            return inputs.cache(self._attention_calls, q, k, v, inputs.window, sinks)
         if v is None:
             v = k
 
@@ -153,8 +158,14 @@ class ForwardContext:
         q = region.enter(q)
         k = region.enter(k)
         v = region.enter(v)
+        if sinks is not None and region.size > 1:
+            own_slice = (inputs.head_shard % region.size).view(1)
+            sinks = sinks.view(region.size, -1).index_select(0, own_slice).flatten()
+        if inputs.watches_logits and torch.is_grad_enabled():
+            logits = largest_logits(q, k, inputs.mask, inputs.window)
+            self.metrics.append(Metric(LARGEST_LOGITS, logits, 0.0))
         keys = self._keys_for_next_dropout(self._attention_keys(len(q), q.shape[2]))
-        y = attend(q, k, v, inputs.mask, keys, inputs.attention_dropout, inputs.window)
+        y = attend(q, k, v, inputs.mask, keys, inputs.attention_dropout, inputs.window, sinks)
         return region.leave(y)
 
     def earlier_tokens(self, x: Tensor, count: int) -> list[Tensor]:

@@ -24,7 +24,7 @@ class MLP(nn.Module):
         if spec is None:
             spec = layer.spec.dense_mlp
         hidden = layer.model.hidden_size
-        self.kind = spec.activation
+        self.spec = spec
         self.up = ColumnParallelLinear(
             hidden, up_widths(spec), layer.groups, bias=spec.bias, std=layer.init_std
         )
@@ -38,7 +38,7 @@ class MLP(nn.Module):
         return self.down(inner)
 
     def activation(self, x: Tensor) -> Tensor:
-        return activate(x, self.kind)
+        return activate(x, self.spec)
 
 
 def up_widths(spec: MLPSpec) -> list[int]:
@@ -48,11 +48,12 @@ def up_widths(spec: MLPSpec) -> list[int]:
     return [spec.width]
 
 
-def activate(x: Tensor, kind: str) -> Tensor:
-    """Apply the activation of this name. A gated one takes the gate and the values, side by side.
+def activate(x: Tensor, spec: MLPSpec) -> Tensor:
+    """Apply an MLP's activation. A gated one takes the gate and the values, side by side.
 
     Shazeer, "GLU Variants Improve Transformer" (2020), https://arxiv.org/abs/2002.05202
     """
+    kind = spec.activation
     if kind == "gelu":
         return F.gelu(x, approximate="tanh")
     if kind == "exact_gelu":
@@ -61,6 +62,11 @@ def activate(x: Tensor, kind: str) -> Tensor:
         return F.relu(x).square()
 
     gate, values = x.chunk(2, -1)
+    if spec.clamp:
+        gate = gate.clamp(max=spec.clamp)
+        values = values.clamp(-spec.clamp, spec.clamp)
+    if spec.offset:
+        values = values + spec.offset
     if kind == "swiglu":
         return F.silu(gate) * values
     if kind == "geglu":
@@ -68,5 +74,5 @@ def activate(x: Tensor, kind: str) -> Tensor:
     if kind == "exact_geglu":
         return F.gelu(gate) * values
     if kind == "quick_geglu":
-        return gate * (1.702 * gate).sigmoid() * values
+        return gate * (spec.quick_gelu_alpha * gate).sigmoid() * values
     raise ValueError(f"there is no activation {kind}")

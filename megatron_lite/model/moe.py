@@ -34,6 +34,14 @@ class MixtureOfExperts(nn.Module):
         self.dispatcher = Dispatcher.of(layer.groups, spec.experts)
         self.router = Router(layer, spec)
         self.experts = Experts(layer, spec)
+        self.latent_down: nn.Module = nn.Identity()
+        self.latent_up: nn.Module = nn.Identity()
+        if spec.latent_size:
+            hidden = layer.model.hidden_size
+            latent = spec.latent_size
+            bias = spec.latent_bias
+            self.latent_down = LatentProjection(layer, hidden, latent, bias, layer.init_std)
+            self.latent_up = LatentProjection(layer, latent, hidden, bias, layer.output_init_std)
         self.shared = None
         if spec.shared:
             self.shared = MLP(layer, spec=spec.shared)
@@ -42,15 +50,33 @@ class MixtureOfExperts(nn.Module):
             self.shared_gate = Linear(layer.model.hidden_size, 1, layer.groups, std=layer.init_std)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        tokens = x.flatten(0, 1)
+        inputs = self.latent_down(x)  # [s, b, h or the latent size]
+        tokens = inputs.flatten(0, 1)
         choices, weights, is_kept = self.router(x, context)
-        y = self.dispatcher.apply(self.experts, tokens, choices, weights, is_kept).view(x.shape)
+        y = self.dispatcher.apply(self.experts, tokens, choices, weights, is_kept)
+        y = self.latent_up(y.view(inputs.shape))
         if self.shared is None:
             return y
         if self.shared_gate is None:
             return y + self.shared(x)
         gate = self.shared_gate(x).sigmoid()
         return y + self.shared(x) * gate
+
+
+class LatentProjection(Linear):
+    """A projection to or from the width at which latent experts work, and their tokens travel."""
+
+    def __init__(
+        self, layer: LayerConfig, inputs: int, outputs: int, bias: bool, std: float
+    ) -> None:
+        super().__init__(inputs, outputs, layer.groups, std=std)
+        self.bias = layer.parameter(outputs) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        if self.bias is None:
+            return y
+        return y + self.bias
 
 
 class StackedLinear(nn.Module):
@@ -69,7 +95,7 @@ class Experts(nn.Module):
 
     def __init__(self, layer: LayerConfig, moe: MoESpec) -> None:
         super().__init__()
-        hidden = layer.model.hidden_size
+        hidden = moe.latent_size or layer.model.hidden_size
         # Neighbouring ranks share each expert, and each set of neighbours has its own experts.
         shards = layer.groups.expert_shards
         sets = layer.groups.experts.size // shards
@@ -83,12 +109,15 @@ class Experts(nn.Module):
                 return None
             return stacked(specs.split_rows(widths, (), own_shard, shards))
 
-        self.kind = moe.expert.activation
+        self.spec = moe.expert
         widths = up_widths(moe.expert)
         up = specs.split_rows(widths, (hidden,), own_shard, shards)
         self.up = StackedLinear(stacked(up, layer.init_std), bias(widths))
         down = specs.split_columns(hidden, moe.expert.width, own_shard, shards)
-        self.down = StackedLinear(stacked(down, layer.output_init_std), bias([hidden]))
+        down_std = layer.output_init_std
+        if moe.latent_size and not down_std:  # of two zero matrices in a row, neither would learn
+            down_std = layer.init_std
+        self.down = StackedLinear(stacked(down, down_std), bias([hidden]))
         # A shard adds its own slice of the output's bias, with zeros before and after it.
         bias_width = hidden // shards
         self.bias_padding = own_shard * bias_width, hidden - (own_shard + 1) * bias_width
@@ -105,7 +134,7 @@ class Experts(nn.Module):
         """
 
         def activate_and_weigh(inner: Tensor) -> Tensor:
-            return (activate(inner, self.kind) * weights).to(inner.dtype)
+            return (activate(inner, self.spec) * weights).to(inner.dtype)
 
         inner = grouped_linear(x, self.up.weight, ends, self.fp8)
         if self.up.bias is None or self.down.bias is None:

@@ -10,6 +10,7 @@ from megatron_lite.arguments.flag import (
     defaults_of,
     derive,
     flag,
+    on_by_default,
     require_order,
     reset,
     spell,
@@ -32,7 +33,6 @@ BALANCING_LOSSES = {
 # Fields of `Routing` that a dense model accepts, and that are refused with experts.
 UNBUILT_VARIANTS = (
     "moe_input_jitter_eps",
-    "moe_latent_size",
     "moe_apply_probs_on_input",
     "moe_router_force_load_balancing",
 )
@@ -61,6 +61,16 @@ class ExpertFlags:
     moe_shared_expert_gate: bool = flag(
         False, "weigh the shared expert's output by a learned sigmoid gate of the token"
     )
+    moe_latent_size: int = flag(
+        0,
+        "latent experts: project each token down to this width for its routed experts, and their "
+        "sum up again",
+        at_most=limits.WIDTH,
+    )
+    routed_linear_biases: bool = on_by_default(
+        "give the routed experts and their router biases when the other linear layers have them",
+        names=("--moe-disable-bias-linear",),
+    )
     moe_router_topk: int = flag(2, "experts that the router chooses for each token")
     moe_router_score_function: str = flag(
         "softmax",
@@ -70,6 +80,10 @@ class ExpertFlags:
     moe_router_pre_softmax: bool = flag(
         False, "take the router's softmax over all experts, and not only over the chosen top k"
     )
+    moe_router_normalization: bool = on_by_default(
+        "divide the sigmoid scores of a token's chosen experts by their sum",
+        names=("--moe-router-no-normalization",),
+    )
     moe_router_topk_scaling_factor: float = flag(
         1.0, "factor on the routing weights of a token's chosen experts", **FLOAT32
     )
@@ -78,6 +92,11 @@ class ExpertFlags:
     )
     moe_router_group_topk: int = flag(
         0, "group-limited routing: a token chooses its experts within this many of the groups"
+    )
+    moe_router_group_score_topk: int = flag(
+        0,
+        "group-limited routing: a group's score is the sum of this many of its best experts'; by "
+        "default --moe-router-topk over --moe-router-group-topk",
     )
     moe_router_enable_expert_bias: bool = flag(
         False,
@@ -111,6 +130,8 @@ class ExpertFlags:
                 f"--moe-router-topk {top_k} must be from 1 to --num-experts {self.num_experts}"
             )
         derive(self, "moe_router_topk_scaling_factor", 1.0)
+        if self.moe_router_score_function != "sigmoid" or top_k == 1:
+            reset(self, "moe_router_normalization")
         if self.moe_router_score_function == "sigmoid":
             reset(self, "moe_router_pre_softmax")
             return
@@ -144,6 +165,7 @@ class ExpertFlags:
         chosen_groups = self.moe_router_group_topk
         if chosen_groups in (0, groups):
             reset(self, "moe_router_num_groups", "moe_router_group_topk")
+            reset(self, "moe_router_group_score_topk")
             return
         require_order(self, "moe_router_group_topk", "moe_router_num_groups")
         require_divisible("--num-experts", self.num_experts, "--moe-router-num-groups", groups)
@@ -153,6 +175,13 @@ class ExpertFlags:
                 f"with --moe-router-group-topk {chosen_groups}, give --moe-router-topk from "
                 f"{chosen_groups} to {open_experts}"
             )
+        group_size = self.num_experts // groups
+        if self.moe_router_group_score_topk > group_size:
+            raise UserError(
+                f"a group has {group_size} experts; give no larger --moe-router-group-score-topk"
+            )
+        if self.moe_router_group_score_topk == self.moe_router_topk // chosen_groups:
+            reset(self, "moe_router_group_score_topk")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,9 +230,6 @@ class Routing:
     )
     moe_input_jitter_eps: float = flag(
         0.0, "noise on the router's input; not built, and refused with experts"
-    )
-    moe_latent_size: int = flag(
-        0, "width of a latent space for the experts; not built, and refused with experts"
     )
     moe_apply_probs_on_input: bool = flag(
         False, "weigh the experts' inputs, not their outputs; not built, and refused with experts"

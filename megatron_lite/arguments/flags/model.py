@@ -28,7 +28,7 @@ from megatron_lite.arguments.flag import (
 from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.positions import ROTATION, Positions
-from megatron_lite.config.model import ACTIVATION_TRAITS
+from megatron_lite.config.model import ACTIVATION_TRAITS, QUICK_GELU_ALPHA
 from megatron_lite.messages import UserError, require_divisible
 
 # The flags that each put another activation in place of GELU. Each is a field of `Backbone`.
@@ -46,6 +46,7 @@ NOT_WITH_MLA = (
     "no_rope_freq",
     "qk_norm_across_heads",
     "softmax_scale",
+    "attention_output_gate",
 )
 
 
@@ -87,6 +88,15 @@ class Backbone:
     softmax_scale: float = flag(
         0.0, "factor on attention's scores; by default 1 / sqrt(head size)", at_most=10_000
     )
+    softmax_type: str = flag(
+        "vanilla",
+        "attention sinks: add a logit with no value to each softmax, which is 0 with off-by-one, "
+        "and is learned for each head with learnable",
+        choices=("vanilla", "off-by-one", "learnable"),
+    )
+    attention_output_gate: bool = flag(
+        False, "gated attention: multiply the heads' outputs by a learned sigmoid of the token"
+    )
 
     normalization: str = flag(
         "LayerNorm", "kind of all the model's norms", choices=("LayerNorm", "RMSNorm")
@@ -125,6 +135,21 @@ class Backbone:
     quick_geglu: bool = flag(
         False, "an MLP gated by quick GELU, x sigmoid(1.702 x), in place of the GELU MLP"
     )
+    quick_geglu_alpha: float = flag(
+        QUICK_GELU_ALPHA, "the A in --quick-geglu's x sigmoid(A x)", above=0, at_most=10_000
+    )
+    activation_func_clamp_value: float | None = flag(
+        None,
+        "in a gated MLP, keep the gate below this value C, and the values from -C to C",
+        above=0,
+        at_most=10_000,
+    )
+    glu_linear_offset: float = flag(
+        0.0,
+        "in a gated MLP, add this to the values before the gate multiplies them",
+        at_least=-10_000,
+        at_most=10_000,
+    )
     squared_relu: bool = flag(False, "use squared ReLU in the MLP, in place of GELU")
     tanh_gelu: bool = on_by_default(
         "approximate GELU with tanh", instead="use the exact GELU", names=("--no-bias-gelu-fusion",)
@@ -140,6 +165,12 @@ class Backbone:
     )
     add_qkv_bias: bool = flag(
         False, "keep the bias of the QKV projection under --disable-bias-linear"
+    )
+    attention_biases: str | None = flag(
+        None,
+        "attention's projections that have a bias, whether or not the MLP has any; by default as "
+        "--disable-bias-linear and --add-qkv-bias say",
+        choices=("none", "qkv", "all"),
     )
     untie_embeddings_and_output_weights: bool = flag(
         False, "give the output layer its own weights, apart from the word embeddings"
@@ -196,7 +227,9 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
             raise UserError(f"the vocabulary's size {fault}")
 
         self._normalise_mlp()
+        self._normalise_gate()
         self._normalise_attention()
+        self._normalise_biases()
         self._normalise_positions(self.num_layers, self.multi_latent_attention)
         self._normalise_experts(self.num_layers, self.ffn_hidden_size)
         self._normalise_mla()
@@ -237,6 +270,20 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
         values = self.num_query_groups * self.value_size
         return queries, keys, values
 
+    @property
+    def qkv_sections(self) -> tuple[int, ...]:
+        """The rows of the fused projection: queries, any output gate, keys and values."""
+        queries, keys, values = self.qkv_sizes
+        if self.attention_output_gate:
+            return queries, queries, keys, values
+        return queries, keys, values
+
+    @property
+    def has_attention_output_bias(self) -> bool:
+        if self.attention_biases:
+            return self.attention_biases == "all"
+        return bool(self.add_bias_linear)
+
     def rotated_like(self, other: "Architecture") -> "Architecture":
         """Return this model with the other's RoPE base and scaling, which a new run may change."""
         if not (self.is_rotary and other.is_rotary):
@@ -271,6 +318,23 @@ class Architecture(Latent, ExpertFlags, Backbone, Positions):
             assign(self, tanh_gelu=False)
         if not is_unbiased_gelu:  # `tanh_gelu` alone tells the form
             reset(self, "use_te_activation_func")
+
+    def _normalise_gate(self) -> None:
+        """Reset the flags of a gated MLP that this model's activation does not read."""
+        if not self.is_gated:
+            reset(self, "activation_func_clamp_value", "glu_linear_offset")
+        if not self.quick_geglu:
+            reset(self, "quick_geglu_alpha")
+
+    def _normalise_biases(self) -> None:
+        """Keep our own flags for biases only where Megatron's cannot say the same."""
+        if not self.add_bias_linear:
+            reset(self, "routed_linear_biases")
+        if not self.attention_biases:
+            return
+        assign(self, add_qkv_bias=self.attention_biases != "none")
+        if self.has_attention_output_bias == self.add_bias_linear:
+            reset(self, "attention_biases")
 
     def _normalise_attention(self) -> None:
         """Fill in the head size and the query groups, and the flags that other flags imply."""
@@ -352,6 +416,23 @@ class ModelOptionFlags:
     )
     z_loss_coeff: float = flag(
         0.0, "weight of the z-loss, the mean squared log-sum-exp of the logits", at_most=10_000
+    )
+    qk_clip: bool = flag(
+        False,
+        "QK-Clip, as in Kimi K2: after each step, shrink the query and key weights of each head "
+        "whose largest attention logit was above --qk-clip-threshold",
+    )
+    qk_clip_threshold: float = flag(
+        100.0, "the attention logit above which --qk-clip shrinks a head", at_least=1e-6, **FLOAT32
+    )
+    qk_clip_alpha: float = flag(
+        0.5,
+        "--qk-clip multiplies the query weights by this power of its factor, and the key weights "
+        "by the rest",
+        at_most=1,
+    )
+    log_max_attention_logit: bool = flag(
+        False, "log the largest attention logit of each step, as --qk-clip does"
     )
     hidden_dropout: float = flag(
         0.1, "probability of dropout on the embeddings and the residual branches", below=1
