@@ -110,8 +110,9 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
             progress.advance(batch_size, has_overflowed, precision)
             loss = outcome.loss / loss_scale
 
-            # The experts' biases
-            balance = run.balancer.update_biases(outcome.metrics)
+            # QK-Clip, and the experts' biases
+            metrics = run.qk_clipper.clip(outcome.metrics, grad_norm)
+            balance = run.balancer.update_biases(metrics)
 
             # Check and log. On a GPU, the steps' figures stay there until a log line is due.
             run.pending.add(progress, batch_size, loss, grad_norm, balance)

@@ -16,12 +16,10 @@ class AttentionWithValueEmbeddings(Attention):
         self.gain = layer.parameter(groups, mean=1.0, split=True)
 
     def forward(self, x, context):  # [s, b, hidden]
-        qkv = self.qkv(x).unflatten(-1, (-1, self.head_size))
-        q, k, v = qkv.split(self.heads, 2)  # each [s, b, heads or groups, d]
-        embeddings = self.table(context.tokens).view_as(v)
-        v = v + self.gain.unsqueeze(1) * embeddings
-        y = context.attend(self.query_norm(q), self.key_norm(k), v)
-        return self.output(y.flatten(2))
+        heads = self.project(x)  # q, k and v are each [s, b, heads or groups, d]
+        embeddings = self.table(context.tokens).view_as(heads.v)
+        v = heads.v + self.gain.unsqueeze(1) * embeddings
+        return self.attend(heads._replace(v=v), context)
 
 
 def every_second_layer(layer):

@@ -37,7 +37,14 @@ class Cache(Protocol):
         """How many tokens it holds."""
 
     def attend(
-        self, layer: int, call: int, q: Tensor, k: Tensor, v: Tensor | None, window: int
+        self,
+        layer: int,
+        call: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        window: int,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Add the keys and values of a layer's `call`, and attend to all that it has of those."""
 
@@ -208,6 +215,7 @@ class ForwardPass:
             token_keys=self._token_keys,
             layer_key=model.layer_keys.get(layer),
             head_shard=model.head_shard,
+            watches_logits=model.options.watches_logits,
             context_region=model.context_region,
             slices=model.slices,
             dispatcher=model.dispatcher,

@@ -45,9 +45,11 @@ class Router(nn.Module):
         self.top_k = spec.top_k
         self.is_sigmoid = spec.score == "sigmoid"
         self.is_pre_softmax = spec.pre_softmax
+        self.normalises = spec.normalises
         self.weight_scale = spec.weight_scale
         self.groups = spec.groups
         self.group_top_k = spec.group_top_k
+        self.group_score_top_k = spec.group_score_top_k
 
         options = layer.options.routing
         self.capacity_factor = options.capacity_factor
@@ -92,7 +94,7 @@ class Router(nn.Module):
             return choices, logits.gather(1, choices).softmax(1)
         choices = self._top_k(scores.detach())
         weights = scores.gather(1, choices)
-        if self.is_sigmoid and self.top_k > 1:
+        if self.is_sigmoid and self.normalises and self.top_k > 1:
             weights = _normalised(weights)
         return choices, weights
 
@@ -102,7 +104,8 @@ class Router(nn.Module):
             scores = scores + self.expert_bias
         if self.groups and self.group_top_k:
             by_group = scores.unflatten(1, (self.groups, -1))
-            group_scores = by_group.topk(self.top_k // self.group_top_k).values.sum(2)
+            scored = self.group_score_top_k or self.top_k // self.group_top_k
+            group_scores = by_group.topk(scored).values.sum(2)
             best_groups = group_scores.topk(self.group_top_k).indices
             is_open = torch.zeros_like(group_scores).scatter(1, best_groups, 1)
             scores = by_group.where(is_open.unsqueeze(2) > 0, -torch.inf).flatten(1)

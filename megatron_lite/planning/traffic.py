@@ -1,6 +1,6 @@
 """An estimate of the bytes that one rank sends in a step, with ring collectives."""
 
-from megatron_lite.config.model import LatentAttentionSpec, MixerSpec, MoESpec
+from megatron_lite.config.model import AttentionSpec, LatentAttentionSpec, MixerSpec, MoESpec
 from megatron_lite.config.parallel import (
     SHARDS_GRADIENTS,
     SHARDS_OPTIMIZER,
@@ -27,7 +27,7 @@ def traffic(work: Workload, stage: int) -> dict[str, float]:
     """Estimate the bytes that a rank of this stage sends in a step, for each kind in `AXES`."""
     passes = _passes_by_block(work, stage)
     sent = dict.fromkeys(AXES, 0.0)
-    sent["tensor"] = _tensor_bytes(work, stage, passes)
+    sent["tensor"] = _tensor_bytes(work, stage, passes) + _shared_group_bytes(work, passes)
     sent["context"] = _context_bytes(work, passes)
     sent["expert"] = _expert_bytes(work, passes)
     sent["pipeline"] = _pipeline_bytes(work, stage) + _tied_embedding_bytes(work, stage)
@@ -89,6 +89,16 @@ def _tensor_bytes(work: Workload, stage: int, passes: dict[int, int]) -> float:
     return _share_sent(work.layout.tensor) * collectives * activations
 
 
+def _shared_group_bytes(work: Workload, passes: dict[int, int]) -> float:
+    """The bytes of the keys and values that tensor ranks gather, where they share query groups."""
+    features = 0
+    for block, count in passes.items():
+        mixer = work.spec.blocks[block].mixer
+        if isinstance(mixer, AttentionSpec) and mixer.query_groups < work.layout.tensor:
+            features += count * 2 * mixer.query_groups * mixer.head_size
+    return _share_sent(work.layout.tensor) * features * _bytes_per_feature(work)
+
+
 def _context_bytes(work: Workload, passes: dict[int, int]) -> float:
     """The bytes of the Ulysses all-to-alls on each side of attention."""
     if work.layout.context == 1:
@@ -110,12 +120,13 @@ def _attention_features(mixer: MixerSpec) -> int:
 def _expert_bytes(work: Workload, passes: dict[int, int]) -> float:
     """The bytes of the all-to-alls that take tokens to their experts and back, at an even load."""
     blocks = work.spec.blocks
-    copies = 0  # of the residual stream
+    copies = 0.0  # of the residual stream
     for block, count in passes.items():
         feed_forward = blocks[block].feed_forward
         if isinstance(feed_forward, MoESpec):
-            # Each tensor shard of an expert gets a copy of the token.
-            copies += 2 * count * feed_forward.router.top_k * work.layout.expert_tensor
+            # Each tensor shard of an expert gets a copy of the token, or of its latent.
+            share = (feed_forward.latent_size or work.spec.hidden_size) / work.spec.hidden_size
+            copies += 2 * count * feed_forward.router.top_k * work.layout.expert_tensor * share
     residual = work.residual_bytes * work.training.microbatches
     return _share_sent(work.layout.span("experts").size) * copies * residual
 

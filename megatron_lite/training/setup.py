@@ -44,6 +44,7 @@ from megatron_lite.training.logging.profiling import Profiler
 from megatron_lite.training.logging.report import Reporter
 from megatron_lite.training.logging.throughput import Throughput
 from megatron_lite.training.progress import Progress
+from megatron_lite.training.qk_clip import QkClipper
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.start.confirm import confirm_start
 from megatron_lite.training.start.loading import load_start
@@ -60,6 +61,7 @@ class Run:
     batches: Batches | None  # of the training split; None under --skip-train
     runner: StepRunner  # runs forward, backward and the update, with or without CUDA graphs
     optimizer: Optimizer
+    qk_clipper: QkClipper  # bounds attention's logits, with --qk-clip
     balancer: Balancer  # moves the experts' biases
     guards: Guards  # checks each step after its update
     inspector: StepInspector  # checks a step before its update, if a flag asks for that
@@ -220,7 +222,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
         optimizer,
         first_iteration=progress.iteration + 1,
         fetches_each_step=settings.guards.look_before_update,
-        has_recipe_metrics=settings.recipe.runs_in_blocks,
+        has_recipe_metrics=settings.recipe.runs_in_blocks or model.options.watches_logits,
     )
     profiler = cleanup.enter_context(closing(Profiler(settings.log, session.groups.host.index)))
     return Run(
@@ -231,6 +233,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
         batches=batches,
         runner=runner,
         optimizer=optimizer,
+        qk_clipper=QkClipper(model, optimizer.store),
         balancer=balancer,
         guards=guards,
         inspector=inspector,

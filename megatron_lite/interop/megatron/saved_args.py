@@ -96,6 +96,8 @@ def tokenizer_flags_of_args(args: Args) -> FlagValues:
 
 def _refuse_unsupported(args: Args) -> None:
     """Refuse args that turn on a part which our model does not have."""
+    if args.get("enable_gpt_oss") and args.get("position_embedding_type") == "yarn":
+        raise UserError("it has --enable-gpt-oss, whose settings of YaRN it does not record")
     for option in [*OTHER_MODELS, *_UNSUPPORTED]:
         value = args.get(option.removeprefix("--").replace("-", "_"))
         if not value:

@@ -17,6 +17,7 @@ _RENAMES = {
     # Attention and the MLP.
     r"self_attention": "attention",
     r"linear_qkv|query_key_value": "qkv",
+    r"core_attention\.softmax_offset": "sinks",
     r"(linear_proj|dense)\.": "output.",
     r"linear_fc1|dense_h_to_4h": "up",
     r"linear_fc2|dense_4h_to_h": "down",
@@ -28,6 +29,8 @@ _RENAMES = {
     r"linear_kv_(up|down)_proj": r"latent_\1",
     r"k_layernorm": "key_norm",
     # Experts.
+    r"fc1_latent_proj": "latent_down",
+    r"fc2_latent_proj": "latent_up",
     r"shared_experts\.gate_weight": "shared_gate.weight",
     r"shared_experts": "shared",
     r"experts\.experts": "experts",

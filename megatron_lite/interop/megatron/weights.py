@@ -103,9 +103,9 @@ class MegatronWeights(WeightSource):
         return torch.cat(parts, dim=1 if is_split_by_columns else 0)
 
     def _ungrouped_qkv(self, tensor: Tensor) -> Tensor:
-        """Reorder QKV rows from Megatron's order, by query group, to [queries; keys; values]."""
+        """Reorder QKV rows from Megatron's order, by query group, to one section after another."""
         groups = self._architecture.num_query_groups
-        rows_in_group = [rows // groups for rows in self._architecture.qkv_sizes]
+        rows_in_group = [rows // groups for rows in self._architecture.qkv_sections]
         by_group = tensor.unflatten(0, (groups, -1))  # [groups, queries + key + value, ...]
         return torch.cat([part.flatten(0, 1) for part in by_group.split(rows_in_group, dim=1)])
 

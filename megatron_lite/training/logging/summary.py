@@ -165,6 +165,7 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
         settings.training.reset_attention_mask,
         options.attention_dropout > 0,
         bool(architecture.window_size),
+        architecture.softmax_type != "vanilla",
     )
     precision = settings.precision.name
     if options.fp8.fp8_format:

@@ -45,6 +45,10 @@ def _check_upcycling(settings: Settings) -> None:
             "--moe-use-upcycling needs --num-experts, and a dense model in --load or --init-from-hf"
         )
 
+    if architecture.moe_latent_size or not architecture.routed_linear_biases:
+        flag = "--moe-latent-size" if architecture.moe_latent_size else "--moe-disable-bias-linear"
+        raise UserError(f"--moe-use-upcycling cannot cut an MLP into experts with {flag}; keep one")
+
     dense_width = architecture.ffn_hidden_size
     expert_width = architecture.moe_ffn_hidden_size
     require_divisible("--ffn-hidden-size", dense_width, "--moe-ffn-hidden-size", expert_width)

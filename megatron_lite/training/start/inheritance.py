@@ -51,6 +51,9 @@ OPTIMIZER = [
         without=["adam_impl", "use_precision_aware_optimizer", "exp_avg_dtype", "exp_avg_sq_dtype"],
     ),
     *_names(MuonConfig),
+    "qk_clip",
+    "qk_clip_threshold",
+    "qk_clip_alpha",
     "weight_decay",
 ]
 SCHEDULE = _names(
