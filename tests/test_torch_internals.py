@@ -87,3 +87,17 @@ def test_each_attention_operator_takes_our_arguments_and_has_a_derivative(name, 
     bounds = torch.empty(4, dtype=torch.int32, device="meta") if packed else None
     internals.ATTENTION[name](q, q, q, bounds, 16, 0.1, 1.0).sum().backward()
     assert q.grad.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("name", "packed"), [("flash", True), *((name, False) for name in internals.ATTENTION_PASSES)]
+)
+def test_each_attention_kernel_runs_its_passes_apart(name, packed):
+    shape = (32, 4, 8) if packed else (2, 32, 4, 8)
+    q = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    bounds = torch.empty(4, dtype=torch.int32, device="meta") if packed else None
+    call = internals.AttentionCall(q, q, q, bounds, 32, 0.0, 1.0, 0)
+    y, log_sum_exp, seeds = internals.ATTENTION_PASSES[name].forward(call)
+    assert (y.shape, log_sum_exp.mT.shape) == (shape, shape[:-1])
+    gradients = internals.ATTENTION_PASSES[name].backward(call, y, y, log_sum_exp, seeds)
+    assert [x.shape for x in gradients] == [shape] * 3

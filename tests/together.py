@@ -61,7 +61,27 @@ def draw(seed):
     layers, has_experts = dice.randint(2, 5), dice.random() < 0.35
     words = [*_model(dice, layers), *(_experts(dice) if has_experts else []), *_training(dice)]
     run = " ".join(filter(None, words))
-    return Draw(run, tuple(_layout(dice, layers, run) for _ in range(2)))
+    layouts = tuple(_layout(dice, layers, run) for _ in range(2))
+    return Draw(" ".join(filter(None, [run, *_parts(dice, run)])), layouts)
+
+
+def _parts(dice, run):
+    """Sinks, gates, latent experts, biases by part and QK-Clip."""
+    words = dice.some(
+        0.25,
+        ("--softmax-type learnable", "--softmax-type off-by-one"),
+        ("--attention-biases none", "--attention-biases all"),
+        "--qk-clip --qk-clip-threshold 0.01 --qk-clip-alpha 0.3",
+    )
+    if "glu" in run:
+        words += dice.some(0.5, "--activation-func-clamp-value 0.1", "--glu-linear-offset 1")
+    if "--num-experts" in run:
+        words += dice.some(0.3, "--moe-latent-size 12", "--moe-disable-bias-linear")
+    if LATENT not in run:
+        words.append(dice.maybe(0.25, "--attention-output-gate"))
+    if LATENT not in run and "value_embeddings" not in run:  # whose table is split by groups
+        words.append(dice.maybe(0.2, "--group-query-attention --num-query-groups 1"))
+    return words
 
 
 def _model(dice, layers):

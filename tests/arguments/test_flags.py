@@ -67,9 +67,10 @@ def test_the_flag_reference_is_current():
 
 
 def test_flags_with_no_effect_or_at_their_off_value_share_one_notice(notices):
-    settings_of("--data-impl mmap --use-flash-attn --softmax-type vanilla --local_rank=0")
+    settings_of("--data-impl mmap --use-flash-attn --error-injection-rate 0 --local_rank=0")
     assert notices == [
-        "these flags have no effect here: --data-impl --use-flash-attn --softmax-type --local_rank"
+        "these flags have no effect here: --data-impl --use-flash-attn --error-injection-rate "
+        "--local_rank"
     ]
 
 

@@ -12,6 +12,7 @@ from tests.cuda.helpers import EAGER, MASKED, NO_DROPOUT, SMALL, TINY, TINY_LLAM
 
 HAS_CUDNN_FOR_DOCUMENTS = torch.__version__ >= "2.16"
 LATENT = f"--bf16 {NO_DROPOUT} --position-embedding-type rope --multi-latent-attention"
+SINKS = "--softmax-type learnable"
 CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
@@ -55,6 +56,10 @@ def kernels_of(flags):
         ("--bf16", "flash", 32),  # cuDNN would round the rate of dropout
         (f"--bf16 {MASKED}", "flash", 32),
         (f"--bf16 {NO_DROPOUT} --window-size 7,0", "flash", 32),
+        (f"--bf16 {NO_DROPOUT} {SINKS}", "cuDNN", 32),
+        (f"--bf16 {NO_DROPOUT} {SINKS} {MASKED}", "flash", 32),
+        (f"--bf16 {SINKS}", "flash", 32),
+        (SINKS, "efficient", 32),
         ("", "efficient", 32),
         (f"{MASKED} --attention-dropout 0", "efficient", 32),
     ],

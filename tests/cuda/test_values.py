@@ -29,6 +29,7 @@ from tests.cuda.helpers import (
     with_values,
 )
 from tests.faults import inject, replace
+from tests.model.helpers import CLAMPED, GATED_SINKS, LATENT_EXPERTS, ONE_GROUP
 from tests.ranks import ROOT, assert_follows, recorded
 
 # With no momentum, a checkpoint's first moments are the last step's gradients. With so large an
@@ -40,6 +41,8 @@ FP16 = "--fp16 --loss-scale 1024"
 EXTRA_LOSSES = "--z-loss-coeff 0.01 --final-logit-softcapping 5"
 BY_BLOCK = "--fp8-e4m3 --fp8-recipe blockwise --hidden-size 128 --ffn-hidden-size 648"
 FP8_EXPERTS = f"--bf16 {TINY_EXPERTS} --fp8-hybrid"
+SINKS = "--softmax-type learnable"
+QK_CLIP = "--qk-clip --qk-clip-threshold 0.02"
 EVERY_EXAMPLE = f"--recipe {ROOT}/tests/model/recipes/every_example.py"
 
 # Of a gradient's norm. The two paths round at different places, and in FP8 or with a router, a
@@ -65,6 +68,19 @@ CASES = {  # tolerance, ranks, flags
     "bf16, latent, documents": (IN_BF16, 1, f"{EAGER} --bf16 {TINY_LATENT} {MASKED}"),
     "fp16, flash, window": (IN_FP16, 1, f"{EAGER} {FP16} {TINY_LLAMA} --window-size 7,0 {FULL}"),
     "fp16, flash, window, documents, compiled": (IN_FP16, 1, f"{FP16} {MASKED} --window-size 7,0"),
+    "fp32, sinks, a gate and QK-Clip": (IN_FP32, 1, f"{EAGER} {GATED_SINKS} {QK_CLIP}"),
+    "fp32, sinks, tiles": (IN_FP32, 1, f"{EAGER} {SINKS} {MASKED} {CLAMPED}"),
+    "bf16, sinks, cuDNN, compiled": (IN_BF16, 1, f"--bf16 {TINY_LLAMA} {GATED_SINKS}"),
+    "bf16, sinks, latent": (IN_BF16, 1, f"{EAGER} --bf16 {TINY_LATENT} {SINKS} {QK_CLIP}"),
+    "fp16, sinks, flash, window": (IN_FP16, 1, f"{EAGER} {FP16} {SINKS} --window-size 7,0"),
+    "fp16, sinks, flash, documents, compiled": (IN_FP16, 1, f"{FP16} {SINKS} {MASKED} {QK_CLIP}"),
+    "FP8 latent experts": (COARSE, 1, f"{EAGER} {FP8_EXPERTS} {LATENT_EXPERTS}"),
+    "one query group on two ranks, and QK-Clip": (
+        IN_FP32, 2, f"{EAGER} {TENSOR} 2 {ONE_GROUP} {GATED_SINKS} {QK_CLIP}",
+    ),
+    "latent experts, split and sharded, and QK-Clip": (
+        IN_FP32, 2, f"{EAGER} {TINY_EXPERTS} {LATENT_EXPERTS} {EXPERT} {SHARDED} {QK_CLIP}",
+    ),
     "bf16, idle experts": (
         COARSE, 1, f"{EAGER} --bf16 {TINY_EXPERTS} --num-experts 64 --seq-length 16",
     ),

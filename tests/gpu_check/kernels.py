@@ -24,6 +24,10 @@ def _attention(dtype, groups, masked, head_size, window=0):
     twins.check_attention(dtype, groups, masked, 0.0, (300, 3, 4, head_size), _attend, window)
 
 
+def _sinks(dtype, masked, window=0):
+    twins.check_sinks(dtype, masked, 0.0, (300, 3, 4, 64), _attend, window)
+
+
 def _linear(dtype, kernel, stale):
     twins.check_linear(dtype, compiler.compiled(kernel), stale, shape=(128, 2, 64))
 
@@ -74,6 +78,14 @@ KINDS = {
         partial(_attention, BF16, 2, False, 64, 5),
         partial(_attention, FP16, 2, True, 64, 5),
         partial(_attention, FP32, 2, False, 64, 5),
+    ],
+    "attention sinks and largest logits": [
+        partial(_sinks, BF16, False),
+        partial(_sinks, BF16, True),
+        partial(_sinks, FP16, False, 5),
+        partial(_sinks, FP32, False),
+        partial(_sinks, FP32, True),
+        partial(twins.check_largest_logits, BF16, True, 5, (1100, 2, 4, 64)),
     ],
     "attention dropout": [
         partial(twins.check_drawn_dropout, dtype, masked)

@@ -15,6 +15,7 @@ from benchmarks.measure import launcher
 from benchmarks.rows import ROWS
 from tests.cuda.helpers import BF16_MOMENTS
 from tests.gpu_check.kernels import KINDS
+from tests.model.helpers import CLAMPED, GATED_SINKS, LATENT_EXPERTS, ONE_GROUP
 from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, free_port, recorded
 
 CHECK_SECONDS, BENCHMARK_SECONDS = 400, 600
@@ -25,6 +26,8 @@ PIPELINE, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optim
 EXPERT, FSDP = "--expert-model-parallel-size 2", "--use-megatron-fsdp"
 FURTHER = f"""{recorded("deepseek")["flags"]} --mtp-num-layers 1 --moe-expert-capacity-factor 1
     --moe-router-load-balancing-type global_aux_loss --exit-interval 5"""
+PARTS = f"""{FROM_SEED} {GATED_SINKS} {CLAMPED} {ONE_GROUP} --qk-clip --qk-clip-threshold 0.05
+    --exit-interval 5"""
 GUARDS = "--log-straggler --check-weight-hash-across-dp-replicas-interval 5 --log-throughput"
 LAYOUTS = {
     "tensor 2": TENSOR,
@@ -96,6 +99,12 @@ class Node:
                 follows, "qwen3_moe", f"{TENSOR} --no-compile", 2
             ),
             "prediction and dropping, beside the CPU": partial(self.beside_the_cpu, FURTHER),
+            "sinks, gates, latent experts and QK-Clip, beside the CPU": partial(
+                self.beside_the_cpu, f"{PARTS} {LATENT_EXPERTS}"
+            ),
+            f"one query group on tensor 2 {over}, beside the CPU": partial(
+                self.beside_the_cpu, f"{PARTS} {TENSOR} --no-compile", 2
+            ),
             "attention dropout under recomputation": self.dropout,
             f"fully sharded, compiled, {over}": partial(follows, "gpt2", FSDP, 2),
             f"two sharded instances {over if self.gpus > 3 else 'over gloo'}": partial(
@@ -223,8 +232,9 @@ class Node:
         gap = max(abs(run.losses[step["iteration"]] - step["lm_loss"]) for step in steps)
         assert self.lacks_values or gap < 0.05, f"the losses differ by up to {gap}"
 
-    def beside_the_cpu(self, flags):
-        ours, cpus = self.train(flags), Node("cpu", 0).train(f"{flags} --no-compile")
+    def beside_the_cpu(self, flags, ranks=1):
+        ours = self.train(flags, ranks)
+        cpus = Node("cpu", 0).train(f"{flags} --no-compile", ranks)
         gap = max(abs(ours.losses[n] - loss) for n, loss in cpus.losses.items())
         assert self.lacks_values or gap < 1e-3, f"the losses differ by up to {gap}"
 

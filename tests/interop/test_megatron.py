@@ -160,7 +160,8 @@ def shard_of(name, x, architecture, rank):
     """Of two tensor ranks."""
     if ".qkv." in name:
         groups = architecture.num_query_groups
-        x = torch.cat([y.unflatten(0, (groups, -1)) for y in x.split(architecture.qkv_sizes)], 1)
+        sections = architecture.qkv_sections
+        x = torch.cat([y.unflatten(0, (groups, -1)) for y in x.split(sections)], 1)
         return x.flatten(0, 1).chunk(2)[rank]
     if re.search(r"mlp.*\.up\.", name) and architecture.is_gated:
         return torch.cat([half.chunk(2)[rank] for half in x.chunk(2)])
@@ -263,7 +264,8 @@ def test_a_pickle_that_names_os_system_runs_nothing(tmp_path):
     ("args", "words"),
     [
         ({"qk_l2_norm": True}, "cannot be built here: it has --qk-l2-norm"),
-        ({"softmax_type": "learnable"}, "it has --softmax-type"),
+        ({"softmax_type": "learnable"}, "lacks: blocks.0.attention.sinks"),
+        ({"enable_gpt_oss": True, "position_embedding_type": "yarn"}, "it has --enable-gpt-oss"),
         ({"hidden_size": "wide"}, "--hidden-size wide is not a whole number"),
         ({"vocab_size": "many"}, "is not as Megatron-LM writes it"),
         ({"encoder_num_layers": 3}, "no place for: blocks.3"),

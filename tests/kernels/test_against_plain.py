@@ -36,6 +36,20 @@ def test_attention(small_tiles, dtype, groups, documents, rate):
     check_attention(dtype, groups, documents, rate)
 
 
+@pytest.mark.parametrize(("documents", "rate", "window"), [(False, 0, 0), (True, 0.3, 20)])
+def test_attention_with_sinks(small_tiles, dtype, documents, rate, window):
+    twins.check_sinks(dtype, documents, rate, window=window)
+
+
+def test_the_kernel_in_cpp_takes_sinks(either_mode):
+    twins.check_sinks(torch.float32, True, 0.3, shape=(150, 2, 4, 8), window=70)
+
+
+@pytest.mark.parametrize(("documents", "window"), [(False, 0), (True, 0), (False, 2)])
+def test_the_largest_logits_are_of_the_visible_keys(small_tiles, dtype, documents, window):
+    twins.check_largest_logits(dtype, documents, window)
+
+
 def test_attention_with_documents_and_dropout(small_tiles, either_mode, monkeypatch):
     monkeypatch.setattr(native, "library", lambda: None)
     check_attention(torch.float32, 3, True, 0.3)

@@ -72,6 +72,29 @@ def check_attention(
     run_both(attend(*ours, mask, keys, rate, window), expected, dtype, *pairs)
 
 
+def check_sinks(dtype, masked, rate=0.0, shape=(37, 2, 6, 8), attend=attention.attend, window=0):
+    s, b, heads, d = shape
+    pairs = [pair(s, b, n, d, dtype=dtype) for n in (heads, 2, 2)] + [pair(heads, dtype=dtype)]
+    (*ours, sinks), (*theirs, twin_sinks) = zip(*pairs, strict=True)
+    mask = documents(b, s, sinks.device) if masked else None
+    keys = torch.randint(-(2**31), 2**31, (b, heads, s), dtype=torch.int32)
+    expected = plain.attend(*theirs, mask and mask.starts, keys, rate, window, twin_sinks + 1)
+    run_both(attend(*ours, mask, keys, rate, window, sinks + 1), expected, dtype, *pairs)
+
+
+def check_largest_logits(dtype, masked, window=0, shape=(37, 2, 6, 8)):
+    s, b, heads, d = shape
+    q = torch.randn(s, b, heads, d).to(dtype)
+    k = torch.randn(s, b, 2, d).to(dtype)
+    mask = documents(b, s, q.device) if masked else None
+    scores = torch.einsum("ibhd,jbhd->bhij", q.float(), k.float().repeat_interleave(heads // 2, 2))
+    is_visible = torch.ones(s, s, dtype=torch.bool).tril().triu(1 - (window or s))
+    if masked:
+        is_visible = is_visible & (torch.arange(s) >= mask.starts[:, None, :, None])
+    expected = scores.where(is_visible, -torch.inf).amax((0, 2, 3)) / d**0.5
+    assert_near(attention.largest_logits(q, k, mask, window), expected, dtype)
+
+
 def check_drawn_dropout(dtype, masked, rate=0.1):
     """For kernels that draw their own masks. With one-hot values, the output shows the mask."""
     s, b, heads, d = 64, 4, 4, 64

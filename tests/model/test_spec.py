@@ -14,7 +14,7 @@ from megatron_lite import api
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
 from megatron_lite.checkpoint.migrations.model_flags import spec_of_stored_flags
-from megatron_lite.config.model import ACTIVATION_TRAITS, ModelSpec
+from megatron_lite.config.model import ACTIVATION_TRAITS, MLPSpec, ModelSpec
 from megatron_lite.messages import UserError
 from megatron_lite.model import presets
 from megatron_lite.model.gpt import meta_model
@@ -141,6 +141,7 @@ def test_our_own_part_uses_only_what_a_recipe_can(name):
 @pytest.mark.parametrize("name", ACTIVATION_TRAITS)
 def test_each_activation_has_the_traits_that_its_entry_states(name):
     is_gated, degree = ACTIVATION_TRAITS[name]
-    small, large = (activate(torch.full((2,), size), name) for size in (100.0, 200.0))
+    spec = MLPSpec(width=1, activation=name)
+    small, large = (activate(torch.full((2,), size), spec) for size in (100.0, 200.0))
     assert len(small) == (1 if is_gated else 2)
     assert (large / small).tolist() == pytest.approx([2**degree] * len(small))

@@ -86,8 +86,8 @@ def test_a_tilde_in_a_file_is_the_home_folder(file, tmp_path, monkeypatch):
 
 
 def test_a_flag_that_is_refused_is_refused_in_a_file_too(file):
-    file.write_text("activation-func-clamp-value = 8")
-    with pytest.raises(UserError, match="--activation-func-clamp-value 8 is refused"):
+    file.write_text("override-ckpt-iteration = 8")
+    with pytest.raises(UserError, match="--override-ckpt-iteration 8 is refused"):
         given("--config", file)
 
 

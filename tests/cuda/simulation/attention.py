@@ -1,7 +1,8 @@
 """What torch's fused attention operators compute: flash, memory-efficient and cuDNN's.
 
 They differ in their arguments' names and layouts. Backward draws the dropout masks again, from the
-seed that forward left in its results, and checks that the saved output is still there.
+seed that forward left in its results, and checks that the saved output is still there. As a real
+kernel does, it takes the weights from the log-sum-exp that it is given, which may hold a sink.
 """
 
 from itertools import pairwise
@@ -26,9 +27,14 @@ def compute(operator, given):
     inputs = [given[name] for name in names]
     output = torch.full((*inputs[0].shape[:-1], inputs[2].shape[-1]), torch.nan)
     grads = [torch.full(x.shape, torch.nan) for x in inputs]
+    log_sums, by_query = _log_sums(operator._opname, given, output)
+    has_log_sums = is_backward and log_sums is not None
     for part in _sequences(operator._opname, given):
         grad_output = part(_first(given, "grad_out", "grad_out_")) if is_backward else None
-        results = _attend(*map(part, inputs), grad_output, given, generator)
+        saved_sums = part(by_query) if has_log_sums else None
+        own_sums, *results = _attend(*map(part, inputs), grad_output, saved_sums, given, generator)
+        if not is_backward:
+            part(by_query).copy_(own_sums)
         for target, result in zip([output, *grads], results, strict=True):
             part(target).copy_(result)
     if is_backward:
@@ -36,8 +42,27 @@ def compute(operator, given):
         assert is_kept, "attention's saved output has been overwritten"
         return grads
     seeds = {"rng_state": torch.tensor(seed), "philox_seed": torch.tensor(seed)}
-    others = [result.name for result in operator._schema.returns[1:]]
-    return [output, *(seeds.get(name) if given["dropout_p"] else None for name in others)]
+    others = [result.name for result in operator._schema.returns[2:]]
+    return [output, log_sums, *(seeds.get(name) if given["dropout_p"] else None for name in others)]
+
+
+def _log_sums(name, given, output):
+    """The log-sum-exp in the operator's layout, and a view of it that lies as the output does."""
+    log_sums = given.get("logsumexp")
+    by_query = torch.full((*output.shape[:-1], 1), torch.nan)
+    if name.startswith("_efficient"):  # whose layout, by document, only its own backward reads
+        return None, by_query
+    if "efficient" in name:  # [b, heads, s], padded to a multiple of 32
+        b, heads, s, _ = output.shape
+        if log_sums is None:
+            log_sums = torch.full((b, heads, s + -s % 32), torch.inf)
+        return log_sums, log_sums[..., :s].unsqueeze(3)
+    if "cudnn" in name and output.dim() == 4:
+        log_sums = by_query if log_sums is None else log_sums
+        return log_sums, log_sums
+    if log_sums is None:  # [b, heads, s], or [heads, tokens]
+        log_sums = by_query.squeeze(-1).mT
+    return log_sums, log_sums.mT.unsqueeze(-1)
 
 
 def _first(given, *names):
@@ -60,19 +85,24 @@ def _sequences(name, given):
     return [lambda x, rows=rows: x.flatten(0, -3)[rows].transpose(0, 1) for rows in documents]
 
 
-def _attend(query, key, value, grad_output, given, generator):
-    """One sequence's output and gradients, on [heads or groups, s, d]."""
+def _attend(query, key, value, grad_output, saved_sums, given, generator):
+    """One sequence's log-sum-exp, output and gradients, on [heads or groups, s, d]."""
     assert given.get("is_causal") or given.get("custom_mask_type") == CAUSAL
     assert _first(given, "attn_bias", "bias") is None, "masks as tensors are not simulated"
     groups, scale = len(key), given["scale"] or query.shape[-1] ** -0.5
     key, value = (x.repeat_interleave(len(query) // groups, 0) for x in (key, value))
     output = torch.empty(*query.shape[:2], value.shape[2])
+    log_sums = torch.empty(*query.shape[:2], 1)
     grad_query, grad_key, grad_value = (torch.zeros(x.shape) for x in (query, key, value))
     for start in range(0, query.shape[1], QUERIES_AT_ONCE):
         queries = slice(start, start + QUERIES_AT_ONCE)
         keys = slice(0, queries.stop)
         scaled = query[:, queries] * scale
-        weights = _softmax(scaled @ key[:, keys].mT, start, given.get("window_size_left"))
+        scores = _masked(scaled @ key[:, keys].mT, start, given.get("window_size_left"))
+        weights = scores.softmax(-1)
+        log_sums[:, queries] = scores.amax(-1, True) - weights.amax(-1, True).log()
+        if saved_sums is not None:
+            weights *= (log_sums[:, queries] - saved_sums[:, queries]).exp()
         dropped = _dropout(weights, given["dropout_p"], generator)
         output[:, queries] = dropped @ value[:, keys]
         if grad_output is not None:
@@ -82,17 +112,17 @@ def _attend(query, key, value, grad_output, given, generator):
             grad_key[:, keys].baddbmm_(grad_scores.mT, scaled)
             grad_value[:, keys].baddbmm_(dropped.mT, grad_output[:, queries])
     by_group = [x.unflatten(0, (groups, -1)).sum(1) for x in (grad_key, grad_value)]
-    return output, grad_query, *by_group
+    return log_sums, output, grad_query, *by_group
 
 
-def _softmax(scores, first_query, window):
-    """Over the keys that each query sees. `window` counts those before it."""
+def _masked(scores, first_query, window):
+    """To the keys that each query sees. `window` counts those before it."""
     positions = first_query + torch.arange(scores.shape[1])
     distances = positions.unsqueeze(1) - torch.arange(scores.shape[2])
     hidden = distances < 0
     if window is not None and window >= 0:
         hidden |= distances > window
-    return scores.add_(torch.where(hidden, -torch.inf, 0.0)).softmax(-1)
+    return scores.add_(torch.where(hidden, -torch.inf, 0.0))
 
 
 def _dropout(weights, rate, generator):
