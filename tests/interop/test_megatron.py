@@ -158,6 +158,10 @@ OLD = {
 
 def shard_of(name, x, architecture, rank):
     """Of two tensor ranks."""
+    if "mlp.latent" in name:
+        return x
+    if name.endswith("sinks"):
+        return x.chunk(2)[rank]
     if ".qkv." in name:
         groups = architecture.num_query_groups
         sections = architecture.qkv_sections
@@ -227,6 +231,25 @@ def test_ranks_of_any_layout_are_joined(tmp_path, model, names, stages, expert_r
     shutil.rmtree(max((tmp_path / "release").iterdir()))
     with pytest.raises(UserError, match="release"):
         read_all(tmp_path, architecture)
+
+
+def test_sinks_a_gate_latent_experts_and_a_shared_query_group_are_read(tmp_path):
+    architecture = replace(
+        HubModel.open(str(REFERENCE / "tiny_qwen3_moe")).architecture,
+        softmax_type="learnable",
+        attention_output_gate=True,
+        moe_latent_size=8,
+        num_query_groups=1,
+    )
+    model = meta_model(model_spec(architecture), NO_RECIPE)
+    tensors = {name: torch.randn(x.spec.global_shape) for name, x in model.named_parameters()}
+    names = {
+        "sinks": "core_attention.softmax_offset",
+        "mlp.latent_down": "mlp.fc1_latent_proj",
+        "mlp.latent_up": "mlp.fc2_latent_proj",
+    }
+    save_by_rank(tmp_path, tensors, architecture, names | CORE, [[[0, 1]], [[2, 3]]], 2, sequential)
+    torch.testing.assert_close(read_all(tmp_path, architecture), tensors, rtol=0, atol=0)
 
 
 class Runs:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from megatron_lite import api
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
+from megatron_lite.checkpoint.migrations import model_flags
 from megatron_lite.checkpoint.migrations.model_flags import spec_of_stored_flags
 from megatron_lite.config.model import ACTIVATION_TRAITS, MLPSpec, ModelSpec
 from megatron_lite.messages import UserError
@@ -94,7 +95,9 @@ def test_a_spec_survives_flags_json_and_the_migration_of_format_2(flags):
     assert model_spec(architecture_of(spec)) == spec
     assert differing_flags(flags, architecture_of(spec)) == []
     assert msgspec.json.decode(msgspec.json.encode(spec), type=ModelSpec) == spec
-    assert spec_of_stored_flags(json.loads(json.dumps(asdict(flags)))) == spec
+    known = model_flags.TEXTS | model_flags.PATTERNS | model_flags.NUMBERS
+    in_format_2 = {name: value for name, value in asdict(flags).items() if name in known}
+    assert spec_of_stored_flags(json.loads(json.dumps(in_format_2))) == spec
 
 
 @settings(max_examples=200)
