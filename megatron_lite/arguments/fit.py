@@ -25,11 +25,25 @@ def check_fit(architecture: Architecture, parallel: ParallelConfig, seq_length: 
         _check_sequence_parallel(seq_length, parallel)
 
 
+def _check_query_groups(architecture: Architecture, tensor: int) -> None:
+    """Check that each tensor rank gets whole query groups, or an equal slice of one."""
+    groups = architecture.num_query_groups
+    if groups % tensor == 0:
+        return
+    if tensor % groups:
+        raise UserError(
+            f"--num-query-groups {groups} must be a multiple or a divisor of {TENSOR_SIZE} "
+            f"{tensor}; change one of them"
+        )
+    _, key_width, _ = architecture.qkv_sizes
+    require_divisible("--num-query-groups x --kv-channels", key_width, TENSOR_SIZE, tensor)
+
+
 def _check_attention(architecture: Architecture, parallel: ParallelConfig) -> None:
     """Check that attention's heads and query groups shard evenly."""
     tensor = parallel.tensor_model_parallel_size
     _check_heads("--num-attention-heads", architecture.num_attention_heads, parallel)
-    require_divisible("--num-query-groups", architecture.num_query_groups, TENSOR_SIZE, tensor)
+    _check_query_groups(architecture, tensor)
 
 
 def _check_recurrent_layers(architecture: Architecture, parallel: ParallelConfig) -> None:
@@ -75,12 +89,9 @@ def _check_experts(architecture: Architecture, parallel: ParallelConfig) -> None
     require_divisible(
         "--moe-ffn-hidden-size", architecture.moe_ffn_hidden_size, EXPERT_TENSOR_SIZE, expert_tensor
     )
-    if architecture.add_bias_linear:
-        require_divisible(
-            "with biases, --hidden-size",
-            architecture.hidden_size,
-            EXPERT_TENSOR_SIZE,
-            expert_tensor,
-        )
+    if architecture.add_bias_linear and architecture.routed_linear_biases:
+        subject = "--moe-latent-size" if architecture.moe_latent_size else "--hidden-size"
+        outputs = architecture.moe_latent_size or architecture.hidden_size
+        require_divisible(f"with biases, {subject}", outputs, EXPERT_TENSOR_SIZE, expert_tensor)
     shared_width = architecture.moe_shared_expert_intermediate_size
     require_divisible("--moe-shared-expert-intermediate-size", shared_width, TENSOR_SIZE, tensor)

@@ -134,7 +134,7 @@ NO_EFFECT = {
         --no-dsa-indexer-scoring-relu --no-pin-cpu-grads --no-pin-cpu-params
         --non-persistent-global-ckpt-dir= --non-persistent-local-ckpt-algo=
         --non-persistent-local-ckpt-dir= --offload-modules= --optimizer-offload-fraction=
-        --overlap-cpu-optimizer-d2h-h2d --qk-clip-alpha= --qk-clip-threshold=
+        --overlap-cpu-optimizer-d2h-h2d
         --relative-attention-max-distance= --relative-attention-num-buckets= --replication-factor=
         --replication-jump= --reuse-grad-buf-for-mxfp8-param-ag
         --rl-inference-expert-tensor-model-parallel-size= --sgd-momentum=
@@ -178,7 +178,7 @@ NO_EFFECT = {
         --disable-flight-recorder-include-only-active --disable-straggler-on-startup
         --dump-param-to-param-group-map= --flight-recorder-dump-path=
         --flight-recorder-include-stack-trace --flight-recorder-trace-buffer-size=
-        --log-device-memory-used --log-energy --log-max-attention-logit --log-memory-interval=
+        --log-device-memory-used --log-energy --log-memory-interval=
         --log-num-zeros-in-grad --log-progress --logging-level= --memory-snapshot-path=
         --moe-routing-trace-capture-hidden-states --moe-routing-trace-capture-logits
         --moe-routing-trace-dump-weights --moe-routing-trace-max-training-iters=
@@ -315,14 +315,12 @@ REFUSED = {
         --sft-tokenizer-prompt-format=nemotron-h-aligned|nemotron-nano-v2|identity
     """,
     NOT_BUILT: """
-        --activation-func-clamp-value= --apply-residual-connection-post-layernorm
-        --attention-output-gate --enable-mhc-connections
-        --glu-linear-offset=0.0 --heterogeneous-layers-config-encoded-json=
-        --heterogeneous-layers-config-path=
-        --mtp-detach-heads --mtp-hsm --mtp-standalone
-        --mtp-use-repeated-layer --onnx-safe= --qk-clip --qk-l2-norm --softmax-type=vanilla
-        --activation-func-tanh-clamp-scale= --attn-logit-softcapping= --moe-num-hash-layers=0
-        --moe-shortcut-connection --moe-use-norm-before-up-proj --wide-residual=
+        --activation-func-tanh-clamp-scale= --apply-residual-connection-post-layernorm
+        --attn-logit-softcapping= --enable-mhc-connections
+        --heterogeneous-layers-config-encoded-json= --heterogeneous-layers-config-path=
+        --moe-num-hash-layers=0 --moe-shortcut-connection --moe-use-norm-before-up-proj
+        --mtp-detach-heads --mtp-hsm --mtp-standalone --mtp-use-repeated-layer --onnx-safe=
+        --qk-l2-norm --wide-residual=
     """,
     "this guard of a run is not built; see docs/long-runs.md for those that are": """
         --adlr-autoresume --enable-ft-package --error-injection-rate=0 --fault-injector-num-ranks=

@@ -50,7 +50,7 @@ def require_room_for_streams(module: nn.Module, layer: LayerConfig) -> None:
     """Refuse the usual block, in a layer or in an MTP module, where there are several streams."""
     if layer.recipe.streams == 1:
         return
-    block = module if layer.number < layer.model.num_layers else module.block
+    block = module if layer.number < layer.model.num_layers else module.get_submodule("block")
     if type(block) is RecipeBlock:
         raise UserError(
             f"the recipe {layer.recipe.title} has {layer.recipe.streams} streams, and layer "

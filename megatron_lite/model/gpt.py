@@ -19,6 +19,7 @@ from megatron_lite.model.contract import (
     declare_use_of_context,
     make_block,
     require_own_tensors,
+    require_room_for_streams,
 )
 from megatron_lite.model.forward_pass import ForwardPass, RunningTotals
 from megatron_lite.model.layer import AFTER_EMBEDDING, LayerConfig
@@ -29,6 +30,7 @@ from megatron_lite.model.mtp import MTPLoss, MTPModule
 from megatron_lite.model.norm import Norm
 from megatron_lite.model.objective import NextTokenLoss, Objective
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
+from megatron_lite.model.recomputation import mark_recomputed_parts
 from megatron_lite.model.rope import frequencies_of
 from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.experts import Dispatcher
@@ -206,6 +208,8 @@ class GPTModel(nn.Module):
         self._links_to[number] = config.links
 
         if 0 <= number < self.spec.num_blocks:
+            require_room_for_streams(layer, config)
+            mark_recomputed_parts(layer, config)
             for module in layer.modules():
                 if isinstance(module, ColumnParallelLinear | RowParallelLinear | Experts):
                     module.fp8 = self.options.fp8.mode_of(number, self.spec.num_layers)

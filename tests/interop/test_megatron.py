@@ -158,9 +158,14 @@ OLD = {
 
 def shard_of(name, x, architecture, rank):
     """Of two tensor ranks."""
+    if "mlp.latent" in name:
+        return x
+    if name.endswith("sinks"):
+        return x.chunk(2)[rank]
     if ".qkv." in name:
         groups = architecture.num_query_groups
-        x = torch.cat([y.unflatten(0, (groups, -1)) for y in x.split(architecture.qkv_sizes)], 1)
+        sections = architecture.qkv_sections
+        x = torch.cat([y.unflatten(0, (groups, -1)) for y in x.split(sections)], 1)
         return x.flatten(0, 1).chunk(2)[rank]
     if re.search(r"mlp.*\.up\.", name) and architecture.is_gated:
         return torch.cat([half.chunk(2)[rank] for half in x.chunk(2)])
@@ -228,6 +233,25 @@ def test_ranks_of_any_layout_are_joined(tmp_path, model, names, stages, expert_r
         read_all(tmp_path, architecture)
 
 
+def test_sinks_a_gate_latent_experts_and_a_shared_query_group_are_read(tmp_path):
+    architecture = replace(
+        HubModel.open(str(REFERENCE / "tiny_qwen3_moe")).architecture,
+        softmax_type="learnable",
+        attention_output_gate=True,
+        moe_latent_size=8,
+        num_query_groups=1,
+    )
+    model = meta_model(model_spec(architecture), NO_RECIPE)
+    tensors = {name: torch.randn(x.spec.global_shape) for name, x in model.named_parameters()}
+    names = {
+        "sinks": "core_attention.softmax_offset",
+        "mlp.latent_down": "mlp.fc1_latent_proj",
+        "mlp.latent_up": "mlp.fc2_latent_proj",
+    }
+    save_by_rank(tmp_path, tensors, architecture, names | CORE, [[[0, 1]], [[2, 3]]], 2, sequential)
+    torch.testing.assert_close(read_all(tmp_path, architecture), tensors, rtol=0, atol=0)
+
+
 class Runs:
     def __init__(self, path):
         self.path = path
@@ -263,7 +287,8 @@ def test_a_pickle_that_names_os_system_runs_nothing(tmp_path):
     ("args", "words"),
     [
         ({"qk_l2_norm": True}, "cannot be built here: it has --qk-l2-norm"),
-        ({"softmax_type": "learnable"}, "it has --softmax-type"),
+        ({"softmax_type": "learnable"}, "lacks: blocks.0.attention.sinks"),
+        ({"enable_gpt_oss": True, "position_embedding_type": "yarn"}, "it has --enable-gpt-oss"),
         ({"hybrid_override_pattern": "M*M-"}, "it has --hybrid-override-pattern"),
         ({"experimental_attention_variant": "gdn"}, "it has --experimental-attention-variant"),
         ({"spec": ["a.module", "mamba_stack_spec"]}, "it has the --spec mamba_stack_spec"),
