@@ -11,17 +11,15 @@ from megatron_lite.api import Block, Recipe
 STREAMS = 4
 
 
-class Connection(nn.Module):
-    """Takes the place of one residual connection, x + branch(x)."""
-
+class Connection(nn.Module):  # in the place of x + branch(x)
     def __init__(self, number):
         super().__init__()
         self.read = nn.Parameter(torch.eye(STREAMS)[number % STREAMS])
         self.write = nn.Parameter(torch.ones(STREAMS))
         self.mix = nn.Parameter(torch.eye(STREAMS).flatten())  # a vector has no weight decay
 
-    def forward(self, x, branch):  # [s, b, streams, hidden]
-        y = branch(self.read @ x)  # [s, b, hidden]
+    def forward(self, x, branch, context):  # [s, b, streams, hidden]
+        y = branch(self.read @ x, context)  # [s, b, hidden]
         mixed = self.mix.view(STREAMS, STREAMS) @ x
         return mixed + self.write.unsqueeze(1) * y.unsqueeze(2)
 
@@ -29,17 +27,12 @@ class Connection(nn.Module):
 class HyperBlock(Block):
     def __init__(self, layer):
         super().__init__(layer)
-        first = layer.spec.branches * layer.number  # a hybrid's layer may have only one branch
-        if self.has_attention:
-            self.around_attention = Connection(first)
-        if self.has_mlp:
-            self.around_mlp = Connection(first + layer.spec.branches - 1)
+        count = len(self.branches)  # two, or in a hybrid perhaps one
+        self.connections = nn.ModuleList(Connection(count * layer.number + n) for n in range(count))
 
     def forward(self, x, context):
-        if self.has_attention:
-            x = self.around_attention(x, lambda x: self.attention_branch(x, context))
-        if self.has_mlp:
-            x = self.around_mlp(x, lambda x: self.mlp_branch(x, context))
+        for connection, branch in zip(self.connections, self.branches, strict=True):
+            x = connection(x, branch, context)
         return x
 
 

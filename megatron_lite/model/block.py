@@ -80,6 +80,16 @@ class Block(nn.Module):
             x = x + self.mlp_branch(x, context)
         return x
 
+    @property
+    def branches(self) -> list[Callable[[Tensor, ForwardContext], Tensor]]:
+        """The branches that this block has, in order, for a recipe that joins them otherwise."""
+        branches = []
+        if self.has_attention:
+            branches.append(self.attention_branch)
+        if self.has_mlp:
+            branches.append(self.mlp_branch)
+        return branches
+
     def attention_branch(self, x: Tensor, context: ForwardContext) -> Tensor:
         """What attention adds to the residual stream x."""
         y = self.attention(self.attention_norm(x), context=context)
