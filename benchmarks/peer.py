@@ -35,6 +35,8 @@ def build(row: Row, kind: str = "grouped_mm") -> torch.nn.Module:
             "tie_word_embeddings": row.tied,
             "use_cache": False,
         }
+        if row.attention_every:
+            return _qwen3_5(row, sizes)
         if not row.experts:
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
         mixtral = transformers.MixtralConfig(
@@ -56,6 +58,23 @@ def build(row: Row, kind: str = "grouped_mm") -> torch.nn.Module:
         use_cache=False,
     )
     return transformers.GPT2LMHeadModel(gpt2)
+
+
+def _qwen3_5(row: Row, sizes: dict[str, object]) -> torch.nn.Module:
+    import transformers
+
+    head_size = row.hidden // row.heads
+    period = ["linear_attention"] * (row.attention_every - 1) + ["full_attention"]
+    config = transformers.Qwen3_5TextConfig(
+        **sizes,
+        head_dim=head_size,
+        layer_types=period * (row.layers // row.attention_every),
+        linear_num_key_heads=row.heads // 2,
+        linear_num_value_heads=row.heads,
+        linear_key_head_dim=head_size,
+        linear_value_head_dim=head_size,
+    )
+    return transformers.Qwen3_5ForCausalLM(config)
 
 
 def main() -> None:

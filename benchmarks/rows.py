@@ -16,6 +16,7 @@ class Row:
     query_groups: int = 0  # given for a Llama, with `ffn`
     ffn: int = 0
     experts: int = 0  # given for a Mixtral, with `ffn` as an expert's width
+    attention_every: int = 0  # given for a Qwen3.5, whose other layers are Gated DeltaNet
     tied: bool = True
     documents: bool = False  # we mask them; the peer is spared that
     gpu_precision: str = "bf16"
@@ -47,6 +48,14 @@ class Row:
                 --position-embedding-type rope"""
         if self.experts:
             flags += f" --num-experts {self.experts} --moe-aux-loss-coeff 0.01"
+        if self.attention_every:
+            size = self.hidden // self.heads
+            flags += f"""
+                --experimental-attention-variant gated_delta_net
+                --linear-attention-freq {self.attention_every}
+                --linear-num-key-heads {self.heads // 2} --linear-key-head-dim {size}
+                --linear-num-value-heads {self.heads} --linear-value-head-dim {size}
+                --attention-output-gate --qk-layernorm --apply-layernorm-1p --rotary-percent 0.25"""
         if self.fp8:
             flags += " --fp8-format hybrid --fp8-recipe tensorwise"
         flags += " --untie-embeddings-and-output-weights" * (not self.tied)
@@ -59,6 +68,7 @@ LLAMA_8B = Row(
     documents=True,
 )  # fmt: skip
 MIXTRAL = Row(12, 1024, 16, 2048, 8, 4, query_groups=4, ffn=2048, experts=16, tied=False)
+HYBRID = Row(8, 512, 8, 4096, 1, 1, query_groups=2, ffn=1536, attention_every=4)
 ROWS = {
     "small": Row(4, 256, 4, sequence=256, micro_batch=8, microbatches=2),
     "124m": GPT2,
@@ -68,6 +78,8 @@ ROWS = {
     "experts": Row(
         4, 512, 8, 512, 8, 1, vocabulary=8192, query_groups=8, ffn=512, experts=16, tied=False
     ),
+    "hybrid": HYBRID,
+    "hybrid-16k": replace(HYBRID, sequence=16_384),
     "scaling": Row(8, 512, 8, sequence=256, micro_batch=2, microbatches=8, vocabulary=384),
     "schedules": Row(8, 512, 8, sequence=256, micro_batch=2, microbatches=4, vocabulary=384),
     # GPT-2's batch and that of examples/pretrain_gpt_700m.sh, as one of eight ranks sees them.

@@ -6,6 +6,7 @@ python -m benchmarks.speed [ROW ...] [--precision bf16|fp16|fp32] [--steps N] [-
 import argparse
 import os
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,11 +14,11 @@ import torch
 from benchmarks import time_to_loss
 from benchmarks.measure import OUR_ALLOCATOR, Command, Measurement, ours, peer, race
 from benchmarks.rows import ROWS, Row
-from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.inference.flags import DTYPES
 from megatron_lite.kernels.matmul import matmul_dtype
 from megatron_lite.parallel.pipeline.schedule import SCHEDULES
 from megatron_lite.planning.compute import flops_per_token, matmul_rate
+from megatron_lite.training.settings import read_settings
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TO_LOSS = "time-to-loss"
@@ -28,6 +29,8 @@ CPU_ROWS = [
     "long",
     "llama-135m",
     "experts",
+    "hybrid",
+    "hybrid-16k",
     "scaling",
     "schedules",
     TO_LOSS,
@@ -41,22 +44,15 @@ CHARTED = {
 
 def flops_of_step(row: Row) -> int:
     row = row.dense  # a router's share is slight
-    model = Architecture(
-        num_layers=row.layers,
-        hidden_size=row.hidden,
-        num_attention_heads=row.heads,
-        ffn_hidden_size=row.ffn,
-        swiglu=bool(row.query_groups),
-        group_query_attention=bool(row.query_groups),
-        num_query_groups=row.query_groups or 1,
-        vocabulary=row.vocabulary,
-    )
-    return flops_per_token(model, row.sequence) * row.tokens
+    settings = read_settings([*row.flags(), "--train-iters", "1"], 1)
+    return flops_per_token(settings.architecture, row.sequence) * row.tokens
 
 
 def heats(row: Row, precision: str) -> list[dict[str, Command]]:
     """The peers that run beside us at one time. All together would not fit in memory."""
     allocator = OUR_ALLOCATOR if DEVICE.type == "cpu" else {}
+    if row.attention_every:
+        return [_peers_of_hybrid(row, precision, allocator)]
     as_it_comes = {"transformers": Command(peer(row, precision))}
     tuned = {"transformers, our allocator": []} if allocator else {}
     if row.experts:
@@ -68,6 +64,19 @@ def heats(row: Row, precision: str) -> list[dict[str, Command]]:
     if row.experts:
         rest["megatron_lite, dense"] = Command(ours(row.dense, precision))
     return [rest, as_it_comes] if row.dropout and allocator else [as_it_comes | rest]
+
+
+def _peers_of_hybrid(row: Row, precision: str, allocator: dict[str, str]) -> dict[str, Command]:
+    """transformers in each of its modes, or for the longest sequence our own full attention."""
+    if row.sequence > ROWS["hybrid"].sequence:  # where transformers would not fit in memory
+        return {
+            "ours, attention everywhere": Command(ours(replace(row, attention_every=0), precision))
+        }
+    words = peer(row, precision)
+    return {
+        "transformers": Command([*words, "hybrid", "compiled"], 1, allocator),
+        "  eager": Command([*words, "hybrid", "eager"], 1, allocator),
+    }
 
 
 def compare(name: str, precision: str, steps: int) -> dict[str, float]:
