@@ -43,7 +43,7 @@ CHARTED = {
 
 
 def flops_of_step(row: Row) -> int:
-    row = row.dense  # a router's share is slight
+    row = replace(row.dense, fp8=False)  # a router's share is slight
     settings = read_settings([*row.flags(), "--train-iters", "1"], 1)
     return flops_per_token(settings.architecture, row.sequence) * row.tokens
 
@@ -69,9 +69,8 @@ def heats(row: Row, precision: str) -> list[dict[str, Command]]:
 def _peers_of_hybrid(row: Row, precision: str, allocator: dict[str, str]) -> dict[str, Command]:
     """transformers in each of its modes, or for the longest sequence our own full attention."""
     if row.sequence > ROWS["hybrid"].sequence:  # where transformers would not fit in memory
-        return {
-            "ours, attention everywhere": Command(ours(replace(row, attention_every=0), precision))
-        }
+        llama = replace(row, attention_every=0)
+        return {"ours, attention everywhere": Command(ours(llama, precision))}
     words = peer(row, precision)
     return {
         "transformers": Command([*words, "hybrid", "compiled"], 1, allocator),
