@@ -183,6 +183,27 @@ def test_the_token_that_ends_a_call_stops_generation_and_that_of_an_earlier_turn
     assert pair.tokenizer.decode(pair.chat.stops) == "<over><wait>"
 
 
+def test_an_answer_that_ends_at_the_next_role_gets_that_token_when_it_is_the_last():
+    pair = Pair(
+        "{% for m in messages %}"
+        "{{ {'user': '<q>', 'assistant': '<turn>', 'tool': '<wait>'}[m.role] }} {{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}"
+        "({{ c.function.arguments.values() | join }})"
+        "{% endfor %}{% endfor %}{% if add_generation_prompt %}<turn>{% endif %}"
+    )
+    messages = [*ERRAND, *turns("So?", "Go.")]
+    assert pair.text(messages) == pair.theirs.apply_chat_template(messages, tokenize=False) + "<q>"
+    assert pair.answers(messages) == [" route(inn)<wait>", " No.<q>", " Go.<q>"]
+    assert pair.answers(ERRAND[:2]) == [" route(inn)<wait>"]
+    pair.assert_their_ids(ERRAND[:3])
+    assert pair.tokenizer.decode(pair.chat.stops) == "<over><q><wait>"
+
+
+def test_a_template_that_leaves_its_last_turn_open_has_it_closed():
+    pair = Pair(headed(end="{{ ' <pause>' if add_generation_prompt or not loop.last }}"))
+    assert pair.answers(turns("a", "1", "b", "2")) == ["1 <pause>", "2 <pause>"]
+
+
 def test_a_conversation_with_tools_takes_the_template_for_tools_unless_another_is_given():
     named = {"default": PLAIN, "tool_use": WITH_TOOLS}
     pair = Pair([{"name": name, "template": text} for name, text in named.items()])

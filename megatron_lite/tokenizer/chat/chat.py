@@ -15,8 +15,8 @@ from megatron_lite.tokenizer.chat.answers import (
     has_unmarked_answer,
     marked_answers,
 )
-from megatron_lite.tokenizer.chat.dialect import ANSWER, QUESTION, TRIAL_TOOLS, Dialect
-from megatron_lite.tokenizer.chat.encoding import ESCAPE, MarkerEncoder
+from megatron_lite.tokenizer.chat.dialect import ANSWER, QUESTION, TRIAL_TOOLS, Dialect, Ending
+from megatron_lite.tokenizer.chat.encoding import ESCAPE, MarkerEncoder, common_length
 from megatron_lite.tokenizer.chat.tracing import Trace
 from megatron_lite.tokenizer.conversation import Conversation, Message
 from megatron_lite.tokenizer.conversation.keys import is_metadata
@@ -118,6 +118,9 @@ class Chat:
             if has_unmarked_answer(trace, conversation.in_loss):
                 left_out.add("the loss on what an answer holds outside {% generation %}")
         else:
+            end = self._end_to_add(dialect, conversation.messages[-1])
+            text += end
+            trace.marked += end
             usual_gap = None if conversation.variables else dialect.after_question
             closers = self._closers_of(dialect)
             finder = AnswerFinder(trace, self._encoder.markers, closers, usual_gap, name)
@@ -153,10 +156,32 @@ class Chat:
 
     # The tokens that end a turn
 
+    def _end_to_add(self, dialect: Dialect, last: Message) -> str:
+        """What a conversation lacks at its end, for the model to learn to stop there."""
+        if last["role"] != "assistant":
+            return ""
+        if "tool_calls" in last:
+            return self._missing_end(dialect.after_call)
+        return self._missing_end(dialect.after_answer)
+
+    def _missing_end(self, ending: Ending) -> str:
+        """The text through the marker that ends an earlier answer, if the last one has no marker.
+
+        GLM-4.5's answers end only with the next turn's role, such as <|user|>.
+        """
+        marker = self._encoder.markers.search(ending.when_earlier)
+        if not marker or self._encoder.markers.search(ending.when_last):
+            return ""
+        written = common_length(ending.when_last, ending.when_earlier[: marker.start()])
+        return ending.when_earlier[written : marker.end()]
+
+    def _markers_when_last(self, ending: Ending) -> list[str]:
+        return self._encoder.markers.findall(ending.when_last + self._missing_end(ending))
+
     def _last_closers(self, dialect: Dialect) -> list[str]:
         """The markers that end a conversation's last answer, be it a text or a call."""
-        closers = self._markers_after_answer(dialect.trial(QUESTION, ANSWER))[:1]
-        after_call = self._encoder.markers.findall(dialect.after_call)
+        closers = self._markers_when_last(dialect.after_answer)[:1]
+        after_call = self._markers_when_last(dialect.after_call)
         if not any(each in closers or self._is_stop(each) for each in after_call):
             closers += after_call[-1:]  # those before it only close the call's parts
         return closers
@@ -164,18 +189,12 @@ class Chat:
     def _closers_of(self, dialect: Dialect) -> set[str]:
         """Every marker that ends a turn of the assistant. gpt-oss has another for earlier ones."""
         if dialect not in self._closers:
-            trial = dialect.trial(QUESTION, ANSWER, QUESTION, ANSWER)
             self._closers[dialect] = {
                 *filter(self._is_stop, self._tokenizer.special_tokens),
                 *self._last_closers(dialect),
-                *self._markers_after_answer(trial)[:1],
+                *self._encoder.markers.findall(dialect.after_answer.when_earlier)[:1],
             }
         return self._closers[dialect]
-
-    def _markers_after_answer(self, trial: str) -> list[str]:
-        """The markers after the first answer of a trial, up to the next question."""
-        gap = trial.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0]
-        return self._encoder.markers.findall(gap)
 
     def _is_stop(self, marker: str) -> bool:
         return self._tokenizer.special_tokens[marker] in self._tokenizer.stops

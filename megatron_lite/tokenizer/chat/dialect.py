@@ -26,6 +26,8 @@ QUESTION = {"role": "user", "content": "Ping?"}
 ANSWER = {"role": "assistant", "content": "Pong!"}
 _THOUGHT = "Hmm..."
 _REASONED_ANSWER = ANSWER | {REASONING: _THOUGHT}
+_CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine characters
+_RESULT = {"role": "tool", "content": "Peng.", "tool_call_id": _CALL_ID}
 _ARGUMENTS = {"sound": "Pang"}
 _PARAMETERS = {"type": "object", "properties": {"sound": {"type": "string", "description": "Any."}}}
 _FUNCTION = {"name": "echo", "description": "Echo.", "parameters": _PARAMETERS}
@@ -38,6 +40,13 @@ class _CallForm(NamedTuple):
     has_text_arguments: bool  # JSON, in place of an object
     has_null_content: bool  # in place of an empty one
     trial: str
+
+
+class Ending(NamedTuple):
+    """What a template writes after an answer's own text."""
+
+    when_last: str  # up to the end of the conversation
+    when_earlier: str  # up to the text of the next message
 
 
 class Dialect:
@@ -109,6 +118,27 @@ class Dialect:
             return None
         return prompt.partition(QUESTION["content"])[2] or None
 
+    @cached_property
+    def after_answer(self) -> Ending:
+        """What the template writes after an answer of text."""
+        last = self.trial(QUESTION, ANSWER)
+        earlier = self.trial(QUESTION, ANSWER, QUESTION, ANSWER)
+        return Ending(
+            last.partition(ANSWER["content"])[2],
+            earlier.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0],
+        )
+
+    @cached_property
+    def after_call(self) -> Ending:
+        """What the template writes after the arguments of a call."""
+        form = self._call_form
+        arguments = json.dumps(_ARGUMENTS) if form.has_text_arguments else _ARGUMENTS
+        earlier = self.trial(QUESTION, self._with_null_content(_calling(arguments, "")), _RESULT)
+        return Ending(
+            form.trial.partition(_ARGUMENTS["sound"])[2],
+            earlier.partition(_ARGUMENTS["sound"])[2].partition(_RESULT["content"])[0],
+        )
+
     # Roles and calls
 
     @cached_property
@@ -137,11 +167,6 @@ class Dialect:
                 if _ARGUMENTS["sound"] in trial:
                     return _CallForm(isinstance(arguments, str), has_null_content, trial)
         return _CallForm(has_text_arguments=False, has_null_content=False, trial="")
-
-    @property
-    def after_call(self) -> str:
-        """What the template writes after the arguments of a call that ends a conversation."""
-        return self._call_form.trial.partition(_ARGUMENTS["sound"])[2]
 
     def _with_null_content(self, message: Message) -> Message:
         if "tool_calls" in message and not message["content"] and self._call_form.has_null_content:
@@ -199,8 +224,7 @@ class Dialect:
 
 def _calling(arguments: object, content: str | None) -> Message:
     function = {"name": _FUNCTION["name"], "arguments": arguments}
-    # Mistral's templates insist on an id of nine characters.
-    call = {"id": "a1b2c3d4e", "type": "function", "function": function}
+    call = {"id": _CALL_ID, "type": "function", "function": function}
     return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 
