@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,6 +37,7 @@ def answered(**keys):
         (answered(value="A mile.", tool_calls=[], audio=None, **{"from": "gpt"}), TALK),
         (answered(content=None, refusal="A mile."), TALK),
         (answered(content=[{"type": "output_text", "text": "A "}, "mile."]), TALK),
+        (str(np.array(turns("}\n {", "b"))), turns("}\n {", "b")),
         (answered(content=12), turns("Is it far?", "12")),
         (json.dumps({"messages": TALK, "system": "Be brief."}), [SYSTEM, *TALK]),
         (answered(reasoning="I walked it."), REASONED),

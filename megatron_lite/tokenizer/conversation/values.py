@@ -91,9 +91,12 @@ def _python_literal(text: str) -> Any:
     """Read a list or a dict as pandas writes it into a cell, or return None. No code is run."""
     if not text.lstrip().startswith(("[", "{")):
         return None
+    # A column that came from Parquet holds NumPy arrays, whose items have no commas between them.
+    # No string of Python's has a bare newline, so this cannot change one.
+    text = text.strip().replace("}\n {", "}, {")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # Python never writes an unknown escape
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+            return json.loads(json.dumps(ast.literal_eval(text)))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
