@@ -64,6 +64,7 @@ def test_each_form_of_messages_gives_the_same_ones(given, expected):
     [
         ({"id": 3, "source": "me", "input": "", "system": float("nan"), "weight": "1"}, TALK),
         ({"system_prompt": "Be brief."}, [SYSTEM, *TALK]),
+        ({"tools": "null"}, TALK),
         ({"input": "To the inn."}, turns("Is it far?\n\nTo the inn.", "A mile.")),
         ({"context": "A map."}, turns("Is it far?\n\nA map.", "A mile.")),
         ({"instruction": "Guess."}, turns("Guess.\n\nIs it far?", "A mile.")),
@@ -94,6 +95,8 @@ def test_an_answer_in_json_stays_text():
         {"tools": json.dumps([TOOL["function"]])},
         {"functions": [TOOL["function"] | {"description": None}]},
         {"chat_template_kwargs": {"tools": [TOOL]}},
+        {"tools": [json.dumps(TOOL)]},
+        {"tools": [{"name": "route", "parameters": json.dumps(TOOL["function"]["parameters"])}]},
     ],
 )
 def test_each_form_of_tools_gives_the_same_ones(beside):

@@ -3,7 +3,13 @@
 from typing import Any
 
 from megatron_lite.tokenizer.base import UnencodableText
-from megatron_lite.tokenizer.conversation.values import is_blank, objects, take, without_nulls
+from megatron_lite.tokenizer.conversation.values import (
+    is_blank,
+    objects,
+    parsed,
+    take,
+    without_nulls,
+)
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": a schema}}
 Call = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": ...}}
@@ -21,8 +27,17 @@ def read_tools(value: object) -> list[Tool]:
         if "name" in tool and "function" not in tool:
             function = {key: item for key, item in tool.items() if key != "type"}
             tool = {"type": "function", "function": function}
-        tools.append(tool)
+        tools.append(_with_parsed_schema(tool))
     return tools
+
+
+def _with_parsed_schema(tool: Tool) -> Tool:
+    """A tool whose parameters are an object, though Parquet files often keep them as its JSON."""
+    function = tool.get("function")
+    if not isinstance(function, dict) or not isinstance(function.get("parameters"), str):
+        return tool
+    schema = parsed(function["parameters"].strip() or "{}", "the parameters of a tool")
+    return tool | {"function": function | {"parameters": schema}}
 
 
 def read_calls(value: object, owner: str) -> list[Call]:

@@ -65,13 +65,16 @@ def parsed(value: object, name: str) -> Any:
 
 
 def objects(value: object, name: str) -> list[dict[str, Any]]:
-    """A list of objects, from such a list, from a single object, or from the text of either."""
+    """A list of objects, from such a list or a single object, in which any may be JSON text."""
     content = parsed(value, name)
-    if isinstance(content, dict):
-        return [content]
-    if not isinstance(content, list) or not all(isinstance(item, dict) for item in content):
+    if content is None:
+        return []
+    if not isinstance(content, list):
+        content = [content]
+    items = [parsed(item, name) for item in content]
+    if not all(isinstance(item, dict) for item in items):
         raise UnencodableText(f"{name} is not a list of objects")
-    return content
+    return items
 
 
 def without_nulls(value: Any, but: Sequence[str] = ()) -> Any:
