@@ -103,6 +103,18 @@ def test_each_form_of_tools_gives_the_same_ones(beside):
     assert conversation(TALK, **beside).tools == [TOOL]
 
 
+def test_a_completion_that_only_calls_the_records_tools_is_those_calls():
+    def answer(completion, **beside):
+        return read_conversation(PAIR | {"completion": completion}, beside).messages[1]
+
+    text = json.dumps([ROUTE])
+    assert answer(text, tools=json.dumps([TOOL["function"]])) == CALL
+    assert answer([ROUTE], tools=[TOOL]) == CALL
+    assert answer(text) == said("assistant", text)
+    assert answer(text, tools=[offered("other", "to")]) == said("assistant", text)
+    assert answer("A mile.", tools=[TOOL]) == TALK[1]
+
+
 def test_variables_for_the_template_are_kept_and_unknown_keys_are_named():
     read = conversation(
         TALK,

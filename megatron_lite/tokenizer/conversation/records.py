@@ -19,7 +19,7 @@ from megatron_lite.tokenizer.conversation.messages import (
     holds_messages,
     read_message,
 )
-from megatron_lite.tokenizer.conversation.tools import Tool, read_tools
+from megatron_lite.tokenizer.conversation.tools import Tool, calls_tools, read_tools
 from megatron_lite.tokenizer.conversation.values import as_text, is_blank, objects, parsed, take
 
 Fields = dict[str, Any]  # some of a record's values, by their keys
@@ -130,7 +130,10 @@ def _turns_of_pair(chosen: Fields, others: Fields) -> tuple[list[Fields], list[F
     if whole_prompt in ("", []):
         raise UnencodableText(f"the prompt under {prompt_key!r} is empty")
     prompt = _as_turns(whole_prompt, "user", prompt_key)
-    completion = _as_turns(chosen[completion_key], "assistant", completion_key)
+    if calls_tools(chosen[completion_key], others.get("tools")):
+        completion = [{"role": "function_call", "content": chosen[completion_key]}]
+    else:
+        completion = _as_turns(chosen[completion_key], "assistant", completion_key)
     if completion[: len(prompt)] == prompt:  # some datasets' completions begin with their prompt
         completion = completion[len(prompt) :]
 

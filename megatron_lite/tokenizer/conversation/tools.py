@@ -40,6 +40,21 @@ def _with_parsed_schema(tool: Tool) -> Tool:
     return tool | {"function": function | {"parameters": schema}}
 
 
+def calls_tools(answer: object, tools: object) -> bool:
+    """Whether an answer is nothing but the JSON of calls to these tools, as in xLAM's data."""
+    if is_blank(tools):
+        return False
+    try:
+        calls = objects(answer, "the answer")
+    except UnencodableText:
+        return False
+    functions = [tool.get("function") for tool in read_tools(tools)]
+    names = [function.get("name") for function in functions if isinstance(function, dict)]
+    return bool(calls) and all(
+        call.keys() == {"name", "arguments"} and call["name"] in names for call in calls
+    )
+
+
 def read_calls(value: object, owner: str) -> list[Call]:
     """The calls of a message. Arguments stay as given, which is as an object or as its JSON."""
     if is_blank(value):
