@@ -32,6 +32,7 @@ def answered(**keys):
     "given, expected",
     [
         (shared(human="Is it far?", gpt="A mile."), TALK),
+        (shared(prompter="Is it far?", chatgpt="A mile."), TALK),
         ([TALK[0], said("Model", "A mile.")], TALK),
         ([TALK[0], {"role": "model", "parts": [{"text": "A mile."}]}], TALK),
         (answered(value="A mile.", tool_calls=[], audio=None, **{"from": "gpt"}), TALK),
@@ -71,6 +72,7 @@ def test_each_form_of_messages_gives_the_same_ones(given, expected):
         ({"history": '[["a", "b"]]', "system": "Be brief."}, [SYSTEM, *turns("a", "b"), *TALK]),
         ({"reasoning": "I walked it."}, REASONED),
         ({"messages": TALK, "question": "Is it far?"}, TALK),
+        ({"query": "is it  far ?"}, TALK),
     ],
 )
 def test_the_keys_beside_a_prompt_and_its_answer_are_used(beside, expected):

@@ -23,7 +23,13 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call's JSON
 _ROLE_ALIASES = {
     "human": "user",
+    "prompter": "user",
     "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bard": "assistant",
+    "bing": "assistant",
+    "bot": "assistant",
+    "ai": "assistant",
     "model": "assistant",
     "function": "tool",
     "function_response": "tool",

@@ -289,11 +289,16 @@ def _take_repeated_turns(others: Fields, messages: list[Message]) -> None:
     keys = [key for key in _TURN_KEYS if key in others]
     if not keys:
         return
-    said = "\n".join(f"{each['content']}\n{each.get(REASONING, '')}" for each in messages)
+    said = _letters_of("".join(each.get(REASONING, "") + each["content"] for each in messages))
     for key in keys:
         value = others.pop(key)
         texts = [str(value)]
         if holds_messages(value):
             texts = [read_message(turn, repr(key))["content"] for turn in objects(value, repr(key))]
-        if not all(text.strip() in said for text in texts):
+        if not all(_letters_of(text) in said for text in texts):
             raise refusal(_RECORD, key, "its text is not in the turns that --json-keys names")
+
+
+def _letters_of(text: str) -> str:
+    """A text without its spacing and letter case, which datasets tidy in one of its copies."""
+    return "".join(text.casefold().split())
