@@ -105,8 +105,15 @@ def texts_of(chosen: Fields) -> list[str]:
 
 def _filled(fields: Fields, ignored: Collection[str]) -> Fields:
     """The fields that hold something and are not ignored, with their keys in lower case."""
-    filled = {key.strip().lower(): value for key, value in fields.items() if not is_blank(value)}
-    return {key: value for key, value in filled.items() if key not in ignored}
+    filled: Fields = {}
+    for spelling, value in fields.items():
+        key = spelling.strip().lower()
+        is_input = key == "input" and isinstance(value, str) and value.strip()  # even "[]" is one
+        if key in ignored or (is_blank(value) and not is_input):
+            continue
+        if filled.setdefault(key, value) != value and not is_metadata(key):
+            raise refusal(_RECORD, key, "it stands twice, in another letter case")
+    return filled
 
 
 # The turns
