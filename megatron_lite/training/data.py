@@ -50,9 +50,8 @@ class RunData:
             _check_past_transitions(config.transitions, resumed)
 
         stretches = config.stretches(iteration, progress.consumed_samples, transition)
-        train_end = stretches[
-            -1
-        ].consumed_samples  # a last batch that would not be full is left out
+        # A last batch that would not be full is left out.
+        train_end = stretches[-1].consumed_samples
         samples = _samples_to_plan(config, progress)
         if transition and not config.skip_train:
             samples["train"] = train_end
