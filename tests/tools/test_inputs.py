@@ -71,6 +71,17 @@ def test_a_hugging_face_dataset_is_streamed_without_torch(tool, texts, expected,
     assert " torch\n" not in done.stderr
 
 
+def test_words_for_nothing_stay_text_in_a_hugging_face_dataset_of_csv(tool, tmp_path, monkeypatch):
+    pytest.importorskip("datasets")
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("USE_TORCH", "0")  # as the tool does, but only for this test
+    Path("corpus").mkdir()
+    Path("corpus/train.csv").write_text("id,text\n1,None\n,N/A\n3,null\n")
+    tool.run("--hf-dataset corpus")
+    assert tool.texts() == ["None", "N/A", "null"]
+
+
 def test_awkward_characters_stay_text_and_empty_documents_are_counted(tool):
     awkward = ["<|endoftext|>", "a\0b", "a\u2028b\x85c", "\r\n", " "]
     Path("in.jsonl").write_bytes(json_lines(["", *awkward]).encode() + b'{"text": "a\\udcffb"}')

@@ -42,6 +42,10 @@ def hub_sources(name: str, config: str | None, split: str) -> list[HubSource]:
     remedy = "check it, --hf-config and --hf-split, or give its files to --input"
     with _explaining_errors(name, remedy):
         dataset = datasets.load_dataset(name, config, split=split, streaming=True)
+        if dataset.info.builder_name == "csv":  # whose reader takes "None" and "N/A" for no text
+            dataset = datasets.load_dataset(
+                name, config, split=split, streaming=True, keep_default_na=False, na_values=[""]
+            )
 
     # The name may be that of a local folder, whose files can change between two starts of a job.
     local_files = Path(name).rglob("*")
