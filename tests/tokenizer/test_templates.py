@@ -320,6 +320,21 @@ def test_what_a_template_loses_is_refused_by_name(template, messages, beside, wo
         Pair(template).encode(messages, **beside)
 
 
+def test_a_template_that_shortens_earlier_answers_may_still_lose_nothing_else():
+    pair = Pair(
+        headed(
+            "{% set parts = m.content.split('</think>') %}"
+            "{{ parts[0] + '</think>' if loop.last and parts[1:] }}{{ parts[-1] }}"
+        )
+    )
+    earlier = turns("a", "<think>Hm.</think>1")
+    assert pair.answers([*earlier, *earlier]) == ["1<over>", "<think>Hm.</think>1<over>"]
+    with pytest.raises(UserError, match="leaves out the reasoning in <think> of message 4"):
+        pair.encode([*earlier, *turns("b", "<think>So.</think>End with </think> here.")])
+    with pytest.raises(UserError, match="of message 3, of the role 'user'"):
+        pair.encode([*earlier, *turns("What is </think> for?", "2")])
+
+
 def test_arguments_that_are_not_json_are_refused():
     with pytest.raises(UserError, match="the arguments of message 2"):
         Pair(WITH_TOOLS).encode([*turns("a"), calling("route", "to the inn")])

@@ -108,16 +108,19 @@ class Trace:
             if not source.is_required:
                 left_out.add(source.what)
                 continue
+            if not self._is_earlier_answer(source.message):
+                raise self._loss_error(source)
             shortening = f"{source.what} of earlier answers"
             if shortening not in left_out and not self._is_written_when_last(number):
                 raise self._loss_error(source)
             left_out.add(shortening)
         return left_out - {""}
 
+    def _is_earlier_answer(self, index: int) -> bool:
+        return 0 <= index < len(self.messages) - 1 and self.messages[index]["role"] == "assistant"
+
     def _is_written_when_last(self, number: int) -> bool:
         index = self._sources[number].message
-        if index == _OF_RECORD or self.messages[index]["role"] != "assistant":
-            return False
         return any(tag.number == number for tag in self.tags_in(self.render(index + 1)))
 
     def _loss_error(self, source: Source) -> UnencodableText:
