@@ -49,6 +49,7 @@ FORMS = {
     "frames.jsonl.zst": lambda t: in_two(zstd, t),
     "pzstd.jsonl.zst": lambda t: b"\x50\x2a\x4d\x18\x04\0\0\0size" + in_two(zstd, t),
     "unpacked-by-a-browser.jsonl.gz": lambda t: json_lines(t).encode(),
+    "unpacked-by-a-browser.jsonl.zst": lambda t: json_lines(t).encode(),
     "table.Parquet": parquet,
     "table.parquet.gz": lambda t: gzip.compress(parquet(t)),
 }

@@ -14,7 +14,8 @@ from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 # A regular expression for the suffix that a compressed file's name may have.
 COMPRESSED_SUFFIX = r"\.(gz|gzip|xz|bz2|zst|zstd)"
 BLOCK_BYTES = 2**16
-_FEWEST_COMPRESSED_BYTES = 10
+_FEWEST_COMPRESSED_BYTES = 9
+_PZSTD_START = b"\x50\x2a\x4d\x18"  # a skippable frame, which xopen does not know as zstd
 
 
 class _Input(io.BufferedReader):
@@ -39,10 +40,10 @@ def decompressed_blocks(file: Any, name: str) -> Iterator[bytes]:
     """Yield the content of an open binary file, or say that it is truncated or damaged."""
     source = _Input(file, BLOCK_BYTES)
     refuse_lfs_pointer(source.peek(), name)
-    # pzstd starts its files with a frame that xopen does not know by its content.
-    compression = "zst" if has_suffix(name, "zst|zstd") else None
+    compression = "zst" if source.peek().startswith(_PZSTD_START) else None
     try:
-        if has_suffix(name, "gz|gzip|xz|bz2") and len(source.peek()) < _FEWEST_COMPRESSED_BYTES:
+        is_named_compressed = re.search(f"{COMPRESSED_SUFFIX}$", name, re.IGNORECASE)
+        if is_named_compressed and len(source.peek()) < _FEWEST_COMPRESSED_BYTES:
             raise EOFError("it has no header")
         content: Any = xopen(source, "rb", threads=0, format=compression)
         yield from iter(partial(content.read1, BLOCK_BYTES), b"")
