@@ -143,6 +143,7 @@ def test_the_column_with_the_keys_own_spelling_comes_first(tmp_path):
         (0.75, "# ?/?", "3/4"),
         (datetime.date(2024, 2, 1), "yyyy-mm-dd", "2024-02-01"),
         (datetime.time(13, 5), "h:mm AM/PM", "1:05 PM"),
+        (datetime.timedelta(hours=30, minutes=5), "[h]:mm:ss", "30:05:00"),
         ("a_x000D_\nb", "General", "a\nb"),
         (None, "0.00", ""),
     ],

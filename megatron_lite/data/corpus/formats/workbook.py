@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from itertools import islice, zip_longest
 from typing import Any, BinaryIO
 
@@ -74,6 +75,8 @@ def _rows(sheet: Any, name: str) -> Iterator[list[str]]:
     def shown(cell: Any) -> str:
         if isinstance(cell.value, str):
             return unescape(cell.value).replace("\r\n", "\n")
+        if isinstance(cell.value, timedelta):  # which xlfmt takes only as Excel's count of days
+            return str(format_value(cell.value / timedelta(days=1), cell.number_format)).strip()
         if isinstance(cell.value, bool) or cell.number_format not in ("General", "@"):
             return str(format_value(cell.value, cell.number_format)).strip()  # less its padding
         if cell.value is None:
