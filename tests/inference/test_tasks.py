@@ -7,12 +7,12 @@ import torch
 
 from megatron_lite.inference.logits import hidden_states, logits_of, next_logits
 from megatron_lite.interop.huggingface.export import export
-from megatron_lite.tools import evaluate
+from megatron_lite.tools import evaluate, prepare_text
 from tests.inference.helpers import TEMPLATE
 from tests.interop.helpers import call, opened, refusal
 from tests.model.experts.helpers import LATENT
 from tests.models import TINY, initialised, settings_of
-from tests.ranks import REFERENCE
+from tests.ranks import REFERENCE, train
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -140,6 +140,31 @@ def test_so_does_a_hub_model_whose_texts_get_a_start_token(talker, tasks, tmp_pa
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     assert opened(init_from_hf=str(folder)).tokenizer.start
     assert_as_on_the_export(["--init-from-hf", folder], folder, tasks, tmp_path / "out", capsys)
+
+
+def test_a_character_model_takes_each_kind_of_task(tasks, tmp_path, capsys):
+    record = {"start": "to be", "maybe": "", "text": "the beet " * 4, "choices": ["e", "he"]}
+    (tmp_path / "data.jsonl").write_text(json.dumps(record | {"label": 0}))
+    (tmp_path / "text.txt").write_text("So to be the beet\n" * 50)
+    call(prepare_text, capsys, "--input", tmp_path / "text.txt", "--output-dir", tmp_path / "data")
+    train(
+        f"--data-dir {tmp_path}/data --num-layers 1 --hidden-size 8 --num-attention-heads 2 "
+        f"--seq-length 16 --micro-batch-size 2 --train-iters 1 --lr 0.01 --eval-iters 0 "
+        f"--no-compile --save {tmp_path}/run"
+    ).succeeded()
+    words = "--load", tmp_path / "run", "--trust-tasks", "--tasks", *tasks
+    call(evaluate, capsys, *words, "--log-samples", "--output", tmp_path / "out")
+    samples = json.loads((tmp_path / "out").read_text())["samples"]
+    answers = {name: flat(each[0]["resps"]) for name, each in samples.items()}
+
+    trained = opened(load=tmp_path / "run")
+    ids = trained.tokenizer.encode("to be e")
+    model = trained.model()
+    expected = sum(next_logits(model, ids[:n]).log_softmax(-1)[ids[n]].item() for n in (5, 6))
+    assert answers["choice"][0] == pytest.approx(expected, 1e-5)
+    assert answers["perplexity"][0] < answers["ending"][0] < 0
+    assert len(answers["writing"][0]) <= 6 and "e" not in answers["writing"][0]
+    assert "no special token" in refusal(evaluate, capsys, *words, "--chat")
 
 
 def test_the_scores_replace_only_their_own_earlier_file(run, tasks, tmp_path, capsys):
