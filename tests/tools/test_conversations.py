@@ -101,7 +101,7 @@ def test_tools_and_their_calls_reach_the_template(tool):
         (turns("a"), "has no answer"),
         (turns("a", " "), "has no answer"),
         ([], "has no answer"),
-        ([*turns("a"), {"role": "bot", "content": "b"}], "message 2 has the unknown role 'bot'"),
+        ([*turns("a"), {"role": "elf", "content": "b"}], "message 2 has the unknown role 'elf'"),
         ([{"content": "a"}], "message 1 has no role"),
         (turns([{"type": "image"}], "b"), "message 1 has no text"),
         (["a", "b"], "a list of objects"),

@@ -71,9 +71,13 @@ def objects(value: object, name: str) -> list[dict[str, Any]]:
         return []
     if not isinstance(content, list):
         content = [content]
-    items = [parsed(item, name) for item in content]
-    if not all(isinstance(item, dict) for item in items):
-        raise UnencodableText(f"{name} is not a list of objects")
+    items = []
+    for item in content:
+        if isinstance(item, str) and item.lstrip().startswith("{"):
+            item = parsed(item, name)
+        if not isinstance(item, dict):
+            raise UnencodableText(f"{name} is not a list of objects")
+        items.append(item)
     return items
 
 
