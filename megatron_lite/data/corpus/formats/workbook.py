@@ -1,8 +1,9 @@
 """Reading the table of an Excel workbook with openpyxl, each cell as the text that Excel shows."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from datetime import date, time, timedelta
 from itertools import islice, zip_longest
 from typing import Any, BinaryIO
 
@@ -18,6 +19,10 @@ from megatron_lite.data.corpus.formats.header import (
 from megatron_lite.data.corpus.records import Records
 from megatron_lite.messages import UserError, first_line, listed
 from megatron_lite.tokenizer.extras import import_extra
+
+# Excel's two default formats, as openpyxl names them and as Excel shows them in English.
+_DEFAULT_DATE_FORMATS = {"mm-dd-yy": "m/d/yyyy", "m/d/yy h:mm": "m/d/yyyy h:mm"}
+_DOT_IN_DATE = re.compile(r"(?<=[dmyh])\.", re.IGNORECASE)
 
 
 def read_workbook(file: BinaryIO, name: str, corpus: CorpusConfig) -> Records:
@@ -77,6 +82,8 @@ def _rows(sheet: Any, name: str) -> Iterator[list[str]]:
             return unescape(cell.value).replace("\r\n", "\n")
         if isinstance(cell.value, timedelta):  # which xlfmt takes only as Excel's count of days
             return str(format_value(cell.value / timedelta(days=1), cell.number_format)).strip()
+        if isinstance(cell.value, date | time):
+            return str(format_value(cell.value, _date_format(cell.number_format))).strip()
         if isinstance(cell.value, bool) or cell.number_format not in ("General", "@"):
             return str(format_value(cell.value, cell.number_format)).strip()  # less its padding
         if cell.value is None:
@@ -86,3 +93,8 @@ def _rows(sheet: Any, name: str) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # some writers state too few rows
     for row in sheet.rows:
         yield [shown(cell) for cell in row]
+
+
+def _date_format(stored: str) -> str:
+    """A cell's format for xlfmt, which drops the dots of dd.mm.yyyy unless they are escaped."""
+    return _DOT_IN_DATE.sub(r"\\.", _DEFAULT_DATE_FORMATS.get(stored, stored))
