@@ -38,7 +38,6 @@ def answered(**keys):
         (answered(value="A mile.", tool_calls=[], audio=None, **{"from": "gpt"}), TALK),
         (answered(content=None, refusal="A mile."), TALK),
         (answered(content=[{"type": "output_text", "text": "A "}, "mile."]), TALK),
-        (str(np.array(turns("}\n {", "b"))), turns("}\n {", "b")),
         (answered(content=12), turns("Is it far?", "12")),
         (json.dumps({"messages": TALK, "system": "Be brief."}), [SYSTEM, *TALK]),
         (answered(reasoning="I walked it."), REASONED),
@@ -80,6 +79,13 @@ def test_the_keys_beside_a_prompt_and_its_answer_are_used(beside, expected):
     read = read_conversation(PAIR, beside)
     assert read.messages == expected and not read.unread_keys
     assert read.in_loss == [message["role"] == "assistant" for message in expected]
+
+
+@given(st.lists(st.text("{} \n'\"\\", max_size=6).map("x{}".format), min_size=4, max_size=4))
+def test_messages_come_back_from_the_text_of_a_numpy_array(texts):
+    messages = turns(*texts)
+    cell = np.array2string(np.array(messages), max_line_width=100)  # two items on a line
+    assert conversation(cell).messages == messages
 
 
 def test_a_completion_that_repeats_its_prompt_has_it_once():

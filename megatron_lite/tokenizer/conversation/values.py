@@ -3,12 +3,18 @@
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_lite.limits import RECORD_DEPTH, is_too_deep, parse_json
 from megatron_lite.tokenizer.base import UnencodableText
+
+# One of Python's string literals, or else the white space between two dicts.
+_STRING_OR_GAP = re.compile(
+    r"""(?P<string>'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?)|(?<=\})\s+(?=\{)"""
+)
 
 
 def is_blank(value: object) -> bool:
@@ -99,8 +105,7 @@ def _python_literal(text: str) -> Any:
     if not text.lstrip().startswith(("[", "{")):
         return None
     # A column that came from Parquet holds NumPy arrays, whose items have no commas between them.
-    # No string of Python's has a bare newline, so this cannot change one.
-    text = text.strip().replace("}\n {", "}, {")
+    text = _STRING_OR_GAP.sub(lambda match: match["string"] or ", ", text.strip())
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # Python never writes an unknown escape
