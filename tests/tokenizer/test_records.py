@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,6 +32,7 @@ def answered(**keys):
     "given, expected",
     [
         (shared(human="Is it far?", gpt="A mile."), TALK),
+        (shared(prompter="Is it far?", chatgpt="A mile."), TALK),
         ([TALK[0], said("Model", "A mile.")], TALK),
         ([TALK[0], {"role": "model", "parts": [{"text": "A mile."}]}], TALK),
         (answered(value="A mile.", tool_calls=[], audio=None, **{"from": "gpt"}), TALK),
@@ -62,18 +64,28 @@ def test_each_form_of_messages_gives_the_same_ones(given, expected):
     [
         ({"id": 3, "source": "me", "input": "", "system": float("nan"), "weight": "1"}, TALK),
         ({"system_prompt": "Be brief."}, [SYSTEM, *TALK]),
+        ({"tools": "null"}, TALK),
         ({"input": "To the inn."}, turns("Is it far?\n\nTo the inn.", "A mile.")),
+        ({"input": "[]"}, turns("Is it far?\n\n[]", "A mile.")),
         ({"context": "A map."}, turns("Is it far?\n\nA map.", "A mile.")),
         ({"instruction": "Guess."}, turns("Guess.\n\nIs it far?", "A mile.")),
         ({"history": '[["a", "b"]]', "system": "Be brief."}, [SYSTEM, *turns("a", "b"), *TALK]),
         ({"reasoning": "I walked it."}, REASONED),
         ({"messages": TALK, "question": "Is it far?"}, TALK),
+        ({"query": "is it  far ?"}, TALK),
     ],
 )
 def test_the_keys_beside_a_prompt_and_its_answer_are_used(beside, expected):
     read = read_conversation(PAIR, beside)
     assert read.messages == expected and not read.unread_keys
     assert read.in_loss == [message["role"] == "assistant" for message in expected]
+
+
+@given(st.lists(st.text("{} \n'\"\\", max_size=6).map("x{}".format), min_size=4, max_size=4))
+def test_messages_come_back_from_the_text_of_a_numpy_array(texts):
+    messages = turns(*texts)
+    cell = np.array2string(np.array(messages), max_line_width=100)  # two items on a line
+    assert conversation(cell).messages == messages
 
 
 def test_a_completion_that_repeats_its_prompt_has_it_once():
@@ -92,10 +104,24 @@ def test_an_answer_in_json_stays_text():
         {"tools": json.dumps([TOOL["function"]])},
         {"functions": [TOOL["function"] | {"description": None}]},
         {"chat_template_kwargs": {"tools": [TOOL]}},
+        {"tools": [json.dumps(TOOL)]},
+        {"tools": [{"name": "route", "parameters": json.dumps(TOOL["function"]["parameters"])}]},
     ],
 )
 def test_each_form_of_tools_gives_the_same_ones(beside):
     assert conversation(TALK, **beside).tools == [TOOL]
+
+
+def test_a_completion_that_only_calls_the_records_tools_is_those_calls():
+    def answer(completion, **beside):
+        return read_conversation(PAIR | {"completion": completion}, beside).messages[1]
+
+    text = json.dumps([ROUTE])
+    assert answer(text, tools=json.dumps([TOOL["function"]])) == CALL
+    assert answer([ROUTE], tools=[TOOL]) == CALL
+    assert answer(text) == said("assistant", text)
+    assert answer(text, tools=[offered("other", "to")]) == said("assistant", text)
+    assert answer("A mile.", tools=[TOOL]) == TALK[1]
 
 
 def test_variables_for_the_template_are_kept_and_unknown_keys_are_named():
@@ -155,6 +181,7 @@ def test_the_users_turns_show_what_mask_means(no_loss):
         (TALK, {"loss_mask": [1]}, "one value for each message"),
         (TALK, {"response": "Two miles."}, "'response': its text is not in the turns"),
         ([SYSTEM, *TALK], {"system": "Be long."}, "a 'system' prompt, and another"),
+        (TALK, {"System": "a", "system": "b"}, "'system': it stands twice"),
         (TALK, {"history": ["a"]}, "'history'"),
         (TALK, {"chat_template_kwargs": {"add_generation_prompt": True}}, "add_generation_prompt"),
     ],

@@ -19,7 +19,7 @@ from megatron_lite.tokenizer.conversation.messages import (
     holds_messages,
     read_message,
 )
-from megatron_lite.tokenizer.conversation.tools import Tool, read_tools
+from megatron_lite.tokenizer.conversation.tools import Tool, calls_tools, read_tools
 from megatron_lite.tokenizer.conversation.values import as_text, is_blank, objects, parsed, take
 
 Fields = dict[str, Any]  # some of a record's values, by their keys
@@ -105,8 +105,15 @@ def texts_of(chosen: Fields) -> list[str]:
 
 def _filled(fields: Fields, ignored: Collection[str]) -> Fields:
     """The fields that hold something and are not ignored, with their keys in lower case."""
-    filled = {key.strip().lower(): value for key, value in fields.items() if not is_blank(value)}
-    return {key: value for key, value in filled.items() if key not in ignored}
+    filled: Fields = {}
+    for spelling, value in fields.items():
+        key = spelling.strip().lower()
+        is_input = key == "input" and isinstance(value, str) and value.strip()  # even "[]" is one
+        if key in ignored or (is_blank(value) and not is_input):
+            continue
+        if filled.setdefault(key, value) != value and not is_metadata(key):
+            raise refusal(_RECORD, key, "it stands twice, in another letter case")
+    return filled
 
 
 # The turns
@@ -130,7 +137,10 @@ def _turns_of_pair(chosen: Fields, others: Fields) -> tuple[list[Fields], list[F
     if whole_prompt in ("", []):
         raise UnencodableText(f"the prompt under {prompt_key!r} is empty")
     prompt = _as_turns(whole_prompt, "user", prompt_key)
-    completion = _as_turns(chosen[completion_key], "assistant", completion_key)
+    if calls_tools(chosen[completion_key], others.get("tools")):
+        completion = [{"role": "function_call", "content": chosen[completion_key]}]
+    else:
+        completion = _as_turns(chosen[completion_key], "assistant", completion_key)
     if completion[: len(prompt)] == prompt:  # some datasets' completions begin with their prompt
         completion = completion[len(prompt) :]
 
@@ -286,11 +296,16 @@ def _take_repeated_turns(others: Fields, messages: list[Message]) -> None:
     keys = [key for key in _TURN_KEYS if key in others]
     if not keys:
         return
-    said = "\n".join(f"{each['content']}\n{each.get(REASONING, '')}" for each in messages)
+    said = _letters_of("".join(each.get(REASONING, "") + each["content"] for each in messages))
     for key in keys:
         value = others.pop(key)
         texts = [str(value)]
         if holds_messages(value):
             texts = [read_message(turn, repr(key))["content"] for turn in objects(value, repr(key))]
-        if not all(text.strip() in said for text in texts):
+        if not all(_letters_of(text) in said for text in texts):
             raise refusal(_RECORD, key, "its text is not in the turns that --json-keys names")
+
+
+def _letters_of(text: str) -> str:
+    """A text without its spacing and letter case, which datasets tidy in one of its copies."""
+    return "".join(text.casefold().split())

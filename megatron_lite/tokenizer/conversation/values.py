@@ -3,12 +3,18 @@
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_lite.limits import RECORD_DEPTH, is_too_deep, parse_json
 from megatron_lite.tokenizer.base import UnencodableText
+
+# One of Python's string literals, or else the white space between two dicts.
+_STRING_OR_GAP = re.compile(
+    r"""(?P<string>'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?)|(?<=\})\s+(?=\{)"""
+)
 
 
 def is_blank(value: object) -> bool:
@@ -65,13 +71,20 @@ def parsed(value: object, name: str) -> Any:
 
 
 def objects(value: object, name: str) -> list[dict[str, Any]]:
-    """A list of objects, from such a list, from a single object, or from the text of either."""
+    """A list of objects, from such a list or a single object, in which any may be JSON text."""
     content = parsed(value, name)
-    if isinstance(content, dict):
-        return [content]
-    if not isinstance(content, list) or not all(isinstance(item, dict) for item in content):
-        raise UnencodableText(f"{name} is not a list of objects")
-    return content
+    if content is None:
+        return []
+    if not isinstance(content, list):
+        content = [content]
+    items = []
+    for item in content:
+        if isinstance(item, str) and item.lstrip().startswith("{"):
+            item = parsed(item, name)
+        if not isinstance(item, dict):
+            raise UnencodableText(f"{name} is not a list of objects")
+        items.append(item)
+    return items
 
 
 def without_nulls(value: Any, but: Sequence[str] = ()) -> Any:
@@ -91,9 +104,11 @@ def _python_literal(text: str) -> Any:
     """Read a list or a dict as pandas writes it into a cell, or return None. No code is run."""
     if not text.lstrip().startswith(("[", "{")):
         return None
+    # A column that came from Parquet holds NumPy arrays, whose items have no commas between them.
+    text = _STRING_OR_GAP.sub(lambda match: match["string"] or ", ", text.strip())
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # Python never writes an unknown escape
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+            return json.loads(json.dumps(ast.literal_eval(text)))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
