@@ -4,8 +4,10 @@ import csv
 import datetime
 import gzip
 import io
+import re
 import tracemalloc
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 from hypothesis import given
@@ -200,3 +202,23 @@ def peak_bytes_until_refused(rows, words):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def test_a_formula_with_no_saved_result_is_refused_by_its_cell(tmp_path):
+    workbook(data=[["text"], ["one"], [], ["= A heading ="]]).save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="cell A4: a formula has no saved result"):
+        records(tmp_path / "a.xlsx")
+
+
+def test_a_formula_gives_its_saved_result(tmp_path):
+    workbook(data=[["text"], ["=1+1"], ["two"], ["=2+2"]]).save(tmp_path / "unsaved.xlsx")
+    with ZipFile(tmp_path / "unsaved.xlsx") as old, ZipFile(tmp_path / "a.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"</f><v\s*(/>|></v>)", b"</f><v>7</v>", old.read(name)))
+    assert [row["text"] for _, row in records(tmp_path / "a.xlsx")] == ["7", "two", "7"]
+
+
+def test_a_conversations_table_may_not_repeat_a_column(tmp_path):
+    (tmp_path / "a.csv").write_text("system,prompt,completion,system,,\nBe brief.,Hi,Hello,,,\n")
+    with pytest.raises(UserError, match="2 columns 'system'"):
+        records(tmp_path / "a.csv", sft=True, json_keys=("prompt", "completion"))

@@ -15,13 +15,13 @@ def columns_to_read(name: str, corpus: CorpusConfig, columns: Sequence[str]) -> 
             wanted.append(key)
         else:
             wanted.append(key.partition(".")[0])  # meta.text leads into the column meta
-    require_columns(name, wanted, columns)
     if corpus.sft:
-        wanted += columns
+        wanted += filter(None, columns)  # a spreadsheet's unused columns have no names
+    _require_columns(name, wanted, columns)
     return list(dict.fromkeys(wanted))
 
 
-def require_columns(name: str, wanted: Sequence[str], columns: Sequence[str]) -> None:
+def _require_columns(name: str, wanted: Sequence[str], columns: Sequence[str]) -> None:
     """Refuse the table `name` unless each wanted column is among its `columns` exactly once."""
     for column in wanted:
         count = columns.count(column)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.data.corpus.decoding import UNDECODABLE, TextFile
 from megatron_lite.data.corpus.flags import CorpusConfig
-from megatron_lite.data.corpus.formats.columns import require_columns
+from megatron_lite.data.corpus.formats.columns import columns_to_read
 from megatron_lite.data.corpus.formats.header import TOP_ROWS, column_names, find_header, width_of
 from megatron_lite.data.corpus.records import BadRecord, Records
 from megatron_lite.messages import UserError
@@ -39,7 +39,7 @@ def read_delimited(file: TextFile, corpus: CorpusConfig) -> Records:
         line += skipped
         reader = _reader(chain(top[skipped:], lines), corpus, strict=True)
         columns = column_names(next(reader), keys)
-        require_columns(file.name, keys, columns)
+        columns_to_read(file.name, corpus, columns)  # refuses a missing or repeated one
         width = width_of(columns)
         longest_header = 2 * len(", ".join(columns))  # spares long rows the comparison
         delimiter = reader.dialect.delimiter

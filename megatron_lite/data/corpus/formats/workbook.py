@@ -8,7 +8,7 @@ from itertools import islice, zip_longest
 from typing import Any, BinaryIO
 
 from megatron_lite.data.corpus.flags import CorpusConfig
-from megatron_lite.data.corpus.formats.columns import require_columns
+from megatron_lite.data.corpus.formats.columns import columns_to_read
 from megatron_lite.data.corpus.formats.header import (
     TOP_ROWS,
     column_names,
@@ -32,7 +32,9 @@ def read_workbook(file: BinaryIO, name: str, corpus: CorpusConfig) -> Records:
     try:
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
         sheet = _choose_sheet(book, name, corpus.json_keys)
-        yield from _read_sheet(sheet, name, corpus.json_keys)
+        formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)[sheet.title]
+        _require_saved_results(formulas, sheet, name)
+        yield from _read_sheet(sheet, name, corpus)
     except UserError:
         raise
     except Exception as error:  # openpyxl passes on those of zipfile, zlib and its XML parser
@@ -56,11 +58,33 @@ def _choose_sheet(book: Any, name: str, keys: Sequence[str]) -> Any:
     return max(visible, key=lambda sheet: len(_top_rows(sheet, name)))  # for the message
 
 
-def _read_sheet(sheet: Any, name: str, keys: Sequence[str]) -> Records:
+def _require_saved_results(formulas: Any, results: Any, name: str) -> None:
+    """Refuse a formula that no spreadsheet has computed, which would read as an empty cell.
+
+    pandas writes any text that starts with = as such a formula.
+    """
+    formulas.reset_dimensions()
+    results.reset_dimensions()
+    result_rows = enumerate(results.rows)  # read only as far as the last formula
+    for number, row in enumerate(formulas.rows):
+        columns = [column for column, cell in enumerate(row) if cell.data_type == "f"]
+        if not columns:
+            continue
+        result_row = next(cells for place, cells in result_rows if place == number)
+        for column in columns:
+            if result_row[column].value is None and result_row[column].data_type != "str":
+                raise UserError(
+                    f"{name}, cell {row[column].coordinate}: a formula has no saved result; save "
+                    "the file from a spreadsheet, or if the cell is text, store it as text"
+                )
+
+
+def _read_sheet(sheet: Any, name: str, corpus: CorpusConfig) -> Records:
+    keys = corpus.json_keys
     top_rows = _top_rows(sheet, name)
     header = find_header(name, top_rows, keys)
     columns = column_names(top_rows[header], keys)
-    require_columns(name, keys, columns)
+    columns_to_read(name, corpus, columns)  # refuses a missing or repeated one
     for number, row in enumerate(_rows(sheet, name), 1):
         cells = row[: len(columns)]
         is_repeated_header = len(columns) > 1 and column_names(cells, keys) == columns
