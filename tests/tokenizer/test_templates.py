@@ -183,6 +183,27 @@ def test_the_token_that_ends_a_call_stops_generation_and_that_of_an_earlier_turn
     assert pair.tokenizer.decode(pair.chat.stops) == "<over><wait>"
 
 
+def test_an_answer_that_ends_at_the_next_role_gets_that_token_when_it_is_the_last():
+    pair = Pair(
+        "{% for m in messages %}"
+        "{{ {'user': '<q>', 'assistant': '<turn>', 'tool': '<wait>'}[m.role] }} {{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}"
+        "({{ c.function.arguments.values() | join }})"
+        "{% endfor %}{% endfor %}{% if add_generation_prompt %}<turn>{% endif %}"
+    )
+    messages = [*ERRAND, *turns("So?", "Go.")]
+    assert pair.text(messages) == pair.theirs.apply_chat_template(messages, tokenize=False) + "<q>"
+    assert pair.answers(messages) == [" route(inn)<wait>", " No.<q>", " Go.<q>"]
+    assert pair.answers(ERRAND[:2]) == [" route(inn)<wait>"]
+    pair.assert_their_ids(ERRAND[:3])
+    assert pair.tokenizer.decode(pair.chat.stops) == "<over><q><wait>"
+
+
+def test_a_template_that_leaves_its_last_turn_open_has_it_closed():
+    pair = Pair(headed(end="{{ ' <pause>' if add_generation_prompt or not loop.last }}"))
+    assert pair.answers(turns("a", "1", "b", "2")) == ["1 <pause>", "2 <pause>"]
+
+
 def test_a_conversation_with_tools_takes_the_template_for_tools_unless_another_is_given():
     named = {"default": PLAIN, "tool_use": WITH_TOOLS}
     pair = Pair([{"name": name, "template": text} for name, text in named.items()])
@@ -297,6 +318,21 @@ def test_a_system_prompt_that_only_a_prompt_would_have_is_kept():
 def test_what_a_template_loses_is_refused_by_name(template, messages, beside, words):
     with pytest.raises(UserError, match=f"leaves out {words}"):
         Pair(template).encode(messages, **beside)
+
+
+def test_a_template_that_shortens_earlier_answers_may_still_lose_nothing_else():
+    pair = Pair(
+        headed(
+            "{% set parts = m.content.split('</think>') %}"
+            "{{ parts[0] + '</think>' if loop.last and parts[1:] }}{{ parts[-1] }}"
+        )
+    )
+    earlier = turns("a", "<think>Hm.</think>1")
+    assert pair.answers([*earlier, *earlier]) == ["1<over>", "<think>Hm.</think>1<over>"]
+    with pytest.raises(UserError, match="leaves out the reasoning in <think> of message 4"):
+        pair.encode([*earlier, *turns("b", "<think>So.</think>End with </think> here.")])
+    with pytest.raises(UserError, match="of message 3, of the role 'user'"):
+        pair.encode([*earlier, *turns("What is </think> for?", "2")])
 
 
 def test_arguments_that_are_not_json_are_refused():

@@ -4,8 +4,10 @@ import csv
 import datetime
 import gzip
 import io
+import re
 import tracemalloc
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 from hypothesis import given
@@ -142,7 +144,11 @@ def test_the_column_with_the_keys_own_spelling_comes_first(tmp_path):
         (-1234.5, '"$"#,##0.00', "-$1,234.50"),
         (0.75, "# ?/?", "3/4"),
         (datetime.date(2024, 2, 1), "yyyy-mm-dd", "2024-02-01"),
+        (datetime.date(2024, 2, 1), "dd.mm.yyyy", "01.02.2024"),
+        (datetime.date(2024, 2, 1), r"dd\.mm\.yyyy", "01.02.2024"),
+        (datetime.date(1924, 2, 1), "mm-dd-yy", "2/1/1924"),
         (datetime.time(13, 5), "h:mm AM/PM", "1:05 PM"),
+        (datetime.timedelta(hours=30, minutes=5), "[h]:mm:ss", "30:05:00"),
         ("a_x000D_\nb", "General", "a\nb"),
         (None, "0.00", ""),
     ],
@@ -196,3 +202,23 @@ def peak_bytes_until_refused(rows, words):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def test_a_formula_with_no_saved_result_is_refused_by_its_cell(tmp_path):
+    workbook(data=[["text"], ["one"], [], ["= A heading ="]]).save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="cell A4: a formula has no saved result"):
+        records(tmp_path / "a.xlsx")
+
+
+def test_a_formula_gives_its_saved_result(tmp_path):
+    workbook(data=[["text"], ["=1+1"], ["two"], ["=2+2"]]).save(tmp_path / "unsaved.xlsx")
+    with ZipFile(tmp_path / "unsaved.xlsx") as old, ZipFile(tmp_path / "a.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"</f><v\s*(/>|></v>)", b"</f><v>7</v>", old.read(name)))
+    assert [row["text"] for _, row in records(tmp_path / "a.xlsx")] == ["7", "two", "7"]
+
+
+def test_a_conversations_table_may_not_repeat_a_column(tmp_path):
+    (tmp_path / "a.csv").write_text("system,prompt,completion,system,,\nBe brief.,Hi,Hello,,,\n")
+    with pytest.raises(UserError, match="2 columns 'system'"):
+        records(tmp_path / "a.csv", sft=True, json_keys=("prompt", "completion"))

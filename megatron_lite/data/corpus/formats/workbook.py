@@ -1,12 +1,14 @@
 """Reading the table of an Excel workbook with openpyxl, each cell as the text that Excel shows."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
+from datetime import date, time, timedelta
 from itertools import islice, zip_longest
 from typing import Any, BinaryIO
 
 from megatron_lite.data.corpus.flags import CorpusConfig
-from megatron_lite.data.corpus.formats.columns import require_columns
+from megatron_lite.data.corpus.formats.columns import columns_to_read
 from megatron_lite.data.corpus.formats.header import (
     TOP_ROWS,
     column_names,
@@ -18,6 +20,10 @@ from megatron_lite.data.corpus.records import Records
 from megatron_lite.messages import UserError, first_line, listed
 from megatron_lite.tokenizer.extras import import_extra
 
+# Excel's two default formats, as openpyxl names them and as Excel shows them in English.
+_DEFAULT_DATE_FORMATS = {"mm-dd-yy": "m/d/yyyy", "m/d/yy h:mm": "m/d/yyyy h:mm"}
+_DOT_IN_DATE = re.compile(r"(?<=[dmyh])\.", re.IGNORECASE)
+
 
 def read_workbook(file: BinaryIO, name: str, corpus: CorpusConfig) -> Records:
     """Yield each row of the one visible sheet that has a key's column, with the row's number."""
@@ -26,7 +32,9 @@ def read_workbook(file: BinaryIO, name: str, corpus: CorpusConfig) -> Records:
     try:
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
         sheet = _choose_sheet(book, name, corpus.json_keys)
-        yield from _read_sheet(sheet, name, corpus.json_keys)
+        formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)[sheet.title]
+        _require_saved_results(formulas, sheet, name)
+        yield from _read_sheet(sheet, name, corpus)
     except UserError:
         raise
     except Exception as error:  # openpyxl passes on those of zipfile, zlib and its XML parser
@@ -50,11 +58,33 @@ def _choose_sheet(book: Any, name: str, keys: Sequence[str]) -> Any:
     return max(visible, key=lambda sheet: len(_top_rows(sheet, name)))  # for the message
 
 
-def _read_sheet(sheet: Any, name: str, keys: Sequence[str]) -> Records:
+def _require_saved_results(formulas: Any, results: Any, name: str) -> None:
+    """Refuse a formula that no spreadsheet has computed, which would read as an empty cell.
+
+    pandas writes any text that starts with = as such a formula.
+    """
+    formulas.reset_dimensions()
+    results.reset_dimensions()
+    result_rows = enumerate(results.rows)  # read only as far as the last formula
+    for number, row in enumerate(formulas.rows):
+        columns = [column for column, cell in enumerate(row) if cell.data_type == "f"]
+        if not columns:
+            continue
+        result_row = next(cells for place, cells in result_rows if place == number)
+        for column in columns:
+            if result_row[column].value is None and result_row[column].data_type != "str":
+                raise UserError(
+                    f"{name}, cell {row[column].coordinate}: a formula has no saved result; save "
+                    "the file from a spreadsheet, or if the cell is text, store it as text"
+                )
+
+
+def _read_sheet(sheet: Any, name: str, corpus: CorpusConfig) -> Records:
+    keys = corpus.json_keys
     top_rows = _top_rows(sheet, name)
     header = find_header(name, top_rows, keys)
     columns = column_names(top_rows[header], keys)
-    require_columns(name, keys, columns)
+    columns_to_read(name, corpus, columns)  # refuses a missing or repeated one
     for number, row in enumerate(_rows(sheet, name), 1):
         cells = row[: len(columns)]
         is_repeated_header = len(columns) > 1 and column_names(cells, keys) == columns
@@ -74,6 +104,10 @@ def _rows(sheet: Any, name: str) -> Iterator[list[str]]:
     def shown(cell: Any) -> str:
         if isinstance(cell.value, str):
             return unescape(cell.value).replace("\r\n", "\n")
+        if isinstance(cell.value, timedelta):  # which xlfmt takes only as Excel's count of days
+            return str(format_value(cell.value / timedelta(days=1), cell.number_format)).strip()
+        if isinstance(cell.value, date | time):
+            return str(format_value(cell.value, _date_format(cell.number_format))).strip()
         if isinstance(cell.value, bool) or cell.number_format not in ("General", "@"):
             return str(format_value(cell.value, cell.number_format)).strip()  # less its padding
         if cell.value is None:
@@ -83,3 +117,8 @@ def _rows(sheet: Any, name: str) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # some writers state too few rows
     for row in sheet.rows:
         yield [shown(cell) for cell in row]
+
+
+def _date_format(stored: str) -> str:
+    """A cell's format for xlfmt, which drops the dots of dd.mm.yyyy unless they are escaped."""
+    return _DOT_IN_DATE.sub(r"\\.", _DEFAULT_DATE_FORMATS.get(stored, stored))
