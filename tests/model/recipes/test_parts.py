@@ -165,7 +165,7 @@ def test_a_buffer_that_one_process_changes_is_saved(tmp_path):
 
 def test_a_part_that_the_cache_would_miss_generates_without_it(tmp_path):
     train(f"{SHORT} {written(tmp_path, SHIFTED)} --init-method-std 0.3 {at(tmp_path)}").succeeded()
-    trained = opened(load=tmp_path / "run", recipe=tmp_path / "idea.py")
+    trained = opened(load=tmp_path / "run", recipe=(tmp_path / "idea.py",))
     model, tokens = trained.model(), [1, 2]
     config = GenerationConfig(temperature=0, max_new_tokens=12, ignore_eod=True)
     for token in generate(model, trained.tokenizer, [1, 2], config):
