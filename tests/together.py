@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from megatron_lite.arguments.flags.model import RECOMPUTED_MODULES
 from tests.data.helpers import write_dataset
 from tests.model.hybrids.helpers import DELTA_NET, RECURRENT_SIZES
 from tests.ranks import ROOT, train
@@ -64,7 +65,19 @@ def draw(seed):
     run = " ".join(filter(None, words))
     run += _hybrid(Dice(f"hybrid {seed}"), layers, run)
     layouts = tuple(_layout(dice, layers, run) for _ in range(2))
-    return Draw(" ".join(filter(None, [run, *_parts(dice, run)])), layouts)
+    run = " ".join(filter(None, [run, *_parts(dice, run)]))
+    if has_experts:
+        run += dice.maybe(0.2, " --moe-router-force-load-balancing")
+    return Draw(run, tuple((ranks, own + _recomputed(dice, own)) for ranks, own in layouts))
+
+
+def _recomputed(dice, layout):
+    """Some parts to recompute, unless the layout recomputes whole blocks."""
+    names = dice.sample(RECOMPUTED_MODULES, 4)
+    if "--recompute" in layout:
+        return ""
+    selective = " --recompute-granularity selective --recompute-modules "
+    return dice.maybe(0.5, selective + " ".join(names))
 
 
 def _parts(dice, run):
