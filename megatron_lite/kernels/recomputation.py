@@ -94,6 +94,14 @@ def dropping_results(is_on: bool) -> contextlib.AbstractContextManager[Any]:
     return saved_tensors_hooks(_pack, _unpack)
 
 
+def keep_results(*results: Tensor) -> None:
+    """Have later layers save these tensors themselves, even if they are results that may drop."""
+    if torch.compiler.is_compiling():
+        return
+    for result in results:
+        vars(result.untyped_storage()).pop("dropped_result", None)
+
+
 class _SaveForBackward(torch.autograd.Function):
     """Saves a tensor, so that a checkpoint around it brings that tensor back when it is read."""
 

@@ -13,7 +13,7 @@ from megatron_lite.config.model import (
     MoESpec,
 )
 from megatron_lite.kernels.compiler import compiled, saved_sum
-from megatron_lite.kernels.recomputation import dropping_results
+from megatron_lite.kernels.recomputation import dropping_results, keep_results
 from megatron_lite.messages import UserError, require
 from megatron_lite.model.attention import Attention
 from megatron_lite.model.context import BlockInputs, ForwardContext, Metric
@@ -115,6 +115,8 @@ def run_block(
     context = ForwardContext(inputs)
     with dropping_results(inputs.recomputes_parts):
         y = context.call(block, x)
+    if inputs.recomputes_parts:  # a later block may not have this one's weights to recompute with
+        keep_results(y, *context.sent.values())
     if after_block is not None:
         result = after_block(y, context)
         require(result is None, "the result of after_block", result, "None; a block may change x")
