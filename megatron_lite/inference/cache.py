@@ -31,7 +31,9 @@ class KeyValueCache:
         # By layer, and by call of `context.attend` within it: [2, b, groups, capacity, d] for keys
         # and values, or [1, ...] for MLA's latents, which serve as both.
         self._buffers: dict[tuple[int, int], Tensor] = {}
+        # These follow `tokens`. A pass works on copies, so one that is interrupted spoils nothing.
         self._states: States = {}
+        self._states_in_pass: States = {}
         self._snapshots: dict[int, States] = {}  # by the number of tokens that they follow
 
     @property
@@ -80,12 +82,15 @@ class KeyValueCache:
         return y.permute(2, 0, 1, 3)
 
     def state_of(self, layer: int) -> dict[str, Tensor]:
-        """What a layer keeps besides keys and values. The layer replaces the tensors in it."""
-        return self._states.setdefault(layer, {})
+        """What a layer keeps besides keys and values, for one pass to replace its tensors."""
+        self._states_in_pass[layer] = dict(self._states.get(layer, {}))
+        return self._states_in_pass[layer]
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Count `tokens` as cached, once all layers have run on them."""
         self.tokens += tokens
+        self._states = self._states_in_pass
+        self._states_in_pass = {}
         if len(tokens) > 1:  # the end of a prompt
             self._take_snapshot()
 
@@ -99,13 +104,13 @@ class KeyValueCache:
         if shared < self.length and any(self._states.values()):
             self._snapshots = {n: states for n, states in self._snapshots.items() if n <= shared}
             kept = max(self._snapshots, default=0)
-            self._states = _copied(self._snapshots.get(kept, {}))
+            self._states = self._snapshots.get(kept, {})
         self.tokens = tokens[:kept]
         self._take_snapshot()
         return shared
 
     def _take_snapshot(self) -> None:
-        self._snapshots[self.length] = _copied(self._states)
+        self._snapshots[self.length] = self._states
         latest = sorted(self._snapshots)[-SNAPSHOTS:]
         self._snapshots = {length: self._snapshots[length] for length in latest}
 
@@ -143,11 +148,6 @@ def _attend_with_sinks(
         y = weights.view(*by_group.shape[:3], -1) @ values
         outputs.append(y.view(b, heads, -1, values.shape[3]))
     return torch.cat(outputs, 2)
-
-
-def _copied(states: States) -> States:
-    """Copy the layers' dictionaries, and share their tensors, which no layer changes."""
-    return {layer: dict(state) for layer, state in states.items()}
 
 
 def _mask_after_cached_tokens(queries: int, keys: int, window: int, device: torch.device) -> Tensor:
