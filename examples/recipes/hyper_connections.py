@@ -27,11 +27,11 @@ class Connection(nn.Module):  # in the place of x + branch(x)
 class HyperBlock(Block):
     def __init__(self, layer):
         super().__init__(layer)
-        count = len(self.branches)  # two, or in a hybrid perhaps one
+        count = len(self.residual_branches)  # two, or in a hybrid perhaps one
         self.connections = nn.ModuleList(Connection(count * layer.number + n) for n in range(count))
 
     def forward(self, x, context):
-        for connection, branch in zip(self.connections, self.branches, strict=True):
+        for connection, branch in zip(self.connections, self.residual_branches, strict=True):
             x = connection(x, branch, context)
         return x
 

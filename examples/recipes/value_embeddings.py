@@ -16,10 +16,10 @@ class AttentionWithValueEmbeddings(Attention):
         self.gain = layer.parameter(groups, mean=1.0, split=True)
 
     def forward(self, x, context):  # [s, b, hidden]
-        heads = self.project(x)  # q, k and v are each [s, b, heads or groups, d]
+        heads = self.project_qkv(x)  # q, k and v are each [s, b, heads or groups, d]
         embeddings = self.table(context.tokens).view_as(heads.v)
         v = heads.v + self.gain.unsqueeze(1) * embeddings
-        return self.attend(heads._replace(v=v), context)
+        return self.attend_heads(heads._replace(v=v), context)
 
 
 def every_second_layer(layer):

@@ -65,9 +65,9 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.attend(self.project(x), context)
+        return self.attend_heads(self.project_qkv(x), context)
 
-    def project(self, x: Tensor) -> Heads:
+    def project_qkv(self, x: Tensor) -> Heads:
         """From the hidden state to this rank's queries, keys and values, after any QK norm."""
         own_heads, own_groups, _ = self.heads
         q, *gates, k, v = self.qkv(x).split(self.own_sections, -1)
@@ -82,7 +82,7 @@ class Attention(nn.Module):
             return Heads(q, gather(self.key_norm(k)), gather(v), gate)
         return Heads(q, self.key_norm(gather(k)), gather(v), gate)
 
-    def attend(self, heads: Heads, context: ForwardContext) -> Tensor:
+    def attend_heads(self, heads: Heads, context: ForwardContext) -> Tensor:
         """Attend, apply any gate, and project the heads' outputs back to the hidden size."""
         sinks = self.sinks
         if self.has_zero_sinks:

@@ -81,7 +81,7 @@ class Block(nn.Module):
         return x
 
     @property
-    def branches(self) -> list[Callable[[Tensor, ForwardContext], Tensor]]:
+    def residual_branches(self) -> list[Callable[[Tensor, ForwardContext], Tensor]]:
         """The branches that this block has, in order, for a recipe that joins them otherwise."""
         branches = []
         if self.has_attention:

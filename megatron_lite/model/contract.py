@@ -88,6 +88,18 @@ def declare_use_of_context(layer: nn.Module) -> None:
         vars(module)["takes_context"] = "context" in _signature(forward).parameters
 
 
+def require_reachable_modules(layer: nn.Module, number: int) -> None:
+    """Refuse a module that is named like a method of its owner, since the method would hide it."""
+    for path in dict(layer.named_modules()):
+        prefix, _, name = path.rpartition(".")
+        owner = type(layer.get_submodule(prefix))
+        if getattr(owner, name, None) is not None:
+            raise UserError(
+                f"{path} of layer {number} is hidden by the attribute {name} of the class "
+                f"{owner.__name__}; give the module another name"
+            )
+
+
 def require_own_tensors(layer: nn.Module, number: int) -> None:
     """Refuse a layer with a tensor that was not made, as a parameter or buffer, in its constructor.
 

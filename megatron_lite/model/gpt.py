@@ -19,6 +19,7 @@ from megatron_lite.model.contract import (
     declare_use_of_context,
     make_block,
     require_own_tensors,
+    require_reachable_modules,
     require_room_for_streams,
 )
 from megatron_lite.model.forward_pass import ForwardPass, RunningTotals
@@ -216,6 +217,7 @@ class GPTModel(nn.Module):
         if self.recipe.changes_model:
             declare_use_of_context(layer)
             require_own_tensors(layer, number)
+            require_reachable_modules(layer, number)
         name_parameters(layer, self.groups.sequence_parallel)
         return layer
 

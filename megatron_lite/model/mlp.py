@@ -27,7 +27,7 @@ class MLP(nn.Module):
         if spec is None:
             raise UserError(f"layer {layer.number} has no MLP; check layer.spec.feed_forward first")
         hidden = layer.model.hidden_size
-        self.spec = spec
+        self._spec = spec
         self.up = ColumnParallelLinear(
             hidden, up_widths(spec), layer.groups, bias=spec.bias, std=layer.init_std
         )
@@ -41,7 +41,7 @@ class MLP(nn.Module):
         return self.down(inner)
 
     def activation(self, x: Tensor) -> Tensor:
-        return activate(x, self.spec)
+        return activate(x, self._spec)
 
 
 def up_widths(spec: MLPSpec) -> list[int]:
