@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config.model import Sinks
 from megatron_lite.kernels.attention import attend, largest_logits
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.kernels.dropout import dropout, fold, normal
@@ -40,6 +41,7 @@ class BlockInputs(NamedTuple):
     length: int  # s, of a whole sequence
     mask: Mask | None
     window: int  # the tokens that one sees, with itself; 0 for all
+    sinks: Sinks | None  # the kind that the layer's attention has
     query_scale: float  # on top of attention's own 1 / sqrt(head size)
     cos_sin: Tensor | None  # RoPE's, for this rank's positions; None for a layer without it
     rope_interleaved: bool
@@ -151,11 +153,10 @@ class ForwardContext:
 
         Keys and values may have fewer heads than queries (GQA). With no `v`, the rotated keys are
         the values too, and a cache holds them only once. `sinks` [heads] are one more logit in
-        each of a head's softmaxes, which has no value.
+        each of a head's softmaxes, which has no value. Off-by-one softmax needs none given.
         """
         inputs = self._inputs
-        if sinks is not None:
-            require(sinks.shape == q.shape[2:3], "sinks", sinks, "one logit for each head of q")
+        sinks = self._checked_sinks(sinks, q)
         if inputs.query_scale != 1:
             q = q * inputs.query_scale
         if inputs.cos_sin is not None:
@@ -312,6 +313,20 @@ class ForwardContext:
         self.metrics += metrics
         self.sent.update(sent)
         return y
+
+    def _checked_sinks(self, given: Tensor | None, q: Tensor) -> Tensor | None:
+        """The sinks of one call of `attend`: those given, or else the layer's constant ones."""
+        if given is not None:
+            require(given.shape == q.shape[2:3], "sinks", given, "one logit for each head of q")
+            return given
+        if self._inputs.sinks == "learnable":
+            raise UserError(
+                "--softmax-type learnable needs sinks; give context.attend a parameter with one "
+                "logit for each head, such as Attention's self.sinks, or drop the flag"
+            )
+        if self._inputs.sinks == "off-by-one":
+            return q.new_zeros(q.shape[2])
+        return None
 
     def _document_offsets(self, x: Tensor) -> Tensor:
         """How far each row of x stands from its document's start, as [rows, b or 1]."""

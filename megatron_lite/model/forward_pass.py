@@ -208,6 +208,7 @@ class ForwardPass:
             length=len(self.batch.tokens),
             mask=self.batch.mask,
             window=model.layer_spec(layer).window,
+            sinks=mixer.sinks if mixer else None,
             query_scale=query_scale,
             cos_sin=cos_sin,
             rope_interleaved=rope_interleaved,

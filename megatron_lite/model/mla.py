@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.model import LatentAttentionSpec, yarn_gain
 from megatron_lite.messages import UserError
+from megatron_lite.model.attention import learned_sinks
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.norm import Norm
@@ -49,10 +50,7 @@ class LatentAttention(nn.Module):
         self.latent_up = ColumnParallelLinear(
             spec.kv_rank, kv_width, groups, bias=False, std=layer.init_std
         )
-        self.has_zero_sinks = spec.sinks == "off-by-one"
-        self.sinks: Tensor | None = None
-        if spec.sinks == "learnable":
-            self.sinks = layer.parameter(spec.heads, std=layer.init_std, split=True)
+        self.sinks = learned_sinks(layer, spec)
         self.output = RowParallelLinear(
             spec.heads * spec.value_size,
             hidden,
@@ -76,13 +74,8 @@ class LatentAttention(nn.Module):
             k_unrotated = kv[..., : self.unrotated_size]
             v = kv[..., self.unrotated_size :]
             k = torch.cat([k_rotated.unsqueeze(2).expand_as(q_rotated), k_unrotated], -1)
-            y = context.attend(torch.cat([q_rotated, q_unrotated], -1), k, v, self._sinks(q))
+            y = context.attend(torch.cat([q_rotated, q_unrotated], -1), k, v, self.sinks)
         return self.output(y.flatten(2).contiguous())
-
-    def _sinks(self, q: Tensor) -> Tensor | None:
-        if self.has_zero_sinks:
-            return q.new_zeros(self.heads)
-        return self.sinks
 
     def _attend_to_latents(
         self,
@@ -103,7 +96,7 @@ class LatentAttention(nn.Module):
         # Attention divides by the root of the query's size, which has just changed.
         q = q * (q.shape[-1] / (self.unrotated_size + self.rotated_size)) ** 0.5
         k = torch.cat([k_rotated, latent], -1).unsqueeze(2)
-        y = context.attend(q, k, None, self._sinks(q))
+        y = context.attend(q, k, None, self.sinks)
         return torch.einsum("sbhc,hdc->sbhd", y[..., self.rotated_size :], value_up)
 
 

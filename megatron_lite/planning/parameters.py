@@ -12,9 +12,16 @@ from typing import NamedTuple
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig
 from megatron_lite.arguments.model_spec import model_spec
-from megatron_lite.config.model import GatedDeltaNetSpec, LatentAttentionSpec, Mamba2Spec, ModelSpec
+from megatron_lite.config.model import (
+    AttentionSpec,
+    GatedDeltaNetSpec,
+    LatentAttentionSpec,
+    Mamba2Spec,
+    ModelSpec,
+)
 from megatron_lite.config.model_options import ModelOptions
 from megatron_lite.messages import UserError
+from megatron_lite.model.attention import Attention
 from megatron_lite.model.gated_delta_net import GatedDeltaNet
 from megatron_lite.model.gpt import ONE_RANK, GPTModel, meta_model
 from megatron_lite.model.mamba import Mamba2
@@ -100,6 +107,8 @@ def bucket_sizes(
     check_groups(model, recipe.parameter_groups)
     if spec.moe:
         _require_module(model, Router, "--num-experts")
+    if isinstance(spec.attention, AttentionSpec) and spec.attention.output_gate:
+        _require_module(model, Attention, "--attention-output-gate")
     if any(isinstance(layer.mixer, LatentAttentionSpec) for layer in spec.layers):
         _require_module(model, LatentAttention, "--multi-latent-attention")
     if any(isinstance(layer.mixer, GatedDeltaNetSpec) for layer in spec.layers):

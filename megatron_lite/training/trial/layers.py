@@ -20,6 +20,7 @@ from megatron_lite.config.model_options import Fp8Options
 from megatron_lite.data.custom import global_generators
 from megatron_lite.kernels import compiler
 from megatron_lite.messages import first_line
+from megatron_lite.model.attention import Attention
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum, parameters_of, tensors_of
@@ -140,6 +141,7 @@ class _Trial:
                 f"mix tokens only through {MIXING}, or drop the flag",
             )
         _require_post_norms_used(expected, self._refusals)
+        _require_output_gates_used(layer, expected, self._refusals)
         if _splits_layers(self._groups):
             actual = self._run_split(tensors_of(layer), summed)
             self._require_same(actual, expected)
@@ -233,6 +235,20 @@ def _require_post_norms_used(results: Results, refusals: Refusals) -> None:
             raise refusals.because(
                 f"leaves out {label.split()[-1]}, which --norm-placement asks for",
                 "call that norm in its forward, or drop the flag",
+            )
+
+
+def _require_output_gates_used(layer: nn.Module, results: Results, refusals: Refusals) -> None:
+    """Refuse an `Attention` whose own `forward` computes the gate's logits, and never uses them."""
+    for name, module in layer.named_modules():
+        gradient = results.tensors.get(f"gradient of {name}.qkv.weight")
+        if not isinstance(module, Attention) or gradient is None:
+            continue
+        queries, *gates, _, _ = module.own_sections
+        if gates and gradient.any() and not gradient[queries : queries + sum(gates)].any():
+            raise refusals.because(
+                "leaves out the gate that --attention-output-gate asks for",
+                "end its forward with self.attend_heads, or drop the flag",
             )
 
 
