@@ -135,7 +135,7 @@ class _Trial:
         self.output_is_finite = bool(expected.tensors["output"].isfinite().all())
 
         self._require_no_leaks(layer, must_be_causal)
-        if expected.crosses_documents:
+        if expected.crosses_documents or self._sees_earlier_document(layer):
             raise self._refusals.because(
                 "lets a token see an earlier document, which --reset-attention-mask forbids",
                 f"mix tokens only through {MIXING}, or drop the flag",
@@ -184,14 +184,23 @@ class _Trial:
             raise self._refusals.kept_tensor()
         if not must_be_causal:
             return
-        other_input = runner.grad + runner.grad[0]  # whose mean over the tokens differs too
         has_gradient = leaks.has_gradient_in_later_tokens(y, x, runner.grad)
-        if has_gradient or leaks.sees_later_tokens(forward, runner.x, other_input):
+        if has_gradient or leaks.sees_later_tokens(forward, runner.x, runner.other_x):
             raise self._refusals.because(
                 "lets a token see later tokens, which are the ones that it must predict",
                 f"mix tokens through {MIXING}, pad a convolution on the left only, or give "
                 "--allow-noncausal-recipe",
             )
+
+    def _sees_earlier_document(self, layer: nn.Module) -> bool:
+        """Whether the layer crosses the document mask in a way that has no gradient, as ids do."""
+        runner = self._runner
+        start = runner.second_document
+        if not start:
+            return False
+        return leaks.sees_earlier_document(
+            runner.as_function(layer), runner.x, runner.other_x, start
+        )
 
     def _run_split(self, weights: dict[str, Tensor], summed: Collection[str]) -> Results:
         """Build the layer as the layout splits it, and run it on the unsplit layer's `weights`."""

@@ -1,4 +1,4 @@
-"""Probes for what a layer's output must not depend on: later tokens, and other passes."""
+"""Probes for what a layer's output must not depend on: later tokens, other documents and passes."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -29,6 +29,15 @@ def sees_later_tokens(forward: Forward, x: Tensor, other: Tensor) -> bool:
         if _differs(changed[:cut], usual[:cut]):
             return True
     return False
+
+
+def sees_earlier_document(forward: Forward, x: Tensor, other: Tensor, start: int) -> bool:
+    """Whether the output from `start` on changes when the `x` before it is replaced by `other`."""
+    usual = _seeded(forward, x)
+    changed = _seeded(forward, torch.cat([other[:start], x[start:]]))
+    if not _differs(changed[start:], usual[start:]):
+        return False
+    return not _differs(_seeded(forward, x), usual)  # or else it changes as it runs
 
 
 def has_gradient_in_later_tokens(y: Tensor, x: Tensor, grad: Tensor) -> bool:

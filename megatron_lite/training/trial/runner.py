@@ -55,11 +55,11 @@ class LayerRunner:
         self._generator = torch.Generator().manual_seed(0)
 
         places = torch.arange(shape.length)
-        second_start = shape.length // 3
-        self._in_second_document = places >= second_start
+        self.second_document = shape.length // 3 if shape.masks_documents else 0  # its start
+        self._in_second_document = places >= self.second_document
         mask = None
         if shape.masks_documents:
-            starts = (self._in_second_document * second_start).int()
+            starts = (self._in_second_document * self.second_document).int()
             mask = Mask.of(starts.expand(shape.samples, -1).contiguous(), device)
         ids = places.view(-1, 1).expand(shape.length, shape.samples).to(device)
         self._sample_keys = torch.arange(1, shape.samples + 1, dtype=torch.int32, device=device)
@@ -69,6 +69,7 @@ class LayerRunner:
         # The layer's input and the gradient of its output, each [s, b, h] or with streams.
         unsplit_shape = self._model_on(self._one_rank).activation_shape(self._batch, number)
         self.x, self.grad = self._draw(2, *unsplit_shape) * 2 - 1
+        self.other_x = self.grad + self.grad[0]  # whose mean over the tokens differs too
 
     def new_layer(self) -> nn.Module:
         """Build the unsplit layer on the CPU, with the values that its constructor gives it."""
@@ -84,11 +85,12 @@ class LayerRunner:
                 parameter.data += noise / 2
 
     def as_function(self, layer: nn.Module) -> leaks.Forward:
-        """Return the unsplit layer as a function of its input alone."""
+        """Return the unsplit layer as a function of its input alone, which decides the tokens."""
         model = self._model_on(self._one_rank)
 
         def forward(x: Tensor) -> Tensor:
-            y, _ = self._run_linked(layer, x, model, None)
+            batch = replace(self._batch, tokens=_tokens_from(x, model.spec.vocab_size))
+            y, _ = self._run_linked(layer, x, ForwardPass(model, batch), None)
             return y
 
         return forward
@@ -155,17 +157,17 @@ class LayerRunner:
         after_block = None
         if 0 <= self.number < model.spec.num_blocks:
             after_block = model.recipe.after_block
-        y, metrics = self._run_linked(layer, x, model, after_block)
+        y, metrics = self._run_linked(layer, x, ForwardPass(model, self._batch), after_block)
         return y, [metric.value for metric in metrics if metric.loss_weight]
 
     def _run_linked(
-        self, layer: nn.Module, x: Tensor, model: GPTModel, after_block: AfterBlock | None
+        self, layer: nn.Module, x: Tensor, forward: ForwardPass, after_block: AfterBlock | None
     ) -> tuple[Tensor, list[Metric]]:
         """Run the layer, with what it receives made from x, and what it sends added to its output.
 
         So every check of the output and of the input's gradient covers those tensors too.
         """
-        forward = ForwardPass(model, self._batch)
+        model = forward.model
         received = links.received_from(x, model, self.number)
         inputs = forward.block_inputs(self.number, {}, received=received)
         inputs = inputs._replace(layer_key=self._sample_keys[0])  # a model with no layers has none
@@ -207,6 +209,12 @@ class LayerRunner:
 
     def _draw(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator).to(self.groups.device)
+
+
+def _tokens_from(x: Tensor, vocab_size: int) -> Tensor:
+    """Make ids [s, b] from each token's first feature, so that they change along with x."""
+    feature = x.detach().flatten(2)[:, :, 0].nan_to_num()
+    return (feature * 2**20).long() % vocab_size
 
 
 def _unsharded_gradients(layer: nn.Module, store: ParameterStore) -> dict[str, Tensor]:
