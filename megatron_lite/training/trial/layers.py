@@ -26,7 +26,7 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum, parameters_of, tensors_of
 from megatron_lite.parallel.zero.bucket import round_up
 from megatron_lite.planning.blocks import attributes_of, first_of_each_kind
-from megatron_lite.training.trial import leaks
+from megatron_lite.training.trial import leaks, links
 from megatron_lite.training.trial.refusals import MIXING, Refusals
 from megatron_lite.training.trial.regions import parameters_inside_regions, sum_over_tensor_ranks
 from megatron_lite.training.trial.runner import LayerRunner, Results, SampleShape
@@ -45,7 +45,7 @@ def try_recipe(model: GPTModel, flags: ModelOptionFlags, training: TrainingConfi
     compiler.set_compilation(False)
     deterministic = _without_routing_choices(model)
     shape = _sample_shape(training, model.groups)
-    kind_of = first_of_each_kind(model.layers)  # a kind goes by the number of its first layer
+    kind_of = _kinds_of_layers(model)  # a kind goes by the number of its first layer
     kinds = list(dict.fromkeys(kind_of.values()))
 
     summed = {kind: _parameters_to_sum(deterministic, kind, shape) for kind in kinds}
@@ -66,6 +66,16 @@ def try_recipe(model: GPTModel, flags: ModelOptionFlags, training: TrainingConfi
         for kind in finite_kinds:
             _require_nothing_kept(LayerRunner(deterministic, kind, shape))
     compiler.set_compilation(flags.compile)
+
+
+def _kinds_of_layers(model: GPTModel) -> dict[int, int]:
+    """Map each layer's number to that of the first with the same modules, spec and links."""
+    first_by_kind: dict[object, int] = {}
+    kinds = {}
+    for number, built_like in first_of_each_kind(model.layers).items():
+        kind = (built_like, model.layer_spec(number), links.ends_at(number, model))
+        kinds[number] = first_by_kind.setdefault(kind, number)
+    return kinds
 
 
 def _without_routing_choices(model: GPTModel) -> GPTModel:

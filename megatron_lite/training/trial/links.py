@@ -11,6 +11,18 @@ from megatron_lite.model.links import Link, Sent
 from megatron_lite.parallel.tensor.region import TensorRegion, f, g
 
 
+def ends_at(layer: int, model: GPTModel) -> frozenset[str]:
+    """Describe what a layer sends and receives, apart from which layers are at the other ends."""
+    ends = set()
+    for link in model.links:
+        tensor = f"{link.origin.name} {link.width} {link.on_heads}"
+        if link.origin.layer == layer:
+            ends.add(f"sends {tensor}")
+        if link.receiver == layer:
+            ends.add(f"receives {tensor}")
+    return frozenset(ends)
+
+
 def received_from(x: Tensor, model: GPTModel, layer: int) -> dict[str, Tensor]:
     """Make each tensor that a layer receives from the first feature of its input x."""
     received = {}
