@@ -230,7 +230,11 @@ class ForwardContext:
 
     def send(self, name: str, tensor: Tensor) -> None:
         """Offer a tensor to the later layers that have declared it with `layer.receive`."""
-        require(isinstance(tensor, Tensor), f"what is sent as {name}", tensor, "a tensor")
+        # It travels in the run's type, which would round whole numbers.
+        is_floating = isinstance(tensor, Tensor) and tensor.is_floating_point()
+        require(is_floating, f"what is sent as {name}", tensor, "a tensor of a floating type")
+        if name in self.sent:
+            raise UserError(f"{name} is sent twice in one layer; give each tensor a name")
         self.sent[name] = tensor
 
     def received(self, name: str) -> Tensor:
@@ -311,7 +315,8 @@ class ForwardContext:
             run, x, may_draw=recompute.may_draw, drops_input=recompute.drops_input
         )
         self.metrics += metrics
-        self.sent.update(sent)
+        for name, tensor in sent.items():
+            self.send(name, tensor)
         return y
 
     def _checked_sinks(self, given: Tensor | None, q: Tensor) -> Tensor | None:
