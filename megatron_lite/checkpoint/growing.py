@@ -1,25 +1,27 @@
 """Loading a model's weights into a model with a larger vocabulary."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
-from megatron_lite.parallel.parameters import TABLES
 from megatron_lite.parallel.pieces import Piece, WeightSource
 
 
 class Grown(WeightSource):
-    """Another source's weights, with rows for new tokens added to the embedding and output tables.
+    """Another source's weights, with rows for new tokens added to the `tables` of these names.
 
     Each new row is the mean of the old ones, which leaves the old tokens' probabilities much alike.
     """
 
-    def __init__(self, source: WeightSource, old_rows: int) -> None:
+    def __init__(self, source: WeightSource, tables: Collection[str], old_rows: int) -> None:
         self.names = source.names
         self._source = source
+        self._tables = tables
         self._old_rows = old_rows
 
     def fill(self, piece: Piece) -> None:
-        if piece.name in TABLES:
+        if piece.name in self._tables:
             super().fill(piece)  # from `unsharded`
         else:
             self._source.fill(piece)

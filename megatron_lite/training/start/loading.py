@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec import structs
+
 from megatron_lite.allocation import allocating
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import Architecture
@@ -15,9 +17,10 @@ from megatron_lite.checkpoint.upcycling import Upcycled
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.model.gpt import GPTModel, meta_model
+from megatron_lite.model.recipe import Recipe
 from megatron_lite.model.seed import SeedWeights
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.parallel.parameters import tensors_of
+from megatron_lite.parallel.parameters import parameters_of, tensors_of
 from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.zero.bucket import WEIGHT
 from megatron_lite.training.start.readers import Reader
@@ -59,7 +62,7 @@ def fill_weights(
             weights = Upcycled(weights, drawn, model.spec)
         if is_new_run:
             _report_changed_rope(reader.spec, model.spec)
-            weights = _with_grown_vocabulary(weights, reader.spec, model.spec)
+            weights = _with_grown_vocabulary(weights, reader.spec, model)
         _check_tensor_names(model, weights, reader, is_new_run=is_new_run)
 
     held = set(weights.names)
@@ -84,9 +87,10 @@ def _report_changed_rope(source_spec: ModelSpec, spec: ModelSpec) -> None:
 
 
 def _with_grown_vocabulary(
-    weights: WeightSource, source_spec: ModelSpec, spec: ModelSpec
+    weights: WeightSource, source_spec: ModelSpec, model: GPTModel
 ) -> WeightSource:
     """Add embedding rows to the weights, if the model has more tokens than their source."""
+    spec = model.spec
     if spec.vocab_size <= source_spec.vocab_size:
         return weights
     log.warning(
@@ -94,7 +98,18 @@ def _with_grown_vocabulary(
         source_spec.vocab_size,
         spec.vocab_size,
     )
-    return Grown(weights, source_spec.vocab_size)
+    tables = _tables(spec, model.recipe, source_spec.vocab_size)
+    return Grown(weights, tables, source_spec.vocab_size)
+
+
+def _tables(spec: ModelSpec, recipe: Recipe, other_vocab_size: int) -> set[str]:
+    """Name the parameters that have a row for each token, by building the model at two sizes."""
+    other_spec = structs.replace(spec, vocab_size=other_vocab_size)
+    names = []
+    for each in (spec, other_spec):
+        specs = [parameter.spec for parameter in parameters_of(meta_model(each, recipe))]
+        names.append({x.name for x in specs if x.global_shape[:1] == (each.vocab_size,)})
+    return set.intersection(*names)
 
 
 def _check_tensor_names(
