@@ -15,6 +15,7 @@ from megatron_lite.messages import UserError, require
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.router import Router
 from megatron_lite.parallel.parameters import tensors_of
 
 _signature = lru_cache(maxsize=256)(inspect.signature)
@@ -65,6 +66,17 @@ class Hooks(nn.ModuleList):
         for hook in self:
             x = context.call(hook, x)
         return x
+
+
+def make_hooks(layer: LayerConfig, hook: str) -> Hooks:
+    """Build the layer of "after_embedding" or "before_output". Only blocks can balance experts."""
+    hooks = Hooks(layer.make_hooks(hook))
+    if any(isinstance(module, Router) for module in hooks.modules()):
+        raise UserError(
+            f"the recipe {layer.recipe.title} has experts in {hook}, where nothing balances or "
+            "logs their loads; put them in a block"
+        )
+    return hooks
 
 
 def widened(x: Tensor, streams: int) -> Tensor:

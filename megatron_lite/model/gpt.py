@@ -15,9 +15,9 @@ from megatron_lite.kernels.dropout import fold
 from megatron_lite.kernels.fp8.casts import WeightCasts
 from megatron_lite.model.context import Metric
 from megatron_lite.model.contract import (
-    Hooks,
     declare_use_of_context,
     make_block,
+    make_hooks,
     require_own_tensors,
     require_reachable_modules,
     require_room_for_streams,
@@ -197,7 +197,7 @@ class GPTModel(nn.Module):
         config = self._layer_config(number, self.layer_spec(number))
         layer: nn.Module
         if number == AFTER_EMBEDDING:
-            layer = Hooks(config.make_hooks("after_embedding"))
+            layer = make_hooks(config, "after_embedding")
         elif number < self.spec.num_layers:
             layer = make_block(config)
         elif number < self.spec.num_blocks:
@@ -205,7 +205,7 @@ class GPTModel(nn.Module):
         elif number == self.spec.num_blocks:
             layer = config.make("norm", Norm)
         else:
-            layer = Hooks(config.make_hooks("before_output"))
+            layer = make_hooks(config, "before_output")
         self._links_to[number] = config.links
 
         if 0 <= number < self.spec.num_blocks:

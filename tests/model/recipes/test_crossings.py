@@ -124,8 +124,9 @@ OWN_MODULES = """
         (OWN_FORWARD, "--attention-output-gate", "--attention-output-gate"),
         (OWN_FORWARD, "--softmax-type learnable", "--softmax-type"),
         (OWN_MODULES.replace("NAME", "mlp_branch"), "", "another name"),
+        ("recipe = Recipe(before_output=usual_mlp)", "--num-experts 4", "put them in a block"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_recipe_that_would_train_wrongly_is_refused(code, flags, message, tmp_path):
     with pytest.raises(UserError, match=message):
