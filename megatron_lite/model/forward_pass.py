@@ -10,12 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from megatron_lite.config.model import AttentionSpec
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
-from megatron_lite.messages import UserError
 from megatron_lite.model.block import run_block, run_compiled_block
 from megatron_lite.model.context import RUNNING_TOTAL, BlockInputs, Metric
 from megatron_lite.model.contract import narrowed, widened
 from megatron_lite.model.layer import AFTER_EMBEDDING
-from megatron_lite.model.links import Sent, links_across, pack, unpack
+from megatron_lite.model.links import Sent, links_across, pack, require_sent, unpack
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.rope import cos_and_sin
 from megatron_lite.parallel.tensor.cross_entropy import output_loss
@@ -298,22 +297,10 @@ class ForwardPass:
 
     def wanted_of(self, layer: int, offered: dict[str, Tensor], dtype: torch.dtype) -> Sent:
         """Pick the tensors that later layers receive from those that a layer has `offered`."""
-        wanted = {}
-        for link in self.model.links:
-            if link.origin.layer != layer:
-                continue
-            name = link.origin.name
-            shape = self.model.link_shape(self.batch, link)
-            declared = f"layer {link.receiver} receives {name} from layer {layer}"
-            if name not in offered:
-                raise UserError(f"{declared}, which does not send it; call context.send there")
-            if offered[name].shape != shape:
-                raise UserError(
-                    f"{declared} as {list(shape)}, but it is {list(offered[name].shape)}; give "
-                    "layer.receive its width, and on_heads if it is split by heads"
-                )
-            wanted[link.origin] = offered[name].to(dtype)
-        return wanted
+        links = [link for link in self.model.links if link.origin.layer == layer]
+        for link in links:
+            require_sent(link, self.model.link_shape(self.batch, link), offered)
+        return {link.origin: offered[link.origin.name].to(dtype) for link in links}
 
     def _release(self, block: torch.nn.Module, results: _Results) -> _Results:
         """Pass all that leaves a block through the store, which so sees its backward begin."""

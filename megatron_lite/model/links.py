@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_lite.messages import UserError
+
 Shape = tuple[int, ...]
 
 
@@ -37,6 +39,19 @@ def links_across(links: Iterable[Link], layer: int) -> list[Link]:
     """One link for each tensor that is sent before `layer`, and received by it or after it."""
     crossing = {link.origin: link for link in links if link.origin.layer < layer <= link.receiver}
     return list(crossing.values())
+
+
+def require_sent(link: Link, shape: Shape, offered: dict[str, Tensor]) -> None:
+    """Refuse a link whose tensor is not among those that its sender `offered`, in this shape."""
+    sender, name = link.origin
+    declared = f"layer {link.receiver} receives {name} from layer {sender}"
+    if name not in offered:
+        raise UserError(f"{declared}, which does not send it; call context.send there")
+    if offered[name].shape != shape:
+        raise UserError(
+            f"{declared} as {list(shape)}, but it is {list(offered[name].shape)}; give "
+            "layer.receive its width, and on_heads if it is split by heads"
+        )
 
 
 def message_shape(shapes: Sequence[Shape]) -> Shape:
