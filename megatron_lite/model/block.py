@@ -26,6 +26,8 @@ from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.model.norm import Norm
 from megatron_lite.model.recipe import AfterBlock
 
+Branch = Callable[[Tensor, ForwardContext], Tensor]  # gives what it adds to the residual stream
+
 # The class that each kind of record builds.
 PART_CLASSES: dict[type, Callable[[LayerConfig], nn.Module]] = {
     AttentionSpec: Attention,
@@ -81,9 +83,9 @@ class Block(nn.Module):
         return x
 
     @property
-    def residual_branches(self) -> list[Callable[[Tensor, ForwardContext], Tensor]]:
+    def residual_branches(self) -> list[Branch]:
         """The branches that this block has, in order, for a recipe that joins them otherwise."""
-        branches = []
+        branches: list[Branch] = []
         if self.has_attention:
             branches.append(self.attention_branch)
         if self.has_mlp:
