@@ -13,7 +13,7 @@ from megatron_lite.config.model import (
     MoESpec,
 )
 from megatron_lite.kernels.compiler import compiled, saved_sum
-from megatron_lite.kernels.recomputation import dropping_results
+from megatron_lite.kernels.recomputation import dropping_results, keep_results
 from megatron_lite.messages import UserError, require
 from megatron_lite.model.attention import Attention
 from megatron_lite.model.context import BlockInputs, ForwardContext, Metric
@@ -25,6 +25,8 @@ from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe import MixtureOfExperts
 from megatron_lite.model.norm import Norm
 from megatron_lite.model.recipe import AfterBlock
+
+Branch = Callable[[Tensor, ForwardContext], Tensor]  # gives what it adds to the residual stream
 
 # The class that each kind of record builds.
 PART_CLASSES: dict[type, Callable[[LayerConfig], nn.Module]] = {
@@ -81,9 +83,9 @@ class Block(nn.Module):
         return x
 
     @property
-    def branches(self) -> list[Callable[[Tensor, ForwardContext], Tensor]]:
+    def residual_branches(self) -> list[Branch]:
         """The branches that this block has, in order, for a recipe that joins them otherwise."""
-        branches = []
+        branches: list[Branch] = []
         if self.has_attention:
             branches.append(self.attention_branch)
         if self.has_mlp:
@@ -115,6 +117,8 @@ def run_block(
     context = ForwardContext(inputs)
     with dropping_results(inputs.recomputes_parts):
         y = context.call(block, x)
+    if inputs.recomputes_parts:  # a later block may not have this one's weights to recompute with
+        keep_results(y, *context.sent.values())
     if after_block is not None:
         result = after_block(y, context)
         require(result is None, "the result of after_block", result, "None; a block may change x")

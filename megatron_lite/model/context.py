@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config.model import Sinks
 from megatron_lite.kernels.attention import attend, largest_logits
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.kernels.dropout import dropout, fold, normal
@@ -40,6 +41,7 @@ class BlockInputs(NamedTuple):
     length: int  # s, of a whole sequence
     mask: Mask | None
     window: int  # the tokens that one sees, with itself; 0 for all
+    sinks: Sinks | None  # the kind that the layer's attention has
     query_scale: float  # on top of attention's own 1 / sqrt(head size)
     cos_sin: Tensor | None  # RoPE's, for this rank's positions; None for a layer without it
     rope_interleaved: bool
@@ -151,11 +153,10 @@ class ForwardContext:
 
         Keys and values may have fewer heads than queries (GQA). With no `v`, the rotated keys are
         the values too, and a cache holds them only once. `sinks` [heads] are one more logit in
-        each of a head's softmaxes, which has no value.
+        each of a head's softmaxes, which has no value. Off-by-one softmax needs none given.
         """
         inputs = self._inputs
-        if sinks is not None:
-            require(sinks.shape == q.shape[2:3], "sinks", sinks, "one logit for each head of q")
+        sinks = self._checked_sinks(sinks, q)
         if inputs.query_scale != 1:
             q = q * inputs.query_scale
         if inputs.cos_sin is not None:
@@ -229,7 +230,11 @@ class ForwardContext:
 
     def send(self, name: str, tensor: Tensor) -> None:
         """Offer a tensor to the later layers that have declared it with `layer.receive`."""
-        require(isinstance(tensor, Tensor), f"what is sent as {name}", tensor, "a tensor")
+        # It travels in the run's type, which would round whole numbers.
+        is_floating = isinstance(tensor, Tensor) and tensor.is_floating_point()
+        require(is_floating, f"what is sent as {name}", tensor, "a tensor of a floating type")
+        if name in self.sent:
+            raise UserError(f"{name} is sent twice in one layer; give each tensor a name")
         self.sent[name] = tensor
 
     def received(self, name: str) -> Tensor:
@@ -310,8 +315,23 @@ class ForwardContext:
             run, x, may_draw=recompute.may_draw, drops_input=recompute.drops_input
         )
         self.metrics += metrics
-        self.sent.update(sent)
+        for name, tensor in sent.items():
+            self.send(name, tensor)
         return y
+
+    def _checked_sinks(self, given: Tensor | None, q: Tensor) -> Tensor | None:
+        """The sinks of one call of `attend`: those given, or else the layer's constant ones."""
+        if given is not None:
+            require(given.shape == q.shape[2:3], "sinks", given, "one logit for each head of q")
+            return given
+        if self._inputs.sinks == "learnable":
+            raise UserError(
+                "--softmax-type learnable needs sinks; give context.attend a parameter with one "
+                "logit for each head, such as Attention's self.sinks, or drop the flag"
+            )
+        if self._inputs.sinks == "off-by-one":
+            return q.new_zeros(q.shape[2])
+        return None
 
     def _document_offsets(self, x: Tensor) -> Tensor:
         """How far each row of x stands from its document's start, as [rows, b or 1]."""

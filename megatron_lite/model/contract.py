@@ -15,6 +15,7 @@ from megatron_lite.messages import UserError, require
 from megatron_lite.model.block import Block
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
+from megatron_lite.model.router import Router
 from megatron_lite.parallel.parameters import tensors_of
 
 _signature = lru_cache(maxsize=256)(inspect.signature)
@@ -67,6 +68,17 @@ class Hooks(nn.ModuleList):
         return x
 
 
+def make_hooks(layer: LayerConfig, hook: str) -> Hooks:
+    """Build the layer of "after_embedding" or "before_output". Only blocks can balance experts."""
+    hooks = Hooks(layer.make_hooks(hook))
+    if any(isinstance(module, Router) for module in hooks.modules()):
+        raise UserError(
+            f"the recipe {layer.recipe.title} has experts in {hook}, where nothing balances or "
+            "logs their loads; put them in a block"
+        )
+    return hooks
+
+
 def widened(x: Tensor, streams: int) -> Tensor:
     """Copy x [s, b, h] into each of several streams, as [s, b, streams, h]."""
     if streams == 1:
@@ -86,6 +98,18 @@ def declare_use_of_context(layer: nn.Module) -> None:
     for module in layer.modules():
         forward = getattr(module.forward, "__func__", module.forward)
         vars(module)["takes_context"] = "context" in _signature(forward).parameters
+
+
+def require_reachable_modules(layer: nn.Module, number: int) -> None:
+    """Refuse a module that is named like a method of its owner, since the method would hide it."""
+    for path in dict(layer.named_modules()):
+        prefix, _, name = path.rpartition(".")
+        owner = type(layer.get_submodule(prefix))
+        if getattr(owner, name, None) is not None:
+            raise UserError(
+                f"{path} of layer {number} is hidden by the attribute {name} of the class "
+                f"{owner.__name__}; give the module another name"
+            )
 
 
 def require_own_tensors(layer: nn.Module, number: int) -> None:

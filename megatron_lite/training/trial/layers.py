@@ -20,12 +20,13 @@ from megatron_lite.config.model_options import Fp8Options
 from megatron_lite.data.custom import global_generators
 from megatron_lite.kernels import compiler
 from megatron_lite.messages import first_line
+from megatron_lite.model.attention import Attention
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum, parameters_of, tensors_of
 from megatron_lite.parallel.zero.bucket import round_up
 from megatron_lite.planning.blocks import attributes_of, first_of_each_kind
-from megatron_lite.training.trial import leaks
+from megatron_lite.training.trial import leaks, links
 from megatron_lite.training.trial.refusals import MIXING, Refusals
 from megatron_lite.training.trial.regions import parameters_inside_regions, sum_over_tensor_ranks
 from megatron_lite.training.trial.runner import LayerRunner, Results, SampleShape
@@ -44,7 +45,7 @@ def try_recipe(model: GPTModel, flags: ModelOptionFlags, training: TrainingConfi
     compiler.set_compilation(False)
     deterministic = _without_routing_choices(model)
     shape = _sample_shape(training, model.groups)
-    kind_of = first_of_each_kind(model.layers)  # a kind goes by the number of its first layer
+    kind_of = _kinds_of_layers(model)  # a kind goes by the number of its first layer
     kinds = list(dict.fromkeys(kind_of.values()))
 
     summed = {kind: _parameters_to_sum(deterministic, kind, shape) for kind in kinds}
@@ -65,6 +66,16 @@ def try_recipe(model: GPTModel, flags: ModelOptionFlags, training: TrainingConfi
         for kind in finite_kinds:
             _require_nothing_kept(LayerRunner(deterministic, kind, shape))
     compiler.set_compilation(flags.compile)
+
+
+def _kinds_of_layers(model: GPTModel) -> dict[int, int]:
+    """Map each layer's number to that of the first with the same modules, spec and links."""
+    first_by_kind: dict[object, int] = {}
+    kinds = {}
+    for number, built_like in first_of_each_kind(model.layers).items():
+        kind = (built_like, model.layer_spec(number), links.ends_at(number, model))
+        kinds[number] = first_by_kind.setdefault(kind, number)
+    return kinds
 
 
 def _without_routing_choices(model: GPTModel) -> GPTModel:
@@ -134,12 +145,13 @@ class _Trial:
         self.output_is_finite = bool(expected.tensors["output"].isfinite().all())
 
         self._require_no_leaks(layer, must_be_causal)
-        if expected.crosses_documents:
+        if expected.crosses_documents or self._sees_earlier_document(layer):
             raise self._refusals.because(
                 "lets a token see an earlier document, which --reset-attention-mask forbids",
                 f"mix tokens only through {MIXING}, or drop the flag",
             )
         _require_post_norms_used(expected, self._refusals)
+        _require_output_gates_used(layer, expected, self._refusals)
         if _splits_layers(self._groups):
             actual = self._run_split(tensors_of(layer), summed)
             self._require_same(actual, expected)
@@ -182,14 +194,23 @@ class _Trial:
             raise self._refusals.kept_tensor()
         if not must_be_causal:
             return
-        other_input = runner.grad + runner.grad[0]  # whose mean over the tokens differs too
         has_gradient = leaks.has_gradient_in_later_tokens(y, x, runner.grad)
-        if has_gradient or leaks.sees_later_tokens(forward, runner.x, other_input):
+        if has_gradient or leaks.sees_later_tokens(forward, runner.x, runner.other_x):
             raise self._refusals.because(
                 "lets a token see later tokens, which are the ones that it must predict",
                 f"mix tokens through {MIXING}, pad a convolution on the left only, or give "
                 "--allow-noncausal-recipe",
             )
+
+    def _sees_earlier_document(self, layer: nn.Module) -> bool:
+        """Whether the layer crosses the document mask in a way that has no gradient, as ids do."""
+        runner = self._runner
+        start = runner.second_document
+        if not start:
+            return False
+        return leaks.sees_earlier_document(
+            runner.as_function(layer), runner.x, runner.other_x, start
+        )
 
     def _run_split(self, weights: dict[str, Tensor], summed: Collection[str]) -> Results:
         """Build the layer as the layout splits it, and run it on the unsplit layer's `weights`."""
@@ -233,6 +254,20 @@ def _require_post_norms_used(results: Results, refusals: Refusals) -> None:
             raise refusals.because(
                 f"leaves out {label.split()[-1]}, which --norm-placement asks for",
                 "call that norm in its forward, or drop the flag",
+            )
+
+
+def _require_output_gates_used(layer: nn.Module, results: Results, refusals: Refusals) -> None:
+    """Refuse an `Attention` whose own `forward` computes the gate's logits, and never uses them."""
+    for name, module in layer.named_modules():
+        gradient = results.tensors.get(f"gradient of {name}.qkv.weight")
+        if not isinstance(module, Attention) or gradient is None:
+            continue
+        queries, *gates, _, _ = module.own_sections
+        if gates and gradient.any() and not gradient[queries : queries + sum(gates)].any():
+            raise refusals.because(
+                "leaves out the gate that --attention-output-gate asks for",
+                "end its forward with self.attend_heads, or drop the flag",
             )
 
 
