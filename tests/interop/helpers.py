@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import shutil
@@ -34,10 +35,19 @@ LLAMA = (
 def copy_model(name, tmp_path):
     """A copy of a reference model, with the reference tokenizer."""
     folder = shutil.copytree(REFERENCE / name, tmp_path / "model")
-    tokenizer = make(vocab_file=REFERENCE / "vocab.json", merge_file=REFERENCE / "merges.txt")
-    for file, content in tokenizer_files(tokenizer).files.items():
-        (folder / file).write_bytes(content)
+    add_tokenizer(folder)
     return folder
+
+
+def add_tokenizer(folder):
+    for file, content in _reference_tokenizer_files().items():
+        (folder / file).write_bytes(content)
+
+
+@functools.cache
+def _reference_tokenizer_files():
+    tokenizer = make(vocab_file=REFERENCE / "vocab.json", merge_file=REFERENCE / "merges.txt")
+    return tokenizer_files(tokenizer).files
 
 
 def change_config(folder, **values):
@@ -49,10 +59,13 @@ def opened(**source):
     return Trained.open(SourceConfig(device="cpu", **source))
 
 
-def their_model(source):
+def their_model(source, mtp=None):
+    """It reads every tensor but those of multi-token prediction, whose names begin with `mtp`."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         source, output_loading_info=True, dtype=torch.float32
     )
+    if mtp:
+        report["unexpected_keys"] = [x for x in report["unexpected_keys"] if not x.startswith(mtp)]
     assert not any(report.values()), report
     return model.requires_grad_(False)
 

@@ -8,10 +8,9 @@ import torch
 
 from megatron_lite.arguments.model_spec import architecture_of, model_spec
 from megatron_lite.checkpoint.find import open_checkpoint
-from megatron_lite.interop.huggingface import families
 from megatron_lite.interop.huggingface.configuration import from_config, to_config
 from megatron_lite.interop.huggingface.export import export
-from megatron_lite.interop.huggingface.families import FAMILIES
+from megatron_lite.interop.huggingface.families import FAMILIES, common
 from megatron_lite.interop.huggingface.family import ASK_TRANSFORMERS, Family
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.huggingface.tensor_names import TensorNames
@@ -33,14 +32,14 @@ GEMMA_1 = Family(
     class_name="GemmaForCausalLM",
     suits=lambda model: model.is_rotary and model.scale_embeddings,
     keys={
-        **families.LLAMA_KEYS,
+        **common.LLAMA_KEYS,
         "head_dim": ASK_TRANSFORMERS,
         "hidden_act": "gelu_pytorch_tanh",
         "tie_word_embeddings": True,
     },
-    required=families.NO_ATTENTION_BIAS,
-    flags={**families.LLAMA_FLAGS, "apply_layernorm_1p": True, "scale_embeddings": True},
-    tensors=TensorNames(families.LLAMA_MODULES),
+    required={"attention_bias": False},
+    flags={**common.LLAMA_FLAGS, "apply_layernorm_1p": True, "scale_embeddings": True},
+    tensors=TensorNames(common.LLAMA_MODULES),
 )
 GEMMA_1_FLAGS = f"{LLAMA.replace('swiglu', 'geglu')} --scale-embeddings"
 GEMMA_3_FLAGS = f"{GEMMA_1_FLAGS} --norm-placement both --qk-layernorm"

@@ -222,7 +222,7 @@ def sequential(key, number):
 def test_ranks_of_any_layout_are_joined(tmp_path, model, names, stages, expert_ranks, expert_key):
     hub = HubModel.open(str(REFERENCE / f"tiny_{model}"))
     architecture = hub.architecture
-    tensors = all_of(HubWeights(hub, meta_model(model_spec(architecture), NO_RECIPE)), architecture)
+    tensors = all_of(HubWeights(hub, architecture), architecture)
     save_by_rank(tmp_path, tensors, architecture, names, stages, expert_ranks, expert_key)
     assert differing_flags(MegatronCheckpoint.find(tmp_path, None).architecture, architecture) == [
         "vocabulary"

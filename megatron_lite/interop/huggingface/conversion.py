@@ -13,8 +13,6 @@ from torch import Tensor
 
 from megatron_lite.arguments.flags.model import Architecture
 
-_ROTATED_MODULES = ("qkv", "query_norm", "key_norm")  # whose rows follow a head's dimensions
-
 
 @dataclass(frozen=True)
 class Conversion:
@@ -29,12 +27,18 @@ class Conversion:
             return "word_embeddings.weight"
         return name
 
+    def may_be_zeros(self, name: str) -> bool:
+        """Whether the trained model may lack this tensor, of a part that adds nothing when zero."""
+        has_shared_expert = self.trained.moe_shared_expert_intermediate_size > 0
+        return name.endswith("bias") or (".mlp.shared" in name and not has_shared_expert)
+
     def apply(self, name: str, tensor: Tensor) -> None:
         """Turn the values of `source_of(name)`, in place, into those of the exported tensor."""
         factor = self._factor(name)
         if factor != 1:
             tensor *= factor
-        if name.endswith("norm.weight"):  # a zero-centred norm stores its scale - 1
+        # A zero-centred norm stores its scale - 1. That of a recurrent layer's output never does.
+        if name.endswith("norm.weight") and not name.endswith(".output_norm.weight"):
             stored_offset = int(self.trained.apply_layernorm_1p)
             exported_offset = int(self.exported.apply_layernorm_1p)
             tensor += stored_offset * factor - exported_offset
@@ -42,8 +46,19 @@ class Conversion:
         if ".qkv." in name and not self.trained.qk_layernorm:
             query_rows, _, _ = self.trained.qkv_sizes
             tensor[:query_rows] *= self._query_factor
-        if self.trained.rotary_interleaved and any(part in name for part in _ROTATED_MODULES):
-            _deinterleave(tensor, self.trained)
+        if self.trained.rotary_interleaved:
+            for rows in self._rows_of_heads(name, tensor):
+                _deinterleave(rows, self.trained)
+
+    def _rows_of_heads(self, name: str, tensor: Tensor) -> list[Tensor]:
+        """Views of a tensor's rows that follow the dimensions of the query or key heads."""
+        module = name.split(".")[-2]
+        if module in ("query_norm", "key_norm"):
+            return [tensor]
+        if module == "qkv":
+            queries, *_, keys, _ = tensor.split(list(self.trained.qkv_sections))
+            return [queries, keys]
+        return []
 
     def _factor(self, name: str) -> float:
         """The factor that is folded into the whole of a tensor."""
@@ -72,11 +87,12 @@ def _softmax_scale(architecture: Architecture) -> float:
     return architecture.softmax_scale or architecture.kv_channels**-0.5
 
 
-def _deinterleave(tensor: Tensor, architecture: Architecture) -> None:
-    """Reorder each query and key head's rows in place: the even ones first, and then the odd.
+def _deinterleave(rows: Tensor, architecture: Architecture) -> None:
+    """Reorder each head's rotated rows in place: the even ones first, and then the odd.
 
     RoPE then rotates dimension i with i + d/2, as transformers does, and not with its neighbour.
     """
-    query_rows, key_rows, _ = architecture.qkv_sizes
-    heads = tensor[: query_rows + key_rows].unflatten(0, (-1, architecture.kv_channels))
-    heads.copy_(torch.cat([heads[:, ::2], heads[:, 1::2]], 1))
+    head_size = architecture.kv_channels
+    heads = rows.unflatten(0, (-1, head_size))
+    rotated = heads[:, : int(head_size * architecture.rotary_percent)]
+    rotated.copy_(torch.cat([rotated[:, ::2], rotated[:, 1::2]], 1))

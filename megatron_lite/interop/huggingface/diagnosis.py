@@ -37,6 +37,7 @@ _OTHER_WEIGHTS = {
     "*.onnx": "has only ONNX's weights; give the model's edition for PyTorch",
 }
 
+_WIDENED_METHODS = ("fp8", "mxfp4")  # whose weights are read, so that a fault lies elsewhere
 # The endings that each method of quantisation gives to some of its tensors' names.
 _QUANTISED_NAMES = {
     "GPTQ": r"\.g_idx$",
@@ -80,7 +81,7 @@ def why_no_weights(folder: Path) -> str:
 def why_unlike_config(config: Config, tensors: Mapping[str, StoredTensor]) -> str | None:
     """Why the tensors are not those that config.json calls for, if they show a known cause."""
     method = _quantisation(config, tensors)
-    if method:
+    if method and method not in _WIDENED_METHODS:
         return f"is quantised ({method:.40}), and such weights are not read; {_UNQUANTISED}"
     return why_adapted(tensors)
 

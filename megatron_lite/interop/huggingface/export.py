@@ -97,8 +97,6 @@ def export(
     else:
         model = _open_megatrons(saved, tokenizer_flags or {})
     family, config = to_config(model.architecture, model.recipe, model.source.model_type)
-    if model.architecture.mtp_num_layers:
-        log.warning("transformers has no multi-token prediction, so its weights are left out")
     if dtype is None:
         dtype = _dtype_of_run(model.run_flags)
     config |= dropout_config(model.run_flags, family)
@@ -110,12 +108,24 @@ def export(
     if family.forces_qwen2_tokenizer and MODEL in files and not allow_tokenizer_mismatch:
         _require_qwen2_tokenizer(files[MODEL], family, saved.folder)
     weights = ExportedWeights(model.weights, model.architecture, config, TORCH_DTYPES[dtype])
+    _report_lost_mtp(model.architecture.mtp_num_layers, weights.exported.mtp_num_layers, family)
 
     with _staged(saved, folder, [WEIGHTS, *files], overwrite) as staging:
         write_durably(staging / WEIGHTS, weights.buffers())
         for name, content in files.items():
             write_durably(staging / name, [content])
     log.info("wrote %s to %s: %s in %s", saved.folder, folder, family.class_name, dtype)
+
+
+def _report_lost_mtp(trained: int, exported: int, family: Family) -> None:
+    """Say which depths of multi-token prediction the export lacks, if any."""
+    if exported < trained:
+        log.warning(
+            "%s has no place for this multi-token prediction from depth %d on, so those weights "
+            "are left out",
+            family.class_name,
+            exported + 1,
+        )
 
 
 def _open_ours(saved: Checkpoint) -> _TrainedModel:
@@ -183,7 +193,8 @@ def _files_but_weights(model: _TrainedModel, config: Config) -> dict[str, bytes]
     context = model.architecture.max_position_embeddings
     config_ids = merged_ids(tokenizer.special_ids, source.config, model.has_start_token)
     json_files = {
-        CONFIG: {**config, **config_ids},
+        # A class's default for the padding's id may lie outside this vocabulary.
+        CONFIG: {"pad_token_id": None, **config, **config_ids},
         GENERATION: _generation_config(model, tokenizer),
     }
     if SETTINGS in tokenizer.files:

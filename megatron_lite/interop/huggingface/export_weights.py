@@ -8,98 +8,97 @@ from torch import Tensor
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.checkpoint.header import safetensors_header
-from megatron_lite.interop.huggingface.configuration import from_config
+from megatron_lite.interop.huggingface.configuration import exported_model
 from megatron_lite.interop.huggingface.conversion import Conversion
-from megatron_lite.interop.huggingface.family import Config
+from megatron_lite.interop.huggingface.family import Config, Family
+from megatron_lite.interop.huggingface.layout import (
+    Layout,
+    TensorInfo,
+    describe_tensors,
+    layouts_of,
+)
 from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import NO_RECIPE
-from megatron_lite.parallel.parameters import tensors_of
 from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box
 
-Shape = tuple[int, ...]
-
 
 class ExportedWeights:
-    """The safetensors file that holds a model's weights as an export's config.json describes them.
-
-    Where Hugging Face splits one of our tensors by rows or by experts, the bytes of ours are those
-    of theirs back to back. So only the header needs to know of the split.
-    """
+    """The safetensors file that holds a model's weights as an export's config.json has them."""
 
     def __init__(
         self, source: WeightSource, architecture: Architecture, config: Config, dtype: torch.dtype
     ) -> None:
         self._source = source
-        self._trained = architecture
-        self._family, self._exported = from_config(config)
-        self._conversion = Conversion(architecture, self._exported)
-        self._shapes = self._exported_shapes()
-        # The routers' biases stay fp32, and come first so that each tensor is aligned.
-        self._dtypes = {
-            name: torch.float32 for name in self._shapes if name.endswith("expert_bias")
-        }
-        for name in self._shapes:
-            self._dtypes.setdefault(name, dtype)
+        self._dtype = dtype
+        self._family, self.exported = exported_model(config)
+        self._conversion = Conversion(architecture, self.exported)
+        tensors = describe_tensors(meta_model(model_spec(self.exported), NO_RECIPE))
+        tensors |= _absent_shared_experts(self.exported, self._family)
+        # What stays fp32 comes first, so that each tensor is aligned.
+        self._tensors = dict(sorted(tensors.items(), key=lambda item: not item[1].keeps_fp32))
 
     def buffers(self) -> Iterator[bytes | memoryview]:
         """Yield the file's bytes in order: the header, and then each tensor or expert."""
         yield self._header()
-        for name, dtype in self._dtypes.items():
-            if 0 in self._shapes[name]:
+        for name, info in self._tensors.items():
+            if 0 in info.shape:
                 continue
+            layout = self._layout(name)
             for tensor in self._read(name):
-                converted = self._converted(name, tensor).to(dtype)
+                self._conversion.apply(name, tensor)
+                converted = tensor.to(self._dtype_of(name))
                 _require_finite(name, converted)
-                yield converted.contiguous().view(torch.uint8).numpy().data
+                for part in layout.split(converted):
+                    yield part.reshape(-1).view(torch.uint8).numpy().data
 
-    def _exported_shapes(self) -> dict[str, Shape]:
-        """The shape of each tensor of the exported model, by our names."""
-        exported = self._exported
-        tensors = tensors_of(meta_model(model_spec(exported), NO_RECIPE))
-        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        if self._family.has("n_shared_experts"):  # even 0 of them are stored, with no width
-            for layer in filter(exported.has_experts, range(exported.num_layers)):
-                shared = f"blocks.{layer}.mlp.shared"
-                shapes.setdefault(f"{shared}.up.weight", (0, exported.hidden_size))
-                shapes.setdefault(f"{shared}.down.weight", (exported.hidden_size, 0))
-        return shapes
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if self._tensors[name].keeps_fp32 else self._dtype
+
+    def _layout(self, name: str) -> Layout:
+        return layouts_of(name, self._tensors[name], self._family.tensors, self.exported)[0]
 
     def _header(self) -> bytes:
         """The safetensors header, with Hugging Face's names and shapes."""
         meta_tensors = {}
-        for name, dtype in self._dtypes.items():
-            parts = self._family.tensors.shapes_of(
-                name, self._shapes[name], self._trained.qkv_sizes
-            )
-            for key, shape in parts.items():
-                meta_tensors[key] = torch.empty(shape, dtype=dtype, device="meta")
+        for name in self._tensors:
+            for key, shape in self._layout(name).shapes().items():
+                meta_tensors[key] = torch.empty(shape, dtype=self._dtype_of(name), device="meta")
         return safetensors_header(meta_tensors)
 
     def _read(self, name: str) -> Iterator[Tensor]:
-        """Yield a tensor in fp32, or each of its experts. A bias that our model lacks is zero."""
-        shape = self._shapes[name]
+        """Yield a tensor in fp32, or each of its experts. One that adds nothing may be zeros."""
+        info = self._tensors[name]
         name = self._conversion.source_of(name)
-        is_stacked = len(shape) == 3
-        if is_stacked:
-            boxes = [Box((expert, 0, 0), (1, *shape[1:])) for expert in range(shape[0])]
-        else:
-            boxes = [Box.unsharded(shape)]
+        boxes = [Box.unsharded(info.shape)]
+        if info.is_stacked:
+            origin = (0,) * len(info.shape_of_one)
+            experts = range(info.shape[0])
+            boxes = [Box((expert, *origin), (1, *info.shape_of_one)) for expert in experts]
         for box in boxes:
-            piece = Piece(name, shape, box, torch.zeros(box.shape), is_stacked)
+            piece = Piece(name, info.shape, box, torch.zeros(box.shape), info.is_stacked)
             if name in self._source.names:
                 self._source.fill(piece)
-            elif not name.endswith("bias"):
+            elif not self._conversion.may_be_zeros(name):
                 raise UserError(f"the checkpoint lacks {name}; give another --ckpt-step")
-            yield piece.tensor
+            yield piece.tensor.view(info.shape_of_one)
 
-    def _converted(self, name: str, tensor: Tensor) -> Tensor:
-        """A tensor with the exported model's values, and laid out as its family stores it."""
-        self._conversion.apply(name, tensor)
-        if self._family.tensors.is_transposed(name, tensor.dim()):
-            return tensor.T
-        return tensor
+
+def _absent_shared_experts(model: Architecture, family: Family) -> dict[str, TensorInfo]:
+    """The tensors that a family stores for shared experts of no width."""
+    modules = family.tensors.modules
+    if model.moe_shared_expert_intermediate_size or "mlp.shared.up" not in modules:
+        return {}
+    hidden = model.hidden_size
+    tensors = {}
+    for layer in filter(model.has_experts, range(model_spec(model).num_blocks)):
+        mlp = f"blocks.{layer}.mlp" if layer < model.num_layers else f"blocks.{layer}.block.mlp"
+        tensors[f"{mlp}.shared.up.weight"] = TensorInfo((0, hidden), sections=(0, 0))
+        tensors[f"{mlp}.shared.down.weight"] = TensorInfo((hidden, 0))
+        if "mlp.shared_gate" in modules:
+            tensors[f"{mlp}.shared_gate.weight"] = TensorInfo((1, hidden))
+    return tensors
 
 
 def _require_finite(name: str, tensor: Tensor) -> None:

@@ -24,18 +24,24 @@ class Family:
 
     model_type: str
     class_name: str
+    wrapper_type: str = ""  # of the vision-language model that has this one as its `text_config`
     # Whether export should try this family for a model. It need only look at the family's
     # hallmarks, since export then checks that config.json reads back as the same model.
     suits: Callable[[Architecture], bool]
     # The keys of config.json that are read and written, each with its value when it is absent.
     keys: Mapping[str, Any]
+    # Keys whose value, when it is null or absent, follows from the others'. They are set in order.
+    derived: Mapping[str, Callable[[Config], Any]] = field(default_factory=dict)
     synonyms: Mapping[str, str] = field(default_factory=dict)  # another name for a key: that key
     # Keys that are refused with any other value than this, since we lack what it would turn on.
-    required: Mapping[str, Any]
+    required: Mapping[str, Any] = field(default_factory=dict)
     # The keys that an export adds to its config.json for vLLM or llama.cpp. Import ignores them.
     for_other_loaders: Callable[[Config], Config] = lambda config: {}
     flags: Mapping[str, Any]  # our flags that hold for every model of the family
     tensors: TensorNames
+    biased_projections: str = "all"  # what `attention_bias` means, as --attention-biases says it
+    has_rope_by_layer_type: bool = False  # its sliding layers have RoPE's parameters of their own
+    may_lack_rope: bool = False  # a null `rope_theta` turns RoPE off
     heads_must_divide_hidden_size: bool = False  # transformers insists, even with a head_dim
     has_gpt2_vocabulary_files: bool = False  # a lone vocab.json and merges.txt are GPT-2's BPE
     forces_qwen2_tokenizer: bool = False  # AutoTokenizer ignores the rules in tokenizer.json
@@ -57,6 +63,10 @@ class Family:
             defaults = transformers.AutoConfig.for_model(self.model_type)
             for key in absent:
                 config[key] = getattr(defaults, key)
+
+        for key, derive in self.derived.items():
+            if not config[key]:
+                config[key] = derive(config)
         return config
 
 

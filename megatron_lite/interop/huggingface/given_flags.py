@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from megatron_lite.arguments.flag import defaults_of, flags_of, spell
 from megatron_lite.arguments.flags.experts import ExpertFlags
+from megatron_lite.arguments.flags.hybrid import DENSE_MLP, EXPERTS
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION, STRETCHING
 from megatron_lite.arguments.model_spec import FlagValues
@@ -30,10 +31,12 @@ def refuse_contradictions(given: FlagValues, model: Architecture, model_name: st
 
 def _changeable_flags(given: FlagValues, model: Architecture) -> set[str]:
     """The flags that may differ from the model's, because the change is plainly meant."""
-    changeable = {"mtp_num_layers"}
+    changeable = {"mtp_num_layers", "mtp_hybrid_override_pattern"}
     if given.get("moe_use_upcycling"):
         changeable.update(defaults_of(ExpertFlags))
-    if model.position_embedding_type == "rope":  # no table has a row for each position
+        if _dense_pattern(given.get("hybrid_layer_pattern", "")) == model.hybrid_layer_pattern:
+            changeable.add("hybrid_layer_pattern")
+    if model.position_embedding_type != "learned_absolute":  # no table has a row for each position
         changeable.add("max_position_embeddings")
     if not model.is_rotary:
         return changeable
@@ -45,6 +48,11 @@ def _changeable_flags(given: FlagValues, model: Architecture) -> set[str]:
     if given.get("finetune"):
         changeable.update(ROTATION)
     return changeable
+
+
+def _dense_pattern(pattern: str) -> str:
+    """The layers of the dense model from which upcycling makes one of this pattern."""
+    return pattern.replace(EXPERTS, DENSE_MLP).replace("|", "")
 
 
 def _scaling_factor(given: FlagValues) -> float:

@@ -11,6 +11,7 @@ from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.interop.huggingface.configuration import dropout_flags, from_config
 from megatron_lite.interop.huggingface.families import FAMILIES
 from megatron_lite.interop.huggingface.family import Config, Family
+from megatron_lite.interop.huggingface.mtp import MTP_KEYS
 from megatron_lite.interop.huggingface.positions import ROPE_KEYS, WINDOW_KEYS
 from megatron_lite.messages import UserError
 
@@ -18,12 +19,13 @@ from megatron_lite.messages import UserError
 _OF_THE_FILES = (
     "_name_or_path",
     "auto_map",
+    "compression_config",
     "custom_pipelines",
     "quantization_config",
     "transformers_weights",
 )
 # Keys that import does not read, so that only an export can say what holds for them.
-_OF_THE_EXPORT = ("architectures", "dtype", "torch_dtype", "num_nextn_predict_layers")
+_OF_THE_EXPORT = ("architectures", "dtype", "torch_dtype", *MTP_KEYS)
 # Keys, in any of the files, that no class of ours reads and that may repeat the context's length.
 _LENGTH_KEYS = (
     "max_length",

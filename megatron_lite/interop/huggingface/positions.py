@@ -5,22 +5,37 @@ whose sliding layers have a base of their own, such as Gemma 3, has a table ther
 of layer.
 """
 
+import math
 from typing import Any
 
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import FlagValues
+from megatron_lite.config.model import yarn_gain
 from megatron_lite.interop.huggingface.family import Config, Family, require_values
+from megatron_lite.interop.huggingface.layer_types import FULL, SLIDING, read_types
 from megatron_lite.messages import log
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 LOCAL_BASE = "rope_local_base_freq"  # the RoPE base of the layers with a sliding window
 # Our `--use-rope-scaling` has Llama 3's constants built in.
 LLAMA3_CONSTANTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL_CONTEXT: 8192}
-FULL = "full_attention"
-SLIDING = "sliding_attention"
+ROTATED_SHARE = "partial_rotary_factor"  # of a head's dimensions
 # Every key that takes part in saying what RoPE does, and likewise which layers have a window.
-ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", LOCAL_BASE, ORIGINAL_CONTEXT)
-WINDOW_KEYS = ("sliding_window", "layer_types", "sliding_window_pattern", "_sliding_window_pattern")
+ROPE_KEYS = (
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    LOCAL_BASE,
+    ORIGINAL_CONTEXT,
+    ROTATED_SHARE,
+)
+WINDOW_KEYS = (
+    "sliding_window",
+    "layer_types",
+    "sliding_window_pattern",
+    "_sliding_window_pattern",
+    "use_sliding_window",
+)
 
 
 def position_flags(config: Config, family: Family) -> FlagValues:
@@ -28,6 +43,9 @@ def position_flags(config: Config, family: Family) -> FlagValues:
     flags: FlagValues = {}
     if family.has("rope_theta"):
         flags |= _rope_flags(config, family)
+    if family.has("no_rope_layers"):  # in spite of its name, a 1 marks a layer with RoPE
+        marks = config["no_rope_layers"][: config["num_hidden_layers"]]
+        flags["no_rope_freq"] = [str([int(not has_rope) for has_rope in marks])]
     if family.has("sliding_window") and config["sliding_window"] is not None:
         flags |= _window_flags(config, family)
     return flags
@@ -37,19 +55,56 @@ def position_config(architecture: Architecture, family: Family) -> dict[str, Any
     """The keys of RoPE and sliding windows, spelled as transformers 4 and 5, and vLLM, all read."""
     config: dict[str, Any] = {}
     if family.has("rope_theta"):
-        config["rope_theta"] = architecture.rotary_base
-        config["rope_scaling"] = _scaling_config(architecture)
-
-    windows = [architecture.window_of(layer) for layer in range(architecture.num_layers)]
+        config |= _rope_config(architecture, family)
     if family.has("sliding_window"):
-        config["sliding_window"] = max(windows) or None
-    if family.has("sliding_window_pattern"):
+        config |= _window_config(architecture, family)
+    return config
+
+
+def _rope_config(architecture: Architecture, family: Family) -> dict[str, Any]:
+    """The keys of RoPE."""
+    base: float | None = architecture.rotary_base
+    if family.may_lack_rope and not architecture.is_rotary:
+        base = None
+    scaling = _scaling_config(architecture)
+    config: dict[str, Any] = {"rope_theta": base, "rope_scaling": scaling}
+    if family.has(ROTATED_SHARE):
+        config[ROTATED_SHARE] = architecture.rotary_percent
+    if family.has(LOCAL_BASE):
+        config[LOCAL_BASE] = architecture.window_rotary_base or base
+    if family.has("no_rope_layers"):
+        config["no_rope_layers"] = [
+            int(architecture.is_rotary and not architecture.skips_rotation(layer))
+            for layer in range(architecture.num_layers)
+        ]
+
+    if family.has("rope_parameters"):  # without this table, it would get another RoPE
+        table = {"rope_type": "default", "rope_theta": base, **(scaling or {})}
+        config["rope_parameters"] = table
+        if family.has_rope_by_layer_type:
+            config["rope_parameters"] = {FULL: table, SLIDING: _window_table(architecture, table)}
+    return config
+
+
+def _window_table(architecture: Architecture, full_table: Config) -> Config:
+    """The table of RoPE's parameters in the layers with a sliding window."""
+    if architecture.window_rotary_base:
+        return {"rope_type": "default", "rope_theta": architecture.window_rotary_base}
+    return dict(full_table)
+
+
+def _window_config(architecture: Architecture, family: Family) -> dict[str, Any]:
+    """The keys of the sliding window's size, and of the layers that have it."""
+    windows = [architecture.window_of(layer) for layer in range(architecture.num_layers)]
+    config: dict[str, Any] = {"sliding_window": max(windows) or None}
+    if family.has("sliding_window_pattern") or "layer_types" in family.derived:
         # Such a model builds the mask of a window even if no layer slides.
         config["sliding_window"] = max(windows) or family.keys["sliding_window"]
         config["layer_types"] = [SLIDING if window else FULL for window in windows]
+    if family.has("sliding_window_pattern"):
         config |= _pattern_config(windows)
-    if family.has(LOCAL_BASE):
-        config[LOCAL_BASE] = architecture.window_rotary_base or architecture.rotary_base
+    if family.has("use_sliding_window"):
+        config["use_sliding_window"] = any(windows)
     return config
 
 
@@ -60,29 +115,57 @@ def _rope_flags(config: Config, family: Family) -> FlagValues:
     if not isinstance(parameters, dict) or not isinstance(scaling, dict):
         raise ValueError("give its rotary scaling as one table, in rope_parameters or rope_scaling")
 
-    if family.has(LOCAL_BASE):
+    if family.has_rope_by_layer_type:
         rope = {**config, **(parameters.get(FULL) or {}), **scaling}
     else:
         table = scaling or parameters
         rope = {**config, **table.get(FULL, table)}
         if config.get(ORIGINAL_CONTEXT):
             rope[ORIGINAL_CONTEXT] = config[ORIGINAL_CONTEXT]
-    require_values(rope, {"partial_rotary_factor": 1.0})
-    base = float(rope["rope_theta"])
-    flags = {"rotary_base": base, **_scaling_flags(rope)}
+    if family.may_lack_rope and rope["rope_theta"] is None:
+        return {"position_embedding_type": "none"}
+    flags = _table_flags(rope, family)
 
-    if parameters.get("rope_theta", base) != base:
+    base = flags["rotary_base"]
+    if not family.has_rope_by_layer_type and parameters.get("rope_theta", base) != base:
         log.warning(
             "config.json's rope_scaling replaces its rope_parameters, as in transformers, so the "
             "base is %g; to keep %s, put rope_theta into rope_scaling",
             base,
             parameters["rope_theta"],
         )
-    if family.has(LOCAL_BASE):
-        local_rope = {"rope_theta": config[LOCAL_BASE], **(parameters.get(SLIDING) or {})}
-        require_values(local_rope, {"rope_type": "default", "partial_rotary_factor": 1.0})
-        flags["window_rotary_base"] = float(local_rope["rope_theta"])
+    if family.has_rope_by_layer_type:
+        flags |= _window_rope_flags(config, family, flags)
     return flags
+
+
+def _table_flags(rope: Config, family: Family) -> FlagValues:
+    """The flags for one table of RoPE's parameters."""
+    flags = {"rotary_base": float(rope["rope_theta"]), **_scaling_flags(rope)}
+    if family.has(ROTATED_SHARE):
+        flags["rotary_percent"] = float(rope[ROTATED_SHARE] or 1)
+    else:
+        require_values(rope, {ROTATED_SHARE: 1.0})
+    return flags
+
+
+def _window_rope_flags(config: Config, family: Family, full_flags: FlagValues) -> FlagValues:
+    """The flag of the sliding layers' own base. Their RoPE is the full layers', or is unscaled."""
+    table = (config.get("rope_parameters") or {}).get(SLIDING) or {}
+    rope = {"max_position_embeddings": config["max_position_embeddings"], **table}
+    if family.has(LOCAL_BASE):
+        rope.setdefault("rope_theta", config[LOCAL_BASE])
+    elif "rope_theta" not in table:
+        rope["rope_theta"] = family.keys["rope_theta"]
+        if config["rope_theta"] != rope["rope_theta"]:
+            raise ValueError(
+                f"its sliding layers get its rope_theta in transformers 4, and "
+                f"{rope['rope_theta']:g} in transformers 5; give theirs in rope_parameters"
+            )
+    if not family.has(LOCAL_BASE) and _table_flags(rope, family) == full_flags:
+        return {}
+    require_values(rope, {"rope_type": "default", "type": "default", ROTATED_SHARE: 1.0})
+    return {"window_rotary_base": float(rope["rope_theta"])}
 
 
 def _scaling_flags(rope: Config) -> FlagValues:
@@ -103,7 +186,6 @@ def _scaling_flags(rope: Config) -> FlagValues:
 
 def _yarn_flags(rope: Config) -> FlagValues:
     """The flags of YaRN (Peng et al., 2023, https://arxiv.org/abs/2309.00071)."""
-    require_values(rope, {"attention_factor": None})
     mscale = float(rope.get("mscale") or 0)
     mscale_all_dim = float(rope.get("mscale_all_dim") or 0)
     if mscale_all_dim and not mscale:
@@ -111,9 +193,16 @@ def _yarn_flags(rope: Config) -> FlagValues:
     if not mscale_all_dim:  # transformers reads the two only together
         mscale = 1.0
     context = rope.get(ORIGINAL_CONTEXT) or rope["max_position_embeddings"]
+    factor = float(rope["factor"] or rope["max_position_embeddings"] / context)
+    gain = yarn_gain(factor, mscale) / yarn_gain(factor, mscale_all_dim)
+    stated_gain = rope.get("attention_factor")
+    if stated_gain is not None and not math.isclose(stated_gain, gain, rel_tol=1e-6):
+        raise ValueError(
+            f"its attention_factor is {stated_gain}, and only YaRN's own {gain} is known"
+        )
     return {
         "rope_type": "yarn",
-        "rotary_scaling_factor": float(rope["factor"] or rope["max_position_embeddings"] / context),
+        "rotary_scaling_factor": factor,
         "mscale": mscale,
         "mscale_all_dim": mscale_all_dim,
         "yarn_original_max_position_embeddings": context,
@@ -131,9 +220,8 @@ def _window_flags(config: Config, family: Family) -> FlagValues:
 
     pattern = "0"  # every layer slides
     if family.has("layer_types") and config["layer_types"]:
-        if not set(config["layer_types"]) <= {FULL, SLIDING}:
-            raise ValueError(f"its layer_types has others than {FULL} and {SLIDING}")
-        pattern = str([int(kind == SLIDING) for kind in config["layer_types"]])
+        kinds = read_types(config, "layer_types", (FULL, SLIDING))
+        pattern = str([int(kind == SLIDING) for kind in kinds])
     elif family.has("sliding_window_pattern"):
         pattern = str(config["sliding_window_pattern"])
     # transformers counts the token itself, and Megatron only those before it.

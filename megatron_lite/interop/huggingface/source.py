@@ -15,10 +15,16 @@ from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.model_spec import FlagValues, model_spec
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.interop.huggingface import diagnosis
-from megatron_lite.interop.huggingface.configuration import dropout_flags, from_config
+from megatron_lite.interop.huggingface.configuration import (
+    dropout_flags,
+    from_config,
+    text_config_of,
+)
 from megatron_lite.interop.huggingface.family import Config, Family
 from megatron_lite.interop.huggingface.given_flags import refuse_contradictions
 from megatron_lite.interop.huggingface.kept_files import read_kept_files
+from megatron_lite.interop.huggingface.mtp import mtp_pattern
+from megatron_lite.interop.huggingface.tensor_names import HEAD
 from megatron_lite.interop.huggingface.weight_files import StoredTensor, map_tensors
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
@@ -49,6 +55,7 @@ class HubModel:
     family: Family
     architecture: Architecture
     dropout: FlagValues  # its rates, as our flags
+    mtp_pattern: str  # the layers of one depth of multi-token prediction, if they have one branch
 
     @classmethod
     def open(cls, name: str) -> "HubModel":
@@ -56,15 +63,20 @@ class HubModel:
         folder = _find_folder(name)
         path = folder.path / CONFIG
         try:
-            config = _read_config(path)
+            given = _read_config(path)
+            config = text_config_of(given)
             family, architecture = from_config(config)
-            return cls(name, folder, config, family, architecture, dropout_flags(config, family))
+            dropout = dropout_flags(config, family)
+            pattern = mtp_pattern(config, family)
         except FileNotFoundError:
             raise _refusal(name, diagnosis.why_no_config(folder.path)) from None
         except KeyError as error:
             raise UserError(f"--init-from-hf cannot follow {path}: it lacks {error}") from None
         except (ValueError, TypeError, AttributeError, ArithmeticError, UserError) as error:
             raise UserError(f"--init-from-hf cannot follow {path}: {error}") from None
+        if config is not given:
+            log.warning("only the text model of %s is read, without its image encoder", name)
+        return cls(name, folder, config, family, architecture, dropout, pattern)
 
     @property
     def spec(self) -> ModelSpec:
@@ -81,17 +93,16 @@ class HubModel:
         """
         if self.architecture.untie_embeddings_and_output_weights:
             return self
-        [embeddings] = self.family.tensors.names_of("word_embeddings.weight")
-        [head] = self.family.tensors.names_of("output_layer.weight")
+        embeddings = self.family.tensors.embeddings
         try:
             stored = self.stored_tensors()
         except (UserError, OSError):
             return self  # loading the weights names the fault
-        if embeddings not in stored or head not in stored:
+        if embeddings not in stored or HEAD not in stored:
             return self
-        if zlib.crc32(stored[embeddings].content) == zlib.crc32(stored[head].content):
+        if zlib.crc32(stored[embeddings].content) == zlib.crc32(stored[HEAD].content):
             return self
-        log.warning("%s says tied, but stores another %s, which is used", self.name, head)
+        log.warning("%s says tied, but stores another %s, which is used", self.name, HEAD)
         return self.with_values(untie_embeddings_and_output_weights=True)
 
     def join(self, given: FlagValues) -> FlagValues:
@@ -101,6 +112,8 @@ class HubModel:
         """
         refuse_contradictions(given, self.architecture, self.name)
         flags = inherited(asdict(self.architecture), given) | given
+        if flags["mtp_num_layers"] and not flags["mtp_hybrid_override_pattern"]:
+            flags["mtp_hybrid_override_pattern"] = self.mtp_pattern
         if "vocab_file" in given or "merge_file" in given:
             return flags
         if "tokenizer_model" in given:

@@ -1,91 +1,102 @@
-"""The names and shapes under which a Hugging Face model stores our tensors."""
+"""The names under which a Hugging Face model stores our tensors."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-OUTPUT_LAYER = "lm_head"
+from megatron_lite import limits
+from megatron_lite.arguments.flags.hybrid import DELTA_NET, MAMBA
+from megatron_lite.arguments.flags.model import Architecture
+
+HEAD = "lm_head.weight"  # the output layer, in every family
+EXPERT = "{expert}"  # in a name, an expert's number
 
 # What torch.compile, DDP, FSDP, activation checkpointing and PEFT put into a tensor's name.
 _WRAPPERS = re.compile(
     r"\b(_orig_mod|module|_(fsdp|checkpoint)_wrapped_module|_forward_module|base_model\.model)\."
 )
-# The modules that a block of multi-token prediction (MTP) has beside its transformer layer.
-_MTP_MODULES = ("embedding_norm", "hidden_norm", "join", "final_norm")
-# transformers 5 holds all of a layer's experts in two tensors, which are laid out as ours.
-_FUSED_EXPERTS = {
-    "mlp.experts.up.weight": "mlp.experts.gate_up_proj",
-    "mlp.experts.down.weight": "mlp.experts.down_proj",
-}
+_PARAMETER_NAMES = {"expert_bias": "e_score_correction_bias"}  # where theirs is not ours
+
+
+@dataclass(frozen=True)
+class Part:
+    """A Hugging Face module or tensor that holds some of the rows of ours.
+
+    Our rows come in sections, such as Q, K and V. Each part holds the next of them, and a lone
+    part holds all. A part of experts holds them all, stacked, unless its name has `EXPERT`.
+    """
+
+    name: str
+    sections: int = 1
+    # The flag that counts the groups, if the part holds one group's rows of each of its sections,
+    # then the next group's, and so on.
+    interleaved_by: str = ""
+    is_transposed: bool = False  # a matrix is stored as [in, out]
+
+
+# For each of our modules, or single tensors, its parts in order. A bare name is a plain part.
+NameTable = dict[str, Sequence[str | Part]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpNames:
+    """Where a family stores its blocks of multi-token prediction (MTP)."""
+
+    # A block's name. `{layer}` counts on from the layers, and `{index}` counts MTP's blocks alone.
+    block: str
+    modules: Mapping[str, str]  # those beside the transformer layer, whose name is `{block}`
+    depths_key: str = "num_nextn_predict_layers"  # in config.json
+    most_depths: int = limits.LAYERS
+
+    def block_name(self, layer: int, layers: int) -> str:
+        return self.block.format(layer=layer, index=layer - layers)
 
 
 @dataclass(frozen=True)
 class TensorNames:
-    """How one family of Hugging Face models names and lays out its tensors."""
+    """How one family of Hugging Face models names its tensors."""
 
-    # Each of our modules, with the Hugging Face modules whose rows it holds, in order.
-    # `{expert}` stands for an expert's number. A model need not have all of them.
-    modules: Mapping[str, Sequence[str]]
-    prefix: str = "model."  # of every name but the output layer's
+    modules: NameTable  # as `save_pretrained` writes them. A model need not have all.
+    recurrent: NameTable = field(default_factory=dict)  # what differs in a recurrent layer
+    # What transformers 5 holds otherwise in memory, and so in a state dict. Import takes that too.
+    in_memory: NameTable = field(default_factory=dict)
+    prefix: str = "model."  # of every name but the output layer's and MTP's
     blocks: str = "layers"  # the name of the list of blocks
-    transposed: bool = False  # the blocks store their matrices as [in, out]
-    # Parts of names that transformers 5 spells otherwise, each with its spelling in `modules`.
+    # Parts of names that some files spell otherwise, each with its spelling in the tables.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    mtp: MtpNames | None = None
 
-    def names_of(self, our_name: str, expert: int | None = None) -> list[str]:
-        """The names of the Hugging Face tensors that make up one of our tensors."""
-        module, parameter = our_name.rsplit(".", 1)
-        if parameter == "expert_bias":
-            parameter = "e_score_correction_bias"
-        if module == "output_layer":
-            return [f"{OUTPUT_LAYER}.{parameter}"]
+    @property
+    def embeddings(self) -> str:
+        """The name of the table of word embeddings."""
+        [part] = _parts_in(self.modules, "word_embeddings.weight", self.prefix)
+        return part.name
 
-        prefix = self.prefix
-        if module.startswith("blocks."):
-            _, layer, module = module.split(".", 2)
-            prefix += f"{self.blocks}.{layer}."
-            # An MTP block is stored as one more layer, with its own modules among the layer's.
-            if module in _MTP_MODULES:
-                module = f"mtp.{module}"
-            module = module.removeprefix("block.")
-        parts = [part.format(expert=expert) for part in self.modules[module]]
-        return [f"{prefix}{part}.{parameter}" for part in parts]
+    def layer_name(self, layer: int) -> str:
+        return f"{self.prefix}{self.blocks}.{layer}"
 
-    def fused_name_of(self, our_name: str) -> str | None:
-        """The name of the one tensor in which transformers 5 holds these experts; else None."""
-        for ours, theirs in _FUSED_EXPERTS.items():
-            if our_name.endswith(ours):
-                layer = our_name.split(".")[1]
-                return f"{self.prefix}{self.blocks}.{layer}.{theirs}"
-        return None
+    def forms_of(self, our_name: str, model: Architecture) -> list[list[Part]]:
+        """Each way to store a tensor of ours, as parts with full names. Export takes the first."""
+        if our_name == "output_layer.weight":
+            return [[Part(HEAD)]]
+        if not our_name.startswith("blocks."):
+            return [_parts_in(self.modules, our_name, self.prefix)]
 
-    def shapes_of(
-        self,
-        our_name: str,
-        shape: Sequence[int],
-        qkv_sizes: Sequence[int],
-        expert: int | None = None,
-    ) -> dict[str, list[int]]:
-        """The shapes, by name, of the Hugging Face tensors that make up one of our tensors."""
-        shapes: dict[str, list[int]] = {}
-        if len(shape) == 3:  # our experts are stacked, and each of theirs is a tensor
-            for number in range(shape[0]):
-                shapes |= self.shapes_of(our_name, shape[1:], qkv_sizes, number)
-            return shapes
+        _, number, name = our_name.split(".", 2)
+        layer = int(number)
+        block = self.layer_name(layer)
+        if self.mtp and layer >= model.num_layers:
+            block = self.mtp.block_name(layer, model.num_layers)
+            if not name.startswith("block."):
+                module, parameter = name.rsplit(".", 1)
+                return [[Part(f"{self.mtp.modules[module].format(block=block)}.{parameter}")]]
+            name = name.removeprefix("block.")
 
-        names = self.names_of(our_name, expert)
-        row_counts: Sequence[int] = [shape[0] // len(names)] * len(names)
-        if len(names) == 3:  # with GQA, there are fewer keys and values than queries
-            row_counts = qkv_sizes
-        for name, rows in zip(names, row_counts, strict=True):
-            shapes[name] = [rows, *shape[1:]]
-            if self.is_transposed(our_name, len(shape)):
-                shapes[name].reverse()
-        return shapes
-
-    def is_transposed(self, our_name: str, dimensions: int) -> bool:
-        """Whether the Hugging Face files hold the transpose of this tensor of ours."""
-        return self.transposed and our_name.startswith("blocks.") and dimensions == 2
+        saved = self.modules
+        if _is_recurrent(model, layer):
+            saved = self.modules | self.recurrent
+        forms = [_parts_in(table, name, f"{block}.") for table in (saved, self.in_memory)]
+        return [parts for parts in forms if parts]
 
     def possible_names(self, stored_key: str) -> list[str]:
         """The names that a key in a file may stand for, with wrappers and prefixes put right."""
@@ -94,3 +105,21 @@ class TensorNames:
         for theirs, ours in self.renamed.items():
             names += [name.replace(theirs, ours) for name in names]
         return names
+
+
+def _is_recurrent(model: Architecture, layer: int) -> bool:
+    """Whether a block has a recurrent layer. The depths of MTP all repeat the first."""
+    if layer >= model.num_layers and model.mtp_hybrid_override_pattern:
+        place_in_depth = (layer - model.num_layers) % len(model.mtp_hybrid_override_pattern)
+        layer = model.num_layers + place_in_depth
+    return model.mixer_symbol(layer) in (DELTA_NET, MAMBA)
+
+
+def _parts_in(table: NameTable, name: str, prefix: str) -> list[Part]:
+    """The parts that a table gives to a tensor, by its own entry or else by its module's."""
+    suffix = ""
+    if name not in table:
+        name, parameter = name.rsplit(".", 1)
+        suffix = "." + _PARAMETER_NAMES.get(parameter, parameter)
+    parts = [Part(entry) if isinstance(entry, str) else entry for entry in table.get(name, ())]
+    return [replace(part, name=prefix + part.name + suffix) for part in parts]

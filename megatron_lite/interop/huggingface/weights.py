@@ -1,59 +1,62 @@
 """Reading our unsharded tensors, one at a time, out of a Hugging Face model's files."""
 
-import torch
-from torch import Tensor, nn
+from collections.abc import Iterable
 
+from torch import Tensor
+
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.interop.huggingface import diagnosis
+from megatron_lite.interop.huggingface.layout import (
+    Layout,
+    TensorInfo,
+    describe_tensors,
+    layouts_of,
+)
 from megatron_lite.interop.huggingface.source import HubModel
-from megatron_lite.interop.huggingface.tensor_names import OUTPUT_LAYER
+from megatron_lite.interop.huggingface.stored_values import StoredValues, find_values
+from megatron_lite.interop.huggingface.tensor_names import HEAD
 from megatron_lite.interop.huggingface.weight_files import StoredTensor
 from megatron_lite.messages import UserError, log
-from megatron_lite.parallel.parameters import tensors_of
+from megatron_lite.model.gpt import meta_model
+from megatron_lite.model.recipe import NO_RECIPE
 from megatron_lite.parallel.pieces import Piece, WeightSource
-
-_HEAD = f"{OUTPUT_LAYER}.weight"
-# The dtypes that are read, as safetensors names them.
-_FLOAT_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-}
 
 
 class HubWeights(WeightSource):
     """The weights of a Hugging Face model, under our names and in our layout."""
 
-    def __init__(self, source: HubModel, model: nn.Module) -> None:
+    def __init__(self, source: HubModel, architecture: Architecture) -> None:
         """Check that the files hold each of the model's tensors, before any is read.
 
-        They need not hold its blocks of multi-token prediction (MTP). `names` then lacks those.
+        `architecture` is the source's, with the run's multi-token prediction (MTP). The files need
+        not hold all of its depths. `names` then lacks those.
         """
         self._source = source
         self._naming = source.family.tensors
-        self._architecture = source.architecture
+        self._architecture = architecture
         self._stored = _stored_tensors(source)
+        self._layouts: dict[str, Layout] = {}
+        self._values: dict[str, StoredValues] = {}  # by their stored names
 
-        stored_blocks = self._count_stored_blocks()
+        spec = model_spec(architecture)
+        stored_depths = self._count_stored_depths()
+        stored_blocks = spec.num_layers + stored_depths * spec.layers_per_mtp_depth
         self.names = {}
-        for name, tensor in tensors_of(model).items():
-            if not name.startswith("blocks.") or int(name.split(".")[1]) < stored_blocks:
-                self.names[name] = tuple(tensor.shape)
-        for name, shape in self.names.items():
-            for part, part_shape in self._stored_shapes(name, shape).items():
-                self._require_tensor(part, part_shape)
+        for name, info in describe_tensors(meta_model(spec, NO_RECIPE)).items():
+            if _block_of(name) < stored_blocks:
+                self._find(name, info)
+                self.names[name] = info.shape
 
-        mtp_blocks = stored_blocks - self._architecture.num_layers
-        if mtp_blocks and f"blocks.{stored_blocks - 1}.join.weight" not in self.names:
+        if stored_depths > architecture.mtp_num_layers:
             log.warning(
                 "weights of %s for multi-token prediction are not read; --mtp-num-layers %d "
                 "trains them all",
                 source.name,
-                mtp_blocks,
+                stored_depths,
             )
-        self._refuse_if_stored(f"blocks.{stored_blocks}.attention.output.weight")
-        if not self._architecture.add_qkv_bias:
-            self._refuse_if_stored("blocks.0.attention.qkv.bias")
+        self._refuse_further_layer(stored_blocks)
+        self._refuse_further_biases()
         self._refuse_adapter()
 
     def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
@@ -63,64 +66,79 @@ class HubWeights(WeightSource):
                 f"has {name} in another size than the recipe's {piece.global_shape}; give that "
                 "tensor another name, to start it from the seed"
             )
-        fused = self._fused_name(name)
-        if fused:
-            return _as_tensor(self._stored[fused])[expert]
-        parts = [_as_tensor(self._stored[part]) for part in self._naming.names_of(name, expert)]
-        tensor = torch.cat(parts) if len(parts) > 1 else parts[0]  # `cat` would copy a lone part
-        if self._naming.is_transposed(name, tensor.dim()):
-            return tensor.T
-        return tensor
+        layout = self._layouts[name]
+        index = expert if layout.stacks_experts else None
+        return layout.join([self._values[part].read(index) for part in layout.names(expert)])
 
-    def _count_stored_blocks(self) -> int:
-        """The number of layers, plus the MTP blocks that the files hold after them."""
-        blocks = self._architecture.num_layers
-        if "mtp.join" not in self._naming.modules:
-            return blocks
-        while self._is_stored(f"blocks.{blocks}.join.weight"):
-            blocks += 1
-        return blocks
+    def _count_stored_depths(self) -> int:
+        """The number of depths of MTP that the files hold."""
+        if self._naming.mtp is None:
+            return 0
+        blocks_in_depth = len(self._source.mtp_pattern) or 1
+        for depth in range(self._naming.mtp.most_depths):
+            block = self._architecture.num_layers + depth * blocks_in_depth
+            [[join]] = self._naming.forms_of(f"blocks.{block}.join.weight", self._architecture)
+            if join.name not in self._stored:
+                return depth
+        return self._naming.mtp.most_depths
 
-    def _is_stored(self, our_name: str) -> bool:
-        return self._naming.names_of(our_name)[0] in self._stored
+    def _find(self, name: str, info: TensorInfo) -> None:
+        """Find the layout in which the files hold one of our tensors, and check its parts."""
+        layouts = layouts_of(name, info, self._naming, self._architecture)
+        stored = (layout for layout in layouts if layout.names(0)[0] in self._stored)
+        layout = next(stored, layouts[0])
+        self._layouts[name] = layout
+        for part, shape in layout.shapes().items():
+            values = find_values(part, self._stored, self._source.config)
+            if values is None or values.shape != shape:
+                raise self._fault_in(
+                    part, shape, is_mtp=_block_of(name) >= self._architecture.num_layers
+                )
+            self._values[part] = values
 
-    def _fused_name(self, our_name: str) -> str | None:
-        """The name under which a layer's experts are stored as one tensor, if they are."""
-        name = self._naming.fused_name_of(our_name)
-        return name if name in self._stored else None
-
-    def _stored_shapes(self, our_name: str, shape: tuple[int, ...]) -> dict[str, list[int]]:
-        """The shapes, by name, of the stored tensors that must make up one of ours."""
-        fused = self._fused_name(our_name)
-        if fused:
-            return {fused: list(shape)}
-        return self._naming.shapes_of(our_name, shape, self._architecture.qkv_sizes)
-
-    def _require_tensor(self, name: str, shape: list[int]) -> None:
-        """Refuse files that lack this Hugging Face tensor, or have another shape or no floats."""
+    def _fault_in(self, name: str, shape: list[int], *, is_mtp: bool) -> UserError:
+        """The error for a Hugging Face tensor that is absent, or has another shape or no floats."""
         found = self._stored.get(name)
-        if found and found.shape == shape and found.dtype in _FLOAT_DTYPES:
-            return
+        if is_mtp and not found:
+            return self._source.refusal(
+                f"lacks the tensor {name}, so its multi-token prediction has other layers than "
+                "the run's; remove the flags of multi-token prediction, or give the model's own"
+            )
         known_cause = diagnosis.why_unlike_config(self._source.config, self._stored)
         if known_cause:
-            raise self._source.refusal(known_cause)
+            return self._source.refusal(known_cause)
         if found:
-            raise UserError(
+            return UserError(
                 f"--init-from-hf {self._source.name}: {name} is {found.dtype} {found.shape}, but "
-                f"config.json calls for floats of shape {shape}; give an unquantised model whose "
-                "files belong together"
+                f"config.json calls for floats of shape {shape}, or FP8 with scales that fit; give "
+                "an unquantised model whose files belong together"
             )
-        if name == _HEAD:
-            raise self._source.refusal(diagnosis.why_no_output_layer(self._source.config))
-        raise self._source.refusal(f"lacks the tensor {name}; fetch the model again")
+        if name == HEAD:
+            return self._source.refusal(diagnosis.why_no_output_layer(self._source.config))
+        return self._source.refusal(f"lacks the tensor {name}; fetch the model again")
 
-    def _refuse_if_stored(self, our_name: str) -> None:
+    def _refuse_further_layer(self, stored_blocks: int) -> None:
+        """Refuse files that hold a layer after the model's last."""
+        layers = self._architecture.num_layers
+        further = self._naming.layer_name(layers)
+        if self._naming.mtp and self._naming.mtp.block_name(layers, layers) == further:
+            further = self._naming.layer_name(stored_blocks)
+        self._refuse_any_stored(key for key in self._stored if key.startswith(f"{further}."))
+
+    def _refuse_further_biases(self) -> None:
+        """Refuse files that hold a bias for a weight which has none in the model."""
+        modules = [key.removesuffix(".weight") for key in self._values if key.endswith(".weight")]
+        biases = (f"{module}.bias" for module in modules)
+        self._refuse_any_stored(bias for bias in biases if bias not in self._values)
+
+    def _refuse_any_stored(self, names: Iterable[str]) -> None:
         """Refuse files that hold a tensor which the configured model would silently ignore."""
-        if self._is_stored(our_name):
-            raise self._source.refusal(
-                f"has the tensor {self._naming.names_of(our_name)[0]}, for which config.json has "
-                "no place; give a model whose files belong together"
-            )
+        for name in names:
+            if name in self._stored:
+                raise self._source.refusal(
+                    f"has the tensor {name}, for which config.json has no place; give a model "
+                    "whose files belong together"
+                )
 
     def _refuse_adapter(self) -> None:
         """Refuse an adapter among the weights, and report one that lies beside them."""
@@ -135,22 +153,16 @@ class HubWeights(WeightSource):
             )
 
 
+def _block_of(our_name: str) -> int:
+    """The number of the block that a tensor belongs to, or -1 if it lies outside the blocks."""
+    if our_name.startswith("blocks."):
+        return int(our_name.split(".")[1])
+    return -1
+
+
 def _stored_tensors(source: HubModel) -> dict[str, StoredTensor]:
     """A model's tensors, with tied embeddings that were saved only as the output layer."""
     stored = source.stored_tensors()
-    if _HEAD in stored and not source.architecture.untie_embeddings_and_output_weights:
-        [embeddings] = source.family.tensors.names_of("word_embeddings.weight")
-        stored.setdefault(embeddings, stored[_HEAD])
+    if HEAD in stored and not source.architecture.untie_embeddings_and_output_weights:
+        stored.setdefault(source.family.tensors.embeddings, stored[HEAD])
     return stored
-
-
-def _as_tensor(stored: StoredTensor) -> Tensor:
-    """A view of a stored tensor of floats, whose bytes are read as they are used."""
-    dtype = _FLOAT_DTYPES[stored.dtype]
-    content = torch.frombuffer(stored.content, dtype=torch.uint8)
-    if content.data_ptr() % dtype.itemsize:  # torch's old format aligns nothing
-        content = content.clone()
-    values = content.view(dtype)
-    if stored.strides is None:
-        return values.view(stored.shape)
-    return values.as_strided(stored.shape, stored.strides)

@@ -17,7 +17,7 @@ from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION, inherited
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
-from megatron_lite.arguments.model_spec import architecture_of, differing_flags, model_spec
+from megatron_lite.arguments.model_spec import architecture_of, differing_flags
 from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.lineage import inputs_of
@@ -374,7 +374,6 @@ class HubReader(Reader):
 
     def open_weights(self, spec: ModelSpec) -> "WeightSource":
         from megatron_lite.interop.huggingface.weights import HubWeights
-        from megatron_lite.model.gpt import meta_model
 
         # Its files may hold MTP modules, of which the run takes as many as it has.
         with_mtp = replace(
@@ -382,7 +381,7 @@ class HubReader(Reader):
             mtp_num_layers=len(spec.mtp_depths),
             mtp_hybrid_override_pattern=architecture_of(spec).mtp_hybrid_override_pattern,
         )
-        return HubWeights(self._model, meta_model(model_spec(with_mtp), NO_RECIPE))
+        return HubWeights(self._model, with_mtp)
 
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
         tokenizer = build_tokenizer(build(TokenizerConfig, self._model.join({})))

@@ -60,8 +60,10 @@ def test_an_export_gives_transformers_our_logits_and_comes_back(
     saved, out = tmp_path / "run", tmp_path / "out"
     train(f"{SHORT_RUN} {FILES} {flags} --save {saved}", ranks).succeeded()
     printed = call(convert_checkpoint, capsys, "--load", saved, "--to-hf", out)
-    assert ("multi-token prediction" in printed) == ("mtp" in flags)
-    theirs = their_model(out)
+    assert "multi-token prediction" not in printed
+    has_mtp = "model.layers.2.eh_proj.weight" in load_file(out / "model.safetensors")
+    assert has_mtp == ("mtp" in flags)
+    theirs = their_model(out, mtp="model.layers.2.")
     assert type(theirs).__name__ == f"{family}ForCausalLM"
     gap = logit_gap(opened(load=saved).model(), theirs)
     print(f"{family}: logits differ by {gap:.1e}")
@@ -145,8 +147,7 @@ def test_what_transformers_would_compute_otherwise_is_not_exported(flags, words)
     ("name", "change", "words"),
     [
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
-        ("deepseek", {"norm_topk_prob": False}, "norm_topk_prob"),
-        ("deepseek", {"num_experts_per_tok": 6}, "by its best 2"),
+        ("deepseek", {"num_experts_per_tok": 1}, "norm_topk_prob"),
         ("deepseek", {"rope_interleave": False}, "rope_interleave"),
         (
             "deepseek",
