@@ -74,12 +74,13 @@ def logit_gap(ours, theirs, tokens=TOKENS):
     """Ours take four tokens at once, and then one at a time through the cache."""
     cache = KeyValueCache()
     rows = [next_logits(ours, part, cache) for part in (tokens[:4], *([t] for t in tokens[4:]))]
-    return float((torch.stack(rows) - theirs(torch.tensor([tokens])).logits[0, 3:]).abs().max())
+    expected = theirs(torch.tensor([tokens]), use_cache=False).logits[0, 3:]
+    return float((torch.stack(rows) - expected).abs().max())
 
 
 def their_loss(model, rows):
     rows = torch.as_tensor(rows).long()
-    logits = model(rows[:, :-1]).logits
+    logits = model(rows[:, :-1], use_cache=False).logits
     return float(torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()))
 
 

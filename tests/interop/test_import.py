@@ -350,12 +350,16 @@ def test_a_configuration_that_cannot_be_followed_is_named(change, words, gpt2, c
 
 @pytest.mark.parametrize(
     "change",
-    [{"rope_parameters": {"type": "longrope"}}, {"use_sliding_window": True}, {"mlp_bias": True}],
+    [
+        {"rope_parameters": {"type": "longrope"}},
+        {"use_sliding_window": True},
+        {"partial_rotary_factor": 0.5},
+    ],
 )
 def test_variants_of_llama_that_are_not_built_are_refused(change, reference, tmp_path):
     config = json.loads((reference / "tiny_llama/config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": None} | change))
-    with pytest.raises(UserError, match=r"longrope|use_sliding_window|mlp_bias"):
+    with pytest.raises(UserError, match=r"longrope|use_sliding_window|partial_rotary_factor"):
         HubModel.open(str(tmp_path))
 
 

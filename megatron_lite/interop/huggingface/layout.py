@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.interop.huggingface.tensor_names import EXPERT, Part, TensorNames
 from megatron_lite.parallel.parameters import parameters_of
+from megatron_lite.parallel.specs import ParameterSpec
 
 Shape = tuple[int, ...]
 
@@ -35,10 +36,17 @@ def describe_tensors(model: nn.Module) -> dict[str, TensorInfo]:
     for parameter in parameters_of(model):
         spec = parameter.spec
         shape = tuple(parameter.shape)
-        tensors[spec.name] = TensorInfo(shape, spec.sections, spec.is_stacked, spec.keeps_fp32)
+        tensors[spec.name] = TensorInfo(shape, _sections_of(spec), spec.is_stacked, spec.keeps_fp32)
     for name, buffer in model.named_buffers():
         tensors[name] = TensorInfo(tuple(buffer.shape), keeps_fp32=True)
     return tensors
+
+
+def _sections_of(spec: ParameterSpec) -> Shape:
+    """The rows of each matrix that is fused in a parameter, or in one of its experts."""
+    if not spec.is_stacked:
+        return spec.sections
+    return tuple(box.shape[1] for box in spec.boxes if box.start[0] == 0)  # a box for each
 
 
 @dataclass(frozen=True)
