@@ -50,6 +50,13 @@ def _reference_tokenizer_files():
     return tokenizer_files(tokenizer).files
 
 
+def least_config(model_type):
+    """GLM-4.5's default sizes give RoPE an odd number of dimensions, unlike its published ones."""
+    if model_type == "glm4_moe":
+        return {"model_type": model_type, "head_dim": 128}
+    return {"model_type": model_type}
+
+
 def change_config(folder, **values):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | values))

@@ -1,6 +1,7 @@
 """On drawn shapes, a family's config and weights come in and go out as the same function."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -144,6 +145,18 @@ def export_unchanged(source, out):
     return merged_config(config | dropout_config(hub.dropout, family), hub.config)
 
 
+def assert_same_values(written, saved, changes):
+    for key in saved:
+        if key.endswith("_conv1d.weight"):  # we cut it by Q, K and V, and transformers in thirds
+            names = [re.sub(r"\w_conv1d", f"{letter}_conv1d", key) for letter in "qkv"]
+            assert torch.equal(*(torch.cat([each[x] for x in names]) for each in (written, saved)))
+            assert len(written[key]) == len(saved[key.replace("conv1d", "proj")])
+        elif "shared_expert_gate" in key and not changes["shared_expert_intermediate_size"]:
+            assert not written[key].any()  # it gates nothing
+        else:
+            assert torch.equal(written[key], saved[key]), key
+
+
 def their_logits(model):
     return model(torch.tensor([TOKENS]), use_cache=False).logits
 
@@ -165,7 +178,7 @@ def test_a_drawn_model_has_transformers_logits_both_ways(family, examples):
             saved = load_file(source / "model.safetensors")
             written = load_file(out / "model.safetensors")
             assert saved.keys() == written.keys()
-            assert all(torch.equal(written[key], saved[key]) for key in saved)
+            assert_same_values(written, saved, changes)
             assert torch.allclose(their_logits(their_model(out)), their_logits(theirs), atol=1e-5)
             (out / "config.json").write_text(json.dumps(merged))
             assert torch.allclose(their_logits(their_model(out)), their_logits(theirs), atol=1e-5)

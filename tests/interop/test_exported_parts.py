@@ -26,8 +26,9 @@ from tests.ranks import train
 EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 16"
 SHARED = "--moe-shared-expert-intermediate-size 16"
 SIGMOID = f"{EXPERTS} --moe-router-score-function sigmoid"
-DELTA_NET = """--experimental-attention-variant gdn --linear-attention-freq 2 --linear-key-head-dim 8
-    --linear-value-head-dim 4 --linear-num-key-heads 2 --linear-num-value-heads 4"""
+DELTA_NET = """--experimental-attention-variant gdn --linear-attention-freq 2
+    --linear-key-head-dim 8 --linear-value-head-dim 4 --linear-num-key-heads 2
+    --linear-num-value-heads 4"""
 GATED = f"{LLAMA} --qk-layernorm --attention-output-gate --rotary-percent 0.5"
 QWEN3_5 = f"{GATED} {DELTA_NET}"
 QWEN3_NEXT = f"{QWEN3_5} --apply-layernorm-1p {EXPERTS} {SHARED} --moe-shared-expert-gate"
@@ -102,7 +103,8 @@ def test_transformers_gives_our_logits(flags, name, tmp_path, capsys):
             },
         ),
         (
-            f"{NEMOTRON} ME*-/*E/*E {SHARED} --moe-router-enable-expert-bias --untie-embeddings-and-output-weights",
+            f"{NEMOTRON} ME*-/*E/*E {SHARED} --moe-router-enable-expert-bias "
+            "--untie-embeddings-and-output-weights",
             2,
             "num_nextn_predict_layers",
             {

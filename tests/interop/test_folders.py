@@ -17,7 +17,7 @@ from megatron_lite.tokenizer import huggingface
 from megatron_lite.tokenizer.bpe import bytes_of
 from megatron_lite.tools import convert_checkpoint, generate, preprocess
 from megatron_lite.training.settings import read_settings
-from tests.interop.helpers import call, logit_gap, opened, transformers
+from tests.interop.helpers import call, least_config, logit_gap, opened, transformers
 from tests.ranks import REFERENCE, train
 from tests.tokenizer.helpers import from_hub, make
 
@@ -266,10 +266,10 @@ def test_a_config_of_early_2023(folder):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_absent_keys_take_transformers_defaults(model_type):
-    spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
+    spelled_out = transformers.AutoConfig.for_model(**least_config(model_type)).to_dict()
     if model_type == "deepseek_v3":  # whose own default is a head that its model never reads
         spelled_out.pop("head_dim")
-    assert from_config({"model_type": model_type}) == from_config(spelled_out)
+    assert from_config(least_config(model_type)) == from_config(spelled_out)
 
 
 def test_a_hub_model_grows_to_a_tokenizer_with_more_tokens(folder, tmp_path, capsys):

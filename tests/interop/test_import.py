@@ -336,7 +336,7 @@ def test_only_a_tokenizer_with_the_models_ids_is_accepted(save, request):
         ({"model_type": "mamba"}, "'mamba'; use one of gpt2, llama"),
         ({"n_embd": "wide"}, "n_embd is 'wide'"),
         ({"n_layer": 5}, "lacks the tensor transformer.h.4.ln_1.weight"),
-        ({"n_layer": 3}, "has the tensor transformer.h.3.attn.c_proj.weight"),
+        ({"n_layer": 3}, "has the tensor transformer.h.3.attn.c_attn.bias"),
         ({"n_inner": 64}, r"c_fc.weight is F32 \[32, 128\], .* \[32, 64\]"),
         ({"activation_function": "relu"}, "'relu'"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),

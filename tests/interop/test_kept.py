@@ -15,6 +15,7 @@ from tests.interop.helpers import (
     call,
     change_config,
     copy_model,
+    least_config,
     logit_gap,
     opened,
     refusal,
@@ -170,7 +171,9 @@ def written_for(config, flags=None):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_each_key_of_an_unchanged_model_stays_as_transformers_wrote_it(model_type):
-    said = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+    said = json.loads(
+        transformers.AutoConfig.for_model(**least_config(model_type)).to_json_string()
+    )
     written = written_for(said)
     if "num_nextn_predict_layers" in said:
         assert written["num_nextn_predict_layers"] == 0

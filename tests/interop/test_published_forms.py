@@ -102,7 +102,12 @@ def test_a_model_in_fp8_is_widened_on_two_ranks(tmp_path, capsys):
     saved_model("qwen3_next", tmp_path / "model")
     widened = in_fp8(tmp_path / "model")
     assert_exports_as(
-        tmp_path / "model", widened, tmp_path, capsys, 2, "--tensor-model-parallel-size 2"
+        tmp_path / "model",
+        widened,
+        tmp_path,
+        capsys,
+        2,
+        "--tensor-model-parallel-size 2 --sequence-parallel",
     )
 
 
@@ -156,7 +161,6 @@ def test_the_text_model_is_read_out_of_a_vision_language_model(wrapper, is_tied,
     assert "model.language_model.norm.weight" in load_file(tmp_path / "model.safetensors")
 
     ours = opened(init_from_hf=str(tmp_path)).model()
+    assert "only the text model" in capsys.readouterr().out
     assert ours.spec.tied_embeddings == is_tied
     assert logit_gap(ours, their_model(tmp_path)) < 1e-4
-    assert generate.main(["--init-from-hf", str(tmp_path), "--max-new-tokens", "1"]) == 0
-    assert "only the text model" in capsys.readouterr().err

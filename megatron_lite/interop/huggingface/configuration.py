@@ -224,6 +224,8 @@ def _describe_lost(flags: list[str], architecture: Architecture) -> str:
     """Name the model by the one of its lost flags that its user will know."""
     # Such a model also lacks --swiglu, but this is the flag that its user gave.
     flag = "squared_relu" if "squared_relu" in flags else flags[0]
+    if flag == "attention_biases" and not architecture.attention_biases:
+        flag = "add_qkv_bias" if architecture.add_qkv_bias else "add_bias_linear"
     if flag == "moe_router_group_score_topk":
         return (
             f"this router: transformers judges a group of experts by its best {SCORED_IN_GROUP}, "

@@ -1,5 +1,6 @@
 """How the rows of one of our tensors lie in a Hugging Face model's tensors, and the way back."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -85,6 +86,8 @@ class Layout:
         self._info = info
         self.stacks_experts = info.is_stacked and EXPERT not in parts[0].name
         sections = iter(info.sections or info.shape_of_one[:1])
+        if parts[0].is_even_share:
+            sections = iter(_even_shares(info.shape_of_one[0], len(parts)))
         self._parts = []
         for part in parts:
             own = sections if len(parts) == 1 else islice(sections, part.sections)
@@ -124,6 +127,12 @@ class Layout:
         if len(pieces) == 1:  # `cat` would copy it
             return pieces[0]
         return torch.cat(pieces)
+
+
+def _even_shares(rows: int, count: int) -> Shape:
+    """So many shares of the rows, rounded up, with a last one that has what is left."""
+    share = math.ceil(rows / count)
+    return (*[share] * (count - 1), rows - share * (count - 1))
 
 
 def layouts_of(

@@ -117,6 +117,7 @@ def _rope_flags(config: Config, family: Family) -> FlagValues:
 
     if family.has_rope_by_layer_type:
         rope = {**config, **(parameters.get(FULL) or {}), **scaling}
+        rope["truncate"] = parameters.get("truncate", True)  # transformers looks nowhere else
     else:
         table = scaling or parameters
         rope = {**config, **table.get(FULL, table)}
@@ -151,8 +152,10 @@ def _table_flags(rope: Config, family: Family) -> FlagValues:
 
 def _window_rope_flags(config: Config, family: Family, full_flags: FlagValues) -> FlagValues:
     """The flag of the sliding layers' own base. Their RoPE is the full layers', or is unscaled."""
-    table = (config.get("rope_parameters") or {}).get(SLIDING) or {}
+    parameters = config.get("rope_parameters") or {}
+    table = parameters.get(SLIDING) or {}
     rope = {"max_position_embeddings": config["max_position_embeddings"], **table}
+    rope["truncate"] = parameters.get("truncate", True)
     if family.has(LOCAL_BASE):
         rope.setdefault("rope_theta", config[LOCAL_BASE])
     elif "rope_theta" not in table:

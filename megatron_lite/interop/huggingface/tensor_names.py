@@ -32,6 +32,7 @@ class Part:
     # then the next group's, and so on.
     interleaved_by: str = ""
     is_transposed: bool = False  # a matrix is stored as [in, out]
+    is_even_share: bool = False  # the parts ignore the sections, and cut as `torch.chunk` does
 
 
 # For each of our modules, or single tensors, its parts in order. A bare name is a plain part.
@@ -56,10 +57,10 @@ class MtpNames:
 class TensorNames:
     """How one family of Hugging Face models names its tensors."""
 
-    modules: NameTable  # as `save_pretrained` writes them. A model need not have all.
+    modules: NameTable  # as in a saved model's files. A model need not have all.
     recurrent: NameTable = field(default_factory=dict)  # what differs in a recurrent layer
-    # What transformers 5 holds otherwise in memory, and so in a state dict. Import takes that too.
-    in_memory: NameTable = field(default_factory=dict)
+    # What import takes too, such as the tensors as transformers 5 holds them in memory.
+    other_forms: Sequence[NameTable] = ()
     prefix: str = "model."  # of every name but the output layer's and MTP's
     blocks: str = "layers"  # the name of the list of blocks
     # Parts of names that some files spell otherwise, each with its spelling in the tables.
@@ -95,7 +96,7 @@ class TensorNames:
         saved = self.modules
         if _is_recurrent(model, layer):
             saved = self.modules | self.recurrent
-        forms = [_parts_in(table, name, f"{block}.") for table in (saved, self.in_memory)]
+        forms = [_parts_in(table, name, f"{block}.") for table in (saved, *self.other_forms)]
         return [parts for parts in forms if parts]
 
     def possible_names(self, stored_key: str) -> list[str]:

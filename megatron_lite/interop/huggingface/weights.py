@@ -85,8 +85,7 @@ class HubWeights(WeightSource):
     def _find(self, name: str, info: TensorInfo) -> None:
         """Find the layout in which the files hold one of our tensors, and check its parts."""
         layouts = layouts_of(name, info, self._naming, self._architecture)
-        stored = (layout for layout in layouts if layout.names(0)[0] in self._stored)
-        layout = next(stored, layouts[0])
+        layout = max(layouts, key=self._likeness)
         self._layouts[name] = layout
         for part, shape in layout.shapes().items():
             values = find_values(part, self._stored, self._source.config)
@@ -95,6 +94,14 @@ class HubWeights(WeightSource):
                     part, shape, is_mtp=_block_of(name) >= self._architecture.num_layers
                 )
             self._values[part] = values
+
+    def _likeness(self, layout: Layout) -> int:
+        """Count the layout's names that the files have, and again those with the right shape."""
+        count = 0
+        for name, shape in layout.shapes().items():
+            if name in self._stored:
+                count += 2 if self._stored[name].shape == shape else 1
+        return count
 
     def _fault_in(self, name: str, shape: list[int], *, is_mtp: bool) -> UserError:
         """The error for a Hugging Face tensor that is absent, or has another shape or no floats."""

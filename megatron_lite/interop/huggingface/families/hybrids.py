@@ -80,7 +80,7 @@ QWEN_MTP = MtpNames(
 QWEN3_5_TENSORS = TensorNames(
     QWEN_MODULES,
     recurrent=QWEN3_5_DELTA_NET,
-    in_memory=STACKED_EXPERTS,
+    other_forms=[STACKED_EXPERTS],
     renamed={"model.language_model.": "model."},
     mtp=replace(QWEN_MTP, depths_key="mtp_num_hidden_layers"),
 )
@@ -146,7 +146,7 @@ QWEN3_NEXT = Family(
                 Part("linear_attn.in_proj_ba", sections=2, interleaved_by="linear_num_key_heads"),
             ],
         },
-        in_memory=STACKED_EXPERTS,
+        other_forms=[STACKED_EXPERTS],
         mtp=QWEN_MTP,
     ),
 )
@@ -197,7 +197,15 @@ OLMO_HYBRID = Family(
             "attention.output": ["linear_attn.o_proj"],
             "mlp_norm": ["feedforward_layer_norm"],
         },
-        in_memory={"attention.convolution": ["linear_attn.conv1d"]},
+        other_forms=[
+            {"attention.convolution": ["linear_attn.conv1d"]},
+            # The published files cut it by Q, K and V, and `save_pretrained` cuts it in thirds.
+            {
+                "attention.convolution": [
+                    Part(f"linear_attn.{letter}_conv1d", is_even_share=True) for letter in "qkv"
+                ]
+            },
+        ],
         renamed={
             "input_layernorm": "attention_layer_norm",
             "post_attention_layernorm": "feedforward_layer_norm",
@@ -298,10 +306,12 @@ NEMOTRON_H = Family(
             "attention.output_norm": ["mixer.norm"],
             "attention.output": ["mixer.out_proj"],
         },
-        in_memory={
-            "mlp.experts.up.weight": ["mixer.experts.up_proj"],
-            "mlp.experts.down.weight": ["mixer.experts.down_proj"],
-        },
+        other_forms=[
+            {
+                "mlp.experts.up.weight": ["mixer.experts.up_proj"],
+                "mlp.experts.down.weight": ["mixer.experts.down_proj"],
+            }
+        ],
         prefix="backbone.",
         renamed={"model.": "backbone.", ".embedding.": ".embeddings."},
         mtp=MtpNames(

@@ -61,10 +61,12 @@ MIXTRAL = Family(
             ],
             "mlp.experts.down": ["block_sparse_moe.experts.{expert}.w2"],
         },
-        in_memory={
-            "mlp.experts.up.weight": ["block_sparse_moe.experts.gate_up_proj"],
-            "mlp.experts.down.weight": ["block_sparse_moe.experts.down_proj"],
-        },
+        other_forms=[
+            {
+                "mlp.experts.up.weight": ["block_sparse_moe.experts.gate_up_proj"],
+                "mlp.experts.down.weight": ["block_sparse_moe.experts.down_proj"],
+            }
+        ],
         renamed={".mlp.": ".block_sparse_moe."},
     ),
 )
@@ -82,7 +84,7 @@ QWEN2_MOE = Family(
     synonyms={"num_local_experts": "num_experts"},
     required=LLAMA_REQUIRED,
     flags={**LLAMA_FLAGS, "moe_shared_expert_gate": True},
-    tensors=TensorNames(LLAMA_MODULES | QWEN_SHARED_EXPERT, in_memory=STACKED_EXPERTS),
+    tensors=TensorNames(LLAMA_MODULES | QWEN_SHARED_EXPERT, other_forms=[STACKED_EXPERTS]),
 )
 
 QWEN3_MOE = Family(
@@ -93,7 +95,7 @@ QWEN3_MOE = Family(
     synonyms={"num_local_experts": "num_experts"},
     required=LLAMA_REQUIRED,
     flags={**LLAMA_FLAGS, "qk_layernorm": True},
-    tensors=TensorNames(LLAMA_MODULES, in_memory=STACKED_EXPERTS),
+    tensors=TensorNames(LLAMA_MODULES, other_forms=[STACKED_EXPERTS]),
 )
 
 GLM4_MOE = Family(
@@ -111,7 +113,7 @@ GLM4_MOE = Family(
     synonyms={"num_local_experts": "n_routed_experts"},
     flags={**LLAMA_FLAGS, **SIGMOID_ROUTER_FLAGS},
     tensors=TensorNames(
-        LLAMA_MODULES | DEEPSEEK_SHARED_EXPERT, in_memory=STACKED_EXPERTS, mtp=DEEPSEEK_MTP
+        LLAMA_MODULES | DEEPSEEK_SHARED_EXPERT, other_forms=[STACKED_EXPERTS], mtp=DEEPSEEK_MTP
     ),
     biased_projections="qkv",
 )
@@ -163,7 +165,7 @@ DEEPSEEK_V3 = Family(
             "attention.latent_up": ["self_attn.kv_b_proj"],
             **DEEPSEEK_SHARED_EXPERT,
         },
-        in_memory=STACKED_EXPERTS,
+        other_forms=[STACKED_EXPERTS],
         mtp=DEEPSEEK_MTP,
     ),
 )
