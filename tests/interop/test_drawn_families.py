@@ -217,6 +217,12 @@ def test_a_key_that_we_cannot_follow_is_refused_by_name(family, change, words):
         from_config({"model_type": family, **SIZES, **SETTINGS[family], **change})
 
 
+@pytest.mark.parametrize(("theirs", "ours"), [("gelu_new", "gelu"), ("gelu", "exact_gelu")])
+def test_an_mlp_without_biases_keeps_its_form_of_gelu(theirs, ours):
+    config = {"model_type": "nemotron_h", **SIZES, **SETTINGS["nemotron_h"]}
+    assert from_config(config | {"mlp_hidden_act": theirs})[1].activation == ours
+
+
 def test_nemotrons_published_spelling_is_the_same_model():
     listed = {"model_type": "nemotron_h", **SIZES, **SETTINGS["nemotron_h"]}
     published = {key: value for key, value in listed.items() if key != "layers_block_type"}

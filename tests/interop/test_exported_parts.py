@@ -23,6 +23,8 @@ from tests.interop.helpers import (
 from tests.models import settings_of
 from tests.ranks import train
 
+pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
+
 EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 16"
 SHARED = "--moe-shared-expert-intermediate-size 16"
 SIGMOID = f"{EXPERTS} --moe-router-score-function sigmoid"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megatron_lite.tools import convert_checkpoint
-from tests.interop.helpers import call, their_loss, their_model
+from tests.interop.helpers import DATA, call, their_loss, their_model
 from tests.interop.random_models import SETTINGS, saved_model
 from tests.ranks import train
 
@@ -102,3 +102,15 @@ def test_training_and_its_export_follow_transformers(
     exported = their_model(tmp_path / "out")
     assert type(exported).__name__ == theirs.class_name
     assert their_loss(exported, theirs.samples) == pytest.approx(theirs.last_loss, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_dense_hybrid_is_upcycled_by_a_pattern_with_experts(tmp_path):
+    saved_model("nemotron_h", tmp_path, layers_block_type=["mamba", "mlp", "attention", "mlp"])
+    dense = (
+        f"--init-from-hf {tmp_path} {DATA} --train-iters 1 --lr 0 --eval-iters 0 --log-interval 1"
+    )
+    sparse = f"{dense} --num-experts 4 --moe-use-upcycling --hybrid-layer-pattern"
+    expected = train(dense).succeeded().losses[1]
+    assert train(f"{sparse} ME*-").succeeded().losses[1] == pytest.approx(expected, abs=1e-4)
+    train(f"{sparse} EM*-").refused("--hybrid-layer-pattern", "contradicts")

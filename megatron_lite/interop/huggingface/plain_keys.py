@@ -190,6 +190,8 @@ def _activation_flags(config: Config, family: Family, key: str) -> FlagValues:
     activation = known[config[key]]
     flags = {"tanh_gelu": not activation.startswith("exact_")}
     flag = activation.removeprefix("exact_")
+    if activation == "gelu":  # without this, an MLP with no biases would get the exact one
+        flags["use_te_activation_func"] = True
     if flag in ACTIVATIONS:  # the plain GELU has no flag
         flags[flag] = True
     return flags
