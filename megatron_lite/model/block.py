@@ -83,7 +83,7 @@ class Block(nn.Module):
     @property
     def branches(self) -> list[Callable[[Tensor, ForwardContext], Tensor]]:
         """The branches that this block has, in order, for a recipe that joins them otherwise."""
-        branches = []
+        branches: list[Callable[[Tensor, ForwardContext], Tensor]] = []
         if self.has_attention:
             branches.append(self.attention_branch)
         if self.has_mlp:
