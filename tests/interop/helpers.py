@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import shutil
@@ -34,10 +35,26 @@ LLAMA = (
 def copy_model(name, tmp_path):
     """A copy of a reference model, with the reference tokenizer."""
     folder = shutil.copytree(REFERENCE / name, tmp_path / "model")
-    tokenizer = make(vocab_file=REFERENCE / "vocab.json", merge_file=REFERENCE / "merges.txt")
-    for file, content in tokenizer_files(tokenizer).files.items():
-        (folder / file).write_bytes(content)
+    add_tokenizer(folder)
     return folder
+
+
+def add_tokenizer(folder):
+    for file, content in _reference_tokenizer_files().items():
+        (folder / file).write_bytes(content)
+
+
+@functools.cache
+def _reference_tokenizer_files():
+    tokenizer = make(vocab_file=REFERENCE / "vocab.json", merge_file=REFERENCE / "merges.txt")
+    return tokenizer_files(tokenizer).files
+
+
+def least_config(model_type):
+    """GLM-4.5's default sizes give RoPE an odd number of dimensions, unlike its published ones."""
+    if model_type == "glm4_moe":
+        return {"model_type": model_type, "head_dim": 128}
+    return {"model_type": model_type}
 
 
 def change_config(folder, **values):
@@ -49,10 +66,13 @@ def opened(**source):
     return Trained.open(SourceConfig(device="cpu", **source))
 
 
-def their_model(source):
+def their_model(source, mtp=None):
+    """It reads every tensor but those of multi-token prediction, whose names begin with `mtp`."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         source, output_loading_info=True, dtype=torch.float32
     )
+    if mtp:
+        report["unexpected_keys"] = [x for x in report["unexpected_keys"] if not x.startswith(mtp)]
     assert not any(report.values()), report
     return model.requires_grad_(False)
 
@@ -61,12 +81,13 @@ def logit_gap(ours, theirs, tokens=TOKENS):
     """Ours take four tokens at once, and then one at a time through the cache."""
     cache = KeyValueCache()
     rows = [next_logits(ours, part, cache) for part in (tokens[:4], *([t] for t in tokens[4:]))]
-    return float((torch.stack(rows) - theirs(torch.tensor([tokens])).logits[0, 3:]).abs().max())
+    expected = theirs(torch.tensor([tokens]), use_cache=False).logits[0, 3:]
+    return float((torch.stack(rows) - expected).abs().max())
 
 
 def their_loss(model, rows):
     rows = torch.as_tensor(rows).long()
-    logits = model(rows[:, :-1]).logits
+    logits = model(rows[:, :-1], use_cache=False).logits
     return float(torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()))
 
 

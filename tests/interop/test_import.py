@@ -336,7 +336,7 @@ def test_only_a_tokenizer_with_the_models_ids_is_accepted(save, request):
         ({"model_type": "mamba"}, "'mamba'; use one of gpt2, llama"),
         ({"n_embd": "wide"}, "n_embd is 'wide'"),
         ({"n_layer": 5}, "lacks the tensor transformer.h.4.ln_1.weight"),
-        ({"n_layer": 3}, "has the tensor transformer.h.3.attn.c_proj.weight"),
+        ({"n_layer": 3}, "has the tensor transformer.h.3.attn.c_attn.bias"),
         ({"n_inner": 64}, r"c_fc.weight is F32 \[32, 128\], .* \[32, 64\]"),
         ({"activation_function": "relu"}, "'relu'"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -350,12 +350,16 @@ def test_a_configuration_that_cannot_be_followed_is_named(change, words, gpt2, c
 
 @pytest.mark.parametrize(
     "change",
-    [{"rope_parameters": {"type": "longrope"}}, {"use_sliding_window": True}, {"mlp_bias": True}],
+    [
+        {"rope_parameters": {"type": "longrope"}},
+        {"use_sliding_window": True},
+        {"partial_rotary_factor": 0.5},
+    ],
 )
 def test_variants_of_llama_that_are_not_built_are_refused(change, reference, tmp_path):
     config = json.loads((reference / "tiny_llama/config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": None} | change))
-    with pytest.raises(UserError, match=r"longrope|use_sliding_window|mlp_bias"):
+    with pytest.raises(UserError, match=r"longrope|use_sliding_window|partial_rotary_factor"):
         HubModel.open(str(tmp_path))
 
 
