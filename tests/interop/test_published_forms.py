@@ -15,6 +15,7 @@ from tests.interop.helpers import (
     add_tokenizer,
     call,
     change_config,
+    copy_model,
     logit_gap,
     opened,
     refusal,
@@ -164,3 +165,12 @@ def test_the_text_model_is_read_out_of_a_vision_language_model(wrapper, is_tied,
     assert "only the text model" in capsys.readouterr().out
     assert ours.spec.tied_embeddings == is_tied
     assert logit_gap(ours, their_model(tmp_path)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("is_causal", False), ("per_layer_config", {"1": {"sliding_window": 4}})]
+)
+def test_a_key_that_changes_a_model_of_any_family_is_refused(key, value, tmp_path, capsys):
+    folder = copy_model("tiny_llama", tmp_path)
+    change_config(folder, **{key: value})
+    assert f"its {key} is" in refusal(generate, capsys, "--init-from-hf", folder)

@@ -40,6 +40,9 @@ DROPOUT_RATES = {
     "attention_dropout": "attention_dropout",
 }
 
+# Keys with which transformers changes a model of any family, each with its only value here.
+_REQUIRED_OF_ALL = {"is_causal": True, "per_layer_config": {}}
+
 # Flags in which an export may differ from its model, since `conversion.py` makes the weights match.
 CONVERTED_FLAGS = ("apply_layernorm_1p", "rotary_interleaved", "softmax_scale", *MULTIPLIERS)
 # Flags that add biases, each with all the flags that it settles. If a family always has those
@@ -80,7 +83,7 @@ def from_config(given: Config) -> tuple[Family, Architecture]:
             f"its model_type is {given.get('model_type')!r}; use one of {', '.join(FAMILIES)}"
         )
     config = family.completed(given)
-    require_values(config, family.required)
+    require_values(config, {**_REQUIRED_OF_ALL, **family.required})
 
     flags = dict(family.flags)
     flags |= plain_flags(config, family)
