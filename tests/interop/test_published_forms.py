@@ -174,3 +174,11 @@ def test_a_key_that_changes_a_model_of_any_family_is_refused(key, value, tmp_pat
     folder = copy_model("tiny_llama", tmp_path)
     change_config(folder, **{key: value})
     assert f"its {key} is" in refusal(generate, capsys, "--init-from-hf", folder)
+
+
+def test_fp8_that_was_cast_without_its_scales_is_refused(tmp_path, capsys):
+    folder = copy_model("tiny_llama", tmp_path)
+    stored = load_file(folder / "model.safetensors")
+    stored["model.layers.1.mlp.up_proj.weight_scale_inv"] = torch.full((1, 1), 0.01)
+    save_file(stored, folder / "model.safetensors")
+    assert "beside scales for FP8" in refusal(generate, capsys, "--init-from-hf", folder)

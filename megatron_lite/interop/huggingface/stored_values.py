@@ -50,7 +50,7 @@ def find_values(
     if tensor is None:
         return _Mxfp4.of(stored.get(f"{name}_blocks"), stored.get(f"{name}_scales"))
     if tensor.dtype in _FLOATS:
-        return _Floats(tensor)
+        return Floats(tensor)
     for ending in _SCALE_ENDINGS:
         if name + ending in stored:
             return _Fp8.of(tensor, stored[name + ending], _stated_block(config))
@@ -58,7 +58,7 @@ def find_values(
 
 
 @dataclass(frozen=True)
-class _Floats:
+class Floats:
     """Plain floats, whose bytes are read as they are used."""
 
     tensor: StoredTensor

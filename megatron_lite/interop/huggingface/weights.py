@@ -14,7 +14,7 @@ from megatron_lite.interop.huggingface.layout import (
     layouts_of,
 )
 from megatron_lite.interop.huggingface.source import HubModel
-from megatron_lite.interop.huggingface.stored_values import StoredValues, find_values
+from megatron_lite.interop.huggingface.stored_values import Floats, StoredValues, find_values
 from megatron_lite.interop.huggingface.tensor_names import HEAD
 from megatron_lite.interop.huggingface.weight_files import StoredTensor
 from megatron_lite.messages import UserError, log
@@ -57,6 +57,7 @@ class HubWeights(WeightSource):
             )
         self._refuse_further_layer(stored_blocks)
         self._refuse_further_biases()
+        self._refuse_unused_scales()
         self._refuse_adapter()
 
     def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
@@ -137,6 +138,15 @@ class HubWeights(WeightSource):
         modules = [key.removesuffix(".weight") for key in self._values if key.endswith(".weight")]
         biases = (f"{module}.bias" for module in modules)
         self._refuse_any_stored(bias for bias in biases if bias not in self._values)
+
+    def _refuse_unused_scales(self) -> None:
+        """Refuse floats beside FP8's scales, which may or may not have been applied to them."""
+        for name, values in self._values.items():
+            if isinstance(values, Floats) and f"{name}_scale_inv" in self._stored:
+                raise self._source.refusal(
+                    f"has {name} in {values.tensor.dtype} beside scales for FP8, which it may "
+                    "still need; give the FP8 model, or one that was widened and has no scales"
+                )
 
     def _refuse_any_stored(self, names: Iterable[str]) -> None:
         """Refuse files that hold a tensor which the configured model would silently ignore."""
