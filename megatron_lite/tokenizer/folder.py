@@ -142,6 +142,8 @@ def _read_originals(folder: ModelFolder, used: Mapping[str, Path]) -> dict[str, 
         if path is None:
             continue
         try:
+            if name not in used:
+                folder.require_own(path)
             content = _normalized(name, read_file(path, "the tokenizer's file"))
         except (UserError, ValueError) as error:  # training does not need the file
             log.warning("an export will lack %s: %s", path, error)

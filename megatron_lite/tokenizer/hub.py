@@ -62,6 +62,19 @@ class ModelFolder:
                 break
         return None
 
+    def require_own(self, path: Path) -> None:
+        """Refuse a path that is no plain file of this folder, before it is copied to an export.
+
+        A cloned model may hold a link to any file of the user's. In the hub's cache every file is
+        a link, but one that the hub's client made.
+        """
+        folder = self.path.resolve()
+        is_in_cache = bool(self.model) or folder.match("models--*/snapshots/*")
+        if not path.is_file():
+            raise UserError("it is not a file")
+        if not is_in_cache and path.resolve().parent != folder:
+            raise UserError("it is a link to another folder")
+
 
 def download(model: str, name: str, remedy: str, revision: str | None = None) -> Path:
     """The path of a hub model's file in the cache, to which it is downloaded if it is missing.

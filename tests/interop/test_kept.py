@@ -7,8 +7,10 @@ import pytest
 
 from megatron_lite.interop.huggingface.configuration import dropout_config, from_config, to_config
 from megatron_lite.interop.huggingface.families import FAMILIES
+from megatron_lite.interop.huggingface.kept_files import SourceFiles, read_kept_files
 from megatron_lite.interop.huggingface.merging import merged_config
 from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
+from megatron_lite.tokenizer.hub import ModelFolder
 from megatron_lite.tools import average_checkpoints, convert_checkpoint
 from tests.interop.helpers import (
     LLAMA,
@@ -220,3 +222,35 @@ def test_a_gpt2_from_scratch_has_n_ctx_and_its_vocabulary_files(run, tmp_path, c
     assert config["n_ctx"] == config["n_positions"]
     for name in ("vocab.json", "merges.txt"):
         assert (tmp_path / name).read_bytes() == (REFERENCE / name).read_bytes()
+
+
+def test_no_link_out_of_the_folder_and_no_huge_file_is_carried_along(source, tmp_path, capsys):
+    private = tmp_path / "private.json"
+    private.write_text('{"note": "for my eyes only"}')
+    for name in ("NOTICE", "README.md", "generation_config.json", "tekken.json"):
+        (source / name).unlink(missing_ok=True)
+        (source / name).symlink_to(private)
+    (source / "COPYING").symlink_to("LICENSE.txt")
+    (source / "LICENSE.pdf").write_bytes(bytes(2**24 + 1))
+    run = train(f"--init-from-hf {source} {STEP} --save {tmp_path}/run").succeeded()
+    for name in ("NOTICE", "LICENSE.pdf", "tekken.json"):
+        assert f"an export will lack {source / name}" in run.stdout + run.stderr
+
+    export = exported(tmp_path / "run", capsys)
+    assert (export / "COPYING").read_text() == "the text of LICENSE.txt"
+    for path in [*export.iterdir(), *(tmp_path / "run").glob("iter_*/*")]:
+        assert b"my eyes" not in path.read_bytes()
+
+
+def test_the_links_of_the_hubs_cache_are_followed(source, tmp_path):
+    snapshot = tmp_path / "models--lab--model/snapshots/abc"
+    snapshot.mkdir(parents=True)
+    (snapshot / "LICENSE").symlink_to(source / "LICENSE.txt")
+    kept = read_kept_files(ModelFolder(snapshot), {})
+    assert kept["source.LICENSE"] == b"the text of LICENSE.txt"
+
+
+def test_the_number_of_licences_is_bounded(tmp_path):
+    for number in range(40):
+        (tmp_path / f"LICENSE-{number}").touch()
+    assert len(SourceFiles.of(read_kept_files(ModelFolder(tmp_path), {})).documents) == 16

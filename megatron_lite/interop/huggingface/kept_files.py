@@ -12,7 +12,7 @@ from pathlib import Path
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.interop.huggingface.family import Config
 from megatron_lite.limits import parse_json, read_at_most
-from megatron_lite.messages import log
+from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer.folder import CONFIG, GENERATION, as_json
 from megatron_lite.tokenizer.hub import ModelFolder
 
@@ -25,6 +25,7 @@ _LEGAL_FILE = re.compile(
     r"(\w{1,20}[_-])?(licen[cs]e|notice|copying|use_policy)[\w-]{0,40}(\.(txt|md|rst|pdf))?",
     re.IGNORECASE | re.ASCII,
 )
+_MOST_LEGAL_FILES = 16  # every checkpoint holds a copy of each
 # A model on the hub is asked for files by name. These are the names that publishers use.
 _LEGAL_FILES_ON_HUB = (
     "LICENSE",
@@ -61,19 +62,16 @@ class SourceFiles:
 def read_kept_files(folder: ModelFolder, config: Config) -> dict[str, bytes]:
     """Read the files to keep of a model with this config.json, by their names in a checkpoint."""
     files = {CONFIG: as_json(config)}
-    generation = folder.first_of(GENERATION)
-    if generation:
-        files[GENERATION] = as_json(_generation_settings(generation))
-    if not folder.model and (folder.path / _SOURCE_CARD).is_file():  # an export of ours
-        files[_SOURCE_CARD] = read_at_most(folder.path / _SOURCE_CARD)
-    elif folder.first_of(_CARD):
-        files[_SOURCE_CARD] = read_at_most(folder.path / _CARD)
-
-    for name in _LEGAL_FILES_ON_HUB:
-        folder.first_of(name)
-    for path in sorted(folder.path.iterdir()):
-        if _LEGAL_FILE.fullmatch(path.name) and path.is_file():
-            files[path.name] = read_at_most(path)
+    for name, path in _optional_files(folder).items():
+        try:
+            folder.require_own(path)
+            content = read_at_most(path)
+            if name == GENERATION:  # as in transformers, a damaged one counts as none
+                content = as_json(dict(parse_json(content)))
+        except (UserError, OSError, ValueError, TypeError) as error:  # training needs none of them
+            log.warning("an export will lack %s: %s", path, error)
+        else:
+            files[name] = content
     return {PREFIX + name: content for name, content in files.items()}
 
 
@@ -89,10 +87,18 @@ def _is_document(name: str) -> bool:
     return name == _SOURCE_CARD or bool(_LEGAL_FILE.fullmatch(name))
 
 
-def _generation_settings(path: Path) -> Config:
-    """The content of a generation_config.json. As in transformers, a damaged one counts as none."""
-    try:
-        return dict(parse_json(read_at_most(path)))
-    except (ValueError, TypeError) as error:
-        log.warning("%s is damaged (%s), so an export will lack its settings", path, error)
-        return {}
+def _optional_files(folder: ModelFolder) -> dict[str, Path]:
+    """A model's settings for generation, its card and its licence, by their names in an export."""
+    card = folder.first_of(_CARD)
+    if not folder.model and (folder.path / _SOURCE_CARD).is_file():  # an export of ours
+        card = folder.path / _SOURCE_CARD
+    paths = {GENERATION: folder.first_of(GENERATION), _SOURCE_CARD: card}
+
+    for name in _LEGAL_FILES_ON_HUB:
+        folder.first_of(name)
+    present = sorted(folder.path.iterdir())
+    legal = [path for path in present if _LEGAL_FILE.fullmatch(path.name) and path.is_file()]
+    if len(legal) > _MOST_LEGAL_FILES:
+        log.warning("an export will have only %d licences of %s", _MOST_LEGAL_FILES, folder.path)
+    paths |= {path.name: path for path in legal[:_MOST_LEGAL_FILES]}
+    return {name: path for name, path in paths.items() if path}
