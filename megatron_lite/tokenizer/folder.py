@@ -136,9 +136,13 @@ def _further_templates(folder: ModelFolder) -> list[str]:
 
 def _read_originals(folder: ModelFolder, used: Mapping[str, Path]) -> dict[str, bytes]:
     """Read the files to carry along, from those that were `used` or else from their folder."""
+    # Beside a file with a name of the user's own, the usual names may be another tokenizer's.
+    has_usual_names = all(path.name == Path(name).name for name, path in used.items())
     files = {}
     for name in _ORIGINALS:
-        path = used.get(name) or folder.first_of(name)
+        path = used.get(name)
+        if path is None and has_usual_names:
+            path = folder.first_of(name)
         if path is None:
             continue
         try:

@@ -254,3 +254,9 @@ def test_the_number_of_licences_is_bounded(tmp_path):
     for number in range(40):
         (tmp_path / f"LICENSE-{number}").touch()
     assert len(SourceFiles.of(read_kept_files(ModelFolder(tmp_path), {})).documents) == 16
+
+
+def test_another_tokenizers_files_are_not_exported_for_lying_in_the_same_folder(source):
+    (source / "tokenizer.json").rename(source / "mine.json")
+    files, _ = tokenizer_files(make("HuggingFaceTokenizer", source / "mine.json"))
+    assert "tokenizer.model" not in files
