@@ -213,6 +213,11 @@ def _resolve_files(
 
     tokenizer = _load(transformers, files | {SETTINGS: as_json(settings)}, model_type)
 
+    named_class = str(settings.get("tokenizer_class") or GENERAL_CLASS).removesuffix("Fast")
+    if named_class not in (type(tokenizer).__name__, GENERAL_CLASS.removesuffix("Fast")):
+        # The model's type overruled this class, whose rules would return beside another type.
+        settings["tokenizer_class"] = GENERAL_CLASS
+        settings.setdefault("model_input_names", tokenizer.model_input_names)
     settings.pop("added_tokens_decoder", None)  # the new tokenizer.json holds the added tokens
     for role in ROLES:
         settings[role] = getattr(tokenizer, role)

@@ -14,6 +14,7 @@ from megatron_lite.tokenizer.hub import ModelFolder
 from megatron_lite.tools import average_checkpoints, convert_checkpoint
 from tests.interop.helpers import (
     LLAMA,
+    add_tokenizer,
     call,
     change_config,
     copy_model,
@@ -260,3 +261,23 @@ def test_another_tokenizers_files_are_not_exported_for_lying_in_the_same_folder(
     (source / "tokenizer.json").rename(source / "mine.json")
     files, _ = tokenizer_files(make("HuggingFaceTokenizer", source / "mine.json"))
     assert "tokenizer.model" not in files
+
+
+def test_a_tokenizer_class_that_the_source_overruled_does_not_return(tmp_path):
+    """Qwen3.5 names Qwen2's class, and its text model is exported under another model type."""
+    source = tmp_path / "source"
+    source.mkdir()
+    add_tokenizer(source)
+    settings = read(source / "tokenizer_config.json") | {"tokenizer_class": "Qwen2Tokenizer"}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    (source / "config.json").write_text('{"model_type": "qwen3_5"}')
+    files, _ = tokenizer_files(make("HuggingFaceTokenizer", source))
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_text"}')
+
+    for folder in (source, tmp_path):
+        splitter = transformers.AutoTokenizer.from_pretrained(
+            folder
+        ).backend_tokenizer.pre_tokenizer
+        assert len(splitter.pre_tokenize_str("हिन्दी")) == 1
