@@ -24,7 +24,7 @@ class ExportFlags:
     )
     overwrite: bool = flag(False, OVERWRITE)
     allow_tokenizer_mismatch: bool = flag(
-        False, "export a Qwen 2 even if AutoTokenizer will give other ids than training had"
+        False, "export a Qwen even if AutoTokenizer will give other ids than training had"
     )
     ckpt_step: int | None = flag(None, "the iteration to export; by default the newest", at_least=0)
     dtype: str | None = flag(

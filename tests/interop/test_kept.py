@@ -25,6 +25,7 @@ from tests.interop.helpers import (
     their_model,
     transformers,
 )
+from tests.interop.random_models import saved_model
 from tests.models import settings_of
 from tests.ranks import REFERENCE, train
 from tests.tokenizer.helpers import make
@@ -281,3 +282,24 @@ def test_a_tokenizer_class_that_the_source_overruled_does_not_return(tmp_path):
             folder
         ).backend_tokenizer.pre_tokenizer
         assert len(splitter.pre_tokenize_str("हिन्दी")) == 1
+
+
+def test_qwen3_5s_moe_refuses_a_tokenizer_of_other_rules_unless_it_is_its_own(tmp_path, capsys):
+    source = tmp_path / "model"
+    saved_model("qwen3_5_moe_text", source)
+    forced = transformers.AutoTokenizer.from_pretrained(source).backend_tokenizer.to_str().encode()
+    assert FAMILIES["qwen3_5_moe_text"].forced_rules.are_followed_by(forced)
+
+    run = train(f"--init-from-hf {source} {STEP} --save {tmp_path}/own").succeeded()
+    assert "mismatch" not in run.stdout
+    words = "--load", tmp_path / "own", "--to-hf", tmp_path / "export"
+    assert "as it did for the source" in call(convert_checkpoint, capsys, *words)
+
+    other = read(source / "tokenizer.json") | {"normalizer": {"type": "NFKC"}}
+    (tmp_path / "other.json").write_text(json.dumps(other))
+    flags = f"--tokenizer-model {tmp_path}/other.json --save {tmp_path}/other"
+    run = train(f"--init-from-hf {source} {STEP} {flags}").succeeded()
+    assert "only with --allow-tokenizer-mismatch" in run.stdout
+    words = "--load", tmp_path / "other", "--to-hf", tmp_path / "second"
+    assert "would give other ids" in refusal(convert_checkpoint, capsys, *words)
+    call(convert_checkpoint, capsys, *words, "--allow-tokenizer-mismatch")

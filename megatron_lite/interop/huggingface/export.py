@@ -22,11 +22,7 @@ from megatron_lite.interop.huggingface.family import Config, Family
 from megatron_lite.interop.huggingface.kept_files import SourceFiles, kept_files_of
 from megatron_lite.interop.huggingface.merging import merged_config, merged_ids, with_context
 from megatron_lite.interop.huggingface.source import WEIGHTS
-from megatron_lite.interop.huggingface.tokenizer_files import (
-    TokenizerFiles,
-    splits_like_qwen2,
-    tokenizer_files,
-)
+from megatron_lite.interop.huggingface.tokenizer_files import TokenizerFiles, tokenizer_files
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError, log
@@ -105,8 +101,8 @@ def export(
     config = merged_config(config, model.source.config)
 
     files = _files_but_weights(model, config)
-    if family.forces_qwen2_tokenizer and MODEL in files and not allow_tokenizer_mismatch:
-        _require_qwen2_tokenizer(files[MODEL], family, saved.folder)
+    if MODEL in files and not allow_tokenizer_mismatch:
+        _check_forced_rules(files[MODEL], family, model.source, saved.folder)
     weights = ExportedWeights(model.weights, model.architecture, config, TORCH_DTYPES[dtype])
     _report_lost_mtp(model.architecture.mtp_num_layers, weights.exported.mtp_num_layers, family)
 
@@ -230,15 +226,21 @@ def _stop_ids(tokenizer: Tokenizer | None) -> Sequence[int]:
     return tokenizer.stops
 
 
-def _require_qwen2_tokenizer(tokenizer_json: bytes, family: Family, source: Path) -> None:
+def _check_forced_rules(
+    tokenizer_json: bytes, family: Family, source: SourceFiles, checkpoint: Path
+) -> None:
     """Refuse a tokenizer whose ids would change when transformers puts Qwen's rules on it."""
-    if not splits_like_qwen2(tokenizer_json):
-        raise UserError(
-            f"AutoTokenizer splits text by Qwen's rules for every {family.class_name}, and so "
-            f"would give other ids than the tokenizer of {source}; give "
-            "--allow-tokenizer-mismatch, and load the export's tokenizer with "
-            "PreTrainedTokenizerFast"
-        )
+    forced = family.forced_rules
+    if forced is None or forced.are_followed_by(tokenizer_json):
+        return
+    fault = (
+        f"AutoTokenizer splits text by Qwen's rules for every {family.class_name}, and so "
+        f"would give other ids than the tokenizer of {checkpoint}"
+    )
+    remedy = "load the export's tokenizer with PreTrainedTokenizerFast"
+    if not forced.allow(tokenizer_json, source.tokenizer_rules):
+        raise UserError(f"{fault}; give --allow-tokenizer-mismatch, and {remedy}")
+    log.warning("%s, as it did for the source; %s", fault, remedy)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.interop.huggingface.forced_rules import ForcedRules
 from megatron_lite.interop.huggingface.tensor_names import TensorNames
 from megatron_lite.tokenizer.extras import import_extra
 
@@ -44,7 +45,7 @@ class Family:
     may_lack_rope: bool = False  # a null `rope_theta` turns RoPE off
     heads_must_divide_hidden_size: bool = False  # transformers insists, even with a head_dim
     has_gpt2_vocabulary_files: bool = False  # a lone vocab.json and merges.txt are GPT-2's BPE
-    forces_qwen2_tokenizer: bool = False  # AutoTokenizer ignores the rules in tokenizer.json
+    forced_rules: ForcedRules | None = None  # if AutoTokenizer ignores those in tokenizer.json
 
     def has(self, key: str) -> bool:
         """Whether the family's config.json has this key."""

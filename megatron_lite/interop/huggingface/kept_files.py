@@ -11,12 +11,14 @@ from pathlib import Path
 
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.interop.huggingface.family import Config
-from megatron_lite.limits import parse_json, read_at_most
+from megatron_lite.interop.huggingface.forced_rules import Rules, rules_of
+from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
-from megatron_lite.tokenizer.folder import CONFIG, GENERATION, as_json
+from megatron_lite.tokenizer.folder import CONFIG, GENERATION, MODEL, as_json
 from megatron_lite.tokenizer.hub import ModelFolder
 
 PREFIX = "source."  # of these files' names in a checkpoint
+_TOKENIZER_RULES = "tokenizer_rules.json"
 _CARD = "README.md"
 # The card often is all that names the licence. But it describes other weights than the export's.
 _SOURCE_CARD = "README.source.md"
@@ -44,6 +46,7 @@ class SourceFiles:
     config: Config
     generation: Config
     documents: Mapping[str, bytes]  # the licence and the card, by their names in the export
+    tokenizer_rules: Rules  # only if an export has a use for them
 
     @classmethod
     def of(cls, kept: Mapping[str, bytes]) -> "SourceFiles":
@@ -52,7 +55,8 @@ class SourceFiles:
         config = parse_json(files.pop(CONFIG, b"{}"))
         generation = parse_json(files.pop(GENERATION, b"{}"))
         documents = {name: content for name, content in files.items() if _is_document(name)}
-        return cls(config, generation, documents)
+        tokenizer_rules = parse_json(files.get(_TOKENIZER_RULES, b"{}"))
+        return cls(config, generation, documents, tokenizer_rules)
 
     @property
     def model_type(self) -> str | None:
@@ -73,6 +77,17 @@ def read_kept_files(folder: ModelFolder, config: Config) -> dict[str, bytes]:
         else:
             files[name] = content
     return {PREFIX + name: content for name, content in files.items()}
+
+
+def read_tokenizer_rules(folder: ModelFolder) -> dict[str, bytes]:
+    """One more file to keep: the rules of the model's tokenizer.json, if that can be read."""
+    path = folder.first_of(MODEL)
+    if path is None:
+        return {}
+    try:
+        return {PREFIX + _TOKENIZER_RULES: as_json(rules_of(read_at_most(path, TABLE_BYTES)))}
+    except (UserError, OSError, ValueError, TypeError):  # the run has another tokenizer
+        return {}
 
 
 def kept_files_of(checkpoint: Checkpoint) -> dict[str, bytes]:

@@ -22,7 +22,7 @@ from megatron_lite.interop.huggingface.configuration import (
 )
 from megatron_lite.interop.huggingface.family import Config, Family
 from megatron_lite.interop.huggingface.given_flags import refuse_contradictions
-from megatron_lite.interop.huggingface.kept_files import read_kept_files
+from megatron_lite.interop.huggingface.kept_files import read_kept_files, read_tokenizer_rules
 from megatron_lite.interop.huggingface.mtp import mtp_pattern
 from megatron_lite.interop.huggingface.tensor_names import HEAD
 from megatron_lite.interop.huggingface.weight_files import StoredTensor, map_tensors
@@ -149,7 +149,10 @@ class HubModel:
 
     def kept_files(self) -> dict[str, bytes]:
         """Its files that a checkpoint keeps for the export, by their names there."""
-        return read_kept_files(self.folder, self.config)
+        files = read_kept_files(self.folder, self.config)
+        if self.family.forced_rules and self.family.forced_rules.spares_source:
+            files |= read_tokenizer_rules(self.folder)
+        return files
 
     def stored_tensors(self) -> dict[str, StoredTensor]:
         """Each stored tensor, mapped and not read, under every name that its key may stand for."""

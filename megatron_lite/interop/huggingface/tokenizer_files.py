@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from megatron_lite.messages import log
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.tokenizer.bpe import BYTES, WORDS, GPT2BPETokenizer, TikTokenizer, spelling_of
+from megatron_lite.tokenizer.bpe import BYTES, GPT2BPETokenizer, TikTokenizer, spelling_of
 from megatron_lite.tokenizer.characters import CharacterTokenizer
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import (
@@ -78,20 +78,6 @@ def tokenizer_files(tokenizer: Tokenizer, keeps_start: bool = False) -> Tokenize
     files = _original_files(tokenizer, settings)
     files |= {MODEL: json.dumps(content).encode(), SETTINGS: as_json(settings)}
     return TokenizerFiles(files, special_ids)
-
-
-def splits_like_qwen2(tokenizer_json: bytes) -> bool:
-    """Whether a tokenizer.json already has the rules that transformers' Qwen2Tokenizer imposes."""
-    content = json.loads(tokenizer_json)
-    steps = (content.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    return (
-        content.get("normalizer") == {"type": "NFC"}
-        and [step["type"] for step in steps] == ["Split", "ByteLevel"]
-        and steps[0] == _split_step(WORDS)
-        and not steps[1].get("use_regex", True)
-        and content["model"].get("type") == "BPE"
-        and not content["model"].get("ignore_merges")
-    )
 
 
 def _special_ids(tokenizer: Tokenizer) -> dict[str, int | None]:

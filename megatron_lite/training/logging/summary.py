@@ -11,7 +11,8 @@ from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
-from megatron_lite.interop.huggingface.tokenizer_files import splits_like_qwen2
+from megatron_lite.interop.huggingface.forced_rules import ForcedRules
+from megatron_lite.interop.huggingface.kept_files import SourceFiles
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.model.recipe import Recipe
@@ -30,6 +31,7 @@ from megatron_lite.training.disk_space import (
 )
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
+from megatron_lite.training.start.readers import Reader
 
 ZERO_STAGES = {
     1: "distributed optimizer",
@@ -124,16 +126,18 @@ def _describe_export(settings: Settings) -> str:
         family, _ = to_config(settings.architecture, settings.recipe.record, model_type)
     except UserError as obstacle:
         return f"no export to Hugging Face: {obstacle}"
-    if family.forces_qwen2_tokenizer and not _can_export_with_qwen2(settings.tokenizer):
+    forced = family.forced_rules
+    if forced and not _can_export_with(forced, settings.tokenizer, source):
         return f"exports to {family.class_name} only with --allow-tokenizer-mismatch"
     return f"exports to {family.class_name}"
 
 
-def _can_export_with_qwen2(tokenizer: Tokenizer) -> bool:
-    """Whether a tokenizer keeps its ids under the rules that transformers imposes for Qwen2."""
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        return splits_like_qwen2(tokenizer.files[MODEL])
-    return isinstance(tokenizer, NullTokenizer)  # of which no files are exported
+def _can_export_with(forced: ForcedRules, tokenizer: Tokenizer, source: Reader | None) -> bool:
+    """Whether a tokenizer may be exported to a class for which transformers forces these rules."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return isinstance(tokenizer, NullTokenizer)  # of which no files are exported
+    kept = source.kept_files() if source and forced.spares_source else {}
+    return forced.allow(tokenizer.files[MODEL], SourceFiles.of(kept).tokenizer_rules)
 
 
 def _describe_layout(settings: Settings) -> str:

@@ -10,6 +10,7 @@ from megatron_lite.interop.huggingface.families.common import (
     ROTARY_KEYS,
 )
 from megatron_lite.interop.huggingface.family import ASK_TRANSFORMERS, Config, Family
+from megatron_lite.interop.huggingface.forced_rules import ForcedRules
 from megatron_lite.interop.huggingface.layer_types import (
     FULL,
     SLIDING,
@@ -18,6 +19,7 @@ from megatron_lite.interop.huggingface.layer_types import (
     layer_numbers,
 )
 from megatron_lite.interop.huggingface.tensor_names import Part, TensorNames
+from megatron_lite.tokenizer.bpe import WORDS
 
 GPT2 = Family(
     model_type="gpt2",
@@ -98,7 +100,7 @@ QWEN2 = Family(
     required=LLAMA_REQUIRED,
     flags={**LLAMA_FLAGS, "add_qkv_bias": True},
     tensors=TensorNames(LLAMA_MODULES),
-    forces_qwen2_tokenizer=True,
+    forced_rules=ForcedRules(WORDS),
 )
 
 MISTRAL = Family(

@@ -17,6 +17,7 @@ from megatron_lite.interop.huggingface.families.common import (
     STACKED_EXPERTS,
 )
 from megatron_lite.interop.huggingface.family import ASK_TRANSFORMERS, Config, Family
+from megatron_lite.interop.huggingface.forced_rules import ForcedRules
 from megatron_lite.interop.huggingface.layer_types import (
     LINEAR,
     full_every_nth,
@@ -84,6 +85,11 @@ QWEN3_5_TENSORS = TensorNames(
     renamed={"model.language_model.": "model."},
     mtp=replace(QWEN_MTP, depths_key="mtp_num_hidden_layers"),
 )
+# Qwen2's words, but that a combining mark stays with its letter.
+QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def _is_like_qwen(model: Architecture) -> bool:
@@ -122,6 +128,7 @@ QWEN3_5_MOE_TEXT = Family(
     required=DELTA_NET_REQUIRED,
     flags={**QWEN_FLAGS, "moe_shared_expert_gate": True},
     tensors=QWEN3_5_TENSORS,
+    forced_rules=ForcedRules(QWEN3_5_WORDS, spares_source=True),
 )
 
 QWEN3_NEXT = Family(
