@@ -125,3 +125,18 @@ def test_a_vast_vocabulary_in_little_memory_is_learned_or_refused(repeats, statu
         assert done.stderr.startswith("error: --vocab-size 16777216 needs")
     else:
         assert make("HuggingFaceTokenizer", tmp_path / "t").vocab_size > 260
+
+
+@pytest.mark.parametrize("scheme", ["", "--byte-level"])
+def test_no_plain_text_gets_the_id_of_a_special_token(scheme, trained):
+    text = "1###2 <think> [INST] <|a|>"
+    write_lines(Path("a.jsonl"), [{"text": text}] * 9)
+    words = f"--input a.jsonl --output tok {scheme} --special-tokens <think> [INST] <|a|>"
+    assert "'###' is also an ordinary token" in trained(f"{words} ###", refusal)
+    trained(words)
+    assert min(make("HuggingFaceTokenizer", "tok").encode(text)) >= 7
+
+
+def test_the_name_of_a_byte_is_no_special_token(trained):
+    words = "--input a.jsonl --output tok --special-tokens <0x80>"
+    assert "is the name of a byte" in trained(words, refusal)

@@ -5,6 +5,8 @@ Units" (https://arxiv.org/abs/1508.07909). The library keeps every distinct word
 so it is shown a sample of a fixed size.
 """
 
+import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -53,6 +55,7 @@ def train_tokenizer(corpus: CorpusConfig, config: VocabularyConfig) -> None:
     held_out_pieces = pieces[:held_out_count]
     training_pieces = pieces[held_out_count:]
     model = _train_bpe(library, training_pieces, config)
+    _refuse_learned_special_tokens(model, config.special_tokens)
 
     files = {folder / name: content for name, content in _files_of(model, config).items()}
     output.write(files, stale=_other_tokenizer_files(config))
@@ -124,6 +127,19 @@ def _train_bpe(
         f"--vocab-size {config.vocab_size}", needed_bytes, "give a smaller one"
     ):
         return train(library, pieces, vocab_size, config.all_special_tokens)
+
+
+def _refuse_learned_special_tokens(
+    model: "tokenizers.Tokenizer", special_tokens: Sequence[str]
+) -> None:
+    """Refuse a special token that a merge spells too, since ordinary text would get its id."""
+    merged = {left + right for left, right in json.loads(model.to_str())["model"]["merges"]}
+    for token in special_tokens:
+        if token in merged:
+            raise UserError(
+                f"--special-tokens {token!r} is also an ordinary token of this corpus, so plain "
+                "text would get its id; write <|name|>"
+            )
 
 
 def _bytes_per_token(model: "tokenizers.Tokenizer", pieces: list[bytes]) -> float:

@@ -1,6 +1,7 @@
 """The flags of the tool that trains a tokenizer."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from megatron_lite.messages import UserError
 END_OF_DOCUMENT = "<|endoftext|>"
 _ROLE_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>")  # of the default chat template
 _BYTE_TOKENS = 256
+_BYTE_SPELLING = re.compile("<0x[0-9A-Fa-f]{2}>")  # which is decoded as that byte
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,8 @@ class VocabularyConfig:
         if any(len(token) < 2 or token.isalpha() for token in self.special_tokens):
             raise UserError("--special-tokens must differ from ordinary ones; write <|name|>")
         for token in self.special_tokens:
+            if _BYTE_SPELLING.fullmatch(token) and not self.byte_level:
+                raise UserError(f"--special-tokens {token} is the name of a byte; write <|name|>")
             try:
                 token.encode()
             except UnicodeEncodeError:
