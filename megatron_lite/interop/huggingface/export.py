@@ -238,7 +238,7 @@ def _check_forced_rules(
         f"would give other ids than the tokenizer of {checkpoint}"
     )
     remedy = "load the export's tokenizer with PreTrainedTokenizerFast"
-    if not forced.allow(tokenizer_json, source.tokenizer_rules):
+    if not forced.spares(tokenizer_json, source.tokenizer_rules):
         raise UserError(f"{fault}; give --allow-tokenizer-mismatch, and {remedy}")
     log.warning("%s, as it did for the source; %s", fault, remedy)
 

@@ -35,14 +35,12 @@ class ForcedRules:
             and not content["model"].get("ignore_merges")
         )
 
-    def allow(self, tokenizer_json: bytes, source_rules: Rules) -> bool:
-        """Whether a tokenizer is exported without --allow-tokenizer-mismatch."""
-        if self.spares_source and rules_of(tokenizer_json) == source_rules:
-            return True
-        return self.are_followed_by(tokenizer_json)
+    def spares(self, tokenizer_json: bytes, source_rules: Rules) -> bool:
+        """Whether a tokenizer with other rules is exported all the same, as the source's own."""
+        return self.spares_source and rules_of(tokenizer_json) == source_rules
 
 
 def rules_of(tokenizer_json: bytes) -> Rules:
     """The rules in a tokenizer.json."""
-    content = dict(parse_json(tokenizer_json))
+    content = parse_json(tokenizer_json)
     return {section: content.get(section) for section in ("normalizer", "pre_tokenizer")}

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.checkpoint.reading import Checkpoint
+from megatron_lite.files import decode
 from megatron_lite.interop.huggingface.family import Config
 from megatron_lite.interop.huggingface.forced_rules import Rules, rules_of
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
+from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import CONFIG, GENERATION, MODEL, as_json
 from megatron_lite.tokenizer.hub import ModelFolder
 
@@ -85,9 +87,12 @@ def read_tokenizer_rules(folder: ModelFolder) -> dict[str, bytes]:
     if path is None:
         return {}
     try:
-        return {PREFIX + _TOKENIZER_RULES: as_json(rules_of(read_at_most(path, TABLE_BYTES)))}
-    except (UserError, OSError, ValueError, TypeError):  # the run has another tokenizer
+        library = import_extra("tokenizers", "reading tokenizer.json")
+        # The library spells out each default, as it has done for the run's tokenizer.
+        model = library.Tokenizer.from_str(decode(read_at_most(path, TABLE_BYTES)))
+    except Exception:  # the library raises nothing narrower; the run then has another tokenizer
         return {}
+    return {PREFIX + _TOKENIZER_RULES: as_json(rules_of(model.to_str().encode()))}
 
 
 def kept_files_of(checkpoint: Checkpoint) -> dict[str, bytes]:

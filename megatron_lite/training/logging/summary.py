@@ -12,7 +12,6 @@ from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
 from megatron_lite.interop.huggingface.forced_rules import ForcedRules
-from megatron_lite.interop.huggingface.kept_files import SourceFiles
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.model.recipe import Recipe
@@ -136,8 +135,12 @@ def _can_export_with(forced: ForcedRules, tokenizer: Tokenizer, source: Reader |
     """Whether a tokenizer may be exported to a class for which transformers forces these rules."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return isinstance(tokenizer, NullTokenizer)  # of which no files are exported
-    kept = source.kept_files() if source and forced.spares_source else {}
-    return forced.allow(tokenizer.files[MODEL], SourceFiles.of(kept).tokenizer_rules)
+    tokenizer_json = tokenizer.files[MODEL]
+    if forced.are_followed_by(tokenizer_json):
+        return True
+    if source is None:
+        return False
+    return forced.spares(tokenizer_json, source.source_files().tokenizer_rules)
 
 
 def _describe_layout(settings: Settings) -> str:

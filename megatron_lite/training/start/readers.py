@@ -91,10 +91,14 @@ class Reader(Protocol):
     @property
     def model_type(self) -> str | None:
         """The `model_type` of the Hugging Face model that its weights began as, if they did."""
+        return self.source_files().model_type
+
+    def source_files(self) -> SourceFiles:
+        """What that model said, for the run's summary."""
         try:
-            return SourceFiles.of(self.kept_files()).model_type
+            return SourceFiles.of(self.kept_files())
         except UserError:  # `confirm_start` reports damage
-            return None
+            return SourceFiles.of({})
 
     def kept_files(self) -> dict[str, bytes]:
         """That model's files which a checkpoint keeps for the export, by their names there."""
