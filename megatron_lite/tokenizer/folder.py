@@ -20,7 +20,7 @@ from megatron_lite.messages import UserError, first_line, log
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.hub import ModelFolder
 from megatron_lite.tokenizer.merges import require_complete_merges
-from megatron_lite.tokenizer.sources import RANK_FILE, read_file
+from megatron_lite.tokenizer.sources import RANK_FILE, read_file, refuse_false_template
 
 MODEL = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
@@ -65,6 +65,8 @@ def resolve(given: str) -> dict[str, bytes]:
     """
     folder, paths = _find_files(given)
     files = {name: read_file(path, "--tokenizer-model") for name, path in paths.items()}
+    for name, path in paths.items():
+        refuse_false_template(files[name], path)
     transformers = import_extra("transformers", "HuggingFaceTokenizer")
     try:
         files = {name: _normalized(name, content) for name, content in files.items()}

@@ -30,6 +30,14 @@ def refuse_rank_file(content: bytes, path: object) -> None:
         )
 
 
+def refuse_false_template(content: bytes, path: Path) -> None:
+    """Refuse a template's link to a file that is no template, which an export would publish."""
+    if path.suffix != ".jinja" or not path.is_symlink():
+        return
+    if content and not _JINJA_TAG.search(content.decode(errors="replace")):
+        raise UserError(f"{path} is a link to a file that is no Jinja template; remove the link")
+
+
 def read_file(path: str | Path | None, flag: str, most: int = TABLE_BYTES) -> bytes:
     """Read one of a tokenizer's files, of at most `most` bytes. Messages name it by its `flag`."""
     try:

@@ -10,6 +10,7 @@ from megatron_lite.interop.huggingface.families import FAMILIES
 from megatron_lite.interop.huggingface.kept_files import SourceFiles, read_kept_files
 from megatron_lite.interop.huggingface.merging import merged_config
 from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
+from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.hub import ModelFolder
 from megatron_lite.tools import average_checkpoints, convert_checkpoint
 from tests.interop.helpers import (
@@ -242,6 +243,15 @@ def test_no_link_out_of_the_folder_and_no_huge_file_is_carried_along(source, tmp
     assert (export / "COPYING").read_text() == "the text of LICENSE.txt"
     for path in [*export.iterdir(), *(tmp_path / "run").glob("iter_*/*")]:
         assert b"my eyes" not in path.read_bytes()
+
+
+def test_a_private_file_does_not_pass_for_a_chat_template(source, tmp_path):
+    (tmp_path / "private").write_text("for my eyes only")
+    (source / "additional_chat_templates/own.jinja").symlink_to(tmp_path / "private")
+    with pytest.raises(UserError, match="is a link to a file that is no Jinja template"):
+        make("HuggingFaceTokenizer", source)
+    (tmp_path / "private").write_text(TEMPLATES["terse"])
+    assert make("HuggingFaceTokenizer", source).own_template == TEMPLATES["default"]
 
 
 def test_the_links_of_the_hubs_cache_are_followed(source, tmp_path):
