@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from megatron_lite.config.model import AnyAttentionSpec, AttentionSpec
+from megatron_lite.config.model import AttentionSpec
 from megatron_lite.messages import UserError
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
@@ -56,7 +56,9 @@ class Attention(nn.Module):
         self.query_norm = _qk_norm(layer, spec, query_width)
         self.key_norm = _qk_norm(layer, spec, key_width)
         self.key_norm_is_split = spec.qk_norm == "across_heads"  # as the keys' rows are
-        self.sinks = learned_sinks(layer, spec)
+        self.sinks: Tensor | None = None
+        if spec.sinks == "learnable":
+            self.sinks = layer.parameter(spec.heads, std=layer.init_std, split=True)
         self.output = RowParallelLinear(
             query_width, hidden, layer.groups, bias=spec.output_bias, std=layer.output_init_std
         )
@@ -85,13 +87,6 @@ class Attention(nn.Module):
         if heads.gate is not None:
             y = y * heads.gate.sigmoid()
         return self.output(y.flatten(2).contiguous())
-
-
-def learned_sinks(layer: LayerConfig, spec: AnyAttentionSpec) -> Tensor | None:
-    """A new parameter with the sink of each of this rank's heads, if the layer learns those."""
-    if spec.sinks == "learnable":
-        return layer.parameter(spec.heads, std=layer.init_std, split=True)
-    return None
 
 
 def _qk_norm(layer: LayerConfig, spec: AttentionSpec, width: int) -> nn.Module:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from megatron_lite.config.model import LatentAttentionSpec, yarn_gain
 from megatron_lite.messages import UserError
-from megatron_lite.model.attention import learned_sinks
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.norm import Norm
@@ -50,7 +49,9 @@ class LatentAttention(nn.Module):
         self.latent_up = ColumnParallelLinear(
             spec.kv_rank, kv_width, groups, bias=False, std=layer.init_std
         )
-        self.sinks = learned_sinks(layer, spec)
+        self.sinks: Tensor | None = None
+        if spec.sinks == "learnable":
+            self.sinks = layer.parameter(spec.heads, std=layer.init_std, split=True)
         self.output = RowParallelLinear(
             spec.heads * spec.value_size,
             hidden,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.model.context import ForwardContext
-from megatron_lite.model.contract import RecipeBlock, narrowed, widened
+from megatron_lite.model.contract import RecipeBlock
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.norm import Norm
@@ -44,8 +44,10 @@ class MTPModule(nn.Module):
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         if self.begins_depth:
             x = self._join_later_token(x, context)
-        x = widened(x, self.streams)  # a recipe's block may take several
-        x = narrowed(context.call(self.block, x), self.streams)
+        if self.streams == 1:
+            x = context.call(self.block, x)
+        else:  # a recipe's block takes several streams
+            x = context.call(self.block, torch.stack([x] * self.streams, 2)).sum(2)
         if self.ends_depth:
             x = context.call(self.final_norm, x)
         return x
