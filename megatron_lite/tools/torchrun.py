@@ -24,6 +24,9 @@ def main(argv: Sequence[str]) -> None:
     help_parser = argparse.ArgumentParser(usage=_USAGE, description=__doc__)
     help_parser.parse_known_args(argv[:1])
 
+    # Where no name server answers, torch's C++ log would warn of each connection to the store.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
     # Imported only now, so that --help does not wait for torch.
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
