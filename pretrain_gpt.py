@@ -161,6 +161,7 @@ def save(session: "Session", run: "Run", is_temporary: bool = False) -> None:
     if run.progress.iteration == run.phase_end:
         run.rollback.check_last_update()
     with session.long_timeout():
+        run.reporter.before_save()
         session.checkpoints.save(run.optimizer, run.progress, run.datasets, is_temporary)
     run.pending.restart_clock()  # saving is no part of a step's time
 
@@ -178,9 +179,7 @@ def finish(session: "Session", run: "Run", stop: str | None) -> Result | NextPha
         log.info("exiting program %s", stop)
         log.info("  %s", session.checkpoints.describe_safe())
     run.optimizer.store.finish_weights()
-    result = run.reporter.result
-    result.finished = not stop
-    return result
+    return run.reporter.result(finished=not stop)
 
 
 if __name__ == "__main__":

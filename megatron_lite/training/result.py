@@ -1,6 +1,6 @@
 """The ways in which the training loop ends: with a result, at a new phase, or by a rollback."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -12,6 +12,12 @@ class Result:
     loss: float | None = None  # of the last step
     validation_loss: float | None = None
     test_loss: float | None = None
+    parameters: int = 0
+    active_parameters: int = 0  # without the experts that a token does not choose
+    # These count from the run's first step, over all its starts.
+    tokens: int = 0
+    flops: int = 0
+    seconds: float = field(default=0.0, compare=False)  # in training steps, by this rank's clock
 
 
 @dataclass(frozen=True)

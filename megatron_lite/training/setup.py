@@ -25,6 +25,7 @@ from megatron_lite.optim.apex_adamw import require_apex
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.compute import flops_per_token, peak_flops
+from megatron_lite.planning.parameters import parameter_count
 from megatron_lite.runtime import allocator, process
 from megatron_lite.runtime.job import Job, was_restarted
 from megatron_lite.runtime.stopping import Stopper
@@ -44,6 +45,7 @@ from megatron_lite.training.guards.inspector import StepInspector
 from megatron_lite.training.guards.rollback import RollbackGuard
 from megatron_lite.training.logging import summary
 from megatron_lite.training.logging.charts import Charts
+from megatron_lite.training.logging.history import History, RunFacts
 from megatron_lite.training.logging.lines import TrainingLog
 from megatron_lite.training.logging.pending import PendingSteps
 from megatron_lite.training.logging.profiling import Profiler
@@ -116,6 +118,7 @@ class TrainingState(NamedTuple):
     batches: Batches | None
     model: GPTModel
     optimizer: Optimizer
+    start: Start
 
 
 def load_state(session: Session) -> TrainingState:
@@ -156,7 +159,7 @@ def load_state(session: Session) -> TrainingState:
         batches = Batches(datasets.train, settings.training, settings.tokenizer, groups)
         if settings.model.compile and groups.world.size > 1:
             warm_up(model, optimizer.store, batches.blank())
-    return TrainingState(progress, datasets, batches, model, optimizer)
+    return TrainingState(progress, datasets, batches, model, optimizer, start)
 
 
 def _progress_at(settings: Settings, start: Start) -> Progress:
@@ -269,7 +272,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
     """Build the parts that the loop calls, and give each the settings that it needs."""
     settings = session.settings
     training = settings.training
-    progress, datasets, batches, model, optimizer = state
+    progress, datasets, batches, model, optimizer, start = state
     last_iteration, _ = training.end(progress.iteration, progress.consumed_samples)
     transition = training.next_transition(progress.iteration, last_iteration)
 
@@ -284,7 +287,8 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
         log_interval=settings.log.log_interval,
     )
     balancer = Balancer(model, settings.model.routing.moe_per_layer_logging)
-    reporter = _build_reporter(settings, session.groups, progress, last_iteration, cleanup)
+    history = cleanup.enter_context(closing(_open_history(session, progress, start)))
+    reporter = _build_reporter(settings, session.groups, progress, history, last_iteration, cleanup)
     evaluator = Evaluator(training, settings.tokenizer, runner, datasets, reporter, session.stopper)
     probe = LossProbe(training, runner, batches, progress.health)
     rollback = RollbackGuard(
@@ -338,8 +342,36 @@ def _build_runner(
     return cleanup.enter_context(closing(GraphRunner(model, optimizer, plan)))
 
 
+def _open_history(session: Session, progress: Progress, start: Start) -> History:
+    """Go on with the counters and the `metrics.jsonl` of the run that `start` resumes, if any."""
+    settings = session.settings
+    architecture = settings.architecture
+    training = settings.training
+    recipe = settings.recipe
+    flags = dict(settings.given)
+    if recipe.record:  # which `main` may have been given with no flag
+        flags.setdefault("recipe", recipe.title)
+    _, last_sample = training.end(progress.iteration, progress.consumed_samples)
+    facts = RunFacts(
+        settings=flags,
+        parameters=parameter_count(architecture, recipe),
+        active_parameters=parameter_count(architecture, recipe, active=True),
+        seq_length=training.seq_length,
+        flops_per_token=flops_per_token(architecture, training.seq_length, recipe),
+        last_sample=last_sample,
+    )
+    source = start.resumed.folder.parent if start.resumed else None
+    with session.long_timeout():
+        return History(facts, progress, session.groups.host, session.checkpoints.path, source)
+
+
 def _build_reporter(
-    settings: Settings, groups: Groups, progress: Progress, last_iteration: int, cleanup: ExitStack
+    settings: Settings,
+    groups: Groups,
+    progress: Progress,
+    history: History,
+    last_iteration: int,
+    cleanup: ExitStack,
 ) -> Reporter:
     """Start the charts, the log and the progress bar, and have `cleanup` close them."""
     training = settings.training
@@ -361,9 +393,7 @@ def _build_reporter(
     if settings.log.log_throughput:
         throughput = Throughput(
             seq_length=training.seq_length,
-            flops_per_token=flops_per_token(
-                settings.architecture, training.seq_length, settings.recipe
-            ),
+            flops_per_token=history.facts.flops_per_token,
             world_size=settings.layout.world_size,
             peak_flops=peak_flops(groups.device, settings.precision.name),  # may time the device
         )
@@ -372,9 +402,9 @@ def _build_reporter(
         training,
         groups,
         TrainingLog(settings.log, throughput, last_iteration),
+        history,
         charts,
         throughput,
-        iteration=progress.iteration,
         last_iteration=last_iteration,
         validation_set_names=settings.data.validation_set_names,
     )

@@ -42,6 +42,11 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
+def checkpoint_contents(folder):
+    """The `contents` of a run's folder without its metrics, to which every start may add."""
+    return {name: x for name, x in contents(folder).items() if not name.startswith("metrics.")}
+
+
 def read(folder, iteration):
     checkpoint = Checkpoint.read(RunFolder(folder).of(iteration))
     checkpoint.verify()

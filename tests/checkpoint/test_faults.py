@@ -22,6 +22,7 @@ from tests.checkpoint.helpers import (
     WEIGHTS,
     assert_same_state,
     at,
+    checkpoint_contents,
     contents,
     die_at_rename,
     fail_to_read,
@@ -35,6 +36,7 @@ from tests.checkpoint.helpers import (
 from tests.faults import inject
 from tests.ranks import start, train
 from tests.soak import soak
+from tests.training.helpers import metrics_of
 
 
 def test_random_faults_change_no_bit(tmp_path):
@@ -53,7 +55,8 @@ def test_a_kill_before_any_rename_of_a_rollback_and_a_save_loses_nothing(trunk, 
         assert (set_aside(folder), tracked(folder)) == ([6, 8], 8)
         assert not list(folder.glob(".unfinished*"))
         assert_same_state(read(folder, 8), read(trunk[0], 8))
-    assert number == 7  # two set aside, the tracker; one published, the tracker, one deleted
+        assert [line["iteration"] for line in metrics_of(folder)] == list(range(1, 9))
+    assert number == 8  # two set aside, the tracker, the metrics; a save, the tracker, a deletion
 
 
 def _write_only_after_the_next_step():
@@ -75,10 +78,11 @@ def test_a_background_save_holds_its_own_step_though_training_goes_on(trunk, tmp
 
 @pytest.mark.parametrize(("mode", "rank"), [("", 0), ("--async-save", 1)])
 def test_a_full_disk_stops_every_rank_and_spares_the_last_checkpoint(halfway, after, mode, rank):
-    before, flags = contents(halfway), f"{SMALL} {at(halfway)} --keep-last-checkpoints 1 {mode}"
+    before = checkpoint_contents(halfway)
+    flags = f"{SMALL} {at(halfway)} --keep-last-checkpoints 1 {mode}"
     run = train(f"{flags} --save-interval 1", 2, before=partial(limit_file_size, 100_000, rank))
     run.refused(f"rank_{rank:05d}.safetensors", "File too large")
-    assert contents(halfway) == before
+    assert checkpoint_contents(halfway) == before
     assert train(flags).succeeded().losses == after(4)
 
 

@@ -6,7 +6,15 @@ import shutil
 import pytest
 
 from megatron_lite.checkpoint import save
-from tests.checkpoint.helpers import SMALL, assert_same_state, at, contents, read, saved
+from tests.checkpoint.helpers import (
+    SMALL,
+    assert_same_state,
+    at,
+    checkpoint_contents,
+    contents,
+    read,
+    saved,
+)
 from tests.faults import replace
 from tests.models import TINY
 from tests.ranks import GPT2, assert_follows, train
@@ -128,10 +136,10 @@ def test_a_checkpoint_without_moments_needs_no_load_optim(tmp_path, trunk):
 
 
 def test_a_finished_run_started_again_only_evaluates(finished):
-    before = contents(finished)
+    before = checkpoint_contents(finished)
     run = train(f"{SMALL} {at(finished)} --eval-iters 1").succeeded()
     assert not run.losses and "8 on test set" in run.evaluations
-    assert contents(finished) == before
+    assert checkpoint_contents(finished) == before
 
 
 def test_skip_train_evaluates_an_earlier_step_and_rolls_nothing_back(finished):

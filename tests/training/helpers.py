@@ -1,5 +1,6 @@
-"""Flags and names that the tests of training share."""
+"""Flags, names and readers that the tests of training share."""
 
+import json
 import socket
 
 HOST = socket.gethostname()
@@ -10,3 +11,9 @@ TINY = (
 )
 STEADY = f"{TINY} --vocab-size 3000 --lr 0.01 --override-opt_param-scheduler --global-batch-size 4"
 TRANSITIONS = "--phase-transition-iterations"
+
+
+def metrics_of(folder, kind="step"):
+    """The lines of one kind, or with None of all kinds, in a run's metrics.jsonl."""
+    lines = [json.loads(text) for text in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if kind in (None, line["kind"])]

@@ -1,9 +1,10 @@
-"""Reporting each step and each evaluation: to the log, the charts and the progress bar."""
+"""Reporting each step and each evaluation: to the log, `metrics.jsonl`, the charts and the bar."""
 
 import math
 import resource
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +15,9 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.balance import BalanceFigures
 from megatron_lite.training.logging.bar import ProgressBar
 from megatron_lite.training.logging.charts import Charts
+from megatron_lite.training.logging.history import History
 from megatron_lite.training.logging.lines import TrainingLog
+from megatron_lite.training.logging.metrics_file import FINAL_SUFFIX
 from megatron_lite.training.logging.pending import StepFigures
 from megatron_lite.training.logging.throughput import Throughput
 from megatron_lite.training.progress import Progress
@@ -24,10 +27,7 @@ LARGEST_LOG_PERPLEXITY = 20  # Megatron's cap
 
 
 class Reporter:
-    """Sends a run's figures to the log, the charts and the progress bar, under Megatron's names.
-
-    It keeps the latest of them in `result`.
-    """
+    """Sends a run's figures to the log, its history, the charts and the progress bar."""
 
     def __init__(
         self,
@@ -35,18 +35,19 @@ class Reporter:
         training: TrainingConfig,
         groups: Groups,
         training_log: TrainingLog,
+        history: History,
         charts: Charts,
         throughput: Throughput | None,
         *,
-        iteration: int,
         last_iteration: int,
         validation_set_names: Sequence[str],
     ) -> None:
-        self.result = Result(iteration)
+        self._result = Result()
         self._config = config
         self._training = training
         self._groups = groups
         self._training_log = training_log
+        self._history = history
         self._charts = charts
         self._throughput = throughput
         self._validation_set_names = validation_set_names
@@ -54,10 +55,23 @@ class Reporter:
         if groups.host.index == 0 and sys.stdout.isatty():
             self._bar = ProgressBar(last_iteration)
 
+    def result(self, finished: bool) -> Result:
+        """The run's latest losses, and its counts."""
+        counters = self._history.counters
+        return replace(
+            self._result,
+            iteration=counters.iteration,
+            finished=finished,
+            parameters=self._history.facts.parameters,
+            active_parameters=self._history.facts.active_parameters,
+            tokens=counters.tokens,
+            flops=counters.flops,
+            seconds=counters.seconds,
+        )
+
     def step(self, step: StepFigures, balance: BalanceFigures) -> None:
-        """Chart and log a training step whose figures have reached the host."""
-        self.result.iteration = step.iteration
-        self.result.loss = step.loss
+        """Record, chart and log a training step whose figures have reached the host."""
+        self._result.loss = step.loss
         losses = {}
         curves = {}
         if math.isfinite(step.grad_norm):  # or else the update was skipped
@@ -65,18 +79,19 @@ class Reporter:
             curves = {**losses, "grad-norm": step.grad_norm, **balance.loads, **balance.by_layer}
         if step.iteration % self._config.tensorboard_log_interval == 0:
             self._chart_step(step, curves)
+        self._record_step(step, balance)
         self._training_log.add_step(step, losses, balance.loads | step.recipe_metrics)
 
     def skipped_step(self, step: StepFigures) -> None:
         """Log a step whose batch was skipped. It has no point in the charts."""
-        self.result.iteration = step.iteration
+        self._history.add_step(step, {"skipped": True})
         self._training_log.add_skipped_step(step)
 
     def show_progress(self, progress: Progress) -> None:
         """Move the progress bar, if there is one. It shows the last loss that reached the host."""
         if self._bar:
             tokens = progress.consumed_samples * self._training.seq_length
-            self._bar.update(progress.iteration, tokens, self.result.loss)
+            self._bar.update(progress.iteration, tokens, self._result.loss)
 
     def evaluation(
         self,
@@ -89,10 +104,10 @@ class Reporter:
         """Log and chart the loss on a split: "test", "valid", or one of several as "valid-0"."""
         if split == "test":
             kind = "test"
-            self.result.test_loss = loss
+            self._result.test_loss = loss
         else:
             kind = "validation"
-            self.result.validation_loss = loss
+            self._result.validation_loss = loss
         suffix = self._suffix_of(split)
         perplexity = math.exp(min(LARGEST_LOG_PERPLEXITY, loss))
         when = f"at iteration {progress.iteration}"
@@ -111,8 +126,20 @@ class Reporter:
         # A curve has one point for each iteration, and a periodic validation may have made it.
         training = self._training
         was_validated = training.is_validated(progress.iteration) and not training.skip_train
-        if not (kind == "validation" and is_final and was_validated):
-            self._charts.add(scalars, progress.iteration, progress.consumed_samples)
+        if kind == "validation" and is_final and was_validated:
+            scalars = {name + FINAL_SUFFIX: value for name, value in scalars.items()}
+            self._history.add_evaluation(scalars, is_final=True)
+        else:
+            self.scores(progress, scalars, is_final)
+
+    def scores(self, progress: Progress, scores: Mapping[str, float], is_final: bool) -> None:
+        """Record and chart the scores of the present weights. `is_final` ones end the run."""
+        self._history.add_evaluation(scores, is_final=is_final)
+        self._charts.add(scores, progress.iteration, progress.consumed_samples)
+
+    def before_save(self) -> None:
+        """Put the steps that the next checkpoint will hold safely into `metrics.jsonl`."""
+        self._history.sync()
 
     def mark_save(self, iteration: int) -> None:
         """Note in the charts that this iteration has a checkpoint, from which a run may resume."""
@@ -132,6 +159,27 @@ class Reporter:
             return f"-{self._validation_set_names[int(number)]}"
         return f"-{number}"
 
+    def _record_step(self, step: StepFigures, balance: BalanceFigures) -> None:
+        """Add a step's own values to the run's history."""
+        metrics: dict[str, object] = {
+            "lm loss": step.loss,
+            **balance.losses,
+            "learning rate": step.lr,
+            "grad norm": step.grad_norm,
+            "batch size": step.batch_size,
+            "loss scale": step.loss_scale,
+            "tokens per second": step.batch_size * self._training.seq_length / step.seconds,
+            **balance.loads,
+            **balance.by_layer,
+        }
+        if not math.isfinite(step.grad_norm):
+            metrics["skipped"] = True
+        if step.weight_norm:
+            metrics["params norm"] = step.weight_norm
+        if self._throughput:
+            metrics["utilisation"] = self._throughput.speed(step.batch_size, step.seconds).mfu
+        self._history.add_step(step, metrics | _recipe_metrics(step, taken=metrics))
+
     def _chart_step(self, step: StepFigures, curves: Mapping[str, float]) -> None:
         """Send `curves` to the charts, with the step's other scalars that the flags ask for."""
         config = self._config
@@ -150,10 +198,16 @@ class Reporter:
         if config.log_memory_to_tensorboard:
             scalars |= _memory_in_use(self._groups.device)
         scalars.update(curves)
-        for name, value in step.recipe_metrics.items():
-            tag = f"{name} (recipe)" if name in scalars else name
-            scalars[tag] = value
+        scalars |= _recipe_metrics(step, taken=scalars)
         self._charts.add(scalars, step.iteration, step.consumed_samples)
+
+
+def _recipe_metrics(step: StepFigures, taken: Container[str]) -> dict[str, float]:
+    """A recipe's metrics, with a mark on each name that is `taken` by one of ours."""
+    return {
+        f"{name} (recipe)" if name in taken else name: value
+        for name, value in step.recipe_metrics.items()
+    }
 
 
 def _memory_in_use(device: torch.device) -> dict[str, float]:
