@@ -52,6 +52,7 @@ ATTRIBUTES = {
     "Groups": "rank tensor_rank tensor_size data_rank data_size device",
     "LayerConfig": "number spec model options architecture groups init_std output_init_std",
     "ForwardContext": "tokens positions document_offsets is_generating state later_embeddings",
+    "Predictions": "logits labels teacher_logits",
     "UpdateRule": "states needs_whole_matrices",
 }
 

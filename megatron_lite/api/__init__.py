@@ -27,6 +27,7 @@ from megatron_lite.optim.adamw import AdamW
 from megatron_lite.optim.muon import Muon
 from megatron_lite.optim.update_rule import UpdateRule
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.parallel.tensor.criteria import Predictions
 from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, Linear, RowParallelLinear
 from megatron_lite.parallel.tensor.region import f, g
 
@@ -49,6 +50,7 @@ __all__ = [
     "Muon",
     "Norm",
     "ParameterGroup",
+    "Predictions",
     "Recipe",
     "RowParallelLinear",
     "Table",

@@ -354,8 +354,11 @@ REFUSED = {
     "it is now --lr-warmup-fraction": "--warmup=",
     "only pretraining and fine-tuning of GPT models are built": """
         --bert-load= --decoder-num-layers= --decoder-seq-length= --fim-data --freeze-all-layers
-        --ict-load= --logits-load-dir= --logits-save-dir= --perform-rl-step
+        --ict-load= --perform-rl-step
         --pipeline-model-parallel-split-rank= --retro-add-retriever --vision-pretraining
+    """,
+    "no logits are stored; --teacher computes a teacher's in each step": """
+        --logits-load-dir= --logits-save-dir=
     """,
     "tools/convert_checkpoint.py converts checkpoints": """
         --ckpt-convert-format= --ckpt-convert-save=

@@ -3,6 +3,7 @@
 from megatron_lite.arguments.aliases import Aliases
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
 from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.distillation import DistillationConfig
 from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.graphs import GraphConfig
@@ -36,6 +37,7 @@ TRAINING_SECTIONS = (
     OptimizerConfig,
     MuonConfig,
     Mup,
+    DistillationConfig,
     PrecisionConfig,
     Fp8Config,
     ParallelConfig,

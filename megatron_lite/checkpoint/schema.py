@@ -159,6 +159,7 @@ class StoredFlags(TypedDict, total=False):
     global_batch_size: Count
     seq_length: Count
     seed: Count
+    teacher_step: Count
     save_retain_interval: Count
     iterations_to_skip: list[Count]
     phase_transition_iterations: list[str]

@@ -24,6 +24,7 @@ from megatron_lite.kernels.matmul import add_matmul, cache_sized_rows, matmul
 CPU_CHUNK_TOKENS = 1024
 GPU_CHUNK_COLUMN_BYTES = 16384  # a chunk's tokens times the size of one logit
 EAGER_ROWS = 512  # of logits that a GPU upcasts to fp32 at a time, where no kernel is compiled
+CPU_EAGER_LOGITS = 2**18  # so few that their copies stay in a CPU's cache
 
 
 class TokenLosses(NamedTuple):
@@ -50,6 +51,16 @@ def capped(logits: Tensor, cap: Tensor | float) -> tuple[Tensor, Tensor]:
     return values, 1 - tanh * tanh
 
 
+def eager_rows(logits: Tensor, shards: int = 1) -> list[slice]:
+    """Cut a chunk's tokens into parts, of which eager code may hold several copies in fp32.
+
+    Each part will be joined from so many `shards` of the vocabulary.
+    """
+    rows = CPU_EAGER_LOGITS // logits.shape[1] if logits.is_cpu else EAGER_ROWS
+    step = max(1, rows // shards)
+    return [slice(start, start + step) for start in range(0, len(logits), step)]
+
+
 def logits_chunk(
     logits: Tensor, labels: Tensor, cap: float, z_coeff: float
 ) -> "CpuChunk | GpuChunk":
@@ -57,6 +68,18 @@ def logits_chunk(
     if logits.is_cpu:
         return CpuChunk(logits, labels, cap, z_coeff)
     return GpuChunk(logits, labels, cap, z_coeff)
+
+
+def backward_of_projection(
+    grad_logits: Tensor, x: Tensor, table: Tensor, grad_x: Tensor, grad_table: Tensor | None
+) -> None:
+    """For logits = x @ table.T, write `grad_x`, and add to `grad_table` unless it is None."""
+    if grad_x.dtype == table.dtype:
+        torch.mm(grad_logits, table, out=grad_x)
+    else:  # a CPU has upcast the operands
+        grad_x.copy_(matmul(grad_logits, table))
+    if grad_table is not None:
+        add_matmul(grad_table, grad_logits.T, x)
 
 
 class GpuChunk:
@@ -91,22 +114,29 @@ class GpuChunk:
         parts = self._split(self.logits, self.labels, losses.log_sum_exp, token_weights)
         for logits, labels, log_sum_exp, weights in parts:
             _overwrite_with_gradient(logits, labels, log_sum_exp, weights, self.cap, self.z_coeff)
-        grad_logits = self.logits
-        torch.mm(grad_logits, table, out=grad_x)
-        if grad_table is not None:
-            add_matmul(grad_table, grad_logits.T, x)
+        backward_of_projection(self.logits, x, table, grad_x, grad_table)
 
     def _split(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
         """Cut tensors that have a row for each token into the arguments of successive calls."""
         return list(zip(*(x.split(self.rows_per_call) for x in tensors), strict=True))
 
 
+def statistics_of(logits: Tensor, labels: Tensor, cap: float) -> Tensor:
+    """What a chunk's `forward` returns, on any device, with the logits left as they are."""
+    if not logits.is_cpu:
+        return GpuChunk(logits, labels, cap, 0.0).forward()
+    parts = [
+        _log_sum_exp_and_label_logit(logits[rows], labels[rows], cap) for rows in eager_rows(logits)
+    ]
+    return torch.cat(parts, 1)
+
+
 @gpu_kernel
 def _log_sum_exp_and_label_logit(logits: Tensor, labels: Tensor, cap: float) -> Tensor:
     """Reduce logits [tokens, shard] to the two statistics of `GpuChunk.forward`."""
     columns, is_remote = local_rows(labels, logits.shape[1])
-    label_logit = _capped_in_fp32(logits.gather(1, columns[:, None]), cap)
-    values = _capped_in_fp32(logits, cap)
+    label_logit = capped_in_fp32(logits.gather(1, columns[:, None]), cap)
+    values = capped_in_fp32(logits, cap)
     label_logit = label_logit.squeeze(1).masked_fill(is_remote, 0)
     # The compiler knows this form as an online softmax, and finds the max and the sum in one pass.
     row_max = values.amax(1, keepdim=True)
@@ -114,7 +144,8 @@ def _log_sum_exp_and_label_logit(logits: Tensor, labels: Tensor, cap: float) -> 
     return torch.stack([log_sum_exp.squeeze(1), label_logit])
 
 
-def _capped_in_fp32(logits: Tensor, cap: float) -> Tensor:
+def capped_in_fp32(logits: Tensor, cap: float) -> Tensor:
+    """Upcast logits, and soft-cap them unless `cap` is 0."""
     if not cap:
         return logits.float()
     values, _ = capped(logits, cap)

@@ -17,7 +17,7 @@ from megatron_lite.model.layer import AFTER_EMBEDDING
 from megatron_lite.model.links import Sent, links_across, pack, require_sent, unpack
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.rope import cos_and_sin
-from megatron_lite.parallel.tensor.cross_entropy import output_loss
+from megatron_lite.parallel.tensor.cross_entropy import Criterion, output_loss
 
 if TYPE_CHECKING:
     from megatron_lite.model.gpt import GPTModel
@@ -77,6 +77,8 @@ class ForwardPass:
         self.groups = model.groups
         self.batch = batch
         self.metrics: list[Metric] = []
+        # In distillation: the teacher's message between stages, and last its final activations.
+        self.of_teacher: Tensor | None = None
         self._running_totals = {} if running_totals is None else running_totals
         self._cache = cache
         self._sent: Sent = {}
@@ -106,13 +108,17 @@ class ForwardPass:
         return model.final_norm(x).to(x.dtype)  # a recipe's norm may return fp32
 
     def pack(self, x: Tensor, layer: int) -> Tensor:
-        """Make the message for the stage that begins with `layer`: x, and any links across."""
+        """Make the message for the stage that begins with `layer`, as `shapes_before` has it."""
         linked = [self._sent[link.origin] for link in links_across(self.model.links, layer)]
+        if self.of_teacher is not None:
+            linked.append(self.of_teacher)
         return pack([x, *linked])
 
     def unpack(self, message: Tensor, layer: int) -> Tensor:
         """Take the message from the stage that ends before `layer`, and return that one's input."""
         x, *linked = unpack(message, self.model.shapes_before(self.batch, layer))
+        if self.model.is_taught:
+            self.of_teacher = linked.pop().detach()
         for link, tensor in zip(links_across(self.model.links, layer), linked, strict=True):
             self._sent[link.origin] = tensor
         return x
@@ -156,11 +162,17 @@ class ForwardPass:
         return x
 
     def cross_entropy(
-        self, hidden: Tensor, labels: Tensor, token_weights: Tensor, z_loss_weight: float = 0.0
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        token_weights: Tensor,
+        z_loss_weight: float = 0.0,
+        criterion: Criterion | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Apply the output layer, and return the weighted sums of the losses and of any z-losses.
 
-        `labels` and `token_weights` are [s, b]. In training this makes the gradient at once.
+        `labels` and `token_weights` are [s, b]. In training this makes the gradient at once,
+        which is the `criterion`'s if there is one.
         """
         model = self.model
         table = model.output_table
@@ -172,6 +184,7 @@ class ForwardPass:
             table.region,
             model.spec.logit_cap or 0.0,
             z_loss_weight,
+            criterion,
         )
 
     def log_metric(self, name: str, mean: Tensor, layer: int = 0) -> None:

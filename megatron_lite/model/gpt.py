@@ -33,6 +33,7 @@ from megatron_lite.model.objective import NextTokenLoss, Objective
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.model.recomputation import mark_recomputed_parts
 from megatron_lite.model.rope import frequencies_of
+from megatron_lite.model.teacher import Teacher
 from megatron_lite.parallel.context import ContextRegion
 from megatron_lite.parallel.experts import Dispatcher
 from megatron_lite.parallel.groups import Groups, groups_without_ranks
@@ -78,6 +79,7 @@ class GPTModel(nn.Module):
 
         # Training sets these.
         self.store: ParameterStore | None = None
+        self.teacher: Teacher | None = None
         self.fp8_weights: WeightCasts | None = None  # where it pays to keep them for a step
         self.changing_state = ""  # what a recipe's layer changes as it runs, if anything
         # Called before a block that may draw random numbers, with its microbatch's seed and an
@@ -110,6 +112,8 @@ class GPTModel(nn.Module):
         forward = ForwardPass(self, batch, running_totals)
         layers = self.chunks[chunk].layers
         x = forward.begin() if message is None else forward.unpack(message, layers.start)
+        if self.teacher and self.is_taught:
+            forward.of_teacher = self.teacher.run(batch, forward.of_teacher, chunk)
         x = forward.run_blocks(layers, x)
         if not self.chunks[chunk].is_last:
             return forward.pack(x, layers.stop), forward.metrics
@@ -260,6 +264,11 @@ class GPTModel(nn.Module):
         return [link for links in declared.values() for link in links]
 
     @property
+    def is_taught(self) -> bool:
+        """Whether a teacher runs beside it, which none does in an evaluation."""
+        return self.teacher is not None and self.training
+
+    @property
     def dtype(self) -> torch.dtype:
         """The type of the activations, and of the parameters that are not kept in fp32."""
         parameters = cast(Iterator[Parameter], self.parameters())
@@ -295,8 +304,13 @@ class GPTModel(nn.Module):
         return (*self.sequence_slice(batch.tokens).shape, link.width)
 
     def shapes_before(self, batch: Microbatch, layer: int) -> list[Shape]:
-        """The shapes of all that reaches a layer from those before: the stream, and then links."""
+        """The shapes of all that reaches a layer from those before.
+
+        They are the residual stream, any links, and any teacher's message.
+        """
         linked = [self.link_shape(batch, link) for link in links_across(self.links, layer)]
+        if self.teacher and self.is_taught:
+            linked.append(self.teacher.message_shape(batch, layer))
         return [self.activation_shape(batch), *linked]
 
     def message_shape(self, batch: Microbatch, layer: int) -> Shape:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # the tools import this file, and must answer --help without 
 
     from megatron_lite.model.context import ForwardContext
     from megatron_lite.model.layer import LayerConfig
+    from megatron_lite.parallel.tensor.criteria import TokenObjective
 
 PartMaker = Callable[["LayerConfig"], "nn.Module | None"]
 AfterBlock = Callable[["Tensor", "ForwardContext"], object]  # which must return None
@@ -41,8 +42,9 @@ class Recipe:
     Each of `PARTS` makes a module from a `LayerConfig`, or gives None to keep the usual one.
     The `HOOKS` do so too, for a layer before the first block or after the last. With `streams`,
     the residual stream is that many copies of the embedding, which are summed for the final norm.
-    `after_block` sees each block's output in training. `dataset` is called with a split's name,
-    the sequence length, the vocabulary's size and the seed.
+    `after_block` sees each block's output in training. `objective` gives each token's training
+    loss, from its `Predictions`. `dataset` is called with a split's name, the sequence length, the
+    vocabulary's size and the seed.
 
     `first + second` is a recipe with the parts of both.
     """
@@ -55,6 +57,7 @@ class Recipe:
     before_output: PartMaker | None = None
     streams: int = 1
     after_block: AfterBlock | None = None
+    objective: "TokenObjective | None" = None
     parameter_groups: Sequence[ParameterGroup] = ()
     dataset: Callable[..., Any] | None = None
     name: str = ""  # by default, that of its file
@@ -66,7 +69,7 @@ class Recipe:
         if not self._file:
             caller = sys._getframe(2)  # past the generated `__init__`
             object.__setattr__(self, "_file", caller.f_code.co_filename)
-        for name in (*PARTS, *HOOKS, "after_block", "dataset"):
+        for name in (*PARTS, *HOOKS, "after_block", "objective", "dataset"):
             maker = getattr(self, name)
             if maker is not None:
                 require(_is_class_or_function(maker), name, maker, "a class or a function")
@@ -80,11 +83,14 @@ class Recipe:
         both = f"the recipes {self.title} and {other.title}"
         if self.dataset and other.dataset:
             raise UserError(f"{both} each have a dataset; keep one")
+        if self.objective and other.objective:
+            raise UserError(f"{both} each have an objective; keep one")
         if len({1, self.streams, other.streams}) > 2:
             raise UserError(f"{both} have other numbers of streams; make them agree")
         return Recipe(
             streams=max(self.streams, other.streams),
             after_block=_one_after_the_other(self.after_block, other.after_block),
+            objective=self.objective or other.objective,
             parameter_groups=(*self.parameter_groups, *other.parameter_groups),
             dataset=self.dataset or other.dataset,
             name=f"{self.title}+{other.title}",

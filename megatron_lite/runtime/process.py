@@ -29,7 +29,7 @@ from megatron_lite.runtime.supervisor import Supervisor
 
 # The endings of flags that name files, which may lie elsewhere on each node. What those files hold
 # is compared on its own.
-PATH_FLAG_ENDINGS = ("_path", "_file", "_dir", "tokenizer_model", "recipe")
+PATH_FLAG_ENDINGS = ("_path", "_file", "_dir", "tokenizer_model", "recipe", "teacher")
 WATCHDOG_MARGIN_SECONDS = 60.0  # by which NCCL's timeout is longer than the supervisor's
 
 

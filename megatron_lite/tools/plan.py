@@ -93,11 +93,13 @@ def _print_plan(
     import torch
 
     from megatron_lite.planning.report import report_layouts, report_timeline
-    from megatron_lite.training.logging.summary import describe_run
+    from megatron_lite.training.logging.summary import describe_run, describe_teacher
     from megatron_lite.training.settings.workload import workload_of
 
     model_line, layout_line, *_ = describe_run(settings)
     work = workload_of(settings, torch.device("cuda"))
+    for line in describe_teacher(settings):
+        log.info("%s", line)
     if output.timeline:
         log.info("%s", layout_line)
         report_timeline(work)

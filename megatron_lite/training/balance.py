@@ -15,7 +15,7 @@ from megatron_lite.messages import listed, log
 from megatron_lite.model.context import TOKENS_CHOSEN, TOKENS_KEPT, Metric
 from megatron_lite.model.gpt import GPTModel, meta_model
 from megatron_lite.model.mtp import MTP_LOSS
-from megatron_lite.model.objective import LOGIT_Z_LOSS
+from megatron_lite.model.objective import CRITERION_LOSS, LOGIT_Z_LOSS
 from megatron_lite.model.router import LOSS_PREFIX, Router
 
 STARVED = 0.1  # an expert is starved below this part of an even share of the tokens
@@ -73,6 +73,10 @@ class Balancer:
                 self._losses[label] = LoggedLoss(LOSS_PREFIX + label, self._moe_blocks)
         for depth, blocks in enumerate(spec.mtp_depths, 1):
             self._losses[f"mtp_{depth} loss"] = LoggedLoss(MTP_LOSS, [blocks[-1]])
+        if model.recipe.objective:
+            self._losses["objective loss"] = LoggedLoss(CRITERION_LOSS, [0])
+        elif model.teacher:
+            self._losses["distillation loss"] = LoggedLoss(CRITERION_LOSS, [0])
         if model.options.z_loss_weight > 0:
             self._losses["logit_z_loss"] = LoggedLoss(LOGIT_Z_LOSS, [0])
 

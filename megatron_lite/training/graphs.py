@@ -51,12 +51,18 @@ def _obstacle(config: GraphConfig, guards: GuardConfig, model: GPTModel) -> str:
     if model.changing_state:
         return f"the recipe changes {model.changing_state} as it runs"
     # No check could find a Python variable that the recipe changes only in some later step.
-    if model.recipe.runs_in_blocks and config.cuda_graph_impl is None:
+    runs_recipe = model.recipe.runs_in_blocks or model.recipe.objective
+    if runs_recipe and config.cuda_graph_impl is None:
         return (
             "a replay would skip the recipe's Python; if that keeps no state from one pass to the "
             "next, give --cuda-graph-impl local"
         )
-    for module in model.modules():
+    modules = list(model.modules())
+    if model.teacher:
+        if model.teacher.model.recipe.changes_model:
+            return "a replay would skip the Python of the teacher's recipe"
+        modules += model.teacher.model.modules()
+    for module in modules:
         if not isinstance(module, MixtureOfExperts):
             continue
         if module.dispatcher.exchanges:

@@ -14,7 +14,7 @@ import torch
 
 from megatron_lite.allocation import allocating
 from megatron_lite.arguments.model_options import model_options
-from megatron_lite.arguments.model_spec import model_spec
+from megatron_lite.arguments.model_spec import architecture_of, model_spec
 from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.kernels.attention_choice import choose_flash_version
@@ -59,7 +59,9 @@ from megatron_lite.training.start.confirm import confirm_start
 from megatron_lite.training.start.inheritance import changes_loss
 from megatron_lite.training.start.loading import load_start
 from megatron_lite.training.start.resolve import Start
+from megatron_lite.training.teacher import load_teacher
 from megatron_lite.training.trial.layers import try_recipe
+from megatron_lite.training.trial.objective import try_objective
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +153,8 @@ def load_state(session: Session) -> TrainingState:
         seed=settings.training.seed,
         has_no_load_optim=settings.checkpoint.no_load_optim,
     )
+    if settings.teacher:
+        model.teacher = load_teacher(settings.teacher, model, settings)
     checkpoints.begin(start, progress, may_roll_back=settings.guards.rollback_on_spike)
     session.stopper.save_on_signals(checkpoints.describe_safe)
 
@@ -207,6 +211,8 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
         prepare_fp8(model, settings.model.fp8, parallel.zero_stage)
     if settings.recipe.runs_in_blocks:
         try_recipe(model, settings.model, settings.training)
+    if settings.recipe.objective:
+        try_objective(model, has_teacher=settings.teacher is not None)
     return model, build_optimizer(model, settings.optimizer, settings.precision, parallel)
 
 
@@ -228,13 +234,16 @@ def connect(settings: Settings, supervisor: Supervisor) -> Groups:
     is_before_ampere = groups.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
     if settings.precision.bf16 and is_before_ampere:
         raise UserError(f"--bf16 needs a newer GPU than {torch.cuda.get_device_name()}; use --fp16")
+    architectures = [settings.architecture]
+    if settings.teacher:
+        architectures.append(architecture_of(settings.teacher.spec))
     choose_flash_version(
         settings.model.flash_attention_version,
         groups.device,
         getattr(torch, settings.precision.name),
-        head_size=max(settings.architecture.kv_channels, settings.architecture.value_size),
+        head_size=max(max(each.kv_channels, each.value_size) for each in architectures),
         has_dropout=settings.model.attention_dropout > 0,
-        has_window=bool(settings.architecture.window_size),
+        has_window=any(each.window_size for each in architectures),
     )
     set_compilation(settings.model.compile)
     if settings.model.compile and not supervisor.owns_process:

@@ -8,7 +8,7 @@ the forward pass, so that one buffer of logits serves all chunks. `kernels/cross
 arithmetic on a chunk.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +16,10 @@ from torch import Tensor
 from megatron_lite.allocation import allocating
 from megatron_lite.kernels.cross_entropy import (
     TokenLosses,
+    backward_of_projection,
     chunk_tokens,
     logits_chunk,
+    statistics_of,
 )
 from megatron_lite.kernels.matmul import matmul, upcast
 from megatron_lite.parallel.collectives import Group
@@ -33,6 +35,23 @@ class OutputLoss(NamedTuple):
     z_loss: Tensor | None  # without its coefficient; None if that is 0
 
 
+class ShardChunk(NamedTuple):
+    """This rank's logits for a chunk of tokens, with what is known of each token."""
+
+    tokens: slice  # of the microbatch's, flattened
+    logits: Tensor  # [tokens, shard], before any soft cap; padding has the type's lowest value
+    labels: Tensor  # counted from the shard's first column
+    token_weights: Tensor
+    log_sum_exp: Tensor  # over the full vocabulary
+
+
+class Criterion(Protocol):
+    """A loss whose gradient takes the place of the cross-entropy's and the z-loss's."""
+
+    def overwrite_with_gradient(self, chunk: ShardChunk) -> None:
+        """Replace the chunk's logits by the gradient of its tokens' weighted losses."""
+
+
 @allocating("the logits")
 def output_loss(
     hidden: Tensor,  # [s / t, b, h]
@@ -42,15 +61,17 @@ def output_loss(
     region: TensorRegion,
     cap: float = 0.0,
     z_coeff: float = 0.0,
+    criterion: Criterion | None = None,
 ) -> OutputLoss:
     """Project `hidden` to logits, and return their weighted cross-entropy and z-loss.
 
     In training this adds the weight's gradient at once, so any scale belongs in `token_weights`.
     `cap` soft-caps the logits, and `z_coeff` is the z-loss's coefficient. 0 turns either off.
+    A `criterion`, which is only for training, changes the gradient and not the values.
     """
     is_training = torch.is_grad_enabled()  # autograd turns this off inside a Function
     cross_entropy, z_loss = _VocabParallelLoss.apply(
-        hidden, weight, labels, token_weights, region, cap, z_coeff, is_training
+        hidden, weight, labels, token_weights, region, cap, z_coeff, criterion, is_training
     )
     return OutputLoss(cross_entropy, z_loss)
 
@@ -68,10 +89,11 @@ class _VocabParallelLoss(torch.autograd.Function):
         region: TensorRegion,
         cap: float,
         z_coeff: float,
+        criterion: Criterion | None,
         is_training: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        gathered = region.f_forward(hidden).wait()  # the projection is column-parallel
-        x = upcast(gathered).flatten(0, -2)  # [tokens, h]
+        all_tokens = region.f_forward(hidden).wait()  # the projection is column-parallel
+        x = upcast(all_tokens).flatten(0, -2)  # [tokens, h]
         table = upcast(weight)
         shard = weight.spec.boxes[0]  # this rank's part of the vocabulary, without its padding
         labels = labels.flatten() - shard.start[0]
@@ -84,20 +106,25 @@ class _VocabParallelLoss(torch.autograd.Function):
         for start in range(0, len(x), chunk_size):
             tokens = slice(start, start + chunk_size)
             inputs = x[tokens]
-            logits = matmul(inputs, table.T, spare=buffer[: len(inputs)])
-            # Padding takes no probability. Minus infinity would make NaNs of a shard of padding.
-            logits[:, shard.shape[0] :] = torch.finfo(logits.dtype).min
-            chunk = logits_chunk(logits, labels[tokens], cap, z_coeff)
-            losses = _losses_over_ranks(chunk.forward(), region.group)
-            results.append(losses)
-            if is_training:
-                grad_inputs = partial_grad_x[tokens]
-                chunk.backward(
-                    losses, token_weights[tokens], inputs, table, grad_inputs, weight.main_grad
+            weights = token_weights[tokens]
+            grad_inputs = partial_grad_x[tokens]
+            logits = shard_logits(inputs, table, shard.shape[0], buffer[: len(inputs)])
+            if criterion is None:
+                chunk = logits_chunk(logits, labels[tokens], cap, z_coeff)
+                losses = _losses_over_ranks(chunk.forward(), region.group)
+                if is_training:
+                    chunk.backward(losses, weights, inputs, table, grad_inputs, weight.main_grad)
+            else:
+                statistics = statistics_of(logits, labels[tokens], cap)
+                losses = _losses_over_ranks(statistics, region.group)
+                criterion.overwrite_with_gradient(
+                    ShardChunk(tokens, logits, labels[tokens], weights, losses.log_sum_exp)
                 )
+                backward_of_projection(logits, inputs, table, grad_inputs, weight.main_grad)
+            results.append(losses)
 
         if is_training:
-            grad_hidden = region.f_backward(partial_grad_x.view(gathered.shape)).wait()
+            grad_hidden = region.f_backward(partial_grad_x.view(all_tokens.shape)).wait()
             ctx.save_for_backward(grad_hidden)
         ctx.set_materialize_grads(False)
 
@@ -112,7 +139,24 @@ class _VocabParallelLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, grad_z_loss: None) -> tuple[Tensor | None, ...]:
         assert_on_device(grad == 1, "this loss cannot be scaled; scale its token_weights")
         (grad_hidden,) = ctx.saved_tensors
-        return grad_hidden, None, None, None, None, None, None, None
+        return grad_hidden, None, None, None, None, None, None, None, None
+
+
+def shard_logits(x: Tensor, table: Tensor, columns: int, spare: Tensor | None = None) -> Tensor:
+    """Compute x @ table.T, in `spare` if it is given. Past `columns`, the table is padding."""
+    logits = matmul(x, table.T, spare)
+    # Padding takes no probability. Minus infinity would make NaNs of a shard of padding.
+    logits[:, columns:] = torch.finfo(logits.dtype).min
+    return logits
+
+
+def gathered(x: Tensor, group: Group) -> Tensor:
+    """All-gather each rank's `x`, along a new first dimension."""
+    if group.handle is None:
+        return x.unsqueeze(0)
+    by_rank = x.new_empty(group.size, *x.shape)
+    group.all_gather(by_rank, x.unsqueeze(0)).wait()
+    return by_rank
 
 
 def _losses_over_ranks(statistics: Tensor, group: Group) -> TokenLosses:
@@ -123,8 +167,7 @@ def _losses_over_ranks(statistics: Tensor, group: Group) -> TokenLosses:
     """
     log_sum_exp, label_logit = statistics
     if group.handle is not None:
-        by_rank = statistics.new_empty(group.size, *statistics.shape)
-        group.all_gather(by_rank, statistics.unsqueeze(0)).wait()
+        by_rank = gathered(statistics, group)
         log_sum_exp = by_rank[:, 0].logsumexp(0)
         label_logit = by_rank[:, 1].sum(0)
     return TokenLosses(log_sum_exp, cross_entropy=log_sum_exp - label_logit)

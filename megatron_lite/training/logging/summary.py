@@ -8,6 +8,7 @@ import torch
 from megatron_lite.arguments.flags.hybrid import DELTA_NET, MAMBA
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.run import TrainingConfig
+from megatron_lite.arguments.model_spec import architecture_of
 from megatron_lite.config.parallel import ONE_F_ONE_B
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
@@ -80,7 +81,20 @@ def describe_run(settings: Settings, iteration: int = 0, consumed: int = 0) -> l
         _describe_model(settings),
         _describe_layout(settings),
         _describe_batch(settings.training, iteration, consumed),
+        *describe_teacher(settings),
         *settings.meanings,
+    ]
+
+
+def describe_teacher(settings: Settings) -> list[str]:
+    """The line on the teacher, if one runs."""
+    teacher = settings.teacher
+    if not teacher:
+        return []
+    count = parameter_count(architecture_of(teacher.spec), teacher.recipe)
+    return [
+        f"teacher: {teacher.name}, of {count:,} parameters; the figures for memory, FLOPs, "
+        "traffic and planned time leave it out"
     ]
 
 

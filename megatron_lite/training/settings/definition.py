@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
 from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.distillation import DistillationConfig
 from megatron_lite.arguments.flags.graphs import GraphConfig
 from megatron_lite.arguments.flags.logging import LogConfig
 from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
@@ -16,6 +17,7 @@ from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.pipeline.stages import Chunk
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.start.resolve import Start
+from megatron_lite.training.start.teacher import TeacherReader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class Settings:
     graphs: GraphConfig
     training: TrainingConfig
     optimizer: OptimizerConfig
+    distillation: DistillationConfig
     precision: PrecisionConfig
     schedule: ScheduleConfig
     data: DataConfig
@@ -47,6 +50,13 @@ class Settings:
     tokenizer: Tokenizer
     recipe: Recipe  # with the parameter groups that flags ask for
     meanings: list[str]  # a line for the log on each flag that Megatron's releases read differently
+
+    @property
+    def teacher(self) -> TeacherReader | None:
+        """The model whose logits the training steps need, if they need one's."""
+        if self.training.skip_train or not self.distillation.runs_teacher:
+            return None
+        return self.start.teacher
 
     @property
     def saves(self) -> bool:

@@ -18,6 +18,7 @@ OPTIONS = {
     item.name: names_of(item)[0] for section in TRAINING_SECTIONS for item in flags_of(section)
 }
 YARN = "YaRN, which is --rope-type yarn with a --rotary-scaling-factor above 1"
+USUAL_OBJECTIVE = "the usual objective, which the recipe's replaces"
 DATA_FILES = "data files, which the recipe's dataset replaces"
 
 # Each need, with globs on the flags that have no effect without it. A need that is a flag is met
@@ -30,6 +31,8 @@ NEEDS = {
     "--optimizer muon": "--muon-* --moe-router-skip-muon",
     "--qk-clip": "--qk-clip-*",
     "--use-mup": "--mup-*",
+    "--teacher": "--teacher-* --distillation-*",
+    USUAL_OBJECTIVE: "--distillation-temperature",
     "--multiple-validation-sets": "--validation-set-names",
     "a pipeline": "--*-virtual-* --pipeline-schedule --pipeline-*-layout",
     "--use-megatron-fsdp": "--data-parallel-sharding-strategy",
@@ -130,6 +133,7 @@ def _met_needs(settings: Settings) -> set[str]:
         "a balancing loss": balances,
         "the usual attention": not architecture.multi_latent_attention,
         YARN: architecture.rotary_scaling_factor > 1,
+        USUAL_OBJECTIVE: not settings.recipe.objective,
         DATA_FILES: not settings.recipe.dataset,
         # These are also met without the flag: by a hub model's own value, or by wanting no loss.
         "--group-query-attention": settings.start.hub,
@@ -160,6 +164,8 @@ def report_substitutes(settings: Settings) -> None:
             "--moe-router-force-load-balancing routes each token at random, which is only for "
             "benchmarks; remove it to train a model"
         )
+    if settings.teacher and settings.recipe.objective and "distillation_weight" in settings.given:
+        log.warning("--distillation-weight has no effect, as the recipe's objective is the loss")
     if settings.graphs.cuda_graph_scope and not settings.graphs.holds_whole_step:
         log.warning("a CUDA graph holds a whole microbatch, whichever modules are named for it")
 

@@ -9,6 +9,7 @@ from megatron_lite.arguments.aliases import translate_aliases
 from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig, ExitConfig, GuardConfig
 from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.distillation import DistillationConfig
 from megatron_lite.arguments.flags.experts import Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.graphs import GraphConfig
@@ -92,6 +93,7 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         graphs=build(GraphConfig, values),
         training=training,
         optimizer=optimizer,
+        distillation=build(DistillationConfig, flags),
         precision=build(PrecisionConfig, values),
         schedule=schedule,
         data=data,

@@ -34,6 +34,9 @@ def check_together(settings: Settings) -> None:
         settings.model.routing.check()
     if settings.model.routing.moe_use_upcycling:
         _check_upcycling(settings)
+    if settings.teacher:
+        settings.teacher.require_same_vocabulary(settings.tokenizer)
+        settings.teacher.require_context(seq_length)
     _check_max_steps(settings)
     _require_rising_transitions(settings)
     _check_restarts(settings)

@@ -42,6 +42,8 @@ def confirm_start(settings: Settings, host: "Group", restart: Restart | None = N
     kind = kind_of_start(config, candidates, has_weights=has_weights)
     start = replace(settings.start, kind=kind, stored=stored, restart=restart)
 
+    if start.teacher and start.is_first:
+        start.teacher.verify(host)
     if start.source:
         start.source.require_same_model(_asked_model(settings, start))
     if start.resumed and not settings.training.skip_train:

@@ -44,6 +44,8 @@ INITIALISATION = [
     "zero_init_projections",
     "is_hybrid_model",
 ]
+# Not the teacher's recipe, since no file may name code to run. `resolve_start` keeps its step.
+DISTILLATION = ["teacher", "distillation_weight", "distillation_temperature"]
 BATCHES = [
     "global_batch_size",
     "rampup_batch_size",
@@ -64,7 +66,7 @@ OPTIMIZER = [
 SCHEDULE = _names(
     ScheduleConfig, without=["weight_decay", "override_scheduler", "use_checkpoint_scheduler"]
 )
-INHERITABLE = [*MODEL, *OBJECTIVE, *INITIALISATION, *BATCHES, *OPTIMIZER, *SCHEDULE]
+INHERITABLE = [*MODEL, *OBJECTIVE, *INITIALISATION, *DISTILLATION, *BATCHES, *OPTIMIZER, *SCHEDULE]
 
 # With other values of these, the same weights give another training loss.
 CHANGE_THE_LOSS = [
@@ -156,7 +158,7 @@ def _inheritable_names(
     names += OBJECTIVE + INITIALISATION
     if given.get("skip_train"):
         return names
-    names += BATCHES
+    names += DISTILLATION + BATCHES
     if resets_optimizer:
         return names
     names += OPTIMIZER
@@ -179,6 +181,8 @@ def _declined(given: Mapping[str, Any]) -> set[str]:
         declined.add(name)
     if "dataloader_inter_document_masking" in declined:  # which turned these two on
         declined |= {"reset_attention_mask", "reset_position_ids"}
+    if "teacher" in declined:
+        declined |= set(DISTILLATION)
     return declined
 
 

@@ -98,11 +98,11 @@ def _with_grown_vocabulary(
         source_spec.vocab_size,
         spec.vocab_size,
     )
-    tables = _tables(spec, model.recipe, source_spec.vocab_size)
+    tables = token_tables(spec, model.recipe, source_spec.vocab_size)
     return Grown(weights, tables, source_spec.vocab_size)
 
 
-def _tables(spec: ModelSpec, recipe: Recipe, other_vocab_size: int) -> set[str]:
+def token_tables(spec: ModelSpec, recipe: Recipe, other_vocab_size: int) -> set[str]:
     """Name the parameters that have a row for each token, by building the model at two sizes."""
     other_spec = structs.replace(spec, vocab_size=other_vocab_size)
     names = []

@@ -207,7 +207,7 @@ class NativeReader(Reader):
     def require_same_model(self, asked: AskedModel) -> None:
         self._require_same_vocabulary(asked)
         self._checkpoint.require_recipe(asked.recipe.record, resumes=not asked.is_new_run)
-        _require_same_architecture(self, asked)
+        require_same_architecture(self, asked)
 
     def open_weights(self, spec: ModelSpec) -> "WeightSource":
         from megatron_lite.checkpoint.load import SavedState
@@ -301,7 +301,7 @@ class MegatronReader(Reader):
                 "--mtp-num-layers, or to train those layers from the seed, start from the folder "
                 "that tools/convert_checkpoint.py --to-hf makes of it"
             )
-        _require_same_architecture(self, asked)
+        require_same_architecture(self, asked)
 
     def open_weights(self, spec: ModelSpec) -> "WeightSource":
         from megatron_lite.interop.megatron.weights import MegatronWeights
@@ -424,7 +424,11 @@ def _seq_length_flag(recorded: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _require_same_architecture(source: Reader, asked: AskedModel) -> None:
+def require_same_architecture(
+    source: Reader,
+    asked: AskedModel,
+    remedy: str = "restore the flag, or give --load and --save a new folder",
+) -> None:
     """Refuse a flag that differs from the source's, apart from what a new run may change."""
     ours = asked.architecture
     # The vocabulary has its own check.
@@ -443,6 +447,5 @@ def _require_same_architecture(source: Reader, asked: AskedModel) -> None:
         name = next((name for name in differing if name in asked.given), differing[0])
         raise UserError(
             f"this run has {spell(Architecture, name, getattr(ours, name))}, but {source.name} has "
-            f"{spell(Architecture, name, getattr(saved, name))}; restore the flag, or "
-            "give --load and --save a new folder"
+            f"{spell(Architecture, name, getattr(saved, name))}; {remedy}"
         )

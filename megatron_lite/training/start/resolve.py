@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
-from megatron_lite.arguments.flag import build
+from megatron_lite.arguments.flag import build, dashed
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.distillation import DistillationConfig
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.mup import MULTIPLIERS
 from megatron_lite.arguments.model_spec import architecture_of
@@ -20,6 +21,12 @@ from megatron_lite.training.start.choice import find_candidates, resets_optimize
 from megatron_lite.training.start.inheritance import inherit, require_same_mup
 from megatron_lite.training.start.migrations import without_ignored_flags
 from megatron_lite.training.start.readers import HubReader, MegatronReader, NativeReader, Reader
+from megatron_lite.training.start.teacher import (
+    TeacherReader,
+    open_teacher,
+    pinning_flags,
+    with_recorded_step,
+)
 from megatron_lite.training.start.vocabulary import choose_tokenizer, embedding_rows
 
 YARN_CONTEXT = "yarn_original_max_position_embeddings"
@@ -60,6 +67,7 @@ class Start:
 
     kind: Kind
     stored: Reader | None  # the checkpoint in --save, --load or --pretrained-checkpoint
+    teacher: TeacherReader | None = None  # with --teacher-layers, an excerpt of it may be `stored`
     hub: Reader | None  # the model that --init-from-hf names
     flags: dict[str, Any]  # those given or inherited, by field name; a checkpoint records these
     values: dict[str, Any]  # `flags`, and the source's architecture and tokenizer where silent
@@ -130,7 +138,7 @@ def resolve_start(given: dict[str, Any]) -> Start:
     """Find where a run with these flags starts, and fill in the flags that it inherits.
 
     The weights come from the first of these that has any: --save, --load, --pretrained-checkpoint,
-    --init-from-hf. With none they are drawn from the seed.
+    --init-from-hf, --teacher-layers. With none they are drawn from the seed.
 
     The rule for flags: one that is given holds, and one that is left out takes the source's value.
     What the source can hand down depends on the kind of start.
@@ -149,8 +157,15 @@ def resolve_start(given: dict[str, Any]) -> Start:
         given = given | {"finetune": True}  # a dense run cannot go on as an MoE
     config = build(CheckpointConfig, given)
     stored, candidates = _find_stored(config, _with_rejected_iterations(given))
+    is_dry_run = bool(given.get("dry_run"))
     if hub:
-        hub = hub.reconciled_with(stored, is_dry_run=bool(given.get("dry_run")))
+        hub = hub.reconciled_with(stored, is_dry_run=is_dry_run)
+    teacher = None
+    if given.get("teacher_layers"):
+        _refuse_other_weights(given)
+        if not stored:
+            teacher = open_teacher(build(DistillationConfig, given), is_dry_run=is_dry_run)
+            stored = teacher.with_layers(given["teacher_layers"])
     source = stored or hub
     kind = kind_of_start(config, candidates, has_weights=source is not None)
     if stored and stored.checkpoint:
@@ -158,8 +173,31 @@ def resolve_start(given: dict[str, Any]) -> Start:
         given = without_ignored_flags(manifest, given, continues_run=kind.continues_run)
     given = _with_rejected_iterations(given)
     flags = _with_inherited_flags(given, config, source, kind) if source else given
+    if not teacher:
+        teacher = _teacher_to_run(flags, source if kind.continues_run else None)
+    if teacher:
+        flags = flags | pinning_flags(teacher)
     values = _with_model_flags(flags, config, stored, hub)
-    return Start(kind=kind, stored=stored, hub=hub, flags=flags, values=values)
+    return Start(kind=kind, stored=stored, teacher=teacher, hub=hub, flags=flags, values=values)
+
+
+def _refuse_other_weights(given: dict[str, Any]) -> None:
+    """Refuse a second source of a new run's weights, beside --teacher-layers."""
+    for name in ("init_from_hf", "pretrained_checkpoint", "finetune"):
+        if given.get(name):
+            raise UserError(
+                f"--teacher-layers and {dashed(name)} each give a new run its weights; keep one"
+            )
+
+
+def _teacher_to_run(flags: dict[str, Any], resumed: Reader | None) -> TeacherReader | None:
+    """Open the teacher, if the run has one and takes steps that need its logits."""
+    config = build(DistillationConfig, flags)
+    if not config.runs_teacher or flags.get("skip_train"):
+        return None
+    if resumed:
+        config = with_recorded_step(config, resumed.recorded_flags)
+    return open_teacher(config, is_dry_run=bool(flags.get("dry_run")))
 
 
 def kind_of_start(
