@@ -87,6 +87,8 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
             with run.guards.watching_step(progress.iteration + 1):
                 # The batch
                 batch = batches.for_training(progress.consumed_samples, batch_size, loss_scale)
+                is_detailed = run.pending.reports_layers(progress.iteration + 1)
+                batch = run.gauges.begin_step(batch, is_detailed)
 
                 # Forward and backward, by `forward_backward` in step/executor.py
                 with run.inspector.recording():
@@ -98,6 +100,7 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
 
                 # The optimizer's step, by `Optimizer.step` in optim/optimizer.py
                 if outcome is not None:
+                    run.gauges.before_update()
                     grad_norm = run.runner.update(*progress.rates, loss_scale)
 
         if outcome is None:
@@ -115,7 +118,8 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
             balance = run.balancer.update_biases(metrics)
 
             # Check and log. On a GPU, the steps' figures stay there until a log line is due.
-            run.pending.add(progress, batch_size, loss, grad_norm, balance)
+            details = run.gauges.measure(outcome.metrics, batch_size, loss_scale)
+            run.pending.add(progress, batch_size, loss, grad_norm, details, balance)
             for step in run.pending.fetch_if_due():
                 run.guards.check(step)  # a NaN stops the run here
                 run.reporter.step(step, run.balancer.read(step.iteration, step.balance))

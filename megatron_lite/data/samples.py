@@ -138,6 +138,16 @@ class Samples:
             pieces = self._orders[number].pieces(position_in_source, plan.seq_length, share.first)
         return self._sources[number], list(pieces)
 
+    def source_numbers(self, first: int, count: int) -> np.ndarray:
+        """In a blend, the number of the source at each of `count` positions from `first`."""
+        assert self.blend is not None
+        for index in self._indexes:
+            index.require_unchanged()
+        positions = np.arange(first, first + count)
+        if self.plan.cycle is not None:
+            positions = np.array([self.plan.cycle.sample_at(x) for x in positions.tolist()])
+        return self.blend.choices.reshape(-1)[positions - self.plan.begins].astype(np.intp)
+
     def taken(self, position: int) -> list[int]:
         """The number of samples that each source has given in this phase, before a position."""
         position_in_phase = position - self.plan.begins

@@ -22,6 +22,10 @@ TOKENS_CHOSEN = "\0tokens that chose each expert"
 TOKENS_KEPT = "\0tokens that each expert kept"
 RUNNING_TOTAL = "\0running total"
 LARGEST_LOGITS = "\0largest attention logit of each head"
+# [2, layers], from the metric's layer on: the means of the square and of the root of a token's RMS.
+ACTIVATION_SIZES = "\0sizes of the activations"
+# [2, b]: the means over positions of the loss where it counts, and of whether it counts.
+SAMPLE_LOSSES = "\0loss of each sample"
 
 # Attends from a layer's key-value cache: (the call's number in it, q, k, v, window, sinks) -> y.
 LayerCache = Callable[[int, Tensor, Tensor, Tensor | None, int, Tensor | None], Tensor]
@@ -80,6 +84,11 @@ class Metric(NamedTuple):
     value: Tensor  # a mean over this rank's tokens, or counts of them
     loss_weight: float  # 0 for one that is only logged
     layer: int = 0
+
+    @property
+    def is_named(self) -> bool:
+        """Whether its name is one for the log, and none of the constants above."""
+        return not self.name.startswith("\0")
 
 
 class ForwardContext:

@@ -11,7 +11,13 @@ from megatron_lite.config.model import AttentionSpec
 from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.model.block import run_block, run_compiled_block
-from megatron_lite.model.context import RUNNING_TOTAL, BlockInputs, Metric
+from megatron_lite.model.context import (
+    ACTIVATION_SIZES,
+    RUNNING_TOTAL,
+    SAMPLE_LOSSES,
+    BlockInputs,
+    Metric,
+)
 from megatron_lite.model.contract import narrowed, widened
 from megatron_lite.model.layer import AFTER_EMBEDDING
 from megatron_lite.model.links import Sent, links_across, pack, require_sent, unpack
@@ -147,18 +153,25 @@ class ForwardPass:
         self, layers: range, x: Tensor, later_embeddings: Tensor | None = None
     ) -> Tensor:
         """Run these layers on x. Those that are to be recomputed keep only their input."""
+        norms = []
+        if 0 in layers:
+            norms += self._token_norms(x)  # of the embedding
         for segment in self.model.options.recomputation.segments(layers):
             # Copies, since a recomputation needs them as they are now.
             run = partial(
                 self._run_segment, segment.layers, dict(self._running_totals), dict(self._sent)
             )
             if segment.is_recomputed and torch.is_grad_enabled():
-                x, metrics, sent = checkpoint(
+                results, segment_norms = checkpoint(
                     run, x, later_embeddings, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                x, metrics, sent = run(x, later_embeddings)
-            self._keep(metrics, sent)
+                results, segment_norms = run(x, later_embeddings)
+            x = results.y
+            norms += segment_norms
+            self._keep(results.metrics, results.sent)
+        if norms:
+            self._log_activation_sizes(norms, x.shape[-1], first=layers.stop - len(norms))
         return x
 
     def cross_entropy(
@@ -176,7 +189,7 @@ class ForwardPass:
         """
         model = self.model
         table = model.output_table
-        return output_loss(
+        losses = output_loss(
             model.scale_for_logits(hidden),
             table.weight,
             model.context_slice(labels),
@@ -186,6 +199,9 @@ class ForwardPass:
             z_loss_weight,
             criterion,
         )
+        if self._is_measured and labels is self.batch.labels:  # MTP has other labels
+            self._log_sample_losses(losses.token_losses)
+        return losses.cross_entropy, losses.z_loss
 
     def log_metric(self, name: str, mean: Tensor, layer: int = 0) -> None:
         """Report a mean over this rank's tokens, for the log."""
@@ -230,7 +246,7 @@ class ForwardPass:
             token_keys=self._token_keys,
             layer_key=model.layer_keys.get(layer),
             head_shard=model.head_shard,
-            watches_logits=model.options.watches_logits,
+            watches_logits=model.options.watches_logits or self.batch.watches_logits,
             context_region=model.context_region,
             slices=model.slices,
             dispatcher=model.dispatcher,
@@ -266,10 +282,14 @@ class ForwardPass:
         sent: Sent,
         x: Tensor,
         later_embeddings: Tensor | None,
-    ) -> _Results:
-        """Run consecutive blocks. This changes nothing, so the backward pass may repeat it."""
+    ) -> tuple[_Results, list[Tensor]]:
+        """Run consecutive blocks, and return their results and `_token_norms` of their outputs.
+
+        This changes nothing, so the backward pass may repeat it.
+        """
         store = self.model.store
         metrics = []
+        norms = []
         for layer in layers:
             block = self.model.layers[layer]
             if store:
@@ -279,8 +299,9 @@ class ForwardPass:
                 results = self._release(block, results)
             x = results.y
             metrics += results.metrics
+            norms += self._token_norms(x)
             sent = sent | results.sent
-        return _Results(x, metrics, sent)
+        return _Results(x, metrics, sent), norms
 
     def _run_layer(
         self,
@@ -328,6 +349,30 @@ class ForwardPass:
             for metric in metrics
         ]
         return _Results(y, metrics, sent)
+
+    def _token_norms(self, x: Tensor) -> list[Tensor]:
+        """The norm of each token of x, in a list that is empty unless the pass is measured.
+
+        They are taken outside the compiled block, whose arithmetic therefore stays as it is.
+        """
+        if not self._is_measured:
+            return []
+        return [torch.linalg.vector_norm(x.detach(), dim=-1, dtype=torch.float32)]
+
+    def _log_activation_sizes(self, norms: list[Tensor], width: int, first: int) -> None:
+        """Report the sizes of consecutive layers' outputs, from their tokens' norms."""
+        rms = torch.stack(norms).flatten(1) * width**-0.5  # [layers, tokens]
+        sizes = torch.stack([rms.square(), rms.sqrt()]).mean(2)
+        self.metrics.append(Metric(ACTIVATION_SIZES, sizes, 0.0, first))
+
+    def _log_sample_losses(self, token_losses: Tensor) -> None:
+        counts = self.model.context_slice(self.batch.token_weights).sign()
+        means = torch.stack([token_losses * counts, counts]).mean(1)
+        self.metrics.append(Metric(SAMPLE_LOSSES, means, 0.0))
+
+    @property
+    def _is_measured(self) -> bool:
+        return self.batch.is_measured and torch.is_grad_enabled()
 
     def _keys_of_tokens(self) -> Tensor | None:
         """A dropout key for each of this rank's tokens, from its sample's key and its position."""

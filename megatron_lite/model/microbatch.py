@@ -11,7 +11,7 @@ from megatron_lite.kernels.document_mask import Mask
 class Microbatch:
     """The samples of one forward pass, as complete sequences. The model takes its own slice.
 
-    Whatever differs between microbatches is a tensor, so that one CUDA graph serves them all.
+    Whatever differs between a step's microbatches is a tensor, so one CUDA graph serves them all.
     """
 
     tokens: Tensor  # [s, b]
@@ -25,3 +25,5 @@ class Microbatch:
     # [depths, s, b]: each position's weight in the loss of each depth of multi-token prediction.
     # Without them, a depth's loss is the mean over this microbatch's labels.
     mtp_weights: Tensor | None = None
+    is_measured: bool = False  # the pass reports its activations' sizes and its samples' losses
+    watches_logits: bool = False  # attention reports each head's largest logit in this pass

@@ -69,7 +69,9 @@ class Optimizer:
 
         self._shard_groups = _group_shards(store)
         self._matrix_groups = _group_matrices(store, self._shard_groups)
-        self._gradients = self._tensors_for_norm(GRADIENT)
+        self._gradients = [part for _, part in self.parts_for_norm(GRADIENT)]
+        # The squared norm of each of those, as `gradient_norm` last found it, for the log.
+        self.gradient_squares = torch.zeros(len(self._gradients), device=store.groups.device)
 
     def step(
         self,
@@ -133,12 +135,23 @@ class Optimizer:
 
     def gradient_norm(self) -> Tensor:
         """The L2 norm of the gradients of all ranks, with the loss scale still in it."""
-        return self._global_norm(self._gradients)
+        return self._global_norm(self._gradients, self.gradient_squares)
 
     def weight_norm(self) -> Tensor:
         """The L2 norm of the master weights of all ranks."""
         self.store.finish_weights()
-        return self._global_norm(self._tensors_for_norm(WEIGHT))
+        return self._global_norm([part for _, part in self.parts_for_norm(WEIGHT)])
+
+    def parts_for_norm(self, state: str) -> list[tuple[str, Tensor]]:
+        """This rank's share of the weights or the gradients, in which no replica counts twice.
+
+        Each part follows the name of its parameter.
+        """
+        parts: list[tuple[str, Tensor]] = []
+        for span, view in self.store.views(state, once=True):
+            chunks = view.split(NORM_CHUNK_ELEMENTS) if view.is_cpu else [view]
+            parts += [(span.spec.name, chunk) for chunk in chunks]
+        return parts
 
     def _run_rules(self, steps: list[Step]) -> None:
         """Have each update rule step its shards. `steps` has an entry for each shard group."""
@@ -155,21 +168,14 @@ class Optimizer:
         for rule, shards, owners in self._matrix_groups:
             rule.step_matrices(shards, owners, step_of)
 
-    def _tensors_for_norm(self, state: str) -> list[Tensor]:
-        """This rank's share of the weights or the gradients, in which no replica counts twice."""
-        tensors: list[Tensor] = []
-        for _, view in self.store.views(state, once=True):
-            if view.is_cpu:
-                tensors += view.split(NORM_CHUNK_ELEMENTS)
-            else:
-                tensors.append(view)
-        return tensors
+    def _global_norm(self, tensors: list[Tensor], each_square: Tensor | None = None) -> Tensor:
+        """The L2 norm of these tensors together with those of every other rank.
 
-    def _global_norm(self, tensors: list[Tensor]) -> Tensor:
-        """The L2 norm of these tensors together with those of every other rank."""
+        `each_square`, if it is given, receives the squared norm of each tensor.
+        """
         squares = torch.zeros((), device=self.steps.device)
         if tensors:
-            squares += torch.stack(foreach_norm(tensors)).square().sum()
+            squares += torch.square(torch.stack(foreach_norm(tensors)), out=each_square).sum()
         self.store.groups.world.all_reduce(squares).wait()
         return squares.sqrt()
 

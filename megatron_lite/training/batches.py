@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -169,8 +169,9 @@ class Batches:
         microbatches = []
         for index in range(len(fields["tokens"])):
             global_index = index * self._config.data_ranks + self._groups.data_rank
+            tensors: dict[str, Any] = {name: tensor[index] for name, tensor in fields.items()}
             microbatch = Microbatch(
-                **{name: tensor[index] for name, tensor in fields.items()},
+                **tensors,
                 mask=masks[index] if masks else None,
                 seed=stable_hash(self._config.seed, first, global_index),
                 weight=weight_on_device,

@@ -6,7 +6,7 @@ data and after each rollback. This file holds the whole `Settings`, and hands ea
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -45,11 +45,14 @@ from megatron_lite.training.guards.inspector import StepInspector
 from megatron_lite.training.guards.rollback import RollbackGuard
 from megatron_lite.training.logging import summary
 from megatron_lite.training.logging.charts import Charts
+from megatron_lite.training.logging.gauges import Gauges
 from megatron_lite.training.logging.history import History, RunFacts
+from megatron_lite.training.logging.layers import LayerGauge
 from megatron_lite.training.logging.lines import TrainingLog
 from megatron_lite.training.logging.pending import PendingSteps
 from megatron_lite.training.logging.profiling import Profiler
 from megatron_lite.training.logging.report import Reporter
+from megatron_lite.training.logging.sources import SourceLog
 from megatron_lite.training.logging.throughput import Throughput
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.qk_clip import QkClipper
@@ -77,6 +80,7 @@ class Run:
     optimizer: Optimizer
     qk_clipper: QkClipper  # bounds attention's logits, with --qk-clip
     balancer: Balancer  # moves the experts' biases
+    gauges: Gauges  # measures each layer, and each sample's loss
     guards: Guards  # checks each step after its update
     inspector: StepInspector  # checks a step before its update, if a flag asks for that
     rollback: RollbackGuard
@@ -163,6 +167,8 @@ def load_state(session: Session) -> TrainingState:
         batches = Batches(datasets.train, settings.training, settings.tokenizer, groups)
         if settings.model.compile and groups.world.size > 1:
             warm_up(model, optimizer.store, batches.blank())
+            if settings.log.log_layers:  # whose steps have a graph of their own
+                warm_up(model, optimizer.store, replace(batches.blank(), watches_logits=True))
     return TrainingState(progress, datasets, batches, model, optimizer, start)
 
 
@@ -294,7 +300,9 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
         batches,
         progress.health,
         log_interval=settings.log.log_interval,
+        num_layers=model.spec.num_layers,
     )
+    gauges = Gauges(training, session.groups, LayerGauge(model.spec, optimizer), datasets.train)
     balancer = Balancer(model, settings.model.routing.moe_per_layer_logging)
     history = cleanup.enter_context(closing(_open_history(session, progress, start)))
     reporter = _build_reporter(settings, session.groups, progress, history, last_iteration, cleanup)
@@ -308,12 +316,15 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
         runner,
         progress,
         rollback,
+        gauges,
+        guards,
         is_fp16=settings.precision.fp16,
         is_deterministic=settings.parallel.deterministic_mode,
     )
     pending = PendingSteps(
         settings.log,
         optimizer,
+        gauges,
         first_iteration=progress.iteration + 1,
         fetches_each_step=settings.guards.look_before_update,
         has_recipe_metrics=settings.recipe.runs_in_blocks or model.options.watches_logits,
@@ -329,6 +340,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
         optimizer=optimizer,
         qk_clipper=QkClipper(model, optimizer.store),
         balancer=balancer,
+        gauges=gauges,
         guards=guards,
         inspector=inspector,
         rollback=rollback,
@@ -411,6 +423,7 @@ def _build_reporter(
         training,
         groups,
         TrainingLog(settings.log, throughput, last_iteration),
+        SourceLog(settings.architecture.vocabulary),
         history,
         charts,
         throughput,

@@ -38,6 +38,7 @@ from tests.ranks import Job
         (1, f"--fp16 {EAGER} {MASKED}", 1),
         (1, f"{EAGER} {MASKED} --attention-dropout 0 --log-params-norm", 0),
         (2, f"--bf16 {SHARDED}", 0),
+        (2, f"--bf16 {SHARDED} {MASKED} {EAGER} {NO_GRAPHS} --log-layers", 0),
         (1, "--bf16 --fp8-format hybrid --num-layers 1", 0),
         (2, f"--bf16 {FSDP} --fp8-format hybrid {BF16_MOMENTS}", 0),
         (

@@ -17,3 +17,9 @@ def metrics_of(folder, kind="step"):
     """The lines of one kind, or with None of all kinds, in a run's metrics.jsonl."""
     lines = [json.loads(text) for text in (folder / "metrics.jsonl").read_text().splitlines()]
     return [line for line in lines if kind in (None, line["kind"])]
+
+
+def details_of(folder):
+    """Each figure of a layer or a source in a run's metrics.jsonl, by its step and its name."""
+    steps = metrics_of(folder)
+    return {(x["iteration"], name): x[name] for x in steps for name in x if "/" in name}

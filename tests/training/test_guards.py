@@ -89,7 +89,7 @@ def test_a_slowed_rank_is_named_with_where_its_time_went(layout, owner, method, 
 def test_a_nan_stops_the_run_names_its_rank_and_is_not_saved(tmp_path, rank, change, where):
     flags = f"{TINY} --pipeline-model-parallel-size 2 --bf16 --save {tmp_path} --save-interval 1"
     run = train(flags, 4, before=partial(_on_rank, rank, Block, "forward", 3, change))
-    run.refused("iteration 3", f"{where} pass of rank {rank} on {HOST}.")
+    run.refused("iteration 3", f"layer {rank // 2}, in the {where} pass of rank {rank} on {HOST}.")
     assert sorted(path.name for path in tmp_path.glob("iter_*")) == ["iter_0000001", "iter_0000002"]
 
 

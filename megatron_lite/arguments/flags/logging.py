@@ -19,6 +19,11 @@ class LogConfig:
         False, "log TFLOP/s per device, tokens per second and model FLOPs utilisation (MFU)"
     )
     log_params_norm: bool = flag(False, "log the L2 norm of the weights")
+    log_layers: bool = flag(
+        False,
+        "at each log line, add every layer's activations, gradient, weights, update size and "
+        "largest attention logit to metrics.jsonl and to the charts",
+    )
     tensorboard_dir: Path | None = flag(
         None, "write TensorBoard's event files to this folder", off=EMPTY_IS_UNSET
     )

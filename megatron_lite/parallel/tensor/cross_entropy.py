@@ -29,10 +29,11 @@ from megatron_lite.torch_internals import assert_on_device
 
 
 class OutputLoss(NamedTuple):
-    """A microbatch's losses, each a weighted sum over its tokens."""
+    """A microbatch's losses. The first two are weighted sums over its tokens."""
 
     cross_entropy: Tensor  # its gradient includes the z-loss's, though its value does not
     z_loss: Tensor | None  # without its coefficient; None if that is 0
+    token_losses: Tensor  # [s, b]: each token's cross-entropy, with no weight and no gradient
 
 
 class ShardChunk(NamedTuple):
@@ -70,10 +71,10 @@ def output_loss(
     A `criterion`, which is only for training, changes the gradient and not the values.
     """
     is_training = torch.is_grad_enabled()  # autograd turns this off inside a Function
-    cross_entropy, z_loss = _VocabParallelLoss.apply(
+    cross_entropy, z_loss, token_losses = _VocabParallelLoss.apply(
         hidden, weight, labels, token_weights, region, cap, z_coeff, criterion, is_training
     )
-    return OutputLoss(cross_entropy, z_loss)
+    return OutputLoss(cross_entropy, z_loss, token_losses.view(labels.shape))
 
 
 class _VocabParallelLoss(torch.autograd.Function):
@@ -91,7 +92,7 @@ class _VocabParallelLoss(torch.autograd.Function):
         z_coeff: float,
         criterion: Criterion | None,
         is_training: bool,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
         all_tokens = region.f_forward(hidden).wait()  # the projection is column-parallel
         x = upcast(all_tokens).flatten(0, -2)  # [tokens, h]
         table = upcast(weight)
@@ -133,10 +134,11 @@ class _VocabParallelLoss(torch.autograd.Function):
             log_sum_exp = torch.cat([result.log_sum_exp for result in results])
             z_loss = (log_sum_exp.square() * token_weights).sum()
         cross_entropy = torch.cat([result.cross_entropy for result in results])
-        return (cross_entropy * token_weights).sum(), z_loss
+        ctx.mark_non_differentiable(cross_entropy)
+        return (cross_entropy * token_weights).sum(), z_loss, cross_entropy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_z_loss: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *no_grads: None) -> tuple[Tensor | None, ...]:
         assert_on_device(grad == 1, "this loss cannot be scaled; scale its token_weights")
         (grad_hidden,) = ctx.saved_tensors
         return grad_hidden, None, None, None, None, None, None, None, None

@@ -1,7 +1,7 @@
 """The forward and backward passes of one or more microbatches, as one CUDA graph."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ class Signature(NamedTuple):
     is_first: bool
     is_last: bool
     mask_size: tuple[int, int] | None  # the lengths of a document mask's `bounds` and `longest`
+    watches_logits: bool
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Segment:
         mask_size = None
         if mask is not None:
             mask_size = (len(mask.bounds), len(mask.longest))
-        return Signature(len(self.microbatches), self.is_first, self.is_last, mask_size)
+        count = len(self.microbatches)
+        watches_logits = self.microbatches[0].watches_logits
+        return Signature(count, self.is_first, self.is_last, mask_size, watches_logits)
 
 
 def segments_of(batch: Sequence[Microbatch], size: int) -> list[Segment]:
@@ -135,7 +138,7 @@ def _microbatches_of(tensors: list[Tensor], example: Segment) -> list[Microbatch
             starts = next(remaining)
             bounds = next(remaining)
             fields["mask"] = Mask.on_device(starts, bounds, len(template.mask.longest))
-        microbatches.append(Microbatch(**fields, seed=number))
+        microbatches.append(replace(template, **fields, seed=number))
     return microbatches
 
 

@@ -17,9 +17,11 @@ from megatron_lite.messages import listed, log
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.step.executor import Outcome
 from megatron_lite.step.runner import StepRunner
+from megatron_lite.training.guards.checks import Guards
 from megatron_lite.training.guards.ranks import gather_with_names
 from megatron_lite.training.guards.rollback import RollbackGuard
 from megatron_lite.training.guards.tape import Tape, first_differs_in_sending
+from megatron_lite.training.logging.gauges import Gauges
 from megatron_lite.training.progress import Progress
 
 GPU_NOISE = 1e-2  # the relative difference between two runs of kernels that add in any order
@@ -50,6 +52,8 @@ class StepInspector:
         runner: StepRunner,
         progress: Progress,
         rollback: RollbackGuard,
+        gauges: Gauges,
+        guards: Guards,
         *,
         is_fp16: bool,
         is_deterministic: bool,
@@ -59,6 +63,8 @@ class StepInspector:
         self._groups = runner.model.groups
         self._progress = progress
         self._rollback = rollback
+        self._gauges = gauges
+        self._guards = guards
         self._is_fp16 = is_fp16
         self._reruns = config.rerun_mode == "validate_results"
         is_exact = is_deterministic or self._groups.device.type == "cpu"
@@ -91,7 +97,7 @@ class StepInspector:
             self._restore_buffers()
         self._saved_buffers = []
         if is_rejected:
-            self._rollback.reject_step(attempt.loss, str(attempt))
+            self._rollback.reject_step(attempt.loss, str(attempt), self._explain(attempt, batch))
             return None
         self._rollback.accept_step()
         return attempt.outcome
@@ -110,6 +116,16 @@ class StepInspector:
             self._groups.world.all_reduce(figures[:1]).wait()  # the norm is global already
         loss, grad_norm = figures.tolist()
         return _Attempt(outcome, loss, grad_norm, tape)
+
+    def _explain(self, attempt: _Attempt, batch: Sequence[Microbatch]) -> str:
+        """Name the layer and the samples behind the passes that just ran."""
+        progress = self._progress
+        batch_size = sum(x.tokens.shape[1] for x in batch) * self._groups.data_size
+        sums = self._gauges.measure(attempt.outcome.metrics, batch_size, progress.loss_scale.value)
+        self._groups.world.all_reduce(sums).wait()
+        values = sums.cpu().double().numpy()
+        details = self._gauges.read(values, progress.consumed_samples, batch_size)
+        return self._guards.explain(details, attempt.loss, attempt.grad_norm)
 
     def _is_bad(self, attempt: _Attempt) -> bool:
         """Whether the loss spikes, or the gradient is not finite other than by fp16's overflow."""

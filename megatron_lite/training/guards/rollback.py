@@ -53,14 +53,15 @@ class RollbackGuard:
         """Note that the present step's update will be made, for `check_last_update`."""
         self._batch_before_last = self._health.last_batch
 
-    def reject_step(self, loss: float, figures: str) -> None:
+    def reject_step(self, loss: float, figures: str, causes: str) -> None:
         """Record that the batch of a spike is skipped, or roll back if the weights are harmed.
 
-        `loss` is the spike's, and `figures` describes it for the notice.
+        `loss` is the spike's. For the notice, `figures` describes it and `causes` explains it.
         """
         iteration = self._progress.iteration
         usual = self._health.usual_loss
         symptom = f"at iteration {iteration + 1} {figures}, against a usual loss of {usual:.4g}"
+        symptom += f" ({causes[0].lower()}{causes[1:]})"
         if self._health.last_batch is not None:
             # Sound weights make an ordinary loss, and one nearer to the usual than to the spike.
             limit = highest_ordinary_loss(usual)

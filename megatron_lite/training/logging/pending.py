@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from megatron_lite.arguments.flags.logging import LogConfig
 from megatron_lite.model.context import Metric
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.training.balance import StepBalance
+from megatron_lite.training.logging.gauges import Gauges, StepDetails
 from megatron_lite.training.progress import Progress
 
 
@@ -40,13 +42,16 @@ class StepFigures:
     weight_norm: float = 0.0
     balance: Sequence[float] = ()  # for `Balancer.read`
     recipe_metrics: dict[str, float] = field(default_factory=dict)  # only on rank 0
+    details: StepDetails | None = None  # None if the batch was skipped
+    notices: list[str] = field(default_factory=list)  # that the guards gave for this step
 
 
 class _PendingStep(NamedTuple):
     """A step whose figures are still on the device."""
 
     step: StepFigures
-    values: Tensor  # this rank's term of the loss, the two norms, and the balancer's figures
+    terms: Tensor  # this rank's terms of the loss and of what the gauges measure
+    values: Tensor  # what all ranks have alike: the two norms, and the balancer's figures
     recipe_metrics: list[Metric]
 
 
@@ -57,6 +62,7 @@ class PendingSteps:
         self,
         config: LogConfig,
         optimizer: Optimizer,
+        gauges: Gauges,
         *,
         first_iteration: int,
         fetches_each_step: bool,
@@ -64,6 +70,7 @@ class PendingSteps:
     ) -> None:
         self._config = config
         self._optimizer = optimizer
+        self._gauges = gauges
         self._groups = optimizer.store.groups
         self._first_iteration = first_iteration
         # A CPU has already computed the figures, so there is no wait to avoid.
@@ -78,9 +85,13 @@ class PendingSteps:
         batch_size: int,
         loss: Tensor,
         grad_norm: Tensor,
+        details: Tensor,
         balance: StepBalance,
     ) -> None:
-        """Queue the step that `progress` has just counted, without waiting for the device."""
+        """Queue the step that `progress` has just counted, without waiting for the device.
+
+        `details` is what `Gauges.measure` gave.
+        """
         config = self._config
         step = self._new_step(progress, batch_size)
         is_shown = step.has_log_line or config.tensorboard_dir or config.wandb_project
@@ -88,10 +99,16 @@ class PendingSteps:
             weight_norm = self._optimizer.weight_norm()
         else:
             weight_norm = torch.zeros_like(loss)
-        values = torch.stack([loss, grad_norm, weight_norm])
+        values = torch.stack([grad_norm, weight_norm])
         if balance.figures is not None:
             values = torch.cat([values, balance.figures])
-        self._queue.append(_PendingStep(step, values, balance.recipe_metrics))
+        terms = torch.cat([loss.view(1), details])
+        recipe_metrics = [metric for metric in balance.recipe_metrics if metric.is_named]
+        self._queue.append(_PendingStep(step, terms, values, recipe_metrics))
+
+    def reports_layers(self, iteration: int) -> bool:
+        """Whether --log-layers reports this step."""
+        return self._config.log_layers and self._has_log_line(iteration)
 
     def fetch_if_due(self) -> Iterator[StepFigures]:
         """Yield the queued steps if the newest is needed now, as for a log line, or else none."""
@@ -104,14 +121,21 @@ class PendingSteps:
         if not queue:
             return
         self._queue = []
-        values = torch.stack([pending.values for pending in queue], 1)  # [figures, steps]
-        losses = values[0]
-        self._groups.world.all_reduce(losses).wait()
-        rows = values.T.tolist()
+        sums = torch.cat([pending.terms for pending in queue])
+        self._groups.world.all_reduce(sums).wait()
+        together = torch.cat([sums, *(pending.values for pending in queue)])
+        on_host = together.cpu().numpy().astype(np.float64)  # the one wait
+        rows = on_host[len(sums) :].reshape(len(queue), -1).tolist()
         seconds = self._lap() / len(queue)
+        start = 0
         for pending, row in zip(queue, rows, strict=True):
             step = pending.step
-            step.loss, step.grad_norm, step.weight_norm, *step.balance = row
+            own_sums = on_host[start : start + len(pending.terms)]
+            start += len(own_sums)
+            step.loss = float(own_sums[0])
+            first_sample = step.consumed_samples - step.batch_size
+            step.details = self._gauges.read(own_sums[1:], first_sample, step.batch_size)
+            step.grad_norm, step.weight_norm, *step.balance = row
             step.seconds = seconds
             if self._has_recipe_metrics:
                 step.recipe_metrics = self._average(pending.recipe_metrics)
@@ -131,16 +155,18 @@ class PendingSteps:
 
     def _new_step(self, progress: Progress, batch_size: int) -> StepFigures:
         lr, _, _ = progress.rates
-        is_first = progress.iteration == self._first_iteration
         return StepFigures(
             iteration=progress.iteration,
             consumed_samples=progress.consumed_samples,
             batch_size=batch_size,
             lr=lr,
             loss_scale=progress.loss_scale.value,
-            is_first=is_first,
-            has_log_line=is_first or progress.iteration % self._config.log_interval == 0,
+            is_first=progress.iteration == self._first_iteration,
+            has_log_line=self._has_log_line(progress.iteration),
         )
+
+    def _has_log_line(self, iteration: int) -> bool:
+        return iteration == self._first_iteration or iteration % self._config.log_interval == 0
 
     def _lap(self) -> float:
         """Return the seconds since the last lap, and begin a new one."""

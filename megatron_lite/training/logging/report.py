@@ -19,6 +19,7 @@ from megatron_lite.training.logging.history import History
 from megatron_lite.training.logging.lines import TrainingLog
 from megatron_lite.training.logging.metrics_file import FINAL_SUFFIX
 from megatron_lite.training.logging.pending import StepFigures
+from megatron_lite.training.logging.sources import SourceLog
 from megatron_lite.training.logging.throughput import Throughput
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.result import Result
@@ -35,6 +36,7 @@ class Reporter:
         training: TrainingConfig,
         groups: Groups,
         training_log: TrainingLog,
+        source_log: SourceLog,
         history: History,
         charts: Charts,
         throughput: Throughput | None,
@@ -47,6 +49,7 @@ class Reporter:
         self._training = training
         self._groups = groups
         self._training_log = training_log
+        self._source_log = source_log
         self._history = history
         self._charts = charts
         self._throughput = throughput
@@ -72,20 +75,27 @@ class Reporter:
     def step(self, step: StepFigures, balance: BalanceFigures) -> None:
         """Record, chart and log a training step whose figures have reached the host."""
         self._result.loss = step.loss
+        assert step.details
+        details = step.details.layers.metrics()
         losses = {}
         curves = {}
         if math.isfinite(step.grad_norm):  # or else the update was skipped
+            details |= self._source_log.add_step(step.iteration, step.details.samples)
             losses = {"lm loss": step.loss, **balance.losses}
             curves = {**losses, "grad-norm": step.grad_norm, **balance.loads, **balance.by_layer}
-        if step.iteration % self._config.tensorboard_log_interval == 0:
+            curves |= details
+        is_charted = step.iteration % self._config.tensorboard_log_interval == 0
+        if is_charted or (self._config.log_layers and step.has_log_line):
             self._chart_step(step, curves)
-        self._record_step(step, balance)
+        self._record_step(step, balance, details)
         self._training_log.add_step(step, losses, balance.loads | step.recipe_metrics)
+        self._log_sources(step)
 
     def skipped_step(self, step: StepFigures) -> None:
         """Log a step whose batch was skipped. It has no point in the charts."""
         self._history.add_step(step, {"skipped": True})
         self._training_log.add_skipped_step(step)
+        self._log_sources(step)
 
     def show_progress(self, progress: Progress) -> None:
         """Move the progress bar, if there is one. It shows the last loss that reached the host."""
@@ -159,7 +169,16 @@ class Reporter:
             return f"-{self._validation_set_names[int(number)]}"
         return f"-{number}"
 
-    def _record_step(self, step: StepFigures, balance: BalanceFigures) -> None:
+    def _log_sources(self, step: StepFigures) -> None:
+        """Follow a log line with that of the sources, over the same steps."""
+        if step.has_log_line:
+            self._source_log.print_line(step.iteration)
+        if step.iteration % self._config.log_interval == 0:
+            self._source_log.begin_interval()
+
+    def _record_step(
+        self, step: StepFigures, balance: BalanceFigures, details: Mapping[str, float]
+    ) -> None:
         """Add a step's own values to the run's history."""
         metrics: dict[str, object] = {
             "lm loss": step.loss,
@@ -171,7 +190,10 @@ class Reporter:
             "tokens per second": step.batch_size * self._training.seq_length / step.seconds,
             **balance.loads,
             **balance.by_layer,
+            **details,
         }
+        if step.notices:
+            metrics["notices"] = step.notices
         if not math.isfinite(step.grad_norm):
             metrics["skipped"] = True
         if step.weight_norm:

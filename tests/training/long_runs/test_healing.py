@@ -18,7 +18,7 @@ from tests.checkpoint.helpers import assert_same_state, at, curve, read, set_asi
 from tests.faults import inject
 from tests.models import TINY
 from tests.ranks import train
-from tests.training.helpers import HOST
+from tests.training.helpers import HOST, metrics_of
 
 LEARNS = f"{TINY} --train-iters 30 --global-batch-size 4 --lr 0.02 --hidden-dropout 0.1"
 HEALS = f"{LEARNS} --rollback-on-spike"
@@ -70,6 +70,11 @@ def test_a_run_ends_by_itself_on_the_curve_of_one_that_was_told_to_skip(
     last = read(tmp_path / "healed", 30)
     assert_same_state(last, read(tmp_path / "told", 30))
     assert curve(tmp_path / "healed/tb") == curve(tmp_path / "told/tb")
+    healed_steps, told_steps = (
+        [(x["iteration"], x["tokens"], x.get("lm loss")) for x in metrics_of(tmp_path / name)]
+        for name in ("healed", "told")
+    )
+    assert healed_steps == told_steps
     assert [n for each in last.manifest.health["rollbacks"] for n in each["skipped"]] == skipped
     assert set_aside(tmp_path / "healed") == [20] * (skipped == [19])
 
