@@ -1,64 +1,99 @@
 """Greedy generation against transformers' `generate`, in one process, taking turns.
 
 python -m benchmarks.generation [MODEL ...]
+
+A round's time includes the reading of its prompts. Neither side stops at an end token.
 """
 
 import argparse
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megatron_lite.inference.flags import DTYPES, GenerationConfig, SourceConfig
-from megatron_lite.inference.generation import generate
-from megatron_lite.inference.trained import Trained
+from megatron_lite import api
+from megatron_lite.inference.flags import DTYPES
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-PROMPT = "The printing press changed how people thought about knowledge, because"
+PROMPTS = [
+    "The printing press changed how people thought about knowledge, because",
+    "Once",
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "Dear Sir or Madam,\n\nI am writing to ask about",
+    "Water boils at",
+    "In 1969, after a journey of four days, two astronauts stepped onto the Moon. They",
+    "Three things to pack for a walk in the mountains:\n1.",
+    "Why is the sky blue?",
+    "A prime number is a whole number above one that has no divisor but one and itself. The first",
+    "She opened the door and",
+    "To bake a loaf of bread you need flour, water, salt and yeast. First,",
+    "The difference between weather and climate is",
+    "Translate into Spanish: Good morning.",
+    "Bees collect nectar from flowers and carry it to the hive, where they pass it from mouth to "
+    "mouth until most of its water is gone. The result is",
+    "My favourite book",
+]
+HEADER = """| Model | Batch | Ours, tokens/s | transformers | Ratio | Same texts | Logit gap |
+|---|---|---|---|---|---|---|"""
 
 
-def compare(name: str, count: int, rounds: int, dtype: str) -> str:
-    trained = Trained.open(SourceConfig(init_from_hf=name, dtype=dtype))
-    model, prompt = trained.model(), trained.tokenizer.encode(PROMPT)
-    peer = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[dtype]).to(model.groups.device)
-    ids = torch.tensor([prompt], device=peer.device)
+def compare(name: str, given: argparse.Namespace) -> Iterator[str]:
+    """Yield a row of the table for each batch size."""
+    model = api.load(name, dtype=given.dtype)
+    peer = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[given.dtype]).to(model.device)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
 
-    def ours(count: int) -> Iterable[int]:
-        config = GenerationConfig(max_new_tokens=count, temperature=0, ignore_eod=True)
-        return generate(model, trained.tokenizer, prompt, config)
+    def ours(prompts: list[str], count: int) -> list[str]:
+        return model.generate(
+            prompts, count, temperature=0, ignore_eod=True, batch_size=len(prompts)
+        )
 
     @torch.inference_mode()
-    def theirs(count: int) -> Iterable[int]:
-        tokens = peer.generate(ids, max_new_tokens=count, do_sample=False, eos_token_id=None)
-        return tokens[0, len(prompt) :].tolist()
+    def theirs(prompts: list[str], count: int) -> list[str]:
+        inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(peer.device)
+        tokens = peer.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=None)
+        return tokenizer.batch_decode(tokens[:, inputs.input_ids.shape[1] :])
 
-    rates: dict[object, list[float]] = {ours: [], theirs: []}
-    texts = set()
-    for side in (ours, theirs):
-        list(side(2))
-    for side in (ours, theirs) * rounds:
-        start = time.perf_counter()
-        texts.add(tuple(side(count)))
-        rates[side].append(count / (time.perf_counter() - start))
-    our_rate, their_rate = map(statistics.median, rates.values())
-    return (
-        f"| {name} | {our_rate:.1f} | {their_rate:.1f} | {our_rate / their_rate:.2f} | "
-        f"{'yes' if len(texts) == 1 else 'no'} |"
-    )
+    with torch.inference_mode():
+        ids = tokenizer(PROMPTS[-2], return_tensors="pt").input_ids.to(peer.device)
+        gap = float((model(ids) - peer(ids).logits).abs().max())
+
+    clock = time.process_time if given.cpu_time else time.perf_counter
+    for batch_size in given.batch_sizes:
+        prompts = [PROMPTS[n % len(PROMPTS)] for n in range(batch_size)]
+        rates: dict[Callable[..., list[str]], list[float]] = {ours: [], theirs: []}
+        texts = {}
+        for side in rates:
+            side(prompts, 8)
+        for side in (ours, theirs) * given.rounds:
+            start = clock()
+            texts[side] = side(prompts, given.tokens)
+            rates[side].append(batch_size * given.tokens / (clock() - start))
+        our_rate, their_rate = map(statistics.median, rates.values())
+        same = sum(a == b for a, b in zip(texts[ours], texts[theirs], strict=True))
+        yield (
+            f"| {name} | {batch_size} | {our_rate:.1f} | {their_rate:.1f} | "
+            f"{our_rate / their_rate:.2f} | {same} of {batch_size} | {gap:.1e} |"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="hub names or folders")
     parser.add_argument("--tokens", type=int, default=64, help="new tokens in a round")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy core")
     given = parser.parse_args()
-    print("| Model | Ours, tokens/s | transformers | Ratio | Same tokens |\n|---|---|---|---|---|")
+    print(HEADER)
     for name in given.models:
-        print(compare(name, given.tokens, given.rounds, given.dtype), flush=True)
+        for row in compare(name, given):
+            print(row, flush=True)
 
 
 if __name__ == "__main__":

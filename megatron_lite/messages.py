@@ -5,8 +5,9 @@ import contextlib
 import logging
 import math
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 log = logging.getLogger("megatron_lite")
@@ -176,3 +177,13 @@ def log_to_console(speaks: bool = True, *, is_essential: bool = True) -> None:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         if speaks:
             console.report_failure("it is closed")
+
+
+@contextlib.contextmanager
+def renaming_flags(names: Mapping[str, str]) -> Iterator[None]:
+    """Have any refusal within the context call each of these flags by the name that it maps to."""
+    try:
+        yield
+    except UserError as error:
+        message = re.sub(r"--[\w-]+", lambda flag: names.get(flag[0], flag[0]), str(error))
+        raise UserError(message) from None

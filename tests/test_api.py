@@ -29,6 +29,7 @@ METHODS = {
     api.DistributedOptimizer: ["step", "state_dict", "load_state_dict"],
     api.VocabParallelEmbedding: ["loss", "logits"],
     api.Groups: ["average"],
+    api.LanguageModel: ["forward", "generate", "chat"],
     api.ForwardContext: [
         "call",
         "attend",

@@ -1,4 +1,4 @@
-"""All that is public: for a recipe, and for your own model or loop. See docs/api.md.
+"""All that is public: for using a model, for a recipe, and for your own loop. See docs/api.md.
 
 A keyword that has a flag's name means what that flag means.
 """
@@ -9,6 +9,7 @@ from megatron_lite.api.groups import parallel_groups
 from megatron_lite.api.optimizer import DistributedOptimizer
 from megatron_lite.api.schedule import learning_rate_schedule
 from megatron_lite.config.optimizer import ParameterGroup
+from megatron_lite.inference.loaded import LanguageModel, load
 from megatron_lite.messages import UserError
 from megatron_lite.model.attention import Attention
 from megatron_lite.model.block import usual_attention, usual_mlp
@@ -42,6 +43,7 @@ __all__ = [
     "GPTDataset",
     "GatedDeltaNet",
     "Groups",
+    "LanguageModel",
     "LatentAttention",
     "LayerConfig",
     "Linear",
@@ -60,6 +62,7 @@ __all__ = [
     "f",
     "g",
     "learning_rate_schedule",
+    "load",
     "parallel_groups",
     "usual_attention",
     "usual_mlp",

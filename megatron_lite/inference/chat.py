@@ -5,15 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from megatron_lite.inference.cache import KeyValueCache
-from megatron_lite.inference.decoding import decode_incrementally
+from megatron_lite.inference.decoding import decode_incrementally, until_stop
 from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import generate
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, say
 from megatron_lite.tokenizer.conversation import Message
-
-# The end of a prompt that is decoded with an answer, which might otherwise lose a leading space.
-_DECODED_PROMPT_TOKENS = 8
 
 
 class Conversation:
@@ -52,7 +49,7 @@ class Conversation:
         config = replace(self._config, max_new_tokens=count, seed=self._seed)
         self._seed += 1  # or each turn would draw alike
         new = generate(self._model, self._tokenizer, prompt, config, self._cache, self._chat.stops)
-        for piece in decode_incrementally(self._tokenizer, prompt[-_DECODED_PROMPT_TOKENS:], new):
+        for piece in until_stop(decode_incrementally(self._tokenizer, prompt, new), config.stop):
             answer["content"] += piece
             yield piece
 

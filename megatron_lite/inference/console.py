@@ -1,23 +1,46 @@
 """Generation on standard input and output: a prompt's continuation, or a conversation."""
 
+import json
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from megatron_lite.inference.chat import Conversation
-from megatron_lite.inference.decoding import decode_incrementally
+from megatron_lite.inference.decoding import decode_continuation, decode_incrementally, until_stop
 from megatron_lite.inference.flags import GenerationConfig
-from megatron_lite.inference.generation import generate
+from megatron_lite.inference.generation import generate, generate_all
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, say
-from megatron_lite.tokenizer.base import SPELLED
 
 
 def continue_prompt(trained: Trained, config: GenerationConfig) -> None:
     """Print --prompt, and then the model's continuation of it."""
-    prompt = _encode_prompt(trained, config)
+    prompt = trained.prompter().of_text(config.prompt, config, "--prompt")
     new = generate(trained.model(), trained.tokenizer, prompt, config)
     print(config.prompt, end="", flush=True)
-    _print_as_it_comes(decode_incrementally(trained.tokenizer, prompt, new))
+    pieces = decode_incrementally(trained.tokenizer, prompt, new)
+    _print_as_it_comes(until_stop(pieces, config.stop))
+
+
+def continue_file(trained: Trained, config: GenerationConfig, path: Path) -> None:
+    """Print each prompt of --prompt-file with its continuation or answer, as a line of JSON."""
+    prompter = trained.prompter()
+    opening = [{"role": "system", "content": config.system_prompt}] if config.system_prompt else []
+    texts = []
+    prompts = []
+    for name, text in _lines_of(path):
+        texts.append(text)
+        if config.chat:
+            messages = [*opening, {"role": "user", "content": text}]
+            prompts.append(prompter.of_messages(messages, name))
+        else:
+            prompts.append(prompter.of_text(text, config, name))
+
+    stops = prompter.chat.stops if config.chat else ()
+    answers = generate_all(trained.model(), trained.tokenizer, prompts, config, stops=stops)
+    for text, prompt, new in zip(texts, prompts, answers, strict=True):
+        completion = decode_continuation(trained.tokenizer, prompt, new, config.stop)
+        print(json.dumps({"prompt": text, "completion": completion}), flush=True)
 
 
 def converse(trained: Trained, config: GenerationConfig) -> None:
@@ -37,31 +60,16 @@ def converse(trained: Trained, config: GenerationConfig) -> None:
             _print_as_it_comes(conversation.answer(line.strip()))
 
 
-def _encode_prompt(trained: Trained, config: GenerationConfig) -> list[int]:
-    """Encode --prompt, and refuse one that the model cannot take."""
-    tokenizer = trained.tokenizer
-    prompt = tokenizer.encode(config.prompt, config.special_tokens_in_text)
-    if trained.config.init_from_hf:
-        prompt = tokenizer.start + prompt
-    if max(prompt, default=0) >= tokenizer.vocab_size:
-        raise UserError("--prompt spells a special token that the model has no row for; remove it")
-    if not config.special_tokens_in_text:
-        spelled = tokenizer.count_special(config.prompt)
-        if spelled:
-            say("notice: " + SPELLED % f"{spelled:,}")
-    if not prompt:  # a new document begins; a tokenizer of characters has no eod
-        prompt = [max(tokenizer.eod, 0)]
-
-    context = trained.spec.context_length
-    longest = context
-    if config.max_new_tokens is None:  # generation then ends with the context
-        longest = context - 1
-    if len(prompt) > longest:
-        raise UserError(
-            f"--prompt has {len(prompt):,} tokens, which leave no room in the model's context of "
-            f"{context:,}; shorten it"
-        )
-    return prompt
+def _lines_of(path: Path) -> list[tuple[str, str]]:
+    """The place, for messages, and the text of each line of --prompt-file that is not blank."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise UserError(f"--prompt-file {path} is not UTF-8; save it as that") from None
+    numbered = [(f"{path}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip()]
+    if not numbered:
+        raise UserError(f"--prompt-file {path} is empty; write a prompt on each line")
+    return numbered
 
 
 def _converse_on_terminal(conversation: Conversation) -> None:

@@ -43,6 +43,10 @@ class GenerationConfig:
     """Generation."""
 
     prompt: str = flag("", "the text to continue; by default a new document begins")
+    prompt_file: Path | None = flag(
+        None, "a text file with a prompt on each line; each result is printed as a line of JSON"
+    )
+    batch_size: int = flag(16, "the most prompts that are continued together", at_least=1)
     chat: bool = flag(
         False, "hold a conversation: answer --prompt, or else each line of standard input"
     )
@@ -63,13 +67,25 @@ class GenerationConfig:
         above=0,
         at_most=1,
     )
+    min_p: float = flag(
+        0.0, "sample from the tokens with at least this share of the top probability", at_most=1
+    )
+    repetition_penalty: float = flag(
+        1.0, "weakens, by this factor, the logits of tokens that are already in the text", above=0
+    )
+    stop: tuple[str, ...] = flag((), "texts before which a continuation ends", adds_up=True)
     seed: int = flag(1234, "the seed for sampling", at_least=0, below=2**63)
     ignore_eod: bool = flag(
         False, "keep generating past the end-of-document token and other stop tokens"
     )
+    stop_tokens: tuple[int, ...] = ()  # further ids that end a text, which only Python can give
 
     def __post_init__(self) -> None:
         at_most_one(self, "chat", "special_tokens_in_text")
+        if self.prompt and self.prompt_file:
+            raise UserError("--prompt and --prompt-file exclude each other; keep one")
+        if "" in self.stop:
+            raise UserError("--stop has an empty text, which would end every text; remove it")
         if self.system_prompt and not self.chat:
             raise UserError("--system-prompt is part of a conversation; give --chat too")
 
@@ -95,7 +111,7 @@ class ScoringConfig:
         at_least=1,
         at_most=limits.LENGTH,
     )
-    micro_batch_size: int = flag(4, "windows of tokens in one forward pass", at_least=1)
+    micro_batch_size: int = flag(4, "windows or prompts in one forward pass", at_least=1)
 
     def __post_init__(self) -> None:
         if self.split and not self.data_path:

@@ -23,7 +23,7 @@ from tqdm import trange
 
 from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.flags import GenerationConfig, ScoringConfig
-from megatron_lite.inference.generation import generate
+from megatron_lite.inference.generation import generate_all
 from megatron_lite.inference.harness_tokenizer import PADDING, HarnessTokenizer
 from megatron_lite.inference.logits import hidden_states, logits_of
 from megatron_lite.inference.trained import Trained
@@ -31,12 +31,11 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel
 
 LOGIT_ROWS_AT_ONCE = 256
-SAMPLING_OPTIONS = ("temperature", "top_k", "top_p")
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Options of transformers' `generate` that change the answer and that ours lacks, each with the
 # value that turns it off.
 UNSUPPORTED_OPTIONS = {
     "num_beams": 1,
-    "repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
     "min_new_tokens": 0,
 }
@@ -62,6 +61,7 @@ class HarnessModel(HFLM):
     def __init__(self, trained: Trained, config: ScoringConfig, uses_chat: bool) -> None:
         TemplateLM.__init__(self)  # that of HFLM would load a model of transformers
         self._trained = trained
+        self._tokenizer = trained.tokenizer
         self._batch_size = config.micro_batch_size
         self._window = config.seq_length or trained.spec.context_length
         chat = trained.chat() if uses_chat else None
@@ -191,27 +191,21 @@ class HarnessModel(HFLM):
         stop: list[str],
         **options: Any,
     ) -> Tensor:
-        """Continue each prompt of a batch in turn. Returns the prompts and their answers [b, s]."""
-        flags = _sampling_flags(options)
-        count = max(max_length - context.shape[1], 0)
-        rows = []
-        for padded, is_token in zip(context, attention_mask, strict=True):
-            config = GenerationConfig(max_new_tokens=count, seed=next(self._seeds), **flags)
-            answer = self._answer(padded[is_token].tolist(), config, stop)
-            rows.append(torch.tensor(padded.tolist() + answer))
+        """Continue a batch of prompts. Returns the prompts and their answers [b, s]."""
+        config = GenerationConfig(
+            max_new_tokens=max(max_length - context.shape[1], 0),
+            stop=tuple(filter(None, stop)),
+            seed=next(self._seeds),
+            batch_size=len(context),
+            **_sampling_flags(options),
+        )
+        padded = zip(context, attention_mask, strict=True)
+        prompts = [row[is_token].tolist() for row, is_token in padded]
+        answers = generate_all(
+            self._gpt, self._tokenizer, prompts, config, self._cache, self._stop_ids
+        )
+        rows = [torch.tensor(row + new) for row, new in zip(context.tolist(), answers, strict=True)]
         return pad_sequence(rows, batch_first=True, padding_value=PADDING)
-
-    def _answer(self, prompt: list[int], config: GenerationConfig, stop: list[str]) -> list[int]:
-        """The ids that follow a prompt, up to a stop token or through one of the `stop` texts."""
-        tokenizer = self._trained.tokenizer
-        longest_stop = 1 + max(len(text.encode()) for text in stop)  # in tokens, at the most
-        answer = []
-        for token in generate(self._gpt, tokenizer, prompt, config, self._cache, self._stop_ids):
-            answer.append(token)
-            written = tokenizer.decode(answer[-longest_stop:])
-            if any(text and text in written for text in stop):
-                break
-        return answer
 
 
 def _sampling_flags(options: dict[str, Any]) -> dict[str, Any]:
@@ -227,7 +221,7 @@ def _sampling_flags(options: dict[str, Any]) -> dict[str, Any]:
     if ignored:
         log.warning("a task's %s has no effect here", " and ".join(ignored))
 
-    flags = {name: options[name] for name in SAMPLING_OPTIONS if name in options}
+    flags = {name: options[name] for name in SAMPLING_OPTIONS if options.get(name) is not None}
     if not options["do_sample"]:
         flags["temperature"] = 0
     return flags

@@ -12,7 +12,8 @@ from megatron_lite.arguments.flags.tokenizer import tokenizer_flags_in
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.config.model_options import Initialisation, ModelOptions, RoutingOptions
 from megatron_lite.inference.flags import DTYPES, SourceConfig
-from megatron_lite.messages import UserError, say
+from megatron_lite.inference.prompts import Prompter
+from megatron_lite.messages import UserError
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.parallel.groups import Groups
@@ -20,7 +21,7 @@ from megatron_lite.parallel.parameters import dtype_of, move_into, tensors_of, w
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.training.start.loading import fill_weights
-from megatron_lite.training.start.readers import Reader, open_reader
+from megatron_lite.training.start.readers import HubReader, MegatronReader, Reader, open_reader
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,26 @@ class Trained:
             given = {}
         tokenizer_flags = tokenizer_flags_in(given)
         recipe = load_recipe(*config.recipe)
-        template = tokenizer_flags.pop("chat_template", None)
-        if template and not given.get("chat"):
+        if tokenizer_flags.get("chat_template") and not given.get("chat"):
             raise UserError("--chat-template is for conversations; give --chat too")
+        source = open_reader(config.load, config.ckpt_step, config.init_from_hf)
+        return cls.of(source, config, recipe, tokenizer_flags)
 
-        source = open_reader(
-            config.load,
-            config.ckpt_step,
-            config.init_from_hf,
-            has_tokenizer_flags=bool(tokenizer_flags),
-        )
+    @classmethod
+    def of(
+        cls,
+        source: Reader,
+        config: SourceConfig,
+        recipe: Recipe,
+        tokenizer_flags: Mapping[str, Any],
+    ) -> "Trained":
+        """Check the recipe against an opened source, and read the tokenizer."""
+        flags = dict(tokenizer_flags)
+        template = flags.pop("chat_template", None)
+        if flags and not isinstance(source, MegatronReader):
+            raise UserError("the model carries its own tokenizer; remove the tokenizer's flags")
         source.require_recipe(recipe)
-        tokenizer = source.read_tokenizer(tokenizer_flags)
+        tokenizer = source.read_tokenizer(flags)
         tokenizer.use_template(template)
         return cls(config, source, source.unpadded_spec(tokenizer), tokenizer, recipe)
 
@@ -66,40 +75,57 @@ class Trained:
         """The flags that its run was given. Of another program's run, only dropout is known."""
         return self.source.recorded_flags
 
+    def prompter(self) -> Prompter:
+        """Make what encodes the model's prompts. A hub model's begin as in transformers."""
+        start = self.tokenizer.start if isinstance(self.source, HubReader) else []
+        was_tuned_on_chats = bool(self.flags.get("sft"))
+        return Prompter(self.tokenizer, self.spec.context_length, start, was_tuned_on_chats)
+
     def chat(self) -> Chat:
         """Return the model's chat format, with a notice if it was never trained on one."""
-        chat = Chat(self.tokenizer)
-        if not self.tokenizer.chat_template and not self.flags.get("sft"):
-            say("notice: this model has no chat template, so it gets one that it never saw")
-        return chat
+        return self.prompter().chat
 
     def model(self) -> GPTModel:
-        """Build the model on its device, and load its weights."""
-        device = _choose_device(self.config.device)
-        model = GPTModel(self.spec, self._options(), Groups(device=device), recipe=self.recipe)
-        parameter_dtype = getattr(torch, DTYPES[self.config.dtype])
-        for tensor in tensors_of(model).values():
-            dtype = tensor.dtype
-            if isinstance(tensor, nn.Parameter):
-                dtype = dtype_of(tensor, parameter_dtype)
-            move_into(tensor, torch.empty(tensor.shape, dtype=dtype, device=device))
+        """Build the model on its device, and load its weights, which need no gradients."""
+        device = choose_device(self.config.device)
+        model = GPTModel(self.spec, self.options(), Groups(device=device), recipe=self.recipe)
+        self.fill(model, getattr(torch, DTYPES[self.config.dtype]))
+        return model.requires_grad_(False)
+
+    def fill(self, model: GPTModel, dtype: torch.dtype) -> None:
+        """Give a newly built model its memory and the source's weights."""
+        materialize(model, dtype)
         seed = self.flags.get("seed", TrainingConfig.seed)  # for buffers that are not saved
         fill_weights(model, weights_of(model), self.source, seed, is_new_run=False)
-        return model.eval().requires_grad_(False)
 
-    def _options(self) -> ModelOptions:
+    def options(self) -> ModelOptions:
         """The few options of training that inference must follow."""
-        # A recipe may compute with `layer.init_std`.
-        std = self.flags.get("init_method_std", Initialisation.std)
-        router_dtype = "fp32" if self.source.routes_in_fp32 else None
-        return ModelOptions(
-            initialisation=Initialisation(std=std, embedding_std=std, output_layer_std=std),
-            vocab_multiple=1,
-            routing=RoutingOptions(logits_dtype=router_dtype),
-        )
+        return inference_options(self.flags, self.source.routes_in_fp32)
 
 
-def _choose_device(name: str) -> torch.device:
+def inference_options(flags: Mapping[str, Any], routes_in_fp32: bool) -> ModelOptions:
+    """The options of a model that a run with these flags has trained, for use outside that run."""
+    std = flags.get("init_method_std", Initialisation.std)  # a recipe may compute with it
+    return ModelOptions(
+        initialisation=Initialisation(std=std, embedding_std=std, output_layer_std=std),
+        vocab_multiple=1,
+        routing=RoutingOptions(logits_dtype="fp32" if routes_in_fp32 else None),
+    )
+
+
+def materialize(model: GPTModel, parameter_dtype: torch.dtype) -> None:
+    """Give a newly built model empty memory on its device, with ordinary torch parameters."""
+    for tensor in tensors_of(model).values():
+        dtype = tensor.dtype
+        if isinstance(tensor, nn.Parameter):
+            dtype = dtype_of(tensor, parameter_dtype)
+            vars(tensor).pop("main_grad", None)
+        move_into(tensor, torch.empty(tensor.shape, dtype=dtype, device=model.groups.device))
+    model.is_loaded = True
+    model.eval()
+
+
+def choose_device(name: str) -> torch.device:
     """Turn the value of --device into a device. "auto" takes a GPU if there is one."""
     if name != "cpu" and torch.cuda.is_available():
         return torch.device("cuda")

@@ -50,6 +50,11 @@ class _BackwardState:
 _BACKWARD = _BackwardState()
 
 
+def is_ordinary(weight: object) -> bool:
+    """Whether a weight has no `main_grad`, as in a loaded model, so that autograd fills `.grad`."""
+    return not hasattr(weight, "main_grad")
+
+
 def requiring_grad(x: Tensor) -> Tensor:
     """Return a layer's input as a tensor that requires a gradient, unless gradients are off.
 

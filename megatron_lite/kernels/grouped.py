@@ -6,7 +6,7 @@ this one adds its weight's gradient to `main_grad` in fp32, and `fp8` is its FP8
 """
 
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -19,11 +19,13 @@ from megatron_lite.kernels.gradients import (
     Weight,
     defer,
     is_deferring,
+    is_ordinary,
     requiring_grad,
     take_if_stale,
 )
 from megatron_lite.kernels.matmul import MAX_GROUPS, add_matmuls, group_rows, upcast
 from megatron_lite.kernels.operators import opaque, traced
+from megatron_lite.kernels.ordinary_linear import ordinary_linear
 
 WIDTH_MULTIPLE = 8  # of the matrices of torch's grouped matmul
 GROUPED_MM_CAPABILITIES = (9, 10)  # the GPUs on which it is one kernel: Hopper and Blackwell
@@ -34,7 +36,18 @@ def grouped_linear(x: Tensor, weight: Weight, ends: Tensor, fp8: str = "") -> Te
 
     x: [rows, in]; weight: [experts, out, in]; ends: [experts], int32 -> [rows, out]
     """
+    if is_ordinary(weight):
+        return _ordinary_grouped_linear(x, cast(Tensor, weight), ends)
     return _grouped(requiring_grad(x), weight.detach(), ends, weight.main_grad, fp8)
+
+
+def _ordinary_grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """The grouped linear layer of a loaded model, whose weight gets an ordinary `.grad`."""
+    if not torch.is_grad_enabled() and _has_grouped_matmul(x.dtype, weight):
+        return _grouped_matmul(x, weight.mT, ends)
+    experts = zip(weight.unbind(), group_rows(ends), strict=True)
+    busy = [(matrix, rows) for matrix, rows in experts if rows.start < rows.stop]
+    return torch.cat([ordinary_linear(x[rows], matrix) for matrix, rows in busy])
 
 
 def waits_for_device(weight: Tensor, fp8: str) -> bool:

@@ -22,7 +22,7 @@ _FAST_ON_THIS_CPU = {
 }
 # On AMD's CPUs, MKL leaves AVX-512 unused. Elsewhere it is the faster of the two. This is not
 # decided by timing, since a resumed run must round as the first did.
-_ONEDNN_IS_FASTER = (
+ONEDNN_IS_FASTER = (
     "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkldnn.is_available()
@@ -72,7 +72,7 @@ def matmul(a: Tensor, b: Tensor, spare: Tensor | None = None) -> Tensor:
 
 def _prefers_onednn(a: Tensor, b: Tensor) -> bool:
     """Whether oneDNN computes a @ b faster than `torch.mm` does."""
-    if not (_ONEDNN_IS_FASTER and a.is_cpu and a.dtype == torch.float32):
+    if not (ONEDNN_IS_FASTER and a.is_cpu and a.dtype == torch.float32):
         return False
     return len(a) >= ONEDNN_MIN_ROWS and len(a) * b.numel() >= ONEDNN_MIN_MULTIPLICATIONS
 
@@ -85,23 +85,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None:
         y.add_(bias)
     return y.to(weight.dtype).view(*x.shape[:-1], len(weight))
-
-
-def linear_one_token(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute x @ weight.T + bias for a single token, on all of a CPU's threads.
-
-    MKL may use one thread for a matrix-vector product, but it shares out a batch of them. So the
-    weight is cut into a batch of smaller matrices.
-    """
-    if not x.is_cpu or x.dtype != torch.float32:
-        return F.linear(x, weight, bias)
-    batch_size = math.gcd(len(weight), torch.get_num_threads())
-    matrices = weight.unflatten(0, (batch_size, -1))
-    vectors = x.reshape(-1).expand(batch_size, 1, -1)
-    y = torch.bmm(vectors, matrices.mT).view(*x.shape[:-1], -1)
-    if bias is None:
-        return y
-    return y + bias
 
 
 def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:

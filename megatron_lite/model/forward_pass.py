@@ -37,10 +37,6 @@ _fused_dropout = gpu_kernel(dropout)
 class Cache(Protocol):
     """What generation keeps of the tokens before those of a pass."""
 
-    @property
-    def length(self) -> int:
-        """How many tokens it holds."""
-
     def attend(
         self,
         layer: int,
@@ -92,12 +88,13 @@ class ForwardPass:
         self._positions = model.sequence_slice(batch.positions)
         self._token_keys = self._keys_of_tokens()
 
-        length = len(batch.tokens) // self.groups.context.size
-        start = self.groups.context.index * length
-        if cache is not None:
-            start += cache.length
+        places = batch.positions  # in generation, each sequence has come to a place of its own
+        if cache is None:
+            length = len(batch.tokens) // self.groups.context.size
+            start = self.groups.context.index * length
+            places = torch.arange(start, start + length, device=self.groups.device).unsqueeze(1)
         self._cos_sin = {
-            (rope, size): cos_and_sin(rope, frequencies, start, length)
+            (rope, size): cos_and_sin(rope, frequencies, places)
             for (rope, size), frequencies in model.rope_frequencies.items()
         }
 
@@ -145,7 +142,7 @@ class ForwardPass:
         if self._token_keys is not None and model.options.hidden_dropout:
             keys = fold(self._token_keys, -depth) if depth else self._token_keys
             x = _fused_dropout(x, keys, model.options.hidden_dropout)
-        if torch.is_grad_enabled():
+        if self._is_training:
             x.requires_grad_()  # the blocks need a backward pass even if the embeddings are frozen
         return x
 
@@ -216,7 +213,8 @@ class ForwardPass:
     ) -> BlockInputs:
         """What this layer is told of the microbatch."""
         model = self.model
-        mixer = model.layer_spec(layer).attention
+        spec = model.layer_spec(layer)
+        mixer = spec.attention
         query_scale = 1.0
         if isinstance(mixer, AttentionSpec) and mixer.softmax_scale:
             query_scale = mixer.softmax_scale * mixer.head_size**0.5
@@ -235,7 +233,7 @@ class ForwardPass:
             positions=self._positions,
             length=len(self.batch.tokens),
             mask=self.batch.mask,
-            window=model.layer_spec(layer).window,
+            window=spec.window,
             sinks=mixer.sinks if mixer else None,
             query_scale=query_scale,
             cos_sin=cos_sin,
@@ -257,6 +255,11 @@ class ForwardPass:
             state=state,
             recomputes_parts=bool(model.options.recomputation.modules) and torch.is_grad_enabled(),
         )
+
+    @property
+    def _is_training(self) -> bool:
+        """Whether this is a pass of a run's step, and not of evaluation or of a loaded model."""
+        return torch.is_grad_enabled() and not self.model.is_loaded
 
     def _run_hooks(self, layer: int, x: Tensor) -> Tensor:
         """Run a recipe's layer before or after the blocks, if there is one of this number."""
@@ -313,7 +316,7 @@ class ForwardPass:
     ) -> _Results:
         """Run one layer on x and on what it receives of the tensors that were `sent`."""
         model = self.model
-        is_training = torch.is_grad_enabled()
+        is_training = self._is_training
         # Evaluation is too small a part of a run to repay a compiled graph of its own.
         run = run_compiled_block if is_training else run_block
         after_block = None

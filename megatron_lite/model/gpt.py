@@ -1,6 +1,7 @@
 """`GPTModel`: this rank's part of the model that a `ModelSpec` describes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import cast
 
@@ -86,6 +87,8 @@ class GPTModel(nn.Module):
         # offset of its own. A CUDA graph replaces it during capture.
         self.seed_generator: Callable[[int, int], None] = partial(_seed_torch, groups.device)
 
+        self.is_loaded = False  # for use outside of any run, with ordinary weights
+
         self._links_to: dict[int, list[Link]] = {}  # by each layer that `make_layer` has built
         with torch.device("meta"):
             self._build_modules()
@@ -154,6 +157,14 @@ class GPTModel(nn.Module):
             self.final_norm = self.make_layer(spec.num_blocks)  # numbered as a further layer
         if is_last and not spec.tied_embeddings:
             self.output_layer = self._make_table(initialisation.output_layer_std)
+
+    def follow_weights(self) -> None:
+        """Catch up with a user who has moved the weights to another device, or replaced a block."""
+        vars(self).pop("layers", None)
+        device = self.word_embeddings.weight.device
+        if device != self.head_shard.device:
+            self.groups = replace(self.groups, device=device)
+            self._build_constants()
 
     def _build_constants(self) -> None:
         """Make what each forward pass hands to the blocks, and no step changes."""

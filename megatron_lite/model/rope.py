@@ -35,10 +35,9 @@ def apply_rope(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     return torch.cat([rotated, x[..., size:]], -1)
 
 
-def cos_and_sin(rope: RopeSpec, frequencies: Tensor, start: int, length: int) -> Tensor:
-    """The cosines and sines for `length` positions from `start`, as [2, s, 1, 1, pairs]."""
-    positions = torch.arange(start, start + length, device=frequencies.device)
-    angles = positions.view(-1, 1, 1, 1) * frequencies
+def cos_and_sin(rope: RopeSpec, frequencies: Tensor, positions: Tensor) -> Tensor:
+    """The cosines and sines for positions [s, b or 1], as [2, s, b or 1, 1, pairs]."""
+    angles = positions[:, :, None, None] * frequencies
     cos_sin = torch.stack([angles.cos(), angles.sin()])
     if rope.yarn:
         yarn = rope.yarn

@@ -22,7 +22,9 @@ def main(argv: Sequence[str]) -> None:
 
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     trained = Trained.open(source, given)
-    if config.chat:
+    if config.prompt_file:
+        console.continue_file(trained, config, config.prompt_file)
+    elif config.chat:
         console.converse(trained, config)
     else:
         console.continue_prompt(trained, config)

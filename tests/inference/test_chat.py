@@ -46,8 +46,13 @@ def scripted(talker, monkeypatch, answer):
     trained, passed = opened(load=talker / "run"), []
     draws = iter([*trained.tokenizer.encode(answer), trained.tokenizer.eod] * 99)
     monkeypatch.setattr(generation, "draw", lambda *_: next(draws))
-    spy = lambda model, ids, cache: passed.extend(ids) or next_logits(model, ids, cache)  # noqa: E731
-    monkeypatch.setattr(generation, "next_logits", spy)
+    advance = KeyValueCache.advance
+
+    def spy(cache, rows):
+        passed.extend(*rows)
+        advance(cache, rows)
+
+    monkeypatch.setattr(KeyValueCache, "advance", spy)
     config = GenerationConfig(chat=True, system_prompt="Be so")
     return Conversation(trained, config), trained, passed
 

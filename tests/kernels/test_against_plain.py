@@ -144,7 +144,7 @@ def test_linear(dtype, kernel, stale):
 def test_large_matmuls_go_through_onednn_where_it_is_faster(monkeypatch):
     onednn_linear = Mock(wraps=matmul.onednn_linear)
     monkeypatch.setattr(matmul, "onednn_linear", onednn_linear)
-    monkeypatch.setattr(matmul, "_ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(matmul, "ONEDNN_IS_FASTER", True)
     monkeypatch.setattr(matmul, "ONEDNN_MIN_MULTIPLICATIONS", 1)
     monkeypatch.setattr(matmul, "CACHED_ELEMENTS", 1)
     twins.check_linear(torch.float32, linear.column_linear, shape=(64, 4, 8))

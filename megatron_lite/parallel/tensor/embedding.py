@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.embedding import add_rows, local_rows
+from megatron_lite.kernels.gradients import is_ordinary
 from megatron_lite.parallel.parameters import Parameter
 from megatron_lite.parallel.tensor.region import TensorRegion
 
@@ -21,6 +22,8 @@ def vocab_parallel_lookup(
 
     The backward pass adds the table's gradient in fp32 to `weight.main_grad`.
     """
+    if is_ordinary(weight):
+        return weight[ids]
     return _VocabParallelLookup.apply(weight, ids, first_id, region)
 
 

@@ -7,7 +7,8 @@ gathered again in backward instead of being saved (Korthikanti et al., section 4
 https://arxiv.org/abs/2205.05198).
 
 Autograd never sees a weight's gradient. The backward passes add it in fp32 to `main_grad`, the
-weight's place in the optimizer's buffer, which is None for a frozen weight.
+weight's place in the optimizer's buffer, which is None for a frozen weight. Only the weights of a
+loaded model, which is on one rank and has no such buffer, are ordinary ones.
 
 `fp8` is the layer's FP8 mode, and is empty unless FP8 is on. It and the region are passed as
 strings, because an operator's arguments cannot be objects.
@@ -21,9 +22,10 @@ from torch import Tensor
 
 from megatron_lite.kernels import compiler
 from megatron_lite.kernels.fp8.linear import Fp8Matmuls
-from megatron_lite.kernels.gradients import defer, is_deferring, requiring_grad
-from megatron_lite.kernels.matmul import add_matmul, linear, linear_one_token, upcast
+from megatron_lite.kernels.gradients import defer, is_deferring, is_ordinary, requiring_grad
+from megatron_lite.kernels.matmul import add_matmul, linear, upcast
 from megatron_lite.kernels.operators import opaque, traced
+from megatron_lite.kernels.ordinary_linear import ordinary_linear
 from megatron_lite.parallel.parameters import Parameter
 from megatron_lite.parallel.tensor.region import TensorRegion
 
@@ -34,8 +36,8 @@ def column_linear(
     x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion, fp8: str = ""
 ) -> Tensor:
     """Compute f(x) @ weight.T + bias: [s / t, b, in] -> [s, b, out / t]."""
-    if _is_decoding_one_token(x, region) and not fp8:
-        return linear_one_token(x, weight, bias)
+    if is_ordinary(weight):
+        return ordinary_linear(x, weight, bias)
     x = requiring_grad(x)
     # cuBLAS adds a bias at no cost. Elsewhere the compiler can fuse it with what follows.
     if bias is not None and (x.is_cpu or fp8):
@@ -47,17 +49,12 @@ def row_linear(
     x: Tensor, weight: Parameter, bias: Tensor | None, region: TensorRegion, fp8: str = ""
 ) -> Tensor:
     """Compute g(x @ weight.T) + bias: [s, b, in / t] -> [s / t, b, out]."""
-    if _is_decoding_one_token(x, region) and not fp8:
-        return linear_one_token(x, weight, bias)
+    if is_ordinary(weight):
+        return ordinary_linear(x, weight, bias)
     y = row_operator(requiring_grad(x), weight.detach(), weight.main_grad, region.name, fp8)
     if bias is None:
         return y
     return y + bias  # after g, or every rank's bias would be in the sum
-
-
-def _is_decoding_one_token(x: Tensor, region: TensorRegion) -> bool:
-    """Whether this is a step of generation, where the cost of calling our operators would show."""
-    return not torch.is_grad_enabled() and x.numel() == x.shape[-1] and region.group.size == 1
 
 
 class Matmuls:

@@ -18,8 +18,9 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import ROTATION, inherited
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags
-from megatron_lite.checkpoint.find import open_checkpoint
+from megatron_lite.checkpoint.find import Candidates, newest_intact, open_checkpoint
 from megatron_lite.checkpoint.folder import RunFolder
+from megatron_lite.checkpoint.format import MANIFEST
 from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.config.model import ModelSpec
@@ -399,21 +400,43 @@ class HubReader(Reader):
         return Inputs(paths=[folder.path], also_read=[folder.path])
 
 
-def open_reader(
-    load: Path | None, step: int | None, hub_name: str | None, *, has_tokenizer_flags: bool
-) -> Reader:
-    """Open the checkpoint in `load`, ours or Megatron's, or without one a Hugging Face model.
-
-    Only Megatron's does not carry its tokenizer, so the others refuse flags that name one.
-    """
+def open_reader(load: Path | None, step: int | None, hub_name: str | None) -> Reader:
+    """Open the checkpoint in `load`, ours or Megatron's, or without one a Hugging Face model."""
     megatron = MegatronCheckpoint.find(load, step) if load else None
     if megatron:
         return MegatronReader(megatron)
-    if has_tokenizer_flags:
-        raise UserError("the model carries its own tokenizer; remove the tokenizer's flags")
     if load:
         return NativeReader(open_checkpoint(load, step))
     return HubReader(HubModel.open(str(hub_name)).with_stored_head())
+
+
+def open_named(
+    name: str, step: int | None, *, verified: bool = True, is_dry_run: bool = False
+) -> Reader:
+    """Open a run of ours or Megatron's, or one checkpoint in it, or else a Hugging Face model.
+
+    Without `verified`, the caller checks the checksums of a checkpoint of ours.
+    """
+    path = Path(name)
+    number = path.name.removeprefix("iter_")
+    if path.name.startswith("iter_") and number.isdecimal() and (path / MANIFEST).exists():
+        if step not in (None, int(number)):
+            raise UserError(f"{name} is not the checkpoint of step {step}; remove --ckpt-step")
+        path = path.parent
+        step = int(number)
+    if path.is_dir():
+        megatron = MegatronCheckpoint.find(path, step)
+        if megatron:
+            return MegatronReader(megatron)
+        folder = RunFolder(path)
+        iterations = folder.candidates(step)
+        if iterations:
+            candidates = Candidates(folder, iterations, is_pinned=step is not None)
+            return NativeReader(newest_intact(candidates, verified=verified, falls_back=False))
+    model = HubReader.open(name)
+    if step is not None:
+        raise UserError(f"{name} is a Hugging Face model, with no steps; remove --ckpt-step")
+    return model.reconciled_with(None, is_dry_run=is_dry_run)
 
 
 def _seq_length_flag(recorded: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,9 @@ Like the other readers, this imports no torch until weights are opened.
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -17,10 +16,8 @@ from megatron_lite.arguments.flags.distillation import DistillationConfig
 from megatron_lite.arguments.model_spec import architecture_of
 from megatron_lite.checkpoint.find import Candidates, newest_intact
 from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.checkpoint.format import MANIFEST
 from megatron_lite.config.model import ModelSpec
-from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError, log, renaming_flags
 from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.outputs import Inputs
 from megatron_lite.tokenizer import Tokenizer
@@ -28,9 +25,8 @@ from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.training.start.readers import (
     AskedModel,
     HubReader,
-    MegatronReader,
-    NativeReader,
     Reader,
+    open_named,
     require_same_architecture,
 )
 
@@ -47,16 +43,9 @@ _TEACHERS_FLAGS = {
 }
 
 
-@contextmanager
-def naming_teachers_flags() -> Iterator[None]:
+def naming_teachers_flags() -> AbstractContextManager[None]:
     """Have any refusal within the context name the teacher's flags, and not the run's own."""
-    try:
-        yield
-    except UserError as error:
-        message = str(error)
-        for own, teachers in _TEACHERS_FLAGS.items():
-            message = message.replace(own, teachers)
-        raise UserError(message) from None
+    return renaming_flags(_TEACHERS_FLAGS)
 
 
 class TeacherReader(Reader):
@@ -192,7 +181,9 @@ def open_teacher(config: DistillationConfig, *, is_dry_run: bool) -> TeacherRead
     """Open the model that --teacher names. No weights are read, and `verify` checks its files."""
     with naming_teachers_flags():
         recipe = load_recipe(*config.teacher_recipe)
-        source = _open_source(str(config.teacher), config.teacher_step, is_dry_run)
+        source = open_named(
+            str(config.teacher), config.teacher_step, verified=False, is_dry_run=is_dry_run
+        )
         source.require_recipe(recipe)
     return TeacherReader(source, recipe)
 
@@ -215,28 +206,6 @@ def with_recorded_step(
     if is_same_run and config.teacher_step is None:
         return replace(config, teacher_step=recorded.get("teacher_step"))
     return config
-
-
-def _open_source(name: str, step: int | None, is_dry_run: bool) -> Reader:
-    """Open a run of ours or Megatron's, or one checkpoint in it, or else a Hugging Face model."""
-    path = Path(name)
-    number = path.name.removeprefix("iter_")
-    if path.name.startswith("iter_") and number.isdecimal() and (path / MANIFEST).exists():
-        path = path.parent
-        step = int(number)
-    if path.is_dir():
-        megatron = MegatronCheckpoint.find(path, step)
-        if megatron:
-            return MegatronReader(megatron)
-        folder = RunFolder(path)
-        iterations = folder.candidates(step)
-        if iterations:
-            candidates = Candidates(folder, iterations, is_pinned=step is not None)
-            return NativeReader(newest_intact(candidates, verified=False, falls_back=False))
-    model = HubReader.open(name)
-    if step is not None:
-        raise UserError(f"{name} is a Hugging Face model, with no steps; remove --teacher-step")
-    return model.reconciled_with(None, is_dry_run=is_dry_run)
 
 
 def _has_tokens_of(own: Tokenizer, students: Tokenizer, rows: int) -> bool:

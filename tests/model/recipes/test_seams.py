@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from megatron_lite.inference.batching import can_cache
 from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.flags import GenerationConfig
-from megatron_lite.inference.generation import can_cache, generate
+from megatron_lite.inference.generation import generate
 from megatron_lite.inference.logits import hidden_states, next_logits
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import UserError
@@ -186,7 +187,7 @@ def test_generation_uses_the_cache_and_can_go_back(model):
 def test_a_chat_reads_only_its_last_turns_again(every_seam, monkeypatch):
     model, cache, read = model_of(every_seam), KeyValueCache(), []
     assert can_cache(model)
-    monkeypatch.setattr(cache, "advance", lambda x, go=cache.advance: read.extend(x) or go(x))
+    monkeypatch.setattr(cache, "advance", lambda x, go=cache.advance: read.extend(*x) or go(x))
     config = GenerationConfig(max_new_tokens=2, temperature=0, ignore_eod=True)
     history = []
     for turn in range(12):

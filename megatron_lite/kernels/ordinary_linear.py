@@ -1,0 +1,58 @@
+"""The linear layer of a loaded model, whose weights get an ordinary `.grad` from autograd.
+
+Without gradients it picks the quickest kernel. On a CPU, a step of generation has so few rows that
+its time goes into reading the weights, and BLAS takes up to three times as long as that needs.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_lite.kernels.matmul import ONEDNN_IS_FASTER, linear, matmul_dtype
+from megatron_lite.torch_internals import onednn_linear
+
+LARGE_WEIGHT = 2**17  # elements; a smaller one stays in the cache, and repays no special kernel
+
+
+def ordinary_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute x @ weight.T + bias: [..., in] -> [..., out]."""
+    is_plain_tensor = type(weight) in (nn.Parameter, Tensor)  # and not, say, a quantized one
+    if not x.is_cpu or not is_plain_tensor or x.dtype != weight.dtype:
+        return F.linear(x, weight, bias)
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return _differentiable_linear(x, weight, bias)
+    if not torch.is_inference_mode_enabled() or weight.numel() < LARGE_WEIGHT:
+        return linear(x, weight, bias)
+
+    if x.dtype == torch.float32 and ONEDNN_IS_FASTER:
+        y = onednn_linear(x, weight)
+    elif x.dtype == torch.float32 and x.numel() == x.shape[-1]:
+        y = _linear_one_row(x, weight)
+    else:
+        y = linear(x, weight)
+    if bias is not None:
+        y += bias
+    return y
+
+
+def _differentiable_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute x @ weight.T + bias on a CPU, in fp32 if that has no instructions for the type."""
+    if matmul_dtype(x.device, x.dtype) == x.dtype:
+        return F.linear(x, weight, bias)
+    if bias is not None:
+        bias = bias.float()
+    return F.linear(x.float(), weight.float(), bias).to(x.dtype)
+
+
+def _linear_one_row(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute x @ weight.T for a single row, on all of a CPU's threads.
+
+    MKL may use one thread for a matrix-vector product, but it shares out a batch of them. So the
+    weight is cut into a batch of smaller matrices.
+    """
+    batch_size = math.gcd(len(weight), torch.get_num_threads())
+    matrices = weight.unflatten(0, (batch_size, -1))
+    vectors = x.reshape(-1).expand(batch_size, 1, -1)
+    return torch.bmm(vectors, matrices.mT).view(*x.shape[:-1], -1)
