@@ -13,7 +13,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +21,7 @@ from megatron_lite.limits import SETTINGS_BYTES, read_at_most
 from megatron_lite.messages import UserError
 
 LOCK_POLL_SECONDS = 0.05
+COMPARED_BYTES = 2**20  # at a time
 
 
 @contextmanager
@@ -49,6 +50,41 @@ def write_durably(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
             checksum = next_checksum.result()
         flush(file)
     return {"bytes": size, "crc32": f"{checksum:08x}"}
+
+
+def link_if_same(path: Path, original: Path, parts: Iterable[Any]) -> dict[str, Any] | None:
+    """Make `path` a hard link to `original`, if that holds just the bytes of these buffers.
+
+    Returns what `write_durably` would. Returns None, with nothing left at `path`, if the original
+    differs or cannot be read, or if the filesystem has no such links.
+    """
+    try:
+        os.link(original.resolve(), path)
+    except OSError:
+        return None
+    entry = None
+    with suppress(OSError):
+        entry = _entry_if_same(path, parts)
+    if entry is None:
+        with writing(path):
+            path.unlink()  # or a write would go into the original
+    return entry
+
+
+def _entry_if_same(path: Path, parts: Iterable[Any]) -> dict[str, Any] | None:
+    """A file's size and CRC-32, or None unless it holds just the bytes of these buffers."""
+    checksum = 0
+    with open(path, "rb") as file:
+        for part in parts:
+            view = memoryview(part)
+            for start in range(0, len(view), COMPARED_BYTES):
+                block = bytes(view[start : start + COMPARED_BYTES])
+                if file.read(len(block)) != block:
+                    return None
+                checksum = zlib.crc32(block, checksum)
+        if file.read(1):
+            return None
+        return {"bytes": file.tell(), "crc32": f"{checksum:08x}"}
 
 
 def flush(file: IO[bytes]) -> None:

@@ -2,14 +2,16 @@
 
 A thread does all of that, over a process group of its own. So a save that has begun is finished
 even if training fails meanwhile, or a signal's handler raises.
+
+A rank's frozen weights have a file of their own. Where the checkpoint before has the same file, the
+new one gets a hard link to it. So each folder stays complete, whatever is deleted, moved or copied.
 """
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -17,11 +19,11 @@ import torch
 from torch import Tensor
 
 from megatron_lite.allocation import guarding_allocation
-from megatron_lite.checkpoint.folder import IsSpared, LockedFolder
+from megatron_lite.checkpoint.folder import IsSpared, LockedFolder, RunFolder
 from megatron_lite.checkpoint.format import MANIFEST, Manifest, key_of
 from megatron_lite.checkpoint.header import safetensors_header
 from megatron_lite.checkpoint.schema import StoredFile, StoredTensor
-from megatron_lite.files import write_durably, writing
+from megatron_lite.files import link_if_same, write_durably, writing
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.pieces import Piece
@@ -35,11 +37,25 @@ BytesOf = Callable[[list[Piece]], Buffers]  # gives the bytes of these pieces, i
 
 
 @dataclass(frozen=True)
+class _TensorFile:
+    """The bytes of a safetensors file. A tensor in the body is fetched only when it is reached."""
+
+    header: bytes
+    body: Buffers
+
+    def __iter__(self) -> Iterator[Any]:
+        yield self.header
+        for part in self.body:
+            yield part.cpu().numpy() if isinstance(part, Tensor) else part
+
+
+@dataclass(frozen=True)
 class _PendingSave:
     """What one rank has to write for one checkpoint."""
 
     folder: Path  # the unfinished checkpoint, which all ranks write into
     files: dict[str, Buffers]
+    earlier: dict[str, Path]  # for each file that is likely unchanged, its copy in the last save
     tensors: dict[str, StoredTensor]  # with only this rank's shards
     manifest: Manifest
 
@@ -68,9 +84,11 @@ class Saver:
         self._writers = writers
         self._is_async = is_async
         self._file_name = f"rank_{writers.index:05d}.safetensors"
+        self._frozen_file_name = f"frozen_{writers.index:05d}.safetensors"
         self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._saving: futures.Future[None] | None = None
-        self._snapshot: list[Tensor] = []  # host memory for background saves, allocated once
+        # Host memory for background saves, by the file's name. It is allocated once.
+        self._snapshots: dict[str, list[Tensor]] = {}
 
     def require_shared_folder(self) -> None:
         """Refuse a folder in which some rank does not see what rank 0 writes."""
@@ -90,13 +108,23 @@ class Saver:
         pieces: PiecesByState,
         rules: Mapping[str, str | None],
         tokenizer_files: Mapping[str, bytes],
+        frozen: Collection[str] = (),
     ) -> None:
         """Save a checkpoint of a run, after waiting for the one before it.
 
-        `pieces` holds this rank's shards, and `rules` the name of each parameter's update rule. A
-        background save returns once the shards are copied to the host.
+        `pieces` holds this rank's shards, and `rules` the name of each parameter's update rule.
+        `frozen` names the weights that no step changes. A background save returns once the shards
+        are copied to the host.
         """
-        pending = self._prepare(manifest, pieces, rules, tokenizer_files, self._host_bytes)
+        changing = {
+            state: [piece for piece in pieces[state] if piece.name not in frozen]
+            for state in pieces
+        }
+        by_file = {self._file_name: changing}
+        constant = [piece for piece in pieces["weight"] if piece.name in frozen]
+        if constant:
+            by_file[self._frozen_file_name] = {"weight": constant}
+        pending = self._prepare(manifest, by_file, rules, tokenizer_files, self._host_bytes)
         self._saving = self._thread.submit(self._write, pending)
         if not self._is_async:
             self.finish()
@@ -113,7 +141,9 @@ class Saver:
 
         This is for tools. It writes on the calling thread, so that Ctrl-C need not wait.
         """
-        self._write(self._prepare(manifest, pieces, rules, tokenizer_files, bytes_of))
+        by_file = {self._file_name: pieces}
+        pending = self._prepare(manifest, by_file, rules, tokenizer_files, lambda _, x: bytes_of(x))
+        self._write(pending)
 
     def prune(self, newest: int, run: str, keep: float, is_spared: IsSpared) -> None:
         """Delete old checkpoints in the background, but only if the save of `newest` succeeds."""
@@ -144,21 +174,30 @@ class Saver:
     def _prepare(
         self,
         manifest: Manifest,
-        pieces: PiecesByState,
+        by_file: Mapping[str, PiecesByState],
         rules: Mapping[str, str | None],
         tokenizer_files: Mapping[str, bytes],
-        bytes_of: BytesOf,
+        bytes_of_file: Callable[[str, list[Piece]], Buffers],
     ) -> _PendingSave:
         """Lay out this rank's files, and agree with the other ranks on a folder to write into."""
         self.finish()  # the previous save may still be reading the snapshot
-        shards = _in_file_order(pieces)
-        header = safetensors_header({key: piece.tensor for key, piece in shards.items()})
-        content = bytes_of(list(shards.values()))
-        files: dict[str, Buffers] = {self._file_name: chain([header], content)}
+        files: dict[str, Buffers] = {}
+        tensors: dict[str, StoredTensor] = {}
+        for name, pieces in by_file.items():
+            shards = _in_file_order(pieces)
+            header = safetensors_header({key: piece.tensor for key, piece in shards.items()})
+            files[name] = _TensorFile(header, bytes_of_file(name, list(shards.values())))
+            tensors |= _describe_tensors(pieces, rules, name)
         if self._home:
             files |= {name: [file] for name, file in tokenizer_files.items()}
-        tensors = _describe_tensors(pieces, rules, self._file_name)
-        return _PendingSave(self._new_unfinished(), files, tensors, manifest)
+
+        # A run with no frozen weights shares nothing, so that damage stays within one checkpoint.
+        # One that has them also shares its tokenizer's files, which can outweigh an adapter.
+        earlier = {}
+        if self._frozen_file_name in files and self.published is not None:
+            last = RunFolder(self._path).of(self.published)
+            earlier = {name: last / name for name in files if name != self._file_name}
+        return _PendingSave(self._new_unfinished(), files, earlier, tensors, manifest)
 
     def _write(self, pending: _PendingSave) -> None:
         """Write this rank's files and have rank 0 publish. All ranks raise any rank's failure."""
@@ -196,18 +235,19 @@ class Saver:
         list(self._path.iterdir())  # a network filesystem may remember the folder as missing
         return self._path / names[0]
 
-    def _host_bytes(self, pieces: list[Piece]) -> Buffers:
-        """The pieces' bytes on the host. A background save gets a copy, since training goes on."""
+    def _host_bytes(self, file_name: str, pieces: list[Piece]) -> Buffers:
+        """A file's pieces as byte tensors. A background save gets a copy, as training goes on."""
         parts = [piece.tensor.reshape(-1).view(torch.uint8) for piece in pieces]
         if not self._is_async or not parts:
-            return (part.cpu().numpy() for part in parts)
+            return parts
         on_gpu = parts[0].is_cuda
-        if not self._snapshot:
-            self._snapshot = _allocate_snapshot(sum(len(part) for part in parts), on_gpu)
-        _copy_back_to_back(self._snapshot, parts)
+        if file_name not in self._snapshots:
+            self._snapshots[file_name] = _allocate_snapshot(sum(map(len, parts)), on_gpu)
+        snapshot = self._snapshots[file_name]
+        _copy_back_to_back(snapshot, parts)
         if on_gpu:
             torch.cuda.current_stream().synchronize()
-        return (buffer.numpy() for buffer in self._snapshot)
+        return snapshot
 
 
 def _in_file_order(pieces: PiecesByState) -> dict[str, Piece]:
@@ -244,7 +284,11 @@ def _write_files(pending: _PendingSave) -> _RankReport:
     report = _RankReport(failure=None, files={}, tensors=pending.tensors)
     try:
         for name, content in pending.files.items():
-            written = write_durably(pending.folder / name, content)
+            written = None
+            if name in pending.earlier:
+                written = link_if_same(pending.folder / name, pending.earlier[name], content)
+            if written is None:
+                written = write_durably(pending.folder / name, content)
             report["files"][name] = StoredFile(bytes=written["bytes"], crc32=written["crc32"])
     except UserError as error:
         report["failure"] = str(error)

@@ -175,9 +175,16 @@ class Optimizer:
         """
         squares = torch.zeros((), device=self.steps.device)
         if tensors:
-            squares += torch.square(torch.stack(foreach_norm(tensors)), out=each_square).sum()
+            squares += torch.square(torch.stack(_norms(tensors)), out=each_square).sum()
         self.store.groups.world.all_reduce(squares).wait()
         return squares.sqrt()
+
+
+def _norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Each tensor's L2 norm, in fp32. Only frozen weights can be of another type."""
+    if all(x.dtype == torch.float32 for x in tensors):
+        return list(foreach_norm(tensors))
+    return [torch.linalg.vector_norm(x, dtype=torch.float32) for x in tensors]
 
 
 def _group_shards(store: ParameterStore) -> list[_ShardGroup]:

@@ -60,7 +60,7 @@ def estimate_memory(work: Workload, stage: int) -> Memory:
     return Memory(
         weights=work.dtype.itemsize * weight_elements + _fp8_weights(work, stage),
         gradients=FP32_BYTES * gradient_elements,
-        optimizer=_optimizer_states(work, buckets),
+        optimizer=_optimizer_states(work, trained),
         activations=activations,
         workspace=workspace,
     )
@@ -99,13 +99,13 @@ def _fp8_weights(work: Workload, stage: int) -> int:
     return 2 * elements  # a byte each, as it is and transposed
 
 
-def _optimizer_states(work: Workload, buckets: list[BucketSize]) -> int:
-    """The bytes of a rank's master weights and optimizer states."""
+def _optimizer_states(work: Workload, trained: list[BucketSize]) -> int:
+    """The bytes of a rank's master weights and optimizer states. Frozen weights have neither."""
     # Weights in fp32 are their own masters.
     master_bytes = FP32_BYTES if work.dtype.itemsize < FP32_BYTES else 0
     is_sharded = work.parallel.zero_stage >= SHARDS_OPTIMIZER
     total = 0.0
-    for bucket in buckets:
+    for bucket in trained:
         elements = bucket.elements // bucket.ranks if is_sharded else bucket.elements
         total += elements * (bucket.state_bytes + master_bytes)
     return round(total)

@@ -186,7 +186,8 @@ class Checkpoints:
         if self._config.saves_optimizer:
             states += optimizer.states
         pieces = {state: list(optimizer.store.pieces(state, once=True)) for state in states}
-        self._saver.save(manifest, pieces, optimizer.rules, tokenizer_files | self._kept_files)
+        files = tokenizer_files | self._kept_files
+        self._saver.save(manifest, pieces, optimizer.rules, files, optimizer.store.frozen_names)
 
         self._last_saved = progress.iteration
         self._health.on_trial = progress.iteration

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.model import Architecture
-from megatron_lite.arguments.flags.optimizer import OptimizerConfig
+from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.config.optimizer import ParameterOptions
 from megatron_lite.messages import UserError, log, size
@@ -43,38 +45,48 @@ def parameter_sizes(
 def checkpoint_bytes(
     sizes: Iterable[ParameterSize], config: CheckpointConfig, optimizer: OptimizerConfig
 ) -> int:
-    """The size of one checkpoint: the weights, and any optimizer states that it holds."""
+    """The size of one checkpoint: the trained weights, and any optimizer states that it holds."""
     total = 0
     for elements, options in sizes:
+        if not options:
+            continue
         total += elements * WEIGHT_BYTES
-        if options and config.saves_optimizer:
+        if config.saves_optimizer:
             types = state_types(options.rule, optimizer.bf16_states)
             total += elements * sum(dtype.itemsize for dtype in types.values())
     return total
 
 
+def frozen_bytes(sizes: Iterable[ParameterSize], precision: PrecisionConfig) -> int:
+    """The size of the frozen weights, which a run's checkpoints share, in the run's dtype."""
+    itemsize: int = getattr(torch, precision.name).itemsize
+    return itemsize * sum(elements for elements, options in sizes if not options)
+
+
 def require_disk_space(
-    folder: Path, bytes_each: int, config: CheckpointConfig, first: int, last: int
+    folder: Path, bytes_each: int, shared: int, config: CheckpointConfig, first: int, last: int
 ) -> None:
     """Refuse a disk with no room for one checkpoint, and give a notice if not all will fit.
 
-    The run goes on from step `first`, and ends at step `last`.
+    The checkpoints have `shared` bytes in common. The run goes on from step `first`, and ends
+    at step `last`.
     """
     usage = shutil.disk_usage(folder)
     if not usage.total:  # some network filesystems report no size
         return
     count = _most_checkpoints_held(config, first, last)
-    if count and bytes_each > usage.free:
+    total = count * bytes_each + shared
+    if count and bytes_each + shared > usage.free:
         raise UserError(
-            f"a checkpoint needs {size(bytes_each)}, but the disk of {folder} has "
+            f"a checkpoint needs {size(bytes_each + shared)}, but the disk of {folder} has "
             f"{size(usage.free)} free; make room, or give --save a folder on another disk"
         )
-    if count * bytes_each > usage.free:
+    if count and total > usage.free:
         log.warning(
             "this run's %d checkpoints need %s, but the disk has %s free; make room, or give "
             "--keep-last-checkpoints or a longer --save-interval",
             count,
-            size(count * bytes_each),
+            size(total),
             size(usage.free),
         )
 

@@ -24,7 +24,7 @@ from megatron_lite.parallel.specs import ParameterSpec
 
 ALIGNMENT = 128  # elements, so at least 256 bytes
 
-# The two states that every update rule has, both in fp32.
+# The two states that every update rule has, both in fp32. Frozen weights keep the model's type.
 WEIGHT = "weight"  # the master weights
 GRADIENT = "gradient"
 
@@ -104,7 +104,8 @@ class Bucket:
             GRADIENT, size if self.is_trained else 0, torch.float32, groups.device
         )
         self.spans = self._move_in(parameters)
-        self.masters = self.own_weights.float()  # in fp32, the weights themselves
+        # Weights that are in fp32, or that no update changes, are their own masters.
+        self.masters = self.own_weights.float() if self.is_trained else self.own_weights
 
         # A step writes its first term over the matrices' gradients. Only the rest needs zeroing.
         matrices = [parameter for parameter in parameters if parameter.dim() > 1]

@@ -97,6 +97,7 @@ class ParameterStore:
             for name, options in bucket.options_by_name.items()
             if options is not None
         }
+        self.frozen_names = self._bucket_of_name.keys() - self.options_by_name.keys()
         self._accumulator = Accumulator()
         self._hook_gradients()
         self._materialize_buffers()

@@ -26,6 +26,7 @@ from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.training.disk_space import (
     ParameterSize,
     checkpoint_bytes,
+    frozen_bytes,
     parameter_sizes,
     require_disk_space,
 )
@@ -62,9 +63,12 @@ def announce(
     log.info("%s", "\n".join(lines))
     if folder:
         needed = checkpoint_bytes(sizes, settings.checkpoint, settings.optimizer)
-        _announce_checkpoints(needed, folder, has_save_flag=bool(settings.checkpoint.save))
+        frozen = frozen_bytes(sizes, settings.precision)
+        _announce_checkpoints(needed, frozen, folder, has_save_flag=bool(settings.checkpoint.save))
         last_iteration, _ = settings.training.end(progress.iteration, progress.consumed_samples)
-        require_disk_space(folder, needed, settings.checkpoint, progress.iteration, last_iteration)
+        require_disk_space(
+            folder, needed, frozen, settings.checkpoint, progress.iteration, last_iteration
+        )
     elif not settings.training.skip_train:
         log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
     log.info("start: %s", start)
@@ -253,14 +257,17 @@ def _describe_parameter_groups(sizes: list[ParameterSize], recipe: Recipe) -> li
     return lines
 
 
-def _announce_checkpoints(needed: int, folder: Path, *, has_save_flag: bool) -> None:
-    """Print the bytes that a checkpoint needs, and its folder."""
-    if has_save_flag:
+def _announce_checkpoints(needed: int, frozen: int, folder: Path, *, has_save_flag: bool) -> None:
+    """Print the bytes that a checkpoint needs, those of the frozen weights, and the folder."""
+    if has_save_flag and frozen:
+        sizes = f"{size(needed)} each, and {size(frozen)} of frozen weights once"
+        log.info("checkpoints: %s, in %s", sizes, folder)
+    elif has_save_flag:
         log.info("checkpoints: %s each, in %s", size(needed), folder)
     else:
         log.info(
             "checkpoints: the weights alone, %s, in %s; --save keeps all that a resume needs, and "
             "--no-save nothing",
-            size(needed),
+            size(needed + frozen),
             folder,
         )
