@@ -44,7 +44,7 @@ METHODS = {
         "send",
         "received",
     ],
-    api.LayerConfig: ["make", "parameter", "receive"],
+    api.LayerConfig: ["make", "parameter", "factors", "receive"],
     api.UpdateRule: ["update"],
     api.Block: ["forward", "attention_branch", "mlp_branch"],
     api.Attention: ["forward"],

@@ -93,13 +93,13 @@ class Checkpoint:
         """Refuse to use the checkpoint with another recipe than the one that it was trained with.
 
         `given` is the record of the caller's recipe, if it has one. A caller that takes only the
-        weights needs the stored recipe only if that changed the model.
+        weights needs the stored recipe only if that changed the model, and may add others to it.
         """
         stored = self.manifest.recipe
         if given and stored and given["name"] == stored["name"]:
             if given["crc32"] != stored["crc32"]:
                 log.warning("the recipe %s has changed since %s", given["name"], self.folder)
-        elif stored and (resumes or stored["changes_model"]):
+        elif stored and (resumes or (stored["changes_model"] and not _includes(given, stored))):
             files = stored["name"].replace("+", ".py ") + ".py"  # "+" joins a sum's names
             raise UserError(
                 f"{self.folder} was trained with the recipe {stored['name']}, which a checkpoint "
@@ -137,3 +137,8 @@ class Checkpoint:
                     checksum = zlib.crc32(buffer[:count], checksum)
             if expected["crc32"] != f"{checksum:08x}":
                 raise Damaged(f"{path} is damaged: its checksum differs")
+
+
+def _includes(given: dict[str, Any] | None, stored: dict[str, Any]) -> bool:
+    """Whether a recipe is a sum that begins with the stored one, by their records."""
+    return given is not None and given["name"].startswith(stored["name"] + "+")

@@ -125,7 +125,13 @@ class StoredCustomData(TypedDict):
     custom: str  # the fingerprint of the training split
 
 
-class StoredRecipe(TypedDict):
+class _OptionalInRecipe(TypedDict, total=False):
+    """The keys that a recipe's record may lack."""
+
+    has_only_adapters: bool  # which an export can merge into the usual model
+
+
+class StoredRecipe(_OptionalInRecipe):
     """Which recipe a run was trained with. Its code is never stored."""
 
     name: str

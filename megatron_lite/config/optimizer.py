@@ -60,6 +60,7 @@ class ParameterGroup:
 
     glob: str = "*"
     _: KW_ONLY
+    excluding: Sequence[str] = ()  # globs on the names that it leaves out
     role: str | None = None  # one of ROLES; None for any
     rule: Any = None  # an UpdateRule, whose module needs torch; None for the run's default
     lr_scale: float = 1.0
@@ -69,6 +70,10 @@ class ParameterGroup:
 
     def __post_init__(self) -> None:
         require(isinstance(self.glob, str), "glob", self.glob, 'a text such as "blocks.*.mlp.*"')
+        are_globs = isinstance(self.excluding, list | tuple) and all(
+            isinstance(glob, str) for glob in self.excluding
+        )
+        require(are_globs, "excluding", self.excluding, 'a list such as ["*.adapter.*"]')
         require(self.role in (None, *ROLES), "role", self.role, f"one of {', '.join(ROLES)}")
         _require_factor("lr_scale", self.lr_scale)
         if self.weight_decay is not None:
@@ -76,6 +81,8 @@ class ParameterGroup:
 
     def has(self, name: str, role: str) -> bool:
         """Whether the parameter with this global name and role belongs to the group."""
+        if any(fnmatchcase(name, glob) for glob in self.excluding):
+            return False
         return fnmatchcase(name, self.glob) and self.role in (None, role)
 
 

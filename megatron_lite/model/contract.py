@@ -17,6 +17,7 @@ from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.router import Router
 from megatron_lite.parallel.parameters import tensors_of
+from megatron_lite.parallel.tensor.layers import LinearLayer
 
 _signature = lru_cache(maxsize=256)(inspect.signature)
 
@@ -45,6 +46,23 @@ def make_block(layer: LayerConfig) -> nn.Module:
     if not layer.recipe.changes_model and not layer.options.recomputation.modules:
         return Block(layer)
     return layer.make("block", RecipeBlock)  # which calls each part through the context
+
+
+def add_adapters(block: nn.Module, layer: LayerConfig) -> None:
+    """Offer each of a block's linear layers to the recipe's `adapter`, by its name in the block."""
+    recipe = layer.recipe
+    if recipe.adapter is None:
+        return
+    for name, module in list(block.named_modules()):
+        if not isinstance(module, LinearLayer):
+            continue
+        with recipe.taking_blame():
+            adapter = recipe.adapter(layer, name, module)
+            is_usable = isinstance(adapter, nn.Module | None)
+            require(is_usable, "the recipe's adapter", adapter, "an nn.Module, or None")
+            if adapter is not None and module in adapter.modules():
+                raise UserError(f"the adapter of {name} holds that layer; keep only its sizes")
+        module.adapter = adapter
 
 
 def require_room_for_streams(module: nn.Module, layer: LayerConfig) -> None:

@@ -16,6 +16,7 @@ from megatron_lite.kernels.dropout import fold
 from megatron_lite.kernels.fp8.casts import WeightCasts
 from megatron_lite.model.context import Metric
 from megatron_lite.model.contract import (
+    add_adapters,
     declare_use_of_context,
     make_block,
     make_hooks,
@@ -229,6 +230,7 @@ class GPTModel(nn.Module):
             for module in layer.modules():
                 if isinstance(module, ColumnParallelLinear | RowParallelLinear | Experts):
                     module.fp8 = self.options.fp8.mode_of(number, self.spec.num_layers)
+            add_adapters(layer, config)  # after FP8's modes, since they are too thin for it
         if self.recipe.changes_model:
             declare_use_of_context(layer)
             require_own_tensors(layer, number)

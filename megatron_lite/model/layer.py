@@ -14,6 +14,12 @@ from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import Initialiser, Parameter, sharded_parameter
 from megatron_lite.parallel.specs import ParameterSpec, replicated, split_rows
+from megatron_lite.parallel.tensor.layers import (
+    ColumnParallelLinear,
+    Linear,
+    LinearLayer,
+    RowParallelLinear,
+)
 
 AFTER_EMBEDDING = -1  # the number of a recipe's hook before the first block
 
@@ -138,6 +144,27 @@ class LayerConfig:
             is_summed = on_heads or self.groups.sequence_parallel
             spec = replicated(_sizes(shape), summed=is_summed)
         return sharded_parameter(replace(spec, keeps_fp32=fp32), mean=mean, std=std, init=init)
+
+    def factors(
+        self, linear: LinearLayer, rank: int, *, std: float
+    ) -> tuple[LinearLayer, LinearLayer]:
+        """Two layers with no biases, down to `rank` features and up, that are split as `linear` is.
+
+        One after the other, they take that layer's input and give a tensor like its output. The
+        first is drawn from N(0, std), and the second starts at zero.
+        """
+        require(isinstance(linear, LinearLayer), "linear", linear, "one of our linear layers")
+        require_counts(rank=rank)
+        groups = self.groups
+        down: LinearLayer
+        if isinstance(linear, RowParallelLinear):
+            down = RowParallelLinear(linear.inputs, rank, groups, bias=False, std=std)
+        else:
+            down = Linear(linear.inputs, rank, groups, std=std)
+        if isinstance(linear, ColumnParallelLinear):
+            sections = linear.weight.spec.sections
+            return down, ColumnParallelLinear(rank, sections, groups, bias=False, std=0.0)
+        return down, Linear(rank, linear.outputs, groups, std=0.0)
 
     def receive(
         self, name: str, source: int, *, width: int | None = None, on_heads: bool = False

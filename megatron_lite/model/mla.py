@@ -6,6 +6,7 @@ DeepSeek-AI, "DeepSeek-V2" (2024), https://arxiv.org/abs/2405.04434, section 2.1
 from collections import OrderedDict
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.model import LatentAttentionSpec, yarn_gain
@@ -68,15 +69,30 @@ class LatentAttention(nn.Module):
         k_rotated = f(k_rotated, self.output.region)  # every rank's heads add to its gradient
 
         # `attend` rotates a head's first dimensions, so the rotated parts go first.
-        if context.is_generating:
+        has_adapter = getattr(self.latent_up, "adapter", None) is not None  # it cannot be absorbed
+        if context.is_generating and not has_adapter:
             y = self._attend_to_latents(q_rotated, q_unrotated, k_rotated, latent, context)
         else:
             kv = self.latent_up(latent).unflatten(-1, (self.heads, -1))
             k_unrotated = kv[..., : self.unrotated_size]
             v = kv[..., self.unrotated_size :]
             k = torch.cat([k_rotated.unsqueeze(2).expand_as(q_rotated), k_unrotated], -1)
-            y = context.attend(torch.cat([q_rotated, q_unrotated], -1), k, v, self.sinks)
+            q = torch.cat([q_rotated, q_unrotated], -1)
+            if context.is_generating:
+                y = self._attend_at_one_width(q, k, v, context)
+            else:
+                y = context.attend(q, k, v, self.sinks)
         return self.output(y.flatten(2).contiguous())
+
+    def _attend_at_one_width(
+        self, q: Tensor, k: Tensor, v: Tensor, context: ForwardContext
+    ) -> Tensor:
+        """Attend with keys and values padded to one width, since a cache stores them together."""
+        value_size = v.shape[-1]
+        width = max(k.shape[-1], value_size)
+        q = q * (width / q.shape[-1]) ** 0.5  # attention divides by the root of the padded size
+        q, k, v = (F.pad(x, (0, width - x.shape[-1])) for x in (q, k, v))
+        return context.attend(q, k, v, self.sinks)[..., :value_size]
 
     def _attend_to_latents(
         self,

@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # the tools import this file, and must answer --help without 
     from megatron_lite.parallel.tensor.criteria import TokenObjective
 
 PartMaker = Callable[["LayerConfig"], "nn.Module | None"]
+AdapterMaker = Callable[["LayerConfig", str, Any], "nn.Module | None"]  # for a named linear layer
 AfterBlock = Callable[["Tensor", "ForwardContext"], object]  # which must return None
 
 PARTS = ("block", "attention", "mlp", "norm")  # each takes the place of one of ours
@@ -42,6 +43,7 @@ class Recipe:
     Each of `PARTS` makes a module from a `LayerConfig`, or gives None to keep the usual one.
     The `HOOKS` do so too, for a layer before the first block or after the last. With `streams`,
     the residual stream is that many copies of the embedding, which are summed for the final norm.
+    `adapter` makes a module for any of a block's linear layers, which changes that layer's output.
     `after_block` sees each block's output in training. `objective` gives each token's training
     loss, from its `Predictions`. `dataset` is called with a split's name, the sequence length, the
     vocabulary's size and the seed.
@@ -55,6 +57,7 @@ class Recipe:
     norm: PartMaker | None = None
     after_embedding: PartMaker | None = None
     before_output: PartMaker | None = None
+    adapter: AdapterMaker | None = None
     streams: int = 1
     after_block: AfterBlock | None = None
     objective: "TokenObjective | None" = None
@@ -69,7 +72,7 @@ class Recipe:
         if not self._file:
             caller = sys._getframe(2)  # past the generated `__init__`
             object.__setattr__(self, "_file", caller.f_code.co_filename)
-        for name in (*PARTS, *HOOKS, "after_block", "objective", "dataset"):
+        for name in (*PARTS, *HOOKS, "adapter", "after_block", "objective", "dataset"):
             maker = getattr(self, name)
             if maker is not None:
                 require(_is_class_or_function(maker), name, maker, "a class or a function")
@@ -83,11 +86,14 @@ class Recipe:
         both = f"the recipes {self.title} and {other.title}"
         if self.dataset and other.dataset:
             raise UserError(f"{both} each have a dataset; keep one")
+        if self.adapter and other.adapter:
+            raise UserError(f"{both} each have an adapter; keep one")
         if self.objective and other.objective:
             raise UserError(f"{both} each have an objective; keep one")
         if len({1, self.streams, other.streams}) > 2:
             raise UserError(f"{both} have other numbers of streams; make them agree")
         return Recipe(
+            adapter=self.adapter or other.adapter,
             streams=max(self.streams, other.streams),
             after_block=_one_after_the_other(self.after_block, other.after_block),
             objective=self.objective or other.objective,
@@ -115,7 +121,12 @@ class Recipe:
 
     @property
     def changes_model(self) -> bool:
-        """Whether it replaces a part of the model, so that the weights need it to be used."""
+        """Whether it has parts or adapters, so that the weights need it to be used."""
+        return self.has_parts or self.adapter is not None
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether it changes the model in a way that no weights of the usual model can express."""
         return self.streams > 1 or any(self.members_with(part) for part in (*PARTS, *HOOKS))
 
     @property
@@ -146,7 +157,14 @@ class Recipe:
             linecache.checkcache(file)
             source = "".join(linecache.getlines(file))  # alike with any line endings
             checksum = zlib.crc32(source.encode(), checksum)
-        return {"name": self.title, "crc32": f"{checksum:08x}", "changes_model": self.changes_model}
+        record = {
+            "name": self.title,
+            "crc32": f"{checksum:08x}",
+            "changes_model": self.changes_model,
+        }
+        if self.adapter and not self.has_parts:
+            record["has_only_adapters"] = True
+        return record
 
 
 def _one_after_the_other(first: AfterBlock | None, second: AfterBlock | None) -> AfterBlock | None:

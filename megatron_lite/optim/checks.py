@@ -31,6 +31,8 @@ def check_groups(model: nn.Module, groups: Sequence[ParameterGroup]) -> None:
         if group.rule is not None:
             _check_rule(group.rule)
         _require_a_match(group, specs)
+        for glob in group.excluding:
+            _require_a_match(ParameterGroup(glob), specs)
 
     trains_something = False
     for parameter in parameters:

@@ -11,6 +11,7 @@ from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig, tokenizer_flags_in
 from megatron_lite.arguments.parser import parse
 from megatron_lite.messages import UserError
+from megatron_lite.model.recipe import load_recipe
 from megatron_lite.tools.command import command
 
 
@@ -21,6 +22,9 @@ class ExportFlags:
     load: Path = flag(REQUIRED, "the folder that a run was given as --save")
     to_hf: Path = flag(
         REQUIRED, "the folder to write: new, empty, or an earlier export of the run in --load"
+    )
+    recipe: tuple[Path, ...] = flag(
+        (), "the files of the run's recipe, if it has adapters, which are merged", adds_up=True
     )
     overwrite: bool = flag(False, OVERWRITE)
     allow_tokenizer_mismatch: bool = flag(
@@ -54,6 +58,7 @@ def main(argv: Sequence[str]) -> None:
         flags.to_hf,
         flags.dtype,
         tokenizer_flags,
+        recipe=load_recipe(*flags.recipe),
         overwrite=flags.overwrite,
         allow_tokenizer_mismatch=flags.allow_tokenizer_mismatch,
     )

@@ -41,6 +41,9 @@ class QkClipper:
         self._attention = _attention_by_block(model)
         if self._options and any(isinstance(x, AttentionSpec) and x.qk_norm for x in specs):
             log.warning("--qk-clip cannot lower the logits, since the QK norm undoes its scaling")
+        parts = self._attention.values()
+        if self._options and any(not _key_weight(part).requires_grad for part in parts):
+            log.warning("--qk-clip has no effect on frozen weights, and does not scale adapters")
 
     def clip(self, metrics: list[Metric], grad_norm: Tensor) -> list[Metric]:
         """Clip the weights that a step has just updated, unless its gradient overflowed.
@@ -93,6 +96,13 @@ class QkClipper:
             for weight, row_factors in scaled:
                 if weight.requires_grad:
                     self._store.scale_rows(weight.spec.name, row_factors)
+
+
+def _key_weight(attention: Attention | LatentAttention) -> Parameter:
+    """The matrix that gives the heads' keys."""
+    if isinstance(attention, LatentAttention):
+        return attention.latent_up.weight
+    return attention.qkv.weight
 
 
 def _rows_of_attention(attention: Attention, factors: Tensor, alpha: float) -> RowFactors:

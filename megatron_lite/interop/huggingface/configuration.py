@@ -115,7 +115,7 @@ def to_config(
     `recipe` is the record of the run's recipe, as a checkpoint stores it. `preferred_type` is the
     `model_type` that the weights came with, which is kept if it can still express the model.
     """
-    if recipe and recipe["changes_model"]:
+    if recipe and recipe["changes_model"] and not recipe.get("has_only_adapters"):
         raise UserError(
             f"transformers has no model with the parts of the recipe {recipe['name']}; "
             "tools/generate.py and tools/evaluate.py run it, given --recipe"

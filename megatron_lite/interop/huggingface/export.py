@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.model_spec import architecture_of, model_spec
 from megatron_lite.checkpoint.lineage import inputs_of
 from megatron_lite.checkpoint.load import SavedState
@@ -27,7 +28,8 @@ from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.weights import MegatronWeights
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import meta_model
-from megatron_lite.model.recipe import NO_RECIPE
+from megatron_lite.model.merging import Merged
+from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.outputs import Output
 from megatron_lite.parallel.pieces import WeightSource
 from megatron_lite.tokenizer import Tokenizer
@@ -81,18 +83,22 @@ def export(
     dtype: str | None = None,
     tokenizer_flags: Mapping[str, Any] | None = None,
     *,
+    recipe: Recipe = NO_RECIPE,
     overwrite: bool = False,
     allow_tokenizer_mismatch: bool = False,
 ) -> None:
     """Write a checkpoint to `folder` as a Hugging Face model, by default in the run's dtype.
 
     `tokenizer_flags` are for a checkpoint of Megatron's, which does not carry its tokenizer.
+    `recipe` is needed to merge a run's adapters.
     """
     if isinstance(saved, Checkpoint):
-        model = _open_ours(saved)
+        model = _open_ours(saved, recipe)
     else:
         model = _open_megatrons(saved, tokenizer_flags or {})
     family, config = to_config(model.architecture, model.recipe, model.source.model_type)
+    if recipe.record and not isinstance(model.weights, Merged):
+        log.warning("--recipe has no effect, as %s has no adapters to merge", saved.folder)
     if dtype is None:
         dtype = _dtype_of_run(model.run_flags)
     config |= dropout_config(model.run_flags, family)
@@ -124,11 +130,16 @@ def _report_lost_mtp(trained: int, exported: int, family: Family) -> None:
         )
 
 
-def _open_ours(saved: Checkpoint) -> _TrainedModel:
+def _open_ours(saved: Checkpoint, recipe: Recipe) -> _TrainedModel:
+    weights: WeightSource = SavedState(saved)
+    if saved.manifest.recipe and saved.manifest.recipe.get("has_only_adapters"):
+        saved.require_recipe(recipe.record, resumes=True)
+        seed = saved.manifest.flags.get("seed", TrainingConfig.seed)
+        weights = Merged(weights, saved.spec, recipe, seed)
     return _TrainedModel(
         tokenizer=tokenizer_of(saved),
         architecture=architecture_of(saved.spec),
-        weights=SavedState(saved),
+        weights=weights,
         run_flags=saved.manifest.flags,
         recipe=saved.manifest.recipe,
         is_imported=_began_from_hub_model(saved),

@@ -20,7 +20,26 @@ from megatron_lite.parallel.tensor.linear import column_linear, row_linear
 from megatron_lite.parallel.tensor.region import UNSPLIT, TensorRegion
 
 
-class ColumnParallelLinear(nn.Module):
+class LinearLayer(nn.Module):
+    """What the three linear layers share: their unsplit sizes, and a place for an adapter."""
+
+    weight: Parameter
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.outputs = outputs
+        self.bias: Parameter | None = None
+        self.adapter: nn.Module | None = None  # a recipe's, such as LoRA
+
+    def adapted(self, x: Tensor, y: Tensor) -> Tensor:
+        """The layer's output y for the input x, as any adapter changes it."""
+        if self.adapter is None:
+            return y
+        return self.adapter(x, y)
+
+
+class ColumnParallelLinear(LinearLayer):
     """A linear layer whose output features are split over the tensor ranks: f, then a matmul.
 
     [..., inputs] -> [..., outputs / ranks]. `outputs` may be several sizes, as for a fused QKV
@@ -38,27 +57,27 @@ class ColumnParallelLinear(nn.Module):
         bias: bool = True,
         std: float = 0.02,
     ) -> None:
-        super().__init__()
         sections = list(outputs) if isinstance(outputs, Iterable) else [outputs]
         require_counts(inputs=inputs)
-        self.region = _region_of(groups)
+        region = _region_of(groups)
         if not sections:
             require_counts(outputs=0)
         for size in sections:
             _require_splittable("outputs", size, groups)
+        super().__init__(inputs, sum(sections))
+        self.region = region
 
         weight_spec = specs.split_rows(sections, (inputs,), groups.tensor_rank, groups.tensor_size)
         self.weight = sharded_parameter(weight_spec, std=std)
-        self.bias: Parameter | None = None
         if bias:
             bias_spec = specs.split_rows(sections, (), groups.tensor_rank, groups.tensor_size)
             self.bias = sharded_parameter(bias_spec)
 
     def forward(self, x: Tensor) -> Tensor:
-        return column_linear(x, self.weight, self.bias, self.region, self.fp8)
+        return self.adapted(x, column_linear(x, self.weight, self.bias, self.region, self.fp8))
 
 
-class RowParallelLinear(nn.Module):
+class RowParallelLinear(LinearLayer):
     """A linear layer whose input features are split over the tensor ranks: a matmul, then g.
 
     [..., inputs / ranks] -> [..., outputs]
@@ -69,34 +88,33 @@ class RowParallelLinear(nn.Module):
     def __init__(
         self, inputs: int, outputs: int, groups: Groups, *, bias: bool = True, std: float = 0.02
     ) -> None:
-        super().__init__()
+        super().__init__(inputs, outputs)
         require_counts(outputs=outputs)
         self.region = _region_of(groups)
         _require_splittable("inputs", inputs, groups)
 
         weight_spec = specs.split_columns(outputs, inputs, groups.tensor_rank, groups.tensor_size)
         self.weight = sharded_parameter(weight_spec, std=std)
-        self.bias: Parameter | None = None
         if bias:
             # With SP each rank adds the bias to different tokens, so its gradients are summed.
             bias_spec = specs.replicated((outputs,), summed=groups.sequence_parallel)
             self.bias = sharded_parameter(bias_spec)
 
     def forward(self, x: Tensor) -> Tensor:
-        return row_linear(x, self.weight, self.bias, self.region, self.fp8)
+        return self.adapted(x, row_linear(x, self.weight, self.bias, self.region, self.fp8))
 
 
-class Linear(nn.Module):
+class Linear(LinearLayer):
     """A linear layer with no bias that every tensor rank replicates, being too small to split."""
 
     def __init__(self, inputs: int, outputs: int, groups: Groups, *, std: float) -> None:
-        super().__init__()
+        super().__init__(inputs, outputs)
         spec = specs.replicated((outputs, inputs), summed=groups.sequence_parallel)
         self.weight = sharded_parameter(spec, std=std)
         self.region = UNSPLIT
 
     def forward(self, x: Tensor) -> Tensor:
-        return column_linear(x, self.weight, None, self.region)
+        return self.adapted(x, column_linear(x, self.weight, None, self.region))
 
 
 class VocabParallelEmbedding(nn.Module):
