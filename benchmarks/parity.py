@@ -23,9 +23,9 @@ from matplotlib.figure import Figure
 from benchmarks.measure import ROOT, launcher
 from megatron_lite.api import GPTDataset
 from megatron_lite.runtime.allocator import keep_freed_memory
-from megatron_lite.tools.plot_run import read_curves
+from megatron_lite.tools.plot_run.logs import read_curves
 
-Curves = dict[str, dict[int, float]]  # "lm loss" and "validation", by iteration
+Curves = dict[str, dict[int, float]]  # "lm loss" and "lm loss validation", by iteration
 LARGEST_GAP = 0.03
 LENGTH, BATCH, RATE, DECAY, SPLIT = 64, 8, 2e-3, 0.1, "90,10"
 EVALUATIONS, EVAL_BATCHES, WARMUP_SHARE = 10, 10, 0.05
@@ -101,7 +101,7 @@ def theirs(folder: Path, steps: int) -> Curves:
         optimizer, int(WARMUP_SHARE * steps), steps
     )
     held_out = iter(batches("valid", (EVALUATIONS + 1) * EVAL_BATCHES))
-    curves: Curves = {"lm loss": {}, "validation": {}}
+    curves: Curves = {"lm loss": {}, "lm loss validation": {}}
     keep_freed_memory(torch.device("cpu"))
     for step, batch in enumerate(batches("train", steps), 1):
         loss = loss_of(batch)
@@ -114,20 +114,21 @@ def theirs(folder: Path, steps: int) -> Curves:
         if step % (steps // EVALUATIONS) == 0:
             with torch.no_grad():
                 losses = [loss_of(next(held_out)).item() for _ in range(EVAL_BATCHES)]
-            curves["validation"][step] = sum(losses) / len(losses)
+            curves["lm loss validation"][step] = sum(losses) / len(losses)
     return curves
 
 
 def draw(runs: dict[str, Curves], path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    peer = runs[PEER]["validation"]
+    peer = runs[PEER]["lm loss validation"]
     for (label, curves), style in zip(runs.items(), ["-", "--", ":"] * 2, strict=True):
         steps, losses = [*curves["lm loss"]], torch.tensor([*curves["lm loss"].values()])
         left.plot(
             steps[9::10], losses[: len(steps) // 10 * 10].view(-1, 10).mean(1), style, label=label
         )
-        right.plot([*peer], [curves["validation"][n] - peer[n] for n in peer], style, marker="o")
+        gaps = [curves["lm loss validation"][n] - peer[n] for n in peer]
+        right.plot([*peer], gaps, style, marker="o")
     left.set(title="training loss, mean of 10 steps", xlabel="iteration")
     right.set(title="validation loss minus transformers'", xlabel="iteration")
     right.axhspan(-LARGEST_GAP, LARGEST_GAP, color="0.93", zorder=0)
@@ -151,7 +152,7 @@ def main() -> None:
             )
             print(f"  validation loss {runs[label]['validation'][args.steps]:.4f}", flush=True)
     draw(runs, args.plot)
-    ends = [[runs[label]["validation"][args.steps] for label in labels] for labels in SETS]
+    ends = [[runs[label]["lm loss validation"][args.steps] for label in labels] for labels in SETS]
     gaps = [max(each) - min(each) for each in ends]
     for labels, gap in zip(SETS, gaps, strict=True):
         print(f"a gap of {gap:.4f} among: {'; '.join(labels)}")

@@ -375,6 +375,7 @@ def _open_history(session: Session, progress: Progress, start: Start) -> History
     _, last_sample = training.end(progress.iteration, progress.consumed_samples)
     facts = RunFacts(
         settings=flags,
+        inherited=settings.start.inherited,
         parameters=parameter_count(architecture, recipe),
         active_parameters=parameter_count(architecture, recipe, active=True),
         seq_length=training.seq_length,

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import megatron_lite.training.logging.bar
 from megatron_lite.tools import plot_run
+from megatron_lite.tools.plot_run.logs import read_curves
 from tests.faults import replace
 from tests.ranks import GPT2, recorded, train
 
@@ -196,8 +197,8 @@ def test_curves_come_from_megatrons_log_across_a_restart_and_a_cut_line(tmp_path
     log += validation.format(30) + "killed\n" + megatrons(20, 6) + megatrons(40, 5.25)[:-47]
     for encoding in ("utf-8", "utf-16"):
         (tmp_path / "log").write_text(log, encoding, newline="\r\n")
-        curves = plot_run.read_curves(tmp_path / "log")
-        assert curves["lm loss"] == {10: 9, 20: 6} and curves["validation"] == {10: 6.5}
+        curves = read_curves(tmp_path / "log")
+        assert curves["lm loss"] == {10: 9, 20: 6} and curves["lm loss validation"] == {10: 6.5}
         assert (curves["samples per second"][10], curves["learning rate"][10]) == (32, 1.5e-4)
 
 
@@ -223,7 +224,7 @@ def test_our_log_and_megatrons_are_drawn_together(watched, tmp_path, capsys):
     ours, theirs, output = tmp_path / "_$\\ours$.log", tmp_path / "theirs.log", tmp_path / "a/b.png"
     ours.write_text(watched[0].stdout)
     theirs.write_text(megatrons(10, 9) + megatrons(20, 8))
-    assert plot_run.read_curves(ours)["lm loss"] == watched[0].losses
+    assert read_curves(ours)["lm loss"] == watched[0].losses
     assert plot_run.main([str(ours), "--output", str(output), str(theirs)]) == 0
     pixels = (image.imread(output)[:350, :600, :3] * 255).round().reshape(-1, 3).tolist()
     assert [31, 119, 180] in pixels and [255, 127, 14] in pixels  # each run's colour, in the loss

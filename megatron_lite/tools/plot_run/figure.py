@@ -1,59 +1,136 @@
 """Drawing the curves of one or more training runs with matplotlib, in a panel for each metric."""
 
+import io
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megatron_lite.messages import UserError
-from megatron_lite.tools.plot_run.curves import LOSS, SPEED, TRAINING_METRICS, Curves
+from megatron_lite.tools.plot_run.logs import LOSS
+from megatron_lite.tools.plot_run.records import VALIDATION, RunRecord
+from megatron_lite.tools.plot_run.view import AXIS_TITLES, COLORS, FEW_POINTS, View, color_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
-_FEW_POINTS = 50  # a shorter curve gets a dot at each point
+MOST_PANELS = 36
+_PANEL_INCHES = (5.5, 3.4)
+_LEGEND_ROW_INCHES = 0.22
+_LEGEND_LETTERS_PER_INCH = 11
+_LEGEND_ROWS_OF_PANEL = 16
+_FEW_RUNS = 3
 
 
-def draw_figure(runs: Sequence[Curves], labels: Sequence[str]) -> "Figure":
-    """Draw a 2x2 figure of the training metrics, with one color and one label for each run."""
+def draw_png(records: Sequence[RunRecord], view: View) -> bytes:
+    """Draw a panel for each metric, with a colour for each run.
+
+    For a single run, all the metrics of one pattern share a panel, with a colour for each.
+    """
     try:
         from matplotlib.figure import Figure
+        from matplotlib.lines import Line2D
     except ImportError:
         raise UserError("plots need matplotlib; run: pip install 'megatron_lite[plot]'") from None
 
-    figure = Figure((11, 7), layout="constrained")
-    panels = dict(zip(TRAINING_METRICS, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    for metric, panel in panels.items():
-        _draw_metric(panel, metric, runs)
-    training_lines = list(panels[LOSS].lines)
-    _draw_validation_losses(panels[LOSS], runs)
-    panels[SPEED].set_ylim(bottom=0)
+    contents = view.metrics
+    if len(records) > 1:
+        contents = {name: [name] for names in view.metrics.values() for name in names}
+    if len(contents) > MOST_PANELS:
+        raise UserError(
+            f"--metric asks for {len(contents)} panels, and a picture holds {MOST_PANELS}; ask "
+            "for fewer, or give an --output that ends in .html"
+        )
 
-    escaped_labels = [label.replace("$", r"\$") for label in labels]  # "$" would start a formula
-    figure.legend(training_lines, escaped_labels, loc="outside lower center", ncols=2)
-    return figure
+    columns = math.ceil(math.sqrt(len(contents)))
+    rows = math.ceil(len(contents) / columns)
+    panel_width, panel_height = _PANEL_INCHES
+    width = panel_width * max(columns, 2)
+    names = [_plain(record.name) for record in records]
+    entry_letters = 8 + max(map(len, names))
+    legend_columns = max(1, int(width * _LEGEND_LETTERS_PER_INCH / entry_letters))
+    legend_height = _LEGEND_ROW_INCHES * math.ceil(len(records) / legend_columns)
+    figure = Figure((width, panel_height * max(rows, 1.5) + legend_height), layout="constrained")
+
+    for number, (title, metrics) in enumerate(contents.items(), 1):
+        panel = figure.add_subplot(rows, columns, number)
+        if len(metrics) > 1:
+            panel.set_title(_plain(title))
+            _draw_metrics_of_run(panel, records[0], metrics, view)
+        else:
+            panel.set_title(_plain(metrics[0]))
+            _draw_runs(panel, records, metrics[0], view)
+        _set_axes(panel, title, view)
+    lines = [Line2D([], [], **_style_of(number, len(records))) for number in range(len(records))]
+    figure.legend(lines, names, loc="outside lower center", ncols=legend_columns)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()
 
 
-def _draw_metric(panel: "Axes", metric: str, runs: Sequence[Curves]) -> None:
-    panel.set(title=metric, xlabel="iteration")
-    panel.grid(alpha=0.3)
-    for number, curves in enumerate(runs):
-        curve = curves[metric]
-        # Later runs are dashed, so that one which matches the first does not hide it.
-        line_style = "-" if number == 0 else "--"
-        marker = "." if len(curve) < _FEW_POINTS else ""
-        panel.plot(list(curve), list(curve.values()), _color(number) + line_style, marker=marker)
-
-
-def _draw_validation_losses(panel: "Axes", runs: Sequence[Curves]) -> None:
-    """Add each run's validation losses to the panel of the training loss, as open circles."""
-    for number, curves in enumerate(runs):
-        for name, curve in curves.items():
-            if name.startswith("validation"):
-                style = _color(number) + "o"
-                panel.plot(list(curve), list(curve.values()), style, markerfacecolor="none")
+def _draw_runs(panel: "Axes", records: Sequence[RunRecord], metric: str, view: View) -> None:
+    """Draw one metric of every run. The training loss has the validation losses as circles."""
+    for number, record in enumerate(records):
+        style = _style_of(number, len(records))
+        if metric in record.curves:
+            _draw_curve(panel, record, metric, view, style)
+        for name in sorted(record.scores):
+            if metric == LOSS and name.startswith(VALIDATION):
+                circles = {"linestyle": "", "marker": "o", "markerfacecolor": "none"}
+                _draw_curve(panel, record, name, view, style | circles)
                 panel.set_title(f"{LOSS} (circles: validation)")
 
 
-def _color(run_number: int) -> str:
-    """A run's color in matplotlib's default cycle of ten."""
-    return f"C{run_number % 10}"
+def _draw_metrics_of_run(
+    panel: "Axes", record: RunRecord, metrics: Sequence[str], view: View
+) -> None:
+    """Draw several metrics of one run, such as one of each layer, with colours in their order."""
+    from matplotlib import colormaps
+
+    for number, metric in enumerate(metrics):
+        color = colormaps["turbo"]((number + 0.5) / len(metrics))
+        _draw_curve(panel, record, metric, view, {"color": color})
+    has_one_family = len({metric.partition("/")[0] for metric in metrics}) == 1
+    labels = [metric.partition("/")[2] if has_one_family else metric for metric in metrics]
+    panel.legend(
+        panel.lines,
+        [_plain(label) for label in labels],
+        fontsize="small",
+        ncols=math.ceil(len(metrics) / _LEGEND_ROWS_OF_PANEL),
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+    )
+
+
+def _draw_curve(
+    panel: "Axes", record: RunRecord, metric: str, view: View, style: dict[str, Any]
+) -> None:
+    curve = record.curves[metric]
+    if view.smooth > 1 and metric not in record.scores:
+        curve = curve.smoothed(view.smooth)
+    marker = "." if len(curve.values) < FEW_POINTS else ""
+    positions = record.positions(curve.iterations, view.axis)
+    panel.plot(positions, curve.values, **{"marker": marker, "linewidth": 1.2, **style})
+
+
+def _set_axes(panel: "Axes", title: str, view: View) -> None:
+    panel.set_xlabel(AXIS_TITLES[view.axis])
+    panel.grid(alpha=0.3)
+    if view.log_x:
+        panel.set_xscale("log")
+    if view.log_y:
+        panel.set_yscale("log", nonpositive="mask")
+    elif title.endswith(" per second"):
+        panel.set_ylim(bottom=0)
+
+
+def _style_of(number: int, run_count: int) -> dict[str, Any]:
+    """The colour and the dashes of a run's line."""
+    dashes = ("-", "--", ":", "-.")[number // len(COLORS) % 4]
+    if number > 0 and run_count <= _FEW_RUNS:  # so that one which matches the first hides nothing
+        dashes = "--"
+    return {"color": color_of(number), "linestyle": dashes}
+
+
+def _plain(text: str) -> str:
+    """Escape each "$", which would start a formula."""
+    return text.replace("$", r"\$")

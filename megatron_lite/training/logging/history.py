@@ -5,7 +5,7 @@ A start goes on from the lines up to its checkpoint, so the file reads as one un
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,6 +44,7 @@ class RunFacts:
     """What holds for every step from one start to the next."""
 
     settings: Mapping[str, Any]  # the flags that were given or inherited, by field name
+    inherited: Sequence[str]  # the names of those that were not given
     parameters: int
     active_parameters: int
     seq_length: int
@@ -163,7 +164,7 @@ class History:
         settings = json.loads(text, parse_constant=str)  # JSON has no infinity
         if settings != self._earlier_settings:
             sizes = {"parameters": facts.parameters, "active parameters": facts.active_parameters}
-            self._write(START, {**sizes, "settings": settings})
+            self._write(START, {**sizes, "settings": settings, "inherited": facts.inherited})
 
     def _write_step(self, step: StepFigures, metrics: Mapping[str, object]) -> None:
         counters = self.counters

@@ -70,6 +70,7 @@ class Start:
     teacher: TeacherReader | None = None  # with --teacher-layers, an excerpt of it may be `stored`
     hub: Reader | None  # the model that --init-from-hf names
     flags: dict[str, Any]  # those given or inherited, by field name; a checkpoint records these
+    inherited: list[str]  # the names of those in `flags` that were not given
     values: dict[str, Any]  # `flags`, and the source's architecture and tokenizer where silent
 
     # `confirm_start` sets these.
@@ -178,7 +179,15 @@ def resolve_start(given: dict[str, Any]) -> Start:
     if teacher:
         flags = flags | pinning_flags(teacher)
     values = _with_model_flags(flags, config, stored, hub)
-    return Start(kind=kind, stored=stored, teacher=teacher, hub=hub, flags=flags, values=values)
+    return Start(
+        kind=kind,
+        stored=stored,
+        teacher=teacher,
+        hub=hub,
+        flags=flags,
+        inherited=sorted(flags.keys() - given.keys()),
+        values=values,
+    )
 
 
 def _refuse_other_weights(given: dict[str, Any]) -> None:

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from megatron_lite.files import decode
 from megatron_lite.messages import UserError
+from megatron_lite.training.logging.metrics_file import FINAL_SUFFIX
 
 Curves = dict[str, dict[int, float]]  # by the metric's name, its value at each iteration
 
 LOSS = "lm loss"
 SPEED = "samples per second"
-TRAINING_METRICS = (LOSS, "learning rate", "grad norm", SPEED)
 
-_STEP_LINE = re.compile(r"iteration +(?P<iteration>\d+)/ *\d+ \|")
+_STEP_LINE = re.compile(r"iteration +(?P<iteration>\d{1,18})/ *\d+ \|")
 # The last validation of a run names its set. So does the test, which is not drawn.
 _VALIDATION_LINE = re.compile(
-    r"(?P<name>validation\S*) loss at iteration (?P<iteration>\d+)"
+    r"(?P<name>validation\S*) loss at iteration (?P<iteration>\d{1,18})"
     r"(?P<final> on [^|]*validation set)? \|"
 )
 # One "| name: number |" of a line. The closing bar keeps out a number that a killed job left half
@@ -25,12 +25,10 @@ _METRIC = re.compile(r"\| ([\w ()]+): +(-?\d+\.?\d*(?:E[+-]\d+)?) (?=\|)")
 
 
 def read_curves(path: Path) -> Curves:
-    """Read a log's training metrics and validation losses, each by iteration.
+    """Read a log's metrics and validation losses by iteration, named as in `metrics.jsonl`.
 
     Steps that a restart repeated replace the earlier ones. A metric that the log lacks is empty.
     """
-    if path.is_dir():
-        raise UserError(f"{path} is a folder; give a run's output, as `| tee run.log` keeps it")
     curves: Curves = defaultdict(dict)
     for line in decode(path.read_bytes(), "replace").splitlines():
         metrics = {name: float(value) for name, value in _METRIC.findall(line)}
@@ -41,19 +39,19 @@ def read_curves(path: Path) -> Curves:
         elif step:
             _add_step(curves, int(step["iteration"]), metrics)
 
-    if not any(name in curves for name in TRAINING_METRICS):
+    if not any(curves.values()):
         raise UserError(
             f"{path} has no line like 'iteration 10/ 500 | ... | lm loss: 4.2E+00 |'; give a "
-            "run's standard output, which with Megatron-LM is that of its last rank"
+            "run's folder, or its standard output, which with Megatron-LM is that of its last rank"
         )
     return curves
 
 
 def _add_validation(curves: Curves, line: re.Match[str], loss: float) -> None:
-    name = line["name"]
+    name = f"{LOSS} {line['name']}"
     iteration = int(line["iteration"])
     if line["final"] and iteration in curves[name]:  # both are drawn, as their batches differ
-        name += " (final)"
+        name += FINAL_SUFFIX
     curves[name][iteration] = loss
 
 
@@ -66,6 +64,5 @@ def _add_step(curves: Curves, iteration: int, metrics: dict[str, float]) -> None
     milliseconds = metrics.get("elapsed time per iteration (ms)")
     if milliseconds:
         metrics[SPEED] = 1000 * metrics.get("global batch size", 0) / milliseconds
-    for name in TRAINING_METRICS:
-        if name in metrics:
-            curves[name][iteration] = metrics[name]
+    for name, value in metrics.items():
+        curves[name][iteration] = value
