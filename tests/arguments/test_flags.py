@@ -98,6 +98,12 @@ def test_a_flag_is_reported_once_and_only_for_what_it_needs(notices, flags, expe
     assert [notice.partition("no effect without ")[2] for notice in notices] == expected
 
 
+@pytest.mark.parametrize(("mode", "count"), [("spectral", 1), ("unit_rms_norm", 0)])
+def test_a_notice_says_when_muon_undoes_mup(notices, mode, count):
+    settings_of(f"--use-mup --optimizer muon --muon-scale-mode {mode}")
+    assert sum("in spite of --use-mup" in notice for notice in notices) == count
+
+
 def test_each_glob_of_a_need_matches_a_flag():
     for glob in " ".join(NEEDS.values()).split():
         assert fnmatch.filter(OURS, glob.partition("=")[0]), glob

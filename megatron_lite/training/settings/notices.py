@@ -157,6 +157,8 @@ def report_substitutes(settings: Settings) -> None:
     elif settings.parallel.pattern_chunks:
         log.warning("the | of --hybrid-layer-pattern has no effect without a pipeline")
     _report_optimizer_substitutes(settings.optimizer)
+    if settings.given.get("use_mup"):
+        _report_muon_without_mup(settings.optimizer)
     if settings.model.recompute_granularity == "selective":
         _report_absent_modules(settings)
     if settings.architecture.num_experts and settings.model.routing.moe_router_force_load_balancing:
@@ -168,6 +170,15 @@ def report_substitutes(settings: Settings) -> None:
         log.warning("--distillation-weight has no effect, as the recipe's objective is the loss")
     if settings.graphs.cuda_graph_scope and not settings.graphs.holds_whole_step:
         log.warning("a CUDA graph holds a whole microbatch, whichever modules are named for it")
+
+
+def _report_muon_without_mup(config: OptimizerConfig) -> None:
+    """Give a notice if Muon's steps grow with the width, which muP leaves so, as in Megatron."""
+    if config.optimizer == "muon" and config.muon.muon_scale_mode == "spectral":
+        log.warning(
+            "with --muon-scale-mode spectral, Muon's steps grow with the width in spite of "
+            "--use-mup, so a tuned --lr does not carry over; give --muon-scale-mode unit_rms_norm"
+        )
 
 
 def _report_absent_modules(settings: Settings) -> None:
