@@ -38,6 +38,9 @@ lint: $(call needs,dev) ## ruff, mypy, and the order of imports
 bench: $(call needs,bench) ## tokens per second beside transformers; ROWS=small picks rows
 	$(PYTHON) -m benchmarks.speed $(ROWS)
 
+bench-generation: $(call needs,bench) ## generation beside transformers', at batch 1 and 16
+	$(PYTHON) -m benchmarks.generation
+
 parity: $(call needs,dev) ## 1,000 steps in each precision, on four ranks, and in transformers
 	$(PYTHON) -m benchmarks.parity
 
@@ -80,4 +83,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo chat test test-slow lint bench parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench bench-generation parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs

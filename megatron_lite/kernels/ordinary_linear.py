@@ -1,7 +1,7 @@
 """The linear layer of a loaded model, whose weights get an ordinary `.grad` from autograd.
 
 Without gradients it picks the quickest kernel. On a CPU, a step of generation has so few rows that
-its time goes into reading the weights, and BLAS takes up to three times as long as that needs.
+its time goes into reading the weights, and a plain matmul takes twice as long as that needs.
 """
 
 import math
@@ -14,6 +14,8 @@ from megatron_lite.kernels.matmul import ONEDNN_IS_FASTER, linear, matmul_dtype
 from megatron_lite.torch_internals import onednn_linear
 
 LARGE_WEIGHT = 2**17  # elements; a smaller one stays in the cache, and repays no special kernel
+FEW_ROWS = 4  # of an input; with more, oneDNN repays its rearranging of the weight
+BLOCK_ROWS = 64  # of a block of the weight
 
 
 def ordinary_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,9 +28,14 @@ def ordinary_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     if not torch.is_inference_mode_enabled() or weight.numel() < LARGE_WEIGHT:
         return linear(x, weight, bias)
 
-    if x.dtype == torch.float32 and ONEDNN_IS_FASTER:
+    rows = x.numel() // x.shape[-1]
+    if x.dtype != torch.float32:
+        y = linear(x, weight)
+    elif ONEDNN_IS_FASTER and rows <= FEW_ROWS and len(weight) % BLOCK_ROWS == 0:
+        y = _linear_by_blocks(x, weight)
+    elif ONEDNN_IS_FASTER:
         y = onednn_linear(x, weight)
-    elif x.dtype == torch.float32 and x.numel() == x.shape[-1]:
+    elif rows == 1:
         y = _linear_one_row(x, weight)
     else:
         y = linear(x, weight)
@@ -44,6 +51,17 @@ def _differentiable_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
     if bias is not None:
         bias = bias.float()
     return F.linear(x.float(), weight.float(), bias).to(x.dtype)
+
+
+def _linear_by_blocks(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute x @ weight.T for a few rows, as a batch of products with blocks of the weight.
+
+    On AMD's CPUs this is the one form in which MKL reads the weight at nearly the memory's speed.
+    """
+    blocks = weight.unflatten(0, (-1, BLOCK_ROWS))
+    columns = x.reshape(-1, x.shape[-1]).T.expand(len(blocks), -1, -1)
+    y = torch.bmm(blocks, columns).flatten(0, 1)  # [out, rows]
+    return y.T.contiguous().view(*x.shape[:-1], -1)
 
 
 def _linear_one_row(x: Tensor, weight: Tensor) -> Tensor:
