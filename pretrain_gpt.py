@@ -36,12 +36,14 @@ def main(
         stopping_points = [] if settings.data.phase_data_path else settings.training.transitions
         stopper = Stopper(settings.exit, supervisor, settings.saves, stopping_points)
 
-        # This imports torch, which `--help` and a wrong flag should not wait for.
+        # These import torch, which `--help` and a wrong flag should not wait for.
+        from megatron_lite.inference.eval_tasks import RunTasks
         from megatron_lite.training import setup
 
+        tasks = RunTasks(settings) if settings.training.eval_tasks else None
         with (
             setup.connected(settings, supervisor) as groups,
-            setup.open_session(settings, groups, supervisor, stopper) as session,
+            setup.open_session(settings, groups, supervisor, stopper, tasks) as session,
         ):
             result = pretrain(session)
         if stopper.was_interrupted:

@@ -13,4 +13,5 @@ chat.py        a conversation
 console.py     generation and conversations on standard input and output
 streams.py     the tokens to score, and scoring.py their loss
 tasks.py       lm-eval's tasks, and harness.py the model as lm-eval sees it
+eval_tasks.py  those tasks during a run
 """

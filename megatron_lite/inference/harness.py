@@ -78,7 +78,7 @@ class HarnessModel(HFLM):
         self.truncation = False
 
     @cached_property
-    def _gpt(self) -> GPTModel:
+    def gpt(self) -> GPTModel:
         """The model, which is loaded only once the tasks have been found and read."""
         return self._trained.model()
 
@@ -126,8 +126,8 @@ class HarnessModel(HFLM):
         firsts = trange(0, len(inputs), self._batch_size, unit="batch", leave=False, disable=None)
         for first in firsts:
             rows = inputs[first : first + self._batch_size]
-            ids = pad_sequence([torch.tensor(row) for row in rows]).to(self._gpt.groups.device)
-            for row, hidden in zip(rows, hidden_states(self._gpt, ids).unbind(1), strict=True):
+            ids = pad_sequence([torch.tensor(row) for row in rows]).to(self.gpt.groups.device)
+            for row, hidden in zip(rows, hidden_states(self.gpt, ids).unbind(1), strict=True):
                 for number in requests_of_input[row]:
                     answers[number] = self._likelihood(hidden[: len(row)], continuations[number])
         return [answers[number] for number in range(len(requests))]
@@ -151,7 +151,7 @@ class HarnessModel(HFLM):
         log_probability = 0.0
         is_greedy = True
         for states, labels in zip(state_chunks, label_chunks, strict=True):
-            logits = logits_of(self._gpt, states).float()
+            logits = logits_of(self.gpt, states).float()
             log_probability -= float(F.cross_entropy(logits, labels, reduction="sum"))
             is_greedy &= torch.equal(logits.argmax(1), labels)
         return Likelihood(log_probability, is_greedy)
@@ -202,7 +202,7 @@ class HarnessModel(HFLM):
         padded = zip(context, attention_mask, strict=True)
         prompts = [row[is_token].tolist() for row, is_token in padded]
         answers = generate_all(
-            self._gpt, self._tokenizer, prompts, config, self._cache, self._stop_ids
+            self.gpt, self._tokenizer, prompts, config, self._cache, self._stop_ids
         )
         rows = [torch.tensor(row + new) for row, new in zip(context.tolist(), answers, strict=True)]
         return pad_sequence(rows, batch_first=True, padding_value=PADDING)

@@ -4,6 +4,7 @@ A task file is a program, by its `!function`, templates and metrics. So none but
 opened without `--trust-tasks`. lm-eval is an optional extra, and is imported only where it is used.
 """
 
+import contextlib
 import difflib
 import glob
 import json
@@ -26,8 +27,8 @@ TASK_FILE_PATTERNS = ("*.yaml", "*.yml", "*.py")
 
 def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> None:
     """Score the model on --tasks, print lm-eval's table, and write any --output."""
-    tasks = _split_at_commas(scoring.tasks)
-    _check_own_tasks(tasks, config)
+    tasks = split_at_commas(scoring.tasks)
+    check_own_tasks(tasks, config)
     output = None
     if config.output:
         inputs = _inputs(trained, tasks, config.include_path)
@@ -36,8 +37,7 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
         output.check([config.output])
         output.require_writable()
 
-    import_extra("lm_eval", "--tasks", "eval")
-    import_extra("lm_eval.models.huggingface", "--tasks", "eval")
+    require_lm_eval()
     from lm_eval.utils import handle_non_serializable, make_table
 
     results = _evaluate(trained, tasks, scoring, config)
@@ -49,7 +49,13 @@ def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> N
         output.write({config.output: text.encode()})
 
 
-def _split_at_commas(words: Sequence[str]) -> list[str]:
+def require_lm_eval() -> None:
+    """Import lm-eval, or say how to install it."""
+    import_extra("lm_eval", "--tasks", "eval")
+    import_extra("lm_eval.models.huggingface", "--tasks", "eval")
+
+
+def split_at_commas(words: Sequence[str]) -> list[str]:
     """List the tasks in the words of --tasks, which as in lm-eval's command may join several."""
     tasks = []
     for word in words:
@@ -60,7 +66,7 @@ def _split_at_commas(words: Sequence[str]) -> list[str]:
     return tasks
 
 
-def _check_own_tasks(tasks: list[str], config: TaskConfig) -> None:
+def check_own_tasks(tasks: list[str], config: TaskConfig) -> None:
     """Refuse the user's own task files unless they are trusted, and a wrong --include-path."""
     folder = config.include_path
     own: list[Path | str] = [task for task in tasks if _is_file(task)]
@@ -77,18 +83,15 @@ def _evaluate(
 ) -> dict[str, Any]:
     """Run lm-eval and return its results. Any failure in it becomes one message."""
     from lm_eval import simple_evaluate
-    from lm_eval.tasks import TaskManager
 
     from megatron_lite.inference.harness import HarnessModel
 
     model = HarnessModel(trained, scoring, config.chat)
-    # Listing its own tasks takes seconds, which files alone need not wait for.
-    needs_defaults = bool(config.include_path) or not all(map(_is_file, tasks))
-    try:
-        manager = TaskManager(include_path=config.include_path, include_defaults=needs_defaults)
+    with naming_failures(tasks):
+        manager, names = find_tasks(tasks, config)
         return simple_evaluate(
             model,
-            tasks=[match for task in tasks for match in _matching_tasks(task, manager)],
+            tasks=names,
             task_manager=manager,
             num_fewshot=config.num_fewshot,
             limit=config.limit,
@@ -96,6 +99,23 @@ def _evaluate(
             log_samples=config.log_samples,
             confirm_run_unsafe_code=config.trust_tasks,
         )
+
+
+def find_tasks(tasks: list[str], config: TaskConfig) -> tuple["TaskManager", list[str]]:
+    """Make lm-eval's index of tasks, and list those that these files, names or globs stand for."""
+    from lm_eval.tasks import TaskManager
+
+    # Listing its own tasks takes seconds, which files alone need not wait for.
+    needs_defaults = bool(config.include_path) or not all(map(_is_file, tasks))
+    manager = TaskManager(include_path=config.include_path, include_defaults=needs_defaults)
+    return manager, [match for task in tasks for match in _matching_tasks(task, manager)]
+
+
+@contextlib.contextmanager
+def naming_failures(tasks: list[str]) -> Iterator[None]:
+    """Turn any failure of lm-eval on these tasks into one message."""
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # a task may raise anything

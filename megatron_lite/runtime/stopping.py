@@ -114,6 +114,10 @@ class Stopper:
         """Return the reason to stop if any rank has received a signal. Every rank calls this."""
         return self._poll(host).signal_reason
 
+    def has_signal(self) -> bool:
+        """Whether this rank has received a signal to stop. It asks no other rank."""
+        return bool(self._received) or self._ctrl_c_time is not None
+
     def end_by_signal(self) -> None:
         """Let the signal that stopped the run end the process, now that the step is saved.
 

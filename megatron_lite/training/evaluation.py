@@ -21,12 +21,13 @@ from megatron_lite.training.batches import Batches, EvaluationBatch
 from megatron_lite.training.guards.health import Health
 from megatron_lite.training.logging.report import Reporter
 from megatron_lite.training.progress import Progress
+from megatron_lite.training.tasks import TaskScorer
 
 ACTIVATIONS = "an evaluation's activations"
 
 
 class Evaluator:
-    """Measures and reports the loss on the validation sets and the test set.
+    """Measures and reports the loss on the validation sets and the test set, and any tasks.
 
     A signal can cut an evaluation short. A method then returns the reason to stop, and else None.
     """
@@ -39,6 +40,7 @@ class Evaluator:
         datasets: Datasets,
         reporter: Reporter,
         stopper: Stopper,
+        tasks: TaskScorer | None,
     ) -> None:
         self._config = config
         self._tokenizer = tokenizer
@@ -46,6 +48,8 @@ class Evaluator:
         self._groups = runner.model.groups
         self._reporter = reporter
         self._stopper = stopper
+        self._tasks = tasks
+        self._scored_iteration: int | None = None  # the last at which the tasks were scored
         self._samples_per_evaluation = config.eval_iters * config.eval_global_batch_size
 
         reader = ThreadPoolExecutor(1, "evaluation")
@@ -65,20 +69,22 @@ class Evaluator:
 
         Its samples count as consumed at once, since the step is saved before it is validated.
         """
-        if not self._config.is_validated(progress.iteration) or not self._validation_splits:
+        if not self._config.is_validated(progress.iteration):
             return None
         first = progress.consumed_valid_samples
+        if not self._validation_splits:
+            return first if self._tasks else None
         if not self._full_lengths:
             progress.consumed_valid_samples += self._samples_per_evaluation
         return first
 
     def validate(self, progress: Progress, first: int, *, is_final: bool = False) -> str | None:
-        """Evaluate each validation set, from its sample number `first`."""
+        """Evaluate each validation set, from its sample number `first`, and then the tasks."""
         for split in self._validation_splits:
             stop = self._evaluate(progress, split, first, is_final)
             if stop:
                 return stop
-        return None
+        return self._score_tasks(progress, is_final)
 
     def validate_and_test(self, progress: Progress) -> str | None:
         """Run the evaluations that end a run: of each validation set, and then of the test set."""
@@ -109,6 +115,16 @@ class Evaluator:
         if not stop:
             self._reporter.evaluation(progress, split, mean.loss, mean.bits_per_byte, is_final)
         return stop
+
+    def _score_tasks(self, progress: Progress, is_final: bool) -> str | None:
+        """Score and report --eval-tasks, unless these very weights have been scored."""
+        if not self._tasks or self._scored_iteration == progress.iteration:
+            return None
+        self._scored_iteration = progress.iteration
+        scores = self._tasks.scores()
+        if scores:
+            self._reporter.task_scores(progress, scores, is_final)
+        return self._stopper.check_signals(self._groups.host)
 
     @cached_property
     def _bytes_per_token(self) -> Tensor:

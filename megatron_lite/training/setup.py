@@ -62,6 +62,7 @@ from megatron_lite.training.start.confirm import confirm_start
 from megatron_lite.training.start.inheritance import changes_loss
 from megatron_lite.training.start.loading import load_start
 from megatron_lite.training.start.resolve import Start
+from megatron_lite.training.tasks import Tasks, TaskScorer
 from megatron_lite.training.teacher import load_teacher
 from megatron_lite.training.trial.layers import try_recipe
 from megatron_lite.training.trial.objective import try_objective
@@ -100,6 +101,7 @@ class Session:
     supervisor: Supervisor
     stopper: Stopper
     checkpoints: Checkpoints
+    tasks: Tasks | None  # of --eval-tasks
 
     def set_up(self, cleanup: ExitStack) -> Run:
         """Load the state to start from, and build the loop's parts, which `cleanup` closes."""
@@ -259,11 +261,15 @@ def connect(settings: Settings, supervisor: Supervisor) -> Groups:
 
 @contextmanager
 def open_session(
-    settings: Settings, groups: Groups, supervisor: Supervisor, stopper: Stopper
+    settings: Settings,
+    groups: Groups,
+    supervisor: Supervisor,
+    stopper: Stopper,
+    tasks: Tasks | None = None,
 ) -> Iterator[Session]:
     """Give a session, which holds the folder of the run's checkpoints for the `with` block."""
     with open_checkpoints(settings, groups, supervisor) as checkpoints:
-        yield Session(settings, groups, supervisor, stopper, checkpoints)
+        yield Session(settings, groups, supervisor, stopper, checkpoints, tasks)
 
 
 def open_checkpoints(settings: Settings, groups: Groups, supervisor: Supervisor) -> Checkpoints:
@@ -292,6 +298,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
     transition = training.next_transition(progress.iteration, last_iteration)
 
     runner = _build_runner(settings, model, optimizer, session.supervisor.job, cleanup)
+    tasks = _build_task_scorer(session, runner, start)
     guards = Guards(
         settings.guards,
         settings.precision,
@@ -306,7 +313,9 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
     balancer = Balancer(model, settings.model.routing.moe_per_layer_logging)
     history = cleanup.enter_context(closing(_open_history(session, progress, start)))
     reporter = _build_reporter(settings, session.groups, progress, history, last_iteration, cleanup)
-    evaluator = Evaluator(training, settings.tokenizer, runner, datasets, reporter, session.stopper)
+    evaluator = Evaluator(
+        training, settings.tokenizer, runner, datasets, reporter, session.stopper, tasks
+    )
     probe = LossProbe(training, runner, batches, progress.health)
     rollback = RollbackGuard(
         settings.guards, training, runner, progress, probe, session.checkpoints
@@ -361,6 +370,17 @@ def _build_runner(
     workload = workload_of(settings, model.groups.device)
     plan = plan_graphs(settings.graphs, workload, optimizer, job)
     return cleanup.enter_context(closing(GraphRunner(model, optimizer, plan)))
+
+
+def _build_task_scorer(session: Session, runner: StepRunner, start: Start) -> TaskScorer | None:
+    """Build what scores any --eval-tasks, and at the process's first start try each task."""
+    if session.tasks is None:
+        return None
+    limit = session.settings.training.eval_tasks_limit
+    scorer = TaskScorer(session.tasks, limit, runner, session.stopper, session.long_timeout)
+    if start.is_first:
+        scorer.check()
+    return scorer
 
 
 def _open_history(session: Session, progress: Progress, start: Start) -> History:

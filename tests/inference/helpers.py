@@ -1,4 +1,4 @@
-"""A chat template, and transformers' answers to compare ours with."""
+"""A chat template, a task of each kind, and transformers' answers to compare ours with."""
 
 import torch
 
@@ -6,6 +6,16 @@ from tests.interop.helpers import their_model, transformers
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}a{% endif %}"
+CHOICE = {"doc_to_text": "{{start}}", "doc_to_choice": "choices", "doc_to_target": "label"}
+TASKS = {
+    "choice": {"output_type": "multiple_choice", **CHOICE},
+    "perplexity": {"output_type": "loglikelihood_rolling", "doc_to_target": "text"},
+    "ending": {"output_type": "loglikelihood", "doc_to_text": "{{maybe}}", "doc_to_target": " the"},
+    "writing": {
+        "output_type": "generate_until", "doc_to_text": "start", "doc_to_target": "start",
+        "generation_kwargs": {"until": ["e"], "max_gen_toks": 6}, "gen_prefix": "So",
+    },
+}  # fmt: skip
 
 
 def their_answers(folder, texts, *opening, most=8):

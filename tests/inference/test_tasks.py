@@ -8,44 +8,13 @@ import torch
 from megatron_lite.inference.logits import hidden_states, logits_of, next_logits
 from megatron_lite.interop.huggingface.export import export
 from megatron_lite.tools import evaluate, prepare_text
-from tests.inference.helpers import TEMPLATE
+from tests.inference.helpers import TASKS, TEMPLATE
 from tests.interop.helpers import call, opened, refusal
 from tests.model.experts.helpers import LATENT
 from tests.models import TINY, initialised, settings_of
-from tests.ranks import REFERENCE, train
+from tests.ranks import train
 
 lm_eval = pytest.importorskip("lm_eval")
-
-CHOICE = {"doc_to_text": "{{start}}", "doc_to_choice": "choices", "doc_to_target": "label"}
-TASKS = {
-    "choice": {"output_type": "multiple_choice", **CHOICE},
-    "perplexity": {"output_type": "loglikelihood_rolling", "doc_to_target": "text"},
-    "ending": {"output_type": "loglikelihood", "doc_to_text": "{{maybe}}", "doc_to_target": " the"},
-    "writing": {
-        "output_type": "generate_until", "doc_to_text": "start", "doc_to_target": "start",
-        "generation_kwargs": {"until": ["e"], "max_gen_toks": 6}, "gen_prefix": "So",
-    },
-}  # fmt: skip
-
-
-@pytest.fixture
-def tasks(tmp_path, monkeypatch):
-    """Their files. Some texts are longer than a window, and some choices share their input."""
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # which runs pip
-    texts = [json.loads(line)["text"] for line in (REFERENCE / "b.jsonl").open()][:12]
-    with (tmp_path / "data.jsonl").open("w") as file:
-        for n, text in enumerate(texts):
-            choices = ["a", "the", texts[n - 1][:20], "café <|endoftext|>"]
-            start, long = text[: 9 + 12 * n], text * (1 + n % 4)
-            record = {"start": start, "maybe": start * (n % 3), "text": long, "choices": choices}
-            print(json.dumps(record | {"label": n % 4}), file=file)
-    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": str(tmp_path / "data.jsonl")}}
-    for name, task in TASKS.items():
-        content = {"task": name, "test_split": "train", "doc_to_text": "", **data, **task}
-        (tmp_path / f"{name}.yaml").write_text(json.dumps(content))
-    return [str(tmp_path / f"{name}.yaml") for name in TASKS]
 
 
 def flat(value):

@@ -71,6 +71,16 @@ class TrainingConfig:
         0, "samples in one forward pass of evaluation; by default --micro-batch-size", **LENGTH
     )
     start_eval_at_iter: int = flag(0, "run no periodic validation before this step")
+    eval_tasks: tuple[str, ...] = flag(
+        (), "lm-eval's tasks, by name or as YAML files, to score at each validation and at the end"
+    )
+    eval_tasks_limit: int | None = flag(
+        None, "score only this many documents of each of --eval-tasks", at_least=1
+    )
+    eval_tasks_chat: bool = flag(False, "put each prompt of --eval-tasks in the chat template")
+    trust_tasks: bool = flag(
+        False, "let your own files among --eval-tasks, and tasks such as HumanEval, run code"
+    )
     skip_train: bool = flag(False, "evaluate the loaded model, and do not train")
     phase_transition_iterations: tuple[str, ...] = flag(
         (),
@@ -121,6 +131,7 @@ class TrainingConfig:
         self._settle_global_batch_size()
         self._check_rampup()
         self._settle_eval_batch_sizes()
+        self._check_task_flags()
 
     # The length of the run
 
@@ -264,6 +275,11 @@ class TrainingConfig:
         require_divisible(
             "the batch's growth", growth, "--rampup-batch-size's increment", rampup.increment
         )
+
+    def _check_task_flags(self) -> None:
+        for name in ("eval_tasks_limit", "eval_tasks_chat", "trust_tasks"):
+            if getattr(self, name) and not self.eval_tasks:
+                raise UserError(f"--{name.replace('_', '-')} goes with --eval-tasks; remove it")
 
     def _settle_eval_batch_sizes(self) -> None:
         derive(self, "eval_global_batch_size", self.global_batch_size)

@@ -142,6 +142,12 @@ class Reporter:
         else:
             self.scores(progress, scalars, is_final)
 
+    def task_scores(self, progress: Progress, scores: Mapping[str, float], is_final: bool) -> None:
+        """Log, record and chart the scores of --eval-tasks."""
+        figures = "".join(f" {name}: {value:.4f} |" for name, value in scores.items())
+        log.info(" tasks at iteration %d |%s", progress.iteration, figures)
+        self.scores(progress, scores, is_final)
+
     def scores(self, progress: Progress, scores: Mapping[str, float], is_final: bool) -> None:
         """Record and chart the scores of the present weights. `is_final` ones end the run."""
         self._history.add_evaluation(scores, is_final=is_final)

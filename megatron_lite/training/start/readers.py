@@ -400,6 +400,46 @@ class HubReader(Reader):
         return Inputs(paths=[folder.path], also_read=[folder.path])
 
 
+class RunningReader(Reader):
+    """The weights of a run in progress, as a checkpoint of its present step would give them."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        flags: Mapping[str, Any],
+        tokenizer: Tokenizer,
+        weights: "WeightSource",
+    ) -> None:
+        self.name = "this run"
+        self.spec = spec
+        self.recorded_flags = flags
+        self._tokenizer = tokenizer
+        self._weights = weights
+
+    @property
+    def is_imported(self) -> bool:
+        return "init_from_hf" in self.recorded_flags
+
+    @property
+    def routes_in_fp32(self) -> bool:
+        return "moe_router_dtype" in self.recorded_flags
+
+    def fit_tokenizer(self, tokenizer: Tokenizer) -> int:
+        return self.spec.vocab_size
+
+    def require_same_model(self, asked: AskedModel) -> None:
+        require_same_architecture(self, asked)
+
+    def open_weights(self, spec: ModelSpec) -> "WeightSource":
+        return self._weights
+
+    def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
+        return self._tokenizer
+
+    def inputs(self) -> Inputs:
+        return Inputs()
+
+
 def open_reader(load: Path | None, step: int | None, hub_name: str | None) -> Reader:
     """Open the checkpoint in `load`, ours or Megatron's, or without one a Hugging Face model."""
     megatron = MegatronCheckpoint.find(load, step) if load else None
