@@ -41,6 +41,9 @@ bench: $(call needs,bench) ## tokens per second beside transformers; ROWS=small 
 bench-generation: $(call needs,bench) ## generation beside transformers', at batch 1 and 16
 	$(PYTHON) -m benchmarks.generation
 
+bench-distillation: $(call needs,dev) ## a student with and without a teacher, on the tokens in DATA=folder
+	$(PYTHON) -m benchmarks.distillation $(DATA)
+
 parity: $(call needs,dev) ## 1,000 steps in each precision, on four ranks, and in transformers
 	$(PYTHON) -m benchmarks.parity
 
@@ -83,4 +86,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo chat test test-slow lint bench bench-generation parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench bench-generation bench-distillation parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
