@@ -29,7 +29,7 @@ ONEDNN_IS_FASTER = (
 )
 # Below these sizes, a call to oneDNN costs more than it saves.
 ONEDNN_MIN_ROWS = 256
-ONEDNN_MIN_MULTIPLICATIONS = 2**26
+ONEDNN_MIN_MULTIPLICATIONS = 2**23
 
 
 def matmul_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
@@ -97,8 +97,14 @@ def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add a @ b to the fp32 gradient `total`, or overwrite that if it is stale."""
-    beta = 0 if take_if_stale(total) else 1
-    _addmm_fp32(total, a, b, beta)
+    is_stale = take_if_stale(total)
+    # oneDNN needs a temporary, and builds a kernel for each shape, which experts would not repay.
+    if total.numel() > CACHED_ELEMENTS or not _prefers_onednn(b, total.T):
+        _addmm_fp32(total, a, b, beta=0 if is_stale else 1)
+    elif is_stale:
+        total.copy_(_onednn_weight_gradient(a, b))
+    else:
+        total.add_(_onednn_weight_gradient(a, b))
 
 
 def add_matmuls(totals: Tensor, operands: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -123,6 +129,13 @@ def _addmm_fp32(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
                 total[rows].copy_(a[rows] @ b)
             else:
                 _add_upcast(total[rows], a[rows] @ b)
+
+
+def _onednn_weight_gradient(a: Tensor, b: Tensor) -> Tensor:
+    """Compute a @ b, where a is a transpose. oneDNN copies its first operand if that is one."""
+    if len(a) <= b.shape[1]:
+        return onednn_linear(a, b.T)
+    return onednn_linear(b.T, a).T
 
 
 @kernel

@@ -152,6 +152,19 @@ def test_large_matmuls_go_through_onednn_where_it_is_faster(monkeypatch):
     assert onednn_linear.call_count == 2 + 3 + 1  # the logits come in three parts
 
 
+@pytest.mark.parametrize("shape", [(3, 5), (5, 3)])
+def test_a_weights_gradient_through_onednn_is_the_sum_of_its_terms(shape, monkeypatch):
+    monkeypatch.setattr(matmul, "ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(matmul, "ONEDNN_MIN_MULTIPLICATIONS", 1)
+    staleness = iter([True, False])
+    monkeypatch.setattr(matmul, "take_if_stale", lambda _: next(staleness))
+    grad, x = (torch.randn(256, width) for width in shape)
+    total = torch.full(shape, torch.nan)
+    matmul.add_matmul(total, grad.T, x)
+    matmul.add_matmul(total, grad.T, x)
+    torch.testing.assert_close(total, 2 * grad.T @ x, atol=1e-4, rtol=1e-5)
+
+
 def test_the_gpus_linear_layer_with_its_bias_inside(either_mode):
     def with_bias_inside(x, weight, bias, region):
         return linear.column_operator(x, weight.detach(), bias, weight.main_grad, region.name, "")
