@@ -268,6 +268,8 @@ class ModelSpec(Record, frozen=True, kw_only=True):
     scale_embeddings: bool = False  # multiply word embeddings by sqrt(hidden_size)
     embedding_multiplier: Positive = 1.0  # muP's
     embedding_norm: NormSpec | None = None
+    bigram_rows: Count | None = None  # of a hashed table of each token with the one before it
+    induction_embeddings: bool = False  # add what followed the last tokens earlier in the text
     layers: Annotated[tuple[LayerSpec, ...], Meta(min_length=1, max_length=limits.LAYERS)]
     mtp_layers: tuple[LayerSpec, ...] = ()  # those of multi-token prediction (MTP), depth by depth
     layers_per_mtp_depth: Size = 1
@@ -317,6 +319,11 @@ class ModelSpec(Record, frozen=True, kw_only=True):
     def embeds_on_last_stage(self) -> bool:
         """Whether the last stage of a pipeline needs the word embeddings too."""
         return self.tied_embeddings or bool(self.mtp_layers)
+
+    @property
+    def reads_output_layer_on_first_stage(self) -> bool:
+        """Whether the first stage of a pipeline needs an untied output layer too."""
+        return self.induction_embeddings and not self.tied_embeddings
 
 
 def yarn_gain(factor: float, mscale: float) -> float:

@@ -22,6 +22,7 @@ from megatron_lite.model.contract import narrowed, widened
 from megatron_lite.model.layer import AFTER_EMBEDDING
 from megatron_lite.model.links import Sent, links_across, pack, require_sent, unpack
 from megatron_lite.model.microbatch import Microbatch
+from megatron_lite.model.ngrams import NO_TOKEN, bigram_rows, guess_next_tokens
 from megatron_lite.model.rope import cos_and_sin
 from megatron_lite.parallel.tensor.cross_entropy import Criterion, output_loss
 
@@ -31,11 +32,17 @@ if TYPE_CHECKING:
 # By layer: the counts of a router that balances its experts over the step's microbatches so far.
 RunningTotals = dict[int, Tensor]
 
+EARLIER_TOKENS = "\0earlier tokens"  # a key in the cache's states, which no recipe would choose
+
 _fused_dropout = gpu_kernel(dropout)
 
 
 class Cache(Protocol):
     """What generation keeps of the tokens before those of a pass."""
+
+    @property
+    def length(self) -> int:
+        """How many tokens its longest sequence has."""
 
     def attend(
         self,
@@ -139,6 +146,8 @@ class ForwardPass:
             x = x * spec.embedding_multiplier
         if spec.embedding_norm and not depth:  # an MTP module has a norm of its own
             x = model.embedding_norm(x)
+        if (spec.bigram_rows or spec.induction_embeddings) and not depth:
+            x = self._add_ngram_embeddings(x)
         if self._token_keys is not None and model.options.hidden_dropout:
             keys = fold(self._token_keys, -depth) if depth else self._token_keys
             x = _fused_dropout(x, keys, model.options.hidden_dropout)
@@ -260,6 +269,36 @@ class ForwardPass:
     def _is_training(self) -> bool:
         """Whether this is a pass of a run's step, and not of evaluation or of a loaded model."""
         return torch.is_grad_enabled() and not self.model.is_loaded
+
+    def _add_ngram_embeddings(self, x: Tensor) -> Tensor:
+        """Add what the tokens before say of each: its bigram's row, and a guess at the next."""
+        model = self.model
+        text = self._text_so_far()
+        starts = None if self.batch.mask is None else self.batch.mask.starts.T
+        new = slice(-len(self.batch.tokens), None)
+        if model.spec.bigram_rows:
+            rows = bigram_rows(text, starts, model.spec.bigram_rows)[new]
+            x = x + model.bigram_embeddings(model.context_slice(rows))
+        if model.spec.induction_embeddings:
+            guesses = guess_next_tokens(text, starts)
+            output_rows = model.output_table(model.context_slice(guesses.tokens[new]))
+            match_lengths = model.sequence_slice(guesses.match_lengths[new])
+            x = x + model.induction_embeddings(output_rows, match_lengths)
+        return x
+
+    def _text_so_far(self) -> Tensor:
+        """The microbatch's tokens [s, b], in generation after those of the earlier passes."""
+        tokens = self.batch.tokens.long()
+        if self._cache is None:
+            return tokens
+        # All sequences keep a whole context, so that those of uneven length can join in a batch.
+        context = self.model.spec.context_length
+        state = self._cache.state_of(AFTER_EMBEDDING)
+        if EARLIER_TOKENS not in state:
+            state[EARLIER_TOKENS] = tokens.new_full((context, tokens.shape[1]), NO_TOKEN)
+        text = torch.cat([state[EARLIER_TOKENS], tokens])
+        state[EARLIER_TOKENS] = text[-context:]
+        return text[-(self._cache.length + len(tokens)) :]
 
     def _run_hooks(self, layer: int, x: Tensor) -> Tensor:
         """Run a recipe's layer before or after the blocks, if there is one of this number."""

@@ -30,6 +30,7 @@ from megatron_lite.model.links import Link, Shape, links_across, message_shape
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.moe import Experts
 from megatron_lite.model.mtp import MTPLoss, MTPModule
+from megatron_lite.model.ngrams import InductionEmbedding
 from megatron_lite.model.norm import Norm
 from megatron_lite.model.objective import NextTokenLoss, Objective
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
@@ -144,6 +145,12 @@ class GPTModel(nn.Module):
         if is_first and spec.embedding_norm:
             layer_spec = msgspec.structs.replace(spec.layers[0], norm=spec.embedding_norm)
             self.embedding_norm = Norm(self._layer_config(0, layer_spec))
+        if is_first and spec.bigram_rows:
+            self.bigram_embeddings = VocabParallelEmbedding(
+                spec.bigram_rows, spec.hidden_size, self.groups, std=0.0, pad_to=1
+            )
+        if is_first and spec.induction_embeddings:
+            self.induction_embeddings = InductionEmbedding(self._layer_config(0, spec.layers[0]))
         if is_first and self.recipe.members_with("after_embedding"):
             self.after_embedding = self.make_layer(AFTER_EMBEDDING)
 
@@ -156,7 +163,10 @@ class GPTModel(nn.Module):
             self.before_output = self.make_layer(self.numbers_by_name["before_output"])
         if is_last:
             self.final_norm = self.make_layer(spec.num_blocks)  # numbered as a further layer
-        if is_last and not spec.tied_embeddings:
+        if spec.reads_output_layer_on_first_stage and (is_first or is_last):
+            std = initialisation.output_layer_std or initialisation.std  # 0 has no direction
+            self.output_layer = self._make_table(std, on_both_ends=is_first != is_last)
+        elif is_last and not spec.tied_embeddings:
             self.output_layer = self._make_table(initialisation.output_layer_std)
 
     def follow_weights(self) -> None:

@@ -197,11 +197,12 @@ def _master_shards(work: Workload) -> int:
 
 
 def _tied_embedding_bytes(work: Workload, stage: int) -> float:
-    """The bytes of the word embeddings' gradient, if the pipeline's two ends must sum it."""
+    """The bytes of the gradients of the tables that the pipeline's two ends must sum."""
     spec = work.spec
-    if not spec.embeds_on_last_stage or _model_ends(work, stage) != 1:
+    if _model_ends(work, stage) != 1:
         return 0
-    return FP32_BYTES * spec.vocab_size * spec.hidden_size / _master_shards(work)
+    tables = spec.embeds_on_last_stage + spec.reads_output_layer_on_first_stage
+    return tables * FP32_BYTES * spec.vocab_size * spec.hidden_size / _master_shards(work)
 
 
 def _matrix_owner_bytes(work: Workload, buckets: list[BucketSize]) -> float:

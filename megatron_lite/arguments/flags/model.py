@@ -137,6 +137,16 @@ class Backbone:
         choices=("before", "after", "both"),
     )
     embedding_norm: bool = flag(False, "add a norm after the embeddings")
+    bigram_embeddings: int = flag(
+        0,
+        "rows of a hashed table that adds an embedding of each token with the one before it",
+        at_most=2**31,
+    )
+    induction_embeddings: bool = flag(
+        False,
+        "add an embedding of the token that followed the last one to four tokens where they "
+        "occurred earlier in the sequence",
+    )
     scale_embeddings: bool = flag(False, "multiply the word embeddings by sqrt(--hidden-size)")
     mup_embedding_mult: float = flag(
         1.0, "with --use-mup, the factor on the embeddings", above=0, at_most=limits.WIDTH
@@ -481,7 +491,7 @@ class ModelOptionFlags:
     zero_init_projections: bool = flag(
         False,
         "initialise to zero the output projections of attention and the MLP, and an untied output "
-        "layer",
+        "layer unless --induction-embeddings reads it",
     )
     is_hybrid_model: bool = flag(
         False,
