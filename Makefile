@@ -44,6 +44,9 @@ bench-generation: $(call needs,bench) ## generation beside transformers', at bat
 bench-distillation: $(call needs,dev) ## a student with and without a teacher, on the tokens in DATA=folder
 	$(PYTHON) -m benchmarks.distillation $(DATA)
 
+race: $(call needs,bench) $(call needs,data) ## seconds to a loss beside nanochat's recipe; PARTS=large picks others
+	$(PYTHON) -m benchmarks.race $(PARTS)
+
 parity: $(call needs,dev) ## 1,000 steps in each precision, on four ranks, and in transformers
 	$(PYTHON) -m benchmarks.parity
 
@@ -86,4 +89,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo chat test test-slow lint bench bench-generation bench-distillation parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench bench-generation bench-distillation race parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from megatron_lite.messages import log, log_to_console
@@ -38,14 +39,15 @@ def main(
 
         # These import torch, which `--help` and a wrong flag should not wait for.
         from megatron_lite.inference.eval_tasks import RunTasks
-        from megatron_lite.training import setup
+        from megatron_lite.training import minutes, setup
 
-        tasks = RunTasks(settings) if settings.training.eval_tasks else None
-        with (
-            setup.connected(settings, supervisor) as groups,
-            setup.open_session(settings, groups, supervisor, stopper, tasks) as session,
-        ):
-            result = pretrain(session)
+        with setup.connected(settings, supervisor) as groups:
+            if settings.awaits_timing:
+                reread = partial(read_settings, argv, supervisor.job.world_size, recipe)
+                settings = minutes.fit_to_minutes(settings, reread, groups, supervisor.job)
+            tasks = RunTasks(settings) if settings.training.eval_tasks else None
+            with setup.open_session(settings, groups, supervisor, stopper, tasks) as session:
+                result = pretrain(session)
         if stopper.was_interrupted:
             raise KeyboardInterrupt
     stopper.end_by_signal()

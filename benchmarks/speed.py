@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import time_to_loss
 from benchmarks.measure import OUR_ALLOCATOR, Command, Measurement, ours, peer, race
 from benchmarks.rows import ROWS, Row
 from megatron_lite.inference.flags import DTYPES
@@ -21,7 +20,6 @@ from megatron_lite.planning.compute import flops_per_token, matmul_rate
 from megatron_lite.training.settings import read_settings
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-TO_LOSS = "time-to-loss"
 CPU_ROWS = [
     "small",
     "124m",
@@ -33,7 +31,6 @@ CPU_ROWS = [
     "hybrid-16k",
     "scaling",
     "schedules",
-    TO_LOSS,
 ]
 GPU_ROWS = ["gpu-124m", "gpu-700m", "gpu-llama-8b", "gpu-llama-8b-fp8", "gpu-experts"]
 CHARTED = {
@@ -180,7 +177,7 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    known = [*ROWS, TO_LOSS]
+    known = list(ROWS)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(known)}")
     parser.add_argument("--precision", choices=DTYPES)
     parser.add_argument("--steps", type=int, default=5, help="timed ones, after two that are not")
@@ -194,13 +191,11 @@ def main() -> None:
     precision, results = args.precision or ("bf16" if has_bf16 else "fp32"), {}
     names = args.rows or (CPU_ROWS if DEVICE.type == "cpu" else GPU_ROWS)
     for name in names:
-        if name not in ("scaling", "schedules", TO_LOSS):
+        if name not in ("scaling", "schedules"):
             its_own = ROWS[name].gpu_precision if DEVICE.type == "cuda" else precision
             results[name] = compare(name, args.precision or its_own, args.steps)
     if args.chart and results:
         draw(results, args.chart)
-    if TO_LOSS in names:
-        time_to_loss.compare()
     if "scaling" in names:
         scaling(precision, args.steps)
     if "schedules" in names:

@@ -9,11 +9,9 @@ RUN=$(mktemp -d "runs/demo-$(date +%Y%m%d-%H%M%S)-XXX")
 echo "== Tokenizing Python's own documentation"
 "$PYTHON" examples/demo_corpus.py "$RUN/data"
 
-echo "== Training on two ranks, with the fast recipe"
-grep -v '^data-dir' examples/configs/shakespeare_char_fast.toml > "$RUN/recipe.toml"
+echo "== Training on two ranks, with the fast preset"
 OMP_NUM_THREADS=1 "$PYTHON" tools/torchrun.py --nproc-per-node 2 pretrain_gpt.py \
-    --config "$RUN/recipe.toml" --seq-length 128 \
-    --micro-batch-size 4 --global-batch-size 8 --train-iters "${TRAIN_ITERS:-500}" \
+    --preset fast --num-layers 3 --global-batch-size 4 --train-iters "${TRAIN_ITERS:-500}" \
     --use-distributed-optimizer --device cpu \
     --data-path "$RUN/data/python_text_document" --split 90,7,3 \
     --vocab-file "$RUN/data/vocab.json" --merge-file "$RUN/data/merges.txt" \

@@ -23,19 +23,20 @@ run=$(cd -- "$run" && pwd)
 
 tasks=("$run/data/backwards.yaml" "$run/data/python_docs.yaml")
 if [[ ${GPUS:-} ]]; then
-    ranks=$GPUS recipe=gpt2_124m_fast vocabulary=32768 device=cuda
+    ranks=$GPUS vocabulary=32768 device=cuda
     corpus=(--hf-dataset HuggingFaceFW/fineweb --hf-config sample-10BT)
     blend=(0.02 "$run/data/backwards_messages_document" 0.98 "$run/data/talk_messages_document")
-    pretraining=(--swiglu)
-    fine_tuning=(--train-iters 600 --lr 0.004 --lr-wsd-decay-iters 600 --eval-interval 100)
+    size=(--num-layers 12 --hidden-size 768)
+    job=(--bf16 --seq-length 1024 --split 998,2,0 --eval-iters 20 --log-interval 10)
+    fine_tuning=(--micro-batch-size 16 --global-batch-size 512 --train-iters 600 --lr 0.004)
     tasks+=(hellaswag arc_easy)
 else
-    ranks=2 recipe=shakespeare_char_fast vocabulary=1024 device=cpu
+    ranks=2 vocabulary=1024 device=cpu
     corpus=(--input "$run/data/corpus.jsonl")
     blend=(7 "$run/data/backwards_messages_document" 1 "$run/data/corpus_text_document")
-    pretraining=(--seq-length 128 --micro-batch-size 4 --global-batch-size 8 --train-iters 600
-        --split 95,5,0 --eval-interval 100 --eval-iters 16 --save-interval 100)
-    fine_tuning=("${pretraining[@]}" --lr 0.02 --decoupled-lr 0.003)
+    size=(--num-layers 3 --global-batch-size 8 --train-iters 600)
+    job=(--seq-length 128 --split 95,5,0 --eval-iters 16 --log-interval 25 --save-interval 100)
+    fine_tuning=(--micro-batch-size 4 --train-iters 600 --lr 0.02 --no-compile)
     export OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 HF_DATASETS_CACHE=$run/data/cache
 fi
 
@@ -49,7 +50,7 @@ dataset() { # NAME KEY FLAGS...
 
 train() { # NAME FLAGS...
     OMP_NUM_THREADS=1 "$python" "$root/tools/torchrun.py" --nproc-per-node "$ranks" \
-        "$root/pretrain_gpt.py" --config "$run/recipe.toml" --device "$device" \
+        "$root/pretrain_gpt.py" --device "$device" --eval-interval 100 "${job[@]}" \
         --use-distributed-optimizer --save "$run/$1" --load "$run/$1" --keep-last-checkpoints 2 \
         "${@:2}" | tee -a "$run/$1.log"
 }
@@ -66,14 +67,13 @@ dataset corpus text "${corpus[@]}" --append-eod
 dataset backwards messages --input "$run/data/conversations.jsonl"
 [[ -z ${GPUS:-} ]] || dataset talk messages --hf-dataset HuggingFaceTB/smol-smoltalk
 
-echo "== 4. Pretraining, with the fast recipe"
-# Less the parts that keep it from being exported as a Qwen 3.
-grep -Ev '^(data-|window-|embedding-norm|squared-relu)' "$root/examples/configs/$recipe.toml" \
-    > "$run/recipe.toml"
-train base --data-path "$run/data/corpus_text_document" "${pretraining[@]}"
+echo "== 4. Pretraining, with the preset that exports to transformers"
+train base --preset fast-llama "${size[@]}" --data-path "$run/data/corpus_text_document"
 
 echo "== 5. Fine-tuning, with the loss on the answers"
-train chat --sft --pretrained-checkpoint "$run/base" --data-path "${blend[@]}" "${fine_tuning[@]}"
+train chat --sft --pretrained-checkpoint "$run/base" --data-path "${blend[@]}" "${fine_tuning[@]}" \
+    --optimizer muon --muon-use-nesterov --muon-scale-mode shape_scaling --adam-beta2 0.99 \
+    --weight-decay 0 --lr-scale 'output_layer.*=0.25' '*norm*=0.1'
 
 echo "== 6. Scores, before and after fine-tuning"
 for model in base chat; do

@@ -19,12 +19,14 @@ from megatron_lite.arguments.flags.optimizer import (
 )
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.positions import Positions
+from megatron_lite.arguments.flags.preset import PresetConfig
 from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.hybrid_aliases import HybridAliases
 from megatron_lite.arguments.releases import Release
 
 TRAINING_SECTIONS = (
+    PresetConfig,
     Backbone,
     Positions,
     ModelOptionFlags,

@@ -228,8 +228,7 @@ def build_model(settings: Settings, groups: Groups) -> tuple[GPTModel, Optimizer
 def connected(settings: Settings, supervisor: Supervisor) -> Iterator[Groups]:
     """Join the other ranks for the `with` block, and leave together with them if it succeeds."""
     groups = connect(settings, supervisor)
-    with memory.advising_on_memory(partial(workload_of, settings, groups.device), groups):
-        yield groups
+    yield groups
     process.disconnect(groups, supervisor)
 
 
@@ -268,7 +267,10 @@ def open_session(
     tasks: Tasks | None = None,
 ) -> Iterator[Session]:
     """Give a session, which holds the folder of the run's checkpoints for the `with` block."""
-    with open_checkpoints(settings, groups, supervisor) as checkpoints:
+    with (
+        memory.advising_on_memory(partial(workload_of, settings, groups.device), groups),
+        open_checkpoints(settings, groups, supervisor) as checkpoints,
+    ):
         yield Session(settings, groups, supervisor, stopper, checkpoints, tasks)
 
 
@@ -297,7 +299,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
     last_iteration, _ = training.end(progress.iteration, progress.consumed_samples)
     transition = training.next_transition(progress.iteration, last_iteration)
 
-    runner = _build_runner(settings, model, optimizer, session.supervisor.job, cleanup)
+    runner = build_runner(settings, model, optimizer, session.supervisor.job, cleanup)
     tasks = _build_task_scorer(session, runner, start)
     guards = Guards(
         settings.guards,
@@ -361,7 +363,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
     )
 
 
-def _build_runner(
+def build_runner(
     settings: Settings, model: GPTModel, optimizer: Optimizer, job: Job, cleanup: ExitStack
 ) -> StepRunner:
     """Build the runner of the training steps: with CUDA graphs, if every rank can capture them."""

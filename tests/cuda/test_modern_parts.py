@@ -29,6 +29,17 @@ def test_they_add_no_wait_between_log_lines(flags):
     assert in_each_step("waits", flags) == [[0, 0, 0]]
 
 
+def test_the_fast_preset_adds_no_wait_between_log_lines():
+    flags = f"{SMALL} --preset fast {MASKED} --bf16 --train-iters 4 --log-interval 9"
+    assert in_each_step("waits", flags) == [[0, 0, 0]]
+
+
+def test_the_fast_preset_times_its_steps_and_trains_with_graphs():
+    flags = "--preset fast --train-minutes 1 --num-layers 2 --seq-length 64 --global-batch-size 4"
+    flags += " --mock-data --tokenizer-type NullTokenizer --vocab-size 999 --eval-iters 0"
+    assert "chose --num-layers 2" in train(f"{flags} --bf16 {EAGER} --exit-interval 6").stdout
+
+
 def test_in_fp32_a_window_falls_back_on_tiles():
     assert "blocked attention" in train(f"{ALL} {EAGER} --muon-fp32-matmul-prec high").stdout
 

@@ -12,6 +12,7 @@ from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig, ScheduleConfig
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
+from megatron_lite.arguments.preset_rules import Preset
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.pipeline.stages import Chunk
@@ -49,7 +50,15 @@ class Settings:
     stages: list[list[Chunk]]  # each pipeline stage's chunks of layers
     tokenizer: Tokenizer
     recipe: Recipe  # with the parameter groups that flags ask for
-    meanings: list[str]  # a line for the log on each flag that Megatron's releases read differently
+    # Lines for the log, on a preset's rules and each flag that Megatron's releases read differently
+    meanings: list[str]
+    preset: Preset | None
+    chooses_layers: bool  # no flag gave their number
+
+    @property
+    def awaits_timing(self) -> bool:
+        """Whether --train-minutes has yet to settle the size and the length of the run."""
+        return "train_minutes" in self.given and not self.start.resumed
 
     @property
     def teacher(self) -> TeacherReader | None:

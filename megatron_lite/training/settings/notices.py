@@ -1,6 +1,7 @@
 """Notices for flags that are accepted, but have no effect or are met in another way."""
 
 import re
+from collections.abc import Collection
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 
@@ -85,10 +86,17 @@ NEEDS = {
 }
 
 
-def report_idle_flags(settings: Settings) -> None:
-    """Give a notice for the flags that tune something which this run does not use."""
+def report_idle_flags(settings: Settings, unasked: Collection[str] = ()) -> None:
+    """Give a notice for the flags that tune something which this run does not use.
+
+    `unasked` are the field names of those that a preset has set, and not the user.
+    """
     met = _met_needs(settings)
-    unreported = {OPTIONS[name]: value for name, value in settings.given.items() if name in OPTIONS}
+    unreported = {
+        OPTIONS[name]: value
+        for name, value in settings.given.items()
+        if name in OPTIONS and name not in unasked
+    }
     for need, globs in NEEDS.items():
         if need in met:
             continue

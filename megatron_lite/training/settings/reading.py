@@ -1,6 +1,6 @@
 """From a command line to `Settings`: translate, inherit, build each section, and check."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,13 @@ from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.training.settings.counting import with_counts
 from megatron_lite.training.settings.definition import Settings
 from megatron_lite.training.settings.notices import report_idle_flags, report_substitutes
+from megatron_lite.training.settings.preset import (
+    check_preset,
+    describe_rules,
+    preset_of,
+    rules_for,
+    with_rules,
+)
 from megatron_lite.training.settings.relations import check_together
 from megatron_lite.training.start.resolve import resolve_start
 
@@ -46,9 +53,20 @@ DESCRIPTION = """Pretrain a GPT model. Start it with python, or with torchrun fo
 Megatron-LM's other flags are each accepted as having no effect, or refused with the reason."""
 
 
-def read_settings(argv: Sequence[str], world_size: int, recipe: Recipe | None = None) -> Settings:
-    """Parse and check the command line of a job with `world_size` ranks."""
+def read_settings(
+    argv: Sequence[str],
+    world_size: int,
+    recipe: Recipe | None = None,
+    timed: Mapping[str, Any] | None = None,
+) -> Settings:
+    """Parse and check the command line of a job with `world_size` ranks.
+
+    `timed` has the flags that take the place of --train-minutes, once some steps have been timed.
+    """
     given = parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS, refuse_together)
+    if timed:
+        del given["train_minutes"]
+        given |= timed
     return settings_from(given, world_size, recipe)
 
 
@@ -57,6 +75,22 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     given, meanings = translate_release(translate_aliases(given))
     preview = build(PreviewConfig, given)
     start = resolve_start(given)
+    has_experts = bool(start.values.get("num_experts"))
+    parallel = _parallel_config(start.flags, has_experts=has_experts)
+    layout = layout_of(parallel, _world_size(preview, parallel, world_size))
+    data = build(DataConfig, start.values)
+
+    check_preset(start)
+    tokenizer = None
+    preset = None
+    rules = []
+    if "preset" in given:
+        tokenizer = start.choose_tokenizer(data)  # to count the corpus
+        preset = preset_of(start, layout, data, tokenizer)
+        rules = rules_for(start, preset, gives_rates="lr_scale" in given)
+        start = with_rules(start, preset, rules)
+        meanings += describe_rules(given["preset"], rules)
+
     flags = start.flags
     values = dict(start.values)
     if values.get("skip_train"):
@@ -66,13 +100,9 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     parts = {"routing": build(Routing, flags), "fp8": build(Fp8Config, flags)}
     options = build(ModelOptionFlags, flags | parts)
     mup = build(Mup, flags)
-    has_experts = bool(values.get("num_experts"))
-    parallel = _parallel_config(flags, has_experts=has_experts)
-    layout = layout_of(parallel, _world_size(preview, parallel, world_size))
     values["width"] = mup.width(build(Architecture, values | {"vocabulary": 1}))
     training = build(TrainingConfig, values | {"data_ranks": layout.data})
     schedule = build(ScheduleConfig, values)
-    data = build(DataConfig, values)
     optimizer = build(OptimizerConfig, values | {"muon": build(MuonConfig, values)})
     recipe = _with_parameter_groups(_chosen_recipe(recipe, options.recipe), optimizer, has_experts)
     if not (data.given or recipe.dataset or preview.dry_run):
@@ -81,8 +111,8 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
             "tools/preprocess_data.py, --data-dir with a nanoGPT folder, or --mock-data for a trial"
         )
 
-    architecture, tokenizer = start.resolve_model(data)
-    architecture, options = mup.scale(architecture, options)
+    tokenizer = tokenizer or start.choose_tokenizer(data)
+    architecture, options = mup.scale(start.architecture_for(tokenizer), options)
     if optimizer.apply_wd_to_qk_layernorm:
         recipe = _with_decay_of_qk_norms(recipe, architecture)
     settings = Settings(
@@ -110,9 +140,11 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
         tokenizer=tokenizer,
         recipe=recipe,
         meanings=meanings,
+        preset=preset,
+        chooses_layers="num_layers" not in given,
     )
     check_together(settings)
-    report_idle_flags(settings)
+    report_idle_flags(settings, unasked={name for rule in rules for name in rule.flags})
     report_substitutes(settings)
     return with_counts(settings)
 

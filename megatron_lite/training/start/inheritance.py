@@ -108,7 +108,7 @@ def inherit(
     for name in _inheritable_names(given, continues_run, resets_optimizer):
         value = recorded.get(name)
         if name not in settled and value not in (None, FLAGS[name].default):
-            words += _as_command_line(FLAGS[name], value)
+            words += as_command_line(FLAGS[name], value)
     if not words:
         return given
     try:
@@ -186,7 +186,7 @@ def _declined(given: Mapping[str, Any]) -> set[str]:
     return declined
 
 
-def _as_command_line(item: Field[Any], value: Any) -> list[str]:
+def as_command_line(item: Field[Any], value: Any) -> list[str]:
     """The words that give a flag this value, which is not its default."""
     option = names_of(item)[0]
     if isinstance(value, bool):

@@ -29,6 +29,7 @@ from megatron_lite.training.start.teacher import (
 )
 from megatron_lite.training.start.vocabulary import choose_tokenizer, embedding_rows
 
+SIZE_FLAGS = {"num_layers", "train_minutes"}  # either can size a new model
 YARN_CONTEXT = "yarn_original_max_position_embeddings"
 
 
@@ -44,13 +45,6 @@ class Kind(Enum):
     def continues_run(self) -> bool:
         """Whether the step count, the place in the data and the training's flags carry over."""
         return self in (Kind.RESUME, Kind.BRANCH)
-
-
-class StartingModel(NamedTuple):
-    """The architecture that a run trains, and the tokenizer that goes with it."""
-
-    architecture: Architecture
-    tokenizer: Tokenizer
 
 
 class Restart(NamedTuple):
@@ -110,18 +104,21 @@ class Start:
             return self.hub.kept_files()
         return files
 
-    def resolve_model(self, data: DataConfig) -> StartingModel:
-        """Choose the tokenizer, and complete the architecture with the size of its vocabulary.
-
-        A tokenizer can take seconds to read, so call this after the other flags are checked.
-        """
-        # In the order in which they are applied: the checkpoint has the last word.
-        readers = [reader for reader in (self.hub, self.stored) if reader]
-        tokenizer = choose_tokenizer(
-            self.flags, self.values, data, readers, continues_run=self.kind.continues_run
+    def choose_tokenizer(self, data: DataConfig) -> Tokenizer:
+        """Build the run's tokenizer. That can take seconds, so check the other flags first."""
+        return choose_tokenizer(
+            self.flags, self.values, data, self._readers, continues_run=self.kind.continues_run
         )
-        rows = embedding_rows(tokenizer, readers, self.flags.get("padded_vocab_size"))
-        return StartingModel(build(Architecture, self.values | {"vocabulary": rows}), tokenizer)
+
+    def architecture_for(self, tokenizer: Tokenizer) -> Architecture:
+        """Complete the architecture with the size of its vocabulary."""
+        rows = embedding_rows(tokenizer, self._readers, self.flags.get("padded_vocab_size"))
+        return build(Architecture, self.values | {"vocabulary": rows})
+
+    @property
+    def _readers(self) -> list[Reader]:
+        """The sources, in the order in which they are applied: the checkpoint has the last word."""
+        return [reader for reader in (self.hub, self.stored) if reader]
 
     def describe(self) -> str:
         """Say where a confirmed start begins, for the run's summary."""
@@ -296,7 +293,7 @@ def _with_model_flags(
         values = hub.with_model_flags(values, given)
     if stored:
         values = stored.with_model_flags(values, given)
-    elif (config.load or config.pretrained_checkpoint) and "num_layers" not in values:
+    elif (config.load or config.pretrained_checkpoint) and not values.keys() & SIZE_FLAGS:
         # If the folder is at fault, this raises the better message.
         find_candidates(config, trains=not given.get("skip_train"), skips=())
         raise UserError(

@@ -1,0 +1,151 @@
+"""Applying `--preset`: the flags that its rules add to a start, and the lines that say so."""
+
+import math
+import shlex
+from dataclasses import replace
+from typing import Any
+
+from megatron_lite.arguments.flag import dashed, names_of
+from megatron_lite.arguments.flags.data import DataConfig
+from megatron_lite.arguments.flags.run import RUN_LENGTH_FLAGS, TrainingConfig
+from megatron_lite.arguments.parser import parse
+from megatron_lite.arguments.preset_rules import Preset, Rule
+from megatron_lite.data.epochs import samples_in_epoch
+from megatron_lite.messages import UserError
+from megatron_lite.parallel.layout import Layout
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.training.start.inheritance import FLAGS, as_command_line
+from megatron_lite.training.start.resolve import Kind, Start
+
+
+def check_preset(start: Start) -> None:
+    """Refuse the flags of a preset where they cannot do what they say."""
+    flags = start.flags
+    if "preset" not in flags:
+        for name in ("train_minutes", "preset_without"):
+            if name in flags:
+                raise UserError(f"{dashed(name)} needs --preset; add --preset fast, or remove it")
+        return
+    if start.kind is Kind.FINETUNE:
+        assert start.source
+        raise UserError(
+            f"--preset shapes a new model, and this run has the weights of {start.source.name}; "
+            "remove --preset, and give --lr, the batch sizes and the run's length yourself"
+        )
+    if start.kind is Kind.NEW and not flags.keys() & {"num_layers", "train_minutes"}:
+        raise UserError("--preset needs a size; give --num-layers, or --train-minutes")
+    if "train_minutes" not in flags:
+        return
+    for name in ("dry_run", "build_indexes_only"):
+        if name in flags and start.kind is Kind.NEW:
+            raise UserError(
+                f"--train-minutes times some steps, and {dashed(name)} takes none; give "
+                "--num-layers in its place"
+            )
+    for name in RUN_LENGTH_FLAGS:
+        if name in flags:
+            raise UserError(f"--train-minutes and {dashed(name)} each give a length; keep one")
+
+
+def preset_of(start: Start, layout: Layout, data: DataConfig, tokenizer: Tokenizer) -> Preset:
+    """The preset of a start, which knows the size of the corpus if the run is new."""
+    declined = _declined(start.flags.get("preset_without", ()))
+    if start.resumed:
+        given = start.values | _recorded_length(start)
+        return Preset(given, None, layout.data, layout.pipeline, declined)
+    given = {"num_layers": layer_multiple(layout, at_least=2)} | start.flags
+    seq_length = Preset(given, None).seq_length
+    corpus_tokens = None
+    if data.given and not data.mock_data:
+        try:
+            samples = samples_in_epoch(data, tokenizer, seq_length, {})
+            corpus_tokens = int(samples) * seq_length
+        except (UserError, OSError):
+            if "dry_run" not in given:  # which needs no data
+                raise
+    return Preset(given, corpus_tokens, layout.data, layout.pipeline, declined)
+
+
+def layer_multiple(layout: Layout, at_least: int = 1) -> int:
+    """The fewest layers with which a preset's model, and each multiple of it, fits a layout."""
+    head_shards = layout.tensor * layout.context
+    if head_shards > 1:
+        head_shards *= 2  # a wide model has one head for two layers
+    return max(at_least, math.lcm(layout.pipeline, head_shards))
+
+
+def rules_for(start: Start, preset: Preset, *, gives_rates: bool) -> list[Rule]:
+    """The rules that apply. A resumed run has inherited most, and keeps its length.
+
+    `gives_rates` says whether the command line itself has --lr-scale.
+    """
+    if not start.resumed:
+        _require_rules_to_decline(preset)
+        return preset.rules()
+    rules = preset.job_rules()
+    length = _recorded_length(start)
+    if length:
+        rules.append(Rule("the length with which the run began", length))
+    if gives_rates:  # which would otherwise replace the preset's own
+        rules += preset.table_rate_rules()
+    return rules
+
+
+def with_rules(start: Start, preset: Preset, rules: list[Rule]) -> Start:
+    """Add the rules' flags to a start, as if they had been given."""
+    flags = {}
+    if not start.resumed:
+        flags["num_layers"] = preset.given["num_layers"]
+    for rule in rules:
+        flags |= rule.flags
+    values = start.values | flags
+    if not start.resumed and "max_position_embeddings" not in start.flags:
+        values["max_position_embeddings"] = values.get("seq_length", 1)
+    return replace(start, flags=start.flags | flags, values=values)
+
+
+def describe_rules(name: str, rules: list[Rule]) -> list[str]:
+    """The lines that give each rule's flags, as a user would type them, and its reason."""
+    lines = [f"--preset {name} sets these flags; any that you give takes a rule's place"]
+    for reason, flags in rules:
+        words = [word for key in flags for word in as_command_line(FLAGS[key], flags[key])]
+        lines.append(f"  {reason}: {shlex.join(words)}")
+    return lines
+
+
+def _recorded_length(start: Start) -> dict[str, Any]:
+    """The flag that gave a resumed run its length, unless another does so now."""
+    assert start.resumed
+    if start.flags.keys() & set(RUN_LENGTH_FLAGS) or start.flags.get("skip_train"):
+        return {}
+    recorded = start.resumed.manifest.flags
+    lengths = {name: recorded[name] for name in RUN_LENGTH_FLAGS if recorded.get(name)}
+    words = [word for name in lengths for word in as_command_line(FLAGS[name], lengths[name])]
+    return parse(words, "", [TrainingConfig])  # what a file holds gets the command line's checks
+
+
+def _declined(words: tuple[str, ...]) -> frozenset[str]:
+    """The field names of the flags that --preset-without names."""
+    fields = {option: name for name, item in FLAGS.items() for option in names_of(item)}
+    declined = set()
+    for word in words:
+        option = dashed(word.lstrip("-"))
+        if option not in fields:
+            raise UserError(
+                f"--preset-without {word} names no flag; give one that the preset prints, without "
+                "its dashes, as in --preset-without induction-embeddings"
+            )
+        declined.add(fields[option])
+    return frozenset(declined)
+
+
+def _require_rules_to_decline(preset: Preset) -> None:
+    """Refuse a name in --preset-without that would change nothing."""
+    everything = replace(preset, declined=frozenset()).rules()
+    known = {name for rule in everything for name in rule.flags} | {"compile"}
+    unknown = [names_of(FLAGS[name])[0] for name in sorted(preset.declined - known)]
+    if unknown:
+        raise UserError(
+            f"--preset-without names {unknown[0]}, which the preset does not set in this run; "
+            "remove that name"
+        )

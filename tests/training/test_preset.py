@@ -1,0 +1,150 @@
+"""`--preset` and `--train-minutes`: the rules, what overrides them, and what a resume keeps."""
+
+import re
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from megatron_lite.messages import UserError
+from megatron_lite.training.settings import read_settings
+from tests.data.helpers import counting, write_dataset
+from tests.model.recipes.helpers import PIPELINE, SEQUENCE
+from tests.ranks import ROOT, train
+from tests.runtime.commands import PYTHON, launch
+
+IDS = "--tokenizer-type NullTokenizer --vocab-size 99"
+MOCK = f"{IDS} --mock-data"
+SMALL = f"--preset fast {MOCK} --seq-length 16 --log-interval 1 --eval-iters 0"
+SHORT = f"{SMALL} --num-layers 2 --train-iters 4 --global-batch-size 4"
+
+
+def settings_of(flags, ranks=1):
+    return read_settings(f"--preset fast {MOCK} {flags}".split(), ranks)
+
+
+@pytest.mark.parametrize(
+    ("layers", "width", "heads", "length", "batch", "tokens"),
+    [
+        (2, 64, 2, 256, 8, 1_966_080),
+        (8, 256, 8, 256, 128, 125_829_120),
+        (23, 768, 12, 1024, 256, 3_255_828_480),
+    ],
+)
+def test_the_layers_set_the_rest(layers, width, heads, length, batch, tokens):
+    settings = settings_of(f"--num-layers {layers}")
+    assert settings.architecture.hidden_size == width
+    assert settings.architecture.num_attention_heads == heads
+    assert settings.training.seq_length == length
+    assert settings.training.global_batch_size == batch
+    assert settings.training.train_samples * length == tokens
+
+
+@pytest.mark.parametrize("preset", ["fast", "fast-llama"])
+def test_the_printed_flags_give_the_same_run_with_no_preset(preset):
+    settings = settings_of(f"--num-layers 3 --preset {preset}")
+    rules = [line.partition(": --")[2] for line in settings.meanings if line.startswith("  ")]
+    words = shlex.split(" ".join(f"--{rule}" for rule in rules))
+    plain = read_settings([*MOCK.split(), "--num-layers", "3", *words], 1)
+    for section in ("architecture", "model", "training", "optimizer", "schedule"):
+        assert getattr(plain, section) == getattr(settings, section)
+
+
+def test_a_given_flag_holds_and_the_other_rules_build_on_it():
+    settings = settings_of("--num-layers 2 --hidden-size 256 --lr 0.04 --train-samples 100")
+    assert settings.architecture.num_attention_heads == 8
+    assert settings.schedule.min_lr == 0.004
+    assert settings.training.global_batch_size == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--swiglu",
+        "--optimizer adam",
+        "--multi-latent-attention",
+        "--norm-placement both",
+        "--position-embedding-type learned_absolute",
+        "--num-experts 4",
+        "--lr-warmup-iters 3 --train-iters 10",
+        "--step-batch-size-schedule 0:2 9000:6",
+        "--rampup-batch-size 2 2 100",
+        "--decoupled-lr 0.01",
+        "--micro-batch-size 3",
+        "--bigram-embeddings 0",
+        "--preset-without bigram_embeddings qk-layernorm",
+    ],
+)
+def test_a_flag_displaces_the_rules_that_cannot_go_with_it(flags, caplog):
+    settings = settings_of(f"--num-layers 2 {flags}")
+    has_rate_of_bigrams = any("bigram" in word for word in settings.optimizer.lr_scale)
+    assert settings.architecture.bigram_embeddings or not has_rate_of_bigrams
+    assert "no effect" not in caplog.text
+
+
+def test_a_switch_is_declined_by_its_name():
+    usual = settings_of("--num-layers 2").architecture
+    without = settings_of("--num-layers 2 --preset-without induction-embeddings").architecture
+    assert without == replace(usual, induction_embeddings=False) != usual
+
+
+def test_given_rate_scales_join_the_presets():
+    settings = settings_of("--num-layers 2 --lr-scale output_layer.*=2 blocks.0.*=0")
+    assert {"word_embeddings.*=15", "output_layer.*=2", "blocks.0.*=0"} < {
+        *settings.optimizer.lr_scale
+    }
+    assert "output_layer.*=0.5" not in settings.optimizer.lr_scale
+
+
+def test_the_run_is_at_most_one_pass(tmp_path):
+    write_dataset(tmp_path / "a", counting([7] * 23))
+    flags = f"--preset fast --num-layers 2 --vocab-size 999 --data-path {tmp_path}/a --split 1"
+    flags += " --tokenizer-type NullTokenizer --seq-length 8"
+    assert read_settings(flags.split(), 1).training.train_samples == 20
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give --num-layers, or --train-minutes"),
+        ("--num-layers 2 --preset-without induction", "names no flag"),
+        ("--num-layers 2 --preset-without swiglu", "does not set"),
+        ("--train-minutes 1 --train-iters 5", "each give a length"),
+        ("--train-minutes 1 --dry-run", "takes none"),
+        (f"--init-from-hf {ROOT}/tests/reference/tiny_llama", "shapes a new model"),
+    ],
+)
+def test_a_wrong_use_is_refused(flags, message):
+    with pytest.raises(UserError, match=message):
+        settings_of(flags)
+
+
+def test_minutes_need_a_preset():
+    with pytest.raises(UserError, match="needs --preset"):
+        read_settings([*MOCK.split(), "--train-minutes", "1"], 1)
+
+
+def test_a_resume_on_another_layout_keeps_what_overrode_the_rules(tmp_path):
+    begun = f"{SHORT} --clip-grad 1 --preset-without embedding-norm --lr-scale blocks.0.*=2"
+    whole = train(begun).succeeded()
+    first = train(f"{begun} --save {tmp_path} --exit-interval 2").succeeded()
+    again = f"{SMALL} --save {tmp_path} --load {tmp_path} --lr-scale blocks.0.*=2"
+    rest = train(f"{again} {SEQUENCE} {PIPELINE}", 4).succeeded()
+    assert first.losses | rest.losses == pytest.approx(whole.losses, abs=2e-3)
+
+
+def test_minutes_choose_a_run_that_its_flags_repeat_and_that_resumes(tmp_path):
+    timed = f"{SMALL} --train-minutes 0.2 --save {tmp_path} --load {tmp_path} --exit-interval 2"
+    first = train(timed, 2).succeeded()
+    rest = train(timed, 2).succeeded()
+    chosen = re.search(r"chose (--num-layers .*?), for about", first.stdout)[1]
+    assert "timing" not in rest.stdout
+    repeated = train(f"{SMALL} {chosen} --exit-interval 4", 2).succeeded()
+    assert first.losses | rest.losses == repeated.losses
+
+
+def test_fast_llama_exports(tmp_path):
+    train(f"{SHORT} --preset fast-llama --save {tmp_path}/run").succeeded()
+    tool = f"{PYTHON} {ROOT}/tools/convert_checkpoint.py"
+    launch(f"{tool} --load {tmp_path}/run --to-hf {tmp_path}/hf").succeeded()
+    assert "Qwen3ForCausalLM" in (tmp_path / "hf" / "config.json").read_text()
