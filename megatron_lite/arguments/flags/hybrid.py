@@ -71,7 +71,6 @@ class HybridFlags:
         "attention, + MLA, - an MLP and E experts; | ends a pipeline chunk, and each / begins a "
         "depth of multi-token prediction, as in 'M-M*|M-M*/*-'",
         names=(PATTERN, "--hybrid-override-pattern"),
-        once="keep one pattern",
     )
     mtp_hybrid_override_pattern: str = flag(
         "",

@@ -177,7 +177,6 @@ def test_bars_cut_the_pipeline_s_chunks():
         (f"{PATTERN} *+", 1, "one kind of attention"),
         (f"{PATTERN} M-/M/G", 1, "must have the same layers"),
         (f"{PATTERN} M- --mtp-num-layers 1", 1, "needs the layers of a depth"),
-        (f"{PATTERN} M- --hybrid-override-pattern MM", 1, "keep one pattern"),
         (f"{PATTERN} M|M|M {PIPELINE} 2", 2, "--hybrid-layer-pattern has 3 chunks"),
         (f"{PATTERN} M||M {PIPELINE} 3", 3, "give it a layer in --hybrid-layer-pattern"),
         (f"{PATTERN} M|M {PIPELINE} 2 --decoder-first-pipeline-num-layers 0", 2, "both divide"),
@@ -227,3 +226,8 @@ def test_a_stored_spec_that_cannot_be_built_is_refused():
 def test_a_hybrid_that_no_class_of_transformers_has_is_not_exported(flags):
     with pytest.raises(UserError, match="cannot express"):
         to_config(settings_of(flags).architecture)
+
+
+def test_a_later_pattern_overrides_an_earlier_one_as_any_flag_does():
+    settings = settings_of(f"{PATTERN} M- --hybrid-override-pattern MM")
+    assert settings.architecture.hybrid_layer_pattern == "MM"
