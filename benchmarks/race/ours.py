@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import pretrain_gpt
+from benchmarks.race.corpus import VOCABULARY
 from megatron_lite.messages import log
 
 STEP = re.compile(r"iteration +(\d+)/")
@@ -46,8 +47,7 @@ class Curve(logging.Filter):
 def main(folder: Path, flags: list[str]) -> None:
     curve = Curve()
     log.addFilter(curve)
-    tokenizer = ["--tokenizer-type", "HuggingFaceTokenizer"]
-    tokenizer += ["--tokenizer-model", folder / "tokenizer.json"]
+    tokenizer = ["--tokenizer-type", "NullTokenizer", "--vocab-size", VOCABULARY - 1]  # it adds one
     job = ["--device", "cpu", "--log-interval", 1, "--full-validation", "--no-save"]
     with contextlib.redirect_stdout(io.StringIO()):
         pretrain_gpt.main([str(word) for word in ["--data-dir", folder, *tokenizer, *job, *flags]])
