@@ -122,7 +122,7 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
             balance = run.balancer.update_biases(metrics)
 
             # Check and log. On a GPU, the steps' figures stay there until a log line is due.
-            details = run.gauges.measure(outcome.metrics, batch_size, loss_scale)
+            details = run.gauges.measure(outcome.metrics, batch_size)
             run.pending.add(progress, batch_size, loss, grad_norm, details, balance)
             for step in run.pending.fetch_if_due():
                 run.guards.check(step)  # a NaN stops the run here

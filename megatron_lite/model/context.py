@@ -22,9 +22,10 @@ TOKENS_CHOSEN = "\0tokens that chose each expert"
 TOKENS_KEPT = "\0tokens that each expert kept"
 RUNNING_TOTAL = "\0running total"
 LARGEST_LOGITS = "\0largest attention logit of each head"
-# [2, layers], from the metric's layer on: the means of the square and of the root of a token's RMS.
-ACTIVATION_SIZES = "\0sizes of the activations"
-# [2, b]: the means over positions of the loss where it counts, and of whether it counts.
+# [layers], from the metric's layer on: means over the tokens, of the norms of a layer's outputs.
+TYPICAL_NORMS = "\0square of the mean square root of a token's norm"
+SQUARES_OF_NORMS = "\0mean square of a token's norm"
+# [2 b]: each sample's summed loss over its tokens that count, and then each one's number of those.
 SAMPLE_LOSSES = "\0loss of each sample"
 
 # Attends from a layer's key-value cache: (the call's number in it, q, k, v, window, sinks) -> y.

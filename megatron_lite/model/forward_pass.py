@@ -12,9 +12,10 @@ from megatron_lite.kernels.compiler import gpu_kernel
 from megatron_lite.kernels.dropout import dropout, fold
 from megatron_lite.model.block import run_block, run_compiled_block
 from megatron_lite.model.context import (
-    ACTIVATION_SIZES,
     RUNNING_TOTAL,
     SAMPLE_LOSSES,
+    SQUARES_OF_NORMS,
+    TYPICAL_NORMS,
     BlockInputs,
     Metric,
 )
@@ -160,8 +161,6 @@ class ForwardPass:
     ) -> Tensor:
         """Run these layers on x. Those that are to be recomputed keep only their input."""
         norms = []
-        if 0 in layers:
-            norms += self._token_norms(x)  # of the embedding
         for segment in self.model.options.recomputation.segments(layers):
             # Copies, since a recomputation needs them as they are now.
             run = partial(
@@ -177,7 +176,7 @@ class ForwardPass:
             norms += segment_norms
             self._keep(results.metrics, results.sent)
         if norms:
-            self._log_activation_sizes(norms, x.shape[-1], first=layers.stop - len(norms))
+            self._log_activation_sizes(norms, first=layers.stop - len(norms))
         return x
 
     def cross_entropy(
@@ -253,7 +252,7 @@ class ForwardPass:
             token_keys=self._token_keys,
             layer_key=model.layer_keys.get(layer),
             head_shard=model.head_shard,
-            watches_logits=model.options.watches_logits or self.batch.watches_logits,
+            watches_logits=model.options.watches_logits or self.batch.is_detailed,
             context_region=model.context_region,
             slices=model.slices,
             dispatcher=model.dispatcher,
@@ -327,11 +326,12 @@ class ForwardPass:
     ) -> tuple[_Results, list[Tensor]]:
         """Run consecutive blocks, and return their results and `_token_norms` of their outputs.
 
-        This changes nothing, so the backward pass may repeat it.
+        Before layer 0's norms come the embedding's. This changes nothing, so the backward pass may
+        repeat it.
         """
         store = self.model.store
         metrics = []
-        norms = []
+        outputs = [x] if 0 in layers else []
         for layer in layers:
             block = self.model.layers[layer]
             if store:
@@ -341,9 +341,10 @@ class ForwardPass:
                 results = self._release(block, results)
             x = results.y
             metrics += results.metrics
-            norms += self._token_norms(x)
+            if self._is_measured:
+                outputs.append(x)
             sent = sent | results.sent
-        return _Results(x, metrics, sent), norms
+        return _Results(x, metrics, sent), self._token_norms(outputs)
 
     def _run_layer(
         self,
@@ -392,25 +393,29 @@ class ForwardPass:
         ]
         return _Results(y, metrics, sent)
 
-    def _token_norms(self, x: Tensor) -> list[Tensor]:
-        """The norm of each token of x, in a list that is empty unless the pass is measured.
+    def _token_norms(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The norm of each token of each output, or nothing unless the pass is measured.
 
-        They are taken outside the compiled block, whose arithmetic therefore stays as it is.
+        They are taken outside the compiled block, whose arithmetic therefore stays as it is. And
+        they are taken together, since a small operator costs far less right after its like.
         """
         if not self._is_measured:
             return []
-        return [torch.linalg.vector_norm(x.detach(), dim=-1, dtype=torch.float32)]
+        with torch.no_grad():
+            return [torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32) for x in outputs]
 
-    def _log_activation_sizes(self, norms: list[Tensor], width: int, first: int) -> None:
+    def _log_activation_sizes(self, norms: list[Tensor], first: int) -> None:
         """Report the sizes of consecutive layers' outputs, from their tokens' norms."""
-        rms = torch.stack(norms).flatten(1) * width**-0.5  # [layers, tokens]
-        sizes = torch.stack([rms.square(), rms.sqrt()]).mean(2)
-        self.metrics.append(Metric(ACTIVATION_SIZES, sizes, 0.0, first))
+        table = torch.stack(norms).view(len(norms), -1)  # [layers, tokens]
+        typical = torch.linalg.vector_norm(table, 0.5, dim=1) / table.shape[1] ** 2
+        self.metrics.append(Metric(TYPICAL_NORMS, typical, 0.0, first))
+        if self.batch.is_detailed:
+            self.metrics.append(Metric(SQUARES_OF_NORMS, table.square().mean(1), 0.0, first))
 
     def _log_sample_losses(self, token_losses: Tensor) -> None:
         counts = self.model.context_slice(self.batch.token_weights).sign()
-        means = torch.stack([token_losses * counts, counts]).mean(1)
-        self.metrics.append(Metric(SAMPLE_LOSSES, means, 0.0))
+        sums = torch.cat([token_losses * counts, counts], 1).sum(0)
+        self.metrics.append(Metric(SAMPLE_LOSSES, sums, 0.0))
 
     @property
     def _is_measured(self) -> bool:

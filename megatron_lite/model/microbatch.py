@@ -26,4 +26,4 @@ class Microbatch:
     # Without them, a depth's loss is the mean over this microbatch's labels.
     mtp_weights: Tensor | None = None
     is_measured: bool = False  # the pass reports its activations' sizes and its samples' losses
-    watches_logits: bool = False  # attention reports each head's largest logit in this pass
+    is_detailed: bool = False  # it also reports their RMS, and each head's largest attention logit

@@ -170,7 +170,7 @@ def load_state(session: Session) -> TrainingState:
         if settings.model.compile and groups.world.size > 1:
             warm_up(model, optimizer.store, batches.blank())
             if settings.log.log_layers:  # whose steps have a graph of their own
-                warm_up(model, optimizer.store, replace(batches.blank(), watches_logits=True))
+                warm_up(model, optimizer.store, replace(batches.blank(), is_detailed=True))
     return TrainingState(progress, datasets, batches, model, optimizer, start)
 
 

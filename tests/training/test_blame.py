@@ -50,6 +50,7 @@ def test_a_source_of_noise_is_named_by_default(tmp_path):
     run = train(f"{flags} --save {tmp_path}/run").succeeded()
     [notice] = [text for text in notices(run) if "the source" in text]
     assert f"the source {noise} has a loss of" in notice
+    assert [notice] in [step.get("notices") for step in metrics_of(tmp_path / "run")]
 
     line = re.search(r"by source at iteration 30 \| (\S+): (\S+) \| a_text_document: ", run.stdout)
     losses = [step[f"lm loss/{noise}"] for step in metrics_of(tmp_path / "run")[20:]]
@@ -117,6 +118,13 @@ def ruin_the_update():
 )
 def test_a_nan_on_one_rank_is_named_by_its_layer_and_its_pass(fault, words):
     train(LEARNS, before=fault).refused("at iteration 2", words)
+
+
+def test_a_nan_between_log_lines_is_named_and_the_steps_before_it_are_recorded(tmp_path):
+    flags = f"{LEARNS} --log-interval 100 --train-iters 500 --save {tmp_path}"
+    run = train(flags, before=partial(in_layer, 1, 5, partial(scaled, torch.nan)))
+    run.refused("at iteration 5", "in layer 1, in the forward pass")
+    assert [step["iteration"] for step in metrics_of(tmp_path)] == [1, 2, 3, 4]
 
 
 def test_nans_that_are_skipped_get_one_notice():

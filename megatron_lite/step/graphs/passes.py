@@ -23,7 +23,7 @@ class Signature(NamedTuple):
     is_first: bool
     is_last: bool
     mask_size: tuple[int, int] | None  # the lengths of a document mask's `bounds` and `longest`
-    watches_logits: bool
+    is_detailed: bool
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Segment:
         if mask is not None:
             mask_size = (len(mask.bounds), len(mask.longest))
         count = len(self.microbatches)
-        watches_logits = self.microbatches[0].watches_logits
-        return Signature(count, self.is_first, self.is_last, mask_size, watches_logits)
+        is_detailed = self.microbatches[0].is_detailed
+        return Signature(count, self.is_first, self.is_last, mask_size, is_detailed)
 
 
 def segments_of(batch: Sequence[Microbatch], size: int) -> list[Segment]:

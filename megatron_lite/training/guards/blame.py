@@ -4,8 +4,10 @@ A layer's growth is the size of its output over that of its input. Once a layer 
 later ones have large activations too, but only that one has a large growth.
 """
 
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -50,8 +52,8 @@ class LayerWatch:
     """Remembers each layer's recent growth and gradient, and finds one that departs from them."""
 
     def __init__(self) -> None:
-        self._growths: deque[np.ndarray] = deque(maxlen=RECENT_STEPS)
-        self._grad_norms: deque[np.ndarray] = deque(maxlen=RECENT_STEPS)
+        self._growths: deque[list[float]] = deque(maxlen=RECENT_STEPS)
+        self._grad_norms: deque[list[float]] = deque(maxlen=RECENT_STEPS)
 
     def record(self, layers: LayerFigures) -> None:
         """Add a step, whose figures are finite, to the recent ones."""
@@ -60,18 +62,17 @@ class LayerWatch:
 
     def find_blow_up(self, layers: LayerFigures, has_large_norm: bool) -> Finding | None:
         """The first layer whose activations blow up, or else with a large norm, whose gradient."""
-        growth = _growth(layers)
-        limits = np.full(len(growth), LARGE_GROWTH)
-        limits[:2] = LARGE_FIRST_GROWTH
-        is_blown = (growth > limits) & (layers.typical_activation[:-1] > SMALL_ACTIVATION)
         knows_recent = len(self._growths) >= FEWEST_RECENT_STEPS
-        if knows_recent:
-            is_blown |= growth > SUDDEN_GROWTH * np.max(self._growths, 0)
-        if is_blown.any():
-            return self._of_growth(layers, int(is_blown.argmax()))
+        largest_recent = _by_layer(max, self._growths)
+        for column, growth in enumerate(_growth(layers)):
+            limit = LARGE_FIRST_GROWTH if column < 2 else LARGE_GROWTH
+            is_large = growth > limit and layers.typical_activation[column] > SMALL_ACTIVATION
+            is_sudden = knows_recent and growth > SUDDEN_GROWTH * largest_recent[column]
+            if is_large or is_sudden:
+                return self._of_growth(layers, column)
         if knows_recent and has_large_norm:
-            rise = _ratio(layers.grad_norm, np.max(self._grad_norms, 0))
-            if rise.max() > LARGE_NORM_FACTOR:
+            rise = _ratios(layers.grad_norm, _by_layer(max, self._grad_norms))
+            if max(rise) > LARGE_NORM_FACTOR:
                 return self._of_gradient(layers, _first_to_rise_in_backward(rise))
         return None
 
@@ -85,16 +86,16 @@ class LayerWatch:
         if blown:
             return blown
         if not self._growths:
-            column = int(layers.grad_norm.argmax())
+            column = int(np.argmax(layers.grad_norm))
             name = layers.names[column]
             return Finding(name, f"the largest gradient is that of {_in_words(name)}")
-        rise = _ratio(_growth(layers), np.median(self._growths, 0))
-        if rise.max() > NOTABLE_RISE:
-            return self._of_growth(layers, int(rise.argmax()))
-        rise = _ratio(layers.grad_norm, np.median(self._grad_norms, 0))
-        if rise.max() > LARGE_NORM_FACTOR:
+        rise = _ratios(_growth(layers), _by_layer(median, self._growths))
+        if max(rise) > NOTABLE_RISE:
+            return self._of_growth(layers, int(np.argmax(rise)))
+        rise = _ratios(layers.grad_norm, _by_layer(median, self._grad_norms))
+        if max(rise) > LARGE_NORM_FACTOR:
             return self._of_gradient(layers, _first_to_rise_in_backward(rise))
-        name, text = self._of_gradient(layers, int(rise.argmax()))
+        name, text = self._of_gradient(layers, int(np.argmax(rise)))
         return Finding(name, f"no layer stands out; {text}, and none rose more")
 
     def _of_growth(self, layers: LayerFigures, column: int) -> Finding:
@@ -105,13 +106,13 @@ class LayerWatch:
         else:
             text = f"the output of {name} is {growth:.3g} times its input"
         if self._growths:
-            text += f", against a recent {np.median(self._growths, 0)[column]:.3g}"
+            text += f", against a recent {_by_layer(median, self._growths)[column]:.3g}"
         return Finding(name, text)
 
     def _of_gradient(self, layers: LayerFigures, column: int) -> Finding:
         name = layers.names[column]
         norm = layers.grad_norm[column]
-        recent = np.median(self._grad_norms, 0)[column]
+        recent = _by_layer(median, self._grad_norms)[column]
         text = f"the gradient of {_in_words(name)} has a norm of {norm:.3g}"
         return Finding(name, f"{text}, against a recent {recent:.3g}")
 
@@ -123,7 +124,7 @@ def find_nan(layers: LayerFigures, loss: float, num_layers: int) -> NanOrigin:
     """
     has_bad_activations = ~np.isfinite(layers.typical_activation)
     if has_bad_activations.any():
-        return NanOrigin("forward", _in_words(layers.names[has_bad_activations.argmax()]))
+        return NanOrigin("forward", _in_words(layers.names[int(has_bad_activations.argmax())]))
     if not np.isfinite(loss):
         return NanOrigin("forward", _in_words(OUTPUT))
     *others, output = range(len(layers.names))
@@ -136,9 +137,9 @@ def find_nan(layers: LayerFigures, loss: float, num_layers: int) -> NanOrigin:
 
 def describe_samples(samples: SampleLosses) -> str:
     """A sentence on the samples with the highest loss, as tools/inspect_dataset.py numbers them."""
-    losses = _ratio(samples.weighted_losses, samples.weights)
+    losses = _ratios(samples.weighted_losses, samples.weights)
     parts = []
-    for row in np.argsort(-losses, kind="stable")[:SAMPLES_SHOWN].tolist():
+    for row in np.argsort(np.negative(losses), kind="stable")[:SAMPLES_SHOWN].tolist():
         part = f"{losses[row]:.3g} in sample {samples.first + row}"
         if samples.sources is not None:
             part += f" of {samples.source_names[samples.sources[row]]}"
@@ -146,21 +147,29 @@ def describe_samples(samples: SampleLosses) -> str:
     return f"The highest losses are {_joined(parts)}"
 
 
-def _growth(layers: LayerFigures) -> np.ndarray:
+def _growth(layers: LayerFigures) -> list[float]:
     """The growth of the embedding, which is its size, and then of each block."""
     sizes = layers.typical_activation[:-1]
-    return np.concatenate([sizes[:1], _ratio(sizes[1:], sizes[:-1])])
+    return [sizes[0], *_ratios(sizes[1:], sizes[:-1])]
 
 
-def _first_to_rise_in_backward(rise: np.ndarray) -> int:
+def _by_layer(
+    summary: Callable[[Sequence[float]], float], steps: Iterable[list[float]]
+) -> list[float]:
+    """Each layer's maximum or median over some steps."""
+    return [summary(values) for values in zip(*steps, strict=True)]
+
+
+def _first_to_rise_in_backward(rise: list[float]) -> int:
     """The last layer whose gradient rose far. Earlier ones have only inherited that from it."""
-    return int(np.flatnonzero(rise >= np.sqrt(rise.max()))[-1])
+    far = math.sqrt(max(rise))
+    return max(column for column, factor in enumerate(rise) if factor >= far)
 
 
-def _ratio(values: np.ndarray, divisors: np.ndarray) -> np.ndarray:
+def _ratios(values: Iterable[float], divisors: Iterable[float]) -> list[float]:
     """Divide, with 0 for a divisor that is 0, as a frozen layer's gradient is, or not finite."""
-    is_usable = (divisors > 0) & np.isfinite(divisors)
-    return np.divide(values, divisors, out=np.zeros_like(values), where=is_usable)
+    pairs = zip(values, divisors, strict=True)
+    return [value / divisor if 0 < divisor < math.inf else 0.0 for value, divisor in pairs]
 
 
 def _in_words(layer: str) -> str:

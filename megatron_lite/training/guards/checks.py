@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_lite.arguments.flags.checkpoint import GuardConfig
 from megatron_lite.arguments.flags.optimizer import PrecisionConfig
-from megatron_lite.messages import UserError, listed, log
+from megatron_lite.messages import UserError, listed
 from megatron_lite.parallel.layout import Layout
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.training.batches import Batches
@@ -101,8 +101,7 @@ class Guards:
         finding = self._layer_watch.find_blow_up(details.layers, has_large_norm)
         if finding and finding.layer not in self._blown_layers:
             self._blown_layers.add(finding.layer)
-            _notify(
-                step,
+            step.notify(
                 f"a layer blows up at iteration {step.iteration}: {finding.text}. "
                 f"{describe_samples(details.samples)}. --log-layers records each layer's figures",
             )
@@ -119,8 +118,7 @@ class Guards:
             spikes.append(("gradient's norm", step.grad_norm, median(health.norms)))
         iteration = step.iteration
         for name, value, recent in spikes:
-            _notify(
-                step,
+            step.notify(
                 f"a spike at iteration {iteration}: the {name} is {value:.4g}, against a recent "
                 f"{recent:.4g}. {self._layer_watch.describe_spike(details)}. "
                 f"tools/inspect_dataset.py --load DIR --iteration {iteration} shows its batch, "
@@ -147,7 +145,7 @@ class Guards:
             )
         if not self._has_reported_nan:
             self._has_reported_nan = True
-            _notify(step, f"{symptom}; it arose {origin}. Such steps change no weights")
+            step.notify(f"{symptom}; it arose {origin}. Such steps change no weights")
 
     def _describe_nan_origin(self, origin: NanOrigin, moment: float) -> str:
         """Add to a NaN's origin its ranks. `moment` is when this rank met one in the step."""
@@ -161,8 +159,3 @@ class Guards:
             cause = "as they were loaded or as the last update left them"
             return f"in the weights of {ranks}, {cause}, and shows first {origin}"
         return f"{origin} of {ranks}"
-
-
-def _notify(step: StepFigures, notice: str) -> None:
-    log.warning("%s", notice)
-    step.notices.append(notice)

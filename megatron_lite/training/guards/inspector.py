@@ -121,10 +121,11 @@ class StepInspector:
         """Name the layer and the samples behind the passes that just ran."""
         progress = self._progress
         batch_size = sum(x.tokens.shape[1] for x in batch) * self._groups.data_size
-        sums = self._gauges.measure(attempt.outcome.metrics, batch_size, progress.loss_scale.value)
+        sums = torch.cat(self._gauges.measure(attempt.outcome.metrics, batch_size))
         self._groups.world.all_reduce(sums).wait()
         values = sums.cpu().double().numpy()
-        details = self._gauges.read(values, progress.consumed_samples, batch_size)
+        loss_scale = progress.loss_scale.value
+        details = self._gauges.read(values, progress.consumed_samples, batch_size, loss_scale)
         return self._guards.explain(details, attempt.loss, attempt.grad_norm)
 
     def _is_bad(self, attempt: _Attempt) -> bool:

@@ -1,11 +1,12 @@
 """What a step shows besides its loss: the figures of each layer, and the loss of each sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.arguments.flags.run import TrainingConfig
@@ -16,12 +17,11 @@ from megatron_lite.parallel.groups import Groups
 from megatron_lite.training.logging.layers import LayerFigures, LayerGauge
 
 
-@dataclass(frozen=True, kw_only=True)
-class SampleLosses:
+class SampleLosses(NamedTuple):
     """The loss of each sample of a step, in the batch's order."""
 
     first: int  # the position of the first in the run's order of samples
-    weights: np.ndarray  # in proportion to a sample's tokens that count
+    weights: np.ndarray  # the number of a sample's tokens that count
     weighted_losses: np.ndarray  # its mean loss times its weight
     # In a blend: the names of its sources, and each sample's number among them.
     source_names: Sequence[str]
@@ -58,20 +58,24 @@ class Gauges:
     def begin_step(self, batch: list[Microbatch], is_detailed: bool) -> list[Microbatch]:
         """Return the microbatches, marked so that their passes report what `measure` needs."""
         self._is_detailed = is_detailed
-        return [replace(x, is_measured=True, watches_logits=is_detailed) for x in batch]
+        return [replace(x, is_measured=True, is_detailed=is_detailed) for x in batch]
 
     def before_update(self) -> None:
         if self._is_detailed:
             self._layers.keep_weights()
 
-    def measure(self, metrics: Sequence[Metric], batch_size: int, loss_scale: float) -> Tensor:
-        """This rank's term of a step's vector. The gradient's norm must have been taken."""
-        samples = self._sample_losses(metrics, batch_size)
-        return torch.cat([samples, self._layers.measure(metrics, loss_scale)])
+    def measure(self, metrics: Sequence[Metric], batch_size: int) -> list[Tensor]:
+        """This rank's term of a step's vector, in parts. Call it after the gradient's norm."""
+        return [*self._sample_losses(metrics, batch_size), *self._layers.measure(metrics)]
 
-    def read(self, values: np.ndarray, first: int, batch_size: int) -> StepDetails:
+    def read(
+        self, values: np.ndarray, first: int, batch_size: int, loss_scale: float
+    ) -> StepDetails:
         """Label the sum over the ranks of what `measure` gave, for the batch from `first`."""
-        weighted_losses, weights = values[: 2 * batch_size].reshape(2, batch_size)
+        shape = (self._groups.data_size, -1, 2, self._config.micro_batch_size)
+        by_rank = values[: 2 * batch_size].reshape(shape)
+        # Consecutive microbatches go to the data ranks in rotation.
+        weighted_losses, weights = by_rank.transpose(2, 1, 0, 3).reshape(2, batch_size)
         samples = SampleLosses(
             first=first,
             weights=weights,
@@ -79,15 +83,18 @@ class Gauges:
             source_names=self._source_names,
             sources=self._blend.source_numbers(first, batch_size) if self._blend else None,
         )
-        return StepDetails(self._layers.read(values[2 * batch_size :]), samples)
+        microbatches = by_rank.shape[1]
+        layers = self._layers.read(values[2 * batch_size :].tolist(), microbatches, loss_scale)
+        return StepDetails(layers, samples)
 
-    def _sample_losses(self, metrics: Sequence[Metric], batch_size: int) -> Tensor:
-        """This rank's term of the weighted losses and then of the weights of a global batch."""
+    def _sample_losses(self, metrics: Sequence[Metric], batch_size: int) -> list[Tensor]:
+        """The parts of this rank's term of [data ranks, microbatches, 2, b], flattened."""
         groups = self._groups
-        table = torch.zeros(2, batch_size, device=groups.device)
         values = [metric.value for metric in metrics if metric.name == SAMPLE_LOSSES]
-        if values and groups.tensor.index == 0:  # every tensor rank has the same losses
-            # Consecutive microbatches go to the data ranks in rotation.
-            by_rank = table.view(2, -1, groups.data_size, self._config.micro_batch_size)
-            by_rank[:, :, groups.data_rank] = torch.stack(values, 1)
-        return table.flatten()
+        if not values or groups.tensor.index > 0:  # every tensor rank has the same losses
+            return [torch.zeros(2 * batch_size, device=groups.device)]
+        if groups.data_size == 1:
+            return values
+        own = torch.cat(values)
+        before = groups.data_rank * len(own)
+        return [F.pad(own, (before, 2 * batch_size - before - len(own)))]

@@ -4,18 +4,18 @@ A rank fills its own part of one table, and the sum over the ranks is the same o
 table has a row for each figure, and a column for the embedding, each block, and the output layer.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.allocation import allocating
 from megatron_lite.config.model import ModelSpec
-from megatron_lite.model.context import ACTIVATION_SIZES, LARGEST_LOGITS, Metric
+from megatron_lite.model.context import LARGEST_LOGITS, SQUARES_OF_NORMS, TYPICAL_NORMS, Metric
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.zero.bucket import GRADIENT, WEIGHT
 from megatron_lite.torch_internals import foreach_norm
@@ -23,41 +23,47 @@ from megatron_lite.torch_internals import foreach_norm
 EMBEDDING = "embedding"
 OUTPUT = "output"
 _MODULES_OF_OUTPUT = ("before_output", "final_norm", "output_layer")
-_USUAL_ROWS = 3  # the two of ACTIVATION_SIZES, and the gradient's square
 
 
-@dataclass(frozen=True, kw_only=True)
-class LayerFigures:
-    """One step's figures on the host, each with a value for every name in `names`."""
+class LayerDetails(NamedTuple):
+    """The figures that only the steps which --log-layers reports have."""
+
+    activation_rms: list[float]  # of a layer's output; the output layer has none
+    weight_norm: list[float]
+    update_norm: list[float]
+    largest_logit: list[float]  # minus infinity without attention
+
+
+class LayerFigures(NamedTuple):
+    """One step's figures on the host, each with a value for every name in `names`.
+
+    They are lists, since at this size NumPy's calls would cost more than the arithmetic.
+    """
 
     names: Sequence[str]
-    activation_rms: np.ndarray  # of a layer's output; the output layer has none
     # The RMS of a typical token. Trained models have a few tokens with massive activations, which
     # dominate the plain RMS (Sun et al., https://arxiv.org/abs/2402.17762).
-    typical_activation: np.ndarray
-    grad_norm: np.ndarray  # before clipping
-
-    # Only the steps that --log-layers reports have these.
-    weight_norm: np.ndarray | None = None
-    update_norm: np.ndarray | None = None
-    largest_logit: np.ndarray | None = None  # minus infinity without attention
+    typical_activation: list[float]
+    grad_norm: list[float]  # before clipping
+    details: LayerDetails | None
 
     def metrics(self) -> dict[str, float]:
         """The figures that --log-layers reports for this step, by names as "grad norm/layer 3"."""
-        if self.weight_norm is None or self.update_norm is None or self.largest_logit is None:
+        details = self.details
+        if details is None:
             return {}
         metrics = {}
         for column, name in enumerate(self.names):
             if name != OUTPUT:
-                metrics[f"activation rms/{name}"] = self.activation_rms[column]
-            weight_norm = self.weight_norm[column]
+                metrics[f"activation rms/{name}"] = details.activation_rms[column]
+            weight_norm = details.weight_norm[column]
             if weight_norm:  # or else the layer is frozen
                 metrics[f"grad norm/{name}"] = self.grad_norm[column]
                 metrics[f"weight norm/{name}"] = weight_norm
-                metrics[f"update size/{name}"] = self.update_norm[column] / weight_norm
-            if self.largest_logit[column] != -np.inf:
-                metrics[f"max attention logit/{name}"] = self.largest_logit[column]
-        return {name: float(value) for name, value in metrics.items()}
+                metrics[f"update size/{name}"] = details.update_norm[column] / weight_norm
+            if details.largest_logit[column] != -math.inf:
+                metrics[f"max attention logit/{name}"] = details.largest_logit[column]
+        return metrics
 
 
 class LayerGauge:
@@ -67,6 +73,8 @@ class LayerGauge:
         self._optimizer = optimizer
         self._groups = optimizer.store.groups
         self._names = [EMBEDDING, *(f"layer {number}" for number in range(spec.num_blocks)), OUTPUT]
+        self._width = spec.hidden_size
+        self._ranks_with_each_block = self._groups.world.size // self._groups.pipeline.size
         self._parts_of_layers = self._index_parts()
         self._old_weights: list[Tensor] | None = None
 
@@ -75,46 +83,58 @@ class LayerGauge:
         """Copy the weights before an update, so that the next `measure` gives every figure."""
         self._old_weights = [part.clone() for part in self._trained_weights()]
 
-    def measure(self, metrics: Sequence[Metric], loss_scale: float) -> Tensor:
-        """This rank's term of the table, flattened. Every rank calls this after the same steps."""
-        gradient_squares = self._by_layer(self._optimizer.gradient_squares / loss_scale**2)
-        rows = [*self._activation_sizes(metrics), gradient_squares]
+    def measure(self, metrics: Sequence[Metric]) -> list[Tensor]:
+        """This rank's term of each row of the table. Every rank calls this after the same steps."""
+        rows = [
+            self._sum_of(TYPICAL_NORMS, metrics),
+            self._by_layer(self._optimizer.gradient_squares),
+        ]
         if self._old_weights is not None:
+            rows.append(self._sum_of(SQUARES_OF_NORMS, metrics))
             rows += self._weight_and_update_squares(self._old_weights)
             rows.append(self._largest_logits(metrics))
             self._old_weights = None
-        return torch.cat(rows)
+        return rows
 
-    def read(self, values: np.ndarray) -> LayerFigures:
-        """Label what `measure` gave, once it is summed over the ranks and is on the host."""
-        table = values.reshape(-1, len(self._names))
-        mean_square, mean_root, gradient_squares = table[:_USUAL_ROWS]
-        further = {}
-        if len(table) > _USUAL_ROWS:
-            weight_squares, update_squares, largest_logit = table[_USUAL_ROWS:]
-            further["weight_norm"] = np.sqrt(weight_squares)
-            further["update_norm"] = np.sqrt(update_squares)
-            further["largest_logit"] = largest_logit
+    def read(self, values: list[float], microbatches: int, loss_scale: float) -> LayerFigures:
+        """Label the rows that `measure` gave, once they are summed over the ranks and on the host.
+
+        `microbatches` is the number of those on each rank.
+        """
+        columns = len(self._names)
+        table = [values[start : start + columns] for start in range(0, len(values), columns)]
+        typical_norms, gradient_squares, *detailed_rows = table
+        terms = microbatches * self._ranks_with_each_block
+        details = None
+        if detailed_rows:
+            squares, weight_squares, update_squares, largest_logit = detailed_rows
+            details = LayerDetails(
+                activation_rms=[math.sqrt(x / terms / self._width) for x in squares],
+                weight_norm=[math.sqrt(x) for x in weight_squares],
+                update_norm=[math.sqrt(x) for x in update_squares],
+                largest_logit=largest_logit,
+            )
         return LayerFigures(
             names=self._names,
-            activation_rms=np.sqrt(mean_square),
-            typical_activation=np.square(mean_root),
-            grad_norm=np.sqrt(gradient_squares),
-            **further,
+            typical_activation=[x / terms / self._width**0.5 for x in typical_norms],
+            grad_norm=[math.sqrt(x) / loss_scale for x in gradient_squares],
+            details=details,
         )
 
-    def _activation_sizes(self, metrics: Sequence[Metric]) -> Tensor:
-        """This rank's term of the two means over the batch's tokens, as [2, layers]."""
-        groups = self._groups
+    def _sum_of(self, name: str, metrics: Sequence[Metric]) -> Tensor:
+        """A row with the sum over this rank's microbatches of a metric of consecutive layers."""
         by_first_layer = defaultdict(list)
         for metric in metrics:
-            if metric.name == ACTIVATION_SIZES:
+            if metric.name == name:
                 by_first_layer[metric.layer].append(metric.value)
-        table = torch.zeros(2, len(self._names), device=groups.device)
+        rows = []
         for first, values in by_first_layer.items():
-            means = torch.stack(values).mean(0)
-            table[:, first + 1 : first + 1 + means.shape[1]] = means
-        return table / (groups.world.size // groups.pipeline.size)  # the ranks with each block
+            before = first + 1  # the embedding is layer -1
+            after = len(self._names) - before - len(values[0])
+            rows.append(F.pad(_sum(values), (before, after)))
+        if not rows:  # a pipeline stage may have no blocks
+            return torch.zeros(len(self._names), device=self._groups.device)
+        return _sum(rows)
 
     def _weight_and_update_squares(self, old_weights: list[Tensor]) -> list[Tensor]:
         """The squares of the new weights and of their change. This overwrites `old_weights`."""
@@ -165,3 +185,10 @@ class LayerGauge:
         if module == "blocks":
             return 1 + int(rest.partition(".")[0])
         return self._names.index(OUTPUT if module in _MODULES_OF_OUTPUT else EMBEDDING)
+
+
+def _sum(tensors: list[Tensor]) -> Tensor:
+    """Add up tensors of one shape, in at most two operators."""
+    if len(tensors) == 1:
+        return tensors[0]
+    return torch.stack(tensors).sum(0)

@@ -2,6 +2,7 @@
 
 Reading a value from a GPU makes the host wait, and leaves the GPU idle until the host has launched
 more work. So a step's figures stay on the device until a log line, a save or a guard needs them.
+A CPU has no such wait, but it checks and logs many quick steps at once for little more than one.
 """
 
 import math
@@ -16,11 +17,14 @@ import torch
 from torch import Tensor
 
 from megatron_lite.arguments.flags.logging import LogConfig
+from megatron_lite.messages import log
 from megatron_lite.model.context import Metric
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.training.balance import StepBalance
 from megatron_lite.training.logging.gauges import Gauges, StepDetails
 from megatron_lite.training.progress import Progress
+
+LONGEST_CPU_DELAY = 2.0  # seconds
 
 
 @dataclass(kw_only=True)
@@ -43,7 +47,12 @@ class StepFigures:
     balance: Sequence[float] = ()  # for `Balancer.read`
     recipe_metrics: dict[str, float] = field(default_factory=dict)  # only on rank 0
     details: StepDetails | None = None  # None if the batch was skipped
-    notices: list[str] = field(default_factory=list)  # that the guards gave for this step
+    notices: list[str] = field(default_factory=list)
+
+    def notify(self, notice: str) -> None:
+        """Print a notice, and keep it for this step's line of `metrics.jsonl`."""
+        log.warning("%s", notice)
+        self.notices.append(notice)
 
 
 class _PendingStep(NamedTuple):
@@ -73,8 +82,7 @@ class PendingSteps:
         self._gauges = gauges
         self._groups = optimizer.store.groups
         self._first_iteration = first_iteration
-        # A CPU has already computed the figures, so there is no wait to avoid.
-        self._fetches_each_step = fetches_each_step or self._groups.device.type == "cpu"
+        self._fetches_each_step = fetches_each_step
         self._has_recipe_metrics = has_recipe_metrics
         self._queue: list[_PendingStep] = []
         self._clock = time.perf_counter()
@@ -85,7 +93,7 @@ class PendingSteps:
         batch_size: int,
         loss: Tensor,
         grad_norm: Tensor,
-        details: Tensor,
+        details: Sequence[Tensor],
         balance: StepBalance,
     ) -> None:
         """Queue the step that `progress` has just counted, without waiting for the device.
@@ -102,7 +110,7 @@ class PendingSteps:
         values = torch.stack([grad_norm, weight_norm])
         if balance.figures is not None:
             values = torch.cat([values, balance.figures])
-        terms = torch.cat([loss.view(1), details])
+        terms = torch.cat([loss.view(1), *details])
         recipe_metrics = [metric for metric in balance.recipe_metrics if metric.is_named]
         self._queue.append(_PendingStep(step, terms, values, recipe_metrics))
 
@@ -112,7 +120,7 @@ class PendingSteps:
 
     def fetch_if_due(self) -> Iterator[StepFigures]:
         """Yield the queued steps if the newest is needed now, as for a log line, or else none."""
-        if self._fetches_each_step or self._queue[-1].step.has_log_line:
+        if self._fetches_each_step or self._queue[-1].step.has_log_line or self._is_due_on_cpu():
             yield from self.fetch()
 
     def fetch(self) -> Iterator[StepFigures]:
@@ -134,7 +142,9 @@ class PendingSteps:
             start += len(own_sums)
             step.loss = float(own_sums[0])
             first_sample = step.consumed_samples - step.batch_size
-            step.details = self._gauges.read(own_sums[1:], first_sample, step.batch_size)
+            step.details = self._gauges.read(
+                own_sums[1:], first_sample, step.batch_size, step.loss_scale
+            )
             step.grad_norm, step.weight_norm, *step.balance = row
             step.seconds = seconds
             if self._has_recipe_metrics:
@@ -152,6 +162,15 @@ class PendingSteps:
     def restart_clock(self) -> None:
         """Leave the time since the last fetch, spent on saving or evaluating, out of any step's."""
         self._lap()
+
+    def _is_due_on_cpu(self) -> bool:
+        """Whether this is a CPU, whose queued steps have waited long enough or have met a NaN."""
+        if self._groups.device.type != "cpu":
+            return False
+        if self._groups.world.size > 1:  # the ranks' clocks would not agree
+            return True
+        grad_norm, *_ = self._queue[-1].values.tolist()
+        return not math.isfinite(grad_norm) or time.perf_counter() - self._clock > LONGEST_CPU_DELAY
 
     def _new_step(self, progress: Progress, batch_size: int) -> StepFigures:
         lr, _, _ = progress.rates

@@ -80,7 +80,7 @@ class Reporter:
         losses = {}
         curves = {}
         if math.isfinite(step.grad_norm):  # or else the update was skipped
-            details |= self._source_log.add_step(step.iteration, step.details.samples)
+            details |= self._source_log.add_step(step, step.details.samples)
             losses = {"lm loss": step.loss, **balance.losses}
             curves = {**losses, "grad-norm": step.grad_norm, **balance.loads, **balance.by_layer}
             curves |= details

@@ -2,11 +2,13 @@
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_lite.messages import log
 from megatron_lite.training.logging.gauges import SampleLosses
+from megatron_lite.training.logging.pending import StepFigures
 
 SOURCES_SHOWN = 8
 WINDOW_STEPS = 10  # over which a source is judged
@@ -14,6 +16,24 @@ FEWEST_SAMPLES = 4  # of a source in a window, whose mean loss means something
 # As shares of a blind guess's loss: above the first nothing is learned, and below the second some.
 UNLEARNED = 0.97
 LEARNED = 0.85
+
+
+class _Sums(NamedTuple):
+    """One source's part of a step."""
+
+    samples: int
+    weight: float
+    weighted_loss: float
+
+
+def _sums_by_source(step: SampleLosses) -> dict[str, _Sums]:
+    """The sums of each source that has tokens which count in a step."""
+    assert step.sources is not None
+    samples = np.bincount(step.sources).tolist()
+    weights = np.bincount(step.sources, step.weights).tolist()
+    weighted_losses = np.bincount(step.sources, step.weighted_losses).tolist()
+    all_sums = enumerate(map(_Sums, samples, weights, weighted_losses))
+    return {step.source_names[number]: sums for number, sums in all_sums if sums.weight > 0}
 
 
 class _Totals:
@@ -25,17 +45,12 @@ class _Totals:
         self._weights: dict[str, float] = defaultdict(float)
         self._weighted_losses: dict[str, float] = defaultdict(float)
 
-    def add(self, step: SampleLosses) -> None:
-        assert step.sources is not None
+    def add(self, step: dict[str, _Sums]) -> None:
         self.steps += 1
-        samples = np.bincount(step.sources)
-        weights = np.bincount(step.sources, step.weights)
-        weighted_losses = np.bincount(step.sources, step.weighted_losses)
-        for number in np.flatnonzero(weights > 0).tolist():
-            name = step.source_names[number]
-            self.samples[name] += int(samples[number])
-            self._weights[name] += float(weights[number])
-            self._weighted_losses[name] += float(weighted_losses[number])
+        for name, sums in step.items():
+            self.samples[name] += sums.samples
+            self._weights[name] += sums.weight
+            self._weighted_losses[name] += sums.weighted_loss
 
     def means(self) -> dict[str, float]:
         return {name: total / self._weights[name] for name, total in self._weighted_losses.items()}
@@ -50,17 +65,17 @@ class SourceLog:
         self._window = _Totals()
         self._named: set[str] = set()
 
-    def add_step(self, iteration: int, samples: SampleLosses) -> dict[str, float]:
+    def add_step(self, step: StepFigures, samples: SampleLosses) -> dict[str, float]:
         """Count a step, and return the loss of each source in it, by names as "lm loss/web"."""
         if samples.sources is None:
             return {}
-        step = _Totals()
-        for totals in (step, self._interval, self._window):
-            totals.add(samples)
+        by_source = _sums_by_source(samples)
+        self._interval.add(by_source)
+        self._window.add(by_source)
         if self._window.steps == WINDOW_STEPS:
-            self._name_unlearned_sources(iteration)
+            self._name_unlearned_sources(step)
             self._window = _Totals()
-        return {f"lm loss/{name}": loss for name, loss in step.means().items()}
+        return {f"lm loss/{name}": x.weighted_loss / x.weight for name, x in by_source.items()}
 
     def print_line(self, iteration: int) -> None:
         """Print the highest of the sources' mean losses since the interval began."""
@@ -76,7 +91,7 @@ class SourceLog:
     def begin_interval(self) -> None:
         self._interval = _Totals()
 
-    def _name_unlearned_sources(self, iteration: int) -> None:
+    def _name_unlearned_sources(self, step: StepFigures) -> None:
         """Give one notice for each source that is no better than noise, while others improve."""
         window = self._window
         losses = {
@@ -90,9 +105,9 @@ class SourceLog:
         for name, loss in losses.items():
             if loss > UNLEARNED * self._blind_loss and name not in self._named:
                 self._named.add(name)
-                log.warning(
-                    f"at iteration {iteration} the source {name} has a loss of {loss:.3g}, about a "
-                    f"blind guess's {self._blind_loss:.3g}, while another has {lowest:.3g}. If it "
-                    "stays so, it may be noise or another tokenizer's ids, which "
-                    "tools/inspect_dataset.py shows"
+                step.notify(
+                    f"at iteration {step.iteration} the source {name} has a loss of {loss:.3g}, "
+                    f"about a blind guess's {self._blind_loss:.3g}, while another has "
+                    f"{lowest:.3g}. If it stays so, it may be noise or another tokenizer's ids, "
+                    "which tools/inspect_dataset.py shows"
                 )
