@@ -47,6 +47,10 @@ bench-distillation: $(call needs,dev) ## a student with and without a teacher, o
 race: $(call needs,bench) $(call needs,data) ## seconds to a loss beside nanochat's recipe; PARTS=large picks others
 	$(PYTHON) -m benchmarks.race $(PARTS)
 
+bench-metrics: $(call needs,dev) ## what the default metrics and --log-layers cost a step
+	$(PYTHON) -m benchmarks.metrics_cost tiny --train-iters 120
+	$(PYTHON) -m benchmarks.metrics_cost small --global-batch-size 8 --vocab-size 8191 --train-iters 21
+
 parity: $(call needs,dev) ## 1,000 steps in each precision, on four ranks, and in transformers
 	$(PYTHON) -m benchmarks.parity
 
@@ -89,4 +93,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo chat test test-slow lint bench bench-generation bench-distillation race parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench bench-generation bench-distillation race bench-metrics parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
