@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS, help="hub names or folders")
     parser.add_argument("--tokens", type=int, default=64, help="new tokens in a round")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy core")
     given = parser.parse_args()

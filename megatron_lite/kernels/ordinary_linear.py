@@ -14,7 +14,9 @@ from megatron_lite.kernels.matmul import ONEDNN_IS_FASTER, linear, matmul_dtype
 from megatron_lite.torch_internals import onednn_linear
 
 LARGE_WEIGHT = 2**17  # elements; a smaller one stays in the cache, and repays no special kernel
-FEW_ROWS = 4  # of an input; with more, oneDNN repays its rearranging of the weight
+# The most rows of an input for `_linear_by_blocks` and for `_linear_swapped`, as timed on Zen 5.
+FEW_ROWS = 4
+SOME_ROWS = 32
 BLOCK_ROWS = 64  # of a block of the weight
 
 
@@ -28,20 +30,23 @@ def ordinary_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     if not torch.is_inference_mode_enabled() or weight.numel() < LARGE_WEIGHT:
         return linear(x, weight, bias)
 
-    rows = x.numel() // x.shape[-1]
-    if x.dtype != torch.float32:
-        y = linear(x, weight)
-    elif ONEDNN_IS_FASTER and rows <= FEW_ROWS and len(weight) % BLOCK_ROWS == 0:
-        y = _linear_by_blocks(x, weight)
-    elif ONEDNN_IS_FASTER:
-        y = onednn_linear(x, weight)
-    elif rows == 1:
-        y = _linear_one_row(x, weight)
-    else:
-        y = linear(x, weight)
+    y = _fp32_linear(x, weight) if x.dtype == torch.float32 else linear(x, weight)
     if bias is not None:
         y += bias
     return y
+
+
+def _fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute x @ weight.T by the kernel that is quickest on this CPU for so many rows."""
+    outputs, inputs = weight.shape
+    rows = x.numel() // inputs
+    if not ONEDNN_IS_FASTER:
+        return _linear_one_row(x, weight) if rows == 1 else linear(x, weight)
+    if rows <= FEW_ROWS and outputs % BLOCK_ROWS == 0:
+        return _linear_by_blocks(x, weight)
+    if rows <= SOME_ROWS:
+        return _linear_swapped(x, weight)
+    return onednn_linear(x, weight)
 
 
 def _differentiable_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -58,9 +63,19 @@ def _linear_by_blocks(x: Tensor, weight: Tensor) -> Tensor:
 
     On AMD's CPUs this is the one form in which MKL reads the weight at nearly the memory's speed.
     """
-    blocks = weight.unflatten(0, (-1, BLOCK_ROWS))
-    columns = x.reshape(-1, x.shape[-1]).T.expand(len(blocks), -1, -1)
-    y = torch.bmm(blocks, columns).flatten(0, 1)  # [out, rows]
+    outputs, inputs = weight.shape
+    count = outputs // BLOCK_ROWS
+    columns = x.reshape(-1, inputs).T.expand(count, inputs, -1)
+    y = torch.bmm(weight.reshape(count, BLOCK_ROWS, inputs), columns)  # [count, block, rows]
+    if y.shape[2] > 1:
+        y = y.permute(2, 0, 1).contiguous()
+    return y.view(*x.shape[:-1], outputs)
+
+
+def _linear_swapped(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute (weight @ x.T).T, for which oneDNN rearranges x and not the far larger weight."""
+    columns = x.reshape(-1, x.shape[-1]).T.contiguous()
+    y = onednn_linear(weight, columns.T)  # [out, rows]
     return y.T.contiguous().view(*x.shape[:-1], -1)
 
 

@@ -7,7 +7,7 @@ from megatron_lite.kernels import ordinary_linear as kernel
 
 @pytest.mark.parametrize("onednn_is_faster", [False, True])
 @pytest.mark.parametrize("outputs", [512, 515])  # whole blocks, and not
-@pytest.mark.parametrize("rows", [(1, 1), (1, 3), (2, 2), (3, 5)])
+@pytest.mark.parametrize("rows", [(1, 1), (1, 3), (2, 2), (3, 5), (8, 5)])
 def test_each_kernel_for_a_large_weight_gives_torchs_result(
     rows, outputs, onednn_is_faster, monkeypatch
 ):
