@@ -36,6 +36,7 @@ PROMPTS = [
     "mouth until most of its water is gone. The result is",
     "My favourite book",
 ]
+WARM_UP_TOKENS = 32  # enough for ours to make its fp16 copies of the weights
 HEADER = """| Model | Batch | Ours, tokens/s | transformers | Ratio | Same texts | Logit gap |
 |---|---|---|---|---|---|---|"""
 
@@ -68,7 +69,7 @@ def compare(name: str, given: argparse.Namespace) -> Iterator[str]:
         rates: dict[Callable[..., list[str]], list[float]] = {ours: [], theirs: []}
         texts = {}
         for side in rates:
-            side(prompts, 8)
+            side(prompts, WARM_UP_TOKENS)
         for side in (ours, theirs) * given.rounds:
             start = clock()
             texts[side] = side(prompts, given.tokens)

@@ -37,6 +37,22 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
+def has_fbgemm() -> bool:
+    """Whether this torch has FBGEMM's kernel for fp16 weights, and this CPU can run it."""
+    is_chosen = torch.backends.quantized.engine in ("x86", "fbgemm")
+    return is_chosen and hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+
+
+def fbgemm_pack(weight: Tensor) -> object:
+    """Copy an fp32 matrix to fp16, in the order in which FBGEMM reads it."""
+    return torch.ops.quantized.linear_prepack_fp16(weight, None)
+
+
+def fbgemm_linear(x: Tensor, packed: object) -> Tensor:
+    """Compute x @ weight.T in fp32, from the result of `fbgemm_pack`."""
+    return torch.ops.quantized.linear_dynamic_fp16(x, packed)
+
+
 # Autograd and the dispatcher.
 
 

@@ -37,6 +37,12 @@ def test_onednn_multiplies():
     assert internals.onednn_linear(torch.ones(2, 3), torch.ones(1, 3)).tolist() == [[3], [3]]
 
 
+@pytest.mark.skipif(not internals.has_fbgemm(), reason="torch has no FBGEMM for this CPU")
+def test_fbgemm_keeps_the_digits_of_an_fp32_input():
+    x = torch.tensor([[1 + 2**-20, 0]])
+    assert internals.fbgemm_linear(x, internals.fbgemm_pack(torch.ones(1, 2))).item() == x[0, 0]
+
+
 def test_a_library_is_built_with_our_flags():
     source = 'extern "C" int answer() { return ANSWER; }'
     assert internals.build_library(source, ("-DANSWER=7",)).answer() == 7

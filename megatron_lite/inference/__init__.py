@@ -5,8 +5,9 @@ trained.py     opens a checkpoint or a Hugging Face model
 logits.py      the forward pass, from ids to logits
 cache.py       the key-value (KV) cache
 batching.py    reading prompts of uneven length into one cache
+packing.py     fp16 copies of weights that lose nothing, for quicker steps on a CPU
 sampling.py    greedy decoding, temperature, top-k, top-p and min-p
-generation.py  the loop that joins those four
+generation.py  the loop that joins those five
 prompts.py     from texts and conversations to ids
 decoding.py    from a stream of ids to a stream of text
 chat.py        a conversation

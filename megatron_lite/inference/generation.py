@@ -13,6 +13,7 @@ from megatron_lite.inference.cache import KeyValueCache
 from megatron_lite.inference.decoding import has_reached_stop
 from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.logits import advance, logits_of
+from megatron_lite.inference.packing import Packing
 from megatron_lite.inference.sampling import draw, penalised
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.tokenizer import Tokenizer
@@ -125,11 +126,13 @@ class _Loop:
         layout = None
         if len(waiting) > 1 and self._config.batch_size > 1:
             layout = state_layout(self._model)
+        packing = Packing(self._model, sum(each.limit for each in waiting))
         while waiting:
             for each in waiting:
                 if each.seen_length > self._context:
                     each.first_seen = len(each.tokens) - max(self._context // 2, 1)
-            yield from self._run_batch(self._next_batch(waiting, layout), layout or StateLayout({}))
+            batch = self._next_batch(waiting, layout)
+            yield from self._run_batch(batch, layout or StateLayout({}), packing)
             waiting = [each for each in waiting if not each.is_done]
 
     def _next_batch(
@@ -145,13 +148,17 @@ class _Loop:
             waiting = [each for each in waiting if abs(each.seen_length - length) <= spread]
         return waiting[: self._config.batch_size]
 
-    def _run_batch(self, batch: list[_Continuation], layout: StateLayout) -> Iterator[None]:
+    def _run_batch(
+        self, batch: list[_Continuation], layout: StateLayout, packing: Packing
+    ) -> Iterator[None]:
         """Continue a batch until each of its sequences is done, or has to be read again."""
         model = self._model
         uses_cache = can_cache(model)
         prompts = [each.tokens[each.first_seen :] for each in batch]
         room = min(FIRST_ROOM, max(each.limit for each in batch))
-        cache, logits = prefill(model, prompts, layout, self._prefix if uses_cache else None, room)
+        prefix = self._prefix if uses_cache else None
+        with packing.in_use():
+            cache, logits = prefill(model, prompts, layout, prefix, room)
 
         while True:
             # Some models have more rows than their tokenizer has tokens.
@@ -169,7 +176,7 @@ class _Loop:
                 batch = [batch[n] for n in going_on]
             places = zip(batch, cache.lengths, strict=True)
             rows = [[each.tokens[each.first_seen + read]] for each, read in places]
-            with torch.inference_mode():
+            with torch.inference_mode(), packing.in_use():
                 logits = logits_of(model, advance(model, rows, cache)[0])
 
     def _goes_on(self, continuation: _Continuation) -> bool:

@@ -14,6 +14,8 @@ from megatron_lite.kernels.matmul import ONEDNN_IS_FASTER, linear, matmul_dtype
 from megatron_lite.torch_internals import onednn_linear
 
 LARGE_WEIGHT = 2**17  # elements; a smaller one stays in the cache, and repays no special kernel
+PACKED = "packed"  # the attribute of a weight that holds its `PackedWeight`, in generation
+PACKED_ROWS = 128  # of an input; with more, the time goes into arithmetic and not into reading
 # The most rows of an input for `_linear_by_blocks` and for `_linear_swapped`, as timed on Zen 5.
 FEW_ROWS = 4
 SOME_ROWS = 32
@@ -30,7 +32,13 @@ def ordinary_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     if not torch.is_inference_mode_enabled() or weight.numel() < LARGE_WEIGHT:
         return linear(x, weight, bias)
 
-    y = _fp32_linear(x, weight) if x.dtype == torch.float32 else linear(x, weight)
+    packed = vars(weight).get(PACKED)
+    if packed is not None and x.numel() <= PACKED_ROWS * x.shape[-1]:
+        y = packed.linear(x, weight, _fp32_linear)
+    elif x.dtype == torch.float32:
+        y = _fp32_linear(x, weight)
+    else:
+        y = linear(x, weight)
     if bias is not None:
         y += bias
     return y
@@ -38,11 +46,10 @@ def ordinary_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 def _fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Compute x @ weight.T by the kernel that is quickest on this CPU for so many rows."""
-    outputs, inputs = weight.shape
-    rows = x.numel() // inputs
+    rows = x.numel() // x.shape[-1]
     if not ONEDNN_IS_FASTER:
         return _linear_one_row(x, weight) if rows == 1 else linear(x, weight)
-    if rows <= FEW_ROWS and outputs % BLOCK_ROWS == 0:
+    if rows <= FEW_ROWS:
         return _linear_by_blocks(x, weight)
     if rows <= SOME_ROWS:
         return _linear_swapped(x, weight)
@@ -64,7 +71,11 @@ def _linear_by_blocks(x: Tensor, weight: Tensor) -> Tensor:
     On AMD's CPUs this is the one form in which MKL reads the weight at nearly the memory's speed.
     """
     outputs, inputs = weight.shape
-    count = outputs // BLOCK_ROWS
+    count, rest = divmod(outputs, BLOCK_ROWS)
+    if rest:
+        last = F.linear(x, weight[-rest:])
+        return torch.cat([_linear_by_blocks(x, weight[:-rest]), last], -1) if count else last
+
     columns = x.reshape(-1, inputs).T.expand(count, inputs, -1)
     y = torch.bmm(weight.reshape(count, BLOCK_ROWS, inputs), columns)  # [count, block, rows]
     if y.shape[2] > 1:

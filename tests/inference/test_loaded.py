@@ -55,6 +55,7 @@ def test_logits_and_gradients_are_those_of_transformers(name, tmp_path):
         "--hybrid-override-pattern M* --mamba-head-dim 8 --mamba-num-groups 1 --mamba-state-dim 8",
         f"--recipe {EXAMPLES}/value_embeddings.py",
         f"--recipe {EXAMPLES}/grouped_adapter.py",
+        f"--recipe {EXAMPLES}/lora.py",
     ],
 )
 def test_every_weight_of_a_hybrid_or_a_recipe_gets_a_gradient(flags, tmp_path):
