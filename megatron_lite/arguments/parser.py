@@ -12,7 +12,7 @@ from dataclasses import Field
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, NamedTuple, NoReturn, get_args, get_origin
 
 from megatron_lite.arguments.config_file import as_declared, read_toml, words_of_entry
 from megatron_lite.arguments.flag import (
@@ -36,6 +36,13 @@ from megatron_lite.messages import UserError
 _METAVARS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
 
 
+class Parsed(NamedTuple):
+    """The flags of a command line and its files, by field name."""
+
+    given: dict[str, Any]
+    turned_off: frozenset[str]  # as by `false` in a file; these are not among the given
+
+
 def parse(
     argv: Sequence[Any],
     description: str,
@@ -49,16 +56,28 @@ def parse(
     The command line overrides `--config` files, and a later file overrides an earlier one.
     `refuse_together` gives a line for each flag that is refused because of another that is given.
     """
+    return parse_in_full(argv, description, sections, foreign, refuse_together).given
+
+
+def parse_in_full(
+    argv: Sequence[Any],
+    description: str,
+    sections: Sequence[type],
+    foreign: Mapping[str, ForeignFlag] = MappingProxyType({}),
+    refuse_together: Callable[[Mapping[str, Any]], list[str]] | None = None,
+) -> Parsed:
+    """Parse as `parse` does, and also name the flags that were turned off."""
     parser = _Parser(description, sections, foreign)
     typed = parser.read_words(command_line(argv))
     from_files = _read_config_files(parser, typed.pop("config", []))
 
     given = {}
     given_foreign = {}
+    turned_off = set()
     for name, value in _merge(from_files, typed).items():
         if value is None:  # turned off, as by `--exit-interval 0` or by `false` in a file
-            continue
-        if name in foreign:
+            turned_off.add(name)
+        elif name in foreign:
             given_foreign[name] = value
         elif isinstance(value, list):
             given[name] = tuple(value)
@@ -70,7 +89,7 @@ def parse(
         faults += refuse_together(given | given_foreign)
     refuse_all(faults)
     report_ignored(given_foreign, foreign)
-    return given
+    return Parsed(given, frozenset(turned_off))
 
 
 def section_from_keywords(section: type[Section], **keywords: Any) -> Section:

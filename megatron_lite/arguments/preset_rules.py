@@ -63,12 +63,42 @@ class Preset:
     corpus_tokens: int | None  # in one pass over the training data, if that has an end
     data_ranks: int = 1
     stages: int = 1  # of the pipeline
-    declined: frozenset[str] = frozenset()  # the flags of --preset-without
+    declined: frozenset[str] = frozenset()  # by --preset-without, or by `false` in a file
 
     def rules(self) -> list[Rule]:
         """All the rules, without the flags that were given or that those take the place of."""
-        rules = self._unsettled([*self._model_rules(), *self._training_rules()])
-        return [*rules, *self.table_rate_rules(), *self.job_rules()]
+        return [
+            *self._unsettled([*self._model_rules(), *self._length_and_batch_rules()]),
+            *self.optimizer_rules(),
+            *self.schedule_rules(),
+            *self.table_rate_rules(),
+            *self.job_rules(),
+        ]
+
+    def optimizer_rules(self) -> list[Rule]:
+        """The rule for the optimizer."""
+        rule = Rule(
+            "Muon for the matrices, and AdamW for the rest",
+            {
+                "optimizer": "muon",
+                "muon_use_nesterov": True,
+                "muon_scale_mode": "shape_scaling",
+                "adam_beta1": 0.8,
+                "adam_beta2": 0.99,
+                "weight_decay": 0.0,
+                "clip_grad": 0.0,
+            },
+        )
+        return self._unsettled([rule])
+
+    def schedule_rules(self) -> list[Rule]:
+        """The rule for the learning rate and its decay."""
+        rate = self.given.get("lr", self._matrix_rate)
+        rule = Rule(
+            f"a warm-up, and then a line down to {FINAL_RATE:.0%} of the peak",
+            {"lr": rate, "min_lr": _rounded(FINAL_RATE * rate), "lr_warmup_fraction": WARMUP},
+        )
+        return self._unsettled([rule])
 
     def table_rate_rules(self) -> list[Rule]:
         """The rule for the tables' rates, which a given --lr-scale adds to, glob by glob."""
@@ -92,7 +122,7 @@ class Preset:
                 {"micro_batch_size": self._micro_batch_size},
             )
         ]
-        if 6 * self.block_parameters * self.tokens < FLOPS_THAT_REPAY_COMPILING:
+        if 6 * self.block_parameters * self._trained_tokens < FLOPS_THAT_REPAY_COMPILING:
             rules.append(Rule("the run is too short to repay the compiler", {"compile": False}))
         return self._unsettled(rules)
 
@@ -127,7 +157,9 @@ class Preset:
     def usual_tokens(self) -> int:
         """The tokens that the model trains on if no flag gives a length."""
         tokens = TOKENS_PER_PARAMETER * self.block_parameters
-        return min(tokens, self.corpus_tokens or tokens)
+        if self.corpus_tokens is None:
+            return tokens
+        return min(tokens, self.corpus_tokens)
 
     @property
     def tokens(self) -> int:
@@ -140,6 +172,13 @@ class Preset:
         if given.get("train_iters") and "global_batch_size" in given:
             return given["train_iters"] * given["global_batch_size"] * self.seq_length
         return self.usual_tokens
+
+    @property
+    def _trained_tokens(self) -> int:
+        """The tokens of the run, once its batch size is known too."""
+        if self.given.get("train_iters"):
+            return self.given["train_iters"] * self.global_batch_size * self.seq_length
+        return self.tokens
 
     @property
     def _batch_tokens(self) -> int:
@@ -220,7 +259,7 @@ class Preset:
             {"bigram_embeddings": rows},
         )
 
-    def _training_rules(self) -> Iterator[Rule]:
+    def _length_and_batch_rules(self) -> Iterator[Rule]:
         yield Rule(
             f"{TOKENS_PER_PARAMETER} tokens for each weight of the blocks, in at most one pass",
             {"train_samples": self.usual_tokens // self.seq_length},
@@ -229,23 +268,6 @@ class Preset:
             f"{REFERENCE_BATCH:,} x (the run's tokens / {REFERENCE_TOKENS:,})^{BATCH_EXPONENT} "
             "tokens, as a power of two",
             {"global_batch_size": self.global_batch_size},
-        )
-        yield Rule(
-            "Muon for the matrices, and AdamW for the rest",
-            {
-                "optimizer": "muon",
-                "muon_use_nesterov": True,
-                "muon_scale_mode": "shape_scaling",
-                "adam_beta1": 0.8,
-                "adam_beta2": 0.99,
-                "weight_decay": 0.0,
-                "clip_grad": 0.0,
-            },
-        )
-        rate = self.given.get("lr", self._matrix_rate)
-        yield Rule(
-            f"a warm-up, and then a line down to {FINAL_RATE:.0%} of the peak",
-            {"lr": rate, "min_lr": _rounded(FINAL_RATE * rate), "lr_warmup_fraction": WARMUP},
         )
 
     @property
@@ -260,12 +282,12 @@ class Preset:
     def _unsettled(self, rules: list[Rule]) -> list[Rule]:
         kept = []
         for reason, flags in rules:
-            unsettled = {name: flags[name] for name in flags if not self._is_settled(name)}
+            unsettled = {name: flags[name] for name in flags if not self.is_settled(name)}
             if unsettled:
                 kept.append(Rule(reason, unsettled))
         return kept
 
-    def _is_settled(self, name: str) -> bool:
+    def is_settled(self, name: str) -> bool:
         """Whether a flag is given or declined, or does not go with one that is given."""
         given = self.given
         if name in given or name in self.declined:
@@ -279,7 +301,7 @@ class Preset:
 
 
 def _nearest_power_of_two(number: float) -> int:
-    return 2 ** max(0, round(math.log2(number)))
+    return 2 ** round(math.log2(max(number, 1)))
 
 
 def _rounded_up(number: int, multiple: int) -> int:

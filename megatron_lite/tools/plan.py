@@ -14,7 +14,7 @@ from typing import Any
 from megatron_lite.arguments.flag import build, flag, flags_of
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
-from megatron_lite.arguments.parser import parse
+from megatron_lite.arguments.parser import parse_in_full
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError, log
 from megatron_lite.planning.hardware import Hardware
@@ -55,11 +55,19 @@ def _without_garbage_collection() -> Iterator[None]:
 @_without_garbage_collection()
 def main(argv: Sequence[str]) -> None:
     """Search the layouts for a training script's flags, or with --timeline draw its pipeline."""
-    given = parse(argv, __doc__, [Hardware, PlanOutputConfig, *TRAINING_SECTIONS], FOREIGN_FLAGS)
+    sections = [Hardware, PlanOutputConfig, *TRAINING_SECTIONS]
+    given, turned_off = parse_in_full(argv, __doc__, sections, FOREIGN_FLAGS)
     hardware = build(Hardware, given)
     output = build(PlanOutputConfig, given)
     if "global_batch_size" not in given and "step_batch_size_schedule" not in given:
         raise UserError("give --global-batch-size, on which the pipeline's bubble depends")
+    if "train_minutes" in given:
+        raise UserError("--train-minutes times some steps, and a plan takes none; remove it")
+    if "preset" in given and "micro_batch_size" not in given:
+        raise UserError(
+            "--preset fits the microbatch to each layout, and a plan's memory is for one size; "
+            "give --micro-batch-size, here and to the run"
+        )
 
     gpus = given.get("world_size", 0)
     if not output.timeline:
@@ -68,7 +76,7 @@ def main(argv: Sequence[str]) -> None:
         if not hardware.gpu_memory_gb:
             raise UserError("--gpu-memory-gb must be given, unless --timeline is")
         given = _on_one_rank(given)
-    _print_plan(_dry_run_settings(given), gpus, hardware, output)
+    _print_plan(_dry_run_settings(given, turned_off), gpus, hardware, output)
 
 
 def _on_one_rank(given: dict[str, Any]) -> dict[str, Any]:
@@ -77,12 +85,12 @@ def _on_one_rank(given: dict[str, Any]) -> dict[str, Any]:
     return kept | {"world_size": 1}
 
 
-def _dry_run_settings(given: dict[str, Any]) -> Settings:
+def _dry_run_settings(given: dict[str, Any], turned_off: frozenset[str]) -> Settings:
     """Read the flags as a dry run, with stand-ins for those that only training requires."""
     stand_ins = {"micro_batch_size": 1, "lr": 0.0, "dry_run": True}
     if "train_samples" not in given:
         stand_ins["train_iters"] = 0
-    return settings_from(stand_ins | given, 1)
+    return settings_from(stand_ins | given, 1, turned_off=turned_off)
 
 
 def _print_plan(

@@ -16,11 +16,15 @@ from megatron_lite.runtime import allocator
 from megatron_lite.runtime.job import Job
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.data import RunData
+from megatron_lite.training.guards.memory import require_memory
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.settings.preset import layer_multiple
+from megatron_lite.training.settings.workload import workload_of
 from megatron_lite.training.setup import build_model, build_runner
+from megatron_lite.training.start.inheritance import FLAGS, as_command_line
 from megatron_lite.training.start.loading import load_start
+from megatron_lite.training.teacher import load_teacher
 
 TRIALS = 4  # at most; each corrects the speed that the one before predicted for its size
 TIMED_SECONDS = 1.0  # of each trial
@@ -39,7 +43,8 @@ def fit_to_minutes(untimed: Settings, reread: Reread, groups: Groups, job: Job) 
         for number in range(TRIALS):
             tokens = int(60 * minutes * _tokens_per_second(trial, groups, job))
             following = reread(_best_size(untimed, trial, tokens))
-            if _step_of(following) == _step_of(trial) or number == TRIALS - 1:
+            has_converged = _step_of(following, untimed) == _step_of(trial, untimed)
+            if has_converged or number == TRIALS - 1:
                 break
             trial = following
 
@@ -51,30 +56,33 @@ def fit_to_minutes(untimed: Settings, reread: Reread, groups: Groups, job: Job) 
                 f"--train-minutes {minutes:g} allows less than one step of this model on this "
                 "machine and corpus; raise it, or lower --num-layers or --global-batch-size"
             )
-        settings = reread(_step_of(trial) | {"train_samples": used_tokens // training.seq_length})
+        chosen = _step_of(trial, untimed) | {"train_samples": used_tokens // training.seq_length}
+        settings = reread(chosen)
 
     set_compilation(settings.model.compile)
+    words = []
+    for name, value in chosen.items():
+        if value != FLAGS[name].default:
+            words += as_command_line(FLAGS[name], value)
     log.info(
-        "chose --num-layers %d --train-samples %d --global-batch-size %d --bigram-embeddings %d, "
-        "for about %.3g minutes of steps%s",
-        settings.architecture.num_layers,
-        settings.training.train_samples,
-        settings.training.global_batch_size,
-        settings.architecture.bigram_embeddings,
+        "chose %s, for about %.3g minutes of steps%s",
+        " ".join(words),
         minutes * used_tokens / tokens,
         ", since the corpus ends there" if used_tokens < tokens else "",
     )
     return settings
 
 
-def _step_of(settings: Settings) -> dict[str, Any]:
-    """The flags that vary with the run's length, and decide how long a step takes."""
-    return {
-        "num_layers": settings.architecture.num_layers,
+def _step_of(settings: Settings, untimed: Settings) -> dict[str, Any]:
+    """The flags that decide how long a step takes: the layers, and what rules fit to the length."""
+    assert untimed.preset
+    fitted = {
         "global_batch_size": settings.training.global_batch_size,
         "bigram_embeddings": settings.architecture.bigram_embeddings,
         "compile": settings.model.compile,
     }
+    unsettled = {name: fitted[name] for name in fitted if not untimed.preset.is_settled(name)}
+    return {"num_layers": settings.architecture.num_layers} | unsettled
 
 
 def _best_size(untimed: Settings, trial: Settings, tokens: int) -> dict[str, Any]:
@@ -118,6 +126,7 @@ def _tokens_per_second(settings: Settings, groups: Groups, job: Job) -> float:
     )
     assert datasets.train
     batches = Batches(datasets.train, training, settings.tokenizer, groups)
+    require_memory(workload_of(settings, groups.device), groups, job)
     model, optimizer = build_model(settings, groups)
     load_start(
         settings.start,
@@ -127,6 +136,8 @@ def _tokens_per_second(settings: Settings, groups: Groups, job: Job) -> float:
         seed=training.seed,
         has_no_load_optim=False,
     )
+    if settings.teacher:
+        model.teacher = load_teacher(settings.teacher, model, settings)
 
     with ExitStack() as cleanup:
         runner = build_runner(settings, model, optimizer, job, cleanup)

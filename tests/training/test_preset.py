@@ -6,7 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+import pretrain_gpt
+from megatron_lite.api import Recipe
 from megatron_lite.messages import UserError
+from megatron_lite.training import minutes
 from megatron_lite.training.settings import read_settings
 from tests.data.helpers import counting, write_dataset
 from tests.model.recipes.helpers import PIPELINE, SEQUENCE
@@ -79,6 +82,7 @@ def test_a_flag_displaces_the_rules_that_cannot_go_with_it(flags, caplog):
     settings = settings_of(f"--num-layers 2 {flags}")
     has_rate_of_bigrams = any("bigram" in word for word in settings.optimizer.lr_scale)
     assert settings.architecture.bigram_embeddings or not has_rate_of_bigrams
+    assert bool(settings.architecture.bigram_embeddings) == ("bigram" not in flags)
     assert "no effect" not in caplog.text
 
 
@@ -86,6 +90,18 @@ def test_a_switch_is_declined_by_its_name():
     usual = settings_of("--num-layers 2").architecture
     without = settings_of("--num-layers 2 --preset-without induction-embeddings").architecture
     assert without == replace(usual, induction_embeddings=False) != usual
+
+
+def test_false_in_a_file_declines_a_switch(tmp_path):
+    (tmp_path / "a.toml").write_text("induction-embeddings = false\nswiglu = false")
+    usual = settings_of("--num-layers 2").architecture
+    without = settings_of(f"--num-layers 2 --config {tmp_path}/a.toml").architecture
+    assert without == replace(usual, induction_embeddings=False)
+
+
+def test_compilation_follows_the_steps_that_are_given():
+    assert not settings_of("--num-layers 8 --train-iters 2").model.compile
+    assert settings_of("--num-layers 2 --train-iters 100000").model.compile
 
 
 def test_given_rate_scales_join_the_presets():
@@ -103,6 +119,26 @@ def test_the_run_is_at_most_one_pass(tmp_path):
     assert read_settings(flags.split(), 1).training.train_samples == 20
 
 
+def test_a_pass_over_a_recipes_dataset_bounds_the_run():
+    recipe = Recipe(dataset=lambda split, length, vocabulary, seed: [[0] * (length + 1)] * 30)
+    settings = read_settings(f"--preset fast --num-layers 2 {IDS}".split(), 1, recipe)
+    assert settings.training.train_samples == 30
+
+
+def test_a_pass_over_conversations_has_each_of_them(tmp_path):
+    write_dataset(tmp_path / "a", [[~1, ~2, 3, 4]] * 200, "<i4")  # ~ marks a prompt's tokens
+    flags = f"--preset fast --num-layers 2 {IDS} --sft --data-path {tmp_path}/a --split 1"
+    assert read_settings(flags.split(), 1).training.train_samples == 200
+
+
+def test_a_corpus_below_one_step_is_refused_unless_a_length_is_given(tmp_path):
+    write_dataset(tmp_path / "a", counting([7] * 3))
+    flags = f"--preset fast --num-layers 2 {IDS} --data-path {tmp_path}/a --split 1".split()
+    with pytest.raises(UserError, match="one pass, and that has 0 samples"):
+        read_settings(flags, 1)
+    assert read_settings([*flags, "--train-iters", "3"], 1).training.global_batch_size == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -111,6 +147,8 @@ def test_the_run_is_at_most_one_pass(tmp_path):
         ("--num-layers 2 --preset-without swiglu", "does not set"),
         ("--train-minutes 1 --train-iters 5", "each give a length"),
         ("--train-minutes 1 --dry-run", "takes none"),
+        ("--train-minutes 1 --skip-train", "takes none"),
+        ("--num-layers 2 --use-mup", "keep one"),
         (f"--init-from-hf {ROOT}/tests/reference/tiny_llama", "shapes a new model"),
     ],
 )
@@ -131,6 +169,44 @@ def test_a_resume_on_another_layout_keeps_what_overrode_the_rules(tmp_path):
     again = f"{SMALL} --save {tmp_path} --load {tmp_path} --lr-scale blocks.0.*=2"
     rest = train(f"{again} {SEQUENCE} {PIPELINE}", 4).succeeded()
     assert first.losses | rest.losses == pytest.approx(whole.losses, abs=2e-3)
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    """The folder of a run that has taken half of its steps."""
+    folder = tmp_path_factory.mktemp("stopped")
+    train(f"{SHORT} --save {folder} --exit-interval 2").succeeded()
+    return folder
+
+
+@pytest.mark.parametrize("flag", ["--no-load-optim", "--override-opt-param-scheduler"])
+def test_the_rules_give_what_a_resume_does_not_inherit(flag, stopped):
+    new = read_settings(SHORT.split(), 1)
+    resumed = read_settings(f"{SHORT} --load {stopped} {flag}".split(), 1)
+    assert resumed.start.resumed
+    assert resumed.optimizer == new.optimizer
+    assert replace(resumed.schedule, override_scheduler=False) == new.schedule
+
+
+def test_minutes_time_the_teacher_too(stopped, monkeypatch):
+    def stop_at_the_trial(settings, model, *others):
+        raise UserError(f"has a teacher: {model.is_taught}")
+
+    monkeypatch.setattr(minutes, "build_runner", stop_at_the_trial)
+    with pytest.raises(UserError, match="has a teacher: True"):
+        pretrain_gpt.main(f"{SMALL} --train-minutes 1 --teacher {stopped}".split())
+
+
+def test_minutes_choose_no_flag_that_was_declined_or_displaced():
+    flags = "--preset-without bigram-embeddings --step-batch-size-schedule 0:2 9000:6"
+    run = train(f"{SMALL} --train-minutes 0.2 --num-layers 1 {flags} --exit-interval 1").succeeded()
+    assert re.search(r"chose --num-layers 1 --train-samples \d+, for", run.stdout)
+
+
+def test_a_plan_needs_the_microbatch_that_the_preset_would_fit():
+    flags = "--preset fast --num-layers 12 --global-batch-size 64 --world-size 8 --gpu-memory-gb 80"
+    plan = launch(f"{PYTHON} {ROOT}/tools/plan.py {flags}")
+    assert "give --micro-batch-size" in plan.stderr
 
 
 def test_minutes_choose_a_run_that_its_flags_repeat_and_that_resumes(tmp_path):

@@ -6,17 +6,41 @@ These follow from the flags together with the data and the checkpoint that the r
 from collections.abc import Sized
 from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import spell
+from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.schedule import schedule_of_run
 from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.data.epochs import as_written, samples_in_epoch
 from megatron_lite.data.plan import Plan
 from megatron_lite.messages import UserError
+from megatron_lite.model.recipe import Recipe
+from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.settings.definition import Settings
 from megatron_lite.training.start import migrations
+
+
+class Corpus(NamedTuple):
+    """A run's training data: the blend that its flags name, or else its recipe's dataset."""
+
+    data: DataConfig
+    tokenizer: Tokenizer
+    recipe: Recipe
+
+    def count_samples(
+        self, seq_length: int, seed: int, resumed: Manifest | None
+    ) -> Fraction | None:
+        """The samples of one pass, or None for a recipe's dataset that has no end."""
+        if not self.recipe.dataset:
+            saved = resumed.data if resumed else {}
+            return samples_in_epoch(self.data, self.tokenizer, seq_length, saved)
+        dataset = self.recipe.dataset("train", seq_length, self.tokenizer.vocab_size, seed)
+        if not isinstance(dataset, Sized):
+            return None
+        return Fraction(len(dataset))
 
 
 def with_counts(settings: Settings) -> Settings:
@@ -103,16 +127,11 @@ def _with_epochs(settings: Settings, resumed: Manifest | None) -> Settings:
 def _samples_in_epoch(settings: Settings, resumed: Manifest | None) -> Fraction:
     """The samples of one pass over the blend, or over the recipe's dataset."""
     training = settings.training
-    tokenizer = settings.tokenizer
-    if not settings.recipe.dataset:
-        saved = resumed.data if resumed else {}
-        return samples_in_epoch(settings.data, tokenizer, training.seq_length, saved)
-    dataset = settings.recipe.dataset(
-        "train", training.seq_length, tokenizer.vocab_size, training.seed
-    )
-    if not isinstance(dataset, Sized):
+    corpus = Corpus(settings.data, settings.tokenizer, settings.recipe)
+    samples = corpus.count_samples(training.seq_length, training.seed, resumed)
+    if samples is None:
         raise UserError("--train-epochs needs an end; give the recipe's dataset a __len__")
-    return Fraction(len(dataset))
+    return samples
 
 
 def _require_a_step(training: TrainingConfig, name: str) -> None:

@@ -6,14 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_lite.arguments.flag import dashed, names_of
-from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.run import RUN_LENGTH_FLAGS, TrainingConfig
 from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.preset_rules import Preset, Rule
-from megatron_lite.data.epochs import samples_in_epoch
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.layout import Layout
-from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.training.settings.counting import Corpus
 from megatron_lite.training.start.inheritance import FLAGS, as_command_line
 from megatron_lite.training.start.resolve import Kind, Start
 
@@ -34,9 +32,14 @@ def check_preset(start: Start) -> None:
         )
     if start.kind is Kind.NEW and not flags.keys() & {"num_layers", "train_minutes"}:
         raise UserError("--preset needs a size; give --num-layers, or --train-minutes")
+    if start.kind is Kind.NEW and flags.get("use_mup"):
+        raise UserError(
+            "--preset and --use-mup each scale the initial weights and the attention scores with "
+            "the width; keep one"
+        )
     if "train_minutes" not in flags:
         return
-    for name in ("dry_run", "build_indexes_only"):
+    for name in ("dry_run", "build_indexes_only", "skip_train"):
         if name in flags and start.kind is Kind.NEW:
             raise UserError(
                 f"--train-minutes times some steps, and {dashed(name)} takes none; give "
@@ -47,23 +50,58 @@ def check_preset(start: Start) -> None:
             raise UserError(f"--train-minutes and {dashed(name)} each give a length; keep one")
 
 
-def preset_of(start: Start, layout: Layout, data: DataConfig, tokenizer: Tokenizer) -> Preset:
-    """The preset of a start, which knows the size of the corpus if the run is new."""
-    declined = _declined(start.flags.get("preset_without", ()))
+def preset_of(start: Start, layout: Layout, corpus: Corpus, turned_off: frozenset[str]) -> Preset:
+    """The preset of a start. It leaves alone what --preset-without names or was `turned_off`."""
     if start.resumed:
         given = start.values | _recorded_length(start)
-        return Preset(given, None, layout.data, layout.pipeline, declined)
-    given = {"num_layers": layer_multiple(layout, at_least=2)} | start.flags
+    else:
+        given = {"num_layers": layer_multiple(layout, at_least=2)} | start.flags
+    named = _declined(start.flags.get("preset_without", ()))
+    corpus_tokens = _corpus_tokens(start, corpus, given)
+    preset = Preset(given, corpus_tokens, layout.data, layout.pipeline, named | turned_off)
+    if not start.resumed:
+        _require_rules_to_decline(preset, named)
+        _require_a_batch_in_the_corpus(preset)
+    return preset
+
+
+def _corpus_tokens(start: Start, corpus: Corpus, given: dict[str, Any]) -> int | None:
+    """The tokens of one pass over the training data, if that has an end and a rule needs it."""
+    data = corpus.data
+    has_files = data.given and not data.mock_data
+    if not (has_files or corpus.recipe.dataset) or given.get("skip_train"):
+        return None
+    if start.resumed and "train_epochs" not in given:
+        return None
+    if data.sft and not given.keys() & {"train_iters", "train_epochs"}:
+        # Under --train-samples, each conversation is a sample.
+        corpus = corpus._replace(data=replace(data, sft_packing=False))
+
     seq_length = Preset(given, None).seq_length
-    corpus_tokens = None
-    if data.given and not data.mock_data:
-        try:
-            samples = samples_in_epoch(data, tokenizer, seq_length, {})
-            corpus_tokens = int(samples) * seq_length
-        except (UserError, OSError):
-            if "dry_run" not in given:  # which needs no data
-                raise
-    return Preset(given, corpus_tokens, layout.data, layout.pipeline, declined)
+    seed = given.get("seed", FLAGS["seed"].default)
+    resumed = start.resumed.manifest if start.resumed else None
+    try:
+        samples = corpus.count_samples(seq_length, seed, resumed)
+    except (UserError, OSError):
+        if "dry_run" in given:  # which needs no data
+            return None
+        raise
+    if samples is None:
+        return None
+    return int(samples) * seq_length
+
+
+def _require_a_batch_in_the_corpus(preset: Preset) -> None:
+    """Refuse data of which one pass is less than a step, unless a flag gives the run's length."""
+    if preset.corpus_tokens is None or preset.is_settled("train_samples"):
+        return
+    samples = preset.corpus_tokens // preset.seq_length
+    if samples < preset.global_batch_size:
+        raise UserError(
+            f"--preset trains for at most one pass, and that has {samples:,} samples of "
+            f"{preset.seq_length:,} tokens, too few for one step of {preset.global_batch_size:,}; "
+            "give more data, a lower --seq-length or --global-batch-size, or --train-iters"
+        )
 
 
 def layer_multiple(layout: Layout, at_least: int = 1) -> int:
@@ -80,13 +118,19 @@ def rules_for(start: Start, preset: Preset, *, gives_rates: bool) -> list[Rule]:
     `gives_rates` says whether the command line itself has --lr-scale.
     """
     if not start.resumed:
-        _require_rules_to_decline(preset)
         return preset.rules()
     rules = preset.job_rules()
     length = _recorded_length(start)
     if length:
         rules.append(Rule("the length with which the run began", length))
-    if gives_rates:  # which would otherwise replace the preset's own
+
+    # Under these flags, the run does not inherit its optimizer or its schedule.
+    resets_optimizer = "no_load_optim" in start.flags
+    if resets_optimizer:
+        rules += preset.optimizer_rules()
+    if resets_optimizer or start.flags.keys() & {"override_scheduler", "use_checkpoint_scheduler"}:
+        rules += preset.schedule_rules()
+    if resets_optimizer or gives_rates:  # given rates would otherwise replace the preset's own
         rules += preset.table_rate_rules()
     return rules
 
@@ -139,11 +183,11 @@ def _declined(words: tuple[str, ...]) -> frozenset[str]:
     return frozenset(declined)
 
 
-def _require_rules_to_decline(preset: Preset) -> None:
+def _require_rules_to_decline(preset: Preset, named: frozenset[str]) -> None:
     """Refuse a name in --preset-without that would change nothing."""
     everything = replace(preset, declined=frozenset()).rules()
     known = {name for rule in everything for name in rule.flags} | {"compile"}
-    unknown = [names_of(FLAGS[name])[0] for name in sorted(preset.declined - known)]
+    unknown = [names_of(FLAGS[name])[0] for name in sorted(named - known)]
     if unknown:
         raise UserError(
             f"--preset-without names {unknown[0]}, which the preset does not set in this run; "

@@ -27,7 +27,7 @@ from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig
 from megatron_lite.arguments.hybrid_aliases import chunk_sizes
 from megatron_lite.arguments.layout import fewest_ranks, layout_of
 from megatron_lite.arguments.megatron_flags import FOREIGN_FLAGS
-from megatron_lite.arguments.parser import parse
+from megatron_lite.arguments.parser import parse_in_full
 from megatron_lite.arguments.refusals import refuse_together
 from megatron_lite.arguments.releases import translate_release
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
@@ -35,7 +35,7 @@ from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.optimizer import ROUTER_MATRICES, ParameterGroup
 from megatron_lite.messages import UserError, require
 from megatron_lite.model.recipe import Recipe, load_recipe
-from megatron_lite.training.settings.counting import with_counts
+from megatron_lite.training.settings.counting import Corpus, with_counts
 from megatron_lite.training.settings.definition import Settings
 from megatron_lite.training.settings.notices import report_idle_flags, report_substitutes
 from megatron_lite.training.settings.preset import (
@@ -63,15 +63,25 @@ def read_settings(
 
     `timed` has the flags that take the place of --train-minutes, once some steps have been timed.
     """
-    given = parse(argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS, refuse_together)
+    given, turned_off = parse_in_full(
+        argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS, refuse_together
+    )
     if timed:
         del given["train_minutes"]
         given |= timed
-    return settings_from(given, world_size, recipe)
+    return settings_from(given, world_size, recipe, turned_off)
 
 
-def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None = None) -> Settings:
-    """Build and check a run's settings from its parsed flags, which are given by field name."""
+def settings_from(
+    given: dict[str, Any],
+    world_size: int,
+    recipe: Recipe | None = None,
+    turned_off: frozenset[str] = frozenset(),
+) -> Settings:
+    """Build and check a run's settings from its parsed flags, which are given by field name.
+
+    A preset leaves alone the flags that were `turned_off`.
+    """
     given, meanings = translate_release(translate_aliases(given))
     preview = build(PreviewConfig, given)
     start = resolve_start(given)
@@ -82,11 +92,14 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
 
     check_preset(start)
     tokenizer = None
+    chosen_recipe = None
     preset = None
     rules = []
     if "preset" in given:
-        tokenizer = start.choose_tokenizer(data)  # to count the corpus
-        preset = preset_of(start, layout, data, tokenizer)
+        # Counting the corpus needs these two.
+        tokenizer = start.choose_tokenizer(data)
+        chosen_recipe = _chosen_recipe(recipe, start.flags.get("recipe", ()))
+        preset = preset_of(start, layout, Corpus(data, tokenizer, chosen_recipe), turned_off)
         rules = rules_for(start, preset, gives_rates="lr_scale" in given)
         start = with_rules(start, preset, rules)
         meanings += describe_rules(given["preset"], rules)
@@ -104,7 +117,8 @@ def settings_from(given: dict[str, Any], world_size: int, recipe: Recipe | None 
     training = build(TrainingConfig, values | {"data_ranks": layout.data})
     schedule = build(ScheduleConfig, values)
     optimizer = build(OptimizerConfig, values | {"muon": build(MuonConfig, values)})
-    recipe = _with_parameter_groups(_chosen_recipe(recipe, options.recipe), optimizer, has_experts)
+    chosen_recipe = chosen_recipe or _chosen_recipe(recipe, options.recipe)
+    recipe = _with_parameter_groups(chosen_recipe, optimizer, has_experts)
     if not (data.given or recipe.dataset or preview.dry_run):
         raise UserError(
             "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
