@@ -133,3 +133,10 @@ def test_nans_that_are_skipped_get_one_notice():
     [notice] = notices(run)
     assert "at iteration 2" in notice and "in layer 3, in the forward pass" in notice
     assert "Warning" not in run.stderr
+
+
+def test_a_source_that_is_listed_twice_has_the_loss_of_all_its_samples(tmp_path):
+    blend = "--data-path 3 a_text_document 1 a_text_document"
+    train(f"{FROM_SEED} --train-iters 2 --eval-iters 0 {blend} --save {tmp_path}").succeeded()
+    for step in metrics_of(tmp_path):
+        assert step["lm loss/a_text_document"] == pytest.approx(step["lm loss"], abs=1e-5)

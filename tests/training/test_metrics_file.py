@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from megatron_lite.training import setup
 from megatron_lite.training.checkpoints import Checkpoints
 from megatron_lite.training.evaluation import Evaluator
 from megatron_lite.training.logging.metrics_file import MetricsWriter
@@ -110,3 +111,17 @@ def test_a_file_that_fails_costs_one_notice(tmp_path):
     run = train(f"{EIGHT} --save {tmp_path}", before=full_disk).succeeded()
     assert run.stdout.count("metrics.jsonl failed (No space left on device)") == 1
     assert run.results[0].finished
+
+
+def costly_tokens():
+    replace(setup, "flops_per_token", lambda *_: 2**64)
+
+
+def test_pandas_reads_a_run_with_more_flops_than_64_bits_hold(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    flags = f"{EIGHT} --save {tmp_path} --load {tmp_path}"
+    train(f"{flags} --exit-interval 6", before=costly_tokens).succeeded()
+    [result] = train(flags, before=costly_tokens).succeeded().results
+    assert isinstance(result.flops, int) and result.flops == result.tokens * 2**64
+    steps = pandas.read_json(tmp_path / "metrics.jsonl", lines=True).query("kind == 'step'")
+    assert steps["flops"].iloc[-1] == pytest.approx(result.flops)

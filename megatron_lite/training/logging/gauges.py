@@ -53,6 +53,11 @@ class Gauges:
         if isinstance(samples, Samples) and samples.blend is not None:
             self._blend = samples
             self._source_names = [share.name for share in samples.plan.sources]
+        # A source that a blend lists twice counts as one, under the first of its numbers.
+        first_of_name: dict[str, int] = {}
+        for number, name in enumerate(self._source_names):
+            first_of_name.setdefault(name, number)
+        self._first_numbers = np.array([first_of_name[name] for name in self._source_names])
         self._is_detailed = False
 
     def begin_step(self, batch: list[Microbatch], is_detailed: bool) -> list[Microbatch]:
@@ -76,12 +81,15 @@ class Gauges:
         by_rank = values[: 2 * batch_size].reshape(shape)
         # Consecutive microbatches go to the data ranks in rotation.
         weighted_losses, weights = by_rank.transpose(2, 1, 0, 3).reshape(2, batch_size)
+        sources = None
+        if self._blend:
+            sources = self._first_numbers[self._blend.source_numbers(first, batch_size)]
         samples = SampleLosses(
             first=first,
             weights=weights,
             weighted_losses=weighted_losses,
             source_names=self._source_names,
-            sources=self._blend.source_numbers(first, batch_size) if self._blend else None,
+            sources=sources,
         )
         microbatches = by_rank.shape[1]
         layers = self._layers.read(values[2 * batch_size :].tolist(), microbatches, loss_scale)

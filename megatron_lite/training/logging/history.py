@@ -130,6 +130,7 @@ class History:
         """Take the counters and the settings from the lines that this start goes on from."""
         for line in filter(self._is_behind, read_lines(source)):
             self.counters = Counters(*(line[name] for name in COUNTERS))
+            self.counters.flops = int(self.counters.flops)
             if line["kind"] == START:
                 self._earlier_settings = line.get("settings")
 
@@ -180,6 +181,7 @@ class History:
         if not self._writer:
             return
         line: Line = {"kind": kind, **vars(self.counters)}
+        line["flops"] = float(self.counters.flops)  # pandas refuses an integer above 2**64
         for name, value in metrics.items():
             is_taken = name in line or name == "version"  # by a metric that a recipe named
             line[f"{name} (recipe)" if is_taken else name] = value
