@@ -67,6 +67,14 @@ def test_the_table_has_real_runs_results_and_only_the_settings_that_differ(plot,
     assert table["b"]["steps"] == "4"
 
 
+def test_a_precision_that_a_later_start_left_out_shows_as_a_change(plot, tmp_path):
+    flags = f"{TINY} --save {tmp_path}/runs"
+    train(f"{flags}/a --bf16").succeeded()
+    train(f"{flags}/b --bf16 --exit-interval 2").succeeded()
+    train(f"{flags}/b --load {tmp_path}/runs/b").succeeded()
+    assert [row["bf16"] for row in plot("runs").values()] == ["yes", "yes -> no"]
+
+
 def test_a_training_metric_is_the_mean_of_the_last_steps_and_a_diverged_run_says_so(plot, tmp_path):
     write_run(tmp_path / "sound", [9] * 37 + [1, 2, 3])
     write_run(tmp_path / "diverged", [9, 1, None])

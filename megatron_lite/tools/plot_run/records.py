@@ -11,6 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatron_lite.arguments.flag import defaults_of
+from megatron_lite.arguments.flags.fp8 import Fp8Config
+from megatron_lite.arguments.flags.optimizer import PrecisionConfig
+from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.limits import FLOAT32
 from megatron_lite.messages import UserError, log
 from megatron_lite.tools.plot_run.logs import LOSS, SPEED, read_curves
@@ -22,6 +26,12 @@ AXES = {"steps": "iteration", "tokens": "tokens", "flops": "flops", "time": "sec
 VALIDATION = f"{LOSS} validation"  # the start of the name of each validation loss
 
 _NO_METRICS = {"version", "kind", *metrics_file.COUNTERS}
+# No start inherits the precision or the layout, so one that leaves out such a flag has its default.
+_NOT_INHERITED = {
+    name
+    for section in (PrecisionConfig, Fp8Config, ParallelConfig)
+    for name in defaults_of(section)
+}
 
 
 class Curve(NamedTuple):
@@ -143,12 +153,17 @@ def _read_folder(name: str, folder: Path) -> RunRecord | None:
 
 
 def _note_start(record: RunRecord, line: Line) -> None:
-    """Keep a start's settings. Of a later start's, those that it inherited are no change."""
+    """Keep a start's settings. Of a later start's, those that it inherited are no change.
+
+    A flag that has gone back to its default is kept as None.
+    """
     settings = line.get("settings")
     inherited = line.get("inherited")
     if isinstance(settings, dict):
         if record.settings and isinstance(inherited, list):
+            dropped = _NOT_INHERITED & (record.settings[-1].keys() - settings.keys())
             settings = {name: value for name, value in settings.items() if name not in inherited}
+            settings |= dict.fromkeys(dropped)
         record.settings.append(settings)
     if _is_number(line.get("parameters")):
         record.parameters = line["parameters"]

@@ -135,7 +135,9 @@ def _setting(record: RunRecord, name: str) -> Cell:
     if name == "load":  # at a later start, it only names the run's own checkpoint
         is_own = values[0] == first.get("save")
         return _EMPTY if is_own else Cell(_spelled(values[0]))
-    values += [start[name] for start in later if name in start]
+    for start in later:
+        if name in start:
+            values.append(_default(name) if start[name] is None else start[name])
     texts = [text for text, _ in itertools.groupby(map(_spelled, values))]
     number = values[-1] if type(values[-1]) in (int, float) else None
     return Cell(" -> ".join(texts), number)
