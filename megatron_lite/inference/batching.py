@@ -29,6 +29,9 @@ SHARED_PREFIX = 16  # the fewest tokens of a common prefix that repay a pass of 
 TRIED_TOKENS = 256
 TRIED_PROMPTS = (9, 1, 34, 2, 10)  # their lengths
 CACHE_TOLERANCE = 1e-4
+# In 16 bits, rounding alone changes them by about the type's epsilon. Adapters are meant to see one
+# token at a time, so a model that has nothing else may differ by this many epsilons.
+ADAPTER_EPSILONS = 4
 # What a part that cannot take a single token, or a joined batch, may raise.
 PART_FAULTS = (RuntimeError, LookupError, TypeError, ValueError)
 
@@ -204,7 +207,7 @@ def _cache_gives_same_logits(model: GPTModel) -> bool:
     cache = BatchCache()
     next_logits(model, tokens[:-1], cache)
     try:
-        return _are_close(next_logits(model, tokens[-1:], cache), expected)
+        return _are_close(model, next_logits(model, tokens[-1:], cache), expected)
     except PART_FAULTS:
         return False
 
@@ -220,12 +223,17 @@ def _batch_gives_same_logits(model: GPTModel, layout: StateLayout) -> bool:
         logits = logits_of(model, advance(model, [text[-1:] for text in texts], cache)[0])
     except PART_FAULTS:
         return False
-    return all(map(_are_close, logits, [next_logits(model, text) for text in texts]))
+    pairs = zip(logits, texts, strict=True)
+    return all(_are_close(model, row, next_logits(model, text)) for row, text in pairs)
 
 
 def _tried_tokens(model: GPTModel, count: int, first: int = 0) -> list[int]:
     return [(first + 7 * n) % model.spec.vocab_size for n in range(count)]
 
 
-def _are_close(actual: Tensor, expected: Tensor) -> bool:
-    return bool((actual - expected).norm() <= CACHE_TOLERANCE * expected.norm())
+def _are_close(model: GPTModel, actual: Tensor, expected: Tensor) -> bool:
+    tolerance = CACHE_TOLERANCE
+    if not model.recipe.has_parts:
+        tolerance = max(tolerance, ADAPTER_EPSILONS * torch.finfo(expected.dtype).eps)
+    expected = expected.float()  # the norm of fp16 logits may overflow
+    return bool((actual - expected).norm() <= tolerance * expected.norm())

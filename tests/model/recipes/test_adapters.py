@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import pretrain_gpt
+from megatron_lite import api
+from megatron_lite.inference.batching import can_cache, state_layout
 from megatron_lite.tools import convert_checkpoint, generate
 from tests.checkpoint.helpers import read, whole_tensor
 from tests.conversations import dataset_of, made_up
@@ -88,6 +90,15 @@ def test_an_adapter_whose_merged_weight_is_not_its_function_is_not_exported(tmp_
     edited(tmp_path, '"attention.*"', '"attention.qkv"')
     assert "attention.output.adapter" in refusal(convert_checkpoint, capsys, *export)
     assert not (tmp_path / "export" / "model.safetensors").exists()
+
+
+def test_adapters_keep_the_cache_and_batches_in_16_bits_unless_they_mix_tokens(tmp_path):
+    tuned("llama_blend", LORA, f"--save {tmp_path}/run").succeeded()
+    mixing = edited(tmp_path, "self.down(x) *", "self.down(x).cumsum(0) *")
+    for dtype in ("bf16", "fp16"):
+        model = api.load(tmp_path / "run", recipe=LORA, dtype=dtype, device="cpu")
+        assert can_cache(model) and state_layout(model) is not None
+        assert not can_cache(api.load(tmp_path / "run", recipe=mixing, dtype=dtype, device="cpu"))
 
 
 def test_targets_that_match_no_layer_are_refused(tmp_path):
