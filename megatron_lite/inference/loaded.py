@@ -123,8 +123,8 @@ class LanguageModel(GPTModel):
     ) -> Any:
         """Continue a prompt, or each of a list of them. A text gives a text, and ids give ids.
 
-        A result holds neither its prompt nor the stop that ended it. Without a `seed`, one is
-        drawn from torch's generator.
+        A result holds neither its prompt nor the stop that ended it, but ids keep the tokens of a
+        `stop` text. Without a `seed`, one is drawn from torch's generator.
         """
         config = self._config_of(
             max_new_tokens=max_new_tokens,

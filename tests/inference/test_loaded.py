@@ -196,3 +196,21 @@ def test_a_bad_source_is_named(run, talker, tmp_path):
     ]:
         with pytest.raises(api.UserError, match=words):
             api.load(path, **options)
+
+
+def test_a_run_that_has_not_saved_is_not_taken_for_a_hugging_face_folder(tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
+    with pytest.raises(api.UserError, match="a run with no checkpoint yet"):
+        api.load(tmp_path)
+
+
+def test_every_module_runs_its_hooks_but_those_that_the_docs_name(tmp_path):
+    loaded = api.load(copy_model("tiny_deepseek", tmp_path), device="cpu")
+    modules = dict(loaded.named_modules())
+    called = set()
+    for module in modules.values():
+        module.register_forward_hook(lambda module, *_: called.add(module))
+    loaded(IDS)
+    silent = {name for name, module in modules.items() if module not in called}
+    of_experts = {f"blocks.{n}.mlp.experts.{name}" for n in (1, 2, 3) for name in ("up", "down")}
+    assert silent == {"blocks", "output_layer", *of_experts}

@@ -32,6 +32,7 @@ from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.outputs import Inputs
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
+from megatron_lite.training.logging.metrics_file import has_metrics
 from megatron_lite.training.start import migrations
 
 if TYPE_CHECKING:
@@ -473,6 +474,8 @@ def open_named(
         if iterations:
             candidates = Candidates(folder, iterations, is_pinned=step is not None)
             return NativeReader(newest_intact(candidates, verified=verified, falls_back=False))
+        if has_metrics(path) and not (path / "config.json").exists():
+            raise UserError(f"{name} is a run with no checkpoint yet; wait for its first save")
     model = HubReader.open(name)
     if step is not None:
         raise UserError(f"{name} is a Hugging Face model, with no steps; remove --ckpt-step")
