@@ -15,7 +15,7 @@ OMP_NUM_THREADS=1 "$PYTHON" tools/torchrun.py --nproc-per-node 2 pretrain_gpt.py
     --use-distributed-optimizer --device cpu \
     --data-path "$RUN/data/python_text_document" --split 90,7,3 \
     --vocab-file "$RUN/data/vocab.json" --merge-file "$RUN/data/merges.txt" \
-    --log-interval 25 --eval-interval 100 --eval-iters 4 --save "$RUN/checkpoints" \
+    --log-interval 25 --eval-interval 100 --eval-iters 24 --save "$RUN/checkpoints" \
     | tee "$RUN/train.log"
 
 echo "== The loss curve"

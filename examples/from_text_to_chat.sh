@@ -34,7 +34,7 @@ else
     ranks=2 vocabulary=1024 device=cpu
     corpus=(--input "$run/data/corpus.jsonl")
     blend=(7 "$run/data/backwards_messages_document" 1 "$run/data/corpus_text_document")
-    size=(--num-layers 3 --global-batch-size 8 --train-iters 600)
+    size=(--num-layers 3 --hidden-size 96 --global-batch-size 8 --train-iters 600)
     job=(--seq-length 128 --split 95,5,0 --eval-iters 16 --log-interval 25 --save-interval 100)
     fine_tuning=(--micro-batch-size 4 --train-iters 600 --lr 0.02 --no-compile)
     export OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 HF_DATASETS_CACHE=$run/data/cache

@@ -22,7 +22,7 @@ SMALL_OURS = "--config examples/configs/race.toml --eval-interval 100"
 PEER_TUNING = ("--rate 1.5", "--rate 0.67", "--batch 16 --steps 250 --rate 1.4")
 # Ten times the arithmetic of the small peer.
 LARGE_PEER = "--layers 8 --hidden 256 --steps 900 --rate 0.7 --points 9"
-LARGE_OURS = "--preset fast --num-layers 8 --train-samples 2800 --eval-interval 100"
+LARGE_OURS = "--preset fast --num-layers 8 --train-samples 10000 --eval-interval 160"
 
 PARTS = ("small", "large", "tuning", "rates", "ablations")
 

@@ -9,19 +9,19 @@ from megatron_lite.arguments.preset_rules import MATRIX_RATES
 PRESET = "--preset fast --no-compile"
 # Layers, and the samples that they train on.
 SMALL = (2, 1200)
-LARGER = (3, 2400)
-LARGEST = (4, 3600)
+LARGER = (4, 1800)
+LARGEST = (8, 2400)
 
 EXAMPLES = "--recipe examples/recipes"
 IDEAS = "--recipe benchmarks/race/ideas"
 LEFT_OUT = {
     "No induction embeddings": "--preset-without induction-embeddings",
     "No bigram table": "--preset-without bigram-embeddings",
+    "No value embeddings": "--preset-without value-embedding-freq",
     "`--preset fast-llama`": "--preset fast-llama",
 }
 ADDED = {
     "AdamW for Muon": "--optimizer adam",
-    "Value embeddings": f"{EXAMPLES}/value_embeddings.py --lr-scale '*.table.*=7.5'",
     "Skips from the first embedding": f"{IDEAS}/first_embedding.py",
     "Short convolutions": f"{EXAMPLES}/short_convolution.py",
     "Cautious decay": f"{IDEAS}/cautious_decay.py",
@@ -30,7 +30,7 @@ ADDED = {
     "A recurrent first layer": (
         "--experimental-attention-variant gated_delta_net --linear-attention-freq 2 "
         "--linear-num-key-heads 2 --linear-num-value-heads 2 --linear-key-head-dim 32 "
-        "--linear-value-head-dim 32"
+        "--linear-value-head-dim 32 --value-embedding-freq 2"
     ),
 }
 

@@ -17,6 +17,7 @@ from megatron_lite.arguments.hybrid_spec import (
     mamba_spec,
     usual_norm_placement,
 )
+from megatron_lite.arguments.patterns import is_marked
 from megatron_lite.config.model import (
     AnyAttentionSpec,
     AttentionSpec,
@@ -129,6 +130,7 @@ def _attention(flags: Architecture, layer: int) -> AnyAttentionSpec:
         softmax_scale=float(flags.softmax_scale) or None,
         sinks=_sinks(flags),
         output_gate=bool(flags.attention_output_gate),
+        value_embeddings=is_marked(flags.value_embedding_freq, layer, if_empty=False),
         rope=_rope(flags, layer) if is_rotated else None,
         window=window,
     )
@@ -253,6 +255,10 @@ def _part_flags(spec: ModelSpec) -> FlagValues:
     if spec.attention:
         flags |= _mixer_flags(spec.attention)
         flags["add_bias_linear"] = spec.attention.output_bias
+        flags["value_embedding_freq"] = _pattern(
+            isinstance(mixer, AttentionSpec) and mixer.value_embeddings
+            for mixer in _attention_by_layer(spec)
+        )
     if spec.dense_mlp:
         flags |= _mlp_flags(spec.dense_mlp)
     return flags
@@ -293,13 +299,18 @@ def _attention_biases(qkv_bias: bool, output_bias: bool) -> str:
     return "qkv" if qkv_bias else "none"
 
 
+def _attention_by_layer(spec: ModelSpec) -> list[AnyAttentionSpec]:
+    """Each layer's attention, from which the patterns of layers are read; empty if none has any."""
+    attentions = [layer.attention for layer in spec.blocks if layer.attention]
+    if not attentions:
+        return []
+    # A layer without attention takes the marks of the last with it, which may be one of MTP.
+    return [layer.attention or attentions[-1] for layer in spec.layers]
+
+
 def _position_flags(spec: ModelSpec) -> FlagValues:
     """The flags of learned positions, RoPE and sliding windows."""
-    # A layer without attention takes the marks of the last with it, which may be one of MTP.
-    attentions = [layer.attention for layer in spec.blocks if layer.attention]
-    mixers = []
-    if attentions:
-        mixers = [layer.attention or attentions[-1] for layer in spec.layers]
+    mixers = _attention_by_layer(spec)
     flags: FlagValues = {"position_embedding_type": "none"}
 
     windows = [mixer.window for mixer in mixers if mixer.window]

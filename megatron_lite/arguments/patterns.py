@@ -42,6 +42,11 @@ def layer_pattern(
     return tuple(str(mark) for mark in value)
 
 
+def is_every_nth(layer: int, n: int) -> bool:
+    """The rule that marks the Nth layer, the 2Nth and so on."""
+    return (layer + 1) % n == 0
+
+
 def is_marked(pattern: Sequence[str], layer: int, if_empty: bool) -> bool:
     """Whether a layer pattern has a "1" for this layer. An empty pattern gives `if_empty`.
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from megatron_lite.arguments.flags.model import ACTIVATIONS, NOT_WITH_MLA
 from megatron_lite.arguments.flags.preset import FAST
 from megatron_lite.arguments.flags.run import RUN_LENGTH_FLAGS
+from megatron_lite.arguments.patterns import is_every_nth, layer_pattern
 
-WIDTH_PER_LAYER = 32
 WIDE_MODEL = 512  # from this width on, heads have 64 dimensions, and not 32
 SHORTEST_SEQUENCE = 256
 LONGEST_SEQUENCE = 2048
@@ -26,6 +26,7 @@ LARGEST_MICROBATCH = 16_384  # in tokens
 
 BIGRAM_ROWS_PER_BATCH_TOKEN = 16
 MOST_BIGRAM_ROWS = 2**18
+VALUE_EMBEDDING_FREQ = 2
 QUERY_KEY_GAIN = 1.44
 INITIAL_SCALE = 0.6
 
@@ -33,7 +34,8 @@ MATRIX_RATES = {"muon": 0.025, "dist_muon": 0.025, "adam": 0.003}
 INPUT_TABLE = "word_embeddings.*"
 OUTPUT_TABLE = "output_layer.*"
 BIGRAM_TABLE = "bigram_embeddings.*"
-TABLE_RATES = {INPUT_TABLE: 0.375, OUTPUT_TABLE: 0.0125, BIGRAM_TABLE: 0.05}
+VALUE_TABLES = "*.value_embeddings.*"
+TABLE_RATES = {INPUT_TABLE: 0.375, OUTPUT_TABLE: 0.0125, BIGRAM_TABLE: 0.05, VALUE_TABLES: 0.1875}
 FINAL_RATE = 0.1  # of the peak
 WARMUP = 0.05  # of the run
 FLOPS_THAT_REPAY_COMPILING = 10**13
@@ -42,6 +44,7 @@ FLOPS_THAT_REPAY_COMPILING = 10**13
 DISPLACED_BY = {
     "squared_relu": ACTIVATIONS,
     "swiglu": ACTIVATIONS,
+    "value_embedding_freq": ("hybrid_layer_pattern", "experimental_attention_variant"),
     "train_samples": RUN_LENGTH_FLAGS,
     "global_batch_size": ("step_batch_size_schedule",),
     "lr_warmup_fraction": ("lr_warmup_iters", "lr_warmup_samples"),
@@ -107,6 +110,8 @@ class Preset:
         rates = dict(TABLE_RATES)
         if not self._has("bigram_embeddings", by_rule=self.given["preset"] == FAST):
             del rates[BIGRAM_TABLE]
+        if not self._has_value_embeddings:
+            del rates[VALUE_TABLES]
         if not self._has("untie_embeddings_and_output_weights", by_rule=True):
             rates[INPUT_TABLE] = rates.pop(OUTPUT_TABLE)  # one table serves as both
         words = {glob: f"{glob}={rate / self._matrix_rate:.3g}" for glob, rate in rates.items()}
@@ -130,10 +135,11 @@ class Preset:
 
     @property
     def width(self) -> int:
-        width = WIDTH_PER_LAYER * self.given["num_layers"]
-        if width >= WIDE_MODEL:
-            width = _rounded_up(width, 64)
-        return self.given.get("hidden_size", width)
+        """Small models are deep and thin, and large ones near the shapes of published models."""
+        layers = self.given["num_layers"]
+        ideal = 56 + 8 * layers + layers**2
+        two_heads = 2 * _head_size(ideal)
+        return self.given.get("hidden_size", two_heads * round(ideal / two_heads))
 
     @property
     def block_parameters(self) -> int:
@@ -147,8 +153,8 @@ class Preset:
         return self.given.get("seq_length", length)
 
     @property
-    def _heads(self) -> int:
-        head_size = self.given.get("kv_channels", 64 if self.width >= WIDE_MODEL else 32)
+    def heads(self) -> int:
+        head_size = self.given.get("kv_channels", _head_size(self.width))
         return self.given.get("num_attention_heads", max(1, self.width // head_size))
 
     # The length of the run, and its batches
@@ -205,8 +211,8 @@ class Preset:
 
     def _model_rules(self) -> Iterator[Rule]:
         yield Rule(
-            f"{WIDTH_PER_LAYER} features for each layer, in heads of 32, or 64 in a wide model",
-            {"hidden_size": self.width, "num_attention_heads": self._heads},
+            "about 56 + 8 x layers + layers^2, in pairs of heads of 32, or 64 in a wide model",
+            {"hidden_size": self.width, "num_attention_heads": self.heads},
         )
         yield Rule(
             f"about the width, from {SHORTEST_SEQUENCE} to {LONGEST_SEQUENCE:,}",
@@ -241,13 +247,14 @@ class Preset:
         )
 
     def _rules_beyond_transformers(self) -> Iterator[Rule]:
-        head_size = self.given.get("kv_channels", max(1, self.width // self._heads))
+        head_size = self.given.get("kv_channels", max(1, self.width // self.heads))
         yield Rule(
             "parts that learn sooner",
             {
                 "squared_relu": True,
                 "embedding_norm": True,
                 "induction_embeddings": True,
+                "value_embedding_freq": (str(VALUE_EMBEDDING_FREQ),),
                 "rotary_percent": 0.5,
                 "softmax_scale": _rounded(QUERY_KEY_GAIN / math.sqrt(head_size)),
             },
@@ -279,6 +286,14 @@ class Preset:
         """Whether the model has a part that a flag names, and that a rule may give it."""
         return bool(self.given.get(name, by_rule and name not in self.declined))
 
+    @property
+    def _has_value_embeddings(self) -> bool:
+        words = self.given.get("value_embedding_freq", ())
+        if self.given["preset"] == FAST and not self.is_settled("value_embedding_freq"):
+            words = (str(VALUE_EMBEDDING_FREQ),)
+        layers = self.given["num_layers"]
+        return "1" in layer_pattern("--value-embedding-freq", words, layers, is_every_nth)
+
     def _unsettled(self, rules: list[Rule]) -> list[Rule]:
         kept = []
         for reason, flags in rules:
@@ -298,6 +313,10 @@ class Preset:
             placements = {given.get("norm_placement"), given.get("linear_norm_placement")}
             return not placements <= {None, "before"}
         return name in NOT_WITH_MLA and "multi_latent_attention" in given
+
+
+def _head_size(width: int) -> int:
+    return 64 if width >= WIDE_MODEL else 32
 
 
 def _nearest_power_of_two(number: float) -> int:

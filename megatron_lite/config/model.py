@@ -93,6 +93,7 @@ class AttentionSpec(Record, frozen=True, kw_only=True, tag="attention"):
     softmax_scale: Positive | None = None  # by default 1 / sqrt(head_size)
     sinks: Sinks | None = None
     output_gate: bool = False  # multiply the heads' outputs by a sigmoid of the token
+    value_embeddings: bool = False  # add a learned vector for each token to its values
     rope: RopeSpec | None = None
     window: Count | None = None  # the tokens that one sees, with itself; by default all
 

@@ -3,6 +3,7 @@
 Shoeybi et al., "Megatron-LM" (2019), https://arxiv.org/abs/1909.08053, figure 3b
 Ainslie et al., "GQA" (2023), https://arxiv.org/abs/2305.13245
 Qiu et al., "Gated Attention for Large Language Models" (2025), https://arxiv.org/abs/2505.06708
+Zhou et al., "Value Residual Learning" (2024), https://arxiv.org/abs/2410.17897
 """
 
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from megatron_lite.messages import UserError
 from megatron_lite.model.context import ForwardContext
 from megatron_lite.model.layer import LayerConfig
 from megatron_lite.model.norm import Norm, NormAcrossHeads
+from megatron_lite.model.table import Table
 from megatron_lite.parallel.tensor.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.parallel.tensor.shared_groups import SharedGroups
 
@@ -59,6 +61,10 @@ class Attention(nn.Module):
         self.sinks: Tensor | None = None
         if spec.sinks == "learnable":
             self.sinks = layer.parameter(spec.heads, std=layer.init_std, split=True)
+        self.has_value_embeddings = spec.value_embeddings
+        if spec.value_embeddings:
+            self.value_embeddings = Table(layer, key_width, on_heads=True)
+            self.value_gain = layer.parameter(key_width, mean=1.0, split=True)
         self.output = RowParallelLinear(
             query_width, hidden, layer.groups, bias=spec.output_bias, std=layer.output_init_std
         )
@@ -82,8 +88,13 @@ class Attention(nn.Module):
         return Heads(q, self.key_norm(gather(k)), gather(v), gate)
 
     def attend_heads(self, heads: Heads, context: ForwardContext) -> Tensor:
-        """Attend, apply any gate, and project the heads' outputs back to the hidden size."""
-        y = context.attend(heads.q, heads.k, heads.v, self.sinks)
+        """Attend, with any value embeddings and gate, and project back to the hidden size."""
+        v = heads.v
+        if self.has_value_embeddings:
+            _, _, own_groups = self.heads
+            embeddings = self.value_gain * self.value_embeddings(context.tokens)
+            v = v + self.shared_groups.gather(embeddings.unflatten(-1, (own_groups, -1)))
+        y = context.attend(heads.q, heads.k, v, self.sinks)
         if heads.gate is not None:
             y = y * heads.gate.sigmoid()
         return self.output(y.flatten(2).contiguous())

@@ -109,6 +109,9 @@ def bucket_sizes(
         _require_module(model, Router, "--num-experts")
     if isinstance(spec.attention, AttentionSpec) and spec.attention.output_gate:
         _require_module(model, Attention, "--attention-output-gate")
+    mixers = [layer.mixer for layer in spec.layers]
+    if any(isinstance(mixer, AttentionSpec) and mixer.value_embeddings for mixer in mixers):
+        _require_module(model, Attention, "--value-embedding-freq")
     if any(isinstance(layer.mixer, LatentAttentionSpec) for layer in spec.layers):
         _require_module(model, LatentAttention, "--multi-latent-attention")
     if any(isinstance(layer.mixer, GatedDeltaNetSpec) for layer in spec.layers):

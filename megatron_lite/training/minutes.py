@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from megatron_lite import limits
 from megatron_lite.arguments.preset_rules import Preset
 from megatron_lite.kernels.compiler import set_compilation
 from megatron_lite.messages import UserError, log
@@ -19,7 +18,7 @@ from megatron_lite.training.data import RunData
 from megatron_lite.training.guards.memory import require_memory
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
-from megatron_lite.training.settings.preset import layer_multiple
+from megatron_lite.training.settings.preset import fitting_layers
 from megatron_lite.training.settings.workload import workload_of
 from megatron_lite.training.setup import build_model, build_runner
 from megatron_lite.training.start.inheritance import FLAGS, as_command_line
@@ -94,8 +93,7 @@ def _best_size(untimed: Settings, trial: Settings, tokens: int) -> dict[str, Any
 
     best = untimed.preset
     if untimed.chooses_layers:
-        multiple = layer_multiple(untimed.layout)
-        for layers in range(best.given["num_layers"] + multiple, limits.LAYERS, multiple):
+        for layers in fitting_layers(best.given, untimed.layout):
             larger = replace(best, given={**best.given, "num_layers": layers})
             cost = larger.usual_tokens * _multiplied_weights(larger, vocabulary)
             if cost > budget or larger.block_parameters > larger.usual_tokens:

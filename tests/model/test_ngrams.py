@@ -1,4 +1,4 @@
-"""Bigram and induction embeddings: against plain loops, on every layout, and in generation."""
+"""Bigram, induction and value embeddings: on every layout, and in generation."""
 
 import random
 from dataclasses import replace
@@ -13,14 +13,24 @@ from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import can_cache, generate
 from megatron_lite.inference.logits import hidden_states, next_logits
 from megatron_lite.kernels.document_mask import Mask
+from megatron_lite.messages import UserError
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.ngrams import bigram_rows, guess_next_tokens
-from tests.model.recipes.helpers import CONTEXT, FULL, PIPELINE, SEQUENCE, SHARDED, TENSOR, at
+from tests.model.recipes.helpers import (
+    CONTEXT,
+    FULL,
+    PIPELINE,
+    SEQUENCE,
+    SHARDED,
+    TENSOR,
+    at,
+    written,
+)
 from tests.model.recipes.test_seams import FULLY_SHARDED, PACKED, assert_same_curve
 from tests.models import TINY, initialised, microbatches, settings_of
 from tests.ranks import train
 
-NGRAMS = "--bigram-embeddings 101 --induction-embeddings"
+NGRAMS = "--bigram-embeddings 101 --induction-embeddings --value-embedding-freq 2"
 UNTIED = "--untie-embeddings-and-output-weights"
 RUN = f"{PACKED} {NGRAMS} {UNTIED} --zero-init-projections"
 slow = pytest.mark.slow
@@ -83,6 +93,25 @@ def test_every_layout_gives_one_curve(layout, ranks, alone):
 def test_a_pipeline_shares_whichever_tables_both_ends_read(tables):
     flags = f"{PACKED} {NGRAMS} {tables} --position-embedding-type rope"
     assert_same_curve(train(f"{flags} {PIPELINE}", 2), train(flags))
+
+
+def test_value_embeddings_serve_a_query_group_that_tensor_ranks_share():
+    flags = f"{PACKED} --value-embedding-freq 1 --group-query-attention --num-query-groups 1"
+    alone = train(flags)
+    assert_same_curve(train(f"{flags} {SEQUENCE}", 2), alone)
+    assert alone.losses != train(f"{flags} --value-embedding-freq 0").losses
+
+
+def test_a_recipes_attention_may_not_leave_out_the_value_embeddings(tmp_path):
+    code = """
+        class Own(Attention):
+            def forward(self, x, context):
+                q, k, v, _ = self.project_qkv(x)
+                return self.output(context.attend(q, k, v).flatten(2).contiguous())
+        recipe = Recipe(attention=Own)
+    """
+    with pytest.raises(UserError, match="--value-embedding-freq"):
+        initialised(settings_of(f"{NGRAMS} {written(tmp_path, code)}"))
 
 
 def test_a_pipelines_run_resumes_in_one_process(alone, tmp_path):

@@ -30,7 +30,7 @@ def settings_of(flags, ranks=1):
     ("layers", "width", "heads", "length", "batch", "tokens"),
     [
         (2, 64, 2, 256, 8, 1_966_080),
-        (8, 256, 8, 256, 128, 125_829_120),
+        (8, 192, 6, 256, 64, 70_778_880),
         (23, 768, 12, 1024, 256, 3_255_828_480),
     ],
 )
@@ -217,6 +217,14 @@ def test_minutes_choose_a_run_that_its_flags_repeat_and_that_resumes(tmp_path):
     assert "timing" not in rest.stdout
     repeated = train(f"{SMALL} {chosen} --exit-interval 4", 2).succeeded()
     assert first.losses | rest.losses == repeated.losses
+
+
+def test_a_resume_refuses_another_choice_of_preset(tmp_path):
+    flags = f"{SHORT} --save {tmp_path} --load {tmp_path}"
+    train(f"{flags} --exit-interval 1").succeeded()
+    for change in ("--preset fast-llama", "--preset-without embedding-norm"):
+        with pytest.raises(UserError, match="not what the saved run began with"):
+            read_settings(f"{flags} {change}".split(), 1)
 
 
 def test_fast_llama_exports(tmp_path):

@@ -29,6 +29,7 @@ from megatron_lite.arguments.flags.experts import ExpertFlags, Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.hybrid import DENSE_MLP, EXPERTS, LATENT_ATTENTION, HybridFlags
 from megatron_lite.arguments.flags.positions import ROTATION, Positions
+from megatron_lite.arguments.patterns import is_every_nth, layer_pattern
 from megatron_lite.config.model import ACTIVATION_TRAITS, QUICK_GELU_ALPHA
 from megatron_lite.messages import UserError, require_divisible
 
@@ -48,6 +49,7 @@ NOT_WITH_MLA = (
     "qk_norm_across_heads",
     "softmax_scale",
     "attention_output_gate",
+    "value_embedding_freq",
 )
 # Megatron's names for --recompute-modules: of parts that a model here may have, and of the others.
 RECOMPUTED_MODULES = (
@@ -118,6 +120,11 @@ class Backbone:
     )
     attention_output_gate: bool = flag(
         False, "gated attention: multiply the heads' outputs by a learned sigmoid of the token"
+    )
+    value_embedding_freq: tuple[str, ...] = flag(
+        (),
+        "layers whose attention adds a learned vector for each token to its values: N for the Nth, "
+        "the 2Nth and so on, or a 0 or 1 for each layer",
     )
 
     normalization: str = flag(
@@ -253,7 +260,8 @@ class Architecture(HybridFlags, Latent, ExpertFlags, Backbone, Positions):
     def __post_init__(self) -> None:
         for name in ("moe_layer_freq", "no_rope_freq", "window_size", "window_attn_skip_freq"):
             assign(self, **{name: tuple(getattr(self, name))})  # JSON gives a list
-        assign(self, linear_attention_freq=tuple(self.linear_attention_freq))
+        for name in ("linear_attention_freq", "value_embedding_freq"):
+            assign(self, **{name: tuple(getattr(self, name))})
         check_values(self)
         fault = Flag("", at_least=1, at_most=2**31).fault(self.vocabulary, int)
         if fault:
@@ -430,6 +438,11 @@ class Architecture(HybridFlags, Latent, ExpertFlags, Backbone, Positions):
         derive(self, "qk_layernorm", self.qk_norm_across_heads)
         if self.qk_norm_across_heads and self.normalization != "RMSNorm":
             raise UserError("--qk-norm-across-heads needs --normalization RMSNorm")
+
+        marks = layer_pattern(
+            "--value-embedding-freq", self.value_embedding_freq, self.num_layers, is_every_nth
+        )
+        assign(self, value_embedding_freq=marks if "1" in marks else ())
 
         is_default_scale = math.isclose(self.softmax_scale**2 * self.kv_channels, 1, rel_tol=1e-6)
         if is_default_scale and not self.multi_latent_attention:

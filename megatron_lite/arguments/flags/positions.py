@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import INT32, assign, flag, on_by_default, require_order, reset
-from megatron_lite.arguments.patterns import is_marked, layer_pattern
+from megatron_lite.arguments.patterns import is_every_nth, is_marked, layer_pattern
 from megatron_lite.messages import UserError
 
 # Groups of fields, each of which includes the one before it.
@@ -145,7 +145,7 @@ class Positions:
         """Check these flags, give each variant one spelling, and reset what has no effect."""
         self._normalise_window(layers)
         asks_for_yarn = self._asks_for_yarn(is_mla)
-        skips = layer_pattern("--no-rope-freq", self.no_rope_freq, layers, _is_every_nth)
+        skips = layer_pattern("--no-rope-freq", self.no_rope_freq, layers, is_every_nth)
 
         kind = self.position_embedding_type
         if kind == "yarn":
@@ -225,13 +225,8 @@ class Positions:
         assign(self, window_attn_skip_freq=pattern if "0" in pattern else ())
 
 
-def _is_every_nth(layer: int, n: int) -> bool:
-    """Whether a layer, counted from 0, is the Nth, the 2Nth and so on."""
-    return (layer + 1) % n == 0
-
-
 def _is_not_every_nth(layer: int, n: int) -> bool:
-    return not _is_every_nth(layer, n)
+    return not is_every_nth(layer, n)
 
 
 def _parse_window(words: tuple[str, ...]) -> int | None:

@@ -1,10 +1,11 @@
 """Applying `--preset`: the flags that its rules add to a start, and the lines that say so."""
 
-import math
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from megatron_lite import limits
 from megatron_lite.arguments.flag import dashed, names_of
 from megatron_lite.arguments.flags.run import RUN_LENGTH_FLAGS, TrainingConfig
 from megatron_lite.arguments.parser import parse
@@ -30,6 +31,8 @@ def check_preset(start: Start) -> None:
             f"--preset shapes a new model, and this run has the weights of {start.source.name}; "
             "remove --preset, and give --lr, the batch sizes and the run's length yourself"
         )
+    if start.resumed:
+        _require_recorded_choice(flags, start.resumed.manifest.flags)
     if start.kind is Kind.NEW and not flags.keys() & {"num_layers", "train_minutes"}:
         raise UserError("--preset needs a size; give --num-layers, or --train-minutes")
     if start.kind is Kind.NEW and flags.get("use_mup"):
@@ -50,12 +53,25 @@ def check_preset(start: Start) -> None:
             raise UserError(f"--train-minutes and {dashed(name)} each give a length; keep one")
 
 
+def _require_recorded_choice(flags: Mapping[str, Any], recorded: Mapping[str, Any]) -> None:
+    """Refuse another choice of preset than a run began with, since its rules act only then."""
+    for name in ("preset", "preset_without"):
+        if name in flags and "preset" in recorded:
+            words = as_command_line(FLAGS[name], flags[name])
+            before = as_command_line(FLAGS[name], recorded.get(name, ()))
+            if set(words) != set(before):
+                raise UserError(
+                    f"{' '.join(words)} is not what the saved run began with, and a resume keeps "
+                    "that run's model and rates; give the same as then, or a new --save"
+                )
+
+
 def preset_of(start: Start, layout: Layout, corpus: Corpus, turned_off: frozenset[str]) -> Preset:
     """The preset of a start. It leaves alone what --preset-without names or was `turned_off`."""
     if start.resumed:
         given = start.values | _recorded_length(start)
     else:
-        given = {"num_layers": layer_multiple(layout, at_least=2)} | start.flags
+        given = {"num_layers": fitting_layers(start.flags, layout)[0]} | start.flags
     named = _declined(start.flags.get("preset_without", ()))
     corpus_tokens = _corpus_tokens(start, corpus, given)
     preset = Preset(given, corpus_tokens, layout.data, layout.pipeline, named | turned_off)
@@ -104,12 +120,16 @@ def _require_a_batch_in_the_corpus(preset: Preset) -> None:
         )
 
 
-def layer_multiple(layout: Layout, at_least: int = 1) -> int:
-    """The fewest layers with which a preset's model, and each multiple of it, fits a layout."""
+def fitting_layers(given: Mapping[str, Any], layout: Layout) -> list[int]:
+    """The numbers of layers, from 2 up, with which a preset's layers and heads fit a layout."""
     head_shards = layout.tensor * layout.context
-    if head_shards > 1:
-        head_shards *= 2  # a wide model has one head for two layers
-    return max(at_least, math.lcm(layout.pipeline, head_shards))
+    depths = [layers for layers in range(2, limits.LAYERS) if layers % layout.pipeline == 0]
+    fitting = [
+        layers
+        for layers in depths
+        if Preset({**given, "num_layers": layers}, None).heads % head_shards == 0
+    ]
+    return fitting or depths  # the checks of the layout then say what does not fit
 
 
 def rules_for(start: Start, preset: Preset, *, gives_rates: bool) -> list[Rule]:

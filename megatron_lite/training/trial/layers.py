@@ -151,7 +151,7 @@ class _Trial:
                 f"mix tokens only through {MIXING}, or drop the flag",
             )
         _require_post_norms_used(expected, self._refusals)
-        _require_output_gates_used(layer, expected, self._refusals)
+        _require_attention_parts_used(layer, expected, self._refusals)
         if _splits_layers(self._groups):
             actual = self._run_split(tensors_of(layer), summed)
             self._require_same(actual, expected)
@@ -257,8 +257,8 @@ def _require_post_norms_used(results: Results, refusals: Refusals) -> None:
             )
 
 
-def _require_output_gates_used(layer: nn.Module, results: Results, refusals: Refusals) -> None:
-    """Refuse an `Attention` whose own `forward` computes the gate's logits, and never uses them."""
+def _require_attention_parts_used(layer: nn.Module, results: Results, refusals: Refusals) -> None:
+    """Refuse an `Attention` whose own `forward` never uses its gate or its value embeddings."""
     for name, module in layer.named_modules():
         gradient = results.tensors.get(f"gradient of {name}.qkv.weight")
         if not isinstance(module, Attention) or gradient is None:
@@ -268,6 +268,12 @@ def _require_output_gates_used(layer: nn.Module, results: Results, refusals: Ref
             raise refusals.because(
                 "leaves out the gate that --attention-output-gate asks for",
                 "end its forward with self.attend_heads, or drop the flag",
+            )
+        of_values = results.tensors.get(f"gradient of {name}.value_gain")
+        if of_values is not None and gradient.any() and not of_values.any():
+            raise refusals.because(
+                "leaves out the embeddings that --value-embedding-freq asks for",
+                "end its forward with self.attend_heads, or give that flag 0",
             )
 
 
