@@ -17,9 +17,9 @@ from benchmarks.race.track import Curve, Track, seconds_to
 SEEDS = (1, 2, 3)
 NANOCHAT_LOSS = 3.296  # nanochat's own code, tuned, on the standard library of Python 3.11.7
 
-SMALL_PEER = "--points 5"
-SMALL_OURS = "--config examples/configs/race.toml --eval-interval 100"
-PEER_TUNING = ("--rate 1.5", "--rate 0.67", "--batch 16 --steps 250 --rate 1.4")
+SMALL_PEER = "--rate 1.5 --points 5"
+SMALL_OURS = "--config examples/configs/race.toml --eval-interval 50"
+PEER_TUNING = ("--rate 0.67", "--rate 1", "--rate 2.25", "--batch 16 --steps 250 --rate 1.4")
 # Ten times the arithmetic of the small peer.
 LARGE_PEER = "--layers 8 --hidden 256 --steps 900 --rate 0.7 --points 9"
 LARGE_OURS = "--preset fast --num-layers 8 --train-samples 10000 --eval-interval 160"

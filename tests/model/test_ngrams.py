@@ -19,14 +19,16 @@ from megatron_lite.model.ngrams import bigram_rows, guess_next_tokens
 from tests.model.recipes.helpers import (
     CONTEXT,
     FULL,
+    FULLY_SHARDED,
+    PACKED,
     PIPELINE,
     SEQUENCE,
     SHARDED,
     TENSOR,
+    assert_same_curve,
     at,
     written,
 )
-from tests.model.recipes.test_seams import FULLY_SHARDED, PACKED, assert_same_curve
 from tests.models import TINY, initialised, microbatches, settings_of
 from tests.ranks import train
 

@@ -248,7 +248,11 @@ def test_each_example_recipe_trains_every_parameter_of_a_hybrid(path):
     model = model_of(f"{RECURRENT_SIZES} --hybrid-layer-pattern MG-*G- --recipe {path}")
     loss, _ = model(microbatches(torch.randint(99, (17, 2)), 2)[0])
     loss.backward()
-    assert [x.spec.name for x in parameters_of(model) if not x.main_grad.any()] == []
+    trained = [x for x in parameters_of(model) if x.requires_grad]
+    # LoRA's first factor has no gradient while its second is still zero.
+    waiting = [x.spec.name for x in trained if ".adapter.down." in x.spec.name]
+    assert len(trained) > len(waiting)
+    assert [x.spec.name for x in trained if not x.main_grad.any()] == waiting
 
 
 def test_a_recipe_s_block_may_call_a_branch_that_its_layer_lacks(tmp_path):

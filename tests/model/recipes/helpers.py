@@ -1,13 +1,18 @@
 import textwrap
 
+import pytest
+
 from tests.models import TINY
-from tests.ranks import ROOT
+from tests.ranks import ROOT, recorded
 
 EXAMPLES = ROOT / "examples" / "recipes"
 TENSOR, SHARDED = "--tensor-model-parallel-size 2", "--use-distributed-optimizer"
 SEQUENCE, PIPELINE = f"{TENSOR} --sequence-parallel", "--pipeline-model-parallel-size 2"
 CONTEXT, FULL = "--context-parallel-size 2", "--recompute-granularity full"
 SHORT = f"{TINY} --global-batch-size 4"
+FULLY_SHARDED = "--use-megatron-fsdp"
+PACKED = recorded("gpt2_packed")["flags"].replace("--init-from-hf tiny_gpt2 ", "")
+PACKED += " --train-iters 3 --eval-iters 1 --init-method-std 0.2 --hidden-dropout 0.1"
 IMPORTS = """import torch, torch.nn.functional as F
 from torch import nn
 from megatron_lite.api import *
@@ -19,6 +24,12 @@ def written(folder, code, name="idea"):
     path = folder / f"{name}.py"
     path.write_text(IMPORTS + textwrap.dedent(code))
     return f"--recipe {path}"
+
+
+def assert_same_curve(run, alone):
+    assert run.succeeded().losses == pytest.approx(alone.succeeded().losses, abs=1e-4)
+    assert run.figures("grad norm") == pytest.approx(alone.figures("grad norm"), abs=2e-3)
+    assert run.evaluations == pytest.approx(alone.evaluations, abs=1e-4)
 
 
 def at(folder):

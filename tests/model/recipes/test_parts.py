@@ -199,7 +199,9 @@ def test_the_planner_counts_a_recipes_own_layers_and_states():
         initialised(settings),
     )
     buckets = optimizer.store.buckets
-    runs = {id(run): run for bucket in buckets for run in bucket.flat_shards.values()}.values()
+    trained = [bucket for bucket in buckets if bucket.is_trained]
+    assert all(x.masters.data_ptr() == x.weights.data_ptr() for x in buckets if x not in trained)
+    runs = {id(run): run for bucket in trained for run in bucket.flat_shards.values()}.values()
     states = [x for run in runs for name, x in run.states.items() if name != "gradient"]
     assert memory.gradients == sum(bucket.gradients.nbytes for bucket in buckets)
     assert memory.optimizer == sum(x.nbytes for x in states)

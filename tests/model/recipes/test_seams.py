@@ -18,21 +18,21 @@ from tests.model.recipes.helpers import (
     CONTEXT,
     EXAMPLES,
     FULL,
+    FULLY_SHARDED,
+    PACKED,
     PIPELINE,
     SEQUENCE,
     SHORT,
     TENSOR,
+    assert_same_curve,
     at,
     written,
 )
 from tests.models import initialised, microbatches, settings_of
-from tests.ranks import recorded, train
+from tests.ranks import train
 
-PACKED = recorded("gpt2_packed")["flags"].replace("--init-from-hf tiny_gpt2 ", "")
-PACKED += " --train-iters 3 --eval-iters 1 --init-method-std 0.2 --hidden-dropout 0.1"
 IDEAS = ["value_embeddings", "hyper_connections", "unet_skips", "short_convolution"]
 ALL_IDEAS = " ".join(f"--recipe {EXAMPLES / name}.py" for name in IDEAS)
-FULLY_SHARDED = "--use-megatron-fsdp"
 TOKENIZER = SimpleNamespace(vocab_size=100, stops=())
 slow = pytest.mark.slow
 
@@ -90,12 +90,6 @@ EVERY_SEAM = """
         before_output=Last,
     )
 """
-
-
-def assert_same_curve(run, alone):
-    assert run.succeeded().losses == pytest.approx(alone.succeeded().losses, abs=1e-4)
-    assert run.figures("grad norm") == pytest.approx(alone.figures("grad norm"), abs=2e-3)
-    assert run.evaluations == pytest.approx(alone.evaluations, abs=1e-4)
 
 
 @pytest.fixture(scope="module")
