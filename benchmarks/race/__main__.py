@@ -17,9 +17,9 @@ from benchmarks.race.track import Curve, Track, seconds_to
 SEEDS = (1, 2, 3)
 NANOCHAT_LOSS = 3.296  # nanochat's own code, tuned, on the standard library of Python 3.11.7
 
-SMALL_PEER = "--rate 1.5 --points 5"
+SMALL_PEER = "--batch 16 --steps 250 --rate 1.4 --points 10"
 SMALL_OURS = "--config examples/configs/race.toml --eval-interval 50"
-PEER_TUNING = ("--rate 0.67", "--rate 1", "--rate 2.25", "--batch 16 --steps 250 --rate 1.4")
+PEER_TUNING = ("--rate 0.67", "--rate 1", "--rate 1.5", "--batch 16 --steps 250 --rate 2")
 # Ten times the arithmetic of the small peer.
 LARGE_PEER = "--layers 8 --hidden 256 --steps 900 --rate 0.7 --points 9"
 LARGE_OURS = "--preset fast --num-layers 8 --train-samples 10000 --eval-interval 160"
@@ -71,7 +71,9 @@ def run(parts: list[str], track: Track, chart: Path | None) -> None:
     races = {}
     if "small" in parts:
         races["The small race"] = race(track, SMALL_PEER, SMALL_OURS, SEEDS)
-        print(f"on the usual corpus, nanochat itself ends at {NANOCHAT_LOSS}")
+        for side, curves in races["The small race"].items():
+            seconds = mean(seconds_to(NANOCHAT_LOSS, curve) for curve in curves)
+            print(f"{side} reaches {NANOCHAT_LOSS}, the usual corpus's mark, in {seconds:.1f} s")
     if "large" in parts:
         races["Eight layers"] = race(track, LARGE_PEER, LARGE_OURS, SEEDS[:1])
     if "tuning" in parts:

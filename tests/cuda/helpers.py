@@ -31,6 +31,8 @@ BF16_MOMENTS = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-s
 EXPERT = "--expert-model-parallel-size 2"
 INTERLEAVED = f"{PIPELINE} 2 --num-layers-per-virtual-pipeline-stage 1"
 EAGER, MASKED = "--no-compile", "--reset-attention-mask"
+NGRAMS = """--induction-embeddings --bigram-embeddings 101 --value-embedding-freq 2
+    --untie-embeddings-and-output-weights"""
 NO_GRAPHS, GRAPHS_AT_ONCE = "--cuda-graph-impl none", "--cuda-graph-warmup-steps 0"
 
 # Small enough to compute, on text with several documents in a sample.

@@ -63,14 +63,18 @@ def _norms(given):
     return [torch.linalg.vector_norm(x, given.ord, dtype=torch.float64) for x in given.self]
 
 
+def _weight_of_norm(given):
+    return 1 if given.weight is None else given.weight
+
+
 def _rms_norm(given):
     inverse = (given.input.square().mean(-1, keepdim=True) + given.eps).rsqrt()
-    return given.input * inverse * given.weight, inverse
+    return given.input * inverse * _weight_of_norm(given), inverse
 
 
 def _rms_norm_backward(given):
     normalised = given.input * given.rstd
-    grad = given.grad_out * given.weight
+    grad = given.grad_out * _weight_of_norm(given)
     grad_input = (grad - normalised * (grad * normalised).mean(-1, keepdim=True)) * given.rstd
     return grad_input, (given.grad_out * normalised).flatten(0, -2).sum(0)
 
