@@ -71,9 +71,9 @@ def run(parts: list[str], track: Track, chart: Path | None) -> None:
     races = {}
     if "small" in parts:
         races["The small race"] = race(track, SMALL_PEER, SMALL_OURS, SEEDS)
-        for side, curves in races["The small race"].items():
-            seconds = mean(seconds_to(NANOCHAT_LOSS, curve) for curve in curves)
-            print(f"{side} reaches {NANOCHAT_LOSS}, the usual corpus's mark, in {seconds:.1f} s")
+        curves = [track.ours(SMALL_OURS, seed) for seed in SEEDS]
+        seconds = mean(seconds_to(NANOCHAT_LOSS, curve) for curve in curves)
+        print(f"ours reaches {NANOCHAT_LOSS}, nanochat's on the usual corpus, in {seconds:.1f} s")
     if "large" in parts:
         races["Eight layers"] = race(track, LARGE_PEER, LARGE_OURS, SEEDS[:1])
     if "tuning" in parts:

@@ -7,7 +7,7 @@ from megatron_lite.optim.muon import newton_schulz
 
 MOMENTUM = 0.9
 AVERAGED_STEPS = 30
-FINAL_RATE = 0.00251  # the preset's rate is below this only at the start and at the last step
+LAST_RATE = 0.0026  # over 300 steps, the preset is below this only in its warm-up and its last step
 WARMUP_STEPS = 100  # at most
 
 
@@ -22,7 +22,7 @@ class AveragedMuon(UpdateRule):
         rows, columns = weight.shape
         weight -= lr * math.sqrt(max(1, rows / columns)) * direction
         state["average"].lerp_(weight, 1 / AVERAGED_STEPS)
-        is_last_step = (lr < FINAL_RATE) & (step > WARMUP_STEPS)
+        is_last_step = (lr < LAST_RATE) & (step > WARMUP_STEPS)
         weight.copy_(state["average"].where(is_last_step, weight))
 
 
