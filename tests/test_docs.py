@@ -17,7 +17,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_each_link_and_each_named_file_of_the_project_exists(page):
     text = page.read_text()
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
@@ -33,9 +33,10 @@ def test_the_changelog_begins_with_this_version():
     assert megatron_lite.__version__.partition(".dev")[0] == newest
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    others = [page.name for page in index.parent.glob("*.md") if page != index]
+    assert [name for name in others if f"({name})" not in index.read_text()] == []
 
 
 @pytest.mark.slow

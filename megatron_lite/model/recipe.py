@@ -1,4 +1,4 @@
-"""A recipe: the one public way to swap a part of a run. docs/recipes.md teaches it."""
+"""A recipe: the one public way to swap a part of a run. docs/extending.md teaches it."""
 
 import contextlib
 import linecache
