@@ -79,8 +79,9 @@ bench-cuda-model: $(lastword $(CUDA_VENVS)) ## a model of an H100's step, ours a
 gpu-check: ## qualify this node's GPUs, with no network: in .venv if there is one, else with python3
 	$(if $(OURS),python3,$(PYTHON)) -m tests.gpu_check
 
-docs: $(call needs,dev) ## write docs/flags.md again from the flags' declarations
+docs: $(call needs,dev) ## write docs/flags.md and docs/tool-flags.md from the flags' declarations
 	$(PYTHON) -m megatron_lite.arguments.reference > docs/flags.md
+	$(PYTHON) -m megatron_lite.tools.reference > docs/tool-flags.md
 
 $(VENV)/has-%: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/python || $(BASE_PYTHON) -m venv $(VENV)

@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 import subprocess
@@ -7,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import megatron_lite
+from megatron_lite.tools.reference import reference
 from tests.ranks import ROOT, Run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors(page):
@@ -37,6 +39,30 @@ def test_the_index_lists_every_page():
     index = ROOT / "docs/README.md"
     others = [page.name for page in index.parent.glob("*.md") if page != index]
     assert [name for name in others if f"({name})" not in index.read_text()] == []
+
+
+def test_the_tools_reference_is_current():
+    assert (ROOT / "docs/tool-flags.md").read_text() == reference(), "run: make docs"
+
+
+def test_the_tools_reference_has_each_script_and_its_installed_command():
+    page = (ROOT / "docs/tool-flags.md").read_text()
+    scripts = [f"tools/{path.name}" for path in (ROOT / "tools").glob("*.py")]
+    commands = re.findall(r"^megatron-lite-\S+", (ROOT / "pyproject.toml").read_text(), re.M)
+    assert [name for name in scripts + commands if f"`{name}`" not in page] == []
+
+
+def test_each_message_that_troubleshooting_quotes_is_in_the_source():
+    """A row's first cell quotes a message, with an ellipsis for each part that varies."""
+    strings = []
+    for path in (ROOT / "megatron_lite").rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        strings += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    source = "\n".join(strings)
+    quotes = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert len(quotes) > 30
+    fragments = [fragment.strip() for quote in quotes for fragment in quote.split("…")]
+    assert [fragment for fragment in fragments if fragment not in source] == []
 
 
 @pytest.mark.slow

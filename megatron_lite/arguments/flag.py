@@ -150,6 +150,8 @@ def help_of(item: Field[Any]) -> str:
     # An empty default means "off" or "follows from other flags", which the help itself says.
     if not item.default or item.type is bool:
         return text
+    if isinstance(item.default, tuple):
+        return f"{text} (default {' '.join(map(str, item.default))})"
     return f"{text} (default {item.default})"
 
 

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import Field
 from typing import Any
 
@@ -12,14 +13,18 @@ from megatron_lite.arguments.sections import TRAINING_SECTIONS
 
 INTRODUCTION = """# Flags of `pretrain_gpt.py`
 
-`make docs` writes this page from the declarations in `megatron_lite/arguments/flags/`.
+This page lists every training flag, as `python pretrain_gpt.py --help` does. `make docs` writes it
+from the declarations in `megatron_lite/arguments/flags/`. The tools' flags have
+[a page of their own](tool-flags.md).
 
-Each flag of Megatron-LM from 23.06 to Core 0.21 works, or is named in a notice as having
-[no effect](#no-effect), or is [refused](#refused). When a flag is given twice, the last one wins,
-but a second `--recipe`, `--freeze` or `--lr-scale` is refused.
-`--config FILE.toml` reads flags from a file; see [launching](launching.md). A whole number with no
-limit of its own is below 2^63. The same limits hold for what a checkpoint or a hub model gives. A
-file of settings may have 16.8 MB, a vocabulary 268 MB, and a manifest 2.1 GB.
+- Each flag of Megatron-LM, from release 23.06 to Megatron-Core 0.21, either works, or is named in a
+  notice as having [no effect](#no-effect), or is [refused](#refused) with the reason.
+- When a flag is given twice, the last value wins. The exceptions are `--recipe`, whose files
+  [combine](extending.md#combining-recipes), and `--freeze` and `--lr-scale`, which are refused.
+- `--config FILE.toml` reads flags from a [config file](launching.md#config-files).
+- An integer with no stated limit must be below 2^63. The same limits apply to values that come from
+  a checkpoint or a Hugging Face model.
+- A file of settings may be at most 16.8 MB, a vocabulary 268 MB, and a manifest 2.1 GB.
 """
 
 LINE_LENGTH = 100
@@ -30,16 +35,25 @@ def reference() -> str:
     """The Markdown text of docs/flags.md."""
     lines = [INTRODUCTION]
     for section in TRAINING_SECTIONS:
-        lines += _section_table(section)
+        lines += section_table(section)
     lines += _foreign_flag_lists("Refused", refused=True)
     lines += _foreign_flag_lists("No effect", refused=False)
     return "\n".join(lines)
 
 
-def _section_table(section: type) -> list[str]:
+def section_table(section: type, heading: str = "##") -> list[str]:
     """The lines of one section: a heading, and a table with a row for each flag."""
-    rows = [f"| {_flag_cell(item)} | {_meaning_cell(item)} |" for item in flags_of(section)]
-    return [f"## {title_of(section)}", "", "| Flag | Meaning |", "|---|---|", *rows, ""]
+    rows = [(_flag_cell(item), _meaning(item)) for item in flags_of(section)]
+    return [f"{heading} {title_of(section)}", "", *flag_table(rows)]
+
+
+def flag_table(rows: Iterable[tuple[str, str]]) -> list[str]:
+    """The lines of a Markdown table, from each flag's spellings and its meaning."""
+    lines = ["| Flag | Meaning |", "|---|---|"]
+    for spellings, meaning in rows:
+        escaped = meaning.replace("|", "\\|").replace("<", "&lt;")
+        lines.append(f"| {spellings} | {escaped} |")
+    return [*lines, ""]
 
 
 def _flag_cell(item: Field[Any]) -> str:
@@ -51,13 +65,13 @@ def _flag_cell(item: Field[Any]) -> str:
     return cell
 
 
-def _meaning_cell(item: Field[Any]) -> str:
-    """A flag's help and its upper limit, as a cell of a Markdown table."""
-    cell = help_of(item).replace("|", "\\|").replace("<", "&lt;")
+def _meaning(item: Field[Any]) -> str:
+    """A flag's help, followed by its upper limit if it has one."""
+    text = help_of(item)
     limit = declaration_of(item).at_most
     if 1 < limit < math.inf:
-        cell += f"; at most {limit:,}"
-    return cell
+        text += f"; at most {limit:,}"
+    return text
 
 
 def _foreign_flag_lists(title: str, refused: bool) -> list[str]:
@@ -68,7 +82,7 @@ def _foreign_flag_lists(title: str, refused: bool) -> list[str]:
             continue
         text = f"`{name}`"
         if entry.off_values:
-            text += f" (but for {', '.join(entry.off_values)})"
+            text += f" (accepted with {', '.join(entry.off_values)})"
         flags_by_reason[entry.reason].append(text)
 
     lines = [f"## {title}", ""]

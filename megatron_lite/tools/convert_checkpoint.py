@@ -38,10 +38,13 @@ class ExportFlags:
     )
 
 
+SECTIONS = [ExportFlags, TokenizerConfig]
+
+
 @command
 def main(argv: Sequence[str]) -> None:
     """Open the checkpoint that the flags name, ours or Megatron's, and export it."""
-    given = parse(argv, __doc__, [ExportFlags, TokenizerConfig])
+    given = parse(argv, __doc__, SECTIONS)
     flags = build(ExportFlags, given)
     tokenizer_flags = tokenizer_flags_in(given)
 

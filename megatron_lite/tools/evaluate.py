@@ -13,11 +13,12 @@ from megatron_lite.tools.command import command
 
 WHAT_TO_SCORE = {"input", "hf_dataset", "data_path", "tasks"}  # exactly one must be given
 
+SECTIONS = [SourceConfig, ScoringConfig, CorpusConfig, TaskConfig, TokenizerConfig]
+
 
 @command
 def main(argv: Sequence[str]) -> None:
-    sections = [SourceConfig, ScoringConfig, CorpusConfig, TaskConfig, TokenizerConfig]
-    given = parse(argv, __doc__, sections)
+    given = parse(argv, __doc__, SECTIONS)
     source = build(SourceConfig, given)
     config = build(ScoringConfig, given)
     if len(given.keys() & WHAT_TO_SCORE) != 1:

@@ -9,10 +9,12 @@ from megatron_lite.arguments.parser import parse
 from megatron_lite.inference.flags import GenerationConfig, SourceConfig
 from megatron_lite.tools.command import command
 
+SECTIONS = [SourceConfig, GenerationConfig, TokenizerConfig]
+
 
 @command
 def main(argv: Sequence[str]) -> None:
-    given = parse(argv, __doc__, [SourceConfig, GenerationConfig, TokenizerConfig])
+    given = parse(argv, __doc__, SECTIONS)
     source = build(SourceConfig, given)
     config = build(GenerationConfig, given)
 

@@ -51,12 +51,14 @@ def _without_garbage_collection() -> Iterator[None]:
         gc.enable()
 
 
+SECTIONS = [Hardware, PlanOutputConfig, *TRAINING_SECTIONS]
+
+
 @command
 @_without_garbage_collection()
 def main(argv: Sequence[str]) -> None:
     """Search the layouts for a training script's flags, or with --timeline draw its pipeline."""
-    sections = [Hardware, PlanOutputConfig, *TRAINING_SECTIONS]
-    given, turned_off = parse_in_full(argv, __doc__, sections, FOREIGN_FLAGS)
+    given, turned_off = parse_in_full(argv, __doc__, SECTIONS, FOREIGN_FLAGS)
     hardware = build(Hardware, given)
     output = build(PlanOutputConfig, given)
     if "global_batch_size" not in given and "step_batch_size_schedule" not in given:

@@ -56,9 +56,12 @@ class TextConfig:
         return [path for path in (self.vocab_file, self.merge_file) if path]
 
 
+SECTIONS = [TextConfig]
+
+
 @command
 def main(argv: Sequence[str]) -> None:
-    given = parse(argv, __doc__, [TextConfig])
+    given = parse(argv, __doc__, SECTIONS)
     config = build(TextConfig, given)
     text = _read_text(config.input, config.encoding)
 

@@ -12,11 +12,13 @@ from megatron_lite.messages import UserError
 from megatron_lite.tools.average_checkpoints.flags import AverageConfig
 from megatron_lite.tools.command import command
 
+SECTIONS = [AverageConfig]
+
 
 @command
 def main(argv: Sequence[str]) -> None:
     """Average the checkpoints that the command line names."""
-    config = build(AverageConfig, parse(argv, __doc__, [AverageConfig]))
+    config = build(AverageConfig, parse(argv, __doc__, SECTIONS))
     sources = _open_sources(config)
 
     # This imports torch, which --help and a wrong flag should not wait for.

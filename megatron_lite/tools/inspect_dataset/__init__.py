@@ -22,11 +22,12 @@ from megatron_lite.tools.inspect_dataset.step import show_step
 
 _FLAGS_FOR_DATASETS_ONLY = ("split", "seq_length", "document", "quick")
 
+SECTIONS = [InspectConfig, TokenizerConfig, Release]
+
 
 @command
 def main(argv: Sequence[str]) -> None:
-    sections = [InspectConfig, TokenizerConfig, Release]
-    given = parse(argv, __doc__, sections, foreign_flags(NO_EFFECT, REFUSED))
+    given = parse(argv, __doc__, SECTIONS, foreign_flags(NO_EFFECT, REFUSED))
     given, _ = translate_release(given)
     config = build(InspectConfig, given)
     has_tokenizer_flags = any(item.name in given for item in flags_of(TokenizerConfig))

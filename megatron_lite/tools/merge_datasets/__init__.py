@@ -9,8 +9,10 @@ from megatron_lite.tools.command import command
 from megatron_lite.tools.merge_datasets.flags import REFUSED_IN_MERGE, MergeConfig
 from megatron_lite.tools.merge_datasets.merge import merge_parts
 
+SECTIONS = [MergeConfig]
+
 
 @command
 def main(argv: Sequence[str]) -> None:
-    given = parse(argv, __doc__, [MergeConfig], foreign_flags({}, REFUSED_IN_MERGE))
+    given = parse(argv, __doc__, SECTIONS, foreign_flags({}, REFUSED_IN_MERGE))
     merge_parts(build(MergeConfig, given))

@@ -48,8 +48,8 @@ def main(argv: Sequence[str]) -> None:
     log.info("wrote %s", given.output)
 
 
-def _parse_flags(argv: Sequence[str]) -> argparse.Namespace:
-    """Parse the command line with plain argparse, since declared flags cannot be positional."""
+def make_parser() -> argparse.ArgumentParser:
+    """The tool's parser. It is plain argparse, since declared flags cannot be positional."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument(
         "runs",
@@ -89,7 +89,12 @@ def _parse_flags(argv: Sequence[str]) -> argparse.Namespace:
         help="the picture (.png) or the interactive page (.html) to write (default run.png)",
     )
     parser.add_argument("--overwrite", action="store_true", help=OVERWRITE)
-    given = parser.parse_intermixed_args(command_line(argv))
+    return parser
+
+
+def _parse_flags(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse the command line, and check the values that argparse does not."""
+    given = make_parser().parse_intermixed_args(command_line(argv))
     if given.output.suffix.lower() not in (".png", ".html"):
         raise UserError(f"--output {given.output} must end in .png or .html")
     if not 1 <= given.smooth <= COUNT:

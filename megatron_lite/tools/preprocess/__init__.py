@@ -16,11 +16,12 @@ from megatron_lite.tools.command import command
 from megatron_lite.tools.preprocess.flags import JobConfig, megatron_only_flags
 from megatron_lite.tools.preprocess.job import run_job
 
+SECTIONS = [CorpusConfig, JobConfig, TokenizerConfig, Release]
+
 
 @command
 def main(argv: Sequence[str]) -> None:
-    sections = [CorpusConfig, JobConfig, TokenizerConfig, Release]
-    given = parse(argv, __doc__, sections, megatron_only_flags())
+    given = parse(argv, __doc__, SECTIONS, megatron_only_flags())
     given, translations = translate_release(given)
     corpus = build(CorpusConfig, given)
     job = build(JobConfig, given)

@@ -12,10 +12,12 @@ from megatron_lite.tools.command import command
 from megatron_lite.tools.train_tokenizer.bpe import train_tokenizer
 from megatron_lite.tools.train_tokenizer.flags import VocabularyConfig
 
+SECTIONS = [CorpusConfig, VocabularyConfig]
+
 
 @command
 def main(argv: Sequence[str]) -> None:
-    given = parse(argv, __doc__, [CorpusConfig, VocabularyConfig])
+    given = parse(argv, __doc__, SECTIONS)
     corpus = build(CorpusConfig, given)
     config = build(VocabularyConfig, given)
     train_tokenizer(corpus, config)
