@@ -180,7 +180,7 @@ def _training(dice):
         "--data-path " + dice.choice(DATA),
         *dice.some(
             0.25,
-            "--optimizer muon --muon-fp32-matmul-prec high",
+            "--optimizer muon --muon-fp32-matmul-prec high --muon-scale-mode spectral",
             tuple(recipes),
             ("--freeze blocks.0.*", "--freeze word_embeddings.*", "--lr-scale blocks.1.*=0.5"),
             (

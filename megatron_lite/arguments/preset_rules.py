@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from megatron_lite.arguments.flags.hybrid import LATENT_ATTENTION
 from megatron_lite.arguments.flags.model import ACTIVATIONS, NOT_WITH_MLA
 from megatron_lite.arguments.flags.preset import FAST
 from megatron_lite.arguments.flags.run import RUN_LENGTH_FLAGS
 from megatron_lite.arguments.patterns import is_every_nth, layer_pattern
 
 WIDE_MODEL = 512  # from this width on, heads have 64 dimensions, and not 32
+HEAD_MULTIPLE = 4  # RoPE rotates half of a head, in pairs
 SHORTEST_SEQUENCE = 256
 LONGEST_SEQUENCE = 2048
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022), https://arxiv.org/abs/2203.15556
@@ -157,6 +159,19 @@ class Preset:
         head_size = self.given.get("kv_channels", _head_size(self.width))
         return self.given.get("num_attention_heads", max(1, self.width // head_size))
 
+    @property
+    def _needs_head_size(self) -> bool:
+        """Whether the width over the heads is no usable head size, since only one was given."""
+        if self._has_mla or self.given.keys() >= {"hidden_size", "num_attention_heads"}:
+            return False
+        return self.width % (HEAD_MULTIPLE * self.heads) != 0
+
+    @property
+    def _kv_channels(self) -> int:
+        if self._needs_head_size and not self.is_settled("kv_channels"):
+            return _head_size(self.width)
+        return self.given.get("kv_channels") or max(1, self.width // self.heads)
+
     # The length of the run, and its batches
 
     @property
@@ -214,6 +229,11 @@ class Preset:
             "about 56 + 8 x layers + layers^2, in pairs of heads of 32, or 64 in a wide model",
             {"hidden_size": self.width, "num_attention_heads": self.heads},
         )
+        if self._needs_head_size:
+            yield Rule(
+                "heads of the usual size, since the width does not split evenly into them",
+                {"kv_channels": self._kv_channels},
+            )
         yield Rule(
             f"about the width, from {SHORTEST_SEQUENCE} to {LONGEST_SEQUENCE:,}",
             {"seq_length": self.seq_length},
@@ -247,7 +267,6 @@ class Preset:
         )
 
     def _rules_beyond_transformers(self) -> Iterator[Rule]:
-        head_size = self.given.get("kv_channels", max(1, self.width // self.heads))
         yield Rule(
             "parts that learn sooner",
             {
@@ -256,7 +275,7 @@ class Preset:
                 "induction_embeddings": True,
                 "value_embedding_freq": (str(VALUE_EMBEDDING_FREQ),),
                 "rotary_percent": 0.5,
-                "softmax_scale": _rounded(QUERY_KEY_GAIN / math.sqrt(head_size)),
+                "softmax_scale": _rounded(QUERY_KEY_GAIN / math.sqrt(self._kv_channels)),
             },
         )
         rows = min(BIGRAM_ROWS_PER_BATCH_TOKEN * self._batch_tokens, MOST_BIGRAM_ROWS)
@@ -287,6 +306,12 @@ class Preset:
         return bool(self.given.get(name, by_rule and name not in self.declined))
 
     @property
+    def _has_mla(self) -> bool:
+        pattern = self.given.get("hybrid_layer_pattern", "")
+        mtp_pattern = self.given.get("mtp_hybrid_override_pattern", "")
+        return "multi_latent_attention" in self.given or LATENT_ATTENTION in pattern + mtp_pattern
+
+    @property
     def _has_value_embeddings(self) -> bool:
         words = self.given.get("value_embedding_freq", ())
         if self.given["preset"] == FAST and not self.is_settled("value_embedding_freq"):
@@ -312,7 +337,7 @@ class Preset:
         if name == "zero_init_projections":
             placements = {given.get("norm_placement"), given.get("linear_norm_placement")}
             return not placements <= {None, "before"}
-        return name in NOT_WITH_MLA and "multi_latent_attention" in given
+        return name in NOT_WITH_MLA and self._has_mla
 
 
 def _head_size(width: int) -> int:

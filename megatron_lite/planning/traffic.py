@@ -103,7 +103,8 @@ def _shared_group_bytes(work: Workload, passes: dict[int, int]) -> float:
     for block, count in passes.items():
         mixer = work.spec.blocks[block].mixer
         if isinstance(mixer, AttentionSpec) and mixer.query_groups < work.layout.tensor:
-            features += count * 2 * mixer.query_groups * mixer.head_size
+            gathered = 3 if mixer.value_embeddings else 2  # those are gathered by themselves
+            features += count * gathered * mixer.query_groups * mixer.head_size
     return _share_sent(work.layout.tensor) * features * _bytes_per_feature(work)
 
 

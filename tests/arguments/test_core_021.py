@@ -73,6 +73,7 @@ def test_the_original_context_is_that_of_mlas_yarn_alone(notices):
 
 def test_routers_that_skip_muon_get_adam_with_mups_scales():
     flags = "--num-experts 4 --optimizer muon --use-mup --mup-base-hidden-size 8"
+    flags += " --muon-scale-mode unit_rms_norm"
     router = "blocks.0.mlp.router.weight"
     _, usual = initialised(settings_of(flags))
     _, skipping = initialised(settings_of(f"{flags} --moe-router-skip-muon"))

@@ -86,6 +86,9 @@ def test_a_flag_that_tunes_something_unused_is_reported(notices):
     ("flags", "expected"),
     [
         ("--use-mup --mup-base-head-dim 8", []),
+        ("--value-embedding-freq 3", ["a layer that they mark: --value-embedding-freq"]),
+        ("--value-embedding-freq 2", []),
+        ("--value-embedding-freq 0", []),
         ("--moe-token-drop-policy position", ["--num-experts: --moe-token-drop-policy"]),
         ("--exit-signal SIGUSR1", ["--exit-signal-handler: --exit-signal"]),
         ("--wandb-entity us", ["--wandb-project: --wandb-entity"]),
@@ -133,6 +136,8 @@ def test_derived_sizes_are_megatrons():
         ("--qk-l2-norm", 1, "--qk-l2-norm is refused: this variant"),
         ("--sft-tokenizer-prompt-format default", 1, "is refused: its default format has a loss"),
         ("--fp4-format e2m1", 1, "refused: only the blocks' products"),
+        ("--use-mup --optimizer muon", 1, "give --muon-scale-mode unit_rms_norm"),
+        ("--use-mup --optimizer dist_muon", 1, "give --muon-scale-mode unit_rms_norm"),
         ("--use-mup --multi-latent-attention", 1, "--use-mup does not go with --multi-latent"),
         (
             "--use-torch-fsdp2 --data-parallel-sharding-strategy optim",

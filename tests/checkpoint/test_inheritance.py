@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from megatron_lite.messages import UserError
 from megatron_lite.tools import convert_checkpoint
 from tests.checkpoint.helpers import at, read
+from tests.models import TINY, settings_of
 from tests.ranks import recorded, train
 
 JOB = """--data-path a_text_document --split 90,7,3 --vocab-file vocab.json --merge-file merges.txt
@@ -50,6 +52,16 @@ def test_a_flag_that_is_given_or_declined_is_not_inherited(whole, tmp_path):
 @pytest.mark.parametrize("change", ["--mup-base-hidden-size 32", "--no-inherit use-mup"])
 def test_a_run_that_goes_on_cannot_change_mup(whole, change):
     train(f"{JOB} --load {whole[0]} --ckpt-step 4 {change}").refused("mup", "as they were")
+
+
+@pytest.mark.parametrize("mode", ["spectral", "unit_rms_norm"])
+def test_a_run_under_mup_goes_on_with_its_scale_of_muon(mode, tmp_path):
+    flags = f"{TINY} --use-mup --optimizer muon --no-compile"
+    train(f"{flags} --muon-scale-mode {mode} --save {tmp_path} --exit-interval 1").succeeded()
+    resumed = settings_of(f"{flags} --load {tmp_path}")
+    assert resumed.optimizer.muon.muon_scale_mode == mode
+    with pytest.raises(UserError, match="give --muon-scale-mode"):
+        settings_of(f"--optimizer muon --pretrained-checkpoint {tmp_path}")
 
 
 def test_declining_the_masking_of_documents_turns_both_of_its_masks_off(tmp_path):

@@ -104,6 +104,19 @@ def test_value_embeddings_serve_a_query_group_that_tensor_ranks_share():
     assert alone.losses != train(f"{flags} --value-embedding-freq 0").losses
 
 
+def test_value_embeddings_grow_with_the_vocabulary(tmp_path):
+    flags = f"{TINY} --value-embedding-freq 2 --no-compile"
+    train(f"{flags} --save {tmp_path}/old").succeeded()
+    grown = f"--pretrained-checkpoint {tmp_path}/old --vocab-size 109 --save {tmp_path}/new"
+    train(f"{flags} {grown} --lr 0 {SEQUENCE}", 2).succeeded()
+    old, new = (
+        api.load(tmp_path / name).get_parameter("blocks.1.attention.value_embeddings.weight")
+        for name in ("old", "new")
+    )
+    assert len(new) == 110
+    assert torch.equal(new[:100], old)
+
+
 def test_a_recipes_attention_may_not_leave_out_the_value_embeddings(tmp_path):
     code = """
         class Own(Attention):

@@ -89,6 +89,8 @@ def test_the_estimated_bubble_is_the_schedules(stages, chunks, microbatches, sch
     [
         "--tensor-model-parallel-size 2",
         "--tensor-model-parallel-size 2 --sequence-parallel",
+        "--tensor-model-parallel-size 2 --group-query-attention --num-attention-heads 2 "
+        "--value-embedding-freq 1",
         "--context-parallel-size 2 --use-distributed-optimizer --bf16",
         "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
         "--pipeline-model-parallel-size 2 --pipeline-schedule zero-bubble-v",

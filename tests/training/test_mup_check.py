@@ -28,7 +28,7 @@ def powers_of_last_layer(run):
         pytest.param(
             "--optimizer muon --muon-scale-mode unit_rms_norm", True, marks=pytest.mark.slow
         ),
-        pytest.param("--optimizer muon", False, marks=pytest.mark.slow),
+        pytest.param("--optimizer muon --muon-scale-mode spectral", False, marks=pytest.mark.slow),
     ],
 )
 def test_activations_do_not_grow_with_the_width_where_mup_holds(flags, is_mup):

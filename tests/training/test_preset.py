@@ -8,6 +8,7 @@ import pytest
 
 import pretrain_gpt
 from megatron_lite.api import Recipe
+from megatron_lite.interop.huggingface.configuration import to_config
 from megatron_lite.messages import UserError
 from megatron_lite.training import minutes
 from megatron_lite.training.settings import read_settings
@@ -43,6 +44,45 @@ def test_the_layers_set_the_rest(layers, width, heads, length, batch, tokens):
     assert settings.training.train_samples * length == tokens
 
 
+@pytest.mark.parametrize("layers", [1, 3, 7, 16, 17, 18, 41, 64])
+def test_every_depth_has_an_even_number_of_usual_heads(layers):
+    architecture = settings_of(f"--num-layers {layers}").architecture
+    assert architecture.num_attention_heads % 2 == 0
+    assert architecture.kv_channels == (64 if layers >= 17 else 32)
+    assert architecture.num_attention_heads * architecture.kv_channels == architecture.hidden_size
+
+
+@pytest.mark.parametrize(
+    ("flags", "heads", "head_size"),
+    [
+        ("--hidden-size 100", 3, 32),
+        ("--hidden-size 68", 2, 32),
+        ("--hidden-size 80", 2, 40),
+        ("--num-attention-heads 3", 3, 32),
+        ("--hidden-size 100 --kv-channels 16", 6, 16),
+        ("--hidden-size 100 --num-attention-heads 5", 5, 20),
+    ],
+)
+def test_any_width_gets_heads(flags, heads, head_size):
+    architecture = settings_of(f"--num-layers 2 {flags}").architecture
+    assert architecture.num_attention_heads == heads
+    assert architecture.kv_channels == head_size
+    assert architecture.softmax_scale == pytest.approx(1.44 / head_size**0.5, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "layers"),
+    [
+        ("--tensor-model-parallel-size 8", 8, 10),
+        ("--group-query-attention --num-query-groups 3", 1, 7),
+        (f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 2", 2, 4),
+        (f"{PIPELINE} --num-virtual-stages-per-pipeline-rank 3", 2, 6),
+    ],
+)
+def test_minutes_begin_with_the_smallest_model_that_fits(flags, ranks, layers):
+    assert settings_of(f"--train-minutes 1 {flags}", ranks).architecture.num_layers == layers
+
+
 @pytest.mark.parametrize("preset", ["fast", "fast-llama"])
 def test_the_printed_flags_give_the_same_run_with_no_preset(preset):
     settings = settings_of(f"--num-layers 3 --preset {preset}")
@@ -66,6 +106,9 @@ def test_a_given_flag_holds_and_the_other_rules_build_on_it():
         "--swiglu",
         "--optimizer adam",
         "--multi-latent-attention",
+        "--multi-latent-attention --hidden-size 100",
+        "--hybrid-layer-pattern +-",
+        "--hybrid-layer-pattern *- --value-embedding-freq 1",
         "--norm-placement both",
         "--position-embedding-type learned_absolute",
         "--num-experts 4",
@@ -149,6 +192,7 @@ def test_a_corpus_below_one_step_is_refused_unless_a_length_is_given(tmp_path):
         ("--train-minutes 1 --dry-run", "takes none"),
         ("--train-minutes 1 --skip-train", "takes none"),
         ("--num-layers 2 --use-mup", "keep one"),
+        ("--hybrid-layer-pattern *-*- --value-embedding-freq 2", "marks none that has attention"),
         (f"--init-from-hf {ROOT}/tests/reference/tiny_llama", "shapes a new model"),
     ],
 )
@@ -225,6 +269,18 @@ def test_a_resume_refuses_another_choice_of_preset(tmp_path):
     for change in ("--preset fast-llama", "--preset-without embedding-norm"):
         with pytest.raises(UserError, match="not what the saved run began with"):
             read_settings(f"{flags} {change}".split(), 1)
+
+
+def test_the_refusal_to_export_names_the_preset_that_exports():
+    with pytest.raises(UserError, match="train with --preset fast-llama"):
+        to_config(settings_of("--num-layers 2").architecture)
+
+
+def test_a_width_that_splits_into_no_heads_exports():
+    settings = settings_of("--num-layers 2 --preset fast-llama --hidden-size 100")
+    family, config = to_config(settings.architecture)
+    assert family.class_name == "Qwen3ForCausalLM"
+    assert config["head_dim"] == 32
 
 
 def test_fast_llama_exports(tmp_path):

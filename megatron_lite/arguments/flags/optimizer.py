@@ -36,7 +36,8 @@ class MuonConfig:
     muon_scale_mode: str = flag(
         "spectral",
         "what Muon multiplies the update of an out x in matrix by: spectral is sqrt(max(out, in)), "
-        "shape_scaling is sqrt(max(1, out / in)), and unit_rms_norm is sqrt(out / in)",
+        "shape_scaling is sqrt(max(1, out / in)), and unit_rms_norm is sqrt(out / in); "
+        "--use-mup needs it to be given",
         choices=("spectral", "shape_scaling", "unit_rms_norm"),
     )
     muon_extra_scale_factor: float = flag(

@@ -137,6 +137,11 @@ def to_config(
                 obstacle = error
         if family.suits(architecture):
             refusals.append(f"{family.class_name}, the nearest class, cannot express {obstacle}")
+    if _has_embeddings_of_fast_preset(architecture):
+        raise UserError(
+            f"{refusals[0]}; no class has the embeddings of --preset fast, so train with "
+            "--preset fast-llama for a model that exports"
+        )
     raise UserError(refusals[0])
 
 
@@ -156,6 +161,12 @@ def dropout_config(run_flags: Mapping[str, Any], family: Family) -> dict[str, fl
         for key, flag in DROPOUT_RATES.items()
         if family.has(key)
     }
+
+
+def _has_embeddings_of_fast_preset(architecture: Architecture) -> bool:
+    """Whether the model has induction, bigram or value embeddings."""
+    has_ngrams = architecture.induction_embeddings or architecture.bigram_embeddings
+    return bool(has_ngrams or architecture.value_embedding_freq)
 
 
 def _config_of(architecture: Architecture, family: Family) -> dict[str, Any]:

@@ -53,6 +53,7 @@ NEEDS = {
     "--experimental-attention-variant": "--linear-attention-freq",
     "a layer with Gated DeltaNet": "--linear-* --experimental-attention-variant",
     "an M in --hybrid-layer-pattern": "--mamba-* --no-mamba-*",
+    "a layer that they mark": "--value-embedding-freq",
     "--group-query-attention": "--num-query-groups",
     "a gated MLP, such as --swiglu": "--activation-func-clamp-value --glu-linear-offset",
     "--quick-geglu": "--quick-geglu-alpha",
@@ -122,6 +123,7 @@ def _met_needs(settings: Settings) -> set[str]:
     routing = settings.model.routing
     balances = set(routing.moe_router_load_balancing_type) != {"none"}
     asks_for_rope = settings.given.get("position_embedding_type") == "rope"
+    declines_value_embeddings = set(settings.given.get("value_embedding_freq", ())) == {"0"}
     conditions = {
         "a pipeline": settings.layout.pipeline > 1,
         "CUDA graphs": settings.graphs.is_allowed,
@@ -133,6 +135,7 @@ def _met_needs(settings: Settings) -> set[str]:
         "a layer with attention": architecture.has_attention,
         "a layer with an MLP or experts": architecture.has_dense_mlp or architecture.num_experts,
         "layers of two branches": not architecture.hybrid_layer_pattern,
+        "a layer that they mark": architecture.value_embedding_freq or declines_value_embeddings,
         "a layer with Gated DeltaNet": architecture.has_delta_net,
         "an M in --hybrid-layer-pattern": architecture.has_mamba,
         "a layer with a --window-size": architecture.window_size,

@@ -1,5 +1,6 @@
 """Applying `--preset`: the flags that its rules add to a start, and the lines that say so."""
 
+import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
@@ -122,14 +123,19 @@ def _require_a_batch_in_the_corpus(preset: Preset) -> None:
 
 def fitting_layers(given: Mapping[str, Any], layout: Layout) -> list[int]:
     """The numbers of layers, from 2 up, with which a preset's layers and heads fit a layout."""
-    head_shards = layout.tensor * layout.context
-    depths = [layers for layers in range(2, limits.LAYERS) if layers % layout.pipeline == 0]
+    head_multiple = layout.tensor * layout.context
+    if given.get("group_query_attention"):
+        head_multiple = math.lcm(head_multiple, given.get("num_query_groups", 1))
+    chunks = given.get("num_virtual_stages_per_pipeline_rank", 1)
+    chunk_layers = given.get("num_layers_per_virtual_pipeline_stage", 1)
+    layer_multiple = layout.pipeline * max(chunks, chunk_layers)
+    depths = [layers for layers in range(2, limits.LAYERS) if layers % layer_multiple == 0]
     fitting = [
         layers
         for layers in depths
-        if Preset({**given, "num_layers": layers}, None).heads % head_shards == 0
+        if Preset({**given, "num_layers": layers}, None).heads % head_multiple == 0
     ]
-    return fitting or depths  # the checks of the layout then say what does not fit
+    return fitting or depths or [2]  # the checks of the layout then say what does not fit
 
 
 def rules_for(start: Start, preset: Preset, *, gives_rates: bool) -> list[Rule]:

@@ -1,6 +1,10 @@
 """Refusing flags of different sections that cannot work together."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from megatron_lite.arguments.fit import check_fit
+from megatron_lite.arguments.model_spec import architecture_of, model_spec
 from megatron_lite.arguments.phases import transitions_as_given
 from megatron_lite.messages import UserError, require_divisible
 from megatron_lite.training.settings.definition import Settings
@@ -37,6 +41,8 @@ def check_together(settings: Settings) -> None:
     if settings.teacher:
         settings.teacher.require_same_vocabulary(settings.tokenizer)
         settings.teacher.require_context(seq_length)
+    _require_attention_for_value_embeddings(settings)
+    _require_muon_scale_for_mup(settings)
     _check_max_steps(settings)
     _require_rising_transitions(settings)
     _check_restarts(settings)
@@ -72,6 +78,40 @@ def _check_upcycling(settings: Settings) -> None:
             f"--moe-upcycling-granularity {granularity}; the first is the "
             "dense model's, so change one of the others"
         )
+
+
+def _require_attention_for_value_embeddings(settings: Settings) -> None:
+    """Refuse a hybrid in which --value-embedding-freq marks only layers without attention."""
+    marks = settings.architecture.value_embedding_freq
+    if marks and not architecture_of(model_spec(settings.architecture)).value_embedding_freq:
+        raise UserError(
+            "--value-embedding-freq counts all layers, and marks none that has attention; give 1 "
+            "for every layer with attention, or a 0 or 1 for each layer"
+        )
+
+
+def _require_muon_scale_for_mup(settings: Settings) -> None:
+    """Refuse Muon's default scale under muP, which it would undo.
+
+    Another default would silently give Megatron's command line far smaller steps than it has there.
+    """
+    given = settings.given
+    if not given.get("use_mup") or settings.optimizer.optimizer != "muon":
+        return
+    if "muon_scale_mode" in given or settings.training.skip_train:
+        return
+    resumed = settings.start.resumed
+    if resumed and _was_trained_with_spectral_muon(resumed.manifest.flags):
+        return
+    raise UserError(
+        "under muP (--use-mup), Muon's default scale would let activations grow with the width; "
+        "give --muon-scale-mode unit_rms_norm, or spectral for Megatron's steps"
+    )
+
+
+def _was_trained_with_spectral_muon(recorded: Mapping[str, Any]) -> bool:
+    is_spectral = recorded.get("muon_scale_mode", "spectral") == "spectral"
+    return is_spectral and recorded.get("optimizer") in ("muon", "dist_muon")
 
 
 def _check_max_steps(settings: Settings) -> None:
