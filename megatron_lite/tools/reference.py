@@ -101,7 +101,8 @@ def _argparse_table(parser: argparse.ArgumentParser) -> list[str]:
     for action in parser._actions:  # argparse has no public list of its arguments
         if action.dest == "help":
             continue
-        spellings = ", ".join(f"`{name}`" for name in action.option_strings or [action.metavar])
+        names = action.option_strings or [str(action.metavar)]
+        spellings = ", ".join(f"`{name}`" for name in names)
         if action.choices:
             spellings += f" ({', '.join(action.choices)})"
         rows.append((spellings, action.help or ""))
