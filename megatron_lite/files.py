@@ -19,13 +19,14 @@ from typing import IO, Any
 
 from megatron_lite.limits import SETTINGS_BYTES, read_at_most
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 LOCK_POLL_SECONDS = 0.05
 COMPARED_BYTES = 2**20  # at a time
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: AnyPath) -> Iterator[None]:
     """Turn an OSError in this context into a UserError which says that `path` cannot be written."""
     try:
         yield
@@ -40,15 +41,22 @@ def write_durably(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
 
     A part is anything with the buffer protocol. The result is the file's entry in a manifest.
     """
+    with writing(path), open(path, "wb") as file:
+        entry = write_parts(file, parts)
+        flush(file)
+    return entry
+
+
+def write_parts(file: IO[bytes], parts: Iterable[Any]) -> dict[str, Any]:
+    """Write buffers to an open file back to back. Returns their size and CRC-32."""
     checksum = 0
     size = 0
-    with writing(path), open(path, "wb") as file, ThreadPoolExecutor(1) as checksum_thread:
+    with ThreadPoolExecutor(1) as checksum_thread:
         for part in parts:
             # Both calls release the GIL, so the checksum is computed while the part is written.
             next_checksum = checksum_thread.submit(zlib.crc32, part, checksum)
             size += file.write(part)
             checksum = next_checksum.result()
-        flush(file)
     return {"bytes": size, "crc32": f"{checksum:08x}"}
 
 
@@ -150,7 +158,7 @@ def decode(content: bytes, errors: str = "strict") -> str:
     return content.decode(json.detect_encoding(content), errors)
 
 
-def read_text(path: Path, remedy: str = "save it as UTF-8", most: int = SETTINGS_BYTES) -> str:
+def read_text(path: AnyPath, remedy: str = "save it as UTF-8", most: int = SETTINGS_BYTES) -> str:
     """Read a user's text file of at most `most` bytes, with every line ending as a newline."""
     content = read_at_most(path, most)
     try:

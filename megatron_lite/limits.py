@@ -5,11 +5,10 @@ What is past a limit is refused at once, before it can exhaust the memory or the
 """
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.messages import UserError, size
+from megatron_lite.storage import AnyPath, size_of
 
 # The largest counts and numbers.
 COUNT = 2**63 - 1  # any integer, so that it fits an int64
@@ -38,12 +37,12 @@ class TooLarge(UserError, ValueError):
     """
 
 
-def read_at_most(path: Path, most: int = SETTINGS_BYTES) -> bytes:
+def read_at_most(path: AnyPath, most: int = SETTINGS_BYTES) -> bytes:
     """Return the bytes of a file or a pipe, or raise TooLarge if it has more than `most`."""
     refusal = f"{path} is over the limit of {size(most)}; check that it is the right file"
     content = bytearray()
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > most:
+    with path.open("rb") as file:
+        if size_of(file) > most:
             raise TooLarge(refusal)
         while block := file.read(BLOCK_BYTES):
             content += block

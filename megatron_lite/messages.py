@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from megatron_lite.credentials import hide_credentials
+
 log = logging.getLogger("megatron_lite")
 
 LISTED_NAMES = 8
@@ -19,6 +21,9 @@ BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 class UserError(Exception):
     """Bad input. The message says what was given, why it cannot work, and what would."""
+
+    def __str__(self) -> str:
+        return hide_credentials(super().__str__())
 
 
 class LostRank(UserError):

@@ -19,6 +19,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from megatron_lite.files import publish, write_durably
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, listed
+from megatron_lite.storage import AnyPath
 
 VERSION = 2  # of the receipt; one of any other version proves nothing
 
@@ -32,10 +33,10 @@ class Inputs:
     An input is known by its name and not by its content, so a log that has grown is the same input.
     """
 
-    paths: Sequence[str | Path] = ()  # files, folders and globs that the output is made from
+    paths: Sequence[str | AnyPath] = ()  # files, folders and globs that the output is made from
     names: Sequence[str] = ()  # inputs that have no path, such as a dataset on the hub
     # Further files, and folders whose every file is read. They are protected, but not recorded.
-    also_read: Sequence[str | Path] = ()
+    also_read: Sequence[str | AnyPath] = ()
     # Whether the output depends on more than these inputs, so that it is never replaced unasked.
     is_final: bool = False
 

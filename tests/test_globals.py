@@ -9,6 +9,7 @@ CHANGING_METHODS |= {"pop", "popitem", "remove", "discard", "clear", "sort", "re
 
 # Each has a comment or a docstring that says what forces it to be a global.
 FORCED = {
+    "credentials.py": {"_LOGINS", "_QUERIES"},
     "kernels/attention_choice.py": {"_torch_prefers_cudnn"},
     "kernels/compiler.py": {"_PROCESS"},
     "kernels/fp8/casts.py": {"_ACTIVE"},

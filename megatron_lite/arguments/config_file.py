@@ -8,13 +8,13 @@ import os
 import re
 import sys
 from dataclasses import Field
-from pathlib import Path
 from typing import Any, get_args
 
 from megatron_lite.arguments.flag import kind_of
 from megatron_lite.arguments.values import FREE_TEXT
 from megatron_lite.files import read_text, typed_words
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -26,7 +26,7 @@ _SPACED_VALUES = {*FREE_TEXT, "phase_data_path", "json_keys"}
 _LARGEST_EXACT_FLOAT = 2**53
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: AnyPath) -> dict[str, Any]:
     """Parse a TOML file of limited size, in UTF-8 or as its byte-order mark says."""
     return tomllib.loads(read_text(path))
 

@@ -14,12 +14,12 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
-from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args
 
 from megatron_lite import limits
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 Section = TypeVar("Section")
 
@@ -130,7 +130,7 @@ def names_of(item: Field[Any]) -> list[str]:
 
 
 def kind_of(item: Field[Any]) -> Any:
-    """The type of a field, without any `| None`."""
+    """The type of a field, without any `| None`. That of a path, which may be a URL, is `Path`."""
     if isinstance(item.type, UnionType):
         return get_args(item.type)[0]
     return item.type
@@ -241,7 +241,7 @@ def _fault_of_field(item: Field[Any], value: Any, more_choices: Sequence[str]) -
 
 
 def _is_text(value: object) -> bool:
-    return isinstance(value, str | Path) and "\0" not in str(value)
+    return isinstance(value, str | AnyPath) and "\0" not in str(value)
 
 
 def refuse_all(faults: Sequence[str]) -> None:

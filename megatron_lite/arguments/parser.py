@@ -29,8 +29,10 @@ from megatron_lite.arguments.flag import (
 )
 from megatron_lite.arguments.foreign import ForeignFlag, refusals_of, report_ignored
 from megatron_lite.arguments.hints import explain_unknown, nearest_flag
-from megatron_lite.arguments.values import convert_word, local_path
+from megatron_lite.arguments.values import FREE_TEXT, convert_path, convert_word
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath, Url
+from megatron_lite.storage.url import without_credentials
 
 # What stands for a value of each type in `--help`.
 _METAVARS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
@@ -118,6 +120,8 @@ def command_line(argv: Sequence[Any]) -> list[str]:
             word = str(argument)
         elif isinstance(argument, str | os.PathLike):
             word = os.fsdecode(argument)
+        elif isinstance(argument, Url):
+            word = str(argument)
         else:
             raise UserError(
                 f"argument {position} is {argument!r:.60}; give text, a number or a path, with "
@@ -128,7 +132,7 @@ def command_line(argv: Sequence[Any]) -> list[str]:
     return words
 
 
-def _read_config_files(parser: "_Parser", paths: Sequence[Path]) -> dict[str, Any]:
+def _read_config_files(parser: "_Parser", paths: Sequence[AnyPath]) -> dict[str, Any]:
     """The flags of all `--config` files, merged in order. An error names its file."""
     given: dict[str, Any] = {}
     for path in paths:
@@ -168,7 +172,7 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument(
             "--config",
             action="append",
-            type=partial(local_path, "--config"),
+            type=convert_path,
             metavar="FILE",
             help="a TOML file whose keys are flags; later files and the command line override it",
         )
@@ -223,11 +227,14 @@ class _Parser(argparse.ArgumentParser):
 
     def _read_flag(self, words: list[str], namespace: argparse.Namespace) -> None:
         """Parse one flag and its values into `namespace`."""
+        item = self._fields.get(words[0].partition("=")[0])
+        if item is None or item.name not in FREE_TEXT:
+            words = [word if _is_template(word) else without_credentials(word) for word in words]
         _, unknown = self.parse_known_args(words, namespace)
         if unknown:
             raise UserError(explain_unknown(unknown[0], words, self._own_flags, self._known_flags))
 
-    def read_file(self, path: Path) -> dict[str, Any]:
+    def read_file(self, path: AnyPath) -> dict[str, Any]:
         """Parse a TOML file of flags, whose keys may have underscores in place of dashes.
 
         A switch that is false gives None, which takes back the `true` of an earlier file.
@@ -269,6 +276,11 @@ class _Parser(argparse.ArgumentParser):
         return vars(namespace)
 
 
+def _is_template(word: str) -> bool:
+    """Whether a word is a chat template's own text, in which a URL names no file."""
+    return "{{" in word or "{%" in word
+
+
 def _argparse_options(item: Field[Any]) -> dict[str, Any]:
     """Translate a flag's declaration into the keywords of argparse's `add_argument`."""
     declared = declaration_of(item)
@@ -282,7 +294,7 @@ def _argparse_options(item: Field[Any]) -> dict[str, Any]:
     if get_origin(kind) is tuple:
         element_kinds = get_args(kind)
         options["nargs"] = "+" if ... in element_kinds else len(element_kinds)
-        kind = element_kinds[0]
+        kind = Path if element_kinds[0] == AnyPath else element_kinds[0]
     options["type"] = partial(convert_word, item, kind)
     options["choices"] = declared.choices
     if not declared.choices:

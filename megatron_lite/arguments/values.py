@@ -1,17 +1,17 @@
-"""Converting one word of the command line to a flag's value: a number, a text or a local path."""
+"""Converting one word of the command line to a flag's value: a number, a text or a path."""
 
-import os
-import re
 from argparse import ArgumentTypeError
 from dataclasses import Field
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.arguments.flag import Flag, declaration_of, names_of
+from megatron_lite.arguments.flag import Flag, declaration_of
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath, as_path
+from megatron_lite.storage.url import has_scheme
 
-# The fields whose text may be a URL. Any other text may name a file, so a new flag refuses a URL
-# unless it is listed here.
+# The fields whose text stays just as it was typed. Any other text may name a file, so a URL in it
+# loses its credentials.
 FREE_TEXT = {
     "prompt",
     "system_prompt",
@@ -20,9 +20,6 @@ FREE_TEXT = {
     "tiktoken_special_tokens",
     "wandb_exp_name",
 }
-
-# One slash is enough, as pathlib drops the second. fsspec chains its schemes with "::".
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*:/")
 
 
 def convert_word(item: Field[Any], kind: type, word: str) -> Any:
@@ -37,15 +34,23 @@ def convert_word(item: Field[Any], kind: type, word: str) -> Any:
     if not word.strip(" \t\r"):
         raise ArgumentTypeError("the value is empty; is a shell variable unset?")
     if kind is Path:
-        return local_path(names_of(item)[0], word)
+        return convert_path(word)
     if kind is str:
         for choice in declared.choices or ():
             if word.strip().casefold() == choice.casefold():
                 return choice
-        if item.name not in FREE_TEXT:
-            refuse_url(names_of(item)[0], word)
+        if item.name not in FREE_TEXT and has_scheme(word) and len(word.split()) == 1:
+            return str(convert_path(word))
         return word
     return _convert_number(declared, kind, word)
+
+
+def convert_path(word: str) -> AnyPath:
+    """Convert a word to a path on this machine or in a store, as a `type` for argparse."""
+    try:
+        return as_path(word)
+    except UserError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def _convert_number(declared: Flag, kind: type, word: str) -> float:
@@ -65,18 +70,3 @@ def is_same_value(word: str, other: str) -> bool:
         return float(word) == float(other)
     except ValueError:
         return word == other
-
-
-def refuse_url(flag: str, path: str) -> None:
-    """Refuse a URL given as a path, which the filesystem would take for a folder such as `s3:`."""
-    if _URL.match(path):
-        raise UserError(
-            f"{flag} {path} is a URL, and only local paths are read and written; copy or mount "
-            "the files and give their path, or give something on the Hugging Face hub by its name"
-        )
-
-
-def local_path(flag: str, text: str) -> Path:
-    """Convert a flag's value to a path on this machine, with `~` expanded. A URL is refused."""
-    refuse_url(flag, text)
-    return Path(os.path.expanduser(text))

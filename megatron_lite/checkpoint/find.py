@@ -1,13 +1,12 @@
 """Finding the newest intact checkpoint of a run's folder. This only reads, and imports no torch."""
 
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.reading import Checkpoint, Damaged
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath, as_path
 
 if TYPE_CHECKING:
     from megatron_lite.parallel.collectives import Group
@@ -31,10 +30,10 @@ class Candidates:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Candidates":
         """Rebuild the candidates from the result of `to_json`."""
-        return replace(cls(**fields), folder=RunFolder(Path(fields["folder"])))
+        return replace(cls(**fields), folder=RunFolder(as_path(fields["folder"])))
 
 
-def open_checkpoint(load: Path, step: int | None, *, verified: bool = True) -> Checkpoint:
+def open_checkpoint(load: AnyPath, step: int | None, *, verified: bool = True) -> Checkpoint:
     """Open a run's checkpoint at `step`, or its newest, for a tool that runs as one process.
 
     A damaged one is refused, since an older one in its place would give another model or score.
@@ -83,7 +82,7 @@ def newest_intact(
                 log.warning("%s; going back to iteration %d", "; ".join(earlier_faults), iteration)
             return checkpoint
 
-        replacements = _replacements_if_pruned(start, path, host)
+        replacements = _replacements_if_pruned(start, iteration, host)
         if replacements:
             untried = replacements
             earlier_faults = []
@@ -114,10 +113,10 @@ def _distinct_faults(own_fault: str | None, host: "Group | None") -> list[str]:
     return list(dict.fromkeys(faults))
 
 
-def _replacements_if_pruned(start: Candidates, path: Path, host: "Group | None") -> list[int]:
-    """The folder's present candidates if a running job has just pruned `path`, and else none."""
+def _replacements_if_pruned(start: Candidates, iteration: int, host: "Group | None") -> list[int]:
+    """The folder's present candidates if a running job has just pruned this one, or none."""
     replacements = []
-    if not start.is_pinned and not os.path.lexists(path):
+    if not start.is_pinned and iteration not in start.folder.iterations():
         replacements = start.folder.candidates()
     return _all_gather(replacements, host)[0]  # rank 0 decides for all
 

@@ -9,15 +9,14 @@ and tools' receipts store marks, so their spelling must not change.
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Protocol
 
 from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError
 from megatron_lite.outputs import Inputs
+from megatron_lite.storage import AnyPath, absolute, as_path, real
 
 ANCESTORS = "ancestors"  # the key in an average's `origin` that holds the marks of its sources
 
@@ -26,7 +25,7 @@ class SavedModel(Protocol):
     """A checkpoint, ours or Megatron's."""
 
     @property
-    def folder(self) -> Path: ...
+    def folder(self) -> AnyPath: ...
 
 
 def inputs_of(saved: SavedModel) -> Inputs:
@@ -73,7 +72,7 @@ def marks_of(saved: Checkpoint) -> set[str]:
         marks.update(f"folder {folder}" for folder in _started_from(ancestor))
         hub_model = ancestor.manifest.flags.get("init_from_hf")
         if hub_model:
-            marks.add(f"model {os.path.abspath(str(hub_model))}")
+            marks.add(f"model {absolute(str(hub_model))}")
         recorded = ancestor.manifest.origin.get(ANCESTORS)
         if isinstance(recorded, list):
             marks.update(map(str, recorded))
@@ -95,13 +94,13 @@ def _mark_of_run(saved: Checkpoint) -> str:
     return f"folder {saved.folder.parent.resolve()}"
 
 
-def _started_from(saved: Checkpoint) -> list[Path]:
+def _started_from(saved: Checkpoint) -> list[AnyPath]:
     """The folders of other runs that a checkpoint's job was told to load."""
     given = [saved.manifest.origin.get("load"), saved.manifest.flags.get("pretrained_checkpoint")]
-    return [Path(os.path.realpath(str(name))) for name in given if name and name != "."]
+    return [as_path(real(str(name))) for name in given if name and name != "."]
 
 
-def _first_readable(folder: Path, *, oldest_first: bool) -> Checkpoint | None:
+def _first_readable(folder: AnyPath, *, oldest_first: bool) -> Checkpoint | None:
     """A folder's oldest or newest readable checkpoint; None if it is gone or is no run of ours."""
     run = RunFolder(folder)
     try:

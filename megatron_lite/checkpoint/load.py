@@ -1,20 +1,18 @@
 """Resharding on load: filling the pieces of any parallel layout from a checkpoint's shards."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from safetensors import SafetensorError, safe_open
+import torch
 
 from megatron_lite.checkpoint.format import key_of
-from megatron_lite.checkpoint.reading import Checkpoint, Damaged, reading
+from megatron_lite.checkpoint.reading import Checkpoint, Damaged
+from megatron_lite.checkpoint.shards import FetchedShards, MappedShards, Part
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box
+from megatron_lite.storage import Url
 
-_OPEN_FILES = 16
-# What was read from a memory-mapped file stays resident, so files are closed after this much.
-_MAPPED_BYTES = 2**25
+_READ_AHEAD_BYTES = 2**27
 
 
 class SavedState(WeightSource):
@@ -25,56 +23,79 @@ class SavedState(WeightSource):
 
     def __init__(self, checkpoint: Checkpoint, state: str = "weight") -> None:
         self.names = checkpoint.manifest.tensors
+        self._checkpoint = checkpoint  # whose hold keeps it from being pruned
         self._folder = checkpoint.folder
         self._state = state
-        self._open = lru_cache(_OPEN_FILES)(lambda name: safe_open(checkpoint.folder / name, "pt"))
-        self._mapped_bytes = 0
+        self._shards: MappedShards | FetchedShards
+        if isinstance(self._folder, Url):
+            self._shards = FetchedShards(checkpoint, self._folder)
+        else:
+            self._shards = MappedShards(self._folder)
 
     def fill(self, piece: Piece) -> None:
-        saved = self.names[piece.name]
-        if tuple(saved["shape"]) != piece.global_shape or self._state not in saved["states"]:
+        if not self._holds(piece):
             raise UserError(
                 f"{self._folder} has no {self._state} for {piece.name} of size "
                 f"{piece.global_shape}; give the recipe as it was, or for a new run give that "
                 "tensor another name"
             )
-        copied = self._copy_overlaps(piece)
-        self._limit_mapped_memory(piece.tensor.nbytes)
+        parts = self._parts_of(piece)
+        self._fetch(parts)
+        copied = 0
+        for part in parts:
+            if self._shards.describe(part.file, part.key)[1] != part.box.shape:
+                break
+            piece.tensor[part.overlap.index(piece.box)] = self._shards.read(part)
+            copied += part.overlap.size
         if copied != piece.box.size:
             raise Damaged(f"{self._folder} is damaged: it holds only part of {piece.name}")
 
-    def open_shard(self, name: str, file: str, start: Sequence[int]) -> Any:
-        """A lazy safetensors slice of one stored shard, which reads only what is indexed."""
-        try:
-            with reading(self._folder / file):
-                return self._open(file).get_slice(key_of(self._state, name, start))
-        except SafetensorError as error:
-            raise Damaged(f"{self._folder / file} is damaged: {error}") from None
+    def reading_ahead(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        if isinstance(self._shards, MappedShards):
+            yield from pieces
+            return
+        for group in _in_groups(pieces):
+            held = filter(self._holds, group)
+            self._fetch([part for piece in held for part in self._parts_of(piece)])
+            yield from group
 
-    def _copy_overlaps(self, piece: Piece) -> int:
-        """Copy each stored shard's overlap into `piece`, and count the elements that were copied.
+    def dtype_of(self, name: str) -> torch.dtype:
+        """The dtype in which a tensor is stored."""
+        file, start, _ = self.names[name]["boxes"][0]
+        return self._shards.describe(file, key_of(self._state, name, start))[0]
 
-        It stops at a shard that is not as the manifest says, and so leaves the count short.
-        """
-        copied = 0
+    def _holds(self, piece: Piece) -> bool:
+        saved = self.names.get(piece.name)
+        if saved is None:
+            return False
+        return tuple(saved["shape"]) == piece.global_shape and self._state in saved["states"]
+
+    def _parts_of(self, piece: Piece) -> list[Part]:
+        """What each stored shard has of a piece. A shard with other dimensions has nothing."""
+        parts = []
         for file, start, shape in self.names[piece.name]["boxes"]:
             if not len(start) == len(shape) == len(piece.global_shape):
-                break
+                continue
             box = Box(tuple(start), tuple(shape))
             overlap = box.overlap(piece.box)
-            if not overlap:
-                continue
-            shard = self.open_shard(piece.name, file, start)
-            if shard.get_shape() != shape:
-                break
-            index = overlap.index(box) if shape else ...  # safetensors reads a scalar by `...`
-            piece.tensor[overlap.index(piece.box)] = shard[index]
-            copied += overlap.size
-        return copied
+            if overlap:
+                parts.append(Part(file, key_of(self._state, piece.name, start), box, overlap))
+        return parts
 
-    def _limit_mapped_memory(self, bytes_read: int) -> None:
-        """Count these bytes, and close the open files once too many have been read from them."""
-        self._mapped_bytes += bytes_read
-        if self._mapped_bytes > _MAPPED_BYTES:
-            self._mapped_bytes = 0
-            self._open.cache_clear()
+    def _fetch(self, parts: list[Part]) -> None:
+        if isinstance(self._shards, FetchedShards):
+            self._shards.fetch(parts)
+
+
+def _in_groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Consecutive pieces, as many at a time as are read ahead."""
+    group = []
+    size = 0
+    for piece in pieces:
+        group.append(piece)
+        size += piece.tensor.nbytes
+        if size >= _READ_AHEAD_BYTES:
+            yield group
+            group = []
+            size = 0
+    yield group

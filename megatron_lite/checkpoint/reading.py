@@ -1,20 +1,18 @@
 """Opening one checkpoint, and verifying its files against their checksums. This needs no torch."""
 
 import contextlib
-import fcntl
-import os
-import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.format import MANIFEST, VERSION, Manifest, NewerFormat
-from megatron_lite.checkpoint.schema import InvalidManifest
+from megatron_lite.checkpoint.holds import ReadLock, ReadMark
+from megatron_lite.checkpoint.schema import InvalidManifest, StoredFile
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.limits import MANIFEST_BYTES, TooLarge, read_at_most
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath, Url, for_each, size_of
 
 _CHECKSUM_BLOCK_BYTES = 2**22
 
@@ -28,7 +26,7 @@ class Damaged(UserError):
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: AnyPath) -> Iterator[None]:
     """Report a missing or oversized file as `Damaged`, and other I/O errors as a `UserError`."""
     try:
         yield
@@ -43,33 +41,22 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-class ReadLock:
-    """A shared lock on a checkpoint's manifest, which keeps a running job from pruning it.
-
-    It lasts until `release()` is called, or this object is collected.
-    """
-
-    def __init__(self, path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
-        self.release = weakref.finalize(self, os.close, descriptor)
-        with contextlib.suppress(OSError):  # on a filesystem without locks
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-
-
 @dataclass(frozen=True)
 class Checkpoint:
-    """One saved step on the disk: its folder, and its manifest, which has been checked."""
+    """One saved step: its folder, and its manifest, which has been checked."""
 
-    folder: Path
+    folder: AnyPath
     manifest: Manifest
-    hold: ReadLock | None
+    hold: ReadLock | ReadMark | None
 
     @classmethod
-    def read(cls, folder: Path, *, held: bool = False) -> "Checkpoint":
+    def read(cls, folder: AnyPath, *, held: bool = False) -> "Checkpoint":
         """Read a checkpoint's manifest, and no other file. `held` locks it against pruning."""
         path = folder / MANIFEST
         with reading(path):
-            hold = ReadLock(path) if held else None
+            hold = None
+            if held:
+                hold = ReadMark(path.parent) if isinstance(path, Url) else ReadLock(path)
             content = read_at_most(path, MANIFEST_BYTES)
         try:
             return cls(folder, Manifest.from_bytes(content), hold)
@@ -122,21 +109,28 @@ class Checkpoint:
 
     def _verify_files(self, names: Sequence[str]) -> None:
         """Raise `Damaged` for the first of these files that differs from its manifest entry."""
-        buffer = memoryview(bytearray(_CHECKSUM_BLOCK_BYTES))
-        for name in names:
-            path = self.folder / name
-            expected = self.manifest.files[name]
-            checksum = 0
-            with reading(path), open(path, "rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                if size != expected["bytes"]:
-                    raise Damaged(
-                        f"{path} is damaged: it has {size:,} bytes, not {expected['bytes']:,}"
-                    )
-                while count := file.readinto(buffer):
-                    checksum = zlib.crc32(buffer[:count], checksum)
-            if expected["crc32"] != f"{checksum:08x}":
-                raise Damaged(f"{path} is damaged: its checksum differs")
+        paths = [self.folder / name for name in names]
+        for_each(lambda path: _verify_file(path, self.manifest.files[path.name]), paths)
+
+
+def _verify_file(path: AnyPath, expected: StoredFile) -> None:
+    """Raise `Damaged` if a file differs from its entry in the manifest."""
+    checksum = 0
+    with reading(path):
+        # A store guards its files' bytes. So if its tag is that of the upload, none need be read.
+        if isinstance(path, Url) and expected.get("etag") == path.entry().etag:
+            return
+        with path.open("rb") as file:
+            size = size_of(file)
+            if size != expected["bytes"]:
+                raise Damaged(
+                    f"{path} is damaged: it has {size:,} bytes, not {expected['bytes']:,}"
+                )
+            buffer = memoryview(bytearray(min(size + 1, _CHECKSUM_BLOCK_BYTES)))
+            while count := file.readinto(buffer):
+                checksum = zlib.crc32(buffer[:count], checksum)
+    if expected["crc32"] != f"{checksum:08x}":
+        raise Damaged(f"{path} is damaged: its checksum differs")
 
 
 def _includes(given: dict[str, Any] | None, stored: dict[str, Any]) -> bool:

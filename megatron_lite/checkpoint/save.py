@@ -1,32 +1,41 @@
-"""Saving: each rank writes its own shards, and rank 0 publishes once all are on the disk.
+"""Saving: each rank writes its own shards, and rank 0 publishes once all are durable.
 
 A thread does all of that, over a process group of its own. So a save that has begun is finished
 even if training fails meanwhile, or a signal's handler raises.
 
 A rank's frozen weights have a file of their own. Where the checkpoint before has the same file, the
-new one gets a hard link to it. So each folder stays complete, whatever is deleted, moved or copied.
+new one gets a hard link to it, or in a store a copy that the store makes. So each folder stays
+complete, whatever is deleted, moved or copied.
 """
 
 import contextlib
-import shutil
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
 
 from megatron_lite.allocation import guarding_allocation
-from megatron_lite.checkpoint.folder import IsSpared, LockedFolder, RunFolder
-from megatron_lite.checkpoint.format import MANIFEST, Manifest, key_of
+from megatron_lite.checkpoint.folder import RunFolder
+from megatron_lite.checkpoint.format import Manifest, key_of
 from megatron_lite.checkpoint.header import safetensors_header
+from megatron_lite.checkpoint.leased import LEASE, LeasedFolder
+from megatron_lite.checkpoint.locked import LockedFolder
+from megatron_lite.checkpoint.owned import IsSpared, OwnedFolder
 from megatron_lite.checkpoint.schema import StoredFile, StoredTensor
-from megatron_lite.files import link_if_same, write_durably, writing
+from megatron_lite.checkpoint.upload import Spooled
+from megatron_lite.files import link_if_same, write_durably
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.pieces import Piece
+from megatron_lite.storage import AnyPath, Url
+from megatron_lite.storage.store import concurrently
+
+T = TypeVar("T")
 
 SAVED = "  successfully saved checkpoint from iteration %7d to %s"  # Megatron's words
 SNAPSHOT_PART_BYTES = 2**28  # torch rounds each pinned allocation up to a power of two
@@ -53,9 +62,8 @@ class _TensorFile:
 class _PendingSave:
     """What one rank has to write for one checkpoint."""
 
-    folder: Path  # the unfinished checkpoint, which all ranks write into
-    files: dict[str, Buffers]
-    earlier: dict[str, Path]  # for each file that is likely unchanged, its copy in the last save
+    files: Mapping[str, Buffers | Spooled]
+    likely_unchanged: list[str]  # those of them that the last save may have too
     tensors: dict[str, StoredTensor]  # with only this rank's shards
     manifest: Manifest
 
@@ -68,23 +76,36 @@ class _RankReport(TypedDict):
     tensors: dict[str, StoredTensor]
 
 
+def own_folder(path: AnyPath, cleanup: contextlib.ExitStack) -> OwnedFolder:
+    """Take a run's folder for this job until `cleanup` closes, and keep any other job out."""
+    if isinstance(path, Url):
+        return LeasedFolder(path, cleanup)
+    return LockedFolder(path, cleanup)
+
+
 class Saver:
     """One rank's writer of checkpoints, which saves either blocking or in the background.
 
     All the ranks of `writers` save together. Only rank 0 has a `home`, which is the run's folder
-    `path` under its lock, and so only rank 0 publishes and prunes.
+    `path` as this job owns it, and so only rank 0 publishes and prunes.
+
+    To a store, the upload is always in the background, so `writers` must be a group of its own.
     """
 
     def __init__(
-        self, path: Path, home: LockedFolder | None, writers: Group, is_async: bool
+        self, path: AnyPath, home: OwnedFolder | None, writers: Group, is_async: bool
     ) -> None:
         self.published: int | None = None  # the newest iteration that is safe in the folder
         self._path = path
         self._home = home
         self._writers = writers
         self._is_async = is_async
-        self._file_name = f"rank_{writers.index:05d}.safetensors"
-        self._frozen_file_name = f"frozen_{writers.index:05d}.safetensors"
+        self._is_in_store = isinstance(path, Url)
+        # In a store, a job that has lost its lease may still be uploading to the same folder.
+        tag = f".{os.urandom(4).hex()}" if self._is_in_store else ""
+        self._file_name = f"rank_{writers.index:05d}{tag}.safetensors"
+        self._frozen_file_name = f"frozen_{writers.index:05d}{tag}.safetensors"
+        self._last_written: dict[str, StoredFile] = {}
         self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._saving: futures.Future[None] | None = None
         # Host memory for background saves, by the file's name. It is allocated once.
@@ -92,14 +113,18 @@ class Saver:
 
     def require_shared_folder(self) -> None:
         """Refuse a folder in which some rank does not see what rank 0 writes."""
-        probe = self._new_unfinished()
+        if isinstance(self._path, Url):
+            probe: AnyPath = self._path / LEASE
+            self._writers.all_gather_object(None)  # by now, rank 0 has taken the lease
+        else:
+            probe = self._new_unfinished(0)
         sees_probe = self._writers.all_gather_object(probe.is_dir())
         if not all(sees_probe):
             raise UserError(
                 f"rank {sees_probe.index(False)} does not see what rank 0 wrote in {self._path}; "
-                "give --save a folder that all nodes share, or --no-save in its place"
+                "give --save a folder or a store that all nodes share, or --no-save in its place"
             )
-        if self._home:
+        if self._home and isinstance(probe, Path):
             probe.rmdir()
 
     def save(
@@ -125,8 +150,11 @@ class Saver:
         if constant:
             by_file[self._frozen_file_name] = {"weight": constant}
         pending = self._prepare(manifest, by_file, rules, tokenizer_files, self._host_bytes)
+        if self._is_in_store and not self._is_async:  # the pieces are about to change
+            spooled = {name: _spool(content) for name, content in pending.files.items()}
+            pending = replace(pending, files=spooled)
         self._saving = self._thread.submit(self._write, pending)
-        if not self._is_async:
+        if not self._is_async and not self._is_in_store:
             self.finish()
 
     def save_streamed(
@@ -157,8 +185,7 @@ class Saver:
     def poll(self) -> None:
         """Raise if a background save has failed, or if the folder is no longer this job's."""
         if self._home:
-            with contextlib.suppress(OSError):  # a filesystem's hiccup; a save would ask again
-                self._home.require_own()
+            self._home.poll()
         if self._saving and self._saving.done():
             self.finish()
 
@@ -179,7 +206,7 @@ class Saver:
         tokenizer_files: Mapping[str, bytes],
         bytes_of_file: Callable[[str, list[Piece]], Buffers],
     ) -> _PendingSave:
-        """Lay out this rank's files, and agree with the other ranks on a folder to write into."""
+        """Lay out this rank's files."""
         self.finish()  # the previous save may still be reading the snapshot
         files: dict[str, Buffers] = {}
         tensors: dict[str, StoredTensor] = {}
@@ -193,47 +220,89 @@ class Saver:
 
         # A run with no frozen weights shares nothing, so that damage stays within one checkpoint.
         # One that has them also shares its tokenizer's files, which can outweigh an adapter.
-        earlier = {}
+        likely_unchanged = []
         if self._frozen_file_name in files and self.published is not None:
-            last = RunFolder(self._path).of(self.published)
-            earlier = {name: last / name for name in files if name != self._file_name}
-        return _PendingSave(self._new_unfinished(), files, earlier, tensors, manifest)
+            likely_unchanged = [name for name in files if name != self._file_name]
+        return _PendingSave(files, likely_unchanged, tensors, manifest)
 
     def _write(self, pending: _PendingSave) -> None:
         """Write this rank's files and have rank 0 publish. All ranks raise any rank's failure."""
-        reports = self._writers.gather_object(_write_files(pending))
-        failure = None
+        iteration = pending.manifest.progress["iteration"]
+        folder = self._new_unfinished(iteration)
+        reports = self._writers.gather_object(self._write_files(folder, pending))
+
+        def publish(home: OwnedFolder) -> None:
+            try:
+                home.require_own()
+                manifest = _merge_reports(pending.manifest, reports)
+                home.publish(folder.name, iteration, manifest.to_bytes())
+            except UserError:
+                with contextlib.suppress(UserError, OSError):
+                    home.delete_unfinished()  # a full disk gets its room back
+                raise
+            self.published = iteration
+            log.info(SAVED, iteration, self._path)
+
+        self._on_rank_0(publish)
+        self.published = iteration
+
+    def _write_files(self, folder: AnyPath, pending: _PendingSave) -> _RankReport:
+        """Make this rank's files durable. A failure is reported, as the other ranks must hear."""
+        last = RunFolder(self._path).of(self.published or 0)
+
+        def write(name: str) -> StoredFile:
+            earlier = last / name if name in pending.likely_unchanged else None
+            return self._write_file(folder / name, pending.files[name], earlier)
+
+        report = _RankReport(failure=None, files={}, tensors=pending.tensors)
+        try:
+            if self._is_in_store:
+                entries = concurrently(write, pending.files)
+            else:
+                entries = [write(name) for name in pending.files]
+            report["files"] = dict(zip(pending.files, entries, strict=True))
+        except UserError as error:
+            report["failure"] = str(error)
+        self._last_written = report["files"]
+        return report
+
+    def _write_file(
+        self, path: AnyPath, content: Buffers | Spooled, earlier: AnyPath | None
+    ) -> StoredFile:
+        """Write one file. If `earlier` has the same bytes, the two share them."""
+        if isinstance(path, Url):
+            twin = None
+            if isinstance(earlier, Url) and path.name in self._last_written:
+                twin = (earlier, self._last_written[path.name])
+            return _spool(content).upload(path, twin)
+        assert not isinstance(content, Spooled)
+        written = None
+        if isinstance(earlier, Path):
+            written = link_if_same(path, earlier, content)
+        if written is None:
+            written = write_durably(path, content)
+        return StoredFile(bytes=written["bytes"], crc32=written["crc32"])
+
+    def _new_unfinished(self, iteration: int) -> AnyPath:
+        """Have rank 0 begin a checkpoint, and return on every rank the folder to write it into."""
+        name = self._on_rank_0(lambda home: home.new_unfinished(iteration))
+        if not self._is_in_store:
+            list(self._path.iterdir())  # a network filesystem may remember the folder as missing
+        return self._path / name
+
+    def _on_rank_0(self, change: Callable[[OwnedFolder], T]) -> T:
+        """Have rank 0 change the folder. Every rank gets its result, or raises its failure."""
+        outcome: dict[str, Any] = {}
         if self._home:
             try:
-                self._publish(self._home, pending, reports)
+                outcome["result"] = change(self._home)
             except UserError as error:
-                failure = str(error)
-                shutil.rmtree(pending.folder, ignore_errors=True)  # a full disk gets its room back
+                outcome["failure"] = str(error)
         # No rank exits, and has the others killed, before this point.
-        failure = self._writers.all_gather_object(failure)[0]
-        if failure:
-            raise UserError(failure)
-        self.published = pending.manifest.progress["iteration"]
-
-    def _publish(
-        self, home: LockedFolder, pending: _PendingSave, reports: list[_RankReport]
-    ) -> None:
-        """On rank 0, add the manifest to the ranks' files, and rename their folder into place."""
-        iteration = pending.manifest.progress["iteration"]
-        with writing(self._path):
-            home.require_own()
-            manifest = _merge_reports(pending.manifest, reports)
-            write_durably(pending.folder / MANIFEST, [manifest.to_bytes()])
-            home.publish(pending.folder, iteration)
-        self.published = iteration
-        log.info(SAVED, iteration, self._path)
-
-    def _new_unfinished(self) -> Path:
-        """Have rank 0 create a folder for an unfinished checkpoint, and return it on every rank."""
-        name = self._home.new_unfinished().name if self._home else None
-        names = self._writers.all_gather_object(name)
-        list(self._path.iterdir())  # a network filesystem may remember the folder as missing
-        return self._path / names[0]
+        outcome = self._writers.all_gather_object(outcome)[0]
+        if "failure" in outcome:
+            raise UserError(outcome["failure"])
+        return outcome["result"]
 
     def _host_bytes(self, file_name: str, pieces: list[Piece]) -> Buffers:
         """A file's pieces as byte tensors. A background save gets a copy, as training goes on."""
@@ -248,6 +317,10 @@ class Saver:
         if on_gpu:
             torch.cuda.current_stream().synchronize()
         return snapshot
+
+
+def _spool(content: Buffers | Spooled) -> Spooled:
+    return content if isinstance(content, Spooled) else Spooled(content)
 
 
 def _in_file_order(pieces: PiecesByState) -> dict[str, Piece]:
@@ -277,22 +350,6 @@ def _describe_tensors(
         box = (file_name, list(piece.box.start), list(piece.box.shape))
         tensors[piece.name]["boxes"].append(box)
     return tensors
-
-
-def _write_files(pending: _PendingSave) -> _RankReport:
-    """Write and flush one rank's files. A failure is reported, since the other ranks must hear."""
-    report = _RankReport(failure=None, files={}, tensors=pending.tensors)
-    try:
-        for name, content in pending.files.items():
-            written = None
-            if name in pending.earlier:
-                written = link_if_same(pending.folder / name, pending.earlier[name], content)
-            if written is None:
-                written = write_durably(pending.folder / name, content)
-            report["files"][name] = StoredFile(bytes=written["bytes"], crc32=written["crc32"])
-    except UserError as error:
-        report["failure"] = str(error)
-    return report
 
 
 def _merge_reports(manifest: Manifest, reports: list[_RankReport]) -> Manifest:

@@ -190,7 +190,13 @@ class StoredTensor(TypedDict):
     boxes: list[StoredBox]
 
 
-class StoredFile(TypedDict):
+class _Uploaded(TypedDict, total=False):
+    """What only a file that was saved to a store has."""
+
+    etag: str  # the store's tag of its content, as uploaded
+
+
+class StoredFile(_Uploaded):
     """The size and checksum of one file of a checkpoint."""
 
     bytes: Count

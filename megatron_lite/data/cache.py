@@ -25,6 +25,8 @@ from megatron_lite.data.mapping import DataFile
 from megatron_lite.files import flush, lock, publish
 from megatron_lite.limits import BLOCK_BYTES, parse_json
 from megatron_lite.messages import log
+from megatron_lite.storage import Url
+from megatron_lite.storage.mirror import download
 
 _MAGIC = b"megatron_lite index 2\n".ljust(24)
 _ALIGNMENT = 8
@@ -74,11 +76,14 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=vars).encode()).hexdigest()[:32]
 
 
-def cached(folders: Sequence[Path], what: str, key: object, build: Build) -> Index:
+def cached(
+    folders: Sequence[Path], what: str, key: object, build: Build, shared: Url | None = None
+) -> Index:
     """Load an index from the first folder that has it, or build it in the first that is writable.
 
     If no folder is writable, the index is built in memory. `key` must hold all that decides the
-    arrays of `build`, and `what` names the index in messages.
+    arrays of `build`, and `what` names the index in messages. Machines with no folder in common
+    pass the file on through the `shared` folder of a store.
     """
     name = digest_of([_MAGIC.decode(), key]) + ".index"
     for folder in folders:
@@ -90,7 +95,7 @@ def cached(folders: Sequence[Path], what: str, key: object, build: Build) -> Ind
     fallbacks = [*folders[1:], "memory"]
     for folder, fallback in zip(folders, fallbacks, strict=False):
         try:
-            _build_once(folder / name, build, reporter)
+            _build_once(folder / name, build, reporter, shared)
         except OSError as error:
             log.warning(
                 "%s cannot be kept in %s (%s), so it goes to %s; --data-cache-path sets the folder",
@@ -106,7 +111,7 @@ def cached(folders: Sequence[Path], what: str, key: object, build: Build) -> Ind
     return Index(list(build(reporter.progress)))
 
 
-def _build_once(path: Path, build: Build, reporter: _Reporter) -> None:
+def _build_once(path: Path, build: Build, reporter: _Reporter, shared: Url | None) -> None:
     """Take an index's lock and build its file, unless another process has built it meanwhile."""
     path.parent.mkdir(parents=True, exist_ok=True)
     waiting = f"waiting for another process to build {reporter.what}"
@@ -115,9 +120,13 @@ def _build_once(path: Path, build: Build, reporter: _Reporter) -> None:
             # Only this host's: on some filesystems a lock does not reach other nodes.
             for leftover in path.parent.glob(f"{path.stem}.{gethostname()}.*.partial"):
                 leftover.unlink(missing_ok=True)
+        if shared and _load(path) is None and (shared / path.name).exists():
+            download(shared / path.name, path)
         if _load(path) is None:
             log.info("building %s in %s", reporter.what, path.parent)
             _store(path, build(reporter.progress))
+            if shared:
+                (shared / path.name).upload(path)
 
 
 def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:

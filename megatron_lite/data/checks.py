@@ -4,12 +4,10 @@ Most name a flag that overrules them. Callers leave out the data that a checkpoi
 read, so that the run can go on.
 """
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import TypeGuard
 
 import numpy as np
@@ -18,6 +16,7 @@ from megatron_lite.data.flat import Shard, ShardStream
 from megatron_lite.data.paths import Selection
 from megatron_lite.data.sources import Conversations, FlatSource, IndexedSource, Source
 from megatron_lite.messages import UserError, listed
+from megatron_lite.storage import AnyPath, real
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import read_record
 
@@ -46,7 +45,7 @@ def require_one_series(stream: ShardStream) -> None:
         )
 
 
-def _unlike_names(paths: Sequence[Path]) -> str | None:
+def _unlike_names(paths: Sequence[AnyPath]) -> str | None:
     """Describe how shards' names differ in more than their numbers, or return None.
 
     Masks, offsets and shuffled copies often lie beside the tokens, under such names.
@@ -57,12 +56,12 @@ def _unlike_names(paths: Sequence[Path]) -> str | None:
     return None
 
 
-def _missing_number(paths: Sequence[Path]) -> str | None:
+def _missing_number(paths: Sequence[AnyPath]) -> str | None:
     """Describe a gap in the numbering of shards, or return None.
 
     A name may hold several numbers. Each must count up among the names that start alike.
     """
-    shards_by_start: dict[tuple[Path, str], dict[int, Path]] = defaultdict(dict)
+    shards_by_start: dict[tuple[AnyPath, str], dict[int, AnyPath]] = defaultdict(dict)
     for path in paths:
         for number in _NUMBER.finditer(path.name):
             start = path.name[: number.start()]
@@ -114,7 +113,7 @@ def _content_keys(source: Source) -> list[str]:
     """A source's fingerprint and its shards' paths. Two sources that share one of them overlap."""
     keys = [source.fingerprint]
     if isinstance(source, FlatSource):
-        keys += [os.path.realpath(shard.file.path) for shard in source.shards if shard.tokens]
+        keys += [real(shard.file.path) for shard in source.shards if shard.tokens]
     return keys
 
 

@@ -5,6 +5,7 @@ Every rank does this by itself, with no communication, and arrives at the same s
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.flags.data import SPLITS, DataConfig
@@ -20,6 +21,9 @@ from megatron_lite.data.sources import Conversations, FlatSource, ReadOptions, S
 from megatron_lite.data.summary import describe_split
 from megatron_lite.data.validation_sets import require_names, saved_name, with_saved_numbers
 from megatron_lite.messages import log
+from megatron_lite.storage import is_url
+from megatron_lite.storage.blocks import BlockCache
+from megatron_lite.storage.store import concurrently
 from megatron_lite.tokenizer import Tokenizer
 
 
@@ -112,7 +116,9 @@ def open_datasets(
 
     known = fingerprints_in(scored or saved, *SPLITS)
     all_selections = [*selections.values(), *later_train]
-    sources = _open_sources(all_selections, options, tokenizer, seq_length, known)
+    cache_folder = config.data_cache_path if isinstance(config.data_cache_path, Path) else None
+    cache = BlockCache(cache_folder, config.data_cache_gb)
+    sources = _open_sources(all_selections, options, tokenizer, seq_length, known, cache)
     _check_new_sources(config, sources, seq_length, known)
 
     trained: list[Source] = []
@@ -241,16 +247,22 @@ def _open_sources(
     tokenizer: Tokenizer,
     seq_length: int,
     known: Collection[str],
+    cache: BlockCache,
 ) -> dict[str, Source]:
     """Open every dataset that the selections name, once. Returns the sources by prefix."""
     is_cut_by_prefix = {}
     for selection in selections:
         for prefix in selection.prefixes:
             is_cut_by_prefix[prefix] = bool(selection.bounds)
-    return {
-        prefix: open_source(prefix, options, tokenizer, seq_length, is_cut, known)
-        for prefix, is_cut in is_cut_by_prefix.items()
-    }
+
+    def open_one(prefix: str) -> Source:
+        is_cut = is_cut_by_prefix[prefix]
+        return open_source(prefix, options, tokenizer, seq_length, is_cut, known, cache)
+
+    prefixes = list(is_cut_by_prefix)
+    if any(map(is_url, prefixes)):  # each then mostly waits for its requests
+        return dict(zip(prefixes, concurrently(open_one, prefixes), strict=True))
+    return {prefix: open_one(prefix) for prefix in prefixes}
 
 
 def _check_new_sources(

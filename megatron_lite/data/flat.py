@@ -1,19 +1,21 @@
 """Tokens with no index, as nanoGPT, llm.c and their kin write them: one file, or many shards."""
 
-import glob
 import os
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
+from glob import escape
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
 from megatron_lite.data import headerless
 from megatron_lite.data.headers import Header, read_header
 from megatron_lite.data.indexed import prefix_of
-from megatron_lite.data.mapping import DataFile
+from megatron_lite.data.mapping import open_data_file
 from megatron_lite.messages import UserError, listed, log
+from megatron_lite.storage import AnyPath, as_path, for_each, glob
+from megatron_lite.storage.blocks import Block, BlockCache, StreamedFile
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
 FLAT_DTYPE = headerless.DTYPE_OF_BITS[headerless.NANOGPT_BITS]
@@ -36,8 +38,10 @@ class Shard:
     With no header, its ids have `bits` bits. A `bits` of 0 means that no flag states the width.
     """
 
-    def __init__(self, path: Path, vocab_size: int, bits: int) -> None:
-        self.file = DataFile(path)
+    def __init__(
+        self, path: AnyPath, vocab_size: int, bits: int, cache: BlockCache | None = None
+    ) -> None:
+        self.file = open_data_file(path, cache or BlockCache())
         head = self.file.read(0, min(self.file.size, _HEAD_BYTES))
         refuse_lfs_pointer(head, path)
         headerless.refuse_corpus(path, head, bits)
@@ -64,6 +68,13 @@ class Shard:
         content = self.file.read(self.start + first * id_bytes, count * id_bytes)
         return np.frombuffer(content, self.dtype)
 
+    def blocks_of_span(self, first: int, count: int) -> list[Block]:
+        """What `span` would have to fetch from a store. On a disk that is nothing."""
+        if not isinstance(self.file, StreamedFile):
+            return []
+        id_bytes = self.dtype.itemsize
+        return self.file.blocks(self.start + first * id_bytes, count * id_bytes)
+
     def _count_tokens(self, header: Header) -> int:
         """Count the tokens from the file's size, and refuse a size that the header contradicts."""
         path = self.file.path
@@ -82,38 +93,53 @@ class Shard:
 class ShardStream:
     """The shards that a file's name, a folder or a glob stands for, read as one token stream."""
 
-    def __init__(self, name: str, vocab_size: int, bits: int = 0) -> None:
+    def __init__(
+        self, name: str, vocab_size: int, bits: int = 0, cache: BlockCache | None = None
+    ) -> None:
         self.name = name
         paths = shards_of(name)
         _check_names(name, paths)
-        self.shards = [Shard(path, vocab_size, bits) for path in paths]
+        cache = cache or BlockCache()
+        self.shards = for_each(lambda path: Shard(path, vocab_size, bits, cache), paths)
+        self.is_streamed = isinstance(self.shards[0].file, StreamedFile)
         self._starts = [0, *accumulate(shard.tokens for shard in self.shards)]
         self.tokens = self._starts[-1]
 
     def span(self, first: int, count: int) -> np.ndarray:
         """Read `count` tokens from the stream's token `first`, across shards if need be."""
+        return np.concatenate([shard.span(*span) for shard, span in self._cut(first, count)])
+
+    def blocks_of_span(self, first: int, count: int) -> list[Block]:
+        """What `span` would have to fetch from a store. On a disk that is nothing."""
+        parts = self._cut(first, count)
+        return [block for shard, span in parts for block in shard.blocks_of_span(*span)]
+
+    def _cut(self, first: int, count: int) -> Iterator[tuple[Shard, tuple[int, int]]]:
+        """The shards of a span, each with its own first token and count. An empty span has one."""
         number = min(bisect_right(self._starts, first), len(self.shards)) - 1
-        parts: list[np.ndarray] = []
-        while count or not parts:  # an empty span needs one part too, for its dtype
+        while True:
             shard = self.shards[number]
             first_in_shard = first - self._starts[number]
             taken = min(count, shard.tokens - first_in_shard)
-            parts.append(shard.span(first_in_shard, taken))
+            yield shard, (first_in_shard, taken)
             number += 1
             first += taken
             count -= taken
-        return np.concatenate(parts)
+            if not count:
+                return
 
 
-def _check_names(name: str, paths: list[Path]) -> None:
+def _check_names(name: str, paths: list[AnyPath]) -> None:
     """Refuse a name that stands for no shards, for an indexed dataset, or for several splits."""
     if not paths:
         raise UserError(f"{name} does not exist; check --data-dir, {_REMAKE}")
-    for path in paths:
-        if path.with_suffix(".idx").exists() and path.name not in headerless.NANOGPT_NAMES:
+    have_indexes = for_each(lambda path: path.with_suffix(".idx").exists(), paths)
+    for path, has_index in zip(paths, have_indexes, strict=True):
+        if has_index and path.name not in headerless.NANOGPT_NAMES:
             raise UserError(f"{path} has an index; give its prefix to --data-path")
-    common = os.path.commonpath(paths)
-    named_splits = {_splits_named_in(str(path.relative_to(common))) for path in paths}
+    parts = [str(path).split("/") for path in paths]
+    shared = len(os.path.commonprefix(parts))  # noqa: RUF071
+    named_splits = {_splits_named_in("/".join(each[shared:])) for each in parts}
     if len(named_splits) > 1:
         raise UserError(
             f"{name} mixes the shards of several splits; give their folder as "
@@ -125,20 +151,20 @@ def _splits_named_in(text: str) -> frozenset[str]:
     return frozenset(split for split, word in SPLIT_WORDS.items() if word.search(text))
 
 
-def shards_of(name: str) -> list[Path]:
+def shards_of(name: str) -> list[AnyPath]:
     """The shard files of a name, a folder or a glob, sorted by name with numbers by their value."""
-    path = Path(name)
+    path = as_path(name)
     if path.is_file():
         return [path]
-    found = path.iterdir() if path.is_dir() else map(Path, glob.glob(name))
+    found = path.iterdir() if path.is_dir() else glob(name)
     return sorted(filter(_is_named_like_shard, found), key=_natural_sort_key)
 
 
-def _is_named_like_shard(path: Path) -> bool:
+def _is_named_like_shard(path: AnyPath) -> bool:
     return path.suffix.lower() in _SHARD_SUFFIXES and not path.name.startswith(".")
 
 
-def _natural_sort_key(path: Path) -> str:
+def _natural_sort_key(path: AnyPath) -> str:
     """A path with its numbers padded with zeros, so that shard 10 sorts after shard 9."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
 
@@ -151,15 +177,15 @@ def names_shards(name: str) -> bool:
     prefix = prefix_of(name)
     if prefix.endswith("_document"):
         return False
-    if os.path.exists(f"{prefix}.idx") or os.path.exists(f"{prefix}.tokenizer"):
+    if as_path(f"{prefix}.idx").exists() or as_path(f"{prefix}.tokenizer").exists():
         return False
     if not shards_of(name):
         return False
-    is_folder_of_indexed_datasets = Path(name).is_dir() and any(Path(name).glob("*.idx"))
+    is_folder_of_indexed_datasets = as_path(name).is_dir() and any(as_path(name).glob("*.idx"))
     return not is_folder_of_indexed_datasets
 
 
-def split_in(folder: Path, split: str) -> str:
+def split_in(folder: AnyPath, split: str) -> str:
     """The file, subfolder or glob in a --data-dir that holds the split "train" or "val"."""
     nanogpt_file = folder / f"{split}.bin"
     word = SPLIT_WORDS[split]
@@ -170,9 +196,9 @@ def split_in(folder: Path, split: str) -> str:
             log.warning("%s is read, and these are not: %s", nanogpt_file, listed(others))
         return str(nanogpt_file)
     if folder.is_dir():
-        for path in sorted(folder.iterdir()):
-            if word.fullmatch(path.name):
-                return str(path)
+        for name in sorted(path.name for path in folder.iterdir()):
+            if word.fullmatch(name):
+                return str(folder / name)
         if len(paths) == 1:
             return str(paths[0])
         if paths:
@@ -180,11 +206,11 @@ def split_in(folder: Path, split: str) -> str:
     return str(nanogpt_file)  # which is then reported as missing
 
 
-def _glob_of_series(folder: Path, paths: list[Path], word: re.Pattern[str]) -> str:
+def _glob_of_series(folder: AnyPath, paths: list[AnyPath], word: re.Pattern[str]) -> str:
     """The glob that matches exactly these shards of a split. Refuses them if there is none."""
     names = [path.name for path in paths]
     stem = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
-    pattern = glob.escape(str(folder / stem)) + "*"
+    pattern = escape(str(folder / stem)) + "*"
     if not word.search(stem) or shards_of(pattern) != paths:
         raise UserError(
             f"--data-dir {folder} holds several sets of shards ({listed(names)});"

@@ -7,11 +7,11 @@ val.bin have 16 bits. The bytes themselves can only lead to a refusal.
 import codecs
 import re
 import shlex
-from pathlib import Path
 
 import numpy as np
 
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 NANOGPT_NAMES = ("train.bin", "val.bin")
 NANOGPT_BITS = 16
@@ -43,7 +43,7 @@ class UnknownWidth(UserError):
     """Nothing says how wide a file's ids are, or its bytes contradict its name."""
 
 
-def refuse_corpus(path: Path, head: bytes, bits: int) -> None:
+def refuse_corpus(path: AnyPath, head: bytes, bits: int) -> None:
     """Refuse a file that has not been tokenized. Only stated 8-bit ids may be plain text."""
     holds_records = _RECORDS_NAME.search(path.name) or head.startswith(_COLUMNAR_MAGIC)
     holds_text = _TEXT_NAME.search(path.name) or _is_text(head)
@@ -63,7 +63,7 @@ def refuse_corpus(path: Path, head: bytes, bits: int) -> None:
     )
 
 
-def bits_by_name(path: Path, head: bytes, vocab_size: int) -> int:
+def bits_by_name(path: AnyPath, head: bytes, vocab_size: int) -> int:
     """The width of a headerless file's ids when no flag states it: 16 for nanoGPT's names."""
     if path.name not in NANOGPT_NAMES:
         raise UnknownWidth(

@@ -2,13 +2,13 @@
 
 import io
 import struct
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from megatron_lite.data.indexed import DTYPES
 from megatron_lite.messages import UserError, first_line
+from megatron_lite.storage import AnyPath
 
 _NUMPY_MAGIC = b"\x93NUMPY"
 
@@ -30,7 +30,7 @@ class Header(NamedTuple):
     tokens: int | None = None  # if the format counts them
 
 
-def read_header(path: Path, head: bytes, file_size: int) -> Header | None:
+def read_header(path: AnyPath, head: bytes, file_size: int) -> Header | None:
     """Parse the header in a shard's first bytes, `head`. Returns None if it has no known one."""
     if head.startswith(_NUMPY_MAGIC):
         return _numpy_header(path, head)
@@ -66,7 +66,7 @@ def _llmc_id_bytes(magic: int, tokens: int, file_size: int) -> int | None:
     return None
 
 
-def _numpy_header(path: Path, head: bytes) -> Header:
+def _numpy_header(path: AnyPath, head: bytes) -> Header:
     """Parse the header of a .npy file, and refuse an array that is not of integers in C order."""
     file = io.BytesIO(head)
     try:

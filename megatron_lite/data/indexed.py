@@ -8,14 +8,16 @@ token always is, so a negative first token tells conversations from plain text.
 """
 
 import struct
-from pathlib import Path
+from functools import cached_property
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from megatron_lite.data.mapping import DataFile
+from megatron_lite.data.mapping import DataFile, map_range, open_data_file
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath, as_path
+from megatron_lite.storage.blocks import Block, BlockCache, StreamedFile, prefetch
 from megatron_lite.tokenizer.record import SUFFIX
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
@@ -44,6 +46,7 @@ _LENGTH_BYTES = 4
 _OFFSET_BYTES = 8
 _BOUNDARY_BYTES = 8
 _CHUNK = 1 << 14  # sequences written or checked at once
+_PROBED_OFFSETS = 16  # of an index in a store, which is not fetched whole
 _REMAKE = "copy it again, or make it again with tools/preprocess_data.py"
 
 
@@ -87,10 +90,10 @@ def write_index(
         file.write(np.ascontiguousarray(documents, "<i8").data)
 
 
-def prefix_of(path: str | Path) -> str:
+def prefix_of(path: str | AnyPath) -> str:
     """The prefix of a dataset that is named by its prefix, by its .bin or by its .idx."""
     path = str(path)
-    if path.endswith((".bin", ".idx")) and not Path(f"{path}.idx").exists():
+    if path.endswith((".bin", ".idx")) and not as_path(f"{path}.idx").exists():
         return path.rpartition(".")[0]
     return path
 
@@ -98,31 +101,50 @@ def prefix_of(path: str | Path) -> str:
 class IndexedDataset:
     """A reader of one .bin and .idx pair, which checks that both are intact and belong together.
 
+    From a store it downloads only the lengths, and streams the tokens through `cache`.
+
     Attributes:
         lengths: Each sequence's length, in tokens.
-        offsets: Each sequence's offset in the .bin, in bytes.
-        documents: The number of each document's first sequence, and then the number of sequences.
         size: The size of the .bin, in bytes.
         tokens: The number of tokens in the .bin.
     """
 
-    def __init__(self, prefix: str | Path) -> None:
+    def __init__(self, prefix: str | AnyPath, cache: BlockCache | None = None) -> None:
         self.prefix = prefix_of(prefix)
-        self.idx_path = Path(f"{self.prefix}.idx")
-        self.bin_path = Path(f"{self.prefix}.bin")
+        self.idx_path = as_path(f"{self.prefix}.idx")
+        self.bin_path = as_path(f"{self.prefix}.bin")
         for path in (self.idx_path, self.bin_path):
             if not path.is_file():
                 raise UserError(f"{path} does not exist; {_how_to_name(self.prefix)}")
-        self.index_file = DataFile(self.idx_path)
-        self.file = DataFile(self.bin_path)
+        cache = cache or BlockCache()
+        self.index_file = open_data_file(self.idx_path, cache)
+        self.file = open_data_file(self.bin_path, cache)
+        self.is_streamed = isinstance(self.file, StreamedFile)
         self._map_index()
-        self.size = self._check_offsets()
-        self._check_documents_ascend()
+        self._chunk_offsets = self._sum_lengths()
+        self.size = self._chunk_offsets[-1]
+        if isinstance(self.index_file, StreamedFile):
+            self._probe_offsets(self.index_file)
+        else:
+            self._check_offsets()
+            self._check_documents_ascend()
         self._check_bin_size()
         self.tokens = self.size // self.dtype.itemsize
         self.holds_conversations = False
         if self.tokens > 0 and self.dtype == "<i4":
             self.holds_conversations = bool(self._read_stored(0, 1)[0] < 0)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """Each sequence's offset in the .bin, in bytes."""
+        return map_range(self.index_file, self._offsets_at, self._documents_at).view("<i8")
+
+    @cached_property
+    def documents(self) -> np.ndarray:
+        """The number of each document's first sequence, and then the number of sequences."""
+        if self._is_fairseq:
+            return np.arange(len(self.lengths) + 1)
+        return map_range(self.index_file, self._documents_at, self.index_file.size).view("<i8")
 
     def read(self, sequence: int, start: int = 0, count: int | None = None) -> np.ndarray:
         """Read `count` tokens of a sequence from its token `start`; by default, all the rest."""
@@ -145,16 +167,35 @@ class IndexedDataset:
         """Read `count` tokens from the .bin's token `first`, across sequences if need be."""
         return self.read_at(first * self.dtype.itemsize, count)
 
+    def place_of(self, sequence: int, start: int) -> int:
+        """Where a sequence's token `start` lies, counted in tokens over the whole .bin."""
+        return self._offset_of(sequence) // self.dtype.itemsize + int(start)
+
+    def blocks_of_span(self, first: int, count: int) -> list[Block]:
+        """What `span` would have to fetch from a store. On a disk that is nothing."""
+        if not isinstance(self.file, StreamedFile):
+            return []
+        return self.file.blocks(first * self.dtype.itemsize, count * self.dtype.itemsize)
+
     def check_documents(self) -> None:
         """Refuse documents that do not cover all the sequences.
 
         Training does not call this: it reads only sequences, and some writers break the rule.
         """
+        self._check_documents_ascend()
         bounds = self.documents
         if len(bounds) == 0 or bounds[0] != 0 or bounds[-1] != len(self.lengths):
             raise self._damaged_documents()
 
     def _offset_of(self, sequence: int) -> int:
+        """A sequence's offset in the .bin, in bytes."""
+        if self.is_streamed:  # where to look it up would cost a request
+            chunk = sequence // _CHUNK
+            tokens_before = self.lengths[chunk * _CHUNK : sequence].sum(dtype=np.int64)
+            return self._chunk_offsets[chunk] + int(tokens_before) * self.dtype.itemsize
+        return self._stored_offset(sequence)
+
+    def _stored_offset(self, sequence: int) -> int:
         """A sequence's offset, from the file and not its map, so that a rewrite is noticed."""
         entry = self.index_file.read(self._offsets_at + _OFFSET_BYTES * sequence, _OFFSET_BYTES)
         return int.from_bytes(entry, "little")
@@ -164,47 +205,60 @@ class IndexedDataset:
         return np.frombuffer(self.file.read(offset, count * self.dtype.itemsize), self.dtype)
 
     def _map_index(self) -> None:
-        """Check the size of the .idx against its header, and memory-map its three arrays."""
+        """Check the size of the .idx against its header, and memory-map its lengths."""
         header = _read_header(self.index_file)
         self.dtype = header.dtype
         size = self.index_file.size
         table_bytes = (_LENGTH_BYTES + _OFFSET_BYTES) * header.sequences
-        is_fairseq = size == _FAIRSEQ_HEADER_BYTES + table_bytes
-        if is_fairseq:
+        self._is_fairseq = size == _FAIRSEQ_HEADER_BYTES + table_bytes
+        if self._is_fairseq:
             lengths_at = _FAIRSEQ_HEADER_BYTES
             boundaries = 0
         else:
             lengths_at = _HEADER.size
             boundaries = header.boundaries
         self._offsets_at = lengths_at + _LENGTH_BYTES * header.sequences
-        documents_at = lengths_at + table_bytes
-        end = documents_at + _BOUNDARY_BYTES * boundaries
+        self._documents_at = lengths_at + table_bytes
+        end = self._documents_at + _BOUNDARY_BYTES * boundaries
         if size != end:
             fault = "is truncated" if size < end else "is damaged, or indexes more than text"
             raise UserError(
                 f"{self.idx_path} {fault}: it has {size:,} bytes, not {end:,}; {_REMAKE}"
             )
 
-        data = self.index_file.map()
-        self.lengths = data[lengths_at : self._offsets_at].view("<i4")
-        self.offsets = data[self._offsets_at : documents_at].view("<i8")
-        if is_fairseq:
-            self.documents = np.arange(header.sequences + 1)
-        else:
-            self.documents = data[documents_at:].view("<i8")
+        self.lengths = map_range(self.index_file, lengths_at, self._offsets_at).view("<i4")
 
-    def _check_offsets(self) -> int:
-        """Refuse sequences that do not lie back to back. Returns the byte at which they end."""
-        end = 0
+    def _sum_lengths(self) -> list[int]:
+        """The byte at which each chunk of sequences begins, and then that at which all end."""
+        offsets = [0]
         for first in range(0, len(self.lengths), _CHUNK):
+            lengths = self.lengths[first : first + _CHUNK]
+            if lengths.min() < 0:
+                raise self._damaged_at(first + int((lengths < 0).argmax()))
+            offsets.append(offsets[-1] + int(lengths.sum(dtype=np.int64)) * self.dtype.itemsize)
+        return offsets
+
+    def _check_offsets(self) -> None:
+        """Refuse sequences that do not lie back to back."""
+        for chunk, first in enumerate(range(0, len(self.lengths), _CHUNK)):
             sizes = self.lengths[first : first + _CHUNK].astype(np.int64) * self.dtype.itemsize
-            ends = np.cumsum(sizes) + end
-            is_wrong = (sizes < 0) | (ends - sizes != self.offsets[first : first + _CHUNK])
+            starts = self._chunk_offsets[chunk] + np.cumsum(sizes) - sizes
+            is_wrong = starts != self.offsets[first : first + _CHUNK]
             if is_wrong.any():
-                sequence = first + is_wrong.argmax()
-                raise UserError(f"{self.idx_path} is damaged at sequence {sequence:,}; {_REMAKE}")
-            end = int(ends[-1])
-        return end
+                raise self._damaged_at(first + int(is_wrong.argmax()))
+
+    def _probe_offsets(self, index: StreamedFile) -> None:
+        """Do as `_check_offsets`, for some evenly spaced sequences."""
+        count = min(_PROBED_OFFSETS, len(self.lengths))
+        sequences = np.linspace(0, len(self.lengths) - 1, count, dtype=np.int64).tolist()
+        places = [self._offsets_at + _OFFSET_BYTES * sequence for sequence in sequences]
+        prefetch([block for place in places for block in index.blocks(place, _OFFSET_BYTES)])
+        for sequence in sequences:
+            if self._stored_offset(sequence) != self._offset_of(sequence):
+                raise self._damaged_at(sequence)
+
+    def _damaged_at(self, sequence: int) -> UserError:
+        return UserError(f"{self.idx_path} is damaged at sequence {sequence:,}; {_REMAKE}")
 
     def _check_documents_ascend(self) -> None:
         for first in range(0, len(self.documents), _CHUNK):
@@ -235,7 +289,7 @@ class _IndexHeader(NamedTuple):
     boundaries: int
 
 
-def _read_header(file: DataFile) -> _IndexHeader:
+def _read_header(file: DataFile | StreamedFile) -> _IndexHeader:
     """Parse the header of an .idx, and refuse a file of any other format."""
     path = file.path
     header = file.read(0, min(file.size, _HEADER.size))
@@ -261,9 +315,9 @@ def _read_header(file: DataFile) -> _IndexHeader:
 
 def _how_to_name(prefix: str) -> str:
     """Advice for a prefix that names no dataset, with the likeliest dataset nearby."""
-    path = Path(prefix)
+    path = as_path(prefix)
     folder = path if path.is_dir() else path.parent
-    indexes = sorted(folder.glob("*.idx"))
+    indexes: list[AnyPath] = sorted(folder.glob("*.idx"), key=str)
     named_alike = [index for index in indexes if index.name.startswith(path.stem)]
     if named_alike:
         indexes = named_alike

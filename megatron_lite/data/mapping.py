@@ -14,7 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath, Url
+from megatron_lite.storage.blocks import BlockCache, StreamedFile
+from megatron_lite.storage.url import changed_while_read
 
 OPEN_FILES = min(abs(os.sysconf("SC_OPEN_MAX")) // 4 + 2, 4096)
 
@@ -56,10 +58,7 @@ class DataFile:
     def require_unchanged(self, was_read_in_full: bool = True) -> None:
         """Refuse to go on if the file's size or time has changed, or if a read came up short."""
         if not was_read_in_full or _descriptor(self).stamp() != (self.size, self._modified):
-            raise UserError(
-                f"{self.path} was changed while this job was reading it, and none of its new "
-                "content was used; restore it if it differs, and start again"
-            )
+            raise changed_while_read(self.path)
 
     def map(self) -> np.ndarray:
         """Memory-map the file as an array of bytes, or read it if its filesystem cannot map."""
@@ -71,6 +70,20 @@ class DataFile:
         # Not at exit: a thread that reads ahead may still be using the pages.
         weakref.finalize(pages, _libc.munmap, address, self.size).atexit = False
         return np.frombuffer(memoryview(pages).toreadonly(), np.uint8)
+
+
+def open_data_file(path: AnyPath, cache: BlockCache) -> DataFile | StreamedFile:
+    """Open a file on a disk, or one in a store, whose blocks go through `cache`."""
+    if isinstance(path, Url):
+        return StreamedFile(path, cache)
+    return DataFile(path)
+
+
+def map_range(file: DataFile | StreamedFile, start: int, end: int) -> np.ndarray:
+    """Memory-map some of a file as an array of bytes. From a store, just those are downloaded."""
+    if isinstance(file, StreamedFile):
+        return DataFile(file.local_range(start, end)).map()
+    return file.map()[start:end]
 
 
 class _Descriptor:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, SPLITS, DataConfig, split_bounds
-from megatron_lite.arguments.values import refuse_url
 from megatron_lite.data.flat import split_in
 from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.sources import ReadOptions
 from megatron_lite.files import read_text, typed_words
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath, as_path, real
+from megatron_lite.storage.url import has_scheme
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _numbers_in_last_phase(phases: list[Selection]) -> list[int]:
         mentions = Counter[str]()  # a blend may list one dataset twice
         numbers_in_phase = []
         for prefix in selection.prefixes:
-            path = os.path.realpath(prefix_of(prefix))
+            path = real(prefix_of(prefix))
             mentions[path] += 1
             mention = (path, mentions[path])
             if mention not in numbers:
@@ -156,8 +157,8 @@ def parse_blend(words: list[str], flag: str) -> WeightedPrefixes:
     """Parse Megatron's spelling of a blend: `0.7 PREFIX 0.3 PREFIX`, or prefixes alone."""
     if "\0" in "".join(words):
         raise UserError(f"{flag} has a NUL in a name; give a text file that lists datasets")
-    for word in words:  # the parser does not see the words of a file or of a quoted blend
-        refuse_url(flag, word)
+    # The parser does not see the words of a file or of a quoted blend.
+    words = [str(as_path(word)) if has_scheme(word) else word for word in words]
     words = [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
     numbers = [_as_number(word) for word in words]
 
@@ -188,7 +189,7 @@ def _as_number(word: str) -> float | None:
         return None
 
 
-def _read_per_split(file: Path) -> dict[str, list[str]]:
+def _read_per_split(file: AnyPath) -> dict[str, list[str]]:
     """Read the JSON file of --per-split-data-args-path, as the words of each split's blend."""
     remedy = 'write {"train": "0.7 PREFIX 0.3 PREFIX", "valid": ["PREFIX"], "test": null}'
     try:

@@ -7,7 +7,6 @@ that was read before keeps its order and its place in that order.
 The names of the fields of `Plan`, `Share` and `ReadOptions` are keys in a checkpoint's manifest.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from megatron_lite.arguments.flags.data import SPLITS
 from megatron_lite.data.cyclic import Cycle
 from megatron_lite.data.sources import ReadOptions
 from megatron_lite.messages import UserError
+from megatron_lite.storage import absolute
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Plan:
         """The plan as a checkpoint stores it, once each source has given `taken` samples."""
         shares = []
         for share, count in zip(self.sources, taken, strict=True):
-            name = share.name if self.options.kind == "mock" else os.path.abspath(share.name)
+            name = share.name if self.options.kind == "mock" else absolute(share.name)
             shares.append(replace(share, name=name, taken=count))
         state = asdict(replace(self, sources=shares))
         state["options"] = self.options._asdict()

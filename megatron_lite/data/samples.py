@@ -4,7 +4,6 @@ A position goes through the blend to a source, through that source's order to pi
 sequences, and from those to tokens.
 """
 
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -20,7 +19,10 @@ from megatron_lite.data.order import Epochs, Order, build_order, count_epochs, o
 from megatron_lite.data.packing import Packs
 from megatron_lite.data.piece import Piece
 from megatron_lite.data.plan import Plan, Share
-from megatron_lite.data.sources import Conversations, Source, check_tokens
+from megatron_lite.data.sources import Conversations, Source, blocks_of, check_tokens, is_streamed
+from megatron_lite.storage import AnyPath, Url, is_url
+from megatron_lite.storage.blocks import prefetch
+from megatron_lite.storage.mirror import cache_home
 
 # Below these sizes an index builds in a fraction of a second, and is cached only on request.
 _SMALL_ORDER_BYTES = 1 << 25
@@ -53,7 +55,7 @@ class Samples:
         plan: Plan,
         sources: Mapping[str, Source],
         vocab_size: int,
-        cache_path: Path | None,
+        cache_path: AnyPath | None,
     ) -> None:
         self.name = name
         self.plan = plan
@@ -61,6 +63,7 @@ class Samples:
         self._vocab_size = vocab_size
         self._cache_path = cache_path
         self._sources = [sources[share.name] for share in plan.sources]
+        self.is_streamed = any(map(is_streamed, self._sources))  # from a store
         self._period = _MOCK_SAMPLES if plan.options.kind == "mock" else sys.maxsize
         self._indexes: list[Index] = []
 
@@ -84,6 +87,7 @@ class Samples:
     def read(self, positions: Iterable[int]) -> np.ndarray:
         """The samples at some positions, as int64 [len(positions), seq_length + 1]."""
         positions = list(positions)
+        self.fetch(positions)
         rows = np.empty((len(positions), self.plan.seq_length + 1), np.int64)
         for row, position in zip(rows, positions, strict=True):
             for index in self._indexes:
@@ -95,6 +99,17 @@ class Samples:
             row[:] = np.resize(tokens, len(row))
             check_tokens(row, source.name, self._vocab_size)
         return rows
+
+    def fetch(self, positions: Iterable[int]) -> None:
+        """Bring what these samples need from a store into its cache, with all requests at once."""
+        if not self.is_streamed:
+            return
+        blocks = []
+        for position in positions:
+            source, pieces = self.locate(position)
+            for piece in pieces:
+                blocks += blocks_of(source, piece)
+        prefetch(blocks)
 
     def marks(self, positions: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
         """Two boolean masks over the tokens that `read` gives for the same positions.
@@ -216,7 +231,8 @@ class Samples:
         folders = []
         if is_large or self._cache_path:
             folders = _cache_folders(self.plan, self._cache_path)
-        index = cached(folders, f"the {self.name} {kind}", [kind, *key], build_if_it_fits)
+        shared = self._cache_path if isinstance(self._cache_path, Url) else None
+        index = cached(folders, f"the {self.name} {kind}", [kind, *key], build_if_it_fits, shared)
         self._indexes.append(index)
         return index.arrays
 
@@ -237,13 +253,12 @@ def _build_orders(
         bytes_done += text.order_bytes
 
 
-def _cache_folders(plan: Plan, cache_path: Path | None) -> list[Path]:
+def _cache_folders(plan: Plan, cache_path: AnyPath | None) -> list[Path]:
     """The folders in which to cache indexes, best first: the flag's or the data's, then home."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    fallback = home / "megatron_lite" / "index-cache"
-    if cache_path:
+    fallback = cache_home() / "index-cache"
+    if isinstance(cache_path, Path):
         return [cache_path, fallback]
-    if plan.options.kind == "mock":
+    if cache_path or plan.options.kind == "mock" or is_url(plan.sources[0].name):
         return [fallback]
     return [_folder_holding(plan.sources[0].name) / "index-cache", fallback]
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from megatron_lite.data.flat import ShardStream, names_shards
 from megatron_lite.data.headerless import UnknownWidth
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.packing import Packs
+from megatron_lite.data.piece import Piece
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage.blocks import Block, BlockCache, prefetch
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
 
@@ -62,20 +64,23 @@ def open_source(
     seq_length: int,
     is_cut: bool,
     known: Collection[str] = (),
+    cache: BlockCache | None = None,
 ) -> Source:
     """Open an indexed dataset, a set of shards or mock data, as the name and the options say.
 
     `is_cut` says whether --split will divide it. `known` holds the fingerprints of the data that a
-    checkpoint's run has read.
+    checkpoint's run has read. Data in a store goes through `cache`.
     """
     if options.kind == "mock":
         return MockSource(tokenizer.vocab_size, tokenizer.eod)
     if options.kind == "flat" or names_shards(name):
-        open_shards = partial(FlatSource, name, tokenizer.vocab_size, seq_length, is_cut)
+        open_shards = partial(
+            FlatSource, name, tokenizer.vocab_size, seq_length, is_cut, cache=cache
+        )
         return _open_with_known_width(open_shards, options.token_bits, known)
-    if options.sft and IndexedDataset(name).holds_conversations:
-        return Conversations(name, tokenizer, seq_length, is_packed=not options.unpacked)
-    return IndexedSource(name, tokenizer)
+    if options.sft and IndexedDataset(name, cache).holds_conversations:
+        return Conversations(name, tokenizer, seq_length, not options.unpacked, cache)
+    return IndexedSource(name, tokenizer, cache)
 
 
 def _open_with_known_width(
@@ -98,8 +103,8 @@ def _open_with_known_width(
 class IndexedSource(IndexedDataset):
     """A .bin and .idx pair as a source, checked against the run's tokenizer."""
 
-    def __init__(self, prefix: str, tokenizer: Tokenizer) -> None:
-        super().__init__(prefix)
+    def __init__(self, prefix: str, tokenizer: Tokenizer, cache: BlockCache | None = None) -> None:
+        super().__init__(prefix, cache)
         if self.holds_conversations and not isinstance(self, Conversations):
             raise UserError(f"{self.prefix} holds conversations; give them to a run with --sft")
         check_dataset_tokenizer(self.prefix, tokenizer)
@@ -113,8 +118,15 @@ class Conversations(IndexedSource):
     `--split` cuts between conversations, and each split's part is then packed by itself.
     """
 
-    def __init__(self, prefix: str, tokenizer: Tokenizer, seq_length: int, is_packed: bool) -> None:
-        super().__init__(prefix, tokenizer)
+    def __init__(
+        self,
+        prefix: str,
+        tokenizer: Tokenizer,
+        seq_length: int,
+        is_packed: bool,
+        cache: BlockCache | None = None,
+    ) -> None:
+        super().__init__(prefix, tokenizer, cache)
         record = read_record(self.prefix)
         if record and record.chat_template != tokenizer.chat_template:
             raise UserError(
@@ -147,9 +159,15 @@ class FlatSource(ShardStream):
     """
 
     def __init__(
-        self, name: str, vocab_size: int, seq_length: int, is_cut: bool, bits: int
+        self,
+        name: str,
+        vocab_size: int,
+        seq_length: int,
+        is_cut: bool,
+        bits: int,
+        cache: BlockCache | None = None,
     ) -> None:
-        super().__init__(name, vocab_size, bits)
+        super().__init__(name, vocab_size, bits, cache)
         parts = 1
         if is_cut:
             parts_that_fit = self.tokens // (_FEWEST_SAMPLES_IN_A_PART * seq_length)
@@ -188,6 +206,18 @@ class MockSource:
         return tokens
 
 
+def is_streamed(source: Source) -> TypeGuard[IndexedSource | FlatSource]:
+    """Whether a source's files are in a store."""
+    return isinstance(source, IndexedSource | FlatSource) and source.is_streamed
+
+
+def blocks_of(source: Source, piece: Piece) -> list[Block]:
+    """The blocks in a store that hold a piece of a source. A source on a disk has none."""
+    if not is_streamed(source):
+        return []
+    return source.blocks_of_span(source.place_of(piece.sequence, piece.start), int(piece.length))
+
+
 def _fingerprint(source: IndexedSource | FlatSource, vocab_size: int) -> str:
     """A digest of a source's lengths and of some of its tokens, whose ids are checked too."""
     if source.tokens > _SMALL_SOURCE_TOKENS:
@@ -197,6 +227,7 @@ def _fingerprint(source: IndexedSource | FlatSource, vocab_size: int) -> str:
     else:
         probe_tokens = source.tokens
         starts = [0]
+    prefetch([block for start in starts for block in source.blocks_of_span(start, probe_tokens)])
     digest = hashlib.sha256(source.lengths.data)
     for start in starts:
         tokens = source.span(start, probe_tokens)

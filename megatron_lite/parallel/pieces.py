@@ -1,6 +1,6 @@
 """Pieces of the global model's tensors, and the sources of weights that fill them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,10 @@ class WeightSource:
             return
         for expert, target in enumerate(piece.tensor, start=piece.box.start[0]):
             target.copy_(self._cached_tensor(piece, expert)[index[1:]])
+
+    def reading_ahead(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """Yield the pieces that are to be filled. A remote source fetches many of them at once."""
+        yield from pieces
 
     def unsharded(self, piece: Piece, expert: int | None) -> Tensor:
         """Return the unsharded tensor that `piece` belongs to, or one expert's slice of it."""

@@ -1,12 +1,13 @@
 """Building the tokenizer that the flags name, or restoring the one that a checkpoint holds."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.flag import flags_of, names_of
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath, as_path
+from megatron_lite.storage.mirror import local_copy
 from megatron_lite.tokenizer.base import PATH_FIELDS, Tokenizer
 from megatron_lite.tokenizer.bpe import GPT2BPETokenizer, TikTokenizer
 from megatron_lite.tokenizer.characters import CharacterTokenizer
@@ -38,16 +39,17 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
     return tokenizer
 
 
-def restore_tokenizer(settings: dict[str, Any], folder: str | Path) -> Tokenizer:
+def restore_tokenizer(settings: dict[str, Any], folder: str | AnyPath) -> Tokenizer:
     """Rebuild a tokenizer from what `Tokenizer.export` gave: settings, and files in `folder`."""
+    folder = local_copy(as_path(folder), lambda name: not name.endswith(".safetensors"))
     paths = {}
     for name in PATH_FIELDS:
         if name in settings:
-            paths[name] = str(Path(folder, str(settings[name])))
+            paths[name] = str(folder / str(settings[name]))
     config = config_from(settings | paths)
     if config.tokenizer_type == "HuggingFaceTokenizer":
         # The files hold what transformers made of the user's folder, so it is not asked again.
-        files = migrate_hugging_face_files(read_saved(Path(folder)), Path(folder))
+        files = migrate_hugging_face_files(read_saved(folder), folder)
         return HuggingFaceTokenizer(config, files)
     # The merges are not checked: a model keeps those that it was trained with.
     return _read_tokenizer(config)

@@ -5,7 +5,6 @@ It also holds a signature of the dataset, and is ignored once another tool has r
 
 import hashlib
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import msgspec
 
 from megatron_lite.limits import parse_json, read_at_most
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath, as_path, size_of
 from megatron_lite.tokenizer.base import PATH_FIELDS, Tokenizer
 from megatron_lite.tokenizer.build import build_tokenizer, config_from
 
@@ -59,7 +59,7 @@ def record_of(tokenizer: Tokenizer) -> TokenizerRecord:
     """The record to keep beside a dataset that this tokenizer writes."""
     settings = tokenizer.settings
     for name in settings.keys() & PATH_FIELDS:
-        path = Path(settings[name]).expanduser()
+        path = as_path(settings[name])
         if path.exists():  # otherwise it is a name on the hub
             settings[name] = str(path.absolute())
     return TokenizerRecord(
@@ -77,9 +77,9 @@ def write_record(prefix: str | Path, record: TokenizerRecord) -> None:
     Path(f"{prefix}{SUFFIX}").write_text(json.dumps(content, indent=2) + "\n")
 
 
-def read_record(prefix: str | Path) -> TokenizerRecord | None:
+def read_record(prefix: str | AnyPath) -> TokenizerRecord | None:
     """Read a dataset's record. Returns None if there is none, or if it describes other files."""
-    path = Path(f"{prefix}{SUFFIX}")
+    path = as_path(f"{prefix}{SUFFIX}")
     if not path.is_file():
         return None
     try:
@@ -93,7 +93,7 @@ def read_record(prefix: str | Path) -> TokenizerRecord | None:
         raise UserError(f"{path} is damaged; delete it to use the dataset unchecked") from None
 
 
-def check_dataset_tokenizer(prefix: str | Path, tokenizer: Tokenizer) -> None:
+def check_dataset_tokenizer(prefix: str | AnyPath, tokenizer: Tokenizer) -> None:
     """Refuse a dataset whose record says that a tokenizer with other ids wrote it."""
     if not tokenizer.fingerprint:  # a stand-in, which takes the ids of any tokenizer
         return
@@ -111,12 +111,12 @@ def check_dataset_tokenizer(prefix: str | Path, tokenizer: Tokenizer) -> None:
         log.warning(message, prefix, record.eod, tokenizer.name, tokenizer.eod)
 
 
-def _signature(prefix: str | Path) -> str:
+def _signature(prefix: str | AnyPath) -> str:
     """A digest of the size and both ends of a dataset's files, which is quick at any size."""
     digest = hashlib.sha256()
     for suffix in (".idx", ".bin"):
-        with open(f"{prefix}{suffix}", "rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        with as_path(f"{prefix}{suffix}").open("rb", buffering=_SIGNED_BYTES) as file:
+            size = size_of(file)
             digest.update(str(size).encode())
             digest.update(file.read(_SIGNED_BYTES))
             file.seek(max(0, size - _SIGNED_BYTES))

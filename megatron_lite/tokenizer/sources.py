@@ -1,12 +1,12 @@
 """Reading a tokenizer's files and chat template from disk, with a message for each wrong file."""
 
-import os
 import re
 from pathlib import Path
 
 from megatron_lite.files import read_text
 from megatron_lite.limits import TABLE_BYTES, read_at_most
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath, as_path
 
 # The start of a tiktoken file, whose lines are a token in base64 and its rank.
 RANK_FILE = re.compile(rb"(\xef\xbb\xbf)?([A-Za-z0-9+/]+=* \d+\r?\n){8}")
@@ -38,10 +38,10 @@ def refuse_false_template(content: bytes, path: Path) -> None:
         raise UserError(f"{path} is a link to a file that is no Jinja template; remove the link")
 
 
-def read_file(path: str | Path | None, flag: str, most: int = TABLE_BYTES) -> bytes:
+def read_file(path: str | AnyPath | None, flag: str, most: int = TABLE_BYTES) -> bytes:
     """Read one of a tokenizer's files, of at most `most` bytes. Messages name it by its `flag`."""
     try:
-        content = read_at_most(Path(os.path.expanduser(path or "")), most)
+        content = read_at_most(as_path(path or ""), most)
     except OSError as error:
         raise UserError(f"{flag} {path}: {error.strerror}; give the tokenizer's file") from None
     refuse_lfs_pointer(content, f"{flag} {path}")
@@ -53,7 +53,7 @@ def read_template(given: str) -> str:
     if _JINJA_TAG.search(given):
         return given
     try:
-        template = read_text(Path(given).expanduser())
+        template = read_text(as_path(given))
     except OSError as error:
         raise UserError(f"--chat-template {given}: {error.strerror}; give a Jinja file") from None
     if not _JINJA_TAG.search(template) or "\0" in template or given.endswith(".json"):

@@ -20,6 +20,9 @@ from megatron_lite.training.stopwatch import Stopwatch
 
 Fields = dict[str, Tensor]  # those of `batch_fields`, as tensors
 
+# Data in a store is fetched this far ahead, so that a slow reply costs no time.
+_FETCHED_BATCHES = 8
+
 
 class EvaluationBatch(NamedTuple):
     """This rank's part of a global batch to evaluate."""
@@ -58,6 +61,9 @@ class Batches:
         self._vocab_size = tokenizer.vocab_size
         self._reader = reader or ThreadPoolExecutor(1, "batches")
         self._prefetch: _Prefetch | None = None
+        self._fetcher = ThreadPoolExecutor(1, "fetcher")  # it starts a thread only when it is used
+        self._fetching: Future[None] | None = None
+        self._fetched_until = 0
 
     @allocating("a batch of tokens")
     def for_training(self, first: int, size: int, loss_scale: float) -> list[Microbatch]:
@@ -67,6 +73,7 @@ class Batches:
         global batch's mean loss, times `loss_scale`.
         """
         fields = self._take(first, size)
+        self._fetch_ahead(first + 2 * size, size)  # `_take` has begun on the next
         num_labels = self._global_count(fields["token_weights"].count_nonzero())
         fields["token_weights"] = fields["token_weights"] * (loss_scale / num_labels)
         if "mtp_weights" in fields:
@@ -121,11 +128,33 @@ class Batches:
             self._prefetch = _Prefetch(next_first, size, reading)
         return self._to_device(fields)
 
-    def _read(self, first: int, size: int) -> Fields:
-        """Read this rank's samples of a global batch, into tensors on the host."""
+    def _fetch_ahead(self, first: int, size: int) -> None:
+        """Have a thread bring the batches from sample `first` on from a store into its cache.
+
+        A failure is dropped here, since the batch's own read will meet it again.
+        """
+        samples = self._samples
+        if not isinstance(samples, Samples) or not samples.is_streamed:
+            return
+        if self._fetching and not self._fetching.done():
+            return
+        end = min(first + _FETCHED_BATCHES * size, len(samples))
+        starts = range(first, end - size + 1, size)
+        due = [start for start in starts if start >= self._fetched_until]
+        if due:
+            numbers = np.concatenate([self._own_samples(start, size).ravel() for start in due])
+            self._fetching = self._fetcher.submit(samples.fetch, numbers)
+            self._fetched_until = due[-1] + size
+
+    def _own_samples(self, first: int, size: int) -> np.ndarray:
+        """The numbers of this rank's samples in a global batch, with a row for each microbatch."""
         # Consecutive microbatches go to the data-parallel ranks in rotation, as in Megatron.
         shape = (-1, self._config.data_ranks, self._micro_batch_size)
-        numbers = np.arange(first, first + size).reshape(shape)[:, self._groups.data_rank]
+        return np.arange(first, first + size).reshape(shape)[:, self._groups.data_rank]
+
+    def _read(self, first: int, size: int) -> Fields:
+        """Read this rank's samples of a global batch, into tensors on the host."""
+        numbers = self._own_samples(first, size)
         exists = numbers < len(self._samples)
         to_read = np.where(exists, numbers, 0).ravel()
         ids = self._samples.read(to_read).reshape(*numbers.shape, -1)

@@ -15,19 +15,22 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.optimizer import PrecisionConfig
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.arguments.phases import parse_transitions
-from megatron_lite.checkpoint.folder import LockedFolder
 from megatron_lite.checkpoint.format import TEMPORARY, Manifest
+from megatron_lite.checkpoint.owned import OwnedFolder
 from megatron_lite.checkpoint.reading import Checkpoint
-from megatron_lite.checkpoint.save import Saver
+from megatron_lite.checkpoint.save import Saver, own_folder
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.zero.bucket import WEIGHT
+from megatron_lite.storage import AnyPath
+from megatron_lite.storage.store import if_possible
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.clock import SaveClock
 from megatron_lite.training.guards.health import Health
+from megatron_lite.training.logging.metrics_file import METRICS, SUPERSEDED
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.start.choice import origin_of
 from megatron_lite.training.start.resolve import Restart, Start
@@ -47,7 +50,7 @@ class RunRecord(NamedTuple):
 
 
 class Checkpoints:
-    """Saves and prunes a run's checkpoints, in a folder that this job has locked.
+    """Saves and prunes a run's checkpoints, in a folder that this job has taken.
 
     That folder is `--save`. A run without the flag names a new one, for its weights alone. As a
     context, this lets a save that has begun finish even if training fails.
@@ -60,7 +63,7 @@ class Checkpoints:
         self,
         config: CheckpointConfig,
         record: RunRecord,
-        path: Path | None,
+        path: AnyPath | None,
         host: Group,
         writers: Group,
         cleanup: ExitStack,
@@ -71,12 +74,12 @@ class Checkpoints:
         self._clock = SaveClock(self._config)
 
         self.path = path  # None if the run saves nothing
-        self._locked: LockedFolder | None = None  # only rank 0 changes the folder
+        self._owned: OwnedFolder | None = None  # only rank 0 changes the folder
         self._saver: Saver | None = None
         if self.path:
             if host.index == 0:
-                self._locked = LockedFolder(self.path, cleanup)
-            self._saver = Saver(self.path, self._locked, writers, self._config.async_save)
+                self._owned = own_folder(self.path, cleanup)
+            self._saver = Saver(self.path, self._owned, writers, self._config.async_save)
         # Weights alone, as a run with no --save keeps, would not bring back the optimizer.
         self._is_resumable = bool(self.path and self._config.save)
 
@@ -100,8 +103,17 @@ class Checkpoints:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._saver and not isinstance(error, KeyboardInterrupt):
             self._saver.wait()
-        if self._locked and not self._config.save:
-            self._locked.remove_if_empty()
+        if self._owned and not self._config.save:
+            self._owned.remove_if_empty()
+        if self._owned and error:  # the process may now end without any cleanup
+            with if_possible():
+                self._owned.close()
+
+    def folder_for_metrics(self) -> Path | None:
+        """On rank 0, the local folder in which the run's metrics grow, if the run saves."""
+        if not self._owned:
+            return None
+        return self._owned.folder_for_logs(lambda name: name in (METRICS, SUPERSEDED))
 
     # Beginning
 
@@ -116,7 +128,7 @@ class Checkpoints:
             self._first_start = start
         self._health = progress.health
         self._provenance = _provenance_of(start.resumed)
-        if self._locked:
+        if self._owned:
             self._kept_files = start.kept_files()
         self._awaits_pruning = False
         if start.checkpoint and self._holds(start.checkpoint):
@@ -134,10 +146,10 @@ class Checkpoints:
 
         # A barrier: the folder may change only once every check has passed on every rank.
         self._host.all_gather_object(None)
-        if self._locked and self._last_saved is not None:
-            self._locked.rewind(self._last_saved)
-        elif self._locked and not start.is_first:
-            self._locked.clear()
+        if self._owned and self._last_saved is not None:
+            self._owned.rewind(self._last_saved)
+        elif self._owned and not start.is_first:
+            self._owned.clear()
         if self._saver:
             self._saver.published = self._last_saved
         self._clock.restart()
@@ -229,7 +241,7 @@ class Checkpoints:
         return self._last_saved == iteration
 
     def describe_safe(self) -> str:
-        """Say which step is safely on disk, for the message of a stop."""
+        """Say which step is safely stored, for the message of a stop."""
         if not self._saver:
             return "this run saves nothing"
         iteration = self._saver.published
@@ -304,11 +316,11 @@ class Checkpoints:
 
     def _good_iterations(self, batch_size: int) -> list[int]:
         """On rank 0, the validated checkpoints from which the run went on as it would now."""
-        if not self._locked or not self._is_resumable:
+        if not self._owned or not self._is_resumable:
             return []
-        good = [step for step in self._locked.iterations() if step <= (self._health.good or 0)]
+        good = [step for step in self._owned.iterations() if step <= (self._health.good or 0)]
         iterations = []
-        for saved in self._locked.readable(good):
+        for saved in self._owned.readable(good):
             has_same_batch = saved.manifest.flags.get("global_batch_size", batch_size) == batch_size
             if has_same_batch or saved.iteration == self._first_start.iteration:
                 iterations.append(saved.iteration)
@@ -320,7 +332,7 @@ class Checkpoints:
         self.restart = Restart(iteration, self._first_start, self._health.rollbacks)
 
 
-def folder_to_save_to(config: CheckpointConfig, host: Group) -> Path:
+def folder_to_save_to(config: CheckpointConfig, host: Group) -> AnyPath:
     """--save, or else a new folder that rank 0 names."""
     if config.save:
         return config.save

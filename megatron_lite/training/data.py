@@ -1,7 +1,6 @@
 """Opening the data for the samples that this start will ask of it. No torch here."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from megatron_lite.allocation import allocating
 from megatron_lite.arguments.batch_schedule import Stretch
@@ -16,6 +15,7 @@ from megatron_lite.data.datasets import Datasets, fingerprints_in, open_datasets
 from megatron_lite.data.sources import IndexedSource, Source
 from megatron_lite.messages import UserError
 from megatron_lite.model.recipe import Recipe
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.progress import Progress
 
@@ -147,7 +147,7 @@ class RunData:
 
 
 def require_save_at_transition(
-    training: TrainingConfig, progress: Progress, save: Path | None
+    training: TrainingConfig, progress: Progress, save: AnyPath | None
 ) -> None:
     """Refuse to train up to a phase transition with no --save for the next phase to begin from."""
     last_iteration, _ = training.end(progress.iteration, progress.consumed_samples)

@@ -3,7 +3,6 @@
 import math
 import shutil
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.parallel.zero.bucket import divide, state_types
+from megatron_lite.storage import AnyPath, Url
 
 WEIGHT_BYTES = 4  # a checkpoint holds the fp32 master weights
 
@@ -64,13 +64,15 @@ def frozen_bytes(sizes: Iterable[ParameterSize], precision: PrecisionConfig) -> 
 
 
 def require_disk_space(
-    folder: Path, bytes_each: int, shared: int, config: CheckpointConfig, first: int, last: int
+    folder: AnyPath, bytes_each: int, shared: int, config: CheckpointConfig, first: int, last: int
 ) -> None:
     """Refuse a disk with no room for one checkpoint, and give a notice if not all will fit.
 
     The checkpoints have `shared` bytes in common. The run goes on from step `first`, and ends
     at step `last`.
     """
+    if isinstance(folder, Url):
+        return
     usage = shutil.disk_usage(folder)
     if not usage.total:  # some network filesystems report no size
         return

@@ -32,6 +32,7 @@ from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.step.executor import warm_up
 from megatron_lite.step.runner import GraphRunner, StepRunner
+from megatron_lite.storage import is_url
 from megatron_lite.training.balance import Balancer
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.build import build_optimizer, prepare_fp8
@@ -278,7 +279,7 @@ def open_checkpoints(settings: Settings, groups: Groups, supervisor: Supervisor)
     """Choose and lock the folder that the run saves to, if it saves."""
     config = settings.checkpoint
     writers = groups.host
-    if config.async_save:
+    if config.async_save or is_url(config.save):
         writers = process.background_group(settings.parallel, groups, supervisor)
     path = folder_to_save_to(config, groups.host) if settings.saves else None
     record = RunRecord(
@@ -406,7 +407,10 @@ def _open_history(session: Session, progress: Progress, start: Start) -> History
     )
     source = start.resumed.folder.parent if start.resumed else None
     with session.long_timeout():
-        return History(facts, progress, session.groups.host, session.checkpoints.path, source)
+        folder = session.checkpoints.folder_for_metrics()
+        if source and source == session.checkpoints.path:
+            source = folder  # a store's copy may lag behind it
+        return History(facts, progress, session.groups.host, folder, source)
 
 
 def _build_reporter(

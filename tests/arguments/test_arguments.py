@@ -1,6 +1,5 @@
-"""No command takes a URL for a path, and each `main` takes Python's numbers and paths."""
+"""No command takes a URL for a local path, and each `main` takes Python's numbers and paths."""
 
-import importlib
 from pathlib import Path
 
 import numpy as np
@@ -16,56 +15,20 @@ SMALL_RUN = "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --seq-length
 SMALL_RUN += " --micro-batch-size 1 --train-iters 2 --tokenizer-type NullTokenizer --vocab-size 9"
 
 
-def test_a_run_that_would_save_to_a_url_is_refused_on_every_rank(tmp_path):
-    run = train(f"{SMALL_RUN} --mock-data --save {URL}", 2, cwd=tmp_path)
-    run.refused(f"--save {URL} is a URL")
-    assert list(tmp_path.iterdir()) == []
-
-
 @pytest.mark.parametrize(
-    "words",
+    ("words", "message"),
     [
-        ["--load", "gs://lab/run"],
-        ["--save", Path(URL)],
-        [f"--tensorboard-dir={URL}"],
-        ["--data-path", "0.7", "web", "0.3", URL],
-        ["--data-cache-path", "simplecache::s3://lab/run"],
-        ["--init-from-hf", "https://localhost/model"],
-        ["--chat-template", "file:///template.jinja"],
-        ["--config", URL],
-        ["--config", "run.toml"],
-        ["--data-args-path", "blend.txt", "--build-indexes-only"],
+        (["--save", Path(URL)], "--save: a URL that begins with s3:/ lacks a slash"),
+        (["--data-path", "0.7", "web", "0.3", "s3:/lab/code"], "--data-path: .* lacks a slash"),
+        (["--data-cache-path", f"simplecache::{URL}"], "--data-cache-path: .* chain of URLs"),
+        (["--lod=s3://key:secret@lab/run"], "--lod"),
+        (["--seed", f"s3://key:secret{'x' * 60}@lab/run"], "is not a whole number"),
     ],
-    ids=lambda words: words[0],
 )
-def test_a_url_is_refused_wherever_a_run_takes_a_path(words, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("run.toml").write_text(f'save = "{URL}"')
-    Path("blend.txt").write_text(f"0.7 web 0.3 {URL}")
-    with pytest.raises(UserError, match="is a URL"):
+def test_a_url_that_cannot_be_meant_is_refused_without_its_credentials(words, message):
+    with pytest.raises(UserError, match=message) as refusal:
         pretrain_gpt.main([*SMALL_RUN.split(), *words])
-
-
-@pytest.mark.parametrize(
-    ("tool", "flag"),
-    [
-        ("average_checkpoints", "--save"),
-        ("convert_checkpoint", "--to-hf"),
-        ("evaluate", "--data-path"),
-        ("generate", "--load"),
-        ("inspect_dataset", "--data-path"),
-        ("merge_datasets", "--output-prefix"),
-        ("plan", "--recipe"),
-        ("plot_run", "--output"),
-        ("prepare_text", "--output-dir"),
-        ("preprocess", "--input"),
-        ("preprocess", "--output-prefix"),
-        ("train_tokenizer", "--output"),
-    ],
-)
-def test_each_tool_refuses_a_url(tool, flag, capsys):
-    assert importlib.import_module(f"megatron_lite.tools.{tool}").main([flag, URL]) == 1
-    assert f"{flag} {URL} is a URL" in capsys.readouterr().err
+    assert "secret" not in str(refusal.value)
 
 
 def test_a_prompt_may_be_a_url(tmp_path, capsys):

@@ -22,7 +22,7 @@ FAULTS = {
     "--hidden-dropout 1": ("--hidden-dropout: 1", "must be below 1"),
     "--seed": ("--seed", "expected one argument"),
     "--bf16 true": ("unexpected 'true' after --bf16", "remove it"),
-    "--load s3://lab/run": ("--load s3://lab/run is a URL", "copy or mount"),
+    "--load s3:/lab/run": ("--load", "lacks a slash"),
     "--fp8-format e4m3 --fp8-recipe mxfp8": ("--fp8-recipe mxfp8", "use tensorwise"),
     "--num-experts 4 --moe-input-jitter-eps 0.1": ("--moe-input-jitter-eps 0.1 is", "remove it"),
     "--num-experts 4 --moe-router-load-balancing-type sinkhorn": ("--moe-router-load", "remove it"),

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.find import open_checkpoint
-from megatron_lite.checkpoint.folder import TRACKER, LockedFolder, RunFolder
+from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.format import MANIFEST
+from megatron_lite.checkpoint.locked import LockedFolder
 from megatron_lite.checkpoint.reading import Checkpoint, Damaged
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer

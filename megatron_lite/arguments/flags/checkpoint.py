@@ -3,10 +3,10 @@
 import math
 import signal
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_lite.arguments.flag import flag, on_by_default, spell
 from megatron_lite.messages import log
+from megatron_lite.storage import AnyPath
 
 CATCHABLE_SIGNALS = [sig.name for sig in signal.Signals if sig.name not in ("SIGKILL", "SIGSTOP")]
 
@@ -25,10 +25,10 @@ FLAGS_THAT_NEED_SAVE = (
 class CheckpointConfig:
     """Saving and loading checkpoints."""
 
-    save: Path | None = flag(
+    save: AnyPath | None = flag(
         None,
-        "folder to save checkpoints in; without it, only the weights are kept, in a new folder "
-        "weights_*",
+        "folder or URL to save checkpoints in; without it, only the weights are kept, in a new "
+        "folder weights_*",
     )
     no_save: bool = flag(False, "in a run without --save, do not keep the weights either")
     save_interval: int | None = flag(
@@ -60,7 +60,7 @@ class CheckpointConfig:
     no_save_optim: bool = flag(
         False, "leave the optimizer's state, such as Adam's moments, out of checkpoints"
     )
-    load: Path | None = flag(
+    load: AnyPath | None = flag(
         None,
         "folder of checkpoints to resume from; a new run begins if it is empty, or is --save and "
         "holds no checkpoint yet",
@@ -81,7 +81,7 @@ class CheckpointConfig:
         "checkpoint's value",
     )
     finetune: bool = flag(False, "start a new run, at step 0, from the weights in --load")
-    pretrained_checkpoint: Path | None = flag(
+    pretrained_checkpoint: AnyPath | None = flag(
         None, "start a new run from the weights in this folder, while --load holds no checkpoint"
     )
     use_checkpoint_args: bool = flag(

@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 
 from megatron_lite.arguments.flag import dashed, flag, on_by_default
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
+from megatron_lite.storage.blocks import CACHE_GB
 
 SPLITS = ("train", "valid", "test")
 DEFAULT_SPLIT = "969,30,1"
@@ -35,7 +36,7 @@ class DataConfig:
         "the datasets that --split divides into training, validation and test: one PREFIX of .bin "
         "and .idx files, several, or a blend of WEIGHT PREFIX pairs",
     )
-    data_args_path: Path | None = flag(
+    data_args_path: AnyPath | None = flag(
         None, "a text file that holds the value of --data-path, for a long blend"
     )
     split: str | None = flag(
@@ -46,7 +47,7 @@ class DataConfig:
         (), "a dataset or blend to validate on, with no --split"
     )
     test_data_path: tuple[str, ...] = flag((), "a dataset or blend to test on, with no --split")
-    per_split_data_args_path: Path | None = flag(
+    per_split_data_args_path: AnyPath | None = flag(
         None, 'a JSON file that gives a dataset or blend for "train", "valid" and "test"'
     )
     phase_data_path: tuple[str, ...] = flag(
@@ -54,7 +55,7 @@ class DataConfig:
         'a quoted blend, as in "0.7 web 0.3 code", for each step of --phase-transition-iterations; '
         "the run changes to it there, and does not exit",
     )
-    data_dir: Path | None = flag(
+    data_dir: AnyPath | None = flag(
         None, "a folder with nanoGPT's train.bin and val.bin, or with shards named for those splits"
     )
     token_bits: int | None = flag(
@@ -108,9 +109,16 @@ class DataConfig:
         instead="shuffle all samples together",
         names=("--no-data-sharding", "--disable-data-sharding"),
     )
-    data_cache_path: Path | None = flag(
+    data_cache_path: AnyPath | None = flag(
         None,
-        "folder to cache the sample order in; by default index-cache, beside the first dataset",
+        "folder to cache the sample order in, and the blocks of data that is in a store; by "
+        "default index-cache, beside the first dataset, or for a store ~/.cache/megatron_lite",
+    )
+    data_cache_gb: float = flag(
+        CACHE_GB,
+        "the most gigabytes of each machine's disk that cache data from a store",
+        above=0,
+        at_most=10**6,
     )
     mid_level_dataset_surplus: float = flag(
         0.005,

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.checkpoint.find import open_checkpoint
-from megatron_lite.checkpoint.folder import LockedFolder, RunFolder
+from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.format import Manifest
-from megatron_lite.checkpoint.header import DTYPE_CODES
 from megatron_lite.checkpoint.lineage import ANCESTORS, digest_of, marks_of
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.checkpoint.reading import Checkpoint
-from megatron_lite.checkpoint.save import Saver
+from megatron_lite.checkpoint.save import Saver, own_folder
 from megatron_lite.interop.huggingface.kept_files import kept_files_of
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.outputs import Inputs, Output
@@ -60,7 +59,7 @@ def average(sources: Sequence[Checkpoint], config: AverageConfig) -> None:
     _, tokenizer_files = tokenizer_of(last).export()
     tokenizer_files |= kept_files_of(last)
     with ExitStack() as cleanup:
-        home = LockedFolder(config.save, cleanup)
+        home = own_folder(config.save, cleanup)
         cleanup.callback(home.delete_unfinished)  # after Ctrl-C
         if existing:
             home.clear()
@@ -97,10 +96,7 @@ def _manifest_of_mean(last: Manifest, marks: Sequence[set[str]]) -> Manifest:
 def _meta_piece(saved: Checkpoint, name: str) -> Piece:
     """An unsharded piece on the meta device, with the shape and dtype of a stored tensor."""
     tensor = saved.manifest.tensors[name]
-    file, start, _ = tensor["boxes"][0]
-    stored_code = SavedState(saved).open_shard(name, file, start).get_dtype()
-    dtype_names = {code: dtype_name for dtype_name, code in DTYPE_CODES.items()}
-    dtype = getattr(torch, dtype_names[stored_code])
+    dtype = SavedState(saved).dtype_of(name)
     return Piece.unsharded(name, torch.empty(tensor["shape"], dtype=dtype, device="meta"))
 
 

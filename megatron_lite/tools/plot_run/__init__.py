@@ -2,11 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
-from functools import partial
 
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.arguments.parser import command_line
-from megatron_lite.arguments.values import local_path
+from megatron_lite.arguments.values import convert_path
 from megatron_lite.limits import COUNT
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs, Output, receipt_beside
@@ -54,7 +53,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "runs",
         nargs="+",
-        type=partial(local_path, "the run"),
+        type=convert_path,
         metavar="RUN",
         help="a run's --save folder, a folder of such folders, or a file with the standard output "
         "of a run, ours or Megatron-LM's",
@@ -84,7 +83,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--output",
-        type=partial(local_path, "--output"),
+        type=convert_path,
         default="run.png",
         help="the picture (.png) or the interactive page (.html) to write (default run.png)",
     )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from megatron_lite.messages import UserError, explain, log
 from megatron_lite.parallel.collectives import Group
+from megatron_lite.storage import AnyPath
 from megatron_lite.training.logging.metrics_file import (
     COUNTERS,
     EVALUATION,
@@ -72,7 +73,7 @@ class History:
         progress: Progress,
         host: Group,
         folder: Path | None,
-        source: Path | None,
+        source: AnyPath | None,
     ) -> None:
         self.facts = facts
         self.counters = Counters()
@@ -126,7 +127,7 @@ class History:
             with self._surviving_failure():
                 self._writer.close()
 
-    def _read_earlier_lines(self, source: Path) -> None:
+    def _read_earlier_lines(self, source: AnyPath) -> None:
         """Take the counters and the settings from the lines that this start goes on from."""
         for line in filter(self._is_behind, read_lines(source)):
             self.counters = Counters(*(line[name] for name in COUNTERS))

@@ -12,6 +12,7 @@ from typing import Any
 from megatron_lite.files import flush, publish
 from megatron_lite.limits import FLOAT32, SETTINGS_BYTES, parse_json
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath
 
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"  # the lines that restarts and rollbacks have undone
@@ -29,11 +30,11 @@ FINAL_SUFFIX = " (final)"  # marks a final score, at a step that has a periodic 
 Line = dict[str, Any]
 
 
-def has_metrics(folder: Path) -> bool:
+def has_metrics(folder: AnyPath) -> bool:
     return (folder / METRICS).is_file()
 
 
-def read_lines(folder: Path) -> Iterator[Line]:
+def read_lines(folder: AnyPath) -> Iterator[Line]:
     """Yield the lines of a run's file, if it has one. The run may still be writing it."""
     path = folder / METRICS
     has_told = False
@@ -52,7 +53,9 @@ def read_lines(folder: Path) -> Iterator[Line]:
 class MetricsWriter:
     """Appends lines to the file in a run's folder. Any method may raise OSError."""
 
-    def __init__(self, folder: Path, source: Path | None, is_kept: Callable[[Line], bool]) -> None:
+    def __init__(
+        self, folder: Path, source: AnyPath | None, is_kept: Callable[[Line], bool]
+    ) -> None:
         """Begin the file anew, with the lines that `is_kept` picks from the folder `source`.
 
         That is `folder` itself in a resume. No line is lost: the others go to a second file.
@@ -94,11 +97,11 @@ class MetricsWriter:
         self._file.close()
 
 
-def _texts(path: Path) -> Iterator[bytes]:
+def _texts(path: AnyPath) -> Iterator[bytes]:
     """The lines of a file as they stand, and none if there is no such file."""
     if not path.is_file():
         return
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         while text := file.readline(SETTINGS_BYTES):
             yield text
 

@@ -19,6 +19,7 @@ from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.update_rule import name_of
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.parameters import parameter_count
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.folder import MODEL
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
@@ -47,7 +48,7 @@ def announce(
     datasets: Datasets,
     progress: Progress,
     start: str,
-    folder: Path | None,
+    folder: AnyPath | None,
 ) -> None:
     """On rank 0, print the run's summary, and refuse a disk with no room for a checkpoint.
 

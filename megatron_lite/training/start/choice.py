@@ -6,7 +6,6 @@ command then goes on with its run.
 """
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
@@ -15,6 +14,7 @@ from megatron_lite.checkpoint.folder import TRACKER, RunFolder
 from megatron_lite.checkpoint.format import Manifest
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath
 from megatron_lite.training.start.readers import Reader
 
 
@@ -168,7 +168,7 @@ def _candidates_to_score(save: RunFolder, config: CheckpointConfig) -> Candidate
     return None
 
 
-def _require_empty(load: Path, save: Path | None) -> None:
+def _require_empty(load: AnyPath, save: AnyPath | None) -> None:
     """Refuse a --load with no checkpoint that is absent or holds other files: it is a slip."""
     remedy = "check the path, or remove --load to begin a new run"
     if not load.exists():

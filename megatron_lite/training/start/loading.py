@@ -66,7 +66,7 @@ def fill_weights(
         _check_tensor_names(model, weights, reader, is_new_run=is_new_run)
 
     held = set(weights.names)
-    for piece in pieces:
+    for piece in weights.reading_ahead(pieces):
         if piece.name in held:
             weights.fill(piece)
         else:
@@ -168,6 +168,6 @@ def _load_optimizer_states(optimizer: Optimizer, saved: Checkpoint) -> None:
     """Load this rank's shard of the optimizer's states, such as Adam's moments, and its steps."""
     for state in optimizer.states:
         values = SavedState(saved, state)
-        for piece in optimizer.store.pieces(state):
+        for piece in values.reading_ahead(optimizer.store.pieces(state)):
             values.fill(piece)
     optimizer.steps.fill_(saved.manifest.progress["optimizer_steps"])

@@ -1,0 +1,95 @@
+"""The credentials that a URL may hold: a user and a password before its host, or a signed query.
+
+They are taken out of a URL as soon as it is read, and kept here. So whatever logs, stores or sends
+a path has only its public part.
+"""
+
+import os
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+_URL = re.compile(
+    r"""
+    (?P<scheme> [A-Za-z][A-Za-z0-9+.-]+ :// )
+    (?P<login>
+        (?: (?<=s3://) | (?<=s3a://) ) [^\s/@:]* : [^\s@]* @   # AWS's secret keys have slashes
+      | [^\s/@:\[]* : (?!\d+/) [^\s@]* @ (?:[^\s/@]*@)*        # not a host with its port
+      | (?: (?<=http://) | (?<=https://) ) [^\s/@]* @          # a token alone
+    )?
+    (?P<place> \S*? )
+    (?: \? (?P<query> [^\s/?=]* = \S* ) )?                     # with no "=", a "?" is a glob's
+    (?=\s|$)
+    """,
+    re.VERBOSE,
+)
+
+
+class Login(NamedTuple):
+    """The user and the password of a URL. For S3 they are the access key and its secret."""
+
+    user: str
+    password: str
+
+
+# By the public URL that each came with. They are globals because a path is often plain text, to
+# which a suffix is added before it is opened.
+_LOGINS: dict[str, Login] = {}
+_QUERIES: dict[str, str] = {}
+
+
+class AmbiguousUrl(ValueError):
+    """Two URLs differ only in their queries, and so would be taken for one file."""
+
+
+def hide_credentials(text: str) -> str:
+    """A text with the credentials removed from each URL in it."""
+    return _URL.sub(_public_part, text)
+
+
+def take_credentials(text: str) -> str:
+    """Do as `hide_credentials`, and keep the credentials for when those URLs are opened."""
+    for url in _URL.finditer(text):
+        public = _public_part(url).rstrip("/")
+        if url["login"]:
+            user, _, password = url["login"].removesuffix("@").partition(":")
+            _LOGINS[public] = Login(unquote(user), unquote(password))
+        if url["query"] and _QUERIES.setdefault(public, url["query"]) != url["query"]:
+            raise AmbiguousUrl(public)
+    return hide_credentials(text)
+
+
+def login_for(url: str) -> Login | None:
+    """The login that came with the most similar URL of the same bucket or host, if any did."""
+    alike = [given for given in _LOGINS if _host_of(given) == _host_of(url)]
+    if not alike:
+        return None
+    shared = {given: os.path.commonprefix([given, url]) for given in alike}  # noqa: RUF071
+    return _LOGINS[max(alike, key=lambda given: len(shared[given]))]
+
+
+def query_for(url: str) -> str | None:
+    """The query that came with this URL, or with its folder or its prefix."""
+    prefixes = [given for given in _QUERIES if url.startswith(given)]
+    if not prefixes:
+        return None
+    return _QUERIES[max(prefixes, key=len)]
+
+
+def known_credentials() -> tuple[dict[str, Login], dict[str, str]]:
+    """All that this process has taken, for `adopt_credentials` in a worker that it spawns."""
+    return dict(_LOGINS), dict(_QUERIES)
+
+
+def adopt_credentials(logins: dict[str, Login], queries: dict[str, str]) -> None:
+    """Give a worker process the result of its parent's `known_credentials`."""
+    _LOGINS.update(logins)
+    _QUERIES.update(queries)
+
+
+def _public_part(url: re.Match[str]) -> str:
+    return url["scheme"] + url["place"]
+
+
+def _host_of(url: str) -> list[str]:
+    return url.split("/")[:3]

@@ -1,0 +1,74 @@
+"""Which failures of a request may pass by themselves, and so are worth another attempt."""
+
+import ssl
+
+# A timeout, a conflict with another conditional write, and throttling. All of 5xx may pass too.
+_PASSING_STATUSES = (408, 409, 429)
+_NOT_IMPLEMENTED = 501
+
+# S3 gives these a status of 400 or 404, though the network or a repeated request is at fault:
+# https://docs.aws.amazon.com/AmazonS3/latest/API/ErrorResponses.html
+_PASSING_S3_CODES = (
+    "BadDigest",
+    "IncompleteBody",
+    "InvalidPart",
+    "NoSuchUpload",
+    "RequestTimeout",
+    "XAmzContentSHA256Mismatch",
+)
+
+_LASTING_ERRORS = (
+    FileExistsError,
+    FileNotFoundError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+    ssl.SSLCertVerificationError,
+    ImportError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+# botocore's, by their names, since it may not be installed.
+_LASTING_ERROR_NAMES = (
+    "NoCredentialsError",
+    "ParamValidationError",
+    "PartialCredentialsError",
+    "ProfileNotFound",
+    "SSLError",
+)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether a request that raised this error could succeed if it were sent again."""
+    # fsspec's libraries raise built-in errors from those of their clients, and so lose detail. The
+    # one for HTTP raises FileNotFoundError even for a connection that was refused.
+    cause = error.__cause__ or error
+    if s3_code_of(error) in _PASSING_S3_CODES:
+        return True
+    status = _http_status_of(cause)
+    if status >= 400:
+        return status in _PASSING_STATUSES or (status >= 500 and status != _NOT_IMPLEMENTED)
+    if isinstance(cause, _LASTING_ERRORS):
+        return False
+    return type(cause).__name__ not in _LASTING_ERROR_NAMES
+
+
+def s3_code_of(error: BaseException) -> str | None:
+    """S3's name for the fault behind an error, such as "SlowDown", if that is its source."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if not isinstance(response, dict):
+        return None
+    return response.get("Error", {}).get("Code")
+
+
+def _http_status_of(error: BaseException) -> int:
+    """The status of the reply that an error of botocore, aiohttp or gcsfs is for, or else 0."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    # Not `code` for all: aiohttp gives a reply that was cut short the code 400.
+    name = "code" if type(error).__module__.startswith("gcsfs") else "status"
+    status = getattr(error, name, None)
+    return status if isinstance(status, int) else 0

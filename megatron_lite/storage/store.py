@@ -1,0 +1,238 @@
+"""A bucket or a server, through fsspec. A request that fails is repeated until patience ends.
+
+Slow replies, throttling and dropped connections therefore cost time, and nothing else. Each request
+is safe to repeat, also when the first took effect and only its reply was lost.
+"""
+
+import contextlib
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, TypeVar
+
+from megatron_lite.credentials import Login
+from megatron_lite.messages import UserError, first_line, log
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PATIENCE_VARIABLE = "MEGATRON_LITE_STORE_SECONDS"
+PATIENCE_SECONDS = 300  # half of the time for which the other ranks wait by default
+CONCURRENT_REQUESTS = 64
+
+S3_SCHEMES = ("s3", "s3a")
+WEB_SCHEMES = ("http", "https")
+# These have no folders, but only keys with slashes. To make a folder there would make a bucket.
+_FLAT_SCHEMES = (*S3_SCHEMES, *WEB_SCHEMES, "gs", "gcs", "az", "abfs", "abfss", "oss", "hf")
+_PACKAGES = {
+    "s3": "'megatron_lite[s3]'",
+    "s3a": "'megatron_lite[s3]'",
+    "gs": "'megatron_lite[gcs]'",
+    "gcs": "'megatron_lite[gcs]'",
+    "http": "aiohttp",
+    "https": "aiohttp",
+}
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 10
+_SILENT_SECONDS = 10  # of failures, before the user hears of them
+_REPLY_SECONDS = 60  # for which a connection may be silent
+
+S3_CLIENT: dict[str, Any] = {
+    "max_pool_connections": CONCURRENT_REQUESTS,
+    "retries": {"mode": "standard", "total_max_attempts": 3},
+}
+# s3fs holds ten parts in memory, and S3 takes at most 10,000 for an object.
+_PART_BYTES = 2**24
+_MOST_PARTS = 10_000
+
+_BRIEF_SECONDS = 5
+_MOST_PATIENCE = ContextVar("most_patience", default=math.inf)
+
+
+class StoreError(UserError):
+    """A store refuses a request, or has stayed away for too long."""
+
+
+class Store:
+    """The fsspec filesystem of one bucket or host, which is `root`. Threads may share it."""
+
+    def __init__(self, root: str, login: Login | None) -> None:
+        self.root = root
+        self.scheme = root.partition(":")[0]
+        self.has_folders = self.scheme not in _FLAT_SCHEMES
+        self._login = login
+        self._gave_up_at = -math.inf
+        self.filesystem = self.call("open", root, self._connect)
+
+    def call(self, verb: str, url: object, request: Callable[[], T]) -> T:
+        """Send a request until it succeeds. `verb` and `url` say in messages what it is for.
+
+        Raises FileNotFoundError for a file that is not there, and StoreError for all else.
+        """
+        from megatron_lite.storage.faults import may_pass, s3_code_of
+
+        began = time.monotonic()
+        patience = min(_patience(), _MOST_PATIENCE.get())
+        # What cleans up after a store has stayed away must not wait as long again.
+        has_given_up = began - self._gave_up_at < _patience()
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                result = request()
+            except UserError:
+                raise
+            except Exception as error:
+                cause = self._describe(error)
+                if s3_code_of(error) == "NoSuchBucket":
+                    raise StoreError(
+                        f"cannot {verb} {url}: there is no such bucket; make it, or check its "
+                        "name and the endpoint"
+                    ) from None
+                if not may_pass(error):
+                    raise self._refusal(verb, url, error) from None
+            else:
+                self._gave_up_at = -math.inf
+                return result
+
+            waited = time.monotonic() - began
+            if has_given_up or waited >= patience:
+                if patience == _patience():
+                    self._gave_up_at = time.monotonic()
+                raise StoreError(
+                    f"cannot {verb} {url}: the store has failed for {patience:g} seconds "
+                    f"({cause}); start again when it answers, or raise {PATIENCE_VARIABLE}"
+                )
+            if waited >= _SILENT_SECONDS:
+                message = "%s is failing, so requests are repeated for up to %g seconds"
+                log.warning(message, self.root, patience)
+            # With jitter, or all ranks would come back at once. This leaves `random`'s seed alone.
+            time.sleep(min(random.SystemRandom().uniform(0.5, 1) * pause, patience - waited))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def upload_options(self, size: int) -> dict[str, Any]:
+        """The keywords of `put_file` for a file of this many bytes."""
+        if self.scheme in S3_SCHEMES:
+            return {"chunksize": max(_PART_BYTES, math.ceil(size / _MOST_PARTS))}
+        return {}
+
+    def abort_uploads(self, path: str) -> None:
+        """Drop the parts of uploads below `path` that were killed, which S3 hides and bills."""
+        if self.scheme not in S3_SCHEMES:
+            return
+        bucket, folder, _ = self.filesystem.split_path(path)
+        call = self.filesystem.call_s3
+
+        def abort_all() -> None:
+            listing = call("list_multipart_uploads", Bucket=bucket, Prefix=f"{folder}/")
+            for upload in listing.get("Uploads", []):
+                key = upload["Key"]
+                call("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
+
+        with if_possible():  # these need rights of their own
+            self.call("list", self.root, abort_all)
+
+    def _connect(self) -> Any:
+        import fsspec
+
+        if self.scheme not in fsspec.available_protocols():
+            raise UserError(
+                f"{self.root} is a kind of URL that fsspec does not know; check its spelling, or "
+                "install the package that adds it"
+            )
+        try:
+            kind = fsspec.get_filesystem_class(self.scheme)
+        except ImportError as error:
+            remedy = first_line(error)
+            if self.scheme in _PACKAGES:
+                remedy = f"pip install {_PACKAGES[self.scheme]}"
+            raise UserError(f"{self.root} needs a package that is missing; {remedy}") from None
+
+        # Another job may change the store, so nothing about it is remembered.
+        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+        if self.scheme in S3_SCHEMES:
+            filesystem = kind(**options, **self._s3_options(fsspec.config.conf.get("s3", {})))
+            filesystem.retries = 1  # botocore repeats each part, and `call` the whole request
+            return filesystem
+        if self._login and self.scheme in WEB_SCHEMES:
+            import aiohttp
+
+            options["headers"] = {"Authorization": aiohttp.BasicAuth(*self._login).encode()}
+        elif self._login:
+            options |= {"username": self._login.user, "password": self._login.password}
+        return fsspec.core.url_to_fs(f"{self.root}/", **options)[0]
+
+    def _s3_options(self, configured: dict[str, Any]) -> dict[str, Any]:
+        """s3fs's keywords. What the user has `configured` for fsspec holds."""
+        client = S3_CLIENT | {"read_timeout": min(_REPLY_SECONDS, _patience())}
+        options: dict[str, Any] = {"config_kwargs": client | configured.get("config_kwargs", {})}
+        if self._login:
+            options |= {"key": self._login.user, "secret": self._login.password}
+        return options
+
+    def _refusal(self, verb: str, url: object, error: Exception) -> Exception:
+        """The error to raise for a failure that will not pass."""
+        status = getattr(error.__cause__, "status", 404)  # HTTP's library calls any a missing file
+        if isinstance(error, FileNotFoundError) and status == 404:
+            return FileNotFoundError(2, "No such file or directory", str(url))
+        return StoreError(
+            f"cannot {verb} {url}: {self._describe(error)}; check the URL, the endpoint, and the "
+            "credentials and their rights"
+        )
+
+    def _describe(self, error: BaseException) -> str:
+        """An error's message, without any part of the login that a server may have quoted."""
+        text = str(error.__cause__ or error)
+        for secret in self._login or ():
+            if secret:
+                text = text.replace(secret, "***")
+        return first_line(Exception(text)) if text else type(error.__cause__ or error).__name__
+
+
+def store_at(root: str, login: Login | None) -> Store:
+    """The one `Store` of a bucket or host. A forked process gets connections of its own."""
+    return _store_of_process(root, login, os.getpid())
+
+
+@cache
+def _store_of_process(root: str, login: Login | None, process: int) -> Store:
+    return Store(root, login)
+
+
+def concurrently(
+    request: Callable[[T], R], items: Iterable[T], most: int = CONCURRENT_REQUESTS
+) -> list[R]:
+    """The results of a request for each item, in order, with many in flight at once."""
+    items = list(items)
+    if len(items) <= 1:
+        return [request(item) for item in items]
+    threads = ThreadPoolExecutor(most, "store")
+    try:
+        return list(threads.map(request, items))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+@contextlib.contextmanager
+def if_possible() -> Iterator[None]:
+    """A context for requests that are not worth a long wait, and whose failure is no error."""
+    before = _MOST_PATIENCE.set(_BRIEF_SECONDS)
+    try:
+        with contextlib.suppress(UserError, OSError):
+            yield
+    finally:
+        _MOST_PATIENCE.reset(before)
+
+
+def _patience() -> float:
+    """For how many seconds a failing request is repeated."""
+    text = os.environ.get(PATIENCE_VARIABLE, str(PATIENCE_SECONDS))
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise UserError(f"{PATIENCE_VARIABLE} is {text!r:.40}; it must be a number of seconds above 0")
