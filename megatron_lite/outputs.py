@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from megatron_lite.files import publish, write_durably
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, listed
-from megatron_lite.storage import AnyPath
+from megatron_lite.storage import AnyPath, Url, as_path, is_url, real, relative
 
 VERSION = 2  # of the receipt; one of any other version proves nothing
 
@@ -97,7 +97,7 @@ class Output:
             paths = [path for path in paths if self.wrote(path) and not self._has_same_input]
         self.refuse_others(paths)
 
-    def refuse_inputs(self, paths: Iterable[Path], also_read: Iterable[str | Path] = ()) -> None:
+    def refuse_inputs(self, paths: Iterable[Path], also_read: Iterable[str | AnyPath] = ()) -> None:
         """Refuse output `paths` that are an input by any name, or lie in a folder that is read."""
         present = [path for path in paths if path.exists()]
         if not present:
@@ -184,10 +184,9 @@ class Output:
         self, names: Mapping[Path, Path], stale: Sequence[Path], stamps: Mapping[Path, Stamp]
     ) -> None:
         """Delete `stale`, then publish a receipt for the files in `stamps`, and then `names`."""
-        paths = [os.path.realpath(path) for path in self._inputs.paths]
         receipt = Receipt(
             tool=self._tool,
-            paths=[os.path.relpath(path, self._folder) for path in paths],
+            paths=[relative(path, self._folder) for path in self._inputs.paths],
             names=list(self._inputs.names),
             is_final=self._inputs.is_final,
             files={self._name_in_receipt(path): stamp for path, stamp in stamps.items()},
@@ -198,7 +197,7 @@ class Output:
             write_durably(staged, [content.encode()])
             publish({staged: self._receipt_path, **names}, stale)
 
-    def _input_at(self, path: Path, also_read: Sequence[str | Path]) -> str | Path | None:
+    def _input_at(self, path: Path, also_read: Sequence[str | AnyPath]) -> str | AnyPath | None:
         """The input that writing to `path` would destroy, if there is one."""
         for given in (*self._inputs.paths, *also_read):
             if _is_same_file(path, given):
@@ -228,13 +227,16 @@ class Output:
             return False
         if not set(self._old_receipt.names) <= set(self._inputs.names):
             return False
-        given = {Path(os.path.realpath(path)) for path in self._inputs.paths}
+        given = {as_path(real(path)) for path in self._inputs.paths}
         old_paths = self._input_paths(self._old_receipt)
         return all(given.intersection([path, *path.parents]) for path in old_paths)
 
-    def _input_paths(self, receipt: Receipt) -> list[Path]:
+    def _input_paths(self, receipt: Receipt) -> list[AnyPath]:
         """The absolute paths of a receipt's inputs."""
-        return [Path(os.path.normpath(Path(self._folder, path))) for path in receipt.paths]
+        return [
+            as_path(path if is_url(path) else os.path.normpath(Path(self._folder, path)))
+            for path in receipt.paths
+        ]
 
     def _list_inputs(self, receipt: Receipt) -> str:
         paths = [str(path) for path in self._input_paths(receipt)]
@@ -269,9 +271,13 @@ def _has_same_bytes(staged: Path, final: Path) -> bool:
     return final.is_file() and filecmp.cmp(staged, final, shallow=False)
 
 
-def _is_same_file(path: Path, given: str | Path) -> bool:
+def _is_same_file(path: Path, given: str | AnyPath) -> bool:
+    if isinstance(given, Url):
+        return False
     return os.path.exists(given) and path.samefile(given)
 
 
-def _is_inside(path: Path, folder: str | Path) -> bool:
+def _is_inside(path: Path, folder: str | AnyPath) -> bool:
+    if isinstance(folder, Url):
+        return False
     return os.path.isdir(folder) and path.parent.resolve().is_relative_to(Path(folder).resolve())

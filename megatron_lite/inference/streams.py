@@ -20,11 +20,13 @@ from megatron_lite.data.corpus.reporting import checked_segments
 from megatron_lite.data.corpus.sources import open_corpus
 from megatron_lite.data.flat import names_shards
 from megatron_lite.data.indexed import prefix_of
+from megatron_lite.data.mapping import map_range
 from megatron_lite.data.plan import cut
 from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
 from megatron_lite.inference.flags import ScoringConfig
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError
+from megatron_lite.storage import absolute
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText, replace_lone_surrogates
 from megatron_lite.tokenizer.sizes import token_bytes
@@ -134,7 +136,10 @@ def dataset_stream(config: ScoringConfig, trained: Trained) -> TokenStream:
             tokens = source.span(start, count)
     else:
         start = int(source.lengths[:first].sum(dtype=np.int64))
-        tokens = source.file.map().view(source.dtype)[start : start + count]
+        if config.max_tokens:
+            count = min(count, config.max_tokens + 1)
+        width = source.dtype.itemsize
+        tokens = map_range(source.file, start * width, (start + count) * width).view(source.dtype)
     if bounds:
         name = f"the {config.part} split of {name}"
         if len(tokens) < 2:
@@ -182,7 +187,7 @@ def _splitting_in_training(
         for phase in reversed(saved.manifest.data.get("train", [])):
             source = opened(phase["seq_length"], bool(phase["bounds"]))
             for share in phase["sources"]:
-                has_same_path = share["name"] == os.path.abspath(source.name)
+                has_same_path = share["name"] == absolute(source.name)
                 if has_same_path or share["fingerprint"] == source.fingerprint:
                     return _Splitting(phase["bounds"], phase["seq_length"])
     return None

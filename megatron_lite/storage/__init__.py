@@ -16,7 +16,19 @@ from megatron_lite.storage.url import (
     glob,
     is_url,
     real,
+    relative,
     size_of,
 )
 
-__all__ = ["AnyPath", "Url", "absolute", "as_path", "for_each", "glob", "is_url", "real", "size_of"]
+__all__ = [
+    "AnyPath",
+    "Url",
+    "absolute",
+    "as_path",
+    "for_each",
+    "glob",
+    "is_url",
+    "real",
+    "relative",
+    "size_of",
+]

@@ -116,7 +116,8 @@ class Mirror:
     """A local folder whose files a thread copies to a folder of a store, whenever they change.
 
     It is for logs, which grow, though a store's files cannot. It begins with the store's wanted
-    files. `require_own` raises a UserError once this job may no longer write there.
+    files, unless it `begins_empty`. `require_own` raises a UserError once this job may no longer
+    write there.
     """
 
     def __init__(
@@ -125,15 +126,17 @@ class Mirror:
         is_wanted: IsWanted,
         require_own: Callable[[], None] = lambda: None,
         has_subfolders: bool = True,
+        begins_empty: bool = False,
     ) -> None:
         self._url = url
         self._is_wanted = is_wanted
         self._require_own = require_own
         self._temporary = tempfile.TemporaryDirectory(prefix="megatron_lite-")
         self.folder = Path(self._temporary.name)
-        entries = url.files_below() if has_subfolders else url.entries()
-        names = [name for name in entries if is_wanted(name) and not entries[name].is_folder]
-        concurrently(lambda name: download(url / name, self.folder / name), names)
+        if not begins_empty:
+            entries = url.files_below() if has_subfolders else url.entries()
+            names = [name for name in entries if is_wanted(name) and not entries[name].is_folder]
+            concurrently(lambda name: download(url / name, self.folder / name), names)
 
         self._pushed = self._stamps()
         self._pushing = threading.Lock()

@@ -419,6 +419,17 @@ def real(name: str | AnyPath) -> str:
     return str(path) if isinstance(path, Url) else os.path.realpath(path)
 
 
+def relative(name: str | AnyPath, folder: str | AnyPath) -> str:
+    """A file's name as it reads from a folder, or else its `real` one, if no path leads there."""
+    path = as_path(real(name))
+    start = as_path(real(folder))
+    if isinstance(path, Path) and isinstance(start, Path):
+        return os.path.relpath(path, start)
+    if isinstance(path, Url) and isinstance(start, Url) and path.root == start.root:
+        return os.path.relpath(path.key, start.key)
+    return str(path)
+
+
 def glob(pattern: str, recursive: bool = False) -> list[AnyPath]:
     """The files and folders that a pattern matches, on a disk or in a store, in no set order."""
     path = as_path(pattern)

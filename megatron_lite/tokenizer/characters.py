@@ -8,7 +8,6 @@ import json
 import pickle
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NoReturn
 
 import msgspec
@@ -18,6 +17,7 @@ from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.limits import SETTINGS_BYTES, parse_json
 from megatron_lite.messages import UserError
 from megatron_lite.pickle_cost import require_modest_pickle
+from megatron_lite.storage import AnyPath, as_path
 from megatron_lite.tokenizer.base import Tokenizer, UnencodableText
 from megatron_lite.tokenizer.sources import read_file
 
@@ -64,7 +64,7 @@ class CharacterTokenizer(Tokenizer):
 
     @classmethod
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
-        path = Path(config.tokenizer_model or "")
+        path = as_path(config.tokenizer_model or "")
         if path.name == META:
             return _as_files(read_meta(path).characters)
         return {_JSON_FILE: read_file(path, "the list of characters")}
@@ -116,7 +116,7 @@ class _PlainDataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it would run {qualified_name[:80]!r}")
 
 
-def read_meta(path: Path) -> Meta:
+def read_meta(path: AnyPath) -> Meta:
     """Read the vocabulary in a meta.pkl, without running any code that the pickle names."""
     content = read_file(path, "--data-dir", SETTINGS_BYTES)
     try:
@@ -150,7 +150,7 @@ def meta_of(characters: Sequence[str]) -> bytes:
     return pickle.dumps({"vocab_size": len(itos), "itos": itos, "stoi": stoi}, protocol=4)
 
 
-def flags_of_folder(folder: Path) -> dict[str, Any]:
+def flags_of_folder(folder: AnyPath) -> dict[str, Any]:
     """The tokenizer flags that the files in a `--data-dir` imply, if they imply any."""
     if (folder / META).exists():
         meta = read_meta(folder / META)

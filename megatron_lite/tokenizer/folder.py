@@ -17,6 +17,7 @@ from typing import Any
 from megatron_lite.files import decode
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, first_line, log
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.hub import ModelFolder
 from megatron_lite.tokenizer.merges import require_complete_merges
@@ -106,7 +107,7 @@ def as_json(content: object) -> bytes:
     return json.dumps(content, indent=2).encode()
 
 
-def _find_files(given: str) -> tuple[ModelFolder, dict[str, Path]]:
+def _find_files(given: str) -> tuple[ModelFolder, dict[str, AnyPath]]:
     """Find or download a tokenizer: its folder, and its files by transformers' names for them."""
     remedy = "it is no folder here either; check --tokenizer-model"
     folder = ModelFolder.find(given, [SETTINGS, CONFIG], remedy)
@@ -136,7 +137,7 @@ def _further_templates(folder: ModelFolder) -> list[str]:
     return [f"{TEMPLATES_FOLDER}/{name}.jinja" for name in sorted(names)]
 
 
-def _read_originals(folder: ModelFolder, used: Mapping[str, Path]) -> dict[str, bytes]:
+def _read_originals(folder: ModelFolder, used: Mapping[str, AnyPath]) -> dict[str, bytes]:
     """Read the files to carry along, from those that were `used` or else from their folder."""
     # Beside a file with a name of the user's own, the usual names may be another tokenizer's.
     has_usual_names = all(path.name == Path(name).name for name, path in used.items())
@@ -160,7 +161,7 @@ def _read_originals(folder: ModelFolder, used: Mapping[str, Path]) -> dict[str, 
     return files
 
 
-def _find_vocabulary(folder: ModelFolder) -> Path:
+def _find_vocabulary(folder: ModelFolder) -> AnyPath:
     """The file that holds a folder's vocabulary, or the missing tokenizer.json if none does."""
     # A tokenizer.json on the hub outranks any other vocabulary that is in the cache already.
     path = folder.first_of(MODEL)

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from megatron_lite.messages import UserError, first_line, log
+from megatron_lite.storage import AnyPath, Url, as_path
 from megatron_lite.tokenizer.extras import import_extra
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -22,9 +23,12 @@ class Absent(UserError):
 
 @dataclass
 class ModelFolder:
-    """A user's folder, or one revision of a hub model, whose files are fetched as they are used."""
+    """A user's folder, on a disk or in a store, or one revision of a hub model.
 
-    path: Path  # for a hub model, its snapshot in the cache, which is named by the revision
+    Only the files that are used are fetched.
+    """
+
+    path: AnyPath  # for a hub model, its snapshot in the cache, which is named by the revision
     model: str | None = None  # its name on the hub
     _is_unreachable: bool = field(default=False, compare=False)
 
@@ -35,16 +39,21 @@ class ModelFolder:
         A name is a path if that exists, or if no model could have it. A hub model must have one of
         `files`, and fetching the first of them fixes the revision.
         """
-        path = Path(name).expanduser()
-        if path.exists() or not _HUB_NAME.fullmatch(name):
+        path = as_path(name)
+        if not _HUB_NAME.fullmatch(name) or path.exists():
             return cls(path)
         for file in files[:-1]:
             with suppress(Absent):
                 return cls(download(name, file, remedy).parent, name)
         return cls(download(name, files[-1], remedy).parent, name)
 
-    def first_of(self, *names: str) -> Path | None:
-        """The first of these files that is on disk, or else the first that the hub has."""
+    @property
+    def is_remote(self) -> bool:
+        """Whether its weights must be downloaded before they can be read."""
+        return bool(self.model) or isinstance(self.path, Url)
+
+    def first_of(self, *names: str) -> AnyPath | None:
+        """The first of these files that is in the folder, or else the first that the hub has."""
         for name in names:
             if (self.path / name).exists():
                 return self.path / name
@@ -62,16 +71,18 @@ class ModelFolder:
                 break
         return None
 
-    def require_own(self, path: Path) -> None:
+    def require_own(self, path: AnyPath) -> None:
         """Refuse a path that is no plain file of this folder, before it is copied to an export.
 
         A cloned model may hold a link to any file of the user's. In the hub's cache every file is
         a link, but one that the hub's client made.
         """
         folder = self.path.resolve()
-        is_in_cache = bool(self.model) or folder.match("models--*/snapshots/*")
         if not path.is_file():
             raise UserError("it is not a file")
+        if isinstance(folder, Url):  # a store has no links
+            return
+        is_in_cache = bool(self.model) or folder.match("models--*/snapshots/*")
         if not is_in_cache and path.resolve().parent != folder:
             raise UserError("it is a link to another folder")
 

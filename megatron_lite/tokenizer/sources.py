@@ -1,7 +1,6 @@
 """Reading a tokenizer's files and chat template from disk, with a message for each wrong file."""
 
 import re
-from pathlib import Path
 
 from megatron_lite.files import read_text
 from megatron_lite.limits import TABLE_BYTES, read_at_most
@@ -30,7 +29,7 @@ def refuse_rank_file(content: bytes, path: object) -> None:
         )
 
 
-def refuse_false_template(content: bytes, path: Path) -> None:
+def refuse_false_template(content: bytes, path: AnyPath) -> None:
     """Refuse a template's link to a file that is no template, which an export would publish."""
     if path.suffix != ".jinja" or not path.is_symlink():
         return

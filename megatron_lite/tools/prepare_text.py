@@ -18,6 +18,7 @@ from megatron_lite.data.corpus.flags import check_encoding
 from megatron_lite.data.flat import FLAT_DTYPE, SPLIT_WORDS, shards_of
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs, Output
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import META, MOST_TOKENS, CharacterTokenizer, meta_of
 from megatron_lite.tools.command import command
@@ -139,11 +140,11 @@ def _write_folder(files: dict[str, bytes], config: TextConfig) -> None:
             stale.append(path)
 
     shards = shards_of(str(folder))
-    output.refuse_others(path for path in shards if _would_be_hidden(path, files))
+    output.refuse_others(folder / path.name for path in shards if _would_be_hidden(path, files))
     output.write(contents, stale)
 
 
-def _would_be_hidden(shard: Path, files: dict[str, bytes]) -> bool:
+def _would_be_hidden(shard: AnyPath, files: dict[str, bytes]) -> bool:
     """Whether training reads this shard now, but would read train.bin or val.bin in its place."""
     if shard.name in files or shard.with_suffix(".idx").exists():
         return False

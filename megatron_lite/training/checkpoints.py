@@ -115,6 +115,11 @@ class Checkpoints:
             return None
         return self._owned.folder_for_logs(lambda name: name in (METRICS, SUPERSEDED))
 
+    def require_own_folder(self) -> None:
+        """On rank 0, raise if the run's folder is no longer this job's. Any thread may ask."""
+        if self._owned:
+            self._owned.require_own()
+
     # Beginning
 
     def require_shared_folder(self) -> None:

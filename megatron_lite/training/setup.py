@@ -102,6 +102,7 @@ class Session:
     supervisor: Supervisor
     stopper: Stopper
     checkpoints: Checkpoints
+    charts: Charts
     tasks: Tasks | None  # of --eval-tasks
 
     def set_up(self, cleanup: ExitStack) -> Run:
@@ -271,8 +272,9 @@ def open_session(
     with (
         memory.advising_on_memory(partial(workload_of, settings, groups.device), groups),
         open_checkpoints(settings, groups, supervisor) as checkpoints,
+        Charts(checkpoints.require_own_folder) as charts,
     ):
-        yield Session(settings, groups, supervisor, stopper, checkpoints, tasks)
+        yield Session(settings, groups, supervisor, stopper, checkpoints, charts, tasks)
 
 
 def open_checkpoints(settings: Settings, groups: Groups, supervisor: Supervisor) -> Checkpoints:
@@ -315,7 +317,7 @@ def _assemble(session: Session, state: TrainingState, cleanup: ExitStack) -> Run
     gauges = Gauges(training, session.groups, LayerGauge(model.spec, optimizer), datasets.train)
     balancer = Balancer(model, settings.model.routing.moe_per_layer_logging)
     history = cleanup.enter_context(closing(_open_history(session, progress, start)))
-    reporter = _build_reporter(settings, session.groups, progress, history, last_iteration, cleanup)
+    reporter = _build_reporter(session, progress, history, last_iteration, cleanup)
     evaluator = Evaluator(
         training, settings.tokenizer, runner, datasets, reporter, session.stopper, tasks
     )
@@ -414,16 +416,17 @@ def _open_history(session: Session, progress: Progress, start: Start) -> History
 
 
 def _build_reporter(
-    settings: Settings,
-    groups: Groups,
+    session: Session,
     progress: Progress,
     history: History,
     last_iteration: int,
     cleanup: ExitStack,
 ) -> Reporter:
     """Start the charts, the log and the progress bar, and have `cleanup` close them."""
+    settings = session.settings
+    groups = session.groups
     training = settings.training
-    charts = Charts()
+    charts = session.charts
     cleanup.callback(charts.close)
     if groups.host.index == 0:
         if settings.log.wandb_project:

@@ -1,10 +1,10 @@
 """The flags for what a run reports: its log, TensorBoard, Weights & Biases and profiler traces."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_lite.arguments.flag import flag, on_by_default
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 # For these flags, Megatron takes an empty value as if the flag were not given.
 EMPTY_IS_UNSET = {"": None}
@@ -24,7 +24,7 @@ class LogConfig:
         "at each log line, add every layer's activations, gradient, weights, update size and "
         "largest attention logit to metrics.jsonl and to the charts",
     )
-    tensorboard_dir: Path | None = flag(
+    tensorboard_dir: AnyPath | None = flag(
         None, "write TensorBoard's event files to this folder", off=EMPTY_IS_UNSET
     )
     tensorboard_log_interval: int = flag(1, "steps between points in TensorBoard", at_least=1)
@@ -53,7 +53,7 @@ class LogConfig:
     wandb_entity: str | None = flag(
         None, "the user or team that owns the Weights & Biases project", off=EMPTY_IS_UNSET
     )
-    wandb_save_dir: Path | None = flag(
+    wandb_save_dir: AnyPath | None = flag(
         None,
         "where the Weights & Biases client makes its wandb folder; by default --save, or else the "
         "working folder",

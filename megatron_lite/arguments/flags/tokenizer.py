@@ -1,11 +1,11 @@
 """The tokenizer's flags, shared by preprocessing and training."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.flag import check_values, defaults_of, flag
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 TOKENIZER_TYPES = (
     "GPT2BPETokenizer",
@@ -43,12 +43,14 @@ class TokenizerConfig:
     """The tokenizer and its files."""
 
     tokenizer_type: str = flag("GPT2BPETokenizer", "kind of tokenizer", choices=TOKENIZER_TYPES)
-    vocab_file: Path | None = flag(
+    vocab_file: AnyPath | None = flag(
         None,
         "the vocab.json of GPT2BPETokenizer; without it and --merge-file, GPT-2's own files come "
         "from the Hugging Face hub",
     )
-    merge_file: Path | None = flag(None, "the merges.txt of GPT2BPETokenizer, with its BPE merges")
+    merge_file: AnyPath | None = flag(
+        None, "the merges.txt of GPT2BPETokenizer, with its BPE merges"
+    )
     tokenizer_model: str | None = flag(
         None,
         "the tokenizer's file: a SentencePiece model, a TikTokenizer vocabulary, or a Hugging Face "

@@ -6,10 +6,10 @@ in words that follow "--init-from-hf NAME".
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from megatron_lite.interop.huggingface.family import Config
 from megatron_lite.interop.huggingface.weight_files import StoredTensor
+from megatron_lite.storage import AnyPath
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -48,7 +48,7 @@ _QUANTISED_NAMES = {
 }
 
 
-def why_no_folder(path: Path) -> str:
+def why_no_folder(path: AnyPath) -> str:
     """Why a path that is no folder is no model."""
     if not path.exists():
         return "is not a folder, and does not exist; give the folder that holds config.json"
@@ -64,14 +64,14 @@ def why_not_on_hub(name: str) -> str | None:
     return None
 
 
-def why_no_config(folder: Path) -> str:
+def why_no_config(folder: AnyPath) -> str:
     """Why a folder has no config.json."""
     if (folder / ADAPTER_CONFIG).exists():
         return _OTHER_CONTENTS["adapter_model.*"]
     return _first_cause(folder, _OTHER_CONTENTS) or "has no config.json; give a model folder"
 
 
-def why_no_weights(folder: Path) -> str:
+def why_no_weights(folder: AnyPath) -> str:
     """Why a folder with a config.json has none of the files that transformers loads."""
     causes = {glob: cause for glob, cause in _OTHER_CONTENTS.items() if "/" not in glob}
     cause = _first_cause(folder, causes | _OTHER_WEIGHTS)
@@ -102,10 +102,11 @@ def why_no_output_layer(config: Config) -> str:
     )
 
 
-def _first_cause(folder: Path, causes: Mapping[str, str]) -> str | None:
+def _first_cause(folder: AnyPath, causes: Mapping[str, str]) -> str | None:
     for glob, cause in causes.items():
-        found = max(folder.glob(glob), default=None)
-        if found:
+        matches: list[AnyPath] = list(folder.glob(glob))
+        if matches:
+            found = max(matches, key=str)
             return cause.format(file=found.name, folder=found.parent)
     return None
 

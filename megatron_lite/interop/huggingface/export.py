@@ -32,6 +32,7 @@ from megatron_lite.model.merging import Merged
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.outputs import Output
 from megatron_lite.parallel.pieces import WeightSource
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tokenizer.folder import (
@@ -238,7 +239,7 @@ def _stop_ids(tokenizer: Tokenizer | None) -> Sequence[int]:
 
 
 def _check_forced_rules(
-    tokenizer_json: bytes, family: Family, source: SourceFiles, checkpoint: Path
+    tokenizer_json: bytes, family: Family, source: SourceFiles, checkpoint: AnyPath
 ) -> None:
     """Refuse a tokenizer whose ids would change when transformers puts Qwen's rules on it."""
     forced = family.forced_rules

@@ -7,7 +7,6 @@ checkpoint that descends from it. So an export has them even when the model's fo
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.files import decode
@@ -15,6 +14,7 @@ from megatron_lite.interop.huggingface.family import Config
 from megatron_lite.interop.huggingface.forced_rules import Rules, rules_of
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import CONFIG, GENERATION, MODEL, as_json
 from megatron_lite.tokenizer.hub import ModelFolder
@@ -107,7 +107,7 @@ def _is_document(name: str) -> bool:
     return name == _SOURCE_CARD or bool(_LEGAL_FILE.fullmatch(name))
 
 
-def _optional_files(folder: ModelFolder) -> dict[str, Path]:
+def _optional_files(folder: ModelFolder) -> dict[str, AnyPath]:
     """A model's settings for generation, its card and its licence, by their names in an export."""
     card = folder.first_of(_CARD)
     if not folder.model and (folder.path / _SOURCE_CARD).is_file():  # an export of ours
@@ -116,7 +116,7 @@ def _optional_files(folder: ModelFolder) -> dict[str, Path]:
 
     for name in _LEGAL_FILES_ON_HUB:
         folder.first_of(name)
-    present = sorted(folder.path.iterdir())
+    present = [folder.path / name for name in sorted(path.name for path in folder.path.iterdir())]
     legal = [path for path in present if _LEGAL_FILE.fullmatch(path.name) and path.is_file()]
     if len(legal) > _MOST_LEGAL_FILES:
         log.warning("an export will have only %d licences of %s", _MOST_LEGAL_FILES, folder.path)

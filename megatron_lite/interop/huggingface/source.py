@@ -28,6 +28,7 @@ from megatron_lite.interop.huggingface.tensor_names import HEAD
 from megatron_lite.interop.huggingface.weight_files import StoredTensor, map_tensors
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.folder import CONFIG
 from megatron_lite.tokenizer.hub import Absent, ModelFolder
@@ -167,7 +168,7 @@ class HubModel:
         """The error that names this model, followed by `cause`."""
         return _refusal(self.name, cause)
 
-    def _weight_files(self) -> list[Path]:
+    def _weight_files(self) -> list[AnyPath]:
         """The files of the model's weights, fetched from the hub if its cache lacks them."""
         found = self.folder.first_of(*WEIGHTS_FILES)
         if found is None:
@@ -237,7 +238,7 @@ def _find_folder(name: str) -> ModelFolder:
     return folder
 
 
-def _read_config(path: Path) -> Config:
+def _read_config(path: AnyPath) -> Config:
     """The content of a config.json. Raises ValueError if it is no JSON object."""
     content = read_at_most(path)
     refuse_lfs_pointer(content, "it")
@@ -247,7 +248,7 @@ def _read_config(path: Path) -> Config:
     return config
 
 
-def _shards_in(index: Path) -> list[str]:
+def _shards_in(index: AnyPath) -> list[str]:
     """The names of the files that an index of weights lists."""
     content = read_at_most(index, TABLE_BYTES)
     refuse_lfs_pointer(content, index)

@@ -15,6 +15,8 @@ from safetensors import safe_open
 from megatron_lite.interop.megatron.pickles import Archive, Inert, unpickle
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, first_line
+from megatron_lite.storage import AnyPath
+from megatron_lite.storage.mirror import local_copy
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
 _START_BYTES = 64  # enough to tell what kind of file it is
@@ -61,16 +63,20 @@ class _PickledTensor(NamedTuple):
     strides: list[int]
 
 
-def map_tensors(path: Path) -> dict[str, StoredTensor]:
-    """Check that a weights' file is whole, and map each of its tensors, by its key."""
+def map_tensors(path: AnyPath) -> dict[str, StoredTensor]:
+    """Check that a weights' file is whole, and map each of its tensors, by its key.
+
+    A file in a store is downloaded to this machine's cache first.
+    """
     is_safetensors = path.suffix == ".safetensors"
-    with open(path, "rb") as file:
+    copy = local_copy(path)
+    with open(copy, "rb") as file:
         refuse_lfs_pointer(file.read(_START_BYTES), path)
         try:
             # torch takes only a buffer that can be written. The file itself never is.
             content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
             if is_safetensors:
-                return _map_safetensors(path, content)
+                return _map_safetensors(copy, content)
             if zipfile.is_zipfile(file):
                 return _map_archive(file, content)
             return _map_pickles(file, content)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.flag import build
@@ -22,6 +21,7 @@ from megatron_lite.interop.megatron.saved_args import (
 )
 from megatron_lite.limits import read_at_most
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 
 # The share of the embedding's rows, beyond the padding, that may have no token. A model that
@@ -33,12 +33,12 @@ _SPARE_ROWS = 0.05
 class MegatronCheckpoint:
     """One checkpoint of Megatron-LM's: its folder, its saved flags and the model they describe."""
 
-    folder: Path
+    folder: AnyPath
     args: Args
     architecture: Architecture  # its vocabulary counts the padding, which only a tokenizer can tell
 
     @classmethod
-    def find(cls, path: Path, step: int | None) -> "MegatronCheckpoint | None":
+    def find(cls, path: AnyPath, step: int | None) -> "MegatronCheckpoint | None":
         """Open Megatron's checkpoint of `step`, or its newest. None if `path` holds none.
 
         `path` is the folder that Megatron was given as `--save`, or one checkpoint in it.
@@ -101,7 +101,7 @@ class MegatronCheckpoint:
         )
 
 
-def _choose_folder(path: Path, step: int | None) -> Path | None:
+def _choose_folder(path: AnyPath, step: int | None) -> AnyPath | None:
     """The folder of Megatron's checkpoint that `step`, or else the tracker file, asks for."""
     run = RunFolder(path)
     present = run.written_by_megatron()

@@ -14,15 +14,17 @@ from torch import Tensor
 from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.interop.megatron.files import (
     METADATA,
-    RANK_FILES,
     ByteRange,
     file_of_range,
+    rank_files,
     read_metadata,
     read_range,
 )
 from megatron_lite.interop.megatron.pickles import Archive, Inert, decoding
 from megatron_lite.interop.megatron.tensor_names import NOT_WEIGHTS, our_name
 from megatron_lite.parallel.specs import Box
+from megatron_lite.storage import AnyPath
+from megatron_lite.storage.mirror import local_copy
 
 _DTYPES = {
     "DoubleStorage": torch.float64,
@@ -119,8 +121,9 @@ def _chunks_by_stage(saved: MegatronCheckpoint) -> list[list[tuple[_Rank, Stored
     """The locally numbered chunks of each virtual pipeline stage, in the order of the layers."""
     has_mla = saved.architecture.multi_latent_attention
     stages: dict[tuple[int, int], list[tuple[_Rank, StoredChunk]]] = defaultdict(list)
-    for path in sorted(saved.folder.glob(RANK_FILES)):
-        with decoding(path), open(path, "rb") as file:
+    for path in rank_files(saved.folder):
+        copy = local_copy(path)
+        with decoding(path), open(copy, "rb") as file:
             archive = Archive(file)
             rank = _rank_of(path, saved)
             for section in archive.content:
@@ -129,13 +132,13 @@ def _chunks_by_stage(saved: MegatronCheckpoint) -> list[list[tuple[_Rank, Stored
                 virtual_stage = int(section.removeprefix("model") or 0)
                 for key, stored in _tensors_in(archive.content[section]):
                     _, _, shape, *_ = stored.arguments
-                    read = partial(_read_from_file, path, archive, stored)
+                    read = partial(_read_from_file, copy, archive, stored)
                     chunk = StoredChunk(our_name(key, has_mla), None, Box.unsharded(shape), read)
                     stages[virtual_stage, rank.stage].append((rank, chunk))
     return [stages[place] for place in sorted(stages)]
 
 
-def _rank_of(path: Path, saved: MegatronCheckpoint) -> _Rank:
+def _rank_of(path: AnyPath, saved: MegatronCheckpoint) -> _Rank:
     """Read a rank from its folder's name, `mp_rank_TT[_PPP][_EEE]`: tensor, pipeline, expert."""
     numbers = [int(number) for number in path.parent.name.split("_")[2:]]
     stage = 0
@@ -191,7 +194,7 @@ def _read_from_file(path: Path, archive: Archive, stored: Inert) -> Tensor:
         return _rebuild(file, archive, stored)
 
 
-def _read_from_range(folder: Path, byte_range: ByteRange, shape: Sequence[int]) -> Tensor:
+def _read_from_range(folder: AnyPath, byte_range: ByteRange, shape: Sequence[int]) -> Tensor:
     """Read the one tensor that a byte range of the `torch_dist` format holds."""
     with decoding(file_of_range(folder, byte_range)):
         file = read_range(folder, byte_range)

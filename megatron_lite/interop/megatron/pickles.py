@@ -10,12 +10,12 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from megatron_lite.limits import MANIFEST_BYTES
 from megatron_lite.messages import UserError, first_line
 from megatron_lite.pickle_cost import require_modest_pickle
+from megatron_lite.storage import AnyPath
 
 # Where a zip member's local header has the lengths of its name and its extra field, which end it.
 _HEADER_LENGTHS_OFFSET = 26
@@ -111,7 +111,7 @@ class Archive:
 
 
 @contextlib.contextmanager
-def decoding(path: Path) -> Iterator[None]:
+def decoding(path: AnyPath) -> Iterator[None]:
     """Turn whatever goes wrong in decoding a file into an error that names it as damaged."""
     try:
         yield

@@ -83,7 +83,8 @@ def _output_of(sources: Sequence[Checkpoint], config: AverageConfig) -> Output:
 def _checkpoint_files(path: Path) -> list[Path]:
     """Every file of every checkpoint in a run's folder."""
     run = RunFolder(path)
-    return [file for step in run.iterations() for file in sorted(run.of(step).iterdir())]
+    folders = [path / run.of(step).name for step in run.iterations()]
+    return [file for folder in folders for file in sorted(folder.iterdir())]
 
 
 def _manifest_of_mean(last: Manifest, marks: Sequence[set[str]]) -> Manifest:

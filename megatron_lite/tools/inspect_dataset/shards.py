@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from megatron_lite.data.flat import ShardStream, shards_of
 from megatron_lite.messages import log
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tools.inspect_dataset.flags import InspectConfig
 from megatron_lite.tools.inspect_dataset.tokens import (
@@ -24,7 +24,7 @@ def show_shards(name: str, tokenizer: Tokenizer | None, config: InspectConfig) -
     number are described together, as one set.
     """
     vocab_size = tokenizer.vocab_size if tokenizer else 2**16
-    shards_by_glob: dict[Path, list[ShardStream]] = {}
+    shards_by_glob: dict[AnyPath, list[ShardStream]] = {}
     for path in shards_of(name):
         glob = path.with_name(_LAST_NUMBER.sub("*", path.name))
         shard = ShardStream(str(path), vocab_size, config.token_bits)

@@ -13,7 +13,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +22,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_lite.messages import log
+from megatron_lite.storage import AnyPath, Url, relative
+from megatron_lite.storage.mirror import Mirror
 
 # A file is named PREFIX.TIME.RUN_ID.after_ITERATION. TensorBoard reads only the first prefix.
 VISIBLE = "events.out.tfevents"
@@ -36,13 +38,30 @@ class EventWriter:
 
     A run is known by its `save` folder. If it is training, its earlier points past `iteration` are
     hidden. A failed write raises OSError, and the next one makes the folder and a file anew.
+
+    A store's folder is written through a `Mirror`, which takes `require_own`.
     """
 
     def __init__(
-        self, folder: Path, iteration: int, is_training: bool, save: Path | None = None
+        self,
+        folder: AnyPath,
+        iteration: int,
+        is_training: bool,
+        save: AnyPath | None = None,
+        require_own: Callable[[], None] = lambda: None,
     ) -> None:
+        self._mirror: Mirror | None = None
+        if isinstance(folder, Url):
+            self._mirror = Mirror(folder, _is_event_file, require_own)
+            self._folder = self._mirror.folder
+        else:
+            self._folder = folder
         self._run_id = _run_id(folder, save)
-        self._folder = _choose_folder(folder, self._run_id, save)
+        subfolder = _choose_subfolder(self._folder, self._run_id, save)
+        if subfolder:
+            message = "%s holds another run's curves, so this one's go to %s"
+            log.warning(message, folder, folder / subfolder)
+            self._folder /= subfolder
         if is_training:
             _hide_points_after(iteration, self._folder, self._run_id)
         self._saved_iteration = iteration
@@ -62,7 +81,17 @@ class EventWriter:
         self._saved_iteration = iteration
         self._close_file()
 
+    def push(self) -> None:
+        """Upload the points so far, if the folder is in a store."""
+        if self._mirror:
+            self._mirror.push()
+
     def close(self) -> None:
+        self._close_descriptors()
+        if self._mirror:
+            self._mirror.close()
+
+    def _close_descriptors(self) -> None:
         descriptor = self._folder_descriptor
         self._folder_descriptor = None
         if descriptor is not None:
@@ -78,7 +107,7 @@ class EventWriter:
             self._append(self._file, event)
         except OSError:
             self._delete_file_if_empty()  # or a full disk would fill with empty files
-            self.close()
+            self._close_descriptors()
             raise
 
     def _open_file(self) -> BinaryIO:
@@ -116,25 +145,28 @@ def _scalar_event(scalars: Mapping[str, float], step: int, tag_suffix: str = "")
     return Event(step=step, summary=Summary(value=values))
 
 
-def _run_id(folder: Path, save: Path | None) -> str:
+def _run_id(folder: AnyPath, save: AnyPath | None) -> str:
     """Eight hex digits that identify a run by the path from its events to its checkpoints.
 
     The path is relative, so the id survives a move of both folders together.
     """
-    path = os.path.relpath(save.resolve(), folder.resolve()) if save else ""
+    path = relative(save, folder) if save else ""
     return f"{zlib.crc32(os.fsencode(path)):08x}"
 
 
-def _choose_folder(folder: Path, run_id: str, save: Path | None) -> Path:
-    """The folder for a run's events: `folder`, or a subfolder if another run's files are there."""
+def _choose_subfolder(folder: Path, run_id: str, save: AnyPath | None) -> str | None:
+    """The subfolder for a run's events, if another run's files are in `folder` itself."""
     run_name = save.resolve().name if save else "unsaved"
-    subfolder = folder / f"{run_name}-{run_id}"
+    subfolder = f"{run_name}-{run_id}"
     run_ids = {name["run_id"] for name in _event_file_names(folder)}
     is_taken = bool(run_ids) and run_id not in run_ids
-    if is_taken or subfolder.is_dir():
-        log.warning("%s holds another run's curves, so this one's go to %s", folder, subfolder)
+    if is_taken or (folder / subfolder).is_dir():
         return subfolder
-    return folder
+    return None
+
+
+def _is_event_file(path: str) -> bool:
+    return FILE_NAME.fullmatch(os.path.basename(path)) is not None
 
 
 def _hide_points_after(iteration: int, folder: Path, run_id: str) -> None:

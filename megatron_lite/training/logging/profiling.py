@@ -1,11 +1,13 @@
 """`--profile`: a trace of a few steps, for Perfetto or chrome://tracing."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from megatron_lite.arguments.flags.logging import LogConfig
-from megatron_lite.messages import first_line, log
+from megatron_lite.messages import UserError, first_line, log
+from megatron_lite.storage import AnyPath, Url
 
 
 class Profiler:
@@ -34,8 +36,18 @@ class Profiler:
         self._profile = None
         profile.stop()
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            profile.export_chrome_trace(str(self._path))
+            _write_trace(profile, self._path)
             log.info("  wrote the trace to %s", self._path)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, UserError) as error:
             log.warning("--profile cannot write %s: %s", self._path, first_line(error))
+
+
+def _write_trace(profile: torch.profiler.profile, path: AnyPath) -> None:
+    if isinstance(path, Url):
+        with TemporaryDirectory() as folder:
+            staged = Path(folder, path.name)
+            profile.export_chrome_trace(str(staged))
+            path.upload(staged)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(path))

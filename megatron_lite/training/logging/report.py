@@ -154,8 +154,9 @@ class Reporter:
         self._charts.add(scores, progress.iteration, progress.consumed_samples)
 
     def before_save(self) -> None:
-        """Put the steps that the next checkpoint will hold safely into `metrics.jsonl`."""
+        """Put the steps that the next checkpoint will hold safely into the files of logs."""
         self._history.sync()
+        self._charts.push()
 
     def mark_save(self, iteration: int) -> None:
         """Note in the charts that this iteration has a checkpoint, from which a run may resume."""

@@ -1,7 +1,6 @@
 """What a run says before its first step: its model, layout, batch, device, data and start."""
 
 from collections import Counter
-from pathlib import Path
 
 import torch
 
@@ -258,7 +257,9 @@ def _describe_parameter_groups(sizes: list[ParameterSize], recipe: Recipe) -> li
     return lines
 
 
-def _announce_checkpoints(needed: int, frozen: int, folder: Path, *, has_save_flag: bool) -> None:
+def _announce_checkpoints(
+    needed: int, frozen: int, folder: AnyPath, *, has_save_flag: bool
+) -> None:
     """Print the bytes that a checkpoint needs, those of the frozen weights, and the folder."""
     if has_save_flag and frozen:
         sizes = f"{size(needed)} each, and {size(frozen)} of frozen weights once"

@@ -7,7 +7,6 @@ so each `open_weights` imports what needs torch by itself.
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec import structs
@@ -30,6 +29,7 @@ from megatron_lite.interop.megatron.checkpoint import MegatronCheckpoint
 from megatron_lite.messages import UserError
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.outputs import Inputs
+from megatron_lite.storage import AnyPath, as_path
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.training.logging.metrics_file import has_metrics
@@ -362,8 +362,7 @@ class HubReader(Reader):
             saved = architecture_of(stored.spec)
             names = ("untie_embeddings_and_output_weights", *ROTATION)
             return HubReader(self._model.with_values(**{n: getattr(saved, n) for n in names}))
-        needs_download = bool(self._model.folder.model)
-        if stored or (is_dry_run and needs_download):
+        if stored or (is_dry_run and self._model.folder.is_remote):
             return self
         return HubReader(self._model.with_stored_head())
 
@@ -441,7 +440,7 @@ class RunningReader(Reader):
         return Inputs()
 
 
-def open_reader(load: Path | None, step: int | None, hub_name: str | None) -> Reader:
+def open_reader(load: AnyPath | None, step: int | None, hub_name: str | None) -> Reader:
     """Open the checkpoint in `load`, ours or Megatron's, or without one a Hugging Face model."""
     megatron = MegatronCheckpoint.find(load, step) if load else None
     if megatron:
@@ -458,7 +457,7 @@ def open_named(
 
     Without `verified`, the caller checks the checksums of a checkpoint of ours.
     """
-    path = Path(name)
+    path = as_path(name)
     number = path.name.removeprefix("iter_")
     if path.name.startswith("iter_") and number.isdecimal() and (path / MANIFEST).exists():
         if step not in (None, int(number)):

@@ -4,7 +4,6 @@ Like the other readers, this imports no torch until weights are opened.
 """
 
 import copy
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -20,6 +19,7 @@ from megatron_lite.config.model import ModelSpec
 from megatron_lite.messages import UserError, log, renaming_flags
 from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.outputs import Inputs
+from megatron_lite.storage import absolute, as_path
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.training.start.readers import (
@@ -192,9 +192,9 @@ def pinning_flags(teacher: TeacherReader) -> dict[str, Any]:
     """The flags that find this very teacher again, from any folder and after its run goes on."""
     if teacher.source.checkpoint:
         saved = teacher.source.checkpoint
-        return {"teacher": os.path.abspath(saved.folder.parent), "teacher_step": saved.iteration}
-    if os.path.isdir(teacher.name):
-        return {"teacher": os.path.abspath(teacher.name)}
+        return {"teacher": absolute(saved.folder.parent), "teacher_step": saved.iteration}
+    if as_path(teacher.name).is_dir():
+        return {"teacher": absolute(teacher.name)}
     return {}
 
 
@@ -202,7 +202,7 @@ def with_recorded_step(
     config: DistillationConfig, recorded: Mapping[str, Any]
 ) -> DistillationConfig:
     """Keep to the checkpoint that a resumed run has learnt from, unless flags name another."""
-    is_same_run = os.path.abspath(str(config.teacher)) == recorded.get("teacher")
+    is_same_run = absolute(str(config.teacher)) == recorded.get("teacher")
     if is_same_run and config.teacher_step is None:
         return replace(config, teacher_step=recorded.get("teacher_step"))
     return config

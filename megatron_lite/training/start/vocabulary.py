@@ -8,7 +8,6 @@ ids.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.flag import build
@@ -19,6 +18,7 @@ from megatron_lite.data.headerless import NANOGPT_BITS
 from megatron_lite.data.indexed import IndexedDataset, prefix_of
 from megatron_lite.data.paths import select
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import flags_of_folder
 from megatron_lite.tokenizer.chat import Chat
@@ -172,7 +172,7 @@ def _set_chat_template(
 
 
 def _with_flags_of_data_dir(
-    folder: Path, given: dict[str, Any], values: dict[str, Any], is_dry_run: bool
+    folder: AnyPath, given: dict[str, Any], values: dict[str, Any], is_dry_run: bool
 ) -> dict[str, Any]:
     """Add the flags of the tokenizer in --data-dir, unless the user selected one."""
     if not is_dry_run and not folder.is_dir():
@@ -185,7 +185,7 @@ def _with_flags_of_data_dir(
     return values | {"tokenizer_model": None} | implied
 
 
-def _require_fit_for_characters(folder: Path, given: dict[str, Any]) -> None:
+def _require_fit_for_characters(folder: AnyPath, given: dict[str, Any]) -> None:
     """Refuse flags that a character-level dataset cannot serve."""
     unfit = sorted(given.keys() & (TOKENIZER_SELECTORS | FLAGS_THAT_NEED_EOD))
     if "sft" in given:  # which turns on some of the others, so it is the one to name
@@ -256,7 +256,7 @@ def _require_known_tokenizer(data: DataConfig, values: dict[str, Any]) -> None:
             )
 
 
-def _is_nanogpt(folder: Path, token_bits: int | None) -> bool:
+def _is_nanogpt(folder: AnyPath, token_bits: int | None) -> bool:
     """Whether a folder is laid out as nanoGPT's, or as modded-nanogpt's 16-bit llm.c shards."""
     name = split_in(folder, "train")
     if name == str(folder / "train.bin"):
