@@ -51,12 +51,18 @@ bench-metrics: $(call needs,dev) ## what the default metrics and --log-layers co
 	$(PYTHON) -m benchmarks.metrics_cost tiny --train-iters 120
 	$(PYTHON) -m benchmarks.metrics_cost small --global-batch-size 8 --vocab-size 8191 --train-iters 21
 
+bench-store: $(call needs,dev) ## the wait for a slow object store, and how much a start fetches
+	$(PYTHON) -m benchmarks.store
+
 parity: $(call needs,dev) ## 1,000 steps in each precision, on four ranks, and in transformers
 	$(PYTHON) -m benchmarks.parity
 
-soak: $(call needs,dev) fuzz ## fuzz, put runs through 1,000 faults, and try 200 draws of features
+soak: $(call needs,dev) fuzz soak-store ## fuzz, put runs through 1,300 faults, and try 200 draws of features
 	$(PYTHON) -m tests.soak
 	$(PYTHON) -m tests.together
+
+soak-store: $(call needs,dev) ## the 300 of those faults that are an object store's
+	$(PYTHON) -m tests.soak_store
 
 fuzz: $(call needs,fuzz) ## ten minutes of atheris for each reader of files
 	$(PYTHON) -m tests.fuzz $(READERS)
@@ -94,4 +100,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo chat test test-slow lint bench bench-generation bench-distillation race bench-metrics parity soak fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench bench-generation bench-distillation race bench-metrics bench-store parity soak soak-store fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs

@@ -14,6 +14,7 @@ import os
 
 from megatron_lite.messages import UserError
 from megatron_lite.model import forward_pass
+from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.runtime import supervisor
 from megatron_lite.training import setup
 from megatron_lite.training.batches import Batches
@@ -73,6 +74,17 @@ def at_batch(number, action, method="for_training"):
             action()
 
     inject(Batches, method, before=counting)
+
+
+def ruin_after(batch, factor=50.0):
+    """Have the update after a batch of four wreck the weights. The batch's own loss is ordinary."""
+    firsts = []
+
+    def ruinous(step, optimizer, lr, *rest, **named):
+        return step(optimizer, lr * (factor if firsts[-1] // 4 == batch else 1), *rest, **named)
+
+    inject(Batches, "for_training", before=lambda batches, first, *_: firsts.append(first))
+    inject(Optimizer, "step", instead=ruinous)
 
 
 def record_builds():

@@ -5,6 +5,7 @@ Every client gets the proxy's address, made-up credentials, and no way to look f
 
 import contextlib
 import http.client
+import json
 import os
 import shutil
 import socket
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
@@ -43,6 +44,9 @@ def _seaweedfs_command(folder, port):
     command = ["weed", "server", "-s3", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}"]
     command += [f"-s3.port={port}", "-s3.port.iceberg=0", "-master.telemetry=false"]
     command += ["-volume.max=2000", "-master.volumeSizeLimitMB=4096"]
+    identities = {"identities": [{"name": "anonymous", "actions": ["Admin"]}]}
+    Path(folder, "s3.json").write_text(json.dumps(identities))
+    command.append(f"-s3.config={folder}/s3.json")
     names = ["master.port", "volume.port", "filer.port"]
     names += [f"{name}.grpc" for name in [*names, "s3.port"]]
     ports = _free_ports(len(names))
@@ -63,8 +67,10 @@ def serving():
             command, stdout=output, stderr=output, cwd=folder, env=environment
         )
         try:
-            while not _takes_a_file(port):
-                assert server.poll() is None, Path(folder, "log").read_text()[-3000:]
+            deadline = time.monotonic() + 60
+            while (reply := _try_a_file(port))[0] != 200:
+                is_starting = server.poll() is None and time.monotonic() < deadline
+                assert is_starting, (reply, Path(folder, "log").read_text()[-3000:])
                 time.sleep(0.2)
             yield port
         finally:
@@ -72,12 +78,12 @@ def serving():
             server.wait()
 
 
-def _takes_a_file(port):
+def _try_a_file(port):
     try:
         _send(port, "PUT", "/first")
-        return _send(port, "PUT", "/first/file", b"x")[0] == 200
-    except (OSError, http.client.HTTPException):
-        return False
+        return _send(port, "PUT", "/first/file", b"x")
+    except (OSError, http.client.HTTPException) as error:
+        return None, error
 
 
 def _send(port, method, target, body=b"", headers=()):
@@ -88,7 +94,9 @@ def _send(port, method, target, body=b"", headers=()):
         headers["Authorization"] = f"AWS4-HMAC-SHA256 Credential={KEY}/20270101/us-east-1/s3/x"
     if body:
         headers.setdefault("Content-Type", "application/octet-stream")
-    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=120)) as connection:
+    with contextlib.closing(
+        http.client.HTTPConnection(HOST, port, 600, blocksize=2**20)
+    ) as connection:
         connection.request(method, target, body, headers)
         reply = connection.getresponse()
         return reply.status, reply.getheaders(), reply.read()
@@ -103,6 +111,7 @@ class Request:
     query: dict
     headers: dict
     sent: int = 0
+    time: float = field(default_factory=time.monotonic)
 
 
 class Bucket:
@@ -177,7 +186,10 @@ class Bucket:
         """Copy a local file or folder into the bucket, and return its URL."""
         files = [path] if path.is_file() else filter(Path.is_file, path.rglob("*"))
         for file in files:
-            self.write(str(Path(key, file.relative_to(path))), file.read_bytes())
+            target = self._target(str(Path(key, file.relative_to(path))))
+            length = {"Content-Length": file.stat().st_size}
+            with open(file, "rb") as content:
+                assert _send(self.server_port, "PUT", target, content, length)[0] == 200
         return f"{self.url}/{key}"
 
     def download(self, key, folder):

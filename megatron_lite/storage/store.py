@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from megatron_lite.credentials import Login
@@ -121,10 +121,15 @@ class Store:
             return {"chunksize": max(_PART_BYTES, math.ceil(size / _MOST_PARTS))}
         return {}
 
-    def abort_uploads(self, path: str) -> None:
-        """Drop the parts of uploads below `path` that were killed, which S3 hides and bills."""
-        if self.scheme not in S3_SCHEMES:
-            return
+    def remove_emptied_folder(self, path: str) -> None:
+        """Remove what is left of a folder once its files are deleted."""
+        if self.scheme in S3_SCHEMES:
+            self._remove_s3_folder(path)
+        elif self.has_folders:
+            with contextlib.suppress(FileNotFoundError):
+                self.call("delete", self.root, lambda: self.filesystem.rm(path, recursive=True))
+
+    def _remove_s3_folder(self, path: str) -> None:
         bucket, folder, _ = self.filesystem.split_path(path)
         call = self.filesystem.call_s3
 
@@ -134,8 +139,13 @@ class Store:
                 key = upload["Key"]
                 call("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
 
-        with if_possible():  # these need rights of their own
+        # The parts of an upload that was killed are hidden, and billed. This needs further rights.
+        with if_possible():
             self.call("list", self.root, abort_all)
+        # Servers that keep real folders, as SeaweedFS does, would go on listing an empty one.
+        remove = partial(call, "delete_object", Bucket=bucket, Key=f"{folder}/")
+        with contextlib.suppress(FileNotFoundError):
+            self.call("delete", self.root, remove)
 
     def _connect(self) -> Any:
         import fsspec

@@ -233,10 +233,7 @@ class Url:
     def delete_tree(self) -> None:
         """Delete this folder, with all that is in it or was still being uploaded to it."""
         concurrently(Url.unlink, [self / name for name in self.files_below()])
-        self.store.abort_uploads(self._path)
-        if self.store.has_folders:
-            with contextlib.suppress(FileNotFoundError):
-                self._call("delete", lambda files, path: files.rm(path, recursive=True))
+        self.store.remove_emptied_folder(self._path)
 
     @property
     def store(self) -> Store:

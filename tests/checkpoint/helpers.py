@@ -56,12 +56,20 @@ def read(folder, iteration):
 def assert_same_state(one, other):
     """Bit for bit."""
     assert one.manifest.progress == other.manifest.progress
-    assert one.manifest.data["train"] == other.manifest.data["train"]
+    assert _place_in_data(one) == _place_in_data(other)
     assert one.manifest.tensors.keys() == other.manifest.tensors.keys()
     tensors = one.manifest.tensors
     for name, state in [(n, s) for n, entry in tensors.items() for s in entry["states"]]:
         bits = (whole_tensor(each, name, state).view(torch.int32) for each in (one, other))
         assert torch.equal(*bits), (name, state)
+
+
+def _place_in_data(checkpoint):
+    """The plans of the training data, wherever its files lie."""
+    return [
+        phase | {"sources": [source | {"name": ""} for source in phase["sources"]]}
+        for phase in checkpoint.manifest.data["train"]
+    ]
 
 
 def flip(path, position=None, bits=0x01):

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -18,10 +19,13 @@ from megatron_lite.parallel.pieces import Piece
 from megatron_lite.parallel.specs import Box
 from megatron_lite.storage import as_path, lease
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read, whole_tensor
+from tests.faults import ruin_after
+from tests.models import TINY
 from tests.ranks import GPT2, REFERENCE, assert_follows, train
 from tests.storage.helpers import saved_in, start_on_new_machine, with_data_in
 
 FLAGS = f"{SMALL} --save-interval 2"
+LEARNS = f"{TINY} --train-iters 30 --global-batch-size 4 --lr 0.02"
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +145,23 @@ def test_a_branch_takes_the_curve_so_far_and_leaves_its_source_alone(bucket, lau
     assert bucket.keys("source/") == before
 
 
+def test_a_run_that_rolls_itself_back_ends_on_the_curve_of_one_that_was_told_to_skip(
+    bucket, tmp_path
+):
+    url = f"{bucket.url}/run"
+    flags = f"{LEARNS} --save-interval 10 --keep-last-checkpoints 1"
+    healing = f"{flags} --rollback-on-spike {at(url)}"
+    run = start_on_new_machine(bucket, tmp_path, healing, before=partial(ruin_after, 19))
+    run.wait().succeeded()
+    train(f"{flags} --iterations-to-skip 19 {at(tmp_path / 'told')}").succeeded()
+    assert_same_state(read(as_path(url), 30), read(tmp_path / "told", 30))
+    assert saved_in(url) == [30]
+    lines = [json.loads(line) for line in bucket.read("run/metrics.jsonl").splitlines()]
+    steps = [line["iteration"] for line in lines if line["kind"] == "step"]
+    assert steps == sorted(set(steps))
+    assert bucket.keys("run/metrics.superseded")
+
+
 def test_a_changed_file_is_noticed_and_the_run_goes_back(bucket, launch, on_disk):
     launch("--exit-interval 4").wait().succeeded()
     [key] = bucket.keys("run/iter_0000004/rank_")
@@ -257,7 +278,7 @@ def test_a_store_that_stays_away_stops_every_rank_with_its_cause(bucket, launch)
 
     bucket.fault = go_away_in_the_second_save
     run = launch(ranks=2, environment={"MEGATRON_LITE_STORE_SECONDS": 1}).wait()
-    run.refused("the store has failed for 1 seconds", "SlowDown")
+    run.refused("the store has failed for 1 seconds", "(503)")
     bucket.fault = lambda request: None
     assert saved_in(f"{bucket.url}/run") == [2]
     read(as_path(f"{bucket.url}/run"), 2)

@@ -10,12 +10,11 @@ import pytest
 import torch
 
 from megatron_lite.data.samples import Samples
-from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.tensor import linear
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.checkpoints import Checkpoints
 from tests.checkpoint.helpers import assert_same_state, at, curve, read, set_aside
-from tests.faults import inject
+from tests.faults import inject, ruin_after
 from tests.models import TINY
 from tests.ranks import train
 from tests.training.helpers import HOST, metrics_of
@@ -36,26 +35,15 @@ def _poison(*batches):
     inject(Samples, "read", after=poison)
 
 
-def _ruin_after(batch, factor=50.0):
-    """Its own loss is ordinary, and its update wrecks the weights."""
-    firsts = []
-
-    def ruinous(step, optimizer, lr, *rest, **named):
-        return step(optimizer, lr * (factor if firsts[-1] // 4 == batch else 1), *rest, **named)
-
-    inject(Batches, "for_training", before=lambda batches, first, *_: firsts.append(first))
-    inject(Optimizer, "step", instead=ruinous)
-
-
 @pytest.mark.parametrize(
     ("fault", "skipped", "more", "ranks"),
     [
         (partial(_poison, 22), [22], "", 1),
         (partial(_poison, 21, 22, 23), [21, 22, 23], "--fp16 --initial-loss-scale 256", 1),
-        (partial(_ruin_after, 22), [22], "--async-save --use-distributed-optimizer", 2),
-        (partial(_ruin_after, 19), [19], "--keep-last-checkpoints 1", 1),
-        (partial(_ruin_after, 9, 1e30), [9], "", 1),
-        (partial(_ruin_after, 29, 500.0), [29], "", 2),
+        (partial(ruin_after, 22), [22], "--async-save --use-distributed-optimizer", 2),
+        (partial(ruin_after, 19), [19], "--keep-last-checkpoints 1", 1),
+        (partial(ruin_after, 9, 1e30), [9], "", 1),
+        (partial(ruin_after, 29, 500.0), [29], "", 2),
     ],
 )
 def test_a_run_ends_by_itself_on_the_curve_of_one_that_was_told_to_skip(
@@ -81,7 +69,7 @@ def test_a_run_ends_by_itself_on_the_curve_of_one_that_was_told_to_skip(
 
 def test_harm_in_the_last_step_of_a_phase_is_healed_before_the_transition(tmp_path):
     phase = "--phase-transition-iterations 23 --save-interval 10"
-    train(f"{HEALS} {phase} {at(tmp_path / 'healed')}", before=partial(_ruin_after, 22)).succeeded()
+    train(f"{HEALS} {phase} {at(tmp_path / 'healed')}", before=partial(ruin_after, 22)).succeeded()
     train(f"{LEARNS} {phase} {at(tmp_path / 'told')} --iterations-to-skip 22").succeeded()
     assert_same_state(read(tmp_path / "healed", 23), read(tmp_path / "told", 23))
 
@@ -96,7 +84,7 @@ def test_a_resume_with_more_dropout_trains_though_its_loss_is_higher(tmp_path):
 
 
 def _ruin_and_stop_at_the_rollback():
-    _ruin_after(22)
+    ruin_after(22)
     inject(Checkpoints, "start_again", before=lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
@@ -153,20 +141,20 @@ def test_a_step_that_repeats_blames_no_device():
     assert "faulty" not in run.stdout
 
 
-def _ruin_after_each(*batches):
+def ruin_after_each(*batches):
     for batch in batches:
-        _ruin_after(batch)
+        ruin_after(batch)
 
 
 def test_a_rollback_that_widens_stays_within_the_checkpoints_that_are_kept(tmp_path):
     flags = f"{HEALS} {at(tmp_path)} --save-interval 20 --keep-last-checkpoints 1"
-    run = train(flags, before=partial(_ruin_after_each, 20, 21)).succeeded()
+    run = train(flags, before=partial(ruin_after_each, 20, 21)).succeeded()
     assert re.findall(r"going on from iteration (\d+)", run.stdout) == ["20", "20"]
 
 
 def test_a_branch_rolls_back_to_where_it_began(tmp_path):
     train(f"{LEARNS} {at(tmp_path / 'trunk')} --exit-interval 20").succeeded()
     flags = f"--load {tmp_path}/trunk --save-interval 2 --save {tmp_path}"
-    train(f"{HEALS} {flags}/healed", before=partial(_ruin_after, 21)).succeeded()
+    train(f"{HEALS} {flags}/healed", before=partial(ruin_after, 21)).succeeded()
     train(f"{LEARNS} {flags}/told --iterations-to-skip 21").succeeded()
     assert_same_state(read(tmp_path / "healed", 30), read(tmp_path / "told", 30))
