@@ -1,6 +1,7 @@
 """Resharding on load: filling the pieces of any parallel layout from a checkpoint's shards."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -9,28 +10,38 @@ from megatron_lite.checkpoint.reading import Checkpoint, Damaged
 from megatron_lite.checkpoint.shards import FetchedShards, MappedShards, Part
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.pieces import Piece, WeightSource
-from megatron_lite.parallel.specs import Box
+from megatron_lite.parallel.specs import Box, BoxIndex
 from megatron_lite.storage import Url
 
 _READ_AHEAD_BYTES = 2**27
 
 
+class _StoredBoxes(NamedTuple):
+    """The stored shards of one tensor: the file and the box of each, and an index of the boxes."""
+
+    files: list[str]
+    boxes: list[Box]
+    box_index: BoxIndex
+
+
 class SavedState(WeightSource):
     """A checkpoint's weights, or one of its optimizer states, as a source that fills any piece.
 
-    It reads only the parts of the stored shards that overlap the piece.
+    It reads only the parts of the stored shards that overlap the piece. On a disk, it keeps at
+    most `open_files` of their files open.
     """
 
-    def __init__(self, checkpoint: Checkpoint, state: str = "weight") -> None:
+    def __init__(self, checkpoint: Checkpoint, state: str = "weight", open_files: int = 16) -> None:
         self.names = checkpoint.manifest.tensors
         self._checkpoint = checkpoint  # whose hold keeps it from being pruned
         self._folder = checkpoint.folder
         self._state = state
+        self._boxes_by_name: dict[str, _StoredBoxes] = {}
         self._shards: MappedShards | FetchedShards
         if isinstance(self._folder, Url):
             self._shards = FetchedShards(checkpoint, self._folder)
         else:
-            self._shards = MappedShards(self._folder)
+            self._shards = MappedShards(self._folder, open_files)
 
     def fill(self, piece: Piece) -> None:
         if not self._holds(piece):
@@ -45,7 +56,7 @@ class SavedState(WeightSource):
         for part in parts:
             if self._shards.describe(part.file, part.key)[1] != part.box.shape:
                 break
-            piece.tensor[part.overlap.index(piece.box)] = self._shards.read(part)
+            self._shards.read_into(piece.tensor[part.overlap.index(piece.box)], part)
             copied += part.overlap.size
         if copied != piece.box.size:
             raise Damaged(f"{self._folder} is damaged: it holds only part of {piece.name}")
@@ -71,16 +82,26 @@ class SavedState(WeightSource):
         return tuple(saved["shape"]) == piece.global_shape and self._state in saved["states"]
 
     def _parts_of(self, piece: Piece) -> list[Part]:
-        """What each stored shard has of a piece. A shard with other dimensions has nothing."""
+        """What each stored shard has of a piece."""
+        if piece.name not in self._boxes_by_name:
+            self._boxes_by_name[piece.name] = self._stored_boxes(piece)
+        stored = self._boxes_by_name[piece.name]
         parts = []
-        for file, start, shape in self.names[piece.name]["boxes"]:
-            if not len(start) == len(shape) == len(piece.global_shape):
-                continue
-            box = Box(tuple(start), tuple(shape))
-            overlap = box.overlap(piece.box)
-            if overlap:
-                parts.append(Part(file, key_of(self._state, piece.name, start), box, overlap))
+        for number, overlap in stored.box_index.overlaps(piece.box):
+            box = stored.boxes[number]
+            key = key_of(self._state, piece.name, box.start)
+            parts.append(Part(stored.files[number], key, box, overlap))
         return parts
+
+    def _stored_boxes(self, piece: Piece) -> _StoredBoxes:
+        """Index the shards of a piece's tensor, but for any that has other dimensions."""
+        files = []
+        boxes = []
+        for file, start, shape in self.names[piece.name]["boxes"]:
+            if len(start) == len(shape) == len(piece.global_shape):
+                files.append(file)
+                boxes.append(Box(tuple(start), tuple(shape)))
+        return _StoredBoxes(files, boxes, BoxIndex(boxes))
 
     def _fetch(self, parts: list[Part]) -> None:
         if isinstance(self._shards, FetchedShards):

@@ -1,27 +1,24 @@
 """Reading a box of one stored shard: from a mapped file, or by ranged requests to a store."""
 
 import math
+import mmap
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_lite.checkpoint.header import DTYPE_CODES
 from megatron_lite.checkpoint.reading import Checkpoint, Damaged, reading
 from megatron_lite.limits import TABLE_BYTES, parse_json
 from megatron_lite.parallel.specs import Box
-from megatron_lite.storage import Url
+from megatron_lite.storage import AnyPath, Url
 from megatron_lite.storage.store import concurrently
 from megatron_lite.storage.url import BUFFER_BYTES
 
-_OPEN_FILES = 16
-# What was read from a memory-mapped file stays resident, so files are closed after this much.
-_MAPPED_BYTES = 2**25
 _CACHED_HEADERS = 4096
 _DTYPES = {code: getattr(torch, name) for name, code in DTYPE_CODES.items()}
 
@@ -35,38 +32,6 @@ class Part(NamedTuple):
     overlap: Box
 
 
-class MappedShards:
-    """The shards of a checkpoint on a disk."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._open = lru_cache(_OPEN_FILES)(lambda name: safe_open(folder / name, "pt"))
-        self._mapped_bytes = 0
-
-    def describe(self, file: str, key: str) -> tuple[torch.dtype, tuple[int, ...]]:
-        """A shard's dtype and shape."""
-        shard = self._slice(file, key)
-        return _DTYPES[shard.get_dtype()], tuple(shard.get_shape())
-
-    def read(self, part: Part) -> Tensor:
-        if self._mapped_bytes > _MAPPED_BYTES:
-            self._mapped_bytes = 0
-            self._open.cache_clear()
-        # safetensors reads a scalar by `...`.
-        index = part.overlap.index(part.box) if part.box.shape else ...
-        values = self._slice(part.file, part.key)[index]
-        self._mapped_bytes += values.nbytes
-        return values
-
-    def _slice(self, file: str, key: str) -> Any:
-        """A lazy safetensors slice of one shard, which reads only what is indexed."""
-        try:
-            with reading(self._folder / file):
-                return self._open(file).get_slice(key)
-        except SafetensorError as error:
-            raise Damaged(f"{self._folder / file} is damaged: {error}") from None
-
-
 class _Stored(NamedTuple):
     """Where a shard lies in its file, and what it is."""
 
@@ -75,22 +40,85 @@ class _Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
-class FetchedShards:
+class _Shards:
+    """The shards of a checkpoint, which the headers of its safetensors files locate."""
+
+    _folder: AnyPath
+
+    def describe(self, file: str, key: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        """A shard's dtype and shape."""
+        stored = self._stored(file, key)
+        return stored.dtype, stored.shape
+
+    def _range_of(self, part: Part) -> tuple[int, int]:
+        """The bytes of a file from a part's first element, up to the end of its last."""
+        stored = self._stored(part.file, part.key)
+        first = 0
+        count = 1
+        for axis, stride in enumerate(_strides_of(part.box)):
+            first += (part.overlap.start[axis] - part.box.start[axis]) * stride
+            count += (part.overlap.shape[axis] - 1) * stride
+        start = stored.offset + first * stored.dtype.itemsize
+        return start, start + count * stored.dtype.itemsize
+
+    def _view(self, part: Part, content: bytearray | memoryview) -> Tensor:
+        """View a part in the bytes of its range."""
+        flat = torch.frombuffer(content, dtype=self._stored(part.file, part.key).dtype)
+        return flat.as_strided(part.overlap.shape, _strides_of(part.box))
+
+    def _stored(self, file: str, key: str) -> _Stored:
+        header = self._header(file)
+        if key not in header:
+            raise Damaged(f"{self._folder / file} is damaged: it lacks {key}")
+        return header[key]
+
+    def _header(self, file: str) -> dict[str, _Stored]:
+        raise NotImplementedError
+
+
+class MappedShards(_Shards):
+    """The shards of a checkpoint on a disk.
+
+    The safetensors library frees what was read of a file only on closing it, and parses the whole
+    header at each opening. This parses a header once, and keeps nothing that it has read.
+    """
+
+    def __init__(self, folder: Path, open_files: int) -> None:
+        self._folder = folder
+        self._map = lru_cache(open_files)(lambda file: _map_file(folder / file))
+        self._headers: dict[str, dict[str, _Stored]] = {}
+
+    def read_into(self, target: Tensor, part: Part) -> None:
+        start, end = self._range_of(part)
+        mapped = self._map(part.file)
+        content: bytearray | memoryview = memoryview(mapped)[start:end]
+        if start % self._stored(part.file, part.key).dtype.itemsize:
+            content = bytearray(content)  # since torch needs its elements aligned
+        target.copy_(self._view(part, content))
+        mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _header(self, file: str) -> dict[str, _Stored]:
+        if file not in self._headers:
+            mapped = self._map(file)
+            self._headers[file] = _parse_header(
+                self._folder / file, len(mapped), lambda start, end: mapped[start:end]
+            )
+        return self._headers[file]
+
+
+class FetchedShards(_Shards):
     """The shards of a checkpoint in a store.
 
     Of each part, this fetches the bytes from its first element to its last. For a part that has
     whole rows, that is nothing else.
     """
 
+    _folder: Url
+
     def __init__(self, checkpoint: Checkpoint, folder: Url) -> None:
         self._folder = folder
         self._files = checkpoint.manifest.files
         self._fetched: dict[Part, bytearray] = {}
-
-    def describe(self, file: str, key: str) -> tuple[torch.dtype, tuple[int, ...]]:
-        """A shard's dtype and shape."""
-        stored = self._stored(file, key)
-        return stored.dtype, stored.shape
 
     def fetch(self, parts: Iterable[Part]) -> None:
         """Get these parts with all requests in flight together, and keep each until it is read."""
@@ -106,28 +134,9 @@ class FetchedShards:
                 requests.append((self._folder / part.file, start + first, target))
         concurrently(lambda request: _fetch_into(*request), requests)
 
-    def read(self, part: Part) -> Tensor:
+    def read_into(self, target: Tensor, part: Part) -> None:
         self.fetch([part])
-        dtype = self._stored(part.file, part.key).dtype
-        flat = torch.frombuffer(self._fetched.pop(part), dtype=dtype)
-        return flat.as_strided(part.overlap.shape, _strides_of(part.box))
-
-    def _range_of(self, part: Part) -> tuple[int, int]:
-        """The bytes of a file from a part's first element, up to the end of its last."""
-        stored = self._stored(part.file, part.key)
-        first = 0
-        count = 1
-        for axis, stride in enumerate(_strides_of(part.box)):
-            first += (part.overlap.start[axis] - part.box.start[axis]) * stride
-            count += (part.overlap.shape[axis] - 1) * stride
-        start = stored.offset + first * stored.dtype.itemsize
-        return start, start + count * stored.dtype.itemsize
-
-    def _stored(self, file: str, key: str) -> _Stored:
-        header = self._header(file)
-        if key not in header:
-            raise Damaged(f"{self._folder / file} is damaged: it lacks {key}")
-        return header[key]
+        target.copy_(self._view(part, self._fetched.pop(part)))
 
     def _header(self, file: str) -> dict[str, _Stored]:
         entry = self._files[file]
@@ -136,13 +145,20 @@ class FetchedShards:
 
 @lru_cache(_CACHED_HEADERS)
 def _read_header(url: Url, size: int, checksum: str) -> dict[str, _Stored]:
-    """The shards of a safetensors file, by key. Its `checksum` only tells versions apart."""
+    """Fetch and parse the header of a file in a store. Its `checksum` only tells versions apart."""
+    return _parse_header(url, size, url.read_range)
+
+
+def _parse_header(
+    path: AnyPath, size: int, read_range: Callable[[int, int], bytes]
+) -> dict[str, _Stored]:
+    """The shards of a safetensors file of `size` bytes, by key."""
     try:
-        with reading(url):
-            [length] = struct.unpack("<Q", url.read_range(0, 8))
+        with reading(path):
+            [length] = struct.unpack("<Q", read_range(0, 8))
             if length > min(size - 8, TABLE_BYTES):
                 raise ValueError
-            entries = parse_json(url.read_range(8, 8 + length))
+            entries = parse_json(read_range(8, 8 + length))
         entries.pop("__metadata__", None)
         shards = {}
         for key, entry in entries.items():
@@ -153,9 +169,17 @@ def _read_header(url: Url, size: int, checksum: str) -> dict[str, _Stored]:
             if end - start != math.prod(stored.shape) * stored.dtype.itemsize:
                 raise ValueError
             shards[key] = stored
-    except (ValueError, TypeError, LookupError, AttributeError):
-        raise Damaged(f"{url} is damaged: it has no sound header") from None
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error):
+        raise Damaged(f"{path} is damaged: it has no sound header") from None
     return shards
+
+
+def _map_file(path: Path) -> mmap.mmap:
+    """Map a file as memory that can be written, which torch asks for. The file itself never is."""
+    with reading(path), open(path, "rb") as file:
+        if not file.peek(1):
+            raise Damaged(f"{path} is damaged: it is empty")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def _fetch_into(url: Url, start: int, target: memoryview) -> None:

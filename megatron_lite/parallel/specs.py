@@ -5,8 +5,10 @@ these, so none of them knows the layout.
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 
@@ -68,6 +70,30 @@ class Box:
         return tuple(low + size for low, size in zip(self.start, self.shape, strict=True))
 
 
+class BoxIndex:
+    """Some boxes of one tensor, sorted by their first rows so that a search need not try them all.
+
+    A layer's experts are one tensor, which can have thousands of boxes.
+    """
+
+    def __init__(self, boxes: Sequence[Box]) -> None:
+        self._boxes = boxes
+        rows = [_row_range(box) for box in boxes]
+        self._order = sorted(range(len(boxes)), key=lambda number: rows[number].start)
+        self._starts = [rows[number].start for number in self._order]
+        self._furthest_stops = list(accumulate((rows[number].stop for number in self._order), max))
+
+    def overlaps(self, wanted: Box) -> Iterator[tuple[int, Box]]:
+        """Yield the number of each box that overlaps `wanted`, in order, with the intersection."""
+        rows = _row_range(wanted)
+        first = bisect_right(self._furthest_stops, rows.start)
+        stop = bisect_left(self._starts, rows.stop)
+        for number in sorted(self._order[first:stop]):
+            overlap = self._boxes[number].overlap(wanted)
+            if overlap is not None:
+                yield number, overlap
+
+
 class Matrix(NamedTuple):
     """A unit that a rule such as Muon updates unsharded: boxes of a parameter, stacked by rows."""
 
@@ -119,11 +145,11 @@ class ParameterSpec:
         `by_shard` a matrix is only this tensor rank's shard.
         """
         matrices = []
+        own_boxes = BoxIndex(self.boxes)
         for region in self._matrix_regions(by_section):
             boxes: tuple[Box, ...] = (region,)
             if by_shard:
-                overlaps = [region.overlap(box) for box in self.boxes]
-                boxes = tuple(box for box in overlaps if box is not None)
+                boxes = tuple(overlap for _, overlap in own_boxes.overlaps(region))
             matrices.append(Matrix(self.name, boxes, self._shape_stacked_by_rows(boxes)))
         return matrices
 
@@ -239,6 +265,13 @@ def split_vocabulary(
     real_rows = min(rows, max(0, tokens - rank * rows))
     box = _rows(rank * rows, real_rows, (width,))
     return ParameterSpec(global_shape=(tokens, width), local_shape=(rows, width), boxes=(box,))
+
+
+def _row_range(box: Box) -> range:
+    """Return the indices of a box in its first dimension. A scalar counts as one row."""
+    if not box.shape:
+        return range(1)
+    return range(box.start[0], box.start[0] + box.shape[0])
 
 
 def _rows(top: int, count: int, rest: tuple[int, ...]) -> Box:

@@ -10,6 +10,7 @@ from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.tools import average_checkpoints as tool
 from megatron_lite.tools import convert_checkpoint, generate
+from megatron_lite.tools.average_checkpoints import average
 from tests.checkpoint.helpers import SMALL, WEIGHTS, at, contents, flip, set_aside, whole_tensor
 from tests.interop.helpers import call, refusal
 from tests.model.recipes.helpers import OWN_ATTENTION, PIPELINE, SHARDED, SHORT, TENSOR, written
@@ -26,7 +27,10 @@ def assert_is_mean(folder, sources):
     assert not torch.equal(whole_tensor(made, name), whole_tensor(sources[-1], name))
 
 
-def test_three_layouts_average_to_the_mean_which_loads_like_any_other(halfway, tmp_path, capsys):
+def test_three_layouts_average_to_the_mean_which_loads_like_any_other(
+    halfway, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(average, "SMALLEST_PART", 1)  # so that parts end within rows
     train(f"{SMALL} {at(halfway)} {TENSOR} {SHARDED} --exit-interval 6", 4).succeeded()
     train(f"{SMALL} {at(halfway)} {PIPELINE}", 2).succeeded()
     mean = tmp_path / "mean"

@@ -45,3 +45,13 @@ def test_the_vocabulary_is_padded_as_megatrons_is():
     specs = [shards.split_vocabulary(50_257, 8, 128, rank, 8) for rank in range(8)]
     assert sum(spec.local_shape[0] for spec in specs) == 51_200
     assert sum(spec.boxes[0].shape[0] for spec in specs) == 50_257
+
+
+boxes = st.builds(shards.Box, st.tuples(sizes, sizes), st.tuples(st.integers(0, 5), sizes))
+
+
+@given(st.lists(boxes, max_size=8), boxes)
+def test_an_index_of_boxes_finds_what_trying_them_all_finds(indexed, wanted):
+    overlaps = enumerate(box.overlap(wanted) for box in indexed)
+    expected = [(number, overlap) for number, overlap in overlaps if overlap]
+    assert list(shards.BoxIndex(indexed).overlaps(wanted)) == expected

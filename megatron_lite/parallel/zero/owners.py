@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megatron_lite.config.optimizer import ParameterOptions
 from megatron_lite.parallel.collectives import Messages
-from megatron_lite.parallel.specs import Box, Matrix
+from megatron_lite.parallel.specs import Box, BoxIndex, Matrix
 from megatron_lite.parallel.zero.bucket import WEIGHT
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.torch_internals import foreach_copy_
@@ -282,12 +282,12 @@ def _held_parts(
     views = {}
     for name, of_parameter in groupby(matrices, lambda matrix: matrix.name):
         pieces = list(store.pieces(state, name=name))
+        held_boxes = BoxIndex([piece.box for piece in pieces])
         for matrix in of_parameter:
-            for piece in pieces:
-                for box in matrix.boxes:
-                    overlap = box.overlap(piece.box)
-                    if overlap is not None:
-                        views[Part(matrix, overlap)] = _select(piece.tensor, piece.box, overlap)
+            for box in matrix.boxes:
+                for number, overlap in held_boxes.overlaps(box):
+                    piece = pieces[number]
+                    views[Part(matrix, overlap)] = _select(piece.tensor, piece.box, overlap)
     return views
 
 

@@ -33,6 +33,8 @@ from megatron_lite.training.start.choice import origin_of
 # The largest tensor is read in this many parts. A part, its fp64 sum and their copies take the
 # memory of about ten.
 PARTS = 32
+SMALLEST_PART = 2**16  # in elements, so that a small model's tensors are read whole
+OPEN_FILES = 128  # of all sources together, which is half of what macOS allows a process
 RECEIPT = ".average-checkpoints.receipt"
 
 
@@ -54,7 +56,9 @@ def average(sources: Sequence[Checkpoint], config: AverageConfig) -> None:
         return
 
     manifest = _manifest_of_mean(last.manifest, marks)
-    pieces = {"weight": [_meta_piece(last, name) for name in manifest.tensors]}
+    open_files = max(1, OPEN_FILES // len(sources))
+    weights = [SavedState(source, open_files=open_files) for source in sources]
+    pieces = {"weight": [_meta_piece(weights[-1], name) for name in manifest.tensors]}
     rules = {name: tensor["rule"] for name, tensor in manifest.tensors.items()}
     _, tokenizer_files = tokenizer_of(last).export()
     tokenizer_files |= kept_files_of(last)
@@ -64,7 +68,7 @@ def average(sources: Sequence[Checkpoint], config: AverageConfig) -> None:
         if existing:
             home.clear()
         saver = Saver(config.save, home, Group(), is_async=False)
-        saver.save_streamed(manifest, pieces, rules, tokenizer_files, partial(_mean_bytes, sources))
+        saver.save_streamed(manifest, pieces, rules, tokenizer_files, partial(_mean_bytes, weights))
         output.record(_checkpoint_files(config.save))
     folders = listed([str(source.folder) for source in sources])
     log.info("wrote the mean of %s to %s", folders, home.of(last.iteration))
@@ -94,16 +98,16 @@ def _manifest_of_mean(last: Manifest, marks: Sequence[set[str]]) -> Manifest:
     return replace(last, has_optimizer_states=False, run=os.urandom(8).hex(), origin=origin)
 
 
-def _meta_piece(saved: Checkpoint, name: str) -> Piece:
+def _meta_piece(saved: SavedState, name: str) -> Piece:
     """An unsharded piece on the meta device, with the shape and dtype of a stored tensor."""
-    tensor = saved.manifest.tensors[name]
-    dtype = SavedState(saved).dtype_of(name)
-    return Piece.unsharded(name, torch.empty(tensor["shape"], dtype=dtype, device="meta"))
+    shape = saved.names[name]["shape"]
+    return Piece.unsharded(name, torch.empty(shape, dtype=saved.dtype_of(name), device="meta"))
 
 
-def _mean_bytes(sources: Sequence[Checkpoint], meta_pieces: list[Piece]) -> Iterator[memoryview]:
+def _mean_bytes(sources: Sequence[SavedState], meta_pieces: list[Piece]) -> Iterator[memoryview]:
     """Yield the bytes of each tensor's mean in order, with only one part in memory at a time."""
-    part_size = math.ceil(max(piece.box.size for piece in meta_pieces) / PARTS)
+    largest = max(piece.box.size for piece in meta_pieces)
+    part_size = max(math.ceil(largest / PARTS), SMALLEST_PART)
     for piece in meta_pieces:
         for first in range(0, piece.box.size, part_size):
             end = min(first + part_size, piece.box.size)
@@ -112,7 +116,7 @@ def _mean_bytes(sources: Sequence[Checkpoint], meta_pieces: list[Piece]) -> Iter
                 yield mean.reshape(-1).view(torch.uint8).numpy().data
 
 
-def _mean_of_box(sources: Sequence[Checkpoint], meta_piece: Piece, box: Box) -> Tensor:
+def _mean_of_box(sources: Sequence[SavedState], meta_piece: Piece, box: Box) -> Tensor:
     """The sources' mean of one box, summed in fp64. Integers and booleans are the last source's."""
     values = _read_box(sources[-1], meta_piece, box)
     if not values.is_floating_point():
@@ -123,9 +127,8 @@ def _mean_of_box(sources: Sequence[Checkpoint], meta_piece: Piece, box: Box) -> 
     return values.copy_(total.div_(len(sources)))
 
 
-def _read_box(source: Checkpoint, meta_piece: Piece, box: Box) -> Tensor:
+def _read_box(source: SavedState, meta_piece: Piece, box: Box) -> Tensor:
     """Read one box of a checkpoint's weight into new memory."""
     values = torch.empty(box.shape, dtype=meta_piece.tensor.dtype)
-    # A new reader each time, since its memory maps keep what they have read.
-    SavedState(source).fill(replace(meta_piece, box=box, tensor=values))
+    source.fill(replace(meta_piece, box=box, tensor=values))
     return values
