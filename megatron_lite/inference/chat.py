@@ -12,6 +12,10 @@ from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, say
 from megatron_lite.tokenizer.conversation import Message
 
+# A full context is cut down to this share of the longest prompt. All that stays must be computed
+# again after a cut, so dropping only what is needed would cost a whole context at every turn.
+KEPT_SHARE = 2 / 3
+
 
 class Conversation:
     """The turns of a user and a model, of which the oldest are dropped when the context is full."""
@@ -54,16 +58,15 @@ class Conversation:
             yield piece
 
     def _fit_into_context(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
-        """Drop the oldest exchanges until an answer has room. Returns the rest, and their ids."""
+        """Drop the oldest exchanges if an answer has no room. Returns the rest, and their ids."""
         longest_prompt = self._context - min(self._longest_answer, self._context // 4)
-
-        def fits_from(start: int) -> bool:
-            return len(self._chat.prompt(self._opening + turns[start:])) <= longest_prompt
-
         prompt = self._chat.prompt(self._opening + turns)
         if len(prompt) > longest_prompt:
-            earlier_questions = range(0, len(turns) - 1, 2)
-            turns = turns[2 * bisect_left(earlier_questions, True, key=fits_from) :]
+            needed = self._exchanges_to_drop(turns, longest_prompt)
+            wanted = self._exchanges_to_drop(turns, int(KEPT_SHARE * longest_prompt))
+            all_but_the_latest = len(turns) // 2 - 1
+            dropped = max(needed, min(wanted, all_but_the_latest))
+            turns = turns[2 * dropped :]
             prompt = self._chat.prompt(self._opening + turns)
         if len(prompt) >= self._context:
             raise UserError(
@@ -71,3 +74,12 @@ class Conversation:
                 f"the model's context of {self._context:,}; shorten it"
             )
         return turns, prompt
+
+    def _exchanges_to_drop(self, turns: list[Message], longest_prompt: int) -> int:
+        """The fewest exchanges without which the prompt is no longer than this, or else all."""
+
+        def fits_from(start: int) -> bool:
+            return len(self._chat.prompt(self._opening + turns[start:])) <= longest_prompt
+
+        earlier_questions = range(0, len(turns) - 1, 2)
+        return bisect_left(earlier_questions, True, key=fits_from)

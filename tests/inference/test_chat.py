@@ -115,3 +115,13 @@ def test_bad_input_is_named(talker, capsys):
         (["--chat", "--special-tokens-in-text"], "exclude each other"),
     ]:
         assert expected in refusal(tool, capsys, "--load", talker / "run", *words)
+
+
+def test_a_full_context_is_not_computed_again_at_every_turn(talker, monkeypatch):
+    conversation, trained, passed = scripted(talker, monkeypatch, "~")
+    turns = [str(number) for number in range(10, 70)]
+    for text in turns:
+        assert "".join(conversation.answer(text)) == "~"
+    said = "".join(f"u{text}|a~|" for text in turns).replace("|", "<|endoftext|>")
+    assert len(conversation.turns) < len(turns)
+    assert len(passed) < 4 * len(trained.tokenizer.encode(said, special=True))
