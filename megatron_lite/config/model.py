@@ -259,7 +259,7 @@ class LayerSpec(Record, frozen=True, kw_only=True):
         return self.feed_forward
 
 
-class ModelSpec(Record, frozen=True, kw_only=True):
+class ModelSpec(Record, frozen=True, kw_only=True, cache_hash=True):
     """A decoder-only transformer: embeddings, layers, a final norm and an output layer."""
 
     vocab_size: Count  # without padding

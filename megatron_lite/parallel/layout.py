@@ -6,6 +6,7 @@ pipeline stage are divided a second time: expert tensor ranks fastest, then expe
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 
@@ -65,6 +66,10 @@ class Layout:
         if " " in axis:
             side, replicas = axis.split()
             return self._hsdp_span(side, replicas)
+        return self._spans[axis]
+
+    @cached_property
+    def _spans(self) -> dict[str, AxisSpan]:
         stage = self.world_size // self.pipeline
         experts = self.expert * self.expert_tensor
         spans = {
@@ -77,7 +82,7 @@ class Layout:
             "pipeline": (stage, self.pipeline),
             "world": (1, self.world_size),
         }
-        return AxisSpan(*spans[axis])
+        return {axis: AxisSpan(*span) for axis, span in spans.items()}
 
     def _hsdp_span(self, side: str, replicas: str) -> AxisSpan:
         """Return the span of the groups "within" or "across" the instances of a replica axis."""

@@ -23,9 +23,11 @@ class SequenceSlices:
         self._context = ContextRegion(groups.context)
         self._tensor = TensorRegion(groups.tensor, groups.sequence_parallel)
         self._context_slice = torch.tensor(groups.context.index, device=groups.device)
-        self._own_slice = self._context_slice * self._tensor.sequence_slices
+        # In Python, since arithmetic on the meta device would import torch's compiler.
+        own_slice = groups.context.index * self._tensor.sequence_slices
         if groups.sequence_parallel:
-            self._own_slice += groups.tensor.index
+            own_slice += groups.tensor.index
+        self._own_slice = torch.tensor(own_slice, device=groups.device)
 
     def places(self, x: Tensor, length: int) -> Tensor:
         """The place in the sequence of each row of x."""

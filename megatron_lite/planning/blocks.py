@@ -17,11 +17,12 @@ from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import first_line, log
 from megatron_lite.model.block import run_block
 from megatron_lite.model.forward_pass import ForwardPass
-from megatron_lite.model.gpt import NO_LAYERS, GPTModel, meta_model
+from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import Parameter, dtype_of, tensors_of
+from megatron_lite.planning.sample import sample_of
 from megatron_lite.planning.trace import BlockCost, block_cost
 from megatron_lite.torch_internals import tensors_without_memory
 
@@ -64,8 +65,9 @@ def block_costs(
 @lru_cache(maxsize=4)
 def _representatives(spec: ModelSpec, recipe: Recipe) -> list[int]:
     """For each block, find the first with the same modules and window, and so the same cost."""
-    built_like = first_of_each_kind(meta_model(spec, recipe).layers)
-    kinds = [(built_like[number], block.window) for number, block in enumerate(spec.blocks)]
+    model, stand_ins = sample_of(spec, recipe)
+    built_like = first_of_each_kind(model.layers)
+    kinds = [(built_like[number], model.layer_spec(number).window) for number in stand_ins]
     return [kinds.index(kind) for kind in kinds]
 
 

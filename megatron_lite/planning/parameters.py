@@ -23,7 +23,7 @@ from megatron_lite.config.model_options import ModelOptions
 from megatron_lite.messages import UserError
 from megatron_lite.model.attention import Attention
 from megatron_lite.model.gated_delta_net import GatedDeltaNet
-from megatron_lite.model.gpt import ONE_RANK, GPTModel, meta_model
+from megatron_lite.model.gpt import ONE_RANK, GPTModel
 from megatron_lite.model.mamba import Mamba2
 from megatron_lite.model.mla import LatentAttention
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
@@ -32,9 +32,9 @@ from megatron_lite.optim.checks import check_groups
 from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.layout import Layout
-from megatron_lite.parallel.parameters import parameters_of
 from megatron_lite.parallel.pipeline.stages import Chunk
 from megatron_lite.parallel.zero.bucket import Member, divide, round_up, state_types
+from megatron_lite.planning.sample import sample_of
 
 
 class BucketSize(NamedTuple):
@@ -70,13 +70,13 @@ def parameter_count(
     mtp_prefixes = tuple(f"blocks.{number}." for number in range(spec.num_layers, spec.num_blocks))
     moe = spec.moe
     count = 0
-    for parameter in parameters_of(meta_model(spec, recipe)):
+    for parameter, copies in sample_of(spec, recipe).counted_parameters().items():
         if parameter.spec.name.startswith(mtp_prefixes):
             continue
         shape = parameter.spec.global_shape
         if active and moe and parameter.spec.is_stacked:  # [experts, ...]
             shape = (moe.router.top_k, *shape[1:])
-        count += math.prod(shape)
+        count += copies * math.prod(shape)
     return count
 
 
@@ -103,7 +103,7 @@ def bucket_sizes(
 ) -> BucketsByModule:
     """Size one rank's buckets for every module of the model. Refuses a recipe that cannot train."""
     # One model serves every expert size, since expert parallelism only divides the experts' count.
-    model = meta_model(spec, recipe, replace(layout, expert=1), vocab_multiple)
+    model, stand_ins = sample_of(spec, recipe, replace(layout, expert=1), vocab_multiple)
     check_groups(model, recipe.parameter_groups)
     if spec.moe:
         _require_module(model, Router, "--num-experts")
@@ -126,6 +126,9 @@ def bucket_sizes(
         parameter_name = members[0].parameter.spec.name
         module = parameter_name.removeprefix("blocks.").partition(".")[0]
         sizes[module] = (*sizes.get(module, ()), size)
+    for number, stand_in in enumerate(stand_ins):
+        if str(stand_in) in sizes:
+            sizes[str(number)] = sizes[str(stand_in)]
     return sizes
 
 

@@ -5,10 +5,11 @@ The first three are exact. The activations come from traced blocks and the pipel
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from megatron_lite.config.model import MoESpec
 from megatron_lite.config.parallel import SHARDS_GRADIENTS, SHARDS_OPTIMIZER, SHARDS_WEIGHTS
@@ -127,7 +128,7 @@ def _activations(work: Workload, stage: int) -> int:
     # More microbatches than these would only repeat the schedule's steady state.
     microbatches = min(work.pipeline.microbatches, 4 * work.pipeline.stages)
     states = in_flight(work.pipeline._replace(microbatches=microbatches), stage)
-    return max(sum(map(operator.mul, counts, sizes)) for counts in states)
+    return int((states @ np.array(sizes, float)).max())  # an int64 could overflow
 
 
 def _saved_by_chunk(work: Workload, chunk: Chunk) -> int:

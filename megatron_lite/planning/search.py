@@ -100,9 +100,14 @@ def _rising_bounds(split: Workload, hardware: Hardware, too_large: list[int]) ->
     yield _Bound(least)
 
     usable = USABLE_SHARE * hardware.gpu_memory_gb * 1e9
-    leanest = min(variant.memory(0).total for variant in _lean_variants(split))
-    if leanest > usable:
-        too_large.append(leanest)
+
+    def first_stage_fits(variant: Workload) -> bool:
+        needed = variant.memory(0).total
+        if needed > usable:
+            too_large.append(needed)
+        return needed <= usable
+
+    if not any(first_stage_fits(variant) for variant in _lean_variants(split)):
         return
 
     def bound_of(variant: Workload) -> float:

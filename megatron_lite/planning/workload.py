@@ -6,7 +6,7 @@ The search makes thousands of these, so whatever they have in common is cached.
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,6 @@ from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.model import ModelSpec, MoESpec, RecurrentSpec
 from megatron_lite.config.model_options import Fp8Options, ModelOptions, Recomputation, Segment
-from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import groups_without_ranks
 from megatron_lite.parallel.layout import Layout
@@ -37,6 +36,7 @@ from megatron_lite.planning.parameters import (
     modules_outside_blocks,
 )
 from megatron_lite.planning.rank_memory import Memory
+from megatron_lite.planning.sample import sample_of
 from megatron_lite.planning.trace import BlockCost
 
 
@@ -181,13 +181,20 @@ class Workload:
         for index, block in enumerate(self.blocks(stage)):
             slots[str(block)] = index % 2
 
+        placed = cache(self._placed)  # since most blocks are alike
         buckets = []
         for module, slot in slots.items():
-            for bucket in self.module_buckets.get(module, ()):
-                ranks = self.layout.span(f"within {bucket.trained_over}").size
-                padded = round_up(bucket.elements, ALIGNMENT * ranks)
-                buckets.append(bucket._replace(elements=padded, ranks=ranks, slot=slot))
+            buckets += placed(self.module_buckets.get(module, ()), slot)
         return buckets
+
+    def _placed(self, buckets: tuple[BucketSize, ...], slot: int | None) -> list[BucketSize]:
+        """A module's buckets with their ZeRO ranks, their padding, and a double buffer's slot."""
+        placed = []
+        for bucket in buckets:
+            ranks = self.layout.span(f"within {bucket.trained_over}").size
+            padded = round_up(bucket.elements, ALIGNMENT * ranks)
+            placed.append(bucket._replace(elements=padded, ranks=ranks, slot=slot))
+        return placed
 
     def matrix_elements(self, buckets: list[BucketSize]) -> MatrixElements:
         """Count a rank's elements, in these buckets, of the matrices that are updated unsharded."""
@@ -208,7 +215,8 @@ class Workload:
         It counts the unsplit model with every microbatch in flight, at generous sizes.
         """
         spec = self.spec
-        parameters = sum(each.numel() for each in meta_model(spec, self.recipe).parameters())
+        counted = sample_of(spec, self.recipe).counted_parameters()
+        parameters = sum(copies * each.numel() for each, copies in counted.items())
         features = spec.vocab_size * (1 + len(spec.mtp_depths))  # that one token passes through
         for layer in spec.blocks:
             features += spec.hidden_size

@@ -13,10 +13,10 @@ from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionCo
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.config.optimizer import ParameterOptions
 from megatron_lite.messages import UserError, log, size
-from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.parallel.zero.bucket import divide, state_types
+from megatron_lite.planning.sample import sample_of
 from megatron_lite.storage import AnyPath, Url
 
 WEIGHT_BYTES = 4  # a checkpoint holds the fp32 master weights
@@ -33,12 +33,14 @@ def parameter_sizes(
     architecture: Architecture, recipe: Recipe, optimizer: OptimizerConfig
 ) -> list[ParameterSize]:
     """The size and the training options of each parameter of the unsharded model."""
-    model = meta_model(model_spec(architecture), recipe)
+    sample = sample_of(model_spec(architecture), recipe)
+    copies = sample.counted_parameters()
     rule = rule_of(optimizer.rule)
     sizes = []
-    for _, members in divide(model, [], recipe.parameter_groups, rule):
+    for _, members in divide(sample.model, [], recipe.parameter_groups, rule):
         for parameter, options in members:
-            sizes.append(ParameterSize(math.prod(parameter.spec.global_shape), options))
+            elements = math.prod(parameter.spec.global_shape)
+            sizes += [ParameterSize(elements, options)] * copies[parameter]
     return sizes
 
 

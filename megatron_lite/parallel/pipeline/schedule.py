@@ -9,7 +9,10 @@ one clock, so nothing needs a tag and nothing can deadlock.
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import NamedTuple
+
+import numpy as np
 
 from megatron_lite.config.parallel import ONE_F_ONE_B, ZERO_BUBBLE, ZERO_BUBBLE_V
 from megatron_lite.parallel.pipeline.one_f_one_b import one_forward_one_backward
@@ -136,16 +139,17 @@ def actions_of(pipeline: Pipeline) -> list[list[Action]]:
 
 
 @lru_cache(maxsize=1024)
-def in_flight(pipeline: Pipeline, stage: int) -> set[tuple[int, ...]]:
-    """Return the numbers of microbatches that a stage holds after each pass, to estimate memory.
+def in_flight(pipeline: Pipeline, stage: int) -> np.ndarray:
+    """Return the numbers of microbatches that a stage holds wherever its memory may peak.
 
-    Each tuple has, for every chunk, those that await their backward pass, and then, for every
+    Each row has, for every chunk, those that await their backward pass, and then, for every
     chunk, those that await their W pass.
     """
     awaiting_backward = [0] * pipeline.chunks
     awaiting_weights = [0] * pipeline.chunks
     states = set()
-    for work in pipeline.order(stage):
+    order = pipeline.order(stage)
+    for work, following in zip_longest(order, order[1:]):
         if work.kind == FORWARD:
             awaiting_backward[work.chunk] += 1
         elif work.kind == BACKWARD:
@@ -154,5 +158,8 @@ def in_flight(pipeline: Pipeline, stage: int) -> set[tuple[int, ...]]:
                 awaiting_weights[work.chunk] += 1
         else:
             awaiting_weights[work.chunk] -= 1
-        states.add((*awaiting_backward, *awaiting_weights))
-    return states
+        may_have_risen = work.kind == FORWARD or (work.kind == BACKWARD and pipeline.defers_weights)
+        rises_next = following is not None and following.kind == FORWARD
+        if may_have_risen and not rises_next:
+            states.add((*awaiting_backward, *awaiting_weights))
+    return np.array(list(states))

@@ -14,6 +14,7 @@ from megatron_lite.parallel.pipeline.schedule import (
     Pass,
     Pipeline,
     actions_of,
+    in_flight,
 )
 
 
@@ -156,3 +157,20 @@ def test_the_simulator_notices_a_deadlock():
     first.insert(0, first.pop(exchanges[-1]))  # a receive that blocks the sends behind it
     with pytest.raises(AssertionError, match="deadlock"):
         simulate([first, second], 1)
+
+
+@given(st.sampled_from(list(SCHEDULES)), st.integers(1, 4), st.integers(1, 9), st.data())
+def test_the_counts_in_flight_hold_the_peak_of_memory_for_any_sizes(
+    schedule, stages, microbatches, data
+):
+    pipeline = Pipeline(stages, 2, microbatches, schedule)
+    sizes = data.draw(st.lists(st.integers(0, 9), min_size=4, max_size=4))
+    saved = sizes[:2]
+    deferred = sizes[2:] if pipeline.defers_weights else [0, 0]
+    for stage in range(stages):
+        changes = []
+        for chunk, _, kind in pipeline.order(stage):
+            backward = deferred[chunk] - saved[chunk]
+            by_kind = {FORWARD: saved[chunk], BACKWARD: backward, WEIGHTS: -deferred[chunk]}
+            changes.append(by_kind[kind])
+        assert (in_flight(pipeline, stage) @ sizes).max() == max(accumulate(changes))
