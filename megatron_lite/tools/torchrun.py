@@ -1,6 +1,6 @@
 """Run torchrun, keeping a one-node job on loopback and leaving time for a save after a signal.
 
-It takes the options that `torchrun --help` lists, such as --nproc-per-node and --max-restarts.
+It takes --nproc-per-node, --max-restarts, and the other options that `torchrun --help` lists.
 With --nnodes 1, which is the default, the ranks meet on a free port of 127.0.0.1. With more nodes,
 they meet as under torchrun.
 """
