@@ -29,7 +29,7 @@ FLAGS = (
     f"--train-iters {STEPS} --save-interval 2 --keep-last-checkpoints 2"
 )
 PART_BYTES = 5 * 2**20
-REQUEST_FAULTS_IN_A_START = 4
+REQUEST_FAULTS_IN_A_START = 7
 
 # What ends a start, with the requests at which it may strike.
 ENDINGS = {
@@ -56,7 +56,7 @@ class Start:
         self._counts = counts
         self._victims = chance.choice([[0], [1], [0, 1]])
         self._chances_left = chance.randrange(1, 14)
-        numbers = chance.sample(range(300), REQUEST_FAULTS_IN_A_START)
+        numbers = chance.sample(range(200), REQUEST_FAULTS_IN_A_START)
         self._planned = {number: chance.choice(stores.FAULTS) for number in numbers}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
