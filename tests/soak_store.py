@@ -29,7 +29,8 @@ FLAGS = (
     f"--train-iters {STEPS} --save-interval 2 --keep-last-checkpoints 2"
 )
 PART_BYTES = 5 * 2**20
-REQUEST_FAULTS_IN_A_START = 7
+# Two faults of each start fall among this many first requests of each method.
+FAULTY_REQUESTS = {"GET": 80, "HEAD": 120, "PUT": 24, "POST": 8, "DELETE": 12}
 
 # What ends a start, with the requests at which it may strike.
 ENDINGS = {
@@ -39,6 +40,7 @@ ENDINGS = {
     "kill in a deletion": lambda request: request.method == "DELETE",
     "store that stays away": lambda request: request.method == "PUT",
 }
+ENDING_WEIGHTS = (3, 1, 2, 1, 1)
 
 
 def _hurry_with_small_parts():
@@ -51,23 +53,27 @@ class Start:
 
     def __init__(self, chance, counts):
         self.job = None
-        self.ending = chance.choice(list(ENDINGS))
+        self.ending = chance.choices(list(ENDINGS), ENDING_WEIGHTS)[0]
         self.has_struck = False
         self._counts = counts
         self._victims = chance.choice([[0], [1], [0, 1]])
         self._chances_left = chance.randrange(1, 14)
-        numbers = chance.sample(range(200), REQUEST_FAULTS_IN_A_START)
-        self._planned = {number: chance.choice(stores.FAULTS) for number in numbers}
-        self._numbers = itertools.count()
+        self._planned = {
+            (method, number): chance.choice(stores.FAULTS)
+            for method, requests in FAULTY_REQUESTS.items()
+            for number in chance.sample(range(requests), 2)
+        }
+        self._seen = Counter()
         self._lock = threading.Lock()
 
     def fault(self, request):
         with self._lock:
             if self.has_struck:
                 return None if "kill" in self.ending else "drop"
-            planned = self._planned.get(next(self._numbers))
+            planned = self._planned.get((request.method, self._seen[request.method]))
+            self._seen[request.method] += 1
             if planned:
-                self._counts[f"{planned} ({request.method})"] += 1
+                self._counts[planned] += 1
                 return planned
             is_bookkeeping = ".lease" in request.key or ".readers" in request.key
             if ENDINGS[self.ending](request) and not is_bookkeeping:
