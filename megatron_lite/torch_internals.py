@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import inspect
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -97,6 +98,10 @@ def watching_operators(
     class Watching(TorchDispatchMode):
         """The dispatch mode through which each operator passes."""
 
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return has_imported_compiler()  # since hiding from the compiler imports it
+
         def __torch_dispatch__(
             self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -115,6 +120,11 @@ def _tensors_in(nested: object) -> list[Tensor]:
 
 
 # The compiler.
+
+
+def has_imported_compiler() -> bool:
+    """Whether anything in this process has imported the compiler yet."""
+    return "torch._dynamo" in sys.modules
 
 
 def configure_compiler() -> None:

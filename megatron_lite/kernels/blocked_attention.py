@@ -30,7 +30,7 @@ from megatron_lite.kernels import native
 from megatron_lite.kernels.compiler import exp_, kernel
 from megatron_lite.kernels.dropout import fold, threshold_of
 from megatron_lite.kernels.matmul import matmul_fp32, upcast
-from megatron_lite.kernels.operators import opaque
+from megatron_lite.kernels.operators import custom_op, opaque
 from megatron_lite.torch_internals import AttentionCall, AttentionPasses
 
 # The rows of `rules`, which describe each query's mask. The last two exist only with dropout.
@@ -115,7 +115,7 @@ def _mask_rules(
     return torch.stack(rules).flatten(1, 2)
 
 
-@torch.library.custom_op("megatron_lite::attention", mutates_args=())
+@custom_op
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, rules: Tensor, keep_rate: float, window: int
 ) -> tuple[Tensor, Tensor]:
@@ -134,7 +134,7 @@ def _attention(
     return output, log_sum_exp
 
 
-@torch.library.custom_op("megatron_lite::attention_backward", mutates_args=())
+@custom_op
 def _attention_backward(
     grad: Tensor,
     q: Tensor,
@@ -343,9 +343,9 @@ def _backward(ctx: Any, grad: Tensor, grad_log_sum_exp: Tensor) -> tuple[Tensor 
     return *gradients, None, None, None
 
 
-_attention.register_fake(_empty_results)
-_attention.register_autograd(_backward, setup_context=_save_for_backward)
-_attention_backward.register_fake(_fake_backward)
+torch.library.register_fake(_attention, _empty_results)
+torch.library.register_autograd(_attention, _backward, setup_context=_save_for_backward)
+torch.library.register_fake(_attention_backward, _fake_backward)
 
 
 def _forward_pass(call: AttentionCall) -> tuple[Tensor, Tensor, list[Tensor]]:

@@ -25,15 +25,23 @@ _LIBRARY = torch.library.Library("megatron_lite", "FRAGMENT")
 _SOURCE_FILES = {torch_internals.__file__}  # that define operators, or that those trace through
 
 
+def custom_op(function: Callable[..., Any]) -> Any:
+    """Register a function as an operator that the compiler does not trace.
+
+    Its fake implementation and any derivative are then registered with `torch.library`. torch's own
+    `custom_op` would import the compiler at the first call, and cost several times as much at each.
+    """
+    return _define(function, "CompositeExplicitAutograd")
+
+
 def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Register a function as an operator with no derivative, which the compiler does not trace.
 
     `fake` takes the same arguments, and returns empty tensors of the results' shapes.
-    `torch.library.custom_op` would cost the host several times as much for each call.
     """
 
     def register(function: Callable[..., Any]) -> Any:
-        operator = _define(function, "CompositeExplicitAutograd")
+        operator = custom_op(function)
         torch.library.register_fake(operator, fake, lib=_LIBRARY)
         _LIBRARY.impl(function.__name__, torch.library.fallthrough_kernel, "Autograd")
         return operator

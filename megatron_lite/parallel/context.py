@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels.operators import custom_op
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.labels import group_labelled, label_of
 
@@ -51,7 +52,7 @@ class ContextRegion:
         return _all_to_all(x.expand(self.size, *x.shape), self._label).flatten(0, 1)
 
 
-@torch.library.custom_op("megatron_lite::all_to_all", mutates_args=())
+@custom_op
 def _all_to_all(x: Tensor, label: str) -> Tensor:
     """Send `x[i]` to rank i, and stack what arrives. It is its own backward pass."""
     output = x.new_empty(x.shape)
@@ -71,5 +72,5 @@ def _all_to_all_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     return _all_to_all(grad, ctx.label), None
 
 
-_all_to_all.register_fake(_all_to_all_fake)
-_all_to_all.register_autograd(_all_to_all_backward, setup_context=_save_label)
+torch.library.register_fake(_all_to_all, _all_to_all_fake)
+torch.library.register_autograd(_all_to_all, _all_to_all_backward, setup_context=_save_label)

@@ -4,6 +4,7 @@ The blocks are those that training builds, so a recipe's parts count too.
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import cast
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.config.model_options import ModelOptions
+from megatron_lite.kernels import compiler
 from megatron_lite.kernels.document_mask import Mask
 from megatron_lite.messages import first_line, log
 from megatron_lite.model.block import run_block
@@ -23,8 +25,12 @@ from megatron_lite.model.recipe import NO_RECIPE, Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import Parameter, dtype_of, tensors_of
 from megatron_lite.planning.sample import sample_of
-from megatron_lite.planning.trace import BlockCost, block_cost
+from megatron_lite.planning.trace import BlockCost, block_cost, forward_flops
 from megatron_lite.torch_internals import tensors_without_memory
+
+# A block with at most so many weights, on at most so many tokens, is run to count its FLOPs.
+MOST_WEIGHTS_RUN = 2**21
+MOST_TOKENS_RUN = 2**10
 
 _ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -62,6 +68,38 @@ def block_costs(
     return [costs[number] for number in representatives]
 
 
+def block_flops(
+    spec: ModelSpec, recipe: Recipe, options: ModelOptions, seq_length: int
+) -> list[int]:
+    """Return the FLOPs of each block's forward pass on one sequence, MTP modules included.
+
+    Small blocks of an eager run are really run, since tensors with no memory import torch's
+    compiler, which takes as long as the rest of such a run's start.
+    """
+    setup = TraceSetup(seq_length=seq_length)
+    if compiler.is_enabled() or not _is_quick_to_run(spec, recipe, seq_length):
+        return [cost.flops for cost in block_costs(spec, recipe, options, Groups(), setup)]
+
+    representatives = _representatives(spec, recipe)
+    model = GPTModel(spec, options, Groups(), NO_LAYERS, recipe)
+    flops = {}
+    for number in set(representatives):
+        with torch.device("meta"):
+            block = model.make_layer(number)
+        forward, activations = _pass_on_zeros(model, block, number, setup)
+        flops[number] = forward_flops(forward, activations, model.layer_spec(number).window)
+    return [flops[number] for number in representatives]
+
+
+def _is_quick_to_run(spec: ModelSpec, recipe: Recipe, seq_length: int) -> bool:
+    """Whether all blocks are small and our own. A recipe's might fail on zeros."""
+    if recipe.runs_in_blocks or seq_length > MOST_TOKENS_RUN:
+        return False
+    blocks = sample_of(spec, recipe).model.blocks.values()
+    weights = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
+    return max(weights) <= MOST_WEIGHTS_RUN
+
+
 @lru_cache(maxsize=4)
 def _representatives(spec: ModelSpec, recipe: Recipe) -> list[int]:
     """For each block, find the first with the same modules and window, and so the same cost."""
@@ -83,33 +121,40 @@ def _trace_block(model: GPTModel, number: int, setup: TraceSetup) -> BlockCost:
 
     # A GPU is traced on the meta device. A CPU needs fake tensors, which reach its own kernels.
     with tensors_without_memory() if device.type == "cpu" else contextlib.nullcontext():
-        _replace_tensors(block, setup.dtype, device)
-        shape = (setup.seq_length, setup.micro_batch_size)
-        ids = torch.empty(shape, dtype=torch.int32, device=device)
-        batch = Microbatch(
-            tokens=ids, positions=ids, labels=ids, token_weights=ids, mask=mask, sample_keys=ids[0]
-        )
-        empty = partial(torch.empty, dtype=setup.dtype, device=device)
-        activations = empty(model.activation_shape(batch, number))
-        links = [link for link in model.links if link.receiver == number]
-        received = {link.origin.name: empty(model.link_shape(batch, link)) for link in links}
-        inputs = ForwardPass(model, batch).block_inputs(number, {}, received=received)
-        inputs = inputs._replace(layer_key=ids[0, 0])  # the model has keys only for its own blocks
+        forward, activations = _pass_on_zeros(model, block, number, setup, mask)
+        return block_cost(forward, activations, setup.is_compiled, model.layer_spec(number).window)
 
-        def forward(x: Tensor) -> Tensor:
-            output, _, _ = run_block(block, x, inputs, model.recipe.after_block)
-            return output
 
-        return block_cost(forward, activations, setup.is_compiled, inputs.window)
+def _pass_on_zeros(
+    model: GPTModel, block: nn.Module, number: int, setup: TraceSetup, mask: Mask | None = None
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Give a block tensors on the model's device. Returns its forward pass, and an input."""
+    device = model.groups.device
+    _replace_tensors(block, setup.dtype, device)
+    ids = torch.zeros(setup.seq_length, setup.micro_batch_size, dtype=torch.int32, device=device)
+    batch = Microbatch(
+        tokens=ids, positions=ids, labels=ids, token_weights=ids, mask=mask, sample_keys=ids[0]
+    )
+    zeros = partial(torch.zeros, dtype=setup.dtype, device=device)
+    links = [link for link in model.links if link.receiver == number]
+    received = {link.origin.name: zeros(model.link_shape(batch, link)) for link in links}
+    inputs = ForwardPass(model, batch).block_inputs(number, {}, received=received)
+    inputs = inputs._replace(layer_key=ids[0, 0])  # the model has keys only for its own blocks
+
+    def forward(x: Tensor) -> Tensor:
+        output, _, _ = run_block(block, x, inputs, model.recipe.after_block)
+        return output
+
+    return forward, zeros(model.activation_shape(batch, number))
 
 
 def _replace_tensors(block: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Give a block empty buffers, weights and fp32 gradients, as a parameter store would."""
+    """Give a block buffers and weights of zeros, and fp32 gradients, as a parameter store would."""
     for module in block.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
+            setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype, device=device))
         for name, old in list(module.named_parameters(recurse=False)):
-            values = torch.empty(old.shape, dtype=dtype_of(old, dtype), device=device)
+            values = torch.zeros(old.shape, dtype=dtype_of(old, dtype), device=device)
             new = cast(Parameter, nn.Parameter(values))
             new.main_grad = torch.empty(old.shape, device=device)
             setattr(module, name, new)

@@ -10,8 +10,7 @@ from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.kernels.matmul import matmul, upcast
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
-from megatron_lite.parallel.groups import Groups
-from megatron_lite.planning.blocks import TraceSetup, block_costs
+from megatron_lite.planning.blocks import block_flops
 
 # The makers' dense half-precision TFLOP/s, by the first of these that a GPU's name contains.
 HALF_PRECISION_PEAKS = {
@@ -33,8 +32,7 @@ def flops_per_token(architecture: Architecture, seq_length: int, recipe: Recipe 
     """
     spec = model_spec(architecture)
     options = model_options(ModelOptionFlags())
-    costs = block_costs(spec, recipe, options, Groups(), TraceSetup(seq_length=seq_length))
-    in_blocks = sum(cost.flops for cost in costs) // seq_length
+    in_blocks = sum(block_flops(spec, recipe, options, seq_length)) // seq_length
     predictions = 1 + len(spec.mtp_depths)  # each depth of MTP runs the output layer again
     in_output_layer = 2 * spec.hidden_size * spec.vocab_size * predictions
     return 3 * (in_blocks + in_output_layer)  # backward takes twice the FLOPs of forward

@@ -60,11 +60,12 @@ BucketsByModule = dict[str, tuple[BucketSize, ...]]
 
 
 def parameter_count(
-    architecture: Architecture, recipe: Recipe = NO_RECIPE, *, active: bool = False
+    architecture: Architecture, recipe: Recipe = NO_RECIPE, *, active: bool = False, role: str = ""
 ) -> int:
     """Count a model's parameters, without padding or MTP modules, and a tied embedding once.
 
-    With `active`, the experts that a token does not choose are left out.
+    With `active`, the experts that a token does not choose are left out. With a `role`, only the
+    parameters of that role count.
     """
     spec = model_spec(architecture)
     mtp_prefixes = tuple(f"blocks.{number}." for number in range(spec.num_layers, spec.num_blocks))
@@ -72,6 +73,8 @@ def parameter_count(
     count = 0
     for parameter, copies in sample_of(spec, recipe).counted_parameters().items():
         if parameter.spec.name.startswith(mtp_prefixes):
+            continue
+        if role and parameter.spec.role != role:
             continue
         shape = parameter.spec.global_shape
         if active and moe and parameter.spec.is_stacked:  # [experts, ...]

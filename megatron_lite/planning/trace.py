@@ -77,7 +77,7 @@ def block_cost(
         with _GpuKernels() if x.is_meta else contextlib.nullcontext():
             output = forward(x)
             backward_start = len(trace.operators)
-            forward_flops = trace.flops
+            flops = trace.flops
             output_gradient = torch.empty_like(output)
             # Given a tensor, `backward` would leave the mode, which a recomputation needs too.
             torch.autograd.backward([get_gradient_edge(output)], [output_gradient])
@@ -95,8 +95,16 @@ def block_cost(
         temporary_bytes=peak - saved,
         deferred_bytes=trace.deferred_bytes,
         fp8_matmul_bytes=trace.fp8_matmul_bytes,
-        flops=forward_flops,
+        flops=flops,
     )
+
+
+def forward_flops(forward: Callable[[Tensor], Tensor], x: Tensor, window: int = 0) -> int:
+    """Run `forward` on x [s, b, h], and count its FLOPs as `block_cost` does."""
+    trace = _Trace(_twice_mean_keys(len(x), window))
+    with torch_internals.watching_operators(trace.record), torch.enable_grad():
+        forward(x.requires_grad_())
+    return trace.flops
 
 
 def _twice_mean_keys(seq_length: int, window: int) -> int:
