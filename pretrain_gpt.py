@@ -45,6 +45,7 @@ def main(
             if settings.awaits_timing:
                 reread = partial(read_settings, argv, supervisor.job.world_size, recipe)
                 settings = minutes.fit_to_minutes(settings, reread, groups, supervisor.job)
+            settings = setup.choose_compilation(settings, groups)
             tasks = RunTasks(settings) if settings.training.eval_tasks else None
             with setup.open_session(settings, groups, supervisor, stopper, tasks) as session:
                 result = pretrain(session)

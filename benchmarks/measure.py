@@ -52,6 +52,8 @@ class Measurement:
 
 def ours(row: Row, precision: str, flags: str = "", data_ranks: int = 1) -> list[str]:
     words = ["pretrain_gpt", *row.flags(data_ranks), *flags.split()]
+    if "--no-compile" not in words:
+        words.append("--force-compile")  # the few timed steps stand for a long run
     half = {"fp32": "", "bf16": "--bf16", "fp16": "--fp16 --loss-scale 1024"}[precision]
     return [*words, *half.split(), "--train-iters"]
 

@@ -65,7 +65,7 @@ class Stopwatch:
 
 
 def main(row: str, *more_flags: str) -> None:
-    flags = [*ROWS[row].flags(), "--train-iters", str(STEPS), *more_flags]
+    flags = [*ROWS[row].flags(), "--train-iters", str(STEPS), "--force-compile", *more_flags]
     watch = Stopwatch()
 
     watch.train([*flags, "--log-interval", str(STEPS)])

@@ -72,7 +72,7 @@ def ours(folder: Path, steps: int, ranks: int, layout: str) -> Curves:
         --lr {RATE} --lr-decay-style cosine --lr-warmup-iters {int(WARMUP_SHARE * steps)}
         --weight-decay {DECAY} --hidden-dropout 0 --attention-dropout 0 --log-interval 1
         --eval-interval {steps // EVALUATIONS} --eval-iters {EVAL_BATCHES} --device cpu
-        --no-save {layout}"""
+        --no-save --force-compile {layout}"""
     words = [*launcher(ranks), ROOT / "pretrain_gpt.py", *flags.split()]
     with (folder / "log").open("w") as log:
         subprocess.run([sys.executable, *words], cwd=folder, stdout=log, check=True)

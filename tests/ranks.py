@@ -141,7 +141,8 @@ def _pretrain(words, before):
 def start(flags, ranks=1, *, before=None, compiled=False, **options):
     """Start `pretrain_gpt.py` on the CPU. Each rank first calls `before`, which may return a
     function to call afterwards for the rank's result."""
-    words = ["--device", "cpu", *["--no-compile"] * (not compiled), *str(flags).split()]
+    mode = "--force-compile" if compiled else "--no-compile"
+    words = ["--device", "cpu", mode, *str(flags).split()]
     return Job(ranks, _pretrain, words, before, **options)
 
 

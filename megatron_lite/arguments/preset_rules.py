@@ -40,7 +40,6 @@ VALUE_TABLES = "*.value_embeddings.*"
 TABLE_RATES = {INPUT_TABLE: 0.375, OUTPUT_TABLE: 0.0125, BIGRAM_TABLE: 0.05, VALUE_TABLES: 0.1875}
 FINAL_RATE = 0.1  # of the peak
 WARMUP = 0.05  # of the run
-FLOPS_THAT_REPAY_COMPILING = 10**13
 
 # For a flag that a rule sets, the flags that take its place when they are given.
 DISPLACED_BY = {
@@ -123,15 +122,11 @@ class Preset:
 
     def job_rules(self) -> list[Rule]:
         """The rules for what a resumed run does not inherit."""
-        rules = [
-            Rule(
-                f"a rank's share of the batch, up to {LARGEST_MICROBATCH:,} tokens",
-                {"micro_batch_size": self._micro_batch_size},
-            )
-        ]
-        if 6 * self.block_parameters * self._trained_tokens < FLOPS_THAT_REPAY_COMPILING:
-            rules.append(Rule("the run is too short to repay the compiler", {"compile": False}))
-        return self._unsettled(rules)
+        rule = Rule(
+            f"a rank's share of the batch, up to {LARGEST_MICROBATCH:,} tokens",
+            {"micro_batch_size": self._micro_batch_size},
+        )
+        return self._unsettled([rule])
 
     # The size of the model
 
@@ -193,13 +188,6 @@ class Preset:
         if given.get("train_iters") and "global_batch_size" in given:
             return given["train_iters"] * given["global_batch_size"] * self.seq_length
         return self.usual_tokens
-
-    @property
-    def _trained_tokens(self) -> int:
-        """The tokens of the run, once its batch size is known too."""
-        if self.given.get("train_iters"):
-            return self.given["train_iters"] * self.global_batch_size * self.seq_length
-        return self.tokens
 
     @property
     def _batch_tokens(self) -> int:

@@ -35,6 +35,8 @@ def refuse_together(given: Mapping[str, Any]) -> list[str]:
     except UserError as error:
         refusals.append(str(error))
 
+    if given.get("force_compile") and not given.get("compile", True):
+        refusals.append("--force-compile is refused with --no-compile; keep one")
     if given.get("optimizer") in ("muon", "dist_muon"):
         refusals += [
             f"{name} is refused with Muon: it changes what Muon takes for one matrix; remove it"

@@ -8,19 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_lite.arguments.preset_rules import Preset
-from megatron_lite.kernels.compiler import set_compilation
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.runtime import allocator
 from megatron_lite.runtime.job import Job
 from megatron_lite.training.batches import Batches
+from megatron_lite.training.compilation import with_compilation
 from megatron_lite.training.data import RunData
 from megatron_lite.training.guards.memory import require_memory
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.settings.preset import fitting_layers
 from megatron_lite.training.settings.workload import workload_of
-from megatron_lite.training.setup import build_model, build_runner
+from megatron_lite.training.setup import build_model, build_runner, choose_compilation
 from megatron_lite.training.start.inheritance import FLAGS, as_command_line
 from megatron_lite.training.start.loading import load_start
 from megatron_lite.training.teacher import load_teacher
@@ -37,12 +37,13 @@ def fit_to_minutes(untimed: Settings, reread: Reread, groups: Groups, job: Job) 
     """Return the settings of the run that takes --train-minutes. Every rank calls this."""
     minutes = untimed.given["train_minutes"]
     log.info("timing some steps, to choose a run of %g minutes", minutes)
-    trial = untimed
+    trial = with_compilation(untimed, groups.device)
     with _without_notices():
         for number in range(TRIALS):
             tokens = int(60 * minutes * _tokens_per_second(trial, groups, job))
-            following = reread(_best_size(untimed, trial, tokens))
-            has_converged = _step_of(following, untimed) == _step_of(trial, untimed)
+            following = with_compilation(reread(_best_size(untimed, trial, tokens)), groups.device)
+            has_same_step = _step_of(following, untimed) == _step_of(trial, untimed)
+            has_converged = has_same_step and following.model.compile == trial.model.compile
             if has_converged or number == TRIALS - 1:
                 break
             trial = following
@@ -58,7 +59,6 @@ def fit_to_minutes(untimed: Settings, reread: Reread, groups: Groups, job: Job) 
         chosen = _step_of(trial, untimed) | {"train_samples": used_tokens // training.seq_length}
         settings = reread(chosen)
 
-    set_compilation(settings.model.compile)
     words = []
     for name, value in chosen.items():
         if value != FLAGS[name].default:
@@ -78,7 +78,6 @@ def _step_of(settings: Settings, untimed: Settings) -> dict[str, Any]:
     fitted = {
         "global_batch_size": settings.training.global_batch_size,
         "bigram_embeddings": settings.architecture.bigram_embeddings,
-        "compile": settings.model.compile,
     }
     unsettled = {name: fitted[name] for name in fitted if not untimed.preset.is_settled(name)}
     return {"num_layers": settings.architecture.num_layers} | unsettled
@@ -115,7 +114,7 @@ def _multiplied_weights(preset: Preset, vocabulary: int) -> int:
 
 def _tokens_per_second(settings: Settings, groups: Groups, job: Job) -> float:
     """Build a run's model, and time its steps on the run's data. All ranks get one result."""
-    set_compilation(settings.model.compile)
+    settings = choose_compilation(settings, groups)
     batch_size = settings.training.global_batch_size
     training = replace(settings.training, train_samples=batch_size, eval_iters=0)
     progress = Progress.new(settings.training, settings.schedule, settings.precision)

@@ -19,12 +19,13 @@ def _dry_run(settings: Settings) -> list[str]:
     # These need torch, which building the indexes does without.
     import torch
 
+    from megatron_lite.training.compilation import with_compilation
     from megatron_lite.training.logging.costs import describe_costs
     from megatron_lite.training.logging.summary import describe_run
     from megatron_lite.training.settings.workload import workload_of
 
     device = torch.device("cpu" if settings.parallel.device == "cpu" else "cuda")
-    costs = describe_costs(workload_of(settings, device))
+    costs = describe_costs(workload_of(with_compilation(settings, device), device))
     return [*describe_run(settings), *costs]
 
 

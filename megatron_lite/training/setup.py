@@ -33,10 +33,12 @@ from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.step.executor import warm_up
 from megatron_lite.step.runner import GraphRunner, StepRunner
 from megatron_lite.storage import is_url
+from megatron_lite.torch_internals import has_imported_compiler
 from megatron_lite.training.balance import Balancer
 from megatron_lite.training.batches import Batches
 from megatron_lite.training.build import build_optimizer, prepare_fp8
 from megatron_lite.training.checkpoints import Checkpoints, RunRecord, folder_to_save_to
+from megatron_lite.training.compilation import with_compilation
 from megatron_lite.training.data import RunData, require_save_at_transition
 from megatron_lite.training.evaluation import Evaluator, LossProbe
 from megatron_lite.training.graphs import can_capture, plan_graphs
@@ -254,10 +256,16 @@ def connect(settings: Settings, supervisor: Supervisor) -> Groups:
         has_dropout=settings.model.attention_dropout > 0,
         has_window=any(each.window_size for each in architectures),
     )
-    set_compilation(settings.model.compile)
-    if settings.model.compile and not supervisor.owns_process:
+    if settings.model.compile and not supervisor.owns_process and has_imported_compiler():
         torch.compiler.reset()  # or the graphs of earlier runs would reach the limit for a function
     return groups
+
+
+def choose_compilation(settings: Settings, groups: Groups) -> Settings:
+    """Turn the compiler on if the run is to be compiled, and return settings that say which."""
+    settings = with_compilation(settings, groups.device)
+    set_compilation(settings.model.compile)
+    return settings
 
 
 @contextmanager

@@ -161,6 +161,8 @@ class Node:
     def train(self, flags, ranks=1, module="pretrain_gpt", variables=None):
         flags += f" --device {self.device}" + " --distributed-backend gloo" * (ranks > self.gpus)
         flags += " --no-save"  # or the run would leave its weights in the checkout
+        if "--no-compile" not in flags:
+            flags += " --force-compile"  # which a short run on CPUs needs
         words = [*launcher(ranks), "-m", module, *flags.split()]
         run = python(words, variables=variables)
         assert run.losses and "without compilation" not in run.stdout, run.stdout

@@ -18,7 +18,7 @@ def test_a_compiled_run_follows_megatron_with_one_graph_for_all_layers_steps_and
 def test_torchrun_with_compiled_tensor_sequence_and_pipeline_parallelism_follows_megatron():
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 4"
     layout = "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2"
-    flags = f"{GPT2} {layout} --device cpu --no-save".split()
+    flags = f"{GPT2} {layout} --device cpu --no-save --force-compile".split()
     command = [sys.executable, *launcher.split(), ROOT / "pretrain_gpt.py", *flags]
     done = subprocess.run(command, cwd=REFERENCE, capture_output=True, text=True, timeout=600)
     assert_follows(Run(done.stdout, done.stderr, [done.returncode], []), "gpt2")

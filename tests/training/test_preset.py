@@ -142,11 +142,6 @@ def test_false_in_a_file_declines_a_switch(tmp_path):
     assert without == replace(usual, induction_embeddings=False)
 
 
-def test_compilation_follows_the_steps_that_are_given():
-    assert not settings_of("--num-layers 8 --train-iters 2").model.compile
-    assert settings_of("--num-layers 2 --train-iters 100000").model.compile
-
-
 def test_given_rate_scales_join_the_presets():
     settings = settings_of("--num-layers 2 --lr-scale output_layer.*=2 blocks.0.*=0")
     assert {"word_embeddings.*=15", "output_layer.*=2", "blocks.0.*=0"} < {

@@ -582,6 +582,9 @@ class ModelOptionFlags:
     compile: bool = on_by_default(
         "use torch.compile", instead="run eagerly, with slower steps and a quicker start"
     )
+    force_compile: bool = flag(
+        False, "use torch.compile even in a run on CPUs that is too short to repay its cost"
+    )
 
     # These are no flags of this section.
     output_layer_std: float | None = None  # set by --use-mup, in place of `init_method_std`

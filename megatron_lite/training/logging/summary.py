@@ -227,6 +227,8 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
     if settings.optimizer.bf16_states:
         precision += f", {' and '.join(settings.optimizer.bf16_states)} in bf16"
     mode = "compiled" if options.compile else "eager"
+    if not options.compile and "compile" not in settings.given:
+        mode += ", as the run is too short to repay the compiler (--force-compile uses it)"
     attention = describe_kernel(kernel) if architecture.has_attention else "no attention"
     return f"device: {_device_name(device)}; {precision}; {attention}; {mode}"
 

@@ -212,7 +212,7 @@ def _declined(words: tuple[str, ...]) -> frozenset[str]:
 def _require_rules_to_decline(preset: Preset, named: frozenset[str]) -> None:
     """Refuse a name in --preset-without that would change nothing."""
     everything = replace(preset, declined=frozenset()).rules()
-    known = {name for rule in everything for name in rule.flags} | {"compile"}
+    known = {name for rule in everything for name in rule.flags}
     unknown = [names_of(FLAGS[name])[0] for name in sorted(named - known)]
     if unknown:
         raise UserError(
