@@ -76,17 +76,6 @@ def query_for(url: str) -> str | None:
     return _QUERIES[max(prefixes, key=len)]
 
 
-def known_credentials() -> tuple[dict[str, Login], dict[str, str]]:
-    """All that this process has taken, for `adopt_credentials` in a worker that it spawns."""
-    return dict(_LOGINS), dict(_QUERIES)
-
-
-def adopt_credentials(logins: dict[str, Login], queries: dict[str, str]) -> None:
-    """Give a worker process the result of its parent's `known_credentials`."""
-    _LOGINS.update(logins)
-    _QUERIES.update(queries)
-
-
 def _public_part(url: re.Match[str]) -> str:
     return url["scheme"] + url["place"]
 

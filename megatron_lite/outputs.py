@@ -6,24 +6,32 @@ The rule: a tool replaces only what it can tell that it wrote from the same inpu
 It can tell by the receipt that it left beside the files, which names their inputs and holds each
 file's size and time. A file that already has the right bytes is simply left as it is, so a command
 can also be repeated over a copy of its output, or over an output that has no receipt.
+
+An output in a store is first made on the local disk. The same rule holds there, with a file's ETag
+in place of its time.
 """
 
-import filecmp
 import json
 import os
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from typing import NamedTuple, cast
 
-from megatron_lite.files import publish, write_durably
+from megatron_lite.files import COMPARED_BYTES, publish, write_durably
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, listed
-from megatron_lite.storage import AnyPath, Url, as_path, is_url, real, relative
+from megatron_lite.storage import AnyPath, Url, absolute, as_path, real, relative, size_of
+from megatron_lite.storage.transfer import Transfer
 
 VERSION = 2  # of the receipt; one of any other version proves nothing
 
-Stamp = list[int]  # a file's size and time of modification, as a receipt's JSON holds them
+UNFINISHED = ".unfinished-"  # begins the name of each folder in which an output is staged
+_OUTLINE_BYTES = 2**16  # at each end of a file
+
+Stamp = list[int | str]  # tells one version of a file from another, as a receipt's JSON holds it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +61,24 @@ class Receipt:
     names: list[str]
     is_final: bool
     files: dict[str, Stamp]
+    # The outlines of files that are on their way to a store, which gives a stamp only on arrival.
+    arriving: dict[str, Stamp] = field(default_factory=dict)
 
 
-def receipt_beside(path: str | Path) -> Path:
+class _Change(NamedTuple):
+    """What it takes to publish a set of files."""
+
+    moves: dict[Path, AnyPath]  # from each staged file to its final name, in order
+    to_delete: list[AnyPath]  # in order, and whether they exist or not
+    kept: list[AnyPath]  # the tool's own files, which hold the right bytes already
+
+
+def receipt_beside(path: str | AnyPath) -> AnyPath:
     """The hidden file that holds the receipt of one file, or of a dataset's prefix."""
-    folder, name = os.path.split(path)
+    place = as_path(path)
+    if isinstance(place, Url):
+        return place.parent / f".{place.name}.receipt"
+    folder, name = os.path.split(str(path))  # a prefix may end in a slash
     return Path(folder, f".{name}.receipt")
 
 
@@ -69,14 +90,15 @@ class Output:
     """
 
     def __init__(
-        self, tool: str, flag: str, receipt: Path, inputs: Inputs, overwrite: bool
+        self, tool: str, flag: str, receipt: AnyPath, inputs: Inputs, overwrite: bool
     ) -> None:
         self._tool = tool
         self._flag = flag
         self._receipt_path = receipt
         self._inputs = inputs
         self._overwrite = overwrite
-        self._folder = os.path.realpath(receipt.parent)
+        self._folder = real(receipt.parent)
+        self._seen_in_store: dict[Url, Stamp | None] = {}  # since each look costs a request
         self._old_receipt: Receipt | None = None
         try:
             self._old_receipt = _read_receipt(receipt, tool)
@@ -84,22 +106,24 @@ class Output:
             self.refuse_others([receipt])
         self._has_same_input = self._includes_old_inputs()
 
-    def check(self, paths: Sequence[Path], may_match: bool = False) -> None:
+    def check(self, paths: Sequence[AnyPath], may_match: bool = False) -> None:
         """Refuse, before the work is done, to replace files that are not ours to replace.
 
         With `may_match`, a file that could turn out to have the right bytes is left to `publish`.
         """
         self.refuse_inputs([*paths, self._receipt_path])
-        for path in paths:
-            if path.exists() and not path.is_file():
+        for path in filter(self._stamp_if_any, paths):
+            if not path.is_file() and path.exists():
                 raise UserError(f"{path} is a folder or a device; change {self._flag}")
         if may_match:
             paths = [path for path in paths if self.wrote(path) and not self._has_same_input]
         self.refuse_others(paths)
 
-    def refuse_inputs(self, paths: Iterable[Path], also_read: Iterable[str | AnyPath] = ()) -> None:
+    def refuse_inputs(
+        self, paths: Iterable[AnyPath], also_read: Iterable[str | AnyPath] = ()
+    ) -> None:
         """Refuse output `paths` that are an input by any name, or lie in a folder that is read."""
-        present = [path for path in paths if path.exists()]
+        present = list(filter(self._stamp_if_any, paths))
         if not present:
             return
         read = [*self._inputs.also_read, *also_read]
@@ -110,7 +134,7 @@ class Output:
                     f"the output would overwrite the input {victim}; change {self._flag}"
                 )
 
-    def refuse_others(self, paths: Iterable[Path]) -> None:
+    def refuse_others(self, paths: Iterable[AnyPath]) -> None:
         """Refuse files that the output would replace or hide, unless they are ours to replace."""
         for path in paths:
             objection = self._objection(path)
@@ -122,6 +146,11 @@ class Output:
 
     def require_writable(self) -> None:
         """Refuse an output folder that cannot be written, ahead of the work. No folder is made."""
+        if isinstance(self._receipt_path, Url):
+            probe = _work_folder(self._receipt_path) / "probe"
+            probe.write_bytes(b"")
+            probe.unlink()
+            return
         nearest = next(folder for folder in self._receipt_path.parents if os.path.lexists(folder))
         try:
             TemporaryFile(dir=nearest).close()
@@ -130,17 +159,20 @@ class Output:
                 f"cannot write in {nearest}: {error.strerror}; mend that, or change {self._flag}"
             ) from None
 
-    def wrote(self, path: Path) -> bool:
+    def wrote(self, path: AnyPath) -> bool:
         """Whether the tool wrote this file, from any input, and nobody has changed it since."""
-        if not self._old_receipt or not os.path.lexists(path):
+        receipt = self._old_receipt
+        if not receipt or not self._stamp_if_any(path):
             return False
-        return self._old_receipt.files.get(self._name_in_receipt(path)) == _stamp(path)
+        name = self._name_in_receipt(path)
+        if receipt.files.get(name) == self._stamp_if_any(path):
+            return True
+        return name in receipt.arriving and receipt.arriving[name] == _outline(path)
 
-    def write(self, contents: Mapping[Path, bytes], stale: Sequence[Path] = ()) -> None:
+    def write(self, contents: Mapping[AnyPath, bytes], stale: Sequence[AnyPath] = ()) -> None:
         """Write files from their `contents` in memory, and publish them with a receipt."""
         self.require_writable()
-        self._receipt_path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".unfinished-", dir=self._receipt_path.parent) as staging:
+        with self._temporary_folder() as staging:
             names = {}
             for final, content in contents.items():
                 staged = Path(staging, final.name)
@@ -149,66 +181,122 @@ class Output:
             self.publish(names, stale)
 
     def publish(
-        self, names: Mapping[Path, Path], stale: Sequence[Path] = (), exempt: Sequence[Path] = ()
+        self,
+        names: Mapping[Path, AnyPath],
+        stale: Sequence[AnyPath] = (),
+        exempt: Sequence[AnyPath] = (),
     ) -> None:
-        """Rename staged files to their final `names`, and delete the `stale` ones they supersede.
+        """Give staged files their final `names`, and delete the `stale` ones they supersede.
 
         List last in `names` the file that marks the set as complete. This refuses to replace or
         delete a file that is not the tool's own, unless the caller names it as `exempt`.
         """
-        renames = {}
+        if isinstance(self._receipt_path, Path):
+            self._rename(self._plan(names, stale, exempt))
+            return
+        busy = f"another job is writing the same files in {self._folder}; change {self._flag}"
+        with Transfer(_work_folder(self._receipt_path), busy) as transfer:
+            self._upload(self._plan(names, stale, exempt), transfer)
+
+    def record(self, paths: Iterable[AnyPath]) -> None:
+        """Leave a receipt for files that the tool has published in a way of its own."""
+        self._write_receipt({path: _stamp(path) for path in paths})
+
+    def _plan(
+        self, names: Mapping[Path, AnyPath], stale: Sequence[AnyPath], exempt: Sequence[AnyPath]
+    ) -> _Change:
+        """Decide what `publish` changes, and refuse what it may not."""
+        self._seen_in_store.clear()  # the work has taken time
+        moves = {}
         unchanged = []  # not ours to replace, but they hold the right bytes already
         for staged, final in names.items():
             if self._objection(final) and _has_same_bytes(staged, final):
                 unchanged.append(final)
             else:
-                renames[staged] = final
+                moves[staged] = final
 
         # The old files all go before the new receipt comes, so that a kill leaves no file that its
         # receipt does not describe. The one that marks the set as complete goes first.
         finals = list(names.values())
         to_delete = [path for path in (*reversed(finals), *stale) if path not in unchanged]
         self.check([path for path in to_delete if path not in exempt])
+        return _Change(moves, to_delete, kept=[path for path in unchanged if self.wrote(path)])
 
-        stamps = {final: _stamp(staged) for staged, final in renames.items()}
-        for path in unchanged:
-            if self.wrote(path):
-                stamps[path] = _stamp(path)
-        self._publish_with_receipt(renames, to_delete, stamps)
+    def _rename(self, change: _Change) -> None:
+        """Make a change on a disk, where a file keeps its stamp when it is renamed."""
+        stamps = {final: _stamp(staged) for staged, final in change.moves.items()}
+        stamps |= {path: _stamp(path) for path in change.kept}
+        with self._temporary_folder() as staging:
+            receipt = Path(staging, "receipt")
+            write_durably(receipt, [self._receipt_for(stamps)])
+            names = {receipt: self._receipt_path, **change.moves}
+            publish(cast(dict[Path, Path], names), cast(list[Path], change.to_delete))
 
-    def record(self, paths: Iterable[Path]) -> None:
-        """Leave a receipt for files that the tool has published in a way of its own."""
-        self._publish_with_receipt({}, [], {path: _stamp(path) for path in paths})
+    def _upload(self, change: _Change, transfer: Transfer) -> None:
+        """Make a change in a store. Nothing old is lost before all that is new has reached it."""
+        moves = cast(dict[Path, Url], change.moves)
+        old = list(filter(self._stamp_if_any, dict.fromkeys(change.to_delete)))
+        is_one_file = len(moves) == 1 and old == list(moves.values())  # which its upload replaces
+        if old and not is_one_file:
+            transfer.park(moves)
+            while old:
+                old.pop(0).unlink()
 
-    def _publish_with_receipt(
-        self, names: Mapping[Path, Path], stale: Sequence[Path], stamps: Mapping[Path, Stamp]
+        stamps = {path: _stamp(path) for path in (*change.kept, *old) if self.wrote(path)}
+        self._write_receipt(stamps, {final: _outline(staged) for staged, final in moves.items()})
+        for staged, final in moves.items():
+            transfer.put(staged, final)
+        self.record([*change.kept, *moves.values()])
+
+    def _write_receipt(
+        self, stamps: Mapping[AnyPath, Stamp], arriving: Mapping[AnyPath, Stamp] | None = None
     ) -> None:
-        """Delete `stale`, then publish a receipt for the files in `stamps`, and then `names`."""
+        content = self._receipt_for(stamps, arriving)
+        if isinstance(self._receipt_path, Url):
+            self._receipt_path.write_bytes(content)
+            return
+        with self._temporary_folder() as staging:
+            receipt = Path(staging, "receipt")
+            write_durably(receipt, [content])
+            publish({receipt: self._receipt_path})
+
+    def _receipt_for(
+        self, stamps: Mapping[AnyPath, Stamp], arriving: Mapping[AnyPath, Stamp] | None = None
+    ) -> bytes:
+        """The content of the receipt for these files, and for those that are `arriving`."""
+        outlines = arriving or {}
         receipt = Receipt(
             tool=self._tool,
             paths=[relative(path, self._folder) for path in self._inputs.paths],
             names=list(self._inputs.names),
             is_final=self._inputs.is_final,
             files={self._name_in_receipt(path): stamp for path, stamp in stamps.items()},
+            arriving={self._name_in_receipt(path): stamp for path, stamp in outlines.items()},
         )
-        content = json.dumps({"version": VERSION} | asdict(receipt), indent=2)
-        with TemporaryDirectory(prefix=".unfinished-", dir=self._receipt_path.parent) as staging:
-            staged = Path(staging, "receipt")
-            write_durably(staged, [content.encode()])
-            publish({staged: self._receipt_path, **names}, stale)
+        fields = {"version": VERSION} | asdict(receipt)
+        if not receipt.arriving:
+            del fields["arriving"]
+        return json.dumps(fields, indent=2).encode()
 
-    def _input_at(self, path: Path, also_read: Sequence[str | AnyPath]) -> str | AnyPath | None:
+    def _temporary_folder(self) -> TemporaryDirectory[str]:
+        """A local folder to stage files in. On a disk it is beside their places, for a rename."""
+        if isinstance(self._receipt_path, Url):
+            return TemporaryDirectory(prefix="megatron_lite-")
+        self._receipt_path.parent.mkdir(parents=True, exist_ok=True)
+        return TemporaryDirectory(prefix=UNFINISHED, dir=self._receipt_path.parent)
+
+    def _input_at(self, path: AnyPath, also_read: Sequence[str | AnyPath]) -> str | AnyPath | None:
         """The input that writing to `path` would destroy, if there is one."""
         for given in (*self._inputs.paths, *also_read):
-            if _is_same_file(path, given):
+            if is_same_file(path, given):
                 return given
         if not self.wrote(path) and any(_is_inside(path, folder) for folder in also_read):
             return path
         return None
 
-    def _objection(self, path: Path) -> str | None:
+    def _objection(self, path: AnyPath) -> str | None:
         """The reason why the tool may not replace this file, or None if it may."""
-        if self._overwrite or not os.path.lexists(path):
+        if self._overwrite or not self._stamp_if_any(path):
             return None
         if not self._old_receipt or not self.wrote(path):
             return "is not known to be as this tool wrote it"
@@ -232,21 +320,36 @@ class Output:
         return all(given.intersection([path, *path.parents]) for path in old_paths)
 
     def _input_paths(self, receipt: Receipt) -> list[AnyPath]:
-        """The absolute paths of a receipt's inputs."""
-        return [
-            as_path(path if is_url(path) else os.path.normpath(Path(self._folder, path)))
-            for path in receipt.paths
-        ]
+        """The absolute paths, or the URLs, of a receipt's inputs."""
+        paths = []
+        for name in receipt.paths:
+            is_absolute = "://" in name or os.path.isabs(name)
+            path = as_path(name if is_absolute else f"{self._folder}/{name}")
+            paths.append(as_path(absolute(path)))
+        return paths
 
     def _list_inputs(self, receipt: Receipt) -> str:
         paths = [str(path) for path in self._input_paths(receipt)]
         return listed(paths + receipt.names)
 
-    def _name_in_receipt(self, path: Path) -> str:
-        return os.path.relpath(path, self._receipt_path.parent)
+    def _stamp_if_any(self, path: AnyPath) -> Stamp | None:
+        """The stamp of whatever has this name, be it only a broken link."""
+        if isinstance(path, Path):
+            return _stamp(path) if os.path.lexists(path) else None
+        if path not in self._seen_in_store:
+            try:
+                self._seen_in_store[path] = _stamp(path)
+            except FileNotFoundError:
+                self._seen_in_store[path] = None
+        return self._seen_in_store[path]
+
+    def _name_in_receipt(self, path: AnyPath) -> str:
+        if isinstance(path, Url):
+            return relative(path, self._folder)
+        return os.path.relpath(path, str(self._receipt_path.parent))  # which follows no link
 
 
-def _read_receipt(path: Path, tool: str) -> Receipt | None:
+def _read_receipt(path: AnyPath, tool: str) -> Receipt | None:
     """Read the receipt at `path`. None if there is none, or one of another tool or version."""
     if not path.exists():
         return None
@@ -259,25 +362,51 @@ def _read_receipt(path: Path, tool: str) -> Receipt | None:
         names=[str(name) for name in fields["names"]],
         is_final=bool(fields["is_final"]),
         files=dict(fields["files"]),
+        arriving=dict(fields.get("arriving", {})),
     )
 
 
-def _stamp(path: Path) -> Stamp:
+def _work_folder(receipt: Url) -> Url:
+    """The hidden folder in a store that an output's upload works in."""
+    return receipt.with_name(UNFINISHED + receipt.name.lstrip("."))
+
+
+def _stamp(path: AnyPath) -> Stamp:
+    if isinstance(path, Url):
+        return [path.entry().version]
     status = path.lstat()
     return [status.st_size, status.st_mtime_ns]
 
 
-def _has_same_bytes(staged: Path, final: Path) -> bool:
-    return final.is_file() and filecmp.cmp(staged, final, shallow=False)
+def _outline(path: AnyPath) -> Stamp:
+    """A file's size and the checksum of its two ends, which a copy of it has too."""
+    with path.open("rb", buffering=_OUTLINE_BYTES) as file:
+        size = size_of(file)
+        start = file.read(_OUTLINE_BYTES)
+        file.seek(max(0, size - _OUTLINE_BYTES))
+        return [size, zlib.crc32(start + file.read())]
 
 
-def _is_same_file(path: Path, given: str | AnyPath) -> bool:
-    if isinstance(given, Url):
+def _has_same_bytes(staged: Path, final: AnyPath) -> bool:
+    if not final.is_file():
         return False
-    return os.path.exists(given) and path.samefile(given)
+    with staged.open("rb") as ours, final.open("rb") as theirs:
+        if size_of(ours) != size_of(theirs):
+            return False
+        while block := ours.read(COMPARED_BYTES):
+            if theirs.read(len(block)) != block:
+                return False
+    return True
 
 
-def _is_inside(path: Path, folder: str | AnyPath) -> bool:
-    if isinstance(folder, Url):
-        return False
+def is_same_file(path: AnyPath, given: str | AnyPath) -> bool:
+    """Whether a file is the one that a user has `given`, by whatever name."""
+    if isinstance(path, Url) or isinstance(given, Url):
+        return str(path) == str(given)
+    return path.exists() and os.path.exists(given) and path.samefile(given)
+
+
+def _is_inside(path: AnyPath, folder: str | AnyPath) -> bool:
+    if isinstance(path, Url) or isinstance(folder, Url):
+        return str(path).startswith(str(folder).rstrip("/") + "/")
     return os.path.isdir(folder) and path.parent.resolve().is_relative_to(Path(folder).resolve())

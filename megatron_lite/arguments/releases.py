@@ -8,12 +8,12 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_lite.arguments.flag import flag
 from megatron_lite.files import read_text
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath
 
 _VERSION = re.compile(r"(?:core_)?[rv]?0\.(?P<minor>\d\d?)(\.\w+)?")
 
@@ -137,7 +137,7 @@ class _Rejection(NamedTuple):
     iteration: str
 
 
-def rejected_iterations(path: Path) -> list[int]:
+def rejected_iterations(path: AnyPath) -> list[int]:
     """The iterations to skip, by Megatron's file of `--result-rejected-tracker-filename`.
 
     They are those that failed more than once on one rank, and in no job on more than one rank.

@@ -182,6 +182,8 @@ class IndexedDataset:
 
         Training does not call this: it reads only sequences, and some writers break the rule.
         """
+        if self.is_streamed:  # whose offsets have only been probed
+            self._check_offsets()
         self._check_documents_ascend()
         bounds = self.documents
         if len(bounds) == 0 or bounds[0] != 0 or bounds[-1] != len(self.lengths):

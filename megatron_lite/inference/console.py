@@ -1,9 +1,9 @@
 """Generation on standard input and output: a prompt's continuation, or a conversation."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 
 from megatron_lite.inference.chat import Conversation
 from megatron_lite.inference.decoding import decode_continuation, decode_incrementally, until_stop
@@ -11,6 +11,7 @@ from megatron_lite.inference.flags import GenerationConfig
 from megatron_lite.inference.generation import generate, generate_all
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, say
+from megatron_lite.storage import AnyPath
 
 
 def continue_prompt(trained: Trained, config: GenerationConfig) -> None:
@@ -22,7 +23,7 @@ def continue_prompt(trained: Trained, config: GenerationConfig) -> None:
     _print_as_it_comes(until_stop(pieces, config.stop))
 
 
-def continue_file(trained: Trained, config: GenerationConfig, path: Path) -> None:
+def continue_file(trained: Trained, config: GenerationConfig, path: AnyPath) -> None:
     """Print each prompt of --prompt-file with its continuation or answer, as a line of JSON."""
     prompter = trained.prompter()
     opening = [{"role": "system", "content": config.system_prompt}] if config.system_prompt else []
@@ -60,10 +61,10 @@ def converse(trained: Trained, config: GenerationConfig) -> None:
             _print_as_it_comes(conversation.answer(line.strip()))
 
 
-def _lines_of(path: Path) -> list[tuple[str, str]]:
+def _lines_of(path: AnyPath) -> list[tuple[str, str]]:
     """The place, for messages, and the text of each line of --prompt-file that is not blank."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = re.split("\r\n?|\n", path.read_bytes().decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise UserError(f"--prompt-file {path} is not UTF-8; save it as that") from None
     numbered = [(f"{path}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip()]

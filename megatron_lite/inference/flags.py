@@ -1,13 +1,13 @@
 """The flags of the tools that use a trained model. None of them needs the model's own flags."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import at_most_one, flag
 from megatron_lite.arguments.flags.data import SPLITS, TOKEN_BITS, split_bounds
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -16,10 +16,10 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 class SourceConfig:
     """The model to load."""
 
-    load: Path | None = flag(None, "the folder that a run was given as --save")
+    load: AnyPath | None = flag(None, "the folder that a run was given as --save")
     ckpt_step: int | None = flag(None, "the iteration to load; by default the newest", at_least=0)
     init_from_hf: str | None = flag(None, "a Hugging Face folder or hub model, in place of --load")
-    recipe: tuple[Path, ...] = flag(
+    recipe: tuple[AnyPath, ...] = flag(
         (),
         "the recipe files that the run trained with, if they replace parts of the model",
         adds_up=True,
@@ -43,7 +43,7 @@ class GenerationConfig:
     """Generation."""
 
     prompt: str = flag("", "the text to continue; by default a new document begins")
-    prompt_file: Path | None = flag(
+    prompt_file: AnyPath | None = flag(
         None, "a text file with a prompt on each line; each result is printed as a line of JSON"
     )
     batch_size: int = flag(16, "the most prompts that are continued together", at_least=1)
@@ -140,14 +140,16 @@ class ScoringConfig:
 class TaskConfig:
     """With --tasks."""
 
-    include_path: Path | None = flag(None, "a folder of your own lm-eval tasks and groups of tasks")
+    include_path: AnyPath | None = flag(
+        None, "a folder of your own lm-eval tasks and groups of tasks"
+    )
     trust_tasks: bool = flag(False, "let your own tasks, and those such as HumanEval, run code")
     num_fewshot: int | None = flag(
         None, "few-shot examples in each prompt; by default the task's", at_least=0
     )
     limit: int | None = flag(None, "score only this many of each task's documents", at_least=1)
     chat: bool = flag(False, "put each prompt in the chat template")
-    output: Path | None = flag(None, "a file for lm-eval's results as JSON")
+    output: AnyPath | None = flag(None, "a file for lm-eval's results as JSON")
     overwrite: bool = flag(False, OVERWRITE)
     log_samples: bool = flag(False, "add each prompt and the model's answer to --output")
 

@@ -6,7 +6,6 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,8 @@ from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.recipe import NO_RECIPE, Recipe, load_recipe
 from megatron_lite.parallel.groups import Groups
+from megatron_lite.storage import as_path
+from megatron_lite.storage.url import has_scheme
 from megatron_lite.training.start.readers import open_named
 
 PathLike = str | os.PathLike[str]
@@ -54,14 +55,14 @@ def load(
     The `tokenizer_flags` may give a `chat_template`, and the tokenizer of a Megatron checkpoint.
     """
     require(isinstance(path, str | os.PathLike) and path != "", "path", path, "a folder or a name")
-    name = os.path.expanduser(path)
+    name = _public_name(path)
     chosen_dtype = _checked_dtype(dtype)
     groups = Groups(device=_checked_device(device))
     flags = _checked_tokenizer_flags(tokenizer_flags)
     chosen_recipe = _checked_recipe(recipe)
 
     with renaming_flags(KEYWORDS):
-        config = SourceConfig(load=Path(name), ckpt_step=ckpt_step)
+        config = SourceConfig(load=as_path(name), ckpt_step=ckpt_step)
         check_values(config)
         trained = Trained.of(open_named(name, ckpt_step), config, chosen_recipe, flags)
         model = LanguageModel(trained, groups)
@@ -261,6 +262,14 @@ def _checked_messages(conversation: Any, name: str) -> list[dict[str, Any]]:
     return [dict(message) for message in conversation]
 
 
+def _public_name(path: PathLike) -> str:
+    """A path with `~` expanded, or a URL without its credentials."""
+    name = os.fspath(path)
+    if has_scheme(name):
+        return str(as_path(name))
+    return os.path.expanduser(name)
+
+
 def _checked_recipe(given: Any) -> Recipe:
     """Add up the recipes that were given, as objects or as files."""
     if given is None:
@@ -269,7 +278,7 @@ def _checked_recipe(given: Any) -> Recipe:
     recipes = []
     for member in members:
         if isinstance(member, str | os.PathLike):
-            member = load_recipe(Path(member).expanduser())
+            member = load_recipe(as_path(member))
         require(isinstance(member, Recipe), "recipe", member, "a Recipe, its file, or a list")
         recipes.append(member)
     return functools.reduce(operator.add, recipes) if recipes else NO_RECIPE
@@ -302,6 +311,8 @@ def _checked_tokenizer_flags(given: dict[str, Any]) -> dict[str, Any]:
             raise TypeError(f"load() got an unexpected keyword argument {name!r}")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        if isinstance(value, str) and has_scheme(value):
+            value = _public_name(value)
         if value is not None:
-            flags[name] = Path(value) if name.endswith("_file") else value
+            flags[name] = as_path(value) if name.endswith("_file") else value
     return flags

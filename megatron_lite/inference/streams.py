@@ -1,6 +1,5 @@
 """The tokens that `tools/evaluate.py` scores: a corpus's texts, or a part of a dataset."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,7 +25,7 @@ from megatron_lite.data.sources import FlatSource, IndexedSource, check_tokens
 from megatron_lite.inference.flags import ScoringConfig
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError
-from megatron_lite.storage import absolute
+from megatron_lite.storage import absolute, as_path
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import UnencodableText, replace_lone_surrogates
 from megatron_lite.tokenizer.sizes import token_bytes
@@ -94,8 +93,9 @@ def _with_format(corpus: CorpusConfig) -> CorpusConfig:
     """Set the format to plain text for a lone file that holds no records, such as source code."""
     if corpus.input_format or len(corpus.input) != 1:
         return corpus
-    path = Path(os.path.expanduser(corpus.input[0]))
-    if not path.is_file() or RECORD_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
+    path = as_path(corpus.input[0])
+    suffixes = {suffix.lower() for suffix in Path(path.name).suffixes}
+    if RECORD_SUFFIXES & suffixes or not path.is_file():
         return corpus
     as_json = FileSource(str(path), replace(corpus, input_format="json"))
     with suppress(UserError, StopIteration):

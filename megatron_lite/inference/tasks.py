@@ -9,13 +9,14 @@ import difflib
 import glob
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.inference.flags import ScoringConfig, TaskConfig
 from megatron_lite.inference.trained import Trained
 from megatron_lite.messages import UserError, first_line, listed
 from megatron_lite.outputs import Inputs, Output, receipt_beside
+from megatron_lite.storage import AnyPath, as_path
+from megatron_lite.storage.mirror import local_copy, local_copy_among
 from megatron_lite.tokenizer.extras import import_extra
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 DATA_KEYS = ("dataset_path", "dataset_kwargs")  # of a task's configuration
 TASK_FILE_PATTERNS = ("*.yaml", "*.yml", "*.py")
+_TASK_FILE_ENDINGS = ("yaml", ".yml", ".py")  # lm-eval's templates end in "_yaml"
 
 
 def run_tasks(trained: Trained, scoring: ScoringConfig, config: TaskConfig) -> None:
@@ -69,7 +71,7 @@ def split_at_commas(words: Sequence[str]) -> list[str]:
 def check_own_tasks(tasks: list[str], config: TaskConfig) -> None:
     """Refuse the user's own task files unless they are trusted, and a wrong --include-path."""
     folder = config.include_path
-    own: list[Path | str] = [task for task in tasks if _is_file(task)]
+    own: list[AnyPath | str] = [task for task in tasks if _is_file(task)]
     if folder:
         own.insert(0, folder)
     if own and not config.trust_tasks:
@@ -107,7 +109,10 @@ def find_tasks(tasks: list[str], config: TaskConfig) -> tuple["TaskManager", lis
 
     # Listing its own tasks takes seconds, which files alone need not wait for.
     needs_defaults = bool(config.include_path) or not all(map(_is_file, tasks))
-    manager = TaskManager(include_path=config.include_path, include_defaults=needs_defaults)
+    folder = None
+    if config.include_path:
+        folder = local_copy(config.include_path, _is_part_of_tasks)
+    manager = TaskManager(include_path=folder, include_defaults=needs_defaults)
     return manager, [match for task in tasks for match in _matching_tasks(task, manager)]
 
 
@@ -129,7 +134,7 @@ def naming_failures(tasks: list[str]) -> Iterator[None]:
 def _matching_tasks(task: str, manager: "TaskManager") -> list[str]:
     """Resolve a file, a name or a glob to lm-eval's tasks, or name the nearest in an error."""
     if _is_file(task):
-        return [task]
+        return [str(local_copy_among(as_path(task), _is_part_of_tasks))]
     matches = manager.match_tasks([task])
     if matches:
         return matches
@@ -137,10 +142,10 @@ def _matching_tasks(task: str, manager: "TaskManager") -> list[str]:
     raise UserError(f"--tasks {task} is no task and no file; the nearest tasks are {listed(near)}")
 
 
-def _inputs(trained: Trained, tasks: list[str], folder: Path | None) -> Inputs:
+def _inputs(trained: Trained, tasks: list[str], folder: AnyPath | None) -> Inputs:
     """List the model and the tasks that this command reads, which --output must not overwrite."""
     model = trained.source.inputs()
-    files = [Path(task) for task in tasks if _is_file(task)]
+    files = [as_path(task) for task in tasks if _is_file(task)]
     names = [task for task in tasks if not _is_file(task)]
     also_read = [*model.also_read, *trained.config.recipe]
     # A task may include its neighbours, or call them.
@@ -167,4 +172,9 @@ def _data_files(configs: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_file(task: str) -> bool:
-    return Path(task).is_file()
+    return as_path(task).is_file()
+
+
+def _is_part_of_tasks(name: str) -> bool:
+    """Whether a task may include or call this file, so that it is fetched from a store."""
+    return name.endswith(_TASK_FILE_ENDINGS)

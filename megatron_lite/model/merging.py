@@ -1,6 +1,6 @@
 """A model's weights with its adapters merged into their linear layers, for an export."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,9 @@ class Merged(WeightSource):
             super().fill(piece)  # from `unsharded`
         else:
             self._source.fill(piece)
+
+    def reading_ahead(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        return self._source.reading_ahead(pieces)
 
     @torch.no_grad()
     def unsharded(self, piece: Piece, expert: int | None) -> Tensor:

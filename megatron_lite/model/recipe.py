@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 from megatron_lite.config.optimizer import ParameterGroup, require_groups
 from megatron_lite.limits import read_at_most
 from megatron_lite.messages import LostRank, UserError, first_line, require
+from megatron_lite.storage import AnyPath
+from megatron_lite.storage.mirror import local_copy_among
 
 if TYPE_CHECKING:  # the tools import this file, and must answer --help without torch
     from torch import Tensor, nn
@@ -191,7 +193,7 @@ def _is_class_or_function(value: object) -> bool:
 NO_RECIPE = Recipe()
 
 
-def load_recipe(*paths: Path) -> Recipe:
+def load_recipe(*paths: AnyPath) -> Recipe:
     """Run the Python files of --recipe, and return the sum of the recipes that they set."""
     if not paths:
         return NO_RECIPE
@@ -200,13 +202,14 @@ def load_recipe(*paths: Path) -> Recipe:
     return sum(others, first)
 
 
-def _load_file(path: Path) -> Recipe:
+def _load_file(path: AnyPath) -> Recipe:
     if not path.is_file():
         raise UserError(f"--recipe {path} is not a file; give a Python file that sets `recipe`")
-    recipe = vars(_run_as_module(path)).get("recipe")
+    copy = local_copy_among(path, lambda name: name.endswith(".py"))  # which it may import
+    recipe = vars(_run_as_module(copy)).get("recipe")
     if not isinstance(recipe, Recipe):
         raise UserError(f"--recipe {path} sets no `recipe`; end it with recipe = Recipe(...)")
-    return replace(recipe, _file=str(path), _was_loaded=True)
+    return replace(recipe, _file=str(copy), _was_loaded=True)
 
 
 def _run_as_module(path: Path) -> types.ModuleType:

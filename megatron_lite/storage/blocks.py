@@ -57,6 +57,11 @@ class BlockCache:
         self._slots = max(1, int(gigabytes * 1e9) // _SLOT_BYTES)
         self._in_flight: set[Block] = set()  # so that no block is fetched by two threads
         self._landed = threading.Condition()
+        self._gigabytes = gigabytes
+
+    def __reduce__(self) -> tuple[type, tuple[Path, float]]:
+        """A process that is sent the cache, such as a `DataLoader`'s worker, opens it anew."""
+        return BlockCache, (self._path.parent, self._gigabytes)
 
     def read(self, blocks: Iterable[Block]) -> dict[Block, bytes]:
         """The content of these blocks. Those that are not here are all fetched at once."""

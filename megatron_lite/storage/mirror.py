@@ -41,10 +41,25 @@ def local_copy(path: AnyPath, is_wanted: IsWanted = lambda name: True) -> Path:
     files = {"": entry}
     if entry.is_folder:
         files = {name: file for name, file in path.files_below().items() if is_wanted(name)}
+    return _cached_copy(path, files)
 
+
+def local_copy_among(file: AnyPath, is_wanted: IsWanted) -> Path:
+    """Do as `local_copy` for a file, and put the wanted files of its folder beside the copy."""
+    if isinstance(file, Path) or file.is_read_only:  # a web server lists no folders
+        return local_copy(file)
+    files = {file.name: file.entry()}
+    for name, entry in file.parent.entries().items():
+        if is_wanted(name) and not entry.is_folder:
+            files[name] = entry
+    return _cached_copy(file.parent, dict(sorted(files.items()))) / file.name
+
+
+def _cached_copy(path: Url, files: dict[str, Entry]) -> Path:
+    """The cache's copy of these files of a folder. A file that is alone has an empty name."""
     with _folder_for(path, files) as folder:
         copy = folder / (path.name or "bucket")
-        if entry.is_folder:
+        if "" not in files:
             copy.mkdir(exist_ok=True)
         missing = [name for name in files if not (copy / name).exists()]
         concurrently(

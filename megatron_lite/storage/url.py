@@ -436,4 +436,9 @@ def glob(pattern: str, recursive: bool = False) -> list[AnyPath]:
         return [path] if path.exists() else []
     folder = next(parent for parent in path.parents if not local_glob.has_magic(str(parent.key)))
     matches = folder.glob(str(path.key.relative_to(folder.key)))
-    return [match for match in matches if not match.name.startswith(".")]
+    return [match for match in matches if not _is_hidden_from(path, match)]
+
+
+def _is_hidden_from(pattern: Url, match: Url) -> bool:
+    """Whether a wildcard has matched a name that begins with a dot, as none does on a disk."""
+    return any(part.startswith(".") and part not in pattern.key.parts for part in match.key.parts)

@@ -4,7 +4,6 @@ Megatron-LM's own checkpoints are read too. The tokenizer's flags are for those.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_lite.arguments.flag import REQUIRED, build, flag
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
@@ -12,6 +11,7 @@ from megatron_lite.arguments.flags.tokenizer import TokenizerConfig, tokenizer_f
 from megatron_lite.arguments.parser import parse
 from megatron_lite.messages import UserError
 from megatron_lite.model.recipe import load_recipe
+from megatron_lite.storage import AnyPath
 from megatron_lite.tools.command import command
 
 
@@ -19,11 +19,11 @@ from megatron_lite.tools.command import command
 class ExportFlags:
     """Export."""
 
-    load: Path = flag(REQUIRED, "the folder that a run was given as --save")
-    to_hf: Path = flag(
+    load: AnyPath = flag(REQUIRED, "the folder that a run was given as --save")
+    to_hf: AnyPath = flag(
         REQUIRED, "the folder to write: new, empty, or an earlier export of the run in --load"
     )
-    recipe: tuple[Path, ...] = flag(
+    recipe: tuple[AnyPath, ...] = flag(
         (), "the files of the run's recipe, if it has adapters, which are merged", adds_up=True
     )
     overwrite: bool = flag(False, OVERWRITE)

@@ -1,7 +1,7 @@
 """Publishing an indexed dataset so that a stopped tool never leaves half of one.
 
 The preprocessing and merging tools write into a staging folder beside the final name, and rename
-the files only once they are complete.
+the files only once they are complete. For a store, that folder is in this machine's cache.
 """
 
 import os
@@ -14,6 +14,8 @@ from megatron_lite.data.indexed import SUFFIXES, UNFINISHED
 from megatron_lite.files import lock
 from megatron_lite.messages import UserError, listed
 from megatron_lite.outputs import Inputs, Output, receipt_beside
+from megatron_lite.storage import Url, as_path, is_url
+from megatron_lite.storage.transfer import local_stand_in
 from megatron_lite.tokenizer.record import SUFFIX, read_record
 
 JOURNAL = "journal"  # a staging folder with this file outlives a failure, so that a job can resume
@@ -30,7 +32,7 @@ class DatasetOutput:
     def __init__(self, tool: str, prefix: str, inputs: Inputs, overwrite: bool) -> None:
         self.prefix = prefix
         self._output = Output(tool, _FLAG, receipt_beside(prefix), inputs, overwrite)
-        self._record_path = Path(prefix + SUFFIX)
+        self._record_path = as_path(prefix + SUFFIX)
 
     def check(self, work_is_quick: bool = False) -> None:
         """Refuse, before the work starts, an existing dataset that may not be replaced.
@@ -38,10 +40,12 @@ class DatasetOutput:
         One that may turn out to have the very same bytes is left for `publish` to compare. That is
         worth the wait if it has our tokenizer record, or if `work_is_quick`.
         """
-        paths = [Path(self.prefix + suffix) for suffix in SUFFIXES]
-        has_index = Path(f"{self.prefix}.idx").exists()
+        paths = [as_path(self.prefix + suffix) for suffix in SUFFIXES]
+        has_index = as_path(f"{self.prefix}.idx").exists()
         may_match = self._has_tokenizer_record() or (work_is_quick and has_index)
         self._output.check(paths, may_match=may_match)
+        if is_url(self.prefix):  # on a disk, making the staging folder shows this
+            self._output.require_writable()
 
     def publish(self, staged_prefix: Path) -> None:
         """Give the files at `staged_prefix` their final names, the index last."""
@@ -49,7 +53,7 @@ class DatasetOutput:
         for suffix in SUFFIXES:
             staged = Path(f"{staged_prefix}{suffix}")
             if staged.exists():
-                final_by_staged[staged] = Path(self.prefix + suffix)
+                final_by_staged[staged] = as_path(self.prefix + suffix)
         # The record only describes the tokens, so it is replaced or kept along with them.
         exempt = [self._record_path] if self._has_tokenizer_record() else []
         self._output.publish(final_by_staged, stale=[self._record_path], exempt=exempt)
@@ -61,6 +65,13 @@ class DatasetOutput:
             return False
 
 
+def require_named(prefix: str) -> None:
+    """Refuse a bare bucket as a prefix, since a suffix would make it the name of another."""
+    path = as_path(prefix)
+    if isinstance(path, Url) and not path.name:
+        raise UserError(f"{_FLAG} {prefix} has no name for the files; give {prefix}/NAME")
+
+
 @contextmanager
 def staging_folder(prefix: str, own_files: re.Pattern[str]) -> Iterator[Path]:
     """Create and lock the folder PREFIX.unfinished for one job to work in, and remove it after.
@@ -68,7 +79,7 @@ def staging_folder(prefix: str, own_files: re.Pattern[str]) -> Iterator[Path]:
     After a failure the folder stays if it holds a journal. `own_files` matches the names that the
     job writes there, and no other file is ever deleted.
     """
-    folder = Path(prefix + UNFINISHED)
+    folder = local_stand_in(as_path(prefix + UNFINISHED))
     journal = folder / JOURNAL
     try:
         folder.mkdir(parents=True, exist_ok=True)

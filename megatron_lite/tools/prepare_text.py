@@ -6,7 +6,6 @@ The first 90% of its characters make train.bin, and the rest val.bin.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 
 from megatron_lite.arguments.flag import REQUIRED, build, flag
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
@@ -17,7 +16,7 @@ from megatron_lite.data.corpus.decoding import NOT_TEXT, UNDECODABLE, TextFile, 
 from megatron_lite.data.corpus.flags import check_encoding
 from megatron_lite.data.flat import FLAT_DTYPE, SPLIT_WORDS, shards_of
 from megatron_lite.messages import UserError, log
-from megatron_lite.outputs import Inputs, Output
+from megatron_lite.outputs import Inputs, Output, is_same_file
 from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.characters import META, MOST_TOKENS, CharacterTokenizer, meta_of
@@ -32,8 +31,8 @@ _RECEIPT = ".prepare-text.receipt"
 class TextConfig:
     """The text file, its tokenizer and the folder to write."""
 
-    input: Path = flag(REQUIRED, "a text file, compressed or not")
-    output_dir: Path = flag(REQUIRED, "the folder for train.bin, val.bin and the vocabulary")
+    input: AnyPath = flag(REQUIRED, "a text file, compressed or not")
+    output_dir: AnyPath = flag(REQUIRED, "the folder for train.bin, val.bin and the vocabulary")
     overwrite: bool = flag(False, OVERWRITE)
     encoding: str = flag("utf-8", "the text encoding of a file that has no byte-order mark")
     tokenizer_type: str | None = flag(
@@ -41,10 +40,10 @@ class TextConfig:
         "the tokenizer (default: one token a character, or GPT-2's BPE with --vocab-file)",
         choices=("CharacterTokenizer", "GPT2BPETokenizer"),
     )
-    vocab_file: Path | None = flag(
+    vocab_file: AnyPath | None = flag(
         None, "the vocab.json of GPT2BPETokenizer; by default GPT-2's, from the hub"
     )
-    merge_file: Path | None = flag(None, "the merges.txt of GPT2BPETokenizer")
+    merge_file: AnyPath | None = flag(None, "the merges.txt of GPT2BPETokenizer")
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -52,7 +51,7 @@ class TextConfig:
             raise UserError("CharacterTokenizer reads no --vocab-file or --merge-file; remove them")
 
     @property
-    def bpe_files(self) -> list[Path]:
+    def bpe_files(self) -> list[AnyPath]:
         """Those of `--vocab-file` and `--merge-file` that are given."""
         return [path for path in (self.vocab_file, self.merge_file) if path]
 
@@ -64,6 +63,8 @@ SECTIONS = [TextConfig]
 def main(argv: Sequence[str]) -> None:
     given = parse(argv, __doc__, SECTIONS)
     config = build(TextConfig, given)
+    output = _output_of(config)
+    output.require_writable()
     text = _read_text(config.input, config.encoding)
 
     tokenizer: Tokenizer
@@ -83,7 +84,7 @@ def main(argv: Sequence[str]) -> None:
     train_characters = int(len(text) * _TRAIN_FRACTION)
     files["val.bin"] = _encode(text[train_characters:], tokenizer)
     files["train.bin"] = _encode(text[:train_characters], tokenizer)
-    _write_folder(files, config)
+    _write_folder(files, config, output)
 
     train_tokens = len(files["train.bin"]) // FLAT_DTYPE.itemsize
     val_tokens = len(files["val.bin"]) // FLAT_DTYPE.itemsize
@@ -93,7 +94,7 @@ def main(argv: Sequence[str]) -> None:
     )
 
 
-def _read_text(path: Path, encoding: str) -> str:
+def _read_text(path: AnyPath, encoding: str) -> str:
     """Read all of a text file, refusing one that is too long, undecodable or trivial."""
     text = ""
     with path.open("rb") as file:
@@ -120,27 +121,31 @@ def _encode(text: str, tokenizer: Tokenizer) -> bytes:
     return tokenizer.encode_array(text).astype(FLAT_DTYPE).tobytes()
 
 
-def _write_folder(files: dict[str, bytes], config: TextConfig) -> None:
-    """Publish `files` in `--output-dir`, in order, and remove an earlier vocabulary there."""
-    folder = config.output_dir
+def _output_of(config: TextConfig) -> Output:
+    """The guard of `--output-dir`."""
     if config.input.is_file():
         inputs = Inputs(paths=[config.input], also_read=config.bpe_files)
     else:  # what came through a pipe cannot be recognized when it comes again
         inputs = Inputs(also_read=config.bpe_files, is_final=True)
-    output = Output("prepare-text", "--output-dir", folder / _RECEIPT, inputs, config.overwrite)
+    receipt = config.output_dir / _RECEIPT
+    return Output("prepare-text", "--output-dir", receipt, inputs, config.overwrite)
 
+
+def _write_folder(files: dict[str, bytes], config: TextConfig, output: Output) -> None:
+    """Publish `files` in `--output-dir`, in order, and remove an earlier vocabulary there."""
+    folder = config.output_dir
     contents = {folder / name: content for name, content in files.items()}
     stale = [folder / META]  # a character vocabulary would outrank a BPE's files
     for name, given in (("vocab.json", config.vocab_file), ("merges.txt", config.merge_file)):
         path = folder / name
-        is_the_input = given and path.exists() and path.samefile(given)
+        is_the_input = given and path.exists() and is_same_file(path, given)
         if is_the_input:
             del contents[path]
         elif output.wrote(path):
             stale.append(path)
 
     shards = shards_of(str(folder))
-    output.refuse_others(folder / path.name for path in shards if _would_be_hidden(path, files))
+    output.refuse_others(path for path in shards if _would_be_hidden(path, files))
     output.write(contents, stale)
 
 

@@ -37,3 +37,14 @@ def start_on_new_machine(bucket, scratch, flags, ranks=1, before=hurry, environm
 
 def saved_in(url):
     return RunFolder(as_path(url)).iterations()[::-1]
+
+
+def files_in(folder):
+    """The content of a local folder's files that are not hidden, by name."""
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
+def keys_in(bucket, folder):
+    """The same as `files_in`, for a folder of the bucket."""
+    names = [key.removeprefix(f"{folder}/") for key in bucket.keys(f"{folder}/")]
+    return {name: bucket.read(f"{folder}/{name}") for name in names if not name.startswith(".")}

@@ -1,11 +1,11 @@
 """The flags of distillation, in which the model learns from a teacher's predictions."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import flag
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class DistillationConfig:
         "the iteration of the teacher's checkpoint; by default the newest when the student's run "
         "begins, which a resume keeps",
     )
-    teacher_recipe: tuple[Path, ...] = flag(
+    teacher_recipe: tuple[AnyPath, ...] = flag(
         (), "the files of the recipe that the teacher was built with", adds_up=True
     )
     teacher_layers: tuple[int, ...] = flag(

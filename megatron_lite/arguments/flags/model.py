@@ -5,7 +5,6 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import (
@@ -32,6 +31,7 @@ from megatron_lite.arguments.flags.positions import ROTATION, Positions
 from megatron_lite.arguments.patterns import is_every_nth, layer_pattern
 from megatron_lite.config.model import ACTIVATION_TRAITS, QUICK_GELU_ALPHA
 from megatron_lite.messages import UserError, require_divisible
+from megatron_lite.storage import AnyPath
 
 # The flags that each put another activation in place of GELU. Each is a field of `Backbone`.
 ACTIVATIONS = tuple(
@@ -483,7 +483,7 @@ class ModelOptionFlags:
     These flags say how the model is trained, and do not change what given weights compute.
     """
 
-    recipe: tuple[Path, ...] = flag(
+    recipe: tuple[AnyPath, ...] = flag(
         (),
         "Python files, which are executed, whose Recipes replace parts of the model or the run; "
         "several combine",

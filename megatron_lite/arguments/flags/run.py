@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from megatron_lite import limits
 from megatron_lite.arguments.batch_schedule import (
@@ -15,6 +14,7 @@ from megatron_lite.arguments.batch_schedule import (
 from megatron_lite.arguments.flag import LENGTH, RANKS, REQUIRED, at_most_one, derive, flag, spell
 from megatron_lite.arguments.phases import parse_transitions
 from megatron_lite.messages import UserError, require_divisible
+from megatron_lite.storage import AnyPath
 
 RUN_LENGTH_FLAGS = ("train_iters", "train_samples", "train_epochs")
 
@@ -90,7 +90,7 @@ class TrainingConfig:
     iterations_to_skip: tuple[int, ...] = flag(
         (), "consume, without training on it, the batch that follows each of these steps"
     )
-    result_rejected_tracker_filename: Path | None = flag(
+    result_rejected_tracker_filename: AnyPath | None = flag(
         None,
         "a tracker file of rejected results, which only Megatron writes; the steps that failed "
         "twice in it are added to --iterations-to-skip",

@@ -49,6 +49,8 @@ def decompressed_blocks(file: Any, name: str) -> Iterator[bytes]:
         yield from iter(partial(content.read1, BLOCK_BYTES), b"")
         if source.peek():
             raise OSError("it goes on after its last whole stream")
+    except UserError:  # of the store that the file is in
+        raise
     except Exception as error:  # each decompressor has an exception class of its own
         fault = "is truncated" if isinstance(error, EOFError) else "is damaged"
         raise UserError(f"{name} {fault} ({first_line(error)}); fetch it again") from None

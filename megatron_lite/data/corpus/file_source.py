@@ -1,6 +1,5 @@
-"""Reading the records of one local file or pipe, whatever its compression and format."""
+"""Reading the records of one file or pipe, whatever its compression and format."""
 
-import os
 import re
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from megatron_lite.data.corpus.formats.plain_text import read_plain_text
 from megatron_lite.data.corpus.formats.workbook import read_workbook
 from megatron_lite.data.corpus.records import Records
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath, Url, as_path, is_url
 
 STANDARD_INPUT = "-"
 
@@ -29,15 +29,16 @@ _READERS = {
     "csv": read_delimited,
     "tsv": read_delimited,
 }
+_PARQUET_START = b"PAR1"
 _TITLE_LINES = 8  # of a .txt file, in which a header makes it a table
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 class FileSource:
-    """One local file or pipe of a corpus, read as records. See `CorpusSource` for its attributes.
+    """One file or pipe of a corpus, read as records. See `CorpusSource` for its attributes.
 
     `--input-format` or the file's name tells the format of text. What is not text is a workbook if
-    it is so named, and otherwise Parquet or Arrow.
+    it is so named, and otherwise Parquet or Arrow. A file in a store is streamed.
     """
 
     def __init__(self, path: str, corpus: CorpusConfig) -> None:
@@ -48,7 +49,12 @@ class FileSource:
         self.size: int | None = None
         self.identity: str | None = None
         self._file: BinaryIO | None = None
-        if path != STANDARD_INPUT and Path(path).is_file():
+        self._place: AnyPath = as_path(path) if is_url(path) else Path(path)
+        if isinstance(self._place, Url):
+            entry = self._place.entry()
+            self.size = entry.size
+            self.identity = f"{path} {entry.identity}"
+        elif path != STANDARD_INPUT and Path(path).is_file():
             status = Path(path).stat()
             self.size = status.st_size
             self.identity = f"{Path(path).resolve()} {status.st_size} {status.st_mtime_ns}"
@@ -66,7 +72,7 @@ class FileSource:
         if self.path == STANDARD_INPUT:
             yield from self._records_of(sys.stdin.buffer)
             return
-        with open(self.path, "rb") as self._file:
+        with self._place.open("rb") as self._file:
             yield from self._records_of(self._file)
         self._file = None
 
@@ -82,19 +88,31 @@ class FileSource:
             yield from _READERS[corpus.input_format or self._format_of(text)](text, corpus)
 
     def _binary_records(self, file: BinaryIO, head: bytes, blocks: Iterator[bytes]) -> Records:
-        """Read a format that needs seeking, from a copy if the file is compressed or a pipe."""
+        """Read a format that needs seeking, from a local copy if the file itself will not do."""
         if self._is_named("txt|text|md|markdown|csv|tsv|tab|jsonl?|ndjson"):
             raise UserError(f"{self.name} {NOT_TEXT}")
         self._refuse_separator()
         self.unit = "row"
         read = read_workbook if self._is_named("xlsx|xlsm") else read_columnar
-        if self.size and os.pread(file.fileno(), len(head), 0) == head:
+        if self._is_read_in_place(file, head):
             yield from read(file, self.name, self._corpus)
             return
         with tempfile.TemporaryFile() as copy:
             copy.writelines(blocks)
             copy.flush()
             yield from read(copy, self.name, self._corpus)
+
+    def _is_read_in_place(self, file: BinaryIO, head: bytes) -> bool:
+        """Whether a binary file, whose content begins with `head`, needs no local copy."""
+        if not self.size:  # a pipe
+            return False
+        if isinstance(self._place, Url) and not head.startswith(_PARQUET_START):
+            return False  # Arrow is memory-mapped, and a workbook is read many times over
+        position = file.tell()
+        file.seek(0)
+        is_compressed = file.read(len(head)) != head
+        file.seek(position)
+        return not is_compressed
 
     def _format_of(self, text: TextFile) -> str:
         """Choose "text", "csv" or "json" by the file's name, unless its start shows records."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from megatron_lite.arguments.flag import flag
 from megatron_lite.messages import UserError
+from megatron_lite.storage import is_url
 
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\f": "\f"}
 
@@ -48,6 +49,8 @@ class CorpusConfig:
     def __post_init__(self) -> None:
         if bool(self.input) == bool(self.hf_dataset):
             raise UserError("give either --input or --hf-dataset")
+        if is_url(self.hf_dataset):
+            raise UserError(f"--hf-dataset {self.hf_dataset} is a URL; give it as --input")
         if self.input and (self.hf_config or self.hf_split != "train"):
             raise UserError("--hf-config and --hf-split choose within --hf-dataset; remove them")
 

@@ -1,10 +1,9 @@
 """Finding the files of the corpus that the flags name, in the same order on every machine.
 
-A source is one file, on the disk or of a Hugging Face dataset. It is the unit by which a job
-resumes, and by which the tasks of a job array share a corpus.
+A source is one file, on a disk, in a store or of a Hugging Face dataset. It is the unit by which a
+job resumes, and by which the tasks of a job array share a corpus.
 """
 
-import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +17,8 @@ from megatron_lite.data.corpus.records import BadRecord, Records, has_conversati
 from megatron_lite.data.corpus.splits import refuse_mixed_splits
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs
+from megatron_lite.storage import Url, as_path, for_each, glob, is_url, real
+from megatron_lite.storage.store import concurrently
 
 
 class CorpusSource(Protocol):
@@ -68,7 +69,7 @@ def without_duplicates(names: Iterable[str], suffix: str = "") -> list[str]:
     """Drop each name that leads to the same file as an earlier one, once `suffix` is appended."""
     name_by_real_path: dict[str, str] = {}
     for name in names:
-        real_path = os.path.realpath(name + suffix)
+        real_path = real(name + suffix)
         if real_path in name_by_real_path:
             log.warning("%s is named twice, and is read once", name)
         else:
@@ -82,6 +83,8 @@ def _find_sources(corpus: CorpusConfig) -> Sequence[CorpusSource]:
     paths = without_duplicates(_input_files(corpus))
     if not corpus.mix_splits:
         refuse_mixed_splits(paths)
+    if any(map(is_url, paths)):  # each asks its store for its size
+        return concurrently(lambda path: FileSource(path, corpus), paths)
     return [FileSource(path, corpus) for path in paths]
 
 
@@ -94,15 +97,15 @@ def _expand_input(given: str, any_suffix: bool) -> list[str]:
     """List the files that one value of `--input` names, be it a file, a folder or a glob."""
     if given == STANDARD_INPUT:
         return [given]
-    path = os.path.expanduser(given)
-    matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
+    matches = _matches_of(given)
     if not matches:
         raise UserError(f"--input {given} matches no file; for a name on the hub, use --hf-dataset")
 
     files = []
-    for match in matches:
-        if os.path.isdir(match):
-            files.extend(corpus_files(match, any_suffix))
+    are_folders = for_each(lambda path: path.is_dir(), [as_path(match) for match in matches])
+    for match, is_folder in zip(matches, are_folders, strict=True):
+        if is_folder:
+            files.extend(corpus_files(as_path(match), any_suffix))
         else:
             files.append(match)
     if not files:
@@ -111,6 +114,15 @@ def _expand_input(given: str, any_suffix: bool) -> list[str]:
             "file; give the files themselves, or --input-format text or json"
         )
     return files
+
+
+def _matches_of(given: str) -> list[str]:
+    """The file or folder of this very name, or else all that it matches as a glob, in order."""
+    path = as_path(given)
+    exists = path.exists() if isinstance(path, Url) else os.path.exists(path)
+    if exists:
+        return [os.path.expanduser(given)]
+    return sorted(map(str, glob(given, recursive=True)))
 
 
 def _holds_conversations(source: CorpusSource, keys: tuple[str, ...]) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from megatron_lite.data.corpus.compression import COMPRESSED_SUFFIX
 from megatron_lite.messages import UserError
+from megatron_lite.storage import absolute
 
 _HELD_OUT_WORDS = r"val|valid|validation|dev|eval|test"
 _TRAIN = re.compile(r"(?<![a-z])(train|training)(?![a-z])", re.IGNORECASE)
@@ -53,8 +54,8 @@ def _find_sibling_splits(paths: Sequence[str]) -> _MixedPair | None:
 
 def _prefixes_before(word: re.Pattern[str], path: str) -> list[str]:
     """The part of the absolute path that precedes each occurrence of `word`."""
-    absolute = os.path.abspath(path)
-    return [absolute[: match.start()] for match in word.finditer(absolute)]
+    name = absolute(path)
+    return [name[: match.start()] for match in word.finditer(name)]
 
 
 def _find_held_out_among_others(paths: Sequence[str]) -> _MixedPair | None:

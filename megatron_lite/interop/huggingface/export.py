@@ -30,9 +30,10 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import meta_model
 from megatron_lite.model.merging import Merged
 from megatron_lite.model.recipe import NO_RECIPE, Recipe
-from megatron_lite.outputs import Output
+from megatron_lite.outputs import UNFINISHED, Output
 from megatron_lite.parallel.pieces import WeightSource
 from megatron_lite.storage import AnyPath
+from megatron_lite.storage.transfer import local_stand_in
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.tokenizer.folder import (
@@ -80,7 +81,7 @@ class _TrainedModel:
 
 def export(
     saved: Checkpoint | MegatronCheckpoint,
-    folder: Path,
+    folder: AnyPath,
     dtype: str | None = None,
     tokenizer_flags: Mapping[str, Any] | None = None,
     *,
@@ -257,24 +258,25 @@ def _check_forced_rules(
 
 @contextmanager
 def _staged(
-    saved: Checkpoint | MegatronCheckpoint, folder: Path, names: Sequence[str], overwrite: bool
+    saved: Checkpoint | MegatronCheckpoint, folder: AnyPath, names: Sequence[str], overwrite: bool
 ) -> Iterator[Path]:
-    """Yield a folder to write the named files in, and then move them all into `folder`.
+    """Yield a local folder to write the named files in, and then move them all into `folder`.
 
     An earlier export stays intact until all are written. Anything else needs `overwrite`.
     """
     output = Output("convert-checkpoint", "--to-hf", folder / RECORD, inputs_of(saved), overwrite)
     output.require_writable()
-    present = sorted(folder.iterdir()) if folder.exists() else []
+    present: list[AnyPath] = list(folder.iterdir()) if folder.exists() else []
+    present.sort(key=str)
     others = [path for path in present if path.name not in (*names, RECORD, STAGING)]
-    output.refuse_others(path for path in others if not path.name.startswith(".unfinished-"))
+    output.refuse_others(path for path in others if not path.name.startswith(UNFINISHED))
     hiding = [path for glob in _HIDING_FILES for path in folder.glob(glob)]
     outdated = {*hiding, *filter(output.wrote, others)}
-    stale = sorted(outdated - {folder / name for name in names})
+    stale = sorted(outdated - {folder / name for name in names}, key=str)
     output.check(stale)
     output.check([folder / name for name in names], may_match=(folder / RECORD).exists())
 
-    staging = folder / STAGING
+    staging = local_stand_in(folder / STAGING)
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:

@@ -1,6 +1,7 @@
 """Our weights as the bytes of a Hugging Face `model.safetensors`, made one tensor at a time."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -42,11 +43,14 @@ class ExportedWeights:
     def buffers(self) -> Iterator[bytes | memoryview]:
         """Yield the file's bytes in order: the header, and then each tensor or expert."""
         yield self._header()
-        for name, info in self._tensors.items():
-            if 0 in info.shape:
-                continue
+        names = [name for name, info in self._tensors.items() if 0 not in info.shape]
+        pieces = self._source.reading_ahead(piece for name in names for piece in self._blank(name))
+        for name in names:
+            info = self._tensors[name]
             layout = self._layout(name)
-            for tensor in self._read(name):
+            for piece in islice(pieces, len(_boxes_of(info))):
+                self._fill(piece)
+                tensor = piece.tensor.view(info.shape_of_one)
                 self._conversion.apply(name, tensor)
                 converted = tensor.to(self._dtype_of(name))
                 _require_finite(name, converted)
@@ -67,22 +71,27 @@ class ExportedWeights:
                 meta_tensors[key] = torch.empty(shape, dtype=self._dtype_of(name), device="meta")
         return safetensors_header(meta_tensors)
 
-    def _read(self, name: str) -> Iterator[Tensor]:
-        """Yield a tensor in fp32, or each of its experts. One that adds nothing may be zeros."""
+    def _blank(self, name: str) -> Iterator[Piece]:
+        """Yield fp32 zeros for a tensor, or for each of its experts, under the source's name."""
         info = self._tensors[name]
-        name = self._conversion.source_of(name)
-        boxes = [Box.unsharded(info.shape)]
-        if info.is_stacked:
-            origin = (0,) * len(info.shape_of_one)
-            experts = range(info.shape[0])
-            boxes = [Box((expert, *origin), (1, *info.shape_of_one)) for expert in experts]
-        for box in boxes:
-            piece = Piece(name, info.shape, box, torch.zeros(box.shape), info.is_stacked)
-            if name in self._source.names:
-                self._source.fill(piece)
-            elif not self._conversion.may_be_zeros(name):
-                raise UserError(f"the checkpoint lacks {name}; give another --ckpt-step")
-            yield piece.tensor.view(info.shape_of_one)
+        source_name = self._conversion.source_of(name)
+        for box in _boxes_of(info):
+            yield Piece(source_name, info.shape, box, torch.zeros(box.shape), info.is_stacked)
+
+    def _fill(self, piece: Piece) -> None:
+        """Read a piece's values. A tensor that adds nothing may stay zeros."""
+        if piece.name in self._source.names:
+            self._source.fill(piece)
+        elif not self._conversion.may_be_zeros(piece.name):
+            raise UserError(f"the checkpoint lacks {piece.name}; give another --ckpt-step")
+
+
+def _boxes_of(info: TensorInfo) -> list[Box]:
+    """The box of a whole tensor, or that of each of its experts."""
+    if not info.is_stacked:
+        return [Box.unsharded(info.shape)]
+    origin = (0,) * len(info.shape_of_one)
+    return [Box((expert, *origin), (1, *info.shape_of_one)) for expert in range(info.shape[0])]
 
 
 def _absent_shared_experts(model: Architecture, family: Family) -> dict[str, TensorInfo]:

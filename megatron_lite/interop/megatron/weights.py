@@ -14,6 +14,8 @@ from megatron_lite.messages import UserError, listed, log
 from megatron_lite.parallel.parameters import TABLES, tensors_of
 from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box
+from megatron_lite.storage import is_url
+from megatron_lite.storage.store import concurrently
 
 Shape = tuple[int, ...]
 
@@ -44,7 +46,7 @@ class MegatronWeights(WeightSource):
             if self._has_rank_files:
                 tensor = self._concatenated(name, chunks, shape)
             else:
-                tensor = _assembled(name, chunks, shape)
+                tensor = _assembled(name, chunks, shape, is_url(self._folder))
             if tuple(tensor.shape) != shape:
                 raise ValueError(f"{name} has the shape {[*tensor.shape]}, and not {[*shape]}")
         if ".qkv." in name:
@@ -110,16 +112,20 @@ class MegatronWeights(WeightSource):
         return torch.cat([part.flatten(0, 1) for part in by_group.split(rows_in_group, dim=1)])
 
 
-def _assembled(name: str, chunks: list[StoredChunk], shape: Shape) -> Tensor:
+def _assembled(name: str, chunks: list[StoredChunk], shape: Shape, is_remote: bool) -> Tensor:
     """Copy each `torch_dist` chunk to its box in a new tensor, which they must fill exactly."""
     tensor = torch.empty(shape)
     box = Box.unsharded(shape)
-    filled = 0
-    for chunk in chunks:
+
+    def copy(chunk: StoredChunk) -> int:
+        """Copy what the tensor has of one chunk, and count those elements."""
         overlap = chunk.box.overlap(box)
-        if overlap:
-            tensor[overlap.index()] = chunk.read()[overlap.index(chunk.box)]
-            filled += overlap.size
+        if not overlap:
+            return 0
+        tensor[overlap.index()] = chunk.read()[overlap.index(chunk.box)]
+        return overlap.size
+
+    filled = sum(concurrently(copy, chunks) if is_remote else map(copy, chunks))
     # Only an embedding table has more than we take: its padding.
     has_excess = name not in TABLES and sum(chunk.box.size for chunk in chunks) > filled
     if filled != box.size or has_excess:

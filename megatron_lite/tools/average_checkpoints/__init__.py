@@ -1,7 +1,6 @@
 """Average the weights of checkpoints, of any layouts, into one that loads like any other."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from megatron_lite.arguments.flag import build
 from megatron_lite.arguments.parser import parse
@@ -9,6 +8,7 @@ from megatron_lite.checkpoint.find import open_checkpoint
 from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 from megatron_lite.tools.average_checkpoints.flags import AverageConfig
 from megatron_lite.tools.command import command
 
@@ -42,7 +42,7 @@ def _open_sources(config: AverageConfig) -> list[Checkpoint]:
     return sources
 
 
-def _steps_of(run: Path, config: AverageConfig) -> Sequence[int | None]:
+def _steps_of(run: AnyPath, config: AverageConfig) -> Sequence[int | None]:
     """The steps that the flags take from one run. None stands for its newest."""
     if config.ckpt_step:
         return config.ckpt_step

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -25,6 +24,7 @@ from megatron_lite.outputs import Inputs, Output
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.pieces import Piece
 from megatron_lite.parallel.specs import Box
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer.from_checkpoint import tokenizer_of
 from megatron_lite.tools.average_checkpoints.checks import require_related, require_same_model
 from megatron_lite.tools.average_checkpoints.flags import AverageConfig
@@ -84,11 +84,13 @@ def _output_of(sources: Sequence[Checkpoint], config: AverageConfig) -> Output:
     return Output("average-checkpoints", "--save", config.save / RECEIPT, inputs, config.overwrite)
 
 
-def _checkpoint_files(path: Path) -> list[Path]:
+def _checkpoint_files(path: AnyPath) -> list[AnyPath]:
     """Every file of every checkpoint in a run's folder."""
     run = RunFolder(path)
-    folders = [path / run.of(step).name for step in run.iterations()]
-    return [file for folder in folders for file in sorted(folder.iterdir())]
+    files: list[AnyPath] = []
+    for step in run.iterations():
+        files += run.of(step).iterdir()
+    return sorted(files, key=str)
 
 
 def _manifest_of_mean(last: Manifest, marks: Sequence[set[str]]) -> Manifest:

@@ -1,12 +1,12 @@
 """The flags of the tool that inspects datasets."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_lite.arguments.flag import flag
 from megatron_lite.arguments.flags.data import DEFAULT_SPLIT, TOKEN_BITS, split_bounds
 from megatron_lite.data.paths import parse_blend
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 _PREVIEW_TOKENS = 100
 
@@ -30,12 +30,12 @@ class InspectConfig:
         at_least=1,
     )
     quick: bool = flag(False, "check the index, but do not read every token")
-    load: Path | None = flag(None, "the checkpoint folder of the run whose step to show")
+    load: AnyPath | None = flag(None, "the checkpoint folder of the run whose step to show")
     iteration: int | None = flag(None, "the step to show, numbered as in the log", at_least=1)
     ckpt_step: int | None = flag(
         None, "the iteration of the checkpoint to read, in place of the newest", at_least=0
     )
-    data_cache_path: Path | None = flag(
+    data_cache_path: AnyPath | None = flag(
         None, "the folder where the run of --load cached its sample indexes, to reuse them"
     )
 

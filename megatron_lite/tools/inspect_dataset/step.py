@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from megatron_lite.data.plan import Plan
 from megatron_lite.data.samples import Samples
 from megatron_lite.data.sources import FlatSource, Source, open_source
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer, restore_tokenizer
 from megatron_lite.tools.inspect_dataset.flags import InspectConfig
 from megatron_lite.tools.inspect_dataset.tokens import format_tokens
 
 
-def show_step(load: Path, iteration: int, config: InspectConfig) -> None:
+def show_step(load: AnyPath, iteration: int, config: InspectConfig) -> None:
     """Log each sample that the run saved in `load` trained on at `iteration`, with its origin."""
     checkpoint = open_checkpoint(load, config.ckpt_step, verified=False)
     data_state = checkpoint.manifest.data
@@ -65,7 +65,7 @@ def reopen(
     position: int,
     tokenizer: Tokenizer,
     moved: Sequence[str],
-    cache_path: Path | None,
+    cache_path: AnyPath | None,
 ) -> Samples:
     """Reopen a checkpoint's training data, for the phase that holds the sample at `position`.
 

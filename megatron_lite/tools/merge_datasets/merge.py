@@ -10,7 +10,7 @@ from megatron_lite.data.indexed import SUFFIXES, IndexedDataset, write_index
 from megatron_lite.messages import log
 from megatron_lite.outputs import Inputs
 from megatron_lite.tokenizer.record import write_record
-from megatron_lite.tools.dataset_output import DatasetOutput, staging_folder
+from megatron_lite.tools.dataset_output import DatasetOutput, require_named, staging_folder
 from megatron_lite.tools.merge_datasets.flags import MergeConfig
 from megatron_lite.tools.merge_datasets.parts import (
     check_job_arrays,
@@ -24,6 +24,7 @@ _COPY_BYTES = 2**22
 
 def merge_parts(config: MergeConfig) -> None:
     """Check the input datasets, and write their concatenation under `--output-prefix`."""
+    require_named(config.output_prefix)
     prefixes = find_prefixes(config.input)
     inputs = Inputs(
         paths=[f"{prefix}.bin" for prefix in prefixes],

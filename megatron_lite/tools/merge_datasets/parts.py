@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from glob import has_magic
 
 from megatron_lite.data.corpus.sources import without_duplicates
 from megatron_lite.data.indexed import SUFFIXES, IndexedDataset, prefix_of
 from megatron_lite.messages import UserError
 from megatron_lite.outputs import receipt_beside
+from megatron_lite.storage import AnyPath, as_path, glob, is_url
 from megatron_lite.tokenizer.record import TokenizerRecord, read_record
 
 # The prefix that one task of a preprocessing job array writes.
@@ -18,6 +19,7 @@ _TASK_PREFIX = re.compile(
 
 def find_prefixes(inputs: Sequence[str]) -> list[str]:
     """List the prefix of each dataset that `--input` names, once each and in order."""
+    inputs = [name for given in inputs for name in _expanded(given)]
     # A shell's `parts/*` names each dataset by all of its files, and the index stands for them.
     companions: set[str] = set()
     for given in inputs:
@@ -30,15 +32,23 @@ def find_prefixes(inputs: Sequence[str]) -> list[str]:
     for given in inputs:
         if given in companions:
             continue
-        if Path(given).is_dir():
+        if as_path(given).is_dir():
             prefixes.extend(_prefixes_in_folder(given))
         else:
             prefixes.append(prefix_of(given))
     return without_duplicates(prefixes, ".bin")
 
 
+def _expanded(given: str) -> list[str]:
+    """The matches of a glob in a store, which no shell can expand. Any other name stays."""
+    if not is_url(given) or not has_magic(given):
+        return [given]
+    return sorted(map(str, glob(given))) or [given]
+
+
 def _prefixes_in_folder(folder: str) -> list[str]:
-    files = [*Path(folder).glob("[!.]*.idx"), *Path(folder).glob("[!.]*.bin")]
+    path = as_path(folder)
+    files: list[AnyPath] = [*path.glob("[!.]*.idx"), *path.glob("[!.]*.bin")]
     if not files:
         raise UserError(f"--input {folder} holds no .bin and .idx files; give the parts' folder")
     return sorted({str(file.with_suffix("")) for file in files})

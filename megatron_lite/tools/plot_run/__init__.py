@@ -9,6 +9,7 @@ from megatron_lite.arguments.values import convert_path
 from megatron_lite.limits import COUNT
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs, Output, receipt_beside
+from megatron_lite.storage.url import without_credentials
 from megatron_lite.tools.command import command
 from megatron_lite.tools.plot_run.figure import draw_png
 from megatron_lite.tools.plot_run.page import make_page
@@ -93,7 +94,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     """Parse the command line, and check the values that argparse does not."""
-    given = make_parser().parse_intermixed_args(command_line(argv))
+    words = [without_credentials(word) for word in command_line(argv)]  # argparse may quote them
+    given = make_parser().parse_intermixed_args(words)
     if given.output.suffix.lower() not in (".png", ".html"):
         raise UserError(f"--output {given.output} must end in .png or .html")
     if not 1 <= given.smooth <= COUNT:

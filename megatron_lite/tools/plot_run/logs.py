@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
 
 from megatron_lite.files import decode
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 from megatron_lite.training.logging.metrics_file import FINAL_SUFFIX
 
 Curves = dict[str, dict[int, float]]  # by the metric's name, its value at each iteration
@@ -24,7 +24,7 @@ _VALIDATION_LINE = re.compile(
 _METRIC = re.compile(r"\| ([\w ()]+): +(-?\d+\.?\d*(?:E[+-]\d+)?) (?=\|)")
 
 
-def read_curves(path: Path) -> Curves:
+def read_curves(path: AnyPath) -> Curves:
     """Read a log's metrics and validation losses by iteration, named as in `metrics.jsonl`.
 
     Steps that a restart repeated replace the earlier ones. A metric that the log lacks is empty.

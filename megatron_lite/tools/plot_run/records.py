@@ -6,7 +6,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from megatron_lite.arguments.flags.optimizer import PrecisionConfig
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.limits import FLOAT32
 from megatron_lite.messages import UserError, log
+from megatron_lite.storage import AnyPath, absolute
 from megatron_lite.tools.plot_run.logs import LOSS, SPEED, read_curves
 from megatron_lite.training.logging import metrics_file
 from megatron_lite.training.logging.metrics_file import METRICS, Line, has_metrics
@@ -57,7 +57,7 @@ class RunRecord:
     """One run, as its folder or its log tells it. A log has only curves."""
 
     name: str
-    path: Path
+    path: AnyPath
     curves: dict[str, Curve]
     counters: dict[str, Curve]  # by the names in AXES
     scores: set[str]  # the names of the curves that come from evaluations
@@ -70,7 +70,7 @@ class RunRecord:
         return np.interp(iterations, *self.counters[axis])
 
 
-def read_records(paths: Sequence[Path]) -> list[RunRecord]:
+def read_records(paths: Sequence[AnyPath]) -> list[RunRecord]:
     """Read each path, which is a run's folder, a folder of those, a `metrics.jsonl` or a log."""
     found = list(dict.fromkeys(run for path in paths for run in _runs_at(path)))
     records = []
@@ -90,29 +90,29 @@ def printable(text: str) -> str:
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
-def _runs_at(path: Path) -> list[Path]:
+def _runs_at(path: AnyPath) -> list[AnyPath]:
     """The folders of the runs, or the one log, that a path stands for."""
     if path.name == METRICS and path.is_file():
         return [path.parent]
     if not path.is_dir() or has_metrics(path):
         return [path]
-    folders = sorted(filter(has_metrics, path.iterdir()))
+    folders: list[AnyPath] = list(filter(has_metrics, path.iterdir()))
     if not folders:
         raise UserError(
             f"{path} has no {METRICS}, and nor has any folder in it; give a run's --save folder, "
             "or its output, as `| tee run.log` keeps it"
         )
-    return folders
+    return sorted(folders, key=str)
 
 
-def _names_of(paths: Sequence[Path]) -> list[str]:
+def _names_of(paths: Sequence[AnyPath]) -> list[str]:
     """Name each run by its path, without the folder that holds them all."""
-    absolute = [os.path.abspath(path) for path in paths]
-    shared = os.path.commonpath([os.path.dirname(path) for path in absolute])
-    return [printable(os.path.relpath(path, shared)) for path in absolute]
+    parts = [absolute(path).split("/") for path in paths]
+    shared = len(os.path.commonprefix([each[:-1] for each in parts]))  # noqa: RUF071
+    return [printable("/".join(each[shared:])) for each in parts]
 
 
-def _read_log(name: str, path: Path) -> RunRecord:
+def _read_log(name: str, path: AnyPath) -> RunRecord:
     curves = {}
     for metric, points in read_curves(path).items():
         if points:
@@ -127,7 +127,7 @@ def _read_log(name: str, path: Path) -> RunRecord:
     )
 
 
-def _read_folder(name: str, folder: Path) -> RunRecord | None:
+def _read_folder(name: str, folder: AnyPath) -> RunRecord | None:
     """Read a run's `metrics.jsonl`. Returns None if that has no step or evaluation yet."""
     record = RunRecord(name=name, path=folder, curves={}, counters={}, scores=set())
     # Each array has an iteration, a value, an iteration, and so on. A long run has millions.

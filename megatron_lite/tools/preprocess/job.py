@@ -13,7 +13,7 @@ from megatron_lite.data.corpus.sources import CorpusSource, corpus_inputs, open_
 from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.record import record_of
-from megatron_lite.tools.dataset_output import DatasetOutput, staging_folder
+from megatron_lite.tools.dataset_output import DatasetOutput, require_named, staging_folder
 from megatron_lite.tools.preprocess.encoder import Encoder
 from megatron_lite.tools.preprocess.flags import JobConfig
 from megatron_lite.tools.preprocess.gigatoken import import_gigatoken
@@ -25,6 +25,7 @@ from megatron_lite.tools.preprocess.writer import STAGED_FILES, DatasetWriter
 def run_job(corpus: CorpusConfig, job: JobConfig, tokenizer_config: TokenizerConfig) -> None:
     """Tokenize a corpus into an indexed dataset for each key, resuming a stopped job if any."""
     started = time.monotonic()
+    require_named(job.output_prefix)
     corpus, sources = open_corpus(corpus)
     prefixes = _dataset_prefixes(corpus, job)
     inputs = corpus_inputs(corpus, sources)

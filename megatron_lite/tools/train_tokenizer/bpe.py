@@ -8,7 +8,6 @@ so it is shown a sample of a fixed size.
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -17,6 +16,7 @@ from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.sources import corpus_inputs, open_corpus
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.outputs import Inputs, Output
+from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import (
     GENERAL_CLASS,
@@ -91,7 +91,7 @@ def _written_names(config: VocabularyConfig) -> list[str]:
     return [SETTINGS, MODEL, SENTENCEPIECE]
 
 
-def _other_tokenizer_files(config: VocabularyConfig) -> list[Path]:
+def _other_tokenizer_files(config: VocabularyConfig) -> list[AnyPath]:
     """The files of a tokenizer folder that this tool does not write, and that must not remain."""
     return [config.output / name for name in TOKENIZER_FILES if name not in _written_names(config)]
 

@@ -3,11 +3,11 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_lite.arguments.flag import REQUIRED, flag
 from megatron_lite.arguments.flags.overwrite import OVERWRITE
 from megatron_lite.messages import UserError
+from megatron_lite.storage import AnyPath
 
 END_OF_DOCUMENT = "<|endoftext|>"
 _ROLE_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>")  # of the default chat template
@@ -19,7 +19,7 @@ _BYTE_SPELLING = re.compile("<0x[0-9A-Fa-f]{2}>")  # which is decoded as that by
 class VocabularyConfig:
     """The tokenizer to train."""
 
-    output: Path = flag(REQUIRED, "the folder to write, which must hold no other tokenizer")
+    output: AnyPath = flag(REQUIRED, "the folder to write, which must hold no other tokenizer")
     overwrite: bool = flag(False, OVERWRITE)
     vocab_size: int = flag(
         32768, "the number of tokens, with the 256 bytes and the special tokens", at_most=2**24

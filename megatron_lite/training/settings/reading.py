@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.aliases import translate_aliases
@@ -35,6 +34,7 @@ from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.optimizer import ROUTER_MATRICES, ParameterGroup
 from megatron_lite.messages import UserError, require
 from megatron_lite.model.recipe import Recipe, load_recipe
+from megatron_lite.storage import AnyPath
 from megatron_lite.training.settings.counting import Corpus, with_counts
 from megatron_lite.training.settings.definition import Settings
 from megatron_lite.training.settings.notices import report_idle_flags, report_substitutes
@@ -190,7 +190,7 @@ def _world_size(preview: PreviewConfig, parallel: ParallelConfig, launched: int)
     return launched
 
 
-def _chosen_recipe(passed: Recipe | None, paths: Sequence[Path]) -> Recipe:
+def _chosen_recipe(passed: Recipe | None, paths: Sequence[AnyPath]) -> Recipe:
     """The recipe that was passed to `main`, or else that of the files of --recipe."""
     require(isinstance(passed, Recipe | None), "recipe", passed, "a Recipe; --recipe takes a file")
     if not passed:
