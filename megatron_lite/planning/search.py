@@ -24,8 +24,9 @@ from megatron_lite.config.parallel import (
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.pipeline.schedule import SCHEDULES
 from megatron_lite.planning.hardware import Hardware
+from megatron_lite.planning.rank_memory import Memory
 from megatron_lite.planning.timing import least_bubble, least_seconds, slowdown, step_seconds
-from megatron_lite.planning.workload import StageMemory, Workload
+from megatron_lite.planning.workload import Workload
 
 USABLE_SHARE = 0.9  # of a GPU's memory; the rest is for CUDA, NCCL and fragmentation
 MOST_VIRTUAL_STAGES = 4
@@ -101,13 +102,12 @@ def _rising_bounds(split: Workload, hardware: Hardware, too_large: list[int]) ->
 
     usable = USABLE_SHARE * hardware.gpu_memory_gb * 1e9
 
-    def first_stage_fits(variant: Workload) -> bool:
-        needed = variant.memory(0).total
-        if needed > usable:
-            too_large.append(needed)
-        return needed <= usable
+    def fits(memory: Memory) -> bool:
+        if memory.total > usable:
+            too_large.append(memory.total)
+        return memory.total <= usable
 
-    if not any(first_stage_fits(variant) for variant in _lean_variants(split)):
+    if not any(fits(variant.memory(0)) for variant in _lean_variants(split)):
         return
 
     def bound_of(variant: Workload) -> float:
@@ -119,23 +119,17 @@ def _rising_bounds(split: Workload, hardware: Hardware, too_large: list[int]) ->
         if best and best.seconds < bound:
             break
         yield _Bound(bound)
-        stage, memory = _limiting_stage(variant, usable)
-        if memory.total > usable:
-            too_large.append(memory.total)
+        # The cheapest estimate that can rule the variant out comes first.
+        if not fits(variant.memory(0)):
             continue
         seconds = step_seconds(variant, hardware)
-        if best is None or seconds < best.seconds:
+        if best and best.seconds <= seconds:
+            continue
+        stage, memory = variant.fullest_stage()
+        if fits(memory):
             best = Candidate(variant, stage, memory.total, seconds)
     if best:
         yield _Bound(best.seconds, best)
-
-
-def _limiting_stage(work: Workload, usable_bytes: float) -> StageMemory:
-    """Return the fullest stage, or, to save time, the first if that is already too large."""
-    first = work.memory(0)
-    if first.total > usable_bytes:
-        return StageMemory(0, first)
-    return work.fullest_stage()
 
 
 def _splits(work: Workload, gpus: int, gpus_per_node: int) -> Iterator[Workload]:
@@ -176,31 +170,29 @@ def _variants(split: Workload, hardware: Hardware) -> Iterator[Workload]:
     replicas = split.layout.span("replicas")
     nodes = max(1, replicas.stride * replicas.size // hardware.gpus_per_node)
     instance_counts = sorted({1, math.gcd(replicas.size, nodes)})
+    recomputing = replace(split.model, recompute_granularity="full")
     for schedule, sharding in product(_schedules(split), _shardings(split, instance_counts)):
-        yield _variant(split, sharding, schedule, recomputes=False)
-        yield _variant(split, sharding, schedule, recomputes=True)
+        variant = _variant(split, sharding, schedule)
+        yield variant
+        yield replace(variant, model=recomputing)
 
 
 def _lean_variants(split: Workload) -> Iterator[Workload]:
     """Yield the variants that need the least memory: plain 1F1B, recomputation, and no HSDP."""
+    recomputing = replace(split, model=replace(split.model, recompute_granularity="full"))
     for sharding in _shardings(split, instance_counts=[1]):
-        yield _variant(split, sharding, _PLAIN_1F1B, recomputes=True)
+        yield _variant(recomputing, sharding, _PLAIN_1F1B)
 
 
-def _variant(
-    split: Workload, sharding: ParallelConfig, schedule: _Schedule, recomputes: bool
-) -> Workload:
-    """Return a split's workload with this sharding, schedule and recomputation."""
+def _variant(split: Workload, sharding: ParallelConfig, schedule: _Schedule) -> Workload:
+    """Return a split's workload with this sharding and schedule."""
     parallel = replace(
         sharding,
         pipeline_schedule=schedule.name,
         num_virtual_stages_per_pipeline_rank=schedule.virtual_stages,
     )
-    model = split.model
-    if recomputes:
-        model = replace(model, recompute_granularity="full")
     layout = layout_of(parallel, split.layout.world_size)
-    return replace(split, parallel=parallel, layout=layout, model=model)
+    return replace(split, parallel=parallel, layout=layout)
 
 
 def _schedules(split: Workload) -> list[_Schedule]:

@@ -207,7 +207,13 @@ class Workload:
 
     def memory(self, stage: int) -> Memory:
         """Estimate the peak memory of one rank of a stage."""
-        return rank_memory.estimate_memory(self, stage)
+        if stage not in self._memory_by_stage:
+            self._memory_by_stage[stage] = rank_memory.estimate_memory(self, stage)
+        return self._memory_by_stage[stage]
+
+    @cached_property
+    def _memory_by_stage(self) -> dict[int, Memory]:
+        return {}
 
     def memory_bound(self) -> int:
         """Bytes far above the estimate of any rank of a usual model, found with no trace.
