@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.messages import log, log_to_console
 from megatron_lite.model.recipe import Recipe, naming_faults_of_recipes
+from megatron_lite.runtime import spares
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.preview import preview
 from megatron_lite.training.result import NextPhase, Result, RollBack
-from megatron_lite.training.settings import read_settings
+from megatron_lite.training.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     from megatron_lite.training.setup import Run, Session
@@ -27,10 +28,15 @@ def main(
     if argv is None:
         argv = sys.argv[1:]
     with Supervisor(owns_process) as supervisor, naming_faults_of_recipes():
-        log_to_console(speaks=supervisor.job.rank == 0, is_essential=False)
-        settings = read_settings(argv, supervisor.job.world_size, recipe)
+        job = supervisor.job
+        log_to_console(speaks=job.rank == 0, is_essential=False)
+        settings = read_settings(argv, job.world_size, recipe, full_world_size=job.full_world_size)
         if settings.preview.dry_run or settings.preview.build_indexes_only:
             preview(settings)
+            return Result()
+
+        if job.rank >= settings.layout.world_size:  # an elastic job may have ranks to spare
+            stand_by(settings, supervisor)
             return Result()
 
         # The run goes on by itself at a phase transition only if it knows the next blend.
@@ -43,16 +49,25 @@ def main(
 
         with setup.connected(settings, supervisor) as groups:
             if settings.awaits_timing:
-                reread = partial(read_settings, argv, supervisor.job.world_size, recipe)
+                reread = partial(read_settings, argv, job.world_size, recipe)
                 settings = minutes.fit_to_minutes(settings, reread, groups, supervisor.job)
             settings = setup.choose_compilation(settings, groups)
             tasks = RunTasks(settings) if settings.training.eval_tasks else None
             with setup.open_session(settings, groups, supervisor, stopper, tasks) as session:
                 result = pretrain(session)
+            spares.dismiss(supervisor, stopper.ending_signal)
         if stopper.was_interrupted:
             raise KeyboardInterrupt
     stopper.end_by_signal()
     return result
+
+
+def stand_by(settings: Settings, supervisor: Supervisor) -> None:
+    """Meet the other ranks, and wait while they train."""
+    from megatron_lite.training import setup
+
+    setup.meet(settings, supervisor)
+    spares.stand_by(supervisor)
 
 
 def pretrain(session: "Session") -> Result:

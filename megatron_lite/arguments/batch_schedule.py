@@ -3,6 +3,7 @@
 As in Megatron, the batch size is a function of the samples consumed so far.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,6 +52,14 @@ class BatchSchedule:
     @property
     def varies(self) -> bool:
         return self.rampup is not None or len(self.changes) > 1
+
+    @property
+    def divisor(self) -> int:
+        """The greatest common divisor of all the batch sizes."""
+        sizes = [self.final_size, *(change.batch_size for change in self.changes)]
+        if self.rampup:
+            sizes += [self.rampup.start_size, self.rampup.increment]
+        return math.gcd(*sizes)
 
     def size_at(self, consumed: int) -> int:
         """The batch size of the step that follows `consumed` samples."""

@@ -47,10 +47,14 @@ def layout_of(config: ParallelConfig, world_size: int) -> Layout:
 
 def fewest_ranks(config: ParallelConfig) -> int:
     """The smallest world size that the flags of parallelism allow."""
-    tensor = config.tensor_model_parallel_size
+    weight_shards = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
+    return math.lcm(ranks_per_replica(config), weight_shards * _optimizer_instances(config))
+
+
+def ranks_per_replica(config: ParallelConfig) -> int:
+    """The fewest ranks that make whole replicas of both the dense layers and the experts."""
     ranks_per_stage = math.lcm(
-        tensor * config.context_parallel_size,
-        tensor * _optimizer_instances(config),
+        config.tensor_model_parallel_size * config.context_parallel_size,
         config.expert_model_parallel_size * (config.expert_tensor_parallel_size or 1),
     )
     return ranks_per_stage * config.pipeline_model_parallel_size
@@ -65,11 +69,11 @@ def _optimizer_instances(config: ParallelConfig) -> int:
 
 def _require_whole_replicas(sizes: dict[str, int], world_size: int) -> None:
     """Refuse a world size that is not a multiple of the product of these flags' parallel sizes."""
-    ranks_per_replica = math.prod(sizes.values())
-    if world_size % ranks_per_replica:
+    replica = math.prod(sizes.values())
+    if world_size % replica:
         factors = [f"{flag} {size}" for flag, size in sizes.items() if size > 1]
         raise UserError(
-            f"{' x '.join(factors)} needs a multiple of {ranks_per_replica} ranks, but the world "
+            f"{' x '.join(factors)} needs a multiple of {replica} ranks, but the world "
             f"size is {world_size}; start that many (torchrun --nproc_per_node), or use smaller "
             "sizes"
         )

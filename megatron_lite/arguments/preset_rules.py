@@ -208,7 +208,9 @@ class Preset:
             return 1
         share = max(1, self.global_batch_size // self.data_ranks)
         largest = max(1, min(share // self.stages, LARGEST_MICROBATCH // self.seq_length))
-        return next(size for size in range(largest, 0, -1) if share % size == 0)
+        # In an elastic job, the ranks' shares need not add up to the batch.
+        divisor = math.gcd(share, self.global_batch_size)
+        return next(size for size in range(largest, 0, -1) if divisor % size == 0)
 
     # The rules
 

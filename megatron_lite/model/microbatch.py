@@ -25,5 +25,8 @@ class Microbatch:
     # [depths, s, b]: each position's weight in the loss of each depth of multi-token prediction.
     # Without them, a depth's loss is the mean over this microbatch's labels.
     mtp_weights: Tensor | None = None
+    # Only in a batch that is padded to give every data rank as many microbatches: this one's factor
+    # in a plain mean over them all. It is 0 for padding, and a little over 1 for the others.
+    share: Tensor | None = None
     is_measured: bool = False  # the pass reports its activations' sizes and its samples' losses
     is_detailed: bool = False  # it also reports their RMS, and each head's largest attention logit

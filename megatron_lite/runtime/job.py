@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from megatron_lite import limits
 from megatron_lite.messages import UserError
-from megatron_lite.runtime import mpi
+from megatron_lite.runtime import elastic, mpi
 from megatron_lite.runtime.launchers import PMI_PORT, TORCHRUN, Launcher, find_launchers
 
 
@@ -22,6 +22,19 @@ class Job:
     # A key of LAUNCHERS; or "python" for none, or "caller" for the program's own process group.
     launcher: str = "python"
     is_on_one_node: bool | None = None  # None where the launcher does not say
+    full_world_size: int | None = None  # of an elastic job with all its nodes; None for any other
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether torchrun starts the job again, on other ranks, when a node leaves or joins."""
+        return self.full_world_size is not None
+
+    @property
+    def may_be_restarted(self) -> bool:
+        """Whether Slurm or torchrun may have made this start, with no user watching it."""
+        names = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+        # torchrun does not count an elastic job's restarts for a node that joins.
+        return self.is_elastic or any(os.environ.get(name, "").strip("0") for name in names)
 
     @classmethod
     def find(cls, variables: Mapping[str, str]) -> "Job":
@@ -53,13 +66,17 @@ class Job:
             local_rank=local_rank,
             launcher=launcher.name,
             is_on_one_node=_is_on_one_node(variables, launchers, world_size),
+            full_world_size=_full_world_size(variables, world_size),
         )
 
 
-def was_restarted() -> bool:
-    """Whether Slurm or torchrun has restarted this job, so that no user is watching its start."""
-    names = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
-    return any(os.environ.get(name, "").strip("0") for name in names)
+def _full_world_size(variables: Mapping[str, str], world_size: int) -> int | None:
+    """The ranks of an elastic job if it had its most nodes, each like the mean of those it has."""
+    most_nodes = elastic.find_most_nodes(variables)
+    if most_nodes is None:
+        return None
+    nodes = _read_integer(variables, "GROUP_WORLD_SIZE", range(1, most_nodes + 1))
+    return world_size * most_nodes // nodes
 
 
 def _world_size(variables: Mapping[str, str], launcher: Launcher) -> int:

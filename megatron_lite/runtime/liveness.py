@@ -21,17 +21,16 @@ class Heartbeat:
     The ranks form a ring, so that each is watched by exactly one other.
     """
 
-    def __init__(self, store: "Store", job: Job) -> None:
+    def __init__(self, store: "Store") -> None:
         self._store = store
-        self._own_key = f"heartbeats {job.rank}"
-        self._neighbour_key = f"heartbeats {(job.rank + 1) % job.world_size}"
         self._neighbour_beats = 0
         self.silent_seconds = 0.0
 
-    def beat(self) -> None:
+    def beat(self, job: Job) -> None:
         """Add a beat of this rank's, and update `silent_seconds` from the next rank's count."""
-        self._store.add(self._own_key, 1)
-        beats = self._store.add(self._neighbour_key, 0)  # `get` would block on a missing key
+        neighbour = (job.rank + 1) % job.world_size
+        self._store.add(f"heartbeats {job.rank}", 1)
+        beats = self._store.add(f"heartbeats {neighbour}", 0)  # `get` would block on a missing key
         if beats == self._neighbour_beats:
             self.silent_seconds += POLL_SECONDS
         else:

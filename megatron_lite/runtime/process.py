@@ -102,6 +102,10 @@ def require_same_flags(given: Mapping[str, object], recipe: Recipe, supervisor: 
     """Refuse a job in which this rank was given other flags, or another recipe, than rank 0."""
     rank = supervisor.job.rank
     own_flags = _spell_flags(given, recipe)
+    if supervisor.job.is_elastic:
+        own_flags["nnodes MIN:MAX"] = (
+            f"an --nnodes for up to {supervisor.job.full_world_size} ranks"
+        )
     first_flags = supervisor.all_gather("flags", own_flags if rank == 0 else None)[0]
     for name in sorted(own_flags.keys() | first_flags.keys()):
         if own_flags.get(name) != first_flags.get(name):

@@ -31,6 +31,7 @@ class Rendezvous:
 
     def __init__(self) -> None:
         self.job = Job()
+        self.spares = 0  # the ranks that were launched, and are no longer counted in `job`
         self.hosts = [socket.gethostname()]  # by rank
         # Once the ranks have met, the job's store. It shows no key of an earlier attempt.
         self.store: Store | None = None
@@ -49,7 +50,14 @@ class Rendezvous:
         if missing:
             raise UserError(f"{listed(missing)} did not join in time; {ADVICE}")
         self.hosts = self.all_gather("host", socket.gethostname())
-        self.job = replace(self.job, local_size=self.hosts.count(socket.gethostname()))
+        self.keep_ranks(self.job.world_size)
+
+    def keep_ranks(self, world_size: int) -> None:
+        """Go on with the first `world_size` of the ranks that have met. The rest are spares."""
+        self.spares = self.job.world_size - world_size
+        self.hosts = self.hosts[:world_size]
+        local_size = self.hosts.count(socket.gethostname())
+        self.job = replace(self.job, world_size=world_size, local_size=local_size)
 
     @property
     def is_on_one_node(self) -> bool:

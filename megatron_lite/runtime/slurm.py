@@ -1,10 +1,10 @@
 """Reading a Slurm step from the environment: whether this process is a task, and where to meet."""
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
+
+from megatron_lite.runtime.ancestors import ancestors_up_to, command_of
 
 # A batch script has no step id, and salloc's shell has 4294967290, which is no step.
 STEP_ID = r"\d{1,9}"
@@ -12,7 +12,7 @@ STEP_ID = r"\d{1,9}"
 # The command line of a shell, or of Python, that has no script and so reads what is typed.
 _SHELL = r"(ba|da|z|k|t?c|fi)?sh( --(rcfile|init-file) \S+| -[-a-z]+)*"
 _PYTHON = r"python[\d.]*( -[iqu])*( \S*/ipython3?)?"
-INTERACTIVE_COMMAND = rf"-?(\S*/)?({_SHELL}|{_PYTHON}) "
+INTERACTIVE_COMMAND = rf"-?(\S*/)?({_SHELL}|{_PYTHON})"
 
 FIRST_PORT = 20_000
 PORT_COUNT = 9_000
@@ -62,27 +62,15 @@ def _is_typed_at_a_prompt(variables: Mapping[str, str]) -> bool:
     task_pid = variables.get("SLURM_TASK_PID")
     if not task_pid:
         return True  # the usual case; if it is wrong, the other tasks say that rank 0 is missing
-    pids = {*_ancestors_up_to(task_pid), task_pid}
+    pids = {*ancestors_up_to(task_pid), task_pid}
     return any(_is_interactive(pid) for pid in pids)
-
-
-def _ancestors_up_to(last_pid: str) -> list[str]:
-    """The ids of this process, its parent and so on, as far as `last_pid` or the first process."""
-    pids = [str(os.getpid())]
-    with contextlib.suppress(OSError):  # the first process has no parent
-        while pids[-1] != last_pid:
-            stat = Path(f"/proc/{pids[-1]}/stat").read_bytes()  # "pid (name) state parent ..."
-            parent = stat.rpartition(b")")[2].split()[1]
-            pids.append(parent.decode())
-    return pids
 
 
 def _is_interactive(pid: str) -> bool:
     """Whether a process is a shell, or Python, that reads its commands from a terminal."""
+    if not re.fullmatch(INTERACTIVE_COMMAND, " ".join(command_of(pid))):
+        return False
     try:
-        command = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).replace("\0", " ")
-        if not re.fullmatch(INTERACTIVE_COMMAND, command):
-            return False
         return "/pts/" in os.readlink(f"/proc/{pid}/fd/0")
     except OSError:
         return False

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 from megatron_lite.arguments.flags.checkpoint import ExitConfig
-from megatron_lite.messages import UserError, say
+from megatron_lite.messages import UserError, log, say
 from megatron_lite.runtime.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -71,6 +71,10 @@ class Stopper:
                     "rely on --save-interval or --exit-duration-in-mins"
                 )
             self._install(exit_signal, self._note_signal)
+            if supervisor.job.is_elastic and exit_signal is signal.SIGTERM:
+                # torchrun sends it for every change, and would take status 0 for the job's end.
+                log.warning("an elastic job saves on SIGTERM, but never exits with status 0 then")
+                self._deferred.add(exit_signal)
 
     def save_on_signals(self, describe_safe: Callable[[], str]) -> None:
         """From now on, let Ctrl-C and the ending signals wait until the step is finished and saved.
@@ -118,17 +122,25 @@ class Stopper:
         """Whether this rank has received a signal to stop. It asks no other rank."""
         return bool(self._received) or self._ctrl_c_time is not None
 
+    @property
+    def ending_signal(self) -> signal.Signals | None:
+        """The signal by which the process is to end, or None if it is to exit with status 0."""
+        if self.was_interrupted:
+            return signal.SIGINT
+        return self._stopped_by if self._stopped_by in self._deferred else None
+
     def end_by_signal(self) -> None:
         """Let the signal that stopped the run end the process, now that the step is saved.
 
         A shell or a scheduler then sees that the run did not finish.
         """
-        if self._stopped_by is None or self._stopped_by not in self._deferred:
+        number = self.ending_signal
+        if number is None:
             return
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
-        signal.signal(self._stopped_by, signal.SIG_DFL)
-        signal.raise_signal(self._stopped_by)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
     def _poll(self, host: "Group", *conditions: bool) -> _Poll:
         """Ask all ranks, in one collective, for their signals and whether `conditions` hold."""

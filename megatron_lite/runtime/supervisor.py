@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,11 @@ WAITS_FOR_RANKS = True  # see roll_call.py
 GRACE_SECONDS = 3.0  # for the other ranks to respond to a failure
 INTERRUPT_DELAY_SECONDS = 0.2  # for rank 0 to print, before a launcher sees another rank exit
 LATE_MEETING_SECONDS = 40.0  # to meet only to report a failure; others may still import torch
+# Nodes of an elastic job are expected to vanish. While it trains, a rank is given up after this
+# part of the timeout, which is 30 seconds by default, but not within the shortest silence.
+ELASTIC_SILENCE_SHARE = 1 / 20
+SHORTEST_SILENCE_SECONDS = 10.0
+SILENT = "a rank was silent for {seconds:g} seconds, which --distributed-timeout-minutes can raise"
 
 # Keys in the store, beside CAUSE.
 FAILED_COUNT = "failed"  # how many ranks have failed
@@ -58,6 +64,7 @@ class Supervisor(Rendezvous):
         self.started = time.monotonic()
         self.cleanup = contextlib.ExitStack()  # unwound when the run ends
         self.longest_stall = math.inf  # seconds that training may stand at one instruction
+        self._is_training = False
         self._watchdog: threading.Thread | None = None
         self._is_done = threading.Event()
         self._failing = threading.Lock()  # taken by the first thread to fail, and never released
@@ -97,6 +104,32 @@ class Supervisor(Rendezvous):
         self._postpone_stack_dump()
         self._watchdog.start()
 
+    @property
+    def training_silence(self) -> float:
+        """For how many seconds a rank or the store may be silent while the job trains."""
+        if not self.job.is_elastic:
+            return self.timeout
+        share = max(self.timeout * ELASTIC_SILENCE_SHARE, SHORTEST_SILENCE_SECONDS)
+        return min(share, self.timeout)
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """A context in which `training_silence` applies, during steps and saves alike.
+
+        Outside it the whole timeout does, since building a large index can hold the GIL for
+        minutes, and so stop a live rank's heartbeat.
+        """
+        self._is_training = True
+        try:
+            yield
+        finally:
+            self._is_training = False
+
+    def leave_reporting_to_others(self) -> None:
+        """Have this rank fail in silence from now on, and take no part in any roll call."""
+        self.store = None
+        self.is_cause_reported = True
+
     def stop_watching(self) -> None:
         """Stop the watchdog thread, so that the other ranks may exit without failing this one."""
         self._is_done.set()
@@ -127,28 +160,32 @@ class Supervisor(Rendezvous):
 
     def _watch(self, store: "Store") -> None:
         """Fail this rank when another fails, when the next is silent, or when training stalls."""
-        heartbeat = Heartbeat(store, self.job)
+        heartbeat = Heartbeat(store)
         stall = StallTimer()
 
         def poll_for_failure() -> bool:
-            heartbeat.beat()
+            heartbeat.beat(self.job)
             if store.check([ROLL_CALL]):
                 self._answer_roll_call(store, self._describe_training_thread())
             return store.check([CAUSE])
 
+        message = TIMED_OUT
         with contextlib.suppress(*STORE_ERRORS):  # a lost store is a failure too
             while not self._is_done.wait(POLL_SECONDS):
                 self._postpone_stack_dump()
                 stall.sample(self._training_frame(), self.longest_stall)
-                if call_with_timeout(self.timeout, poll_for_failure):
+                longest_silence = self.training_silence if self._is_training else self.timeout
+                if call_with_timeout(longest_silence, poll_for_failure):
                     self.is_cause_reported = True
                     break
-                if heartbeat.silent_seconds > self.timeout:
+                if heartbeat.silent_seconds > longest_silence:
+                    if longest_silence < self.timeout:
+                        message = SILENT.format(seconds=longest_silence)
                     break
                 if stall.stalled_seconds > self.longest_stall:
                     break
         if self.owns_process and not self._is_done.is_set():
-            self._fail(LostRank(TIMED_OUT))
+            self._fail(LostRank(message))
 
     def _postpone_stack_dump(self) -> None:
         """Restart the timer that prints this rank's stack if the watchdog thread stops running.

@@ -13,7 +13,13 @@ from torch import Tensor
 from megatron_lite.allocation import allocating
 from megatron_lite.kernels.fp8 import casts as fp8_casts
 from megatron_lite.kernels.gradients import Deferred, deferring
-from megatron_lite.model.context import Metric
+from megatron_lite.model.context import (
+    LARGEST_LOGITS,
+    SAMPLE_LOSSES,
+    TOKENS_CHOSEN,
+    TOKENS_KEPT,
+    Metric,
+)
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.parallel.collectives import Work
@@ -84,6 +90,16 @@ def _new_message(model: GPTModel, microbatch: Microbatch, layer: int) -> Tensor:
     """Allocate what passes between two stages, either way, at the border before `layer`."""
     shape = model.message_shape(microbatch, layer)
     return torch.empty(shape, dtype=model.dtype, device=model.groups.device)
+
+
+def _reported(metric: Metric, share: Tensor | None) -> Tensor:
+    """A metric's value, scaled so that a batch's padding changes no sum and no mean of it."""
+    value = metric.value.detach()
+    if share is None or metric.name == LARGEST_LOGITS:  # padding repeats a real microbatch
+        return value
+    if metric.name in (TOKENS_CHOSEN, TOKENS_KEPT, SAMPLE_LOSSES):
+        return value * share.sign()
+    return value * share
 
 
 class _Incoming(NamedTuple):
@@ -180,10 +196,13 @@ class _Executor:
 
         if self._store is not None:
             auxiliary_losses = []
+            weight = microbatch.weight
+            if microbatch.share is not None:
+                weight = weight * microbatch.share.sign()
             for metric in metrics:
                 if metric.loss_weight:
-                    auxiliary_losses.append(metric.value * (microbatch.weight * metric.loss_weight))
-                self._metrics.append(metric._replace(value=metric.value.detach()))
+                    auxiliary_losses.append(metric.value * (weight * metric.loss_weight))
+                self._metrics.append(metric._replace(value=_reported(metric, microbatch.share)))
             saved = _SavedForward(x, y, auxiliary_losses)
             self._awaiting_backward[work.chunk, work.microbatch] = saved
             # For observers, such as the search for the pass in which a NaN arose.

@@ -2,7 +2,7 @@
 
 It takes --nproc-per-node, --max-restarts, and the other options that `torchrun --help` lists.
 With --nnodes 1, which is the default, the ranks meet on a free port of 127.0.0.1. With more nodes,
-they meet as under torchrun.
+they meet as under torchrun. With --nnodes MIN:MAX, nodes may leave and join.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from megatron_lite.messages import UserError
-from megatron_lite.runtime import loopback
+from megatron_lite.runtime import elastic, loopback
 from megatron_lite.tools.command import command
 
 _USAGE = "%(prog)s [OPTIONS OF torchrun] pretrain_gpt.py [FLAGS]"
@@ -34,6 +34,11 @@ def main(argv: Sequence[str]) -> None:
 
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SHUTDOWN_SECONDS))
     options = torchrun.parse_args(list(argv))
+    if elastic.most_nodes(options.nnodes, options.rdzv_backend):
+        os.environ.setdefault(elastic.FRESH_STORE_VARIABLE, "1")
+    # For the workers, on a system that does not show them this command line.
+    os.environ[elastic.NNODES_VARIABLE] = options.nnodes
+    os.environ[elastic.BACKEND_VARIABLE] = options.rdzv_backend
     try:
         if options.nnodes in ("1", "1:1"):
             _run_on_loopback(torchrun.run, options)

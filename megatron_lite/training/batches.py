@@ -148,17 +148,24 @@ class Batches:
 
     def _own_samples(self, first: int, size: int) -> np.ndarray:
         """The numbers of this rank's samples in a global batch, with a row for each microbatch."""
+        # Where the ranks do not divide the batch, its first microbatches come again as padding.
+        return first + self._own_places(size) % size
+
+    def _own_places(self, size: int) -> np.ndarray:
+        """This rank's places in a global batch, by microbatch. From `size` up they are padding."""
         # Consecutive microbatches go to the data-parallel ranks in rotation, as in Megatron.
         shape = (-1, self._config.data_ranks, self._micro_batch_size)
-        return np.arange(first, first + size).reshape(shape)[:, self._groups.data_rank]
+        padded_size = self._config.padded(size, self._micro_batch_size)
+        return np.arange(padded_size).reshape(shape)[:, self._groups.data_rank]
 
     def _read(self, first: int, size: int) -> Fields:
         """Read this rank's samples of a global batch, into tensors on the host."""
         numbers = self._own_samples(first, size)
+        is_real = self._own_places(size) < size
         exists = numbers < len(self._samples)
         to_read = np.where(exists, numbers, 0).ravel()
         ids = self._samples.read(to_read).reshape(*numbers.shape, -1)
-        rows = SampleRows(ids=ids, numbers=numbers, exists=exists)
+        rows = SampleRows(ids=ids, numbers=numbers, exists=exists & is_real)
 
         has_marks = isinstance(self._samples, Samples)  # the windows of a scored text have none
         if self._config.dataloader_inter_document_masking and has_marks:
@@ -168,11 +175,14 @@ class Batches:
                 begins_document=begins_document.reshape(ids.shape),
                 is_answer=is_answer.reshape(ids.shape),
             )
-        return self._to_tensors(rows)
+        padded_size = self._config.padded(size, self._micro_batch_size)
+        if padded_size == size:
+            return self._to_tensors(rows)
+        return self._to_tensors(rows, share=is_real[:, 0] * np.float32(padded_size / size))
 
-    def _to_tensors(self, rows: SampleRows) -> Fields:
+    def _to_tensors(self, rows: SampleRows, **other_fields: np.ndarray) -> Fields:
         """Arrange samples as tensors on the host, in pinned memory if they go to a GPU."""
-        arrays = batch_fields(rows, self._config, self._eod, self._pad)
+        arrays = batch_fields(rows, self._config, self._eod, self._pad) | other_fields
         fields = {name: torch.from_numpy(np.ascontiguousarray(x)) for name, x in arrays.items()}
         if self._groups.device.type != "cuda":
             return fields

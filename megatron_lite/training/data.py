@@ -91,6 +91,7 @@ class RunData:
             raise UserError(
                 "the checkpoint's run read its recipe's dataset; restore that in the recipe"
             )
+        micro_batch, data_ranks = config.full_size or (config.micro_batch_size, config.data_ranks)
         datasets = open_datasets(
             self.data,
             self.tokenizer,
@@ -101,8 +102,8 @@ class RunData:
             iteration=iteration,
             at_transition=resumed is not None and iteration in config.transitions,
             phase=sum(step <= iteration for step in config.transitions),
-            micro_batch=config.micro_batch_size,
-            data_ranks=config.data_ranks,
+            micro_batch=micro_batch,
+            data_ranks=data_ranks,
             train_end=train_end,
             has_same_names=_has_same_validation_names(self.data, resumed),
             scored=scored.manifest.data if scored else None,

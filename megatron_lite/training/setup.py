@@ -4,6 +4,7 @@ A process has one `Session`. It sets up a `Run` at the start, and again for each
 data and after each rollback. This file holds the whole `Settings`, and hands each part its share.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -26,8 +27,8 @@ from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.planning.compute import flops_per_token, peak_flops
 from megatron_lite.planning.parameters import parameter_count
-from megatron_lite.runtime import allocator, process
-from megatron_lite.runtime.job import Job, was_restarted
+from megatron_lite.runtime import allocator, elastic, process
+from megatron_lite.runtime.job import Job
 from megatron_lite.runtime.stopping import Stopper
 from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.step.executor import warm_up
@@ -111,6 +112,7 @@ class Session:
         """Load the state to start from, and build the loop's parts, which `cleanup` closes."""
         with self.long_timeout():
             state = load_state(self)
+        cleanup.enter_context(self.supervisor.training())
         return _assemble(self, state, cleanup)
 
     def long_timeout(self) -> AbstractContextManager[None]:
@@ -146,7 +148,7 @@ def load_state(session: Session) -> TrainingState:
 
     require_save_at_transition(settings.training, progress, settings.checkpoint.save)
     data = RunData(settings.data, settings.training, settings.tokenizer, settings.recipe)
-    is_unattended = start.is_first and was_restarted()
+    is_unattended = start.is_first and session.supervisor.job.may_be_restarted
     datasets = data.open(progress, start.resumed, is_unattended)
     process.require_same_data(datasets, groups)
     summary.announce(settings, groups, datasets, progress, start.describe(), checkpoints.path)
@@ -236,10 +238,19 @@ def connected(settings: Settings, supervisor: Supervisor) -> Iterator[Groups]:
     process.disconnect(groups, supervisor)
 
 
-def connect(settings: Settings, supervisor: Supervisor) -> Groups:
-    """Meet the other ranks, form the process groups, and choose the kernels for this device."""
+def meet(settings: Settings, supervisor: Supervisor) -> None:
+    """Wait for all ranks that were launched, and check that they were launched alike."""
+    if supervisor.job.is_elastic:
+        elastic.check_torchrun(os.environ)
     process.meet(settings.parallel, supervisor)
     process.require_same_flags(settings.given, settings.recipe, supervisor)
+
+
+def connect(settings: Settings, supervisor: Supervisor) -> Groups:
+    """Meet the other ranks, form the process groups, and choose the kernels for this device."""
+    meet(settings, supervisor)
+    if supervisor.job.is_elastic:
+        supervisor.keep_ranks(settings.layout.world_size)
     groups = process.form_groups(settings.parallel, supervisor)
 
     is_before_ampere = groups.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)

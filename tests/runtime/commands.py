@@ -53,3 +53,14 @@ def finish(*processes, timeout=400):
 
 def launch(command, **options):
     return finish(begin(command, **options))
+
+
+def as_elastic(nodes, most_nodes):
+    """The variables of a worker under `torchrun --nnodes 1:MOST`, while the job has `nodes`."""
+    return {
+        "PET_NNODES": f"1:{most_nodes}",
+        "PET_RDZV_BACKEND": "c10d",
+        "GROUP_WORLD_SIZE": str(nodes),
+        "TORCHELASTIC_RUN_ID": "test",
+        "TORCHELASTIC_MAX_RESTARTS": "9",
+    }

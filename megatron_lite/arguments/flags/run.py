@@ -1,5 +1,6 @@
 """The flags for a run's batch sizes, length and evaluation, and for previewing a run."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -124,6 +125,9 @@ class TrainingConfig:
     data_ranks: int = 1  # the data-parallel size
     mtp_depths: int = 0  # the model's MTP blocks, each of which needs labels
     epoch_samples: int = 0  # what --train-epochs comes to, once the data is counted
+    pads_batches: bool = False  # in an elastic job, the data ranks need not divide a batch
+    # That job's `micro_batch_size` and `data_ranks` when it has all its nodes.
+    full_size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         self._require_one_length()
@@ -166,7 +170,17 @@ class TrainingConfig:
     @property
     def microbatches(self) -> int:
         """The microbatches that each data-parallel rank runs in a step, at the final batch size."""
-        return self.global_batch_size // (self.micro_batch_size * self.data_ranks)
+        return self.padded(self.global_batch_size) // (self.micro_batch_size * self.data_ranks)
+
+    def padded(self, batch_size: int, micro_batch_size: int | None = None) -> int:
+        """A batch's size with the padding that gives all data ranks equally many microbatches."""
+        multiple = (micro_batch_size or self.micro_batch_size) * self.data_ranks
+        return math.ceil(batch_size / multiple) * multiple
+
+    @property
+    def batch_divisor(self) -> int:
+        """The greatest common divisor of all the run's global batch sizes."""
+        return self._batch_schedule.divisor
 
     @property
     def batch_varies(self) -> bool:
@@ -293,18 +307,18 @@ class TrainingConfig:
     ) -> None:
         """Refuse a batch size that does not give every data rank a number of full microbatches."""
         microbatch_size = getattr(self, microbatch_field)
-        smallest_batch = microbatch_size * self.data_ranks
+        smallest_batch = microbatch_size
+        divisor = spell(self, microbatch_field, microbatch_size)
+        if not self.pads_batches:
+            smallest_batch *= self.data_ranks
+            divisor += f" x {self.data_ranks} data ranks"
         remainder = batch_size % smallest_batch
         if not remainder:
             return
         lower = batch_size - remainder
         higher = lower + smallest_batch
         nearest = f"{lower} or {higher}" if lower else str(higher)
-        raise UserError(
-            f"{subject} {batch_size} is not divisible by "
-            f"{spell(self, microbatch_field, microbatch_size)} x {self.data_ranks} data ranks; "
-            f"use {nearest}"
-        )
+        raise UserError(f"{subject} {batch_size} is not divisible by {divisor}; use {nearest}")
 
 
 @dataclass(frozen=True, kw_only=True)

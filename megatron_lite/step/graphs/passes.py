@@ -24,6 +24,7 @@ class Signature(NamedTuple):
     is_last: bool
     mask_size: tuple[int, int] | None  # the lengths of a document mask's `bounds` and `longest`
     is_detailed: bool
+    is_padded: bool  # within a batch ramp, some batches of an elastic job may be and others not
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Segment:
             mask_size = (len(mask.bounds), len(mask.longest))
         count = len(self.microbatches)
         is_detailed = self.microbatches[0].is_detailed
-        return Signature(count, self.is_first, self.is_last, mask_size, is_detailed)
+        is_padded = self.microbatches[0].share is not None
+        return Signature(count, self.is_first, self.is_last, mask_size, is_detailed, is_padded)
 
 
 def segments_of(batch: Sequence[Microbatch], size: int) -> list[Segment]:

@@ -97,7 +97,7 @@ class StepInspector:
             self._restore_buffers()
         self._saved_buffers = []
         if is_rejected:
-            self._rollback.reject_step(attempt.loss, str(attempt), self._explain(attempt, batch))
+            self._rollback.reject_step(attempt.loss, str(attempt), self._explain(attempt))
             return None
         self._rollback.accept_step()
         return attempt.outcome
@@ -117,10 +117,10 @@ class StepInspector:
         loss, grad_norm = figures.tolist()
         return _Attempt(outcome, loss, grad_norm, tape)
 
-    def _explain(self, attempt: _Attempt, batch: Sequence[Microbatch]) -> str:
+    def _explain(self, attempt: _Attempt) -> str:
         """Name the layer and the samples behind the passes that just ran."""
         progress = self._progress
-        batch_size = sum(x.tokens.shape[1] for x in batch) * self._groups.data_size
+        batch_size = self._gauges.batch_size_at(progress.consumed_samples)
         sums = torch.cat(self._gauges.measure(attempt.outcome.metrics, batch_size))
         self._groups.world.all_reduce(sums).wait()
         values = sums.cpu().double().numpy()

@@ -65,22 +65,29 @@ class Gauges:
         self._is_detailed = is_detailed
         return [replace(x, is_measured=True, is_detailed=is_detailed) for x in batch]
 
+    def batch_size_at(self, consumed: int) -> int:
+        """The samples of the step that follows `consumed` ones, without any padding."""
+        return self._config.batch_size_at(consumed)
+
     def before_update(self) -> None:
         if self._is_detailed:
             self._layers.keep_weights()
 
     def measure(self, metrics: Sequence[Metric], batch_size: int) -> list[Tensor]:
         """This rank's term of a step's vector, in parts. Call it after the gradient's norm."""
-        return [*self._sample_losses(metrics, batch_size), *self._layers.measure(metrics)]
+        padded_size = self._config.padded(batch_size)
+        return [*self._sample_losses(metrics, padded_size), *self._layers.measure(metrics)]
 
     def read(
         self, values: np.ndarray, first: int, batch_size: int, loss_scale: float
     ) -> StepDetails:
         """Label the sum over the ranks of what `measure` gave, for the batch from `first`."""
         shape = (self._groups.data_size, -1, 2, self._config.micro_batch_size)
-        by_rank = values[: 2 * batch_size].reshape(shape)
+        padded_size = self._config.padded(batch_size)
+        by_rank = values[: 2 * padded_size].reshape(shape)
         # Consecutive microbatches go to the data ranks in rotation.
-        weighted_losses, weights = by_rank.transpose(2, 1, 0, 3).reshape(2, batch_size)
+        in_order = by_rank.transpose(2, 1, 0, 3).reshape(2, padded_size)
+        weighted_losses, weights = in_order[:, :batch_size]
         sources = None
         if self._blend:
             sources = self._first_numbers[self._blend.source_numbers(first, batch_size)]
@@ -92,7 +99,7 @@ class Gauges:
             sources=sources,
         )
         microbatches = by_rank.shape[1]
-        layers = self._layers.read(values[2 * batch_size :].tolist(), microbatches, loss_scale)
+        layers = self._layers.read(values[2 * padded_size :].tolist(), microbatches, loss_scale)
         return StepDetails(layers, samples)
 
     def _sample_losses(self, metrics: Sequence[Metric], batch_size: int) -> list[Tensor]:

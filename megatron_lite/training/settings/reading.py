@@ -37,6 +37,7 @@ from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.storage import AnyPath
 from megatron_lite.training.settings.counting import Corpus, with_counts
 from megatron_lite.training.settings.definition import Settings
+from megatron_lite.training.settings.elastic import fit_to_ranks, layout_within, with_load_from_save
 from megatron_lite.training.settings.notices import report_idle_flags, report_substitutes
 from megatron_lite.training.settings.preset import (
     check_preset,
@@ -58,10 +59,13 @@ def read_settings(
     world_size: int,
     recipe: Recipe | None = None,
     timed: Mapping[str, Any] | None = None,
+    *,
+    full_world_size: int | None = None,
 ) -> Settings:
     """Parse and check the command line of a job with `world_size` ranks.
 
     `timed` has the flags that take the place of --train-minutes, once some steps have been timed.
+    Only an elastic job has a `full_world_size`, which is its ranks when it has all its nodes.
     """
     given, turned_off = parse_in_full(
         argv, DESCRIPTION, TRAINING_SECTIONS, FOREIGN_FLAGS, refuse_together
@@ -69,7 +73,11 @@ def read_settings(
     if timed:
         del given["train_minutes"]
         given |= timed
-    return settings_from(given, world_size, recipe, turned_off)
+    is_preview = given.get("dry_run") or given.get("build_indexes_only")
+    if full_world_size is None or is_preview:
+        return settings_from(given, world_size, recipe, turned_off)
+    full = settings_from(given, full_world_size, recipe, turned_off, is_elastic=True)
+    return fit_to_ranks(full, world_size)
 
 
 def settings_from(
@@ -77,17 +85,23 @@ def settings_from(
     world_size: int,
     recipe: Recipe | None = None,
     turned_off: frozenset[str] = frozenset(),
+    *,
+    is_elastic: bool = False,
 ) -> Settings:
     """Build and check a run's settings from its parsed flags, which are given by field name.
 
-    A preset leaves alone the flags that were `turned_off`.
+    A preset leaves alone the flags that were `turned_off`. If the job `is_elastic`, its ranks need
+    not divide into replicas, nor divide the batch.
     """
     given, meanings = translate_release(translate_aliases(given))
+    if is_elastic:
+        given = with_load_from_save(given)
     preview = build(PreviewConfig, given)
     start = resolve_start(given)
     has_experts = bool(start.values.get("num_experts"))
     parallel = _parallel_config(start.flags, has_experts=has_experts)
-    layout = layout_of(parallel, _world_size(preview, parallel, world_size))
+    lay_out = layout_within if is_elastic else layout_of
+    layout = lay_out(parallel, _world_size(preview, parallel, world_size))
     data = build(DataConfig, start.values)
 
     check_preset(start)
@@ -114,7 +128,9 @@ def settings_from(
     options = build(ModelOptionFlags, flags | parts)
     mup = build(Mup, flags)
     values["width"] = mup.width(build(Architecture, values | {"vocabulary": 1}))
-    training = build(TrainingConfig, values | {"data_ranks": layout.data})
+    training = build(
+        TrainingConfig, values | {"data_ranks": layout.data, "pads_batches": is_elastic}
+    )
     schedule = build(ScheduleConfig, values)
     optimizer = build(OptimizerConfig, values | {"muon": build(MuonConfig, values)})
     chosen_recipe = chosen_recipe or _chosen_recipe(recipe, options.recipe)
