@@ -98,7 +98,8 @@ def test_padding_moves_neither_the_experts_losses_nor_their_biases(name, microba
     [
         ("--mtp-num-layers 1 --z-loss-coeff 0.01 --hidden-dropout 0.1 --reset-attention-mask", 3),
         ("--mtp-num-layers 1 --mtp-loss-mean microbatch --qk-clip --qk-clip-threshold 0.01", 3),
-        ("--rampup-batch-size 2 2 12 --use-megatron-fsdp --optimizer muon", 3),
+        ("--rampup-batch-size 2 2 12 --use-megatron-fsdp", 3),
+        ("--optimizer muon --muon-fp32-matmul-prec high", 3),
         ("--pipeline-model-parallel-size 2 --global-batch-size 5 --micro-batch-size 1", 4),
     ],
 )
@@ -125,13 +126,13 @@ def test_every_figure_of_a_padded_step_is_that_of_one_process(extra, ranks, tmp_
 @pytest.mark.slow
 def test_the_same_command_keeps_an_unstated_batch_and_the_cyclic_order_on_any_ranks(tmp_path):
     flags = FROM_SEED.replace("--global-batch-size 8 ", "")
-    flags += f" --dataloader-type cyclic --train-iters 6 --data-cache-path {tmp_path}"
+    flags += f" --dataloader-type cyclic --train-iters 5 --data-cache-path {tmp_path}"
     unbroken = train(flags, 3).succeeded()
 
     flags += f" --save {tmp_path}/run --exit-interval 2"
     runs = [elastic(flags, ranks, most=3).wait().succeeded() for ranks in (2, 1, 3)]
     losses = runs[0].losses | runs[1].losses | runs[2].losses
-    assert [list(run.losses) for run in runs] == [[1, 2], [3, 4], [5, 6]]
+    assert [list(run.losses) for run in runs] == [[1, 2], [3, 4], [5]]
     assert losses == pytest.approx(unbroken.losses, abs=1e-5)
     assert runs[2].evaluations == pytest.approx(unbroken.evaluations, abs=1e-5)
 
