@@ -35,6 +35,7 @@ from tests.cuda.helpers import (
 )
 from tests.faults import inject, replace
 from tests.ranks import ROOT
+from tests.runtime.commands import as_elastic
 
 # With dropout of both kinds, three microbatches, and rates that change at each step.
 FIVE_STEPS = f"""{TINY} --train-iters 5 --global-batch-size 6 --seq-length 32 --lr 0.01
@@ -105,6 +106,17 @@ def test_five_steps_with_graphs_give_the_weights_of_five_without(case, tmp_path)
     assert CAPTURED not in plain.stdout
     assert_same_weights(tmp_path / "on", tmp_path / "off")
     assert run.evaluations == plain.evaluations
+    assert logged_steps(run) == logged_steps(plain) != []
+
+
+def test_graphs_replay_an_elastic_jobs_padding_in_a_growing_batch(tmp_path):
+    flags = f"{FIVE_STEPS} {EAGER} --bf16 {TINY_EXPERTS} --num-layers 1 --rampup-batch-size 4 2 8"
+    run = with_values(f"{flags} --save {tmp_path}/on", 2, environment=as_elastic(2, 3))
+    assert CAPTURED in run.stdout and "padding" in run.stdout
+    plain = with_values(
+        f"{flags} --save {tmp_path}/off {NO_GRAPHS}", 2, environment=as_elastic(2, 3)
+    )
+    assert_same_weights(tmp_path / "on", tmp_path / "off")
     assert logged_steps(run) == logged_steps(plain) != []
 
 
