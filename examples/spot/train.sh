@@ -25,4 +25,4 @@ exec python "$checkout/tools/torchrun.py" --nnodes "$NODES" --nproc-per-node "$R
     --max-restarts 100 --rdzv-backend c10d --rdzv-endpoint "$RENDEZVOUS" --rdzv-id "$JOB_ID" \
     --rdzv-conf "$RDZV_CONF" \
     "$checkout/pretrain_gpt.py" --config "$CONFIG" --data-path "$DATA_PATH" \
-    --save "$STORE/runs/$RUN" --load "$STORE/runs/$RUN" --save-interval 500 --async-save "$@"
+    --save "$STORE/runs/$RUN" --load "$STORE/runs/$RUN" --save-interval 500 "$@"

@@ -93,7 +93,7 @@ def test_rank_0s_host_is_lost_and_returns_and_the_reference_run_is_met(
         def boot(name):
             home = tmp_path / name
             variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | bucket.environment(home)
-            host = Host(command, home, variables | holds.variables)
+            host = Host(command, home, variables | holds.variables | {"HELD_RANK": "0"})
             cleanup.callback(host.kill)
             return host
 

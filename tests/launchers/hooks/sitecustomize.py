@@ -1,7 +1,7 @@
 """Holds a tiny run still, so that a test can signal or kill it at a known step.
 
 The first process to log a line that matches the name of a file `hold.PATTERN` in $HOLDS renames
-that file to `held.PID`, and waits until the test removes it.
+that file to `held.PID`, and waits until the test removes it. With $HELD_RANK, only that rank does.
 """
 
 import contextlib
@@ -13,6 +13,8 @@ from pathlib import Path
 
 
 def hold(record):
+    if "HELD_RANK" in os.environ and os.environ["HELD_RANK"] != os.environ.get("RANK"):
+        return True
     for file in Path(os.environ["HOLDS"]).glob("hold.*"):
         if re.search(file.name.removeprefix("hold."), record.getMessage()):
             with contextlib.suppress(FileNotFoundError):
