@@ -9,19 +9,23 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
+# The scheme has a longest length, or a long word would take quadratic time.
 _URL = re.compile(
     r"""
-    (?P<scheme> [A-Za-z][A-Za-z0-9+.-]+ :// )
+    (?P<scheme> (?P<web> https? :// ) | [a-z][a-z0-9+.-]{1,30} :// )
     (?P<login>
-        (?: (?<=s3://) | (?<=s3a://) ) [^\s/@:]* : [^\s@]* @   # AWS's secret keys have slashes
-      | [^\s/@:\[]* : (?!\d+/) [^\s@]* @ (?:[^\s/@]*@)*        # not a host with its port
-      | (?: (?<=http://) | (?<=https://) ) [^\s/@]* @          # a token alone
+        (?:
+            (?: (?<=s3://) | (?<=s3a://) ) [^\s/:]* : [^\s@]* @  # AWS's secret keys have slashes
+          | [^\s/:\[]* : (?! \d+[/?] | : ) [^\s@]* @             # not a port, nor a chain's "::"
+          | (?(web) [^\s/?@]* @ | (?!) )                         # a token alone
+        )
+        (?: [^\s/?@]* @ )*                                       # a password may have an "@"
     )?
     (?P<place> \S*? )
-    (?: \? (?P<query> [^\s/?=]* = \S* ) )?                     # with no "=", a "?" is a glob's
-    (?=\s|$)
+    (?: \? (?P<query> (?(web) \S+ | [^\s/?=]* = \S* ) ) )?       # a store's "?" may be a glob's
+    (?= \s | $ | (?: :: | , ) [a-z][a-z0-9+.-]{1,30} :// )       # the next URL may follow at once
     """,
-    re.VERBOSE,
+    re.VERBOSE | re.IGNORECASE,
 )
 
 
@@ -50,7 +54,7 @@ def hide_credentials(text: str) -> str:
 def take_credentials(text: str) -> str:
     """Do as `hide_credentials`, and keep the credentials for when those URLs are opened."""
     for url in _URL.finditer(text):
-        public = _public_part(url).rstrip("/")
+        public = url["scheme"].lower() + url["place"].rstrip("/")
         if url["login"]:
             user, _, password = url["login"].removesuffix("@").partition(":")
             _LOGINS[public] = Login(unquote(user), unquote(password))
@@ -70,7 +74,8 @@ def login_for(url: str) -> Login | None:
 
 def query_for(url: str) -> str | None:
     """The query that came with this URL, or with its folder or its prefix."""
-    prefixes = [given for given in _QUERIES if url.startswith(given)]
+    alike = [given for given in _QUERIES if _host_of(given) == _host_of(url)]
+    prefixes = [given for given in alike if url.startswith(given)]
     if not prefixes:
         return None
     return _QUERIES[max(prefixes, key=len)]

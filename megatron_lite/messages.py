@@ -104,6 +104,11 @@ def first_line(error: BaseException) -> str:
     return line[:300]
 
 
+def excerpt(value: object) -> str:
+    """The start of a value's `repr`. A URL's login goes first, since half of one is not known."""
+    return hide_credentials(repr(value))[:60]
+
+
 def listed(names: Sequence[str]) -> str:
     """Join names with commas, and cut a long list short with "and N more"."""
     text = ", ".join(names[:LISTED_NAMES])

@@ -13,7 +13,7 @@ from typing import Any, get_args
 from megatron_lite.arguments.flag import kind_of
 from megatron_lite.arguments.values import FREE_TEXT
 from megatron_lite.files import read_text, typed_words
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, excerpt
 from megatron_lite.storage import AnyPath
 
 if sys.version_info >= (3, 11):
@@ -91,7 +91,7 @@ def _word_of(key: str, value: object) -> str:
     """One number or text as a shell's word, with a leading `~/` expanded as a shell would."""
     word = str(value)
     if isinstance(value, list | dict | bool) or "\0" in word:
-        raise UserError(f"{key} holds {word!r:.60}; give it only numbers or text")
+        raise UserError(f"{key} holds {excerpt(word)}; give it only numbers or text")
     if word.startswith("~/"):
         return os.path.expanduser(word)
     return word

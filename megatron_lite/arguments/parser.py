@@ -30,7 +30,7 @@ from megatron_lite.arguments.flag import (
 from megatron_lite.arguments.foreign import ForeignFlag, refusals_of, report_ignored
 from megatron_lite.arguments.hints import explain_unknown, nearest_flag
 from megatron_lite.arguments.values import FREE_TEXT, convert_path, convert_word
-from megatron_lite.messages import UserError
+from megatron_lite.messages import UserError, excerpt
 from megatron_lite.storage import AnyPath, Url
 from megatron_lite.storage.url import without_credentials
 
@@ -112,7 +112,7 @@ def command_line(argv: Sequence[Any]) -> list[str]:
     """Convert the arguments of a `main` to strings. A Python caller may give numbers and paths."""
     if isinstance(argv, str | bytes) or not isinstance(argv, Iterable):
         raise UserError(
-            f"the arguments are {argv!r:.60}; give a list with a word for each flag and value"
+            f"the arguments are {excerpt(argv)}; give a list with a word for each flag and value"
         )
     words = []
     for position, argument in enumerate(argv, start=1):
@@ -124,7 +124,7 @@ def command_line(argv: Sequence[Any]) -> list[str]:
             word = str(argument)
         else:
             raise UserError(
-                f"argument {position} is {argument!r:.60}; give text, a number or a path, with "
+                f"argument {position} is {excerpt(argument)}; give text, a number or a path, with "
                 "each value as a word of its own and none after a switch"
             )
         # A script saved on Windows leaves a carriage return at the end of a word.

@@ -387,6 +387,11 @@ def as_path(name: str | os.PathLike[str] | Url) -> AnyPath:
             "text, since pathlib drops that slash"
         )
     text = without_credentials(scheme + text[len(scheme) :])
+    if scheme not in WEB_SCHEMES and query_for(text):
+        raise UserError(
+            f"{text} is given with a query after a '?', which only a web server takes; remove it, "
+            "and give the store's settings in its variables, such as AWS_ENDPOINT_URL"
+        )
     if "::" in scheme or re.search(r"::\w+://", text):
         raise UserError(f"{text} is a chain of URLs, which is not read; give the store's own URL")
     host, _, key = text.partition("://")[2].partition("/")

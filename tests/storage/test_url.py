@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.credentials import hide_credentials
+from megatron_lite.arguments.parser import command_line
+from megatron_lite.credentials import hide_credentials, login_for, take_credentials
 from megatron_lite.limits import TooLarge, read_at_most
 from megatron_lite.messages import UserError
 from megatron_lite.storage import as_path, glob, store, url
@@ -114,6 +115,7 @@ def test_a_refusal_or_a_missing_bucket_is_reported_at_once(bucket):
         ("simplecache::s3://lab/run", "chain of URLs"),
         ("zip://a::s3://lab/b.zip", "chain of URLs"),
         ("s4://lab/run", "fsspec does not know"),
+        ("s3://lab/old?versionId=3", "only a web server takes"),
     ],
 )
 def test_a_name_that_is_no_sound_url_is_refused(name, message):
@@ -134,6 +136,15 @@ def test_a_file_url_is_a_local_path():
         ("https://token@host/a.jsonl", "https://host/a.jsonl"),
         ("https://host/a.jsonl?X-Amz-Signature=ab/c&b=1", "https://host/a.jsonl"),
         ("https://host/a.jsonl?token&sig=1", "https://host/a.jsonl"),
+        ("s3://minio:p@ss@lab/run", "s3://lab/run"),
+        ("https://me@corp.example:token@host/a", "https://host/a"),
+        ("https://host/a.jsonl?TOKEN", "https://host/a.jsonl"),
+        ("https://host:8080?sig=a@b", "https://host:8080"),
+        ("zip://a/b::s3://K:S@lab/c.zip", "zip://a/b::s3://lab/c.zip"),
+        ("zip://a::s3://K:S@lab/c.zip", "zip://a::s3://lab/c.zip"),
+        ("s3://lab/a,s3://K:S@lab/b", "s3://lab/a,s3://lab/b"),
+        ("s3://K:S@lab/a@2/b", "s3://lab/a@2/b"),
+        pytest.param("a" * 300_000, None, id="a long word"),
         ("s3://lab/shard_??.bin", None),
         ("s3://lab/part_?/lang=en/*.bin", None),
         ("http://host:8080/a@b", None),
@@ -148,6 +159,17 @@ def test_only_credentials_leave_a_url(text, public):
 @given(st.text("abcXYZ019/+=:%-_", min_size=1), st.sampled_from(["s3", "s3a"]))
 def test_no_secret_key_stays_in_a_url(secret, scheme):
     assert hide_credentials(f"see {scheme}://KEY:{secret}@lab/a b") == f"see {scheme}://lab/a b"
+
+
+@pytest.mark.parametrize("nest", [str, lambda url: [[url]]])
+def test_a_message_that_quotes_the_start_of_a_url_shows_no_part_of_its_login(nest):
+    with pytest.raises(UserError, match="s3://lab/run"):
+        command_line(nest(f"s3://KEY:{'secret' * 20}@lab/run"))
+
+
+def test_a_scheme_in_capitals_keeps_its_login():
+    take_credentials("S3://KEY:1/secret@capitals/run")
+    assert login_for("s3://capitals/run") == ("KEY", "1/secret")
 
 
 def test_the_login_of_a_url_is_used_and_never_shown(bucket):
