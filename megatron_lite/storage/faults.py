@@ -1,9 +1,8 @@
 """Which failures of a request may pass by themselves, and so are worth another attempt."""
 
-import ssl
-
 # A timeout, a conflict with another conditional write, and throttling. All of 5xx may pass too.
 _PASSING_STATUSES = (408, 409, 429)
+_MOVED_PERMANENTLY = 301  # S3's answer for a bucket of another endpoint
 _NOT_IMPLEMENTED = 501
 
 # S3 gives these a status of 400 or 404, though the network or a repeated request is at fault:
@@ -23,7 +22,6 @@ _LASTING_ERRORS = (
     IsADirectoryError,
     NotADirectoryError,
     PermissionError,
-    ssl.SSLCertVerificationError,
     ImportError,
     MemoryError,
     RuntimeError,
@@ -36,8 +34,10 @@ _LASTING_ERROR_NAMES = (
     "ParamValidationError",
     "PartialCredentialsError",
     "ProfileNotFound",
-    "SSLError",
 )
+# OpenSSL's, which each client quotes. Any other fault of TLS is a connection that broke.
+_LASTING_TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER")
+_GCS_FORBIDDEN = "Forbidden: "  # gcsfs raises a plain OSError for a status of 403
 
 
 def may_pass(error: BaseException) -> bool:
@@ -48,9 +48,12 @@ def may_pass(error: BaseException) -> bool:
     if s3_code_of(error) in _PASSING_S3_CODES:
         return True
     status = _http_status_of(cause)
-    if status >= 400:
+    if status >= 400 or status == _MOVED_PERMANENTLY:
         return status in _PASSING_STATUSES or (status >= 500 and status != _NOT_IMPLEMENTED)
     if isinstance(cause, _LASTING_ERRORS):
+        return False
+    text = str(cause)
+    if text.startswith(_GCS_FORBIDDEN) or any(fault in text for fault in _LASTING_TLS_FAULTS):
         return False
     return type(cause).__name__ not in _LASTING_ERROR_NAMES
 
