@@ -8,10 +8,11 @@ import contextlib
 import math
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -47,12 +48,13 @@ S3_CLIENT: dict[str, Any] = {
     "max_pool_connections": CONCURRENT_REQUESTS,
     "retries": {"mode": "standard", "total_max_attempts": 3},
 }
-# s3fs holds ten parts in memory, and S3 takes at most 10,000 for an object.
+# Ten parts are in memory at a time, and S3 takes at most 10,000 for an object.
 _PART_BYTES = 2**24
 _MOST_PARTS = 10_000
 
 _BRIEF_SECONDS = 5
 _MOST_PATIENCE = ContextVar("most_patience", default=math.inf)
+_CHECKS: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
 
 
 class StoreError(UserError):
@@ -70,9 +72,10 @@ class Store:
         self._gave_up_at = -math.inf
         self.filesystem = self.call("open", root, self._connect)
 
-    def call(self, verb: str, url: object, request: Callable[[], T]) -> T:
+    def call(self, verb: str, url: object, request: Callable[[], T], is_long: bool = False) -> T:
         """Send a request until it succeeds. `verb` and `url` say in messages what it is for.
 
+        One that `is_long` may go well for minutes, so its patience begins at its first failure.
         Raises FileNotFoundError for a file that is not there, and StoreError for all else.
         """
         from megatron_lite.storage.faults import may_pass, s3_code_of
@@ -83,6 +86,7 @@ class Store:
         has_given_up = began - self._gave_up_at < _patience()
         pause = _FIRST_PAUSE_SECONDS
         while True:
+            _run_checks()
             try:
                 result = request()
             except UserError:
@@ -100,6 +104,9 @@ class Store:
                 self._gave_up_at = -math.inf
                 return result
 
+            if is_long:
+                began = time.monotonic()
+                is_long = False
             waited = time.monotonic() - began
             if has_given_up or waited >= patience:
                 if patience == _patience():
@@ -115,11 +122,11 @@ class Store:
             time.sleep(min(random.SystemRandom().uniform(0.5, 1) * pause, patience - waited))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def upload_options(self, size: int) -> dict[str, Any]:
-        """The keywords of `put_file` for a file of this many bytes."""
-        if self.scheme in S3_SCHEMES:
-            return {"chunksize": max(_PART_BYTES, math.ceil(size / _MOST_PARTS))}
-        return {}
+    def part_bytes(self, size: int) -> int | None:
+        """The size of each part, if a file of `size` bytes needs S3's multipart upload."""
+        if self.scheme not in S3_SCHEMES or size < 2 * _PART_BYTES:
+            return None
+        return max(_PART_BYTES, math.ceil(size / _MOST_PARTS))
 
     def remove_emptied_folder(self, path: str) -> None:
         """Remove what is left of a folder once its files are deleted."""
@@ -167,7 +174,7 @@ class Store:
         options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
         if self.scheme in S3_SCHEMES:
             filesystem = kind(**options, **self._s3_options(fsspec.config.conf.get("s3", {})))
-            filesystem.retries = 1  # botocore repeats each part, and `call` the whole request
+            filesystem.retries = 1  # botocore repeats each page or part, and `call` all of them
             return filesystem
         if self._login and self.scheme in WEB_SCHEMES:
             import aiohttp
@@ -206,7 +213,14 @@ class Store:
 
 def store_at(root: str, login: Login | None) -> Store:
     """The one `Store` of a bucket or host. A forked process gets connections of its own."""
-    return _store_of_process(root, login, os.getpid())
+    # Without the lock, each thread of a first burst would connect, and ask for credentials.
+    with _lock_of_process(os.getpid()):
+        return _store_of_process(root, login, os.getpid())
+
+
+@cache
+def _lock_of_process(process: int) -> contextlib.AbstractContextManager[bool]:
+    return threading.RLock()
 
 
 @cache
@@ -217,15 +231,47 @@ def _store_of_process(root: str, login: Login | None, process: int) -> Store:
 def concurrently(
     request: Callable[[T], R], items: Iterable[T], most: int = CONCURRENT_REQUESTS
 ) -> list[R]:
-    """The results of a request for each item, in order, with many in flight at once."""
+    """The results of a request for each item, in order, with many in flight at once.
+
+    After a failure or Ctrl-C none of them is sent again, since the process's exit would await it.
+    """
     items = list(items)
     if len(items) <= 1:
         return [request(item) for item in items]
+    is_over = threading.Event()
+
+    def require_awaited() -> None:
+        if is_over.is_set():
+            raise StoreError("a request was given up, since nothing awaits its result")
+
+    with checking(require_awaited):
+        context = copy_context()  # so that `if_possible` and `checking` hold in the threads
     threads = ThreadPoolExecutor(most, "store")
     try:
-        return list(threads.map(request, items))
+        return list(threads.map(lambda item: context.copy().run(request, item), items))
     finally:
+        is_over.set()
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+@contextlib.contextmanager
+def checking(check: Callable[[], None]) -> Iterator[None]:
+    """A context in which `check` is called before each attempt at a request, and may raise."""
+    before = _CHECKS.set((*_CHECKS.get(), check))
+    try:
+        yield
+    finally:
+        _CHECKS.reset(before)
+
+
+def _run_checks() -> None:
+    checks = _CHECKS.get()
+    before = _CHECKS.set(())  # a check may send requests of its own
+    try:
+        for check in checks:
+            check()
+    finally:
+        _CHECKS.reset(before)
 
 
 @contextlib.contextmanager

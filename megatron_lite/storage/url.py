@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 from megatron_lite.credentials import AmbiguousUrl, login_for, query_for, take_credentials
 from megatron_lite.messages import UserError
+from megatron_lite.storage.multipart import upload_in_parts
 from megatron_lite.storage.store import WEB_SCHEMES, Store, StoreError, concurrently, store_at
 
 T = TypeVar("T")
@@ -172,7 +173,7 @@ class Url:
     # Reading
 
     def read_bytes(self) -> bytes:
-        """The whole file, in one request. Only for a file that is known to be small."""
+        """The whole file. Only for a file that is known to be small."""
         return self._call("read", lambda files, path: files.cat_file(path))
 
     def read_range(self, start: int, end: int) -> bytes:
@@ -217,13 +218,16 @@ class Url:
     def upload(self, file: Path) -> None:
         """Make this a copy of a local file. A large one goes in several parts at once."""
         self._make_parent()
-        options = self.store.upload_options(file.stat().st_size)
-        self._call("write", lambda files, path: files.put_file(str(file), path, **options))
+        part_bytes = self.store.part_bytes(file.stat().st_size)
+        if part_bytes:
+            upload_in_parts(self.store, str(self), file, part_bytes)
+        else:
+            self._call("write", lambda files, path: files.put_file(str(file), path), is_long=True)
 
     def copy_to(self, target: "Url") -> None:
         """Have the store copy this file to another place in it."""
         target._make_parent()
-        self._call("copy", lambda files, path: files.cp_file(path, target._path))
+        self._call("copy", lambda files, path: files.cp_file(path, target._path), is_long=True)
 
     def unlink(self, missing_ok: bool = True) -> None:
         """Delete the file. A missing one is no error, since a request may have been repeated."""
@@ -249,7 +253,7 @@ class Url:
         """This place as its fsspec filesystem names it."""
         return self.store.filesystem._strip_protocol(str(self))
 
-    def _call(self, verb: str, request: Callable[[Any, str], T]) -> T:
+    def _call(self, verb: str, request: Callable[[Any, str], T], is_long: bool = False) -> T:
         """Send `request(filesystem, path)` for this place, with the store's patience."""
         if self.is_read_only and verb not in ("read", "list"):
             raise StoreError(f"cannot {verb} {self}, as a web server is only read; give a bucket")
@@ -258,7 +262,7 @@ class Url:
         if query and verb == "read":
             path += f"?{query}"
         store = self.store
-        return store.call(verb, self, lambda: request(store.filesystem, path))
+        return store.call(verb, self, lambda: request(store.filesystem, path), is_long)
 
     def _list(self, request: Callable[[Any, str], Any]) -> dict[str, Entry]:
         """The entries that a listing gives below this folder, by their paths from it."""

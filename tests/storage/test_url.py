@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -70,9 +71,7 @@ def test_a_stream_refuses_to_mix_two_versions_of_a_file(bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["throttle", "fail", "drop", "lose reply", "cut reply"])
-def test_a_fault_of_any_request_costs_only_time(bucket, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(store, "_FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setitem(store.S3_CLIENT, "retries", {"total_max_attempts": 1})  # so ours do all
+def test_a_fault_of_any_request_costs_only_time(bucket, impatient, fault):
     turns = itertools.cycle([fault, fault, None, None, None, None])
     bucket.fault = lambda request: next(turns)
     bucket.page = 2
@@ -96,6 +95,73 @@ def test_a_store_that_stays_away_is_named_with_its_cause_and_not_awaited_twice(b
     with pytest.raises(UserError, match="has failed"):
         file.exists()
     assert len(bucket.requests) == 1
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Clients that leave all repeating to us, with next to no pause."""
+    monkeypatch.setattr(store, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setitem(store.S3_CLIENT, "retries", {"total_max_attempts": 1})
+
+
+def test_only_the_part_of_an_upload_that_failed_is_sent_again(
+    bucket, impatient, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(store, "_PART_BYTES", 5 * 2**20)  # the least that S3 takes
+    content = os.urandom(11 * 2**20)
+    (tmp_path / "file").write_bytes(content)
+    faults = {"3": ["throttle", "drop", "lose reply"]}
+
+    def parts_sent():
+        return [each.query["partNumber"][0] for each in bucket.requests if each.method == "PUT"]
+
+    def fail_the_last_part(request):
+        [number] = request.query.get("partNumber", [None])
+        if request.method == "POST" and "uploadId" in request.query:
+            number = "complete"
+        return faults[number].pop() if faults.get(number) else None
+
+    bucket.fault = fail_the_last_part
+    as_path(f"{bucket.url}/first").upload(tmp_path / "file")
+    assert sorted(parts_sent()) == ["1", "2", "3", "3", "3", "3"]
+
+    faults["complete"] = ["lose reply"]
+    as_path(f"{bucket.url}/second").upload(tmp_path / "file")
+    assert bucket.read("first") == bucket.read("second") == content
+
+    faults["2"] = ["deny"]
+    with pytest.raises(UserError, match="their rights"):
+        as_path(f"{bucket.url}/third").upload(tmp_path / "file")
+    assert bucket.unfinished_uploads() == []
+
+
+def test_a_copy_that_fails_after_longer_than_the_patience_is_repeated(
+    bucket, impatient, monkeypatch
+):
+    bucket.write("file", b"content")
+    file = as_path(f"{bucket.url}/file")
+    assert file.exists()
+    monkeypatch.setenv(store.PATIENCE_VARIABLE, "0.2")
+    faults = ["fail"]
+    bucket.latency = 0.3
+    bucket.fault = lambda request: faults.pop() if faults else None
+    file.copy_to(file.with_name("copy"))
+    assert bucket.read("copy") == b"content"
+
+
+def test_requests_that_nothing_awaits_are_not_repeated(bucket, impatient):
+    bucket.fault = lambda request: "deny" if request.key == "a" else "throttle"
+    with pytest.raises(UserError, match="their rights"):
+        store.concurrently(url.Url.exists, [as_path(f"{bucket.url}/{name}") for name in "ab"])
+    for thread in threading.enumerate():
+        if thread.name.startswith("store_"):
+            thread.join(30)
+            assert not thread.is_alive()
+
+
+def test_threads_that_begin_together_share_one_client(bucket):
+    clients = store.concurrently(lambda _: as_path(bucket.url).store, range(16))
+    assert len(set(clients)) == 1
 
 
 def test_a_refusal_or_a_missing_bucket_is_reported_at_once(bucket):
