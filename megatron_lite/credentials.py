@@ -42,8 +42,8 @@ _LOGINS: dict[str, Login] = {}
 _QUERIES: dict[str, str] = {}
 
 
-class AmbiguousUrl(ValueError):
-    """Two URLs differ only in their queries, and so would be taken for one file."""
+class UnusableQuery(ValueError):
+    """A URL's query cannot be honoured. The message says why, and does not quote it."""
 
 
 def hide_credentials(text: str) -> str:
@@ -58,8 +58,16 @@ def take_credentials(text: str) -> str:
         if url["login"]:
             user, _, password = url["login"].removesuffix("@").partition(":")
             _LOGINS[public] = Login(unquote(user), unquote(password))
+        if url["query"] and not url["web"]:
+            raise UnusableQuery(
+                f"{public} is given with a query after a '?', which only a web server takes; "
+                "remove it, and give the store's settings in variables such as AWS_ENDPOINT_URL"
+            )
         if url["query"] and _QUERIES.setdefault(public, url["query"]) != url["query"]:
-            raise AmbiguousUrl(public)
+            raise UnusableQuery(
+                f"{public} is given with two different queries after its '?', which is not kept "
+                "since it may be a secret; give URLs whose paths differ, or download the files"
+            )
     return hide_credentials(text)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from megatron_lite.credentials import AmbiguousUrl, login_for, query_for, take_credentials
+from megatron_lite.credentials import UnusableQuery, login_for, query_for, take_credentials
 from megatron_lite.messages import UserError
 from megatron_lite.storage.multipart import upload_in_parts
 from megatron_lite.storage.store import WEB_SCHEMES, Store, StoreError, concurrently, store_at
@@ -391,11 +391,6 @@ def as_path(name: str | os.PathLike[str] | Url) -> AnyPath:
             "text, since pathlib drops that slash"
         )
     text = without_credentials(scheme + text[len(scheme) :])
-    if scheme not in WEB_SCHEMES and query_for(text):
-        raise UserError(
-            f"{text} is given with a query after a '?', which only a web server takes; remove it, "
-            "and give the store's settings in its variables, such as AWS_ENDPOINT_URL"
-        )
     if "::" in scheme or re.search(r"::\w+://", text):
         raise UserError(f"{text} is a chain of URLs, which is not read; give the store's own URL")
     host, _, key = text.partition("://")[2].partition("/")
@@ -406,11 +401,8 @@ def without_credentials(text: str) -> str:
     """A text with the credentials taken out of its URLs, which can still be opened with them."""
     try:
         return take_credentials(text)
-    except AmbiguousUrl as url:
-        raise UserError(
-            f"{url} is given with two different queries after its '?', which is not kept since it "
-            "may be a secret; give URLs whose paths differ, or download the files"
-        ) from None
+    except UnusableQuery as error:
+        raise UserError(str(error)) from None
 
 
 def absolute(name: str | AnyPath) -> str:
