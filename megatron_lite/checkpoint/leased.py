@@ -3,6 +3,9 @@
 A checkpoint is written in its final place, and exists from the moment that its manifest does. The
 manifest comes last, by a conditional write, and goes first. While it is absent, a marker beside
 the folder tells readers to pass the folder by, and tells the next job that it is ours to delete.
+
+A store cannot refuse a job whose lease has passed on, so each change checks the lease itself. Only
+a request that is already on its way can still arrive.
 """
 
 import contextlib
@@ -19,7 +22,7 @@ from megatron_lite.messages import UserError
 from megatron_lite.storage import Url
 from megatron_lite.storage.lease import Lease
 from megatron_lite.storage.mirror import IsWanted, Mirror
-from megatron_lite.storage.store import concurrently, if_possible
+from megatron_lite.storage.store import checking, concurrently, if_possible
 
 LEASE = ".lease"
 
@@ -37,9 +40,11 @@ class LeasedFolder(OwnedFolder):
         self.refuse_megatron()
         self._logs: Mirror | None = None
         self._is_closed = False
+        # An earlier job's ranks may still upload to these, so their markers stay until `close`.
+        self._abandoned: set[str] = set()
         self._lease = Lease(path / LEASE, busy_message(path))
         cleanup.callback(self.close)
-        self.delete_unfinished()
+        self._abandoned.update(self._delete_uncommitted())
 
     def require_own(self) -> None:
         self._lease.is_held()
@@ -59,6 +64,11 @@ class LeasedFolder(OwnedFolder):
         self._is_closed = True
         if self._logs:
             self._logs.close()
+        if self._abandoned:
+            with if_possible(), self._changing():
+                for name in list(self._abandoned):
+                    self._delete_if_uncommitted(name)
+                    self._marker_of(name).unlink()
         self._lease.release()
 
     def folder_for_logs(self, is_log: IsWanted) -> Path:
@@ -71,6 +81,7 @@ class LeasedFolder(OwnedFolder):
         name = self.of(iteration).name
         if (self.path / name / MANIFEST).exists():
             raise appeared_meanwhile(self.path / name)
+        self._abandoned.discard(name)
         self._marker_of(name).write_bytes(b"")
         return name
 
@@ -85,14 +96,31 @@ class LeasedFolder(OwnedFolder):
             self._marker_of(unfinished).unlink()
 
     def delete_unfinished(self) -> None:
-        self.require_own()
-        for marker in self.path.entries():
-            name = marker.removeprefix(UNCOMMITTED)
-            if name == marker or not CHECKPOINT_NAME.fullmatch(name):
-                continue
-            if not (self.path / name / MANIFEST).exists():
-                (self.path / name).delete_tree()
-            self._marker_of(name).unlink()
+        for name in self._delete_uncommitted():
+            if name not in self._abandoned:
+                with self._changing():
+                    self._marker_of(name).unlink()
+
+    def _delete_uncommitted(self) -> list[str]:
+        """Delete each marked checkpoint that has no manifest, but not its marker. Returns them."""
+        deleted = []
+        with self._changing():
+            for marker in self.path.entries():
+                name = marker.removeprefix(UNCOMMITTED)
+                if name == marker or not CHECKPOINT_NAME.fullmatch(name):
+                    continue
+                if self._delete_if_uncommitted(name):
+                    deleted.append(name)
+                else:
+                    self._marker_of(name).unlink()
+        return deleted
+
+    def _delete_if_uncommitted(self, name: str) -> bool:
+        """Delete a marked checkpoint's files, and return True, unless it has its manifest."""
+        if (self.path / name / MANIFEST).exists():
+            return False
+        (self.path / name).delete_tree()
+        return True
 
     def _move_into(self, subfolder: str, name: str) -> None:
         source = self.path / name
@@ -113,19 +141,31 @@ class LeasedFolder(OwnedFolder):
 
     def _delete(self, name: str) -> None:
         """Delete a checkpoint, so that a kill leaves either all of it or a marked remainder."""
-        self.require_own()
-        self._marker_of(name).write_bytes(b"")
-        (self.path / name / MANIFEST).unlink()
-        (self.path / name).delete_tree()
-        self._marker_of(name).unlink()
+        with self._changing():
+            self._marker_of(name).write_bytes(b"")
+            (self.path / name / MANIFEST).unlink()
+            (self.path / name).delete_tree()
+            self._marker_of(name).unlink()
 
     @contextlib.contextmanager
     def _moving_tracker_to(self, iteration: int) -> Iterator[None]:
+        with self._changing():
+            (self.path / NEXT_TRACKER).write_bytes(b"%d" % iteration)
+            yield
+            (self.path / TRACKER).write_bytes(b"%d" % iteration)
+            (self.path / NEXT_TRACKER).unlink()
+
+    def _changing(self) -> contextlib.AbstractContextManager[None]:
+        """A context for requests that must not be sent once another job has the folder.
+
+        That can happen between two of them, or while one is repeated through an outage.
+        """
         self.require_own()
-        (self.path / NEXT_TRACKER).write_bytes(b"%d" % iteration)
-        yield
-        (self.path / TRACKER).write_bytes(b"%d" % iteration)
-        (self.path / NEXT_TRACKER).unlink()
+        return checking(self._require_own_if_stale)
+
+    def _require_own_if_stale(self) -> None:
+        if self._lease.is_lost or not self._lease.is_fresh:
+            self.require_own()
 
     def _marker_of(self, name: str) -> Url:
         return self.path / f"{UNCOMMITTED}{name}"

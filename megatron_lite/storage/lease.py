@@ -5,10 +5,12 @@ by a conditional write of the next number, which only one can win. It may do so 
 released its file, or has left it unchanged for a while. That wait is measured on the waiting job's
 own clock, so no two clocks need agree.
 
-A holder that was only stalled may wake after that. So it asks again before each commit.
+A holder that was only stalled may wake after that. So it asks again before each change, and
+before each request of one if its last renewal is old.
 """
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -53,6 +55,7 @@ class Lease:
         if earlier and not _has_ended(self._file_of(max(earlier))):
             raise UserError(busy)
         self.file = self._file_of(self._number)
+        self._renewed_at = time.monotonic()
         if not self.file.create(msgspec.json.encode(self._claim)) or not self.is_held():
             raise UserError(busy)
 
@@ -70,6 +73,11 @@ class Lease:
                 self.is_lost = True
         return not self.is_lost
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the last renewal is so recent that no other job can have taken the lease."""
+        return time.monotonic() - self._renewed_at < EXPIRY_SECONDS / 2
+
     def release(self) -> None:
         """Let the next job take the lease at once. If this fails, that job only has to wait."""
         self._renewal.stop()
@@ -78,9 +86,11 @@ class Lease:
             self._renew()
 
     def _renew(self) -> None:
+        began = time.monotonic()
         if self.is_held():
             self._claim = msgspec.structs.replace(self._claim, renewals=self._claim.renewals + 1)
             self.file.write_bytes(msgspec.json.encode(self._claim))
+            self._renewed_at = -math.inf if self._claim.is_released else began
 
     def _numbers(self) -> list[int]:
         return [int(name) for name in self._folder.entries() if name.isdecimal()]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from megatron_lite.messages import UserError, log
-from megatron_lite.storage.store import concurrently
+from megatron_lite.storage.store import checking, concurrently
 from megatron_lite.storage.url import BUFFER_BYTES, AnyPath, Entry, Url
 
 PUSH_SECONDS = 30
@@ -159,19 +159,19 @@ class Mirror:
         threading.Thread(target=self._keep_pushing, name="mirror", daemon=True).start()
 
     def push(self) -> int:
-        """Upload the files that have changed, and delete those that are gone. Returns the bytes."""
-        with self._pushing:
+        """Upload the files that have changed, and follow renames. Returns the bytes."""
+        with self._pushing, checking(self._require_own):
             stamps = self._stamps()
             changed = [name for name in stamps if stamps[name] != self._pushed.get(name)]
+            # A file that is simply gone stays in the store: systems clear old files out of TMPDIR.
             gone = [name for name in self._pushed if name not in stamps]
-            if changed or gone:
-                self._require_own()
+            renamed = [name for name in gone if self._pushed[name] in stamps.values()]
             for name in changed:
                 with scratch_file() as snapshot:  # since the file may grow meanwhile
                     shutil.copyfile(self.folder / name, snapshot)
                     (self._url / name).upload(snapshot)
                 self._pushed[name] = stamps[name]
-            for name in gone:
+            for name in renamed:
                 (self._url / name).unlink()
                 del self._pushed[name]
             return sum(stamps[name][0] for name in changed)
@@ -195,7 +195,7 @@ class Mirror:
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
         """The size and the time of each wanted local file, by its path from the folder."""
-        if not self.folder.is_dir():  # taking it for empty would delete the store's files
+        if not self.folder.is_dir():
             raise FileNotFoundError(2, "No such file or directory", str(self.folder))
         stamps = {}
         for path in sorted(self.folder.rglob("*")):

@@ -17,7 +17,7 @@ from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.pieces import Piece
 from megatron_lite.parallel.specs import Box
-from megatron_lite.storage import as_path, lease
+from megatron_lite.storage import as_path, lease, store
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read, whole_tensor
 from tests.faults import ruin_after
 from tests.models import TINY
@@ -266,6 +266,49 @@ def test_a_job_that_wakes_after_its_lease_has_passed_on_harms_nothing(bucket, la
     assert len(bucket.keys("run/iter_0000004/rank_")) == 2
     assert_same_state(read(as_path(f"{bucket.url}/run"), 4), read(on_disk, 4))
     assert_ends_as_on_disk(bucket, on_disk)
+
+
+@pytest.mark.parametrize(
+    ("method", "key", "change"),
+    [
+        ("PUT", "manifest.json", lambda folder: folder.publish("iter_0000010", 10, b"{}")),
+        ("PUT", "latest_checkpointed_iteration.txt", lambda folder: folder.rewind(8)),
+        ("DELETE", "iter_0000008/manifest.json", lambda folder: folder.rewind(6)),
+        ("PUT", "metrics.jsonl", lambda folder: folder.close()),
+    ],
+    ids=["commit", "tracker", "deletion", "log"],
+)
+def test_a_request_is_not_repeated_once_another_job_has_the_folder(
+    bucket, on_disk, monkeypatch, method, key, change
+):
+    monkeypatch.setitem(store.S3_CLIENT, "retries", {"total_max_attempts": 1})
+    attempts = []
+
+    def lose_the_lease_in_an_outage(request):
+        if request.method == method and request.key.endswith(key):
+            attempts.append(request)
+            bucket.write("run/.lease/00000002", b"")
+            monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
+            return "throttle" if len(attempts) == 1 else None
+
+    with contextlib.ExitStack() as cleanup:
+        folder = LeasedFolder(as_path(bucket.upload(on_disk, "run")), cleanup)
+        logs = folder.folder_for_logs(lambda name: name == "metrics.jsonl")
+        (logs / "metrics.jsonl").write_text("stale")
+        bucket.fault = lose_the_lease_in_an_outage
+        with pytest.raises(UserError, match="no longer this job's folder"):
+            change(folder)
+            folder.poll()
+    assert len(attempts) == 1
+
+
+def test_a_late_upload_of_an_earlier_job_is_no_checkpoint_and_is_deleted(bucket):
+    bucket.write("run/.uncommitted-iter_0000003", b"")
+    with contextlib.ExitStack() as cleanup:
+        folder = LeasedFolder(as_path(f"{bucket.url}/run"), cleanup)
+        bucket.write("run/iter_0000003/rank_00001.0a.safetensors", b"late")
+        assert folder.candidates() == []
+    assert bucket.keys() == ["run/.lease/00000001"]
 
 
 def test_a_store_that_stays_away_stops_every_rank_with_its_cause(bucket, launch):

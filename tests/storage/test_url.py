@@ -288,11 +288,13 @@ def test_a_local_copy_is_fetched_once_for_each_version(bucket):
 def test_a_mirror_carries_appends_and_renames_and_leaves_other_files_alone(bucket):
     for name in ("a.log", "b.log", "other"):
         bucket.write(f"logs/{name}", b"old ")
+    bucket.write("logs/swept.log", b"older")
     mirror = Mirror(as_path(f"{bucket.url}/logs"), lambda name: name.endswith(".log"))
     with open(mirror.folder / "a.log", "ab") as file:
         file.write(b"new")
     (mirror.folder / "b.log").rename(mirror.folder / "c.log")
+    (mirror.folder / "swept.log").unlink()  # as a system does with old files in TMPDIR
     mirror.close()
-    assert bucket.keys() == ["logs/a.log", "logs/c.log", "logs/other"]
+    assert bucket.keys() == ["logs/a.log", "logs/c.log", "logs/other", "logs/swept.log"]
     assert bucket.read("logs/a.log") == b"old new"
     assert not mirror.folder.exists()
