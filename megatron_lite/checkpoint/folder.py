@@ -14,7 +14,7 @@ from megatron_lite.checkpoint.reading import Checkpoint, Damaged, reading
 from megatron_lite.files import decode
 from megatron_lite.limits import read_at_most
 from megatron_lite.messages import UserError, log
-from megatron_lite.storage import AnyPath, for_each
+from megatron_lite.storage import AnyPath, Url, for_each
 
 TRACKER = "latest_checkpointed_iteration.txt"  # names the iteration to resume from, as in Megatron
 NEXT_TRACKER = ".next_checkpointed_iteration"  # what a job is about to write into the tracker
@@ -86,6 +86,10 @@ class RunFolder:
     def written_by_megatron(self) -> list[AnyPath]:
         """Megatron-LM's checkpoints in the folder, newest first. The folder itself may be one."""
         folders = [self.path, *map(self.of, self.iterations()), self.path / "release"]
+        # In a store each costs every rank a request, so the newest and the oldest speak for all.
+        ends = list(dict.fromkeys([*folders[:2], *folders[-2:]]))
+        if isinstance(self.path, Url) and not any(for_each(is_written_by_megatron, ends)):
+            return []
         return list(itertools.compress(folders, for_each(is_written_by_megatron, folders)))
 
     def refuse_megatron(self, option: str = "--save") -> None:

@@ -12,6 +12,7 @@ import torch
 
 from megatron_lite.checkpoint import holds
 from megatron_lite.checkpoint.find import open_checkpoint
+from megatron_lite.checkpoint.folder import RunFolder
 from megatron_lite.checkpoint.leased import LeasedFolder
 from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.messages import UserError
@@ -214,6 +215,20 @@ def test_frozen_weights_are_uploaded_once_and_each_checkpoint_is_whole(bucket, l
     assert are_copies == [False, True, True, True]
     assert saved_in(f"{bucket.url}/run") == [8]
     read(as_path(f"{bucket.url}/run"), 8)
+
+
+def test_the_search_for_megatrons_checkpoints_does_not_grow_with_the_run(bucket):
+    folder = RunFolder(as_path(f"{bucket.url}/run"))
+    counts = []
+    for steps in (range(2, 4), range(4, 20)):
+        for step in steps:
+            bucket.write(f"run/iter_{step:07d}/manifest.json", b"{}")
+        bucket.requests.clear()
+        folder.refuse_megatron()
+        counts.append(len(bucket.requests))
+    assert counts[0] == counts[1]
+    bucket.write("run/iter_0000001/common.pt", b"")
+    assert folder.written_by_megatron() == [folder.of(1)]
 
 
 def test_a_second_job_is_kept_out_until_the_first_lets_go(bucket, monkeypatch):
