@@ -27,6 +27,7 @@ from megatron_lite.limits import BLOCK_BYTES, parse_json
 from megatron_lite.messages import log
 from megatron_lite.storage import Url
 from megatron_lite.storage.mirror import download
+from megatron_lite.storage.store import StoreError
 
 _MAGIC = b"megatron_lite index 2\n".ljust(24)
 _ALIGNMENT = 8
@@ -126,7 +127,15 @@ def _build_once(path: Path, build: Build, reporter: _Reporter, shared: Url | Non
             log.info("building %s in %s", reporter.what, path.parent)
             _store(path, build(reporter.progress))
             if shared:
-                (shared / path.name).upload(path)
+                _share(path, shared)
+
+
+def _share(path: Path, shared: Url) -> None:
+    """Upload an index for other machines. They can build it too, so a failure is no error."""
+    try:
+        (shared / path.name).upload(path)
+    except StoreError as error:
+        log.warning("each machine builds its own sample order: %s", error)
 
 
 def _store(path: Path, arrays: Iterable[np.ndarray]) -> None:

@@ -19,6 +19,7 @@ from megatron_lite.messages import UserError
 from megatron_lite.parallel.pieces import Piece
 from megatron_lite.parallel.specs import Box
 from megatron_lite.storage import as_path, lease, store
+from megatron_lite.training.logging.metrics_file import read_lines
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read, whole_tensor
 from tests.faults import ruin_after
 from tests.models import TINY
@@ -144,6 +145,14 @@ def test_a_branch_takes_the_curve_so_far_and_leaves_its_source_alone(bucket, lau
     launch(f"--load {source} --ckpt-step 4").wait().succeeded()
     assert_ends_as_on_disk(bucket, on_disk)
     assert bucket.keys("source/") == before
+
+
+def test_the_metrics_of_a_running_job_can_be_read(bucket, on_disk, monkeypatch):
+    monkeypatch.setattr("megatron_lite.storage.url.BUFFER_BYTES", 512)
+    lines = read_lines(as_path(bucket.upload(on_disk, "run")))
+    first = next(lines)
+    bucket.write("run/metrics.jsonl", bucket.read("run/metrics.jsonl") + b"{}\n")
+    assert [first, *lines] == list(read_lines(on_disk))
 
 
 def test_a_run_that_rolls_itself_back_ends_on_the_curve_of_one_that_was_told_to_skip(

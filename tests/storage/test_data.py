@@ -119,6 +119,13 @@ def test_machines_share_a_sample_order_through_a_store(bucket, data, tmp_path):
     assert bucket.fetched(".index") == len(bucket.read(key))
 
 
+def test_a_store_that_refuses_the_sample_order_does_not_stop_the_run(bucket, data):
+    bucket.fault = lambda request: "deny" if request.method == "PUT" else None
+    flags = {"data_path": (f"{data}/small",)}
+    samples = train_split(**flags, data_cache_path=as_path(f"{bucket.url}/orders"))
+    assert np.array_equal(samples.read(range(8)), train_split(**flags).read(range(8)))
+
+
 _SIZE = 5 * BLOCK_BYTES + 7
 
 

@@ -3,6 +3,7 @@
 Each line is a JSON object with the format's version, its kind, the counters, and some metrics.
 """
 
+import io
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 from megatron_lite.files import flush, publish
 from megatron_lite.limits import FLOAT32, SETTINGS_BYTES, parse_json
 from megatron_lite.messages import UserError, log
-from megatron_lite.storage import AnyPath
+from megatron_lite.storage import AnyPath, Url
 
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"  # the lines that restarts and rollbacks have undone
@@ -101,7 +102,9 @@ def _texts(path: AnyPath) -> Iterator[bytes]:
     """The lines of a file as they stand, and none if there is no such file."""
     if not path.is_file():
         return
-    with path.open("rb") as file:
+    # A running job replaces a store's file at each upload, which would break off a stream.
+    opened = io.BytesIO(path.read_bytes()) if isinstance(path, Url) else path.open("rb")
+    with opened as file:
         while text := file.readline(SETTINGS_BYTES):
             yield text
 
