@@ -2,7 +2,9 @@
 
 import math
 import shutil
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,7 +19,6 @@ from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.parallel.zero.bucket import divide, state_types
 from megatron_lite.planning.sample import sample_of
-from megatron_lite.storage import AnyPath, Url
 
 WEIGHT_BYTES = 4  # a checkpoint holds the fp32 master weights
 
@@ -65,16 +66,26 @@ def frozen_bytes(sizes: Iterable[ParameterSize], precision: PrecisionConfig) -> 
     return itemsize * sum(elements for elements, options in sizes if not options)
 
 
+def require_room_to_upload(needed: float) -> None:
+    """Refuse a TMPDIR that cannot hold this machine's part of a checkpoint for a store."""
+    folder = tempfile.gettempdir()
+    usage = shutil.disk_usage(folder)
+    if usage.total and needed > usage.free:
+        raise UserError(
+            f"this machine's part of a checkpoint needs about {size(needed)} in {folder} until it "
+            f"is uploaded, but {size(usage.free)} are free; make room, or set TMPDIR to a folder "
+            "on another disk"
+        )
+
+
 def require_disk_space(
-    folder: AnyPath, bytes_each: int, shared: int, config: CheckpointConfig, first: int, last: int
+    folder: Path, bytes_each: int, shared: int, config: CheckpointConfig, first: int, last: int
 ) -> None:
     """Refuse a disk with no room for one checkpoint, and give a notice if not all will fit.
 
     The checkpoints have `shared` bytes in common. The run goes on from step `first`, and ends
     at step `last`.
     """
-    if isinstance(folder, Url):
-        return
     usage = shutil.disk_usage(folder)
     if not usage.total:  # some network filesystems report no size
         return

@@ -151,7 +151,10 @@ def load_state(session: Session) -> TrainingState:
     is_unattended = start.is_first and session.supervisor.job.may_be_restarted
     datasets = data.open(progress, start.resumed, is_unattended)
     process.require_same_data(datasets, groups)
-    summary.announce(settings, groups, datasets, progress, start.describe(), checkpoints.path)
+    local_ranks = session.supervisor.job.local_size
+    summary.announce(
+        settings, groups, datasets, progress, start.describe(), checkpoints.path, local_ranks
+    )
 
     if start.is_first:
         memory.require_memory(workload_of(settings, groups.device), groups, session.supervisor.job)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import threading
 from functools import partial
@@ -20,6 +21,7 @@ from megatron_lite.parallel.pieces import Piece
 from megatron_lite.parallel.specs import Box
 from megatron_lite.storage import as_path, lease, store
 from megatron_lite.training.logging.metrics_file import read_lines
+from tests import faults
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read, whole_tensor
 from tests.faults import ruin_after
 from tests.models import TINY
@@ -333,6 +335,16 @@ def test_a_late_upload_of_an_earlier_job_is_no_checkpoint_and_is_deleted(bucket)
         bucket.write("run/iter_0000003/rank_00001.0a.safetensors", b"late")
         assert folder.candidates() == []
     assert bucket.keys() == ["run/.lease/00000001"]
+
+
+def leave_no_room():
+    usage = shutil.disk_usage(os.curdir)._replace(free=1000)
+    faults.replace(shutil, "disk_usage", lambda path: usage)
+
+
+def test_a_machine_with_no_room_for_its_upload_is_refused_before_it_trains(launch):
+    run = launch(before=leave_no_room).wait().refused("set TMPDIR")
+    assert not run.losses
 
 
 def test_a_store_that_stays_away_stops_every_rank_with_its_cause(bucket, launch):

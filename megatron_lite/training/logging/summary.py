@@ -1,6 +1,7 @@
 """What a run says before its first step: its model, layout, batch, device, data and start."""
 
 from collections import Counter
+from pathlib import Path
 
 import torch
 
@@ -29,6 +30,7 @@ from megatron_lite.training.disk_space import (
     frozen_bytes,
     parameter_sizes,
     require_disk_space,
+    require_room_to_upload,
 )
 from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
@@ -48,10 +50,12 @@ def announce(
     progress: Progress,
     start: str,
     folder: AnyPath | None,
+    local_ranks: int,
 ) -> None:
     """On rank 0, print the run's summary, and refuse a disk with no room for a checkpoint.
 
-    `start` describes where the run begins, and `folder` is where it saves.
+    `start` describes where the run begins, and `folder` is where it saves. This machine has
+    `local_ranks` of the ranks.
     """
     if groups.host.index != 0:
         return
@@ -66,9 +70,12 @@ def announce(
         frozen = frozen_bytes(sizes, settings.precision)
         _announce_checkpoints(needed, frozen, folder, has_save_flag=bool(settings.checkpoint.save))
         last_iteration, _ = settings.training.end(progress.iteration, progress.consumed_samples)
-        require_disk_space(
-            folder, needed, frozen, settings.checkpoint, progress.iteration, last_iteration
-        )
+        if isinstance(folder, Path):
+            require_disk_space(
+                folder, needed, frozen, settings.checkpoint, progress.iteration, last_iteration
+            )
+        elif last_iteration > progress.iteration:
+            require_room_to_upload((needed + frozen) * local_ranks / groups.host.size)
     elif not settings.training.skip_train:
         log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
     log.info("start: %s", start)
