@@ -78,7 +78,7 @@ def receipt_beside(path: str | AnyPath) -> AnyPath:
     place = as_path(path)
     if isinstance(place, Url):
         return place.parent / f".{place.name}.receipt"
-    folder, name = os.path.split(str(path))  # a prefix may end in a slash
+    folder, name = os.path.split(os.path.expanduser(str(path)))  # a prefix may end in a slash
     return Path(folder, f".{name}.receipt")
 
 
@@ -403,10 +403,12 @@ def is_same_file(path: AnyPath, given: str | AnyPath) -> bool:
     """Whether a file is the one that a user has `given`, by whatever name."""
     if isinstance(path, Url) or isinstance(given, Url):
         return str(path) == str(given)
+    given = os.path.expanduser(given)
     return path.exists() and os.path.exists(given) and path.samefile(given)
 
 
 def _is_inside(path: AnyPath, folder: str | AnyPath) -> bool:
     if isinstance(path, Url) or isinstance(folder, Url):
         return str(path).startswith(str(folder).rstrip("/") + "/")
+    folder = os.path.expanduser(folder)
     return os.path.isdir(folder) and path.parent.resolve().is_relative_to(Path(folder).resolve())

@@ -128,6 +128,15 @@ def test_a_merge_never_replaces_a_part_even_when_asked(refused):
     assert "would overwrite the input" in refused(merge_datasets, words)
 
 
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(project, refused, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    for prefix in ("a_text_document", "~/a_text_document"):
+        words = f"--input ~/a_text_document ~/b_text_document --output-prefix {prefix} --overwrite"
+        assert "would overwrite the input" in refused(merge_datasets, words)
+    done(merge_datasets, "--input a_text_document --output-prefix ~/out/x")
+    assert Path("out/.x.receipt").exists() and not Path("~").exists()
+
+
 def test_a_dataset_of_an_earlier_release_is_made_again_from_its_own_corpus_only(refused):
     done(preprocess, f"{PREPROCESS} a.jsonl")
     Path("out/.x_text_document.receipt").unlink()  # those releases left none
