@@ -37,6 +37,14 @@ def test_standard_input_in_an_ascii_locale_gives_the_reference_bytes(tool, texts
     assert files_of() == expected
 
 
+def test_a_glob_that_ends_in_a_slash_takes_folders_alone(tool, texts, expected):
+    Path("corpus/part").mkdir(parents=True)
+    Path("corpus/part/mark.jsonl").write_bytes(FORMS["mark.jsonl"](texts))
+    Path("corpus/held_out.jsonl").write_text('{"text": "not the corpus"}')
+    tool.run("--input corpus/*/")
+    assert files_of() == expected
+
+
 @pytest.mark.parametrize("given", ["corpus", "corpus/**/0*.txt", "corpus/0 corpus/1 corpus/1"])
 def test_folders_and_globs_of_text_files_are_read_in_order(tool, texts, expected, given):
     for number, text in reversed(list(enumerate(texts))):

@@ -4,6 +4,7 @@ A source is one file, on a disk, in a store or of a Hugging Face dataset. It is 
 job resumes, and by which the tasks of a job array share a corpus.
 """
 
+import glob as local_glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from megatron_lite.data.corpus.records import BadRecord, Records, has_conversati
 from megatron_lite.data.corpus.splits import refuse_mixed_splits
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs
-from megatron_lite.storage import Url, as_path, for_each, glob, is_url, real
+from megatron_lite.storage import as_path, for_each, glob, is_url, real
 from megatron_lite.storage.store import concurrently
 
 
@@ -118,11 +119,15 @@ def _expand_input(given: str, any_suffix: bool) -> list[str]:
 
 def _matches_of(given: str) -> list[str]:
     """The file or folder of this very name, or else all that it matches as a glob, in order."""
-    path = as_path(given)
-    exists = path.exists() if isinstance(path, Url) else os.path.exists(path)
-    if exists:
-        return [os.path.expanduser(given)]
-    return sorted(map(str, glob(given, recursive=True)))
+    if is_url(given):
+        if as_path(given).exists():
+            return [given]
+        return sorted(map(str, glob(given, recursive=True)))
+    # As text, since a `Path` drops the last slash, by which a glob asks for folders alone.
+    name = os.path.expanduser(given)
+    if os.path.exists(name):
+        return [name]
+    return sorted(local_glob.glob(name, recursive=True))
 
 
 def _holds_conversations(source: CorpusSource, keys: tuple[str, ...]) -> bool:
