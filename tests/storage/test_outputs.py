@@ -6,7 +6,7 @@ import pytest
 
 from megatron_lite.messages import UserError
 from megatron_lite.outputs import Inputs, Output
-from megatron_lite.storage import as_path, lease
+from megatron_lite.storage import Url, as_path, lease
 from megatron_lite.storage.transfer import Transfer
 from megatron_lite.tools import convert_checkpoint, merge_datasets, prepare_text, preprocess
 from tests.interop.helpers import FILES, refusal
@@ -76,6 +76,42 @@ def test_a_job_that_is_cut_off_at_any_write_loses_nothing_and_can_be_repeated(
         write(bucket, old)  # which may replace whatever is left
         assert keys_in(bucket, "out") == old
     assert allowed > 4 and keys_in(bucket, "out") == new
+
+
+def test_ctrl_c_once_the_old_files_are_gone_keeps_the_new_ones(bucket, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    write(bucket, OLD)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Url, "copy_to", interrupt)
+        write(bucket, NEW)
+    with pytest.raises(UserError, match="would overwrite the input"):
+        write(bucket, OLD, source="out/.receipt")
+    assert keys_in(bucket, "out/.unfinished-receipt/files") == NEW
+    write(bucket, NEW)
+    assert bucket.keys() == ["out/.receipt", "out/index", "out/tokens"]
+
+
+def test_a_failed_upload_leaves_the_old_files_and_nothing_else(bucket):
+    write(bucket, OLD)
+    bucket.fault = lambda each: (
+        "deny" if each.method == "PUT" and each.key.endswith("files/index") else None
+    )
+    with pytest.raises(UserError, match="cannot write"):
+        write(bucket, NEW)
+    assert bucket.keys() == ["out/.receipt", "out/index", "out/tokens"]
+    assert keys_in(bucket, "out") == OLD
+
+
+def test_files_of_one_name_in_two_folders_are_parked_apart(bucket, tmp_path):
+    folder = as_path(f"{bucket.url}/out")
+    names = {tmp_path / "a": folder / "name", tmp_path / "b": folder / "below/name"}
+    for file in names:
+        file.write_text(file.name)
+    for _ in range(2):  # the second replaces the first
+        Output("tool", "--output", folder / ".receipt", Inputs(), False).publish(names)
+    assert keys_in(bucket, "out") == {"name": b"a", "below/name": b"b"}
 
 
 def test_a_store_that_cannot_copy_takes_a_second_upload(bucket):
