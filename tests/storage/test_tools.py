@@ -302,6 +302,16 @@ def test_a_hugging_face_model_answers_the_same_in_a_chat_template(bucket, on_bot
     assert bucket.fetched("pytorch_model.bin") == 0
 
 
+def test_a_folder_that_an_index_lists_as_a_shard_is_not_downloaded(bucket, capsys, tmp_path):
+    folder = copy_model("tiny_llama", tmp_path)
+    (folder / "shard").mkdir()
+    (folder / "model.safetensors").rename(folder / "shard/inner.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "shard"}}')
+    url = bucket.upload(folder, "model")
+    assert "lacks the shard" in refusal(generate, capsys, "--init-from-hf", url, *GREEDY)
+    assert bucket.fetched("inner.safetensors") == 0
+
+
 @pytest.mark.parametrize(
     "words", ["--input {}/story.py", "--input {}/b.jsonl", "--data-path {}/a_text_document"]
 )

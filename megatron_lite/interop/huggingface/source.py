@@ -178,7 +178,7 @@ class HubModel:
         paths = []
         for name in _shards_in(found):
             path = self.folder.first_of(name)
-            if path is None:
+            if path is None or not path.is_file():
                 raise self.refusal(f"lacks the shard {name}, which {found.name} lists; fetch it")
             paths.append(path)
         return paths
