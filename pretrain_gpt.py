@@ -64,6 +64,8 @@ def main(
 
 def stand_by(settings: Settings, supervisor: Supervisor) -> None:
     """Meet the other ranks, and wait while they train."""
+    spares.ignore_exit_signal(settings.exit, supervisor)
+
     from megatron_lite.training import setup
 
     setup.meet(settings, supervisor)

@@ -62,6 +62,7 @@ class BlockInputs(NamedTuple):
     context_region: ContextRegion
     slices: SequenceSlices
     dispatcher: Dispatcher  # for its sums over ranks
+    share: Tensor | None  # as in `Microbatch`: 0 for a batch's padding
     running_total: Tensor | None  # of this block, over the step's earlier microbatches
     later_embeddings: Tensor | None  # for multi-token prediction
     received: dict[str, Tensor]  # from earlier layers, by name
@@ -290,6 +291,8 @@ class ForwardContext:
         """Sum counts over the ranks that share each sequence, or over all that hold this layer."""
         if over == "sequence":
             return self._inputs.dispatcher.sum_over_sequence(counts)
+        if self._inputs.share is not None:
+            counts = counts.masked_fill(self._inputs.share == 0, 0)
         return self._inputs.dispatcher.sum_over_batch(counts)
 
     def running_total(self, counts: Tensor) -> Tensor:

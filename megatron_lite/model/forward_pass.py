@@ -256,6 +256,7 @@ class ForwardPass:
             context_region=model.context_region,
             slices=model.slices,
             dispatcher=model.dispatcher,
+            share=self.batch.share,
             running_total=totals.get(layer, model.initial_totals.get(layer)),
             later_embeddings=later_embeddings,
             received=received or {},

@@ -10,6 +10,7 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
+from megatron_lite.arguments.flags.checkpoint import ExitConfig
 from megatron_lite.messages import LostRank
 from megatron_lite.runtime.liveness import POLL_SECONDS
 from megatron_lite.runtime.rendezvous import CAUSE
@@ -23,6 +24,16 @@ if TYPE_CHECKING:
 # Keys in the store.
 ENDING = "ending"  # the number of the signal that ends the working ranks, or 0 for none
 DISMISSED_COUNT = "dismissed"  # how many spares have read that
+
+
+def ignore_exit_signal(config: ExitConfig, supervisor: Supervisor) -> None:
+    """Have a spare outlive --exit-signal, at which the working ranks save and then dismiss it.
+
+    SIGTERM still ends it at once, since torchrun sends that and then waits.
+    """
+    number = signal.Signals[config.exit_signal]
+    if config.exit_signal_handler and number is not signal.SIGTERM and supervisor.owns_process:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def stand_by(supervisor: Supervisor) -> None:

@@ -81,14 +81,14 @@ class Batches:
             fields["mtp_weights"] = fields["mtp_weights"] * (loss_scale / by_depth.view(-1, 1, 1))
         # An auxiliary loss is a mean over one rank's slice of one microbatch.
         num_slices = size // self._micro_batch_size * self._groups.sequence_slices
-        return self._microbatches(fields, first, loss_scale / num_slices)
+        return self._microbatches(fields, first, size, loss_scale / num_slices)
 
     def for_evaluation(self, first: int, size: int) -> EvaluationBatch:
         """This rank's microbatches to evaluate: with no dropout, and tokens that weigh 1 or 0."""
         fields = self._take(first, size)
         del fields["sample_keys"]
         num_tokens = fields["token_weights"].count_nonzero()
-        return EvaluationBatch(self._microbatches(fields, first), num_tokens)
+        return EvaluationBatch(self._microbatches(fields, first, size), num_tokens)
 
     def has_prefetch_error(self) -> bool:
         """Whether reading the next batch has already failed, so that a save now would be wise."""
@@ -102,7 +102,8 @@ class Batches:
         ids = np.arange(np.prod(shape)).reshape(shape) % self._vocab_size
         numbers = ids[..., 0]
         rows = SampleRows(ids=ids, numbers=numbers, exists=numbers < len(self._samples))
-        [microbatch] = self._microbatches(self._to_device(self._to_tensors(rows)), 0)
+        fields = self._to_device(self._to_tensors(rows))
+        [microbatch] = self._microbatches(fields, first=0, size=self._micro_batch_size)
         return microbatch
 
     def _global_count(self, counts: Tensor) -> Tensor:
@@ -198,16 +199,19 @@ class Batches:
                 moved[name] = tensor.to(self._groups.device, non_blocking=True)
         return moved
 
-    def _microbatches(self, fields: Fields, first: int, weight: float = 1.0) -> list[Microbatch]:
+    def _microbatches(
+        self, fields: Fields, first: int, size: int, weight: float = 1.0
+    ) -> list[Microbatch]:
         """Cut a batch's fields into microbatches, each with its mask and its own random seed."""
         document_starts = fields.pop("document_starts", None)
         masks = None
         if document_starts is not None:
             masks = self._document_masks(document_starts)
         weight_on_device = torch.full((), weight, device=self._groups.device)
+        # Padding has the seed of the microbatch that it repeats, so it sets no maximum of its own.
+        global_indexes = self._own_places(size)[:, 0] % size // self._micro_batch_size
         microbatches = []
-        for index in range(len(fields["tokens"])):
-            global_index = index * self._config.data_ranks + self._groups.data_rank
+        for index, global_index in enumerate(global_indexes.tolist()):
             tensors: dict[str, Any] = {name: tensor[index] for name, tensor in fields.items()}
             microbatch = Microbatch(
                 **tensors,

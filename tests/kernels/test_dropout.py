@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
@@ -67,6 +68,21 @@ def test_no_sample_of_any_step_has_anothers_key():
     batches = Batches(samples, settings.training, settings.tokenizer, Groups())
     keys = [each.sample_keys for n in range(4) for each in batches.for_training(8 * n, 8, 1.0)]
     assert len(torch.cat(keys).unique()) == 32
+
+
+def test_padding_has_the_seed_of_the_microbatch_that_it_repeats():
+    settings = settings_of("--global-batch-size 8 --micro-batch-size 2")
+    samples = datasets_of(settings).train
+
+    def seeds(rank, ranks):
+        config = replace(settings.training, data_ranks=ranks, pads_batches=True)
+        groups = Groups(replicas=Group(tuple(range(ranks)), rank))
+        batch = Batches(samples, config, settings.tokenizer, groups).for_evaluation(8, 8)
+        return [microbatch.seed for microbatch in batch.microbatches]
+
+    a, b, c, d = seeds(0, 1)
+    assert len({a, b, c, d}) == 4
+    assert [seeds(rank, 3) for rank in range(3)] == [[a, d], [b, a], [c, b]]
 
 
 def test_what_is_kept_is_scaled_to_keep_the_mean():

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from megatron_lite.checkpoint import save
-from megatron_lite.runtime import supervisor
+from megatron_lite.runtime import spares, supervisor
 from megatron_lite.runtime.job import Job
 from tests.faults import at_batch, inject, mistake, plant, replace
 from tests.ranks import FROM_SEED, GPT2, ROOT, assert_follows, free_port, recorded, start, train
@@ -93,6 +93,17 @@ def test_padding_moves_neither_the_experts_losses_nor_their_biases(name, microba
 
 
 @pytest.mark.slow
+def test_the_global_balancing_loss_counts_no_token_of_the_padding(tmp_path):
+    flags = f"{FROM_SEED} --num-experts 4 --disable-bias-linear --micro-batch-size 4"
+    flags += " --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 1"
+    flags += f" --train-iters 4 --data-cache-path {tmp_path}"
+    unpadded = train(flags, 2).succeeded()
+    padded = elastic(f"{flags} --save {tmp_path}/run", 3).wait().succeeded()
+    assert "fills it up to 12" in padded.stdout
+    assert padded.losses == pytest.approx(unpadded.losses, abs=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("extra", "ranks"),
     [
@@ -169,6 +180,21 @@ def test_sigterm_on_one_node_saves_and_no_rank_reports_success(extra, places):
     flags = f"{GPT2} {places} --tensor-model-parallel-size 2 {extra}"
     run = elastic(flags, 3, before=terminate_rank_1).wait(90)
     assert run.codes == [-signal.SIGTERM] * 3
+    assert "iteration 2 is safe" in run.stdout
+
+
+def signal_every_rank():
+    """Raise SIGUSR1 on the working ranks within a step, and on the spare as it begins to wait."""
+    send = partial(signal.raise_signal, signal.SIGUSR1)
+    at_batch(2, send)
+    inject(spares, "_wait_for_ending", before=lambda *_: send())
+
+
+@pytest.mark.slow
+def test_a_spare_rank_outlives_the_exit_signal_and_succeeds_with_the_job(places):
+    flags = f"{GPT2} {places} --tensor-model-parallel-size 2"
+    flags += " --exit-signal-handler --exit-signal SIGUSR1"
+    run = elastic(flags, 3, before=signal_every_rank).wait(90).succeeded()
     assert "iteration 2 is safe" in run.stdout
 
 
