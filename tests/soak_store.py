@@ -127,11 +127,12 @@ def soak(bucket, scratch, count, seed):
             assert newest >= before, run
             if newest:
                 read(as_path(url), newest)
+            print(f"{counts.total()} faults so far, and step {newest} is saved", flush=True)
 
         launch(url).wait().succeeded()
         assert_same_state(read(as_path(url), STEPS), unbroken)
         assert not bucket.keys(f"run{number}/.uncommitted")
-        assert not bucket.unfinished_uploads()
+        assert bucket.unfinished_uploads() == [], bucket.unfinished_uploads()
         print(f"run {number} equals the unbroken one, after {counts.total()} faults", flush=True)
         if counts.total() >= count:
             return counts

@@ -90,6 +90,8 @@ class LeasedFolder(OwnedFolder):
             with contextlib.suppress(UserError, OSError):  # a log is not worth a checkpoint
                 self._logs.push()
         with self._moving_tracker_to(iteration):
+            # A request to begin an upload leaves one behind if it is repeated.
+            (self.path / unfinished).abort_uploads()
             if not (self.path / unfinished / MANIFEST).create(manifest):
                 raise appeared_meanwhile(self.path / unfinished)
         with if_possible():

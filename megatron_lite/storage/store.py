@@ -136,7 +136,10 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 self.call("delete", self.root, lambda: self.filesystem.rm(path, recursive=True))
 
-    def _remove_s3_folder(self, path: str) -> None:
+    def abort_uploads(self, path: str) -> None:
+        """Drop the multipart uploads below `path` that never ended, which S3 hides and bills."""
+        if self.scheme not in S3_SCHEMES:
+            return
         bucket, folder, _ = self.filesystem.split_path(path)
         call = self.filesystem.call_s3
 
@@ -146,11 +149,14 @@ class Store:
                 key = upload["Key"]
                 call("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
 
-        # The parts of an upload that was killed are hidden, and billed. This needs further rights.
-        with if_possible():
+        with if_possible():  # this needs further rights
             self.call("list", self.root, abort_all)
+
+    def _remove_s3_folder(self, path: str) -> None:
+        self.abort_uploads(path)
         # Servers that keep real folders, as SeaweedFS does, would go on listing an empty one.
-        remove = partial(call, "delete_object", Bucket=bucket, Key=f"{folder}/")
+        bucket, folder, _ = self.filesystem.split_path(path)
+        remove = partial(self.filesystem.call_s3, "delete_object", Bucket=bucket, Key=f"{folder}/")
         with contextlib.suppress(FileNotFoundError):
             self.call("delete", self.root, remove)
 

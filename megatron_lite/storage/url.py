@@ -239,6 +239,10 @@ class Url:
         concurrently(Url.unlink, [self / name for name in self.files_below()])
         self.store.remove_emptied_folder(self._path)
 
+    def abort_uploads(self) -> None:
+        """Drop the uploads to this folder that were begun and never ended."""
+        self.store.abort_uploads(self._path)
+
     @property
     def store(self) -> Store:
         return store_at(self.root, login_for(str(self)))
