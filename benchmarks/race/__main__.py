@@ -21,7 +21,7 @@ SMALL_PEER = "--batch 16 --steps 250 --rate 1.4 --points 10"
 SMALL_OURS = "--config examples/configs/race.toml --eval-interval 50"
 PEER_TUNING = ("--rate 0.67", "--rate 1", "--rate 1.5", "--batch 16 --steps 250 --rate 2")
 # Ten times the arithmetic of the small peer.
-LARGE_PEER = "--layers 8 --hidden 256 --steps 900 --rate 0.7 --points 9"
+LARGE_PEER = "--layers 8 --hidden 256 --steps 900 --rate 1.1 --points 9"
 LARGE_OURS = "--preset fast --num-layers 8 --train-samples 10000 --eval-interval 160"
 
 PARTS = ("small", "large", "tuning", "rates", "ablations")
