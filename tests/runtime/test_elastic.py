@@ -211,7 +211,7 @@ def vanish(rank, when):
     if when == "step":
         at_batch(2, freeze)
     else:
-        inject(save, "_write_files", before=freeze)
+        inject(save.Saver, "_write_files", before=freeze)
 
 
 @pytest.mark.slow
