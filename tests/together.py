@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megatron_lite.arguments.flags.model import RECOMPUTED_MODULES
+from megatron_lite.arguments.flags.model_options import RECOMPUTED_MODULES
 from tests.data.helpers import write_dataset
 from tests.model.hybrids.helpers import DELTA_NET, RECURRENT_SIZES
 from tests.ranks import ROOT, train

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from megatron_lite.arguments.flags.experts import Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
-from megatron_lite.arguments.flags.model import RECOMPUTED_MODULES, ModelOptionFlags
+from megatron_lite.arguments.flags.model_options import RECOMPUTED_MODULES, ModelOptionFlags
 from megatron_lite.config.model_options import (
     Fp8Options,
     Initialisation,

@@ -5,7 +5,8 @@ import time
 
 import torch
 
-from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.kernels.matmul import matmul, upcast

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.arguments.fit import check_fit
-from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig
 from megatron_lite.arguments.flags.parallel import ParallelConfig, PipelineSplit
 from megatron_lite.arguments.flags.run import TrainingConfig

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.arguments.flags.model import ModelOptionFlags
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.arguments.parser import parse
 from megatron_lite.messages import UserError
 from tests.models import TINY, settings_of

@@ -4,7 +4,8 @@ from itertools import combinations
 import pytest
 import torch
 
-from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.kernels.dropout import dropout, kept, threshold_of

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from megatron_lite import limits
 from megatron_lite.arguments.flag import WIDTH, flag
-from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.messages import UserError
 
 # muP's fields in `Architecture`, where they are because they change what the model computes.

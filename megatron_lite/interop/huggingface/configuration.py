@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_lite.arguments.flag import spell
-from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.arguments.flags.mup import MULTIPLIERS
 from megatron_lite.arguments.model_spec import (
     FlagValues,

@@ -8,7 +8,8 @@ from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.distillation import DistillationConfig
 from megatron_lite.arguments.flags.graphs import GraphConfig
 from megatron_lite.arguments.flags.logging import LogConfig
-from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig, ScheduleConfig
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.flags.run import PreviewConfig, TrainingConfig

@@ -13,7 +13,8 @@ from megatron_lite.arguments.flags.experts import Routing
 from megatron_lite.arguments.flags.fp8 import Fp8Config
 from megatron_lite.arguments.flags.graphs import GraphConfig
 from megatron_lite.arguments.flags.logging import LogConfig
-from megatron_lite.arguments.flags.model import Architecture, ModelOptionFlags
+from megatron_lite.arguments.flags.model import Architecture
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.arguments.flags.mup import Mup
 from megatron_lite.arguments.flags.optimizer import (
     MuonConfig,

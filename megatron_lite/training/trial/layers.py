@@ -13,7 +13,7 @@ import torch
 from msgspec import structs
 from torch import Tensor, nn
 
-from megatron_lite.arguments.flags.model import ModelOptionFlags
+from megatron_lite.arguments.flags.model_options import ModelOptionFlags
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.config.model import LayerSpec, MoESpec
 from megatron_lite.config.model_options import Fp8Options
