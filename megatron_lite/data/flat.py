@@ -14,7 +14,7 @@ from megatron_lite.data.headers import Header, read_header
 from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.mapping import open_data_file
 from megatron_lite.messages import UserError, listed, log
-from megatron_lite.storage import AnyPath, as_path, for_each, glob
+from megatron_lite.storage import AnyPath, as_path, file_of_prefix, for_each, glob
 from megatron_lite.storage.blocks import Block, BlockCache, StreamedFile
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
@@ -177,7 +177,7 @@ def names_shards(name: str) -> bool:
     prefix = prefix_of(name)
     if prefix.endswith("_document"):
         return False
-    if as_path(f"{prefix}.idx").exists() or as_path(f"{prefix}.tokenizer").exists():
+    if file_of_prefix(prefix, ".idx").exists() or file_of_prefix(prefix, ".tokenizer").exists():
         return False
     if not shards_of(name):
         return False

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from megatron_lite.data.mapping import DataFile, map_range, open_data_file
 from megatron_lite.messages import UserError
-from megatron_lite.storage import AnyPath, as_path
+from megatron_lite.storage import AnyPath, as_path, file_of_prefix
 from megatron_lite.storage.blocks import Block, BlockCache, StreamedFile, prefetch
 from megatron_lite.tokenizer.record import SUFFIX
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
@@ -93,7 +93,8 @@ def write_index(
 def prefix_of(path: str | AnyPath) -> str:
     """The prefix of a dataset that is named by its prefix, by its .bin or by its .idx."""
     path = str(path)
-    if path.endswith((".bin", ".idx")) and not as_path(f"{path}.idx").exists():
+    names_a_file = path.endswith((".bin", ".idx")) and as_path(path).name  # and not a bucket
+    if names_a_file and not file_of_prefix(path, ".idx").exists():
         return path.rpartition(".")[0]
     return path
 
@@ -111,8 +112,8 @@ class IndexedDataset:
 
     def __init__(self, prefix: str | AnyPath, cache: BlockCache | None = None) -> None:
         self.prefix = prefix_of(prefix)
-        self.idx_path = as_path(f"{self.prefix}.idx")
-        self.bin_path = as_path(f"{self.prefix}.bin")
+        self.idx_path = file_of_prefix(self.prefix, ".idx")
+        self.bin_path = file_of_prefix(self.prefix, ".bin")
         for path in (self.idx_path, self.bin_path):
             if not path.is_file():
                 raise UserError(f"{path} does not exist; {_how_to_name(self.prefix)}")

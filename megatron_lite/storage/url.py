@@ -401,6 +401,17 @@ def as_path(name: str | os.PathLike[str] | Url) -> AnyPath:
     return Url(f"{scheme}://{host}", PurePosixPath(os.path.normpath("/" + key.lstrip("/"))))
 
 
+def file_of_prefix(prefix: str | AnyPath, suffix: str) -> AnyPath:
+    """The file whose name is a prefix and a suffix, such as a dataset's index.
+
+    A bare bucket or host counts as a folder, since the suffix would make it the name of another.
+    """
+    place = as_path(prefix)
+    if isinstance(place, Url) and not place.name:
+        return place / suffix
+    return as_path(f"{prefix}{suffix}")
+
+
 def without_credentials(text: str) -> str:
     """A text with the credentials taken out of its URLs, which can still be opened with them."""
     try:

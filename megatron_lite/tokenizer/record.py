@@ -13,7 +13,7 @@ import msgspec
 
 from megatron_lite.limits import parse_json, read_at_most
 from megatron_lite.messages import UserError, log
-from megatron_lite.storage import AnyPath, as_path, size_of
+from megatron_lite.storage import AnyPath, as_path, file_of_prefix, size_of
 from megatron_lite.tokenizer.base import PATH_FIELDS, Tokenizer
 from megatron_lite.tokenizer.build import build_tokenizer, config_from
 
@@ -79,7 +79,7 @@ def write_record(prefix: str | Path, record: TokenizerRecord) -> None:
 
 def read_record(prefix: str | AnyPath) -> TokenizerRecord | None:
     """Read a dataset's record. Returns None if there is none, or if it describes other files."""
-    path = as_path(f"{prefix}{SUFFIX}")
+    path = file_of_prefix(prefix, SUFFIX)
     if not path.is_file():
         return None
     try:
@@ -115,7 +115,7 @@ def _signature(prefix: str | AnyPath) -> str:
     """A digest of the size and both ends of a dataset's files, which is quick at any size."""
     digest = hashlib.sha256()
     for suffix in (".idx", ".bin"):
-        with as_path(f"{prefix}{suffix}").open("rb", buffering=_SIGNED_BYTES) as file:
+        with file_of_prefix(prefix, suffix).open("rb", buffering=_SIGNED_BYTES) as file:
             size = size_of(file)
             digest.update(str(size).encode())
             digest.update(file.read(_SIGNED_BYTES))

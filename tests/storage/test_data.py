@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.data.datasets import open_datasets
-from megatron_lite.data.indexed import IndexedDataset, write_index
+from megatron_lite.data.indexed import IndexedDataset, prefix_of, write_index
 from megatron_lite.messages import UserError
-from megatron_lite.storage import as_path
+from megatron_lite.storage import as_path, url
 from megatron_lite.storage.blocks import BLOCK_BYTES, BlockCache, StreamedFile
 from megatron_lite.tokenizer import build_tokenizer
+from megatron_lite.tokenizer.record import read_record
 from tests.storage.helpers import start_on_new_machine
 
 VOCABULARY = 5000
@@ -67,6 +68,28 @@ def test_the_samples_are_those_from_a_disk(bucket, data, flags_at):
     # So a run can resume on either.
     fingerprints = [[share.fingerprint for share in x.plan.sources] for x in (local, streamed)]
     assert fingerprints[0] == fingerprints[1]
+
+
+def test_a_bare_bucket_is_a_folder_and_no_other_bucket_is_asked(bucket, data, monkeypatch):
+    asked = set()
+    store_at = url.store_at
+
+    def noting(root, login):
+        asked.add(root)
+        return store_at(root, login)
+
+    monkeypatch.setattr(url, "store_at", noting)
+
+    bucket.upload(data / "shards/train_0.npy", "train_0.npy")
+    assert train_split(data_path=(bucket.url,)).plan.sources[0].name == bucket.url
+
+    for name in ("small.bin", "small.idx"):
+        bucket.upload(data / name, name)
+    with pytest.raises(UserError, match=f"give the prefix .* such as {bucket.url}/small"):
+        train_split(data_path=(bucket.url,))
+    assert read_record(bucket.url) is None
+    assert prefix_of("s3://tokens.bin") == "s3://tokens.bin"
+    assert asked == {bucket.url}
 
 
 def test_a_start_fetches_little_and_a_second_one_next_to_nothing(bucket, data):
