@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 from megatron_lite.limits import SETTINGS_BYTES, read_at_most
@@ -77,6 +78,18 @@ def link_if_same(path: Path, original: Path, parts: Iterable[Any]) -> dict[str, 
         with writing(path):
             path.unlink()  # or a write would go into the original
     return entry
+
+
+def has_hard_links(folder: Path, probe_prefix: str) -> bool:
+    """Whether a hard link can be made in a folder. It is tried in a subfolder with this prefix."""
+    try:
+        with TemporaryDirectory(prefix=probe_prefix, dir=folder) as probe:
+            original = Path(probe, "original")
+            original.touch()
+            os.link(original, Path(probe, "link"))
+    except OSError:
+        return False
+    return True
 
 
 def _entry_if_same(path: Path, parts: Iterable[Any]) -> dict[str, Any] | None:

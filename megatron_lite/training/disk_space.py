@@ -13,12 +13,15 @@ from megatron_lite.arguments.flags.checkpoint import CheckpointConfig
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.optimizer import OptimizerConfig, PrecisionConfig
 from megatron_lite.arguments.model_spec import model_spec
+from megatron_lite.checkpoint.locked import UNFINISHED
 from megatron_lite.config.optimizer import ParameterOptions
+from megatron_lite.files import has_hard_links
 from megatron_lite.messages import UserError, log, size
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.default_rule import rule_of
 from megatron_lite.parallel.zero.bucket import divide, state_types
 from megatron_lite.planning.sample import sample_of
+from megatron_lite.storage import AnyPath
 
 WEIGHT_BYTES = 4  # a checkpoint holds the fp32 master weights
 
@@ -28,6 +31,16 @@ class ParameterSize(NamedTuple):
 
     elements: int
     options: ParameterOptions | None  # None if it is frozen
+
+
+class CheckpointSize(NamedTuple):
+    """The bytes that a run's checkpoints take."""
+
+    each: int
+    shared: int  # of frozen weights, which hard links keep only once
+
+    def total(self, checkpoints: int = 1) -> int:
+        return checkpoints * self.each + self.shared
 
 
 def parameter_sizes(
@@ -45,25 +58,27 @@ def parameter_sizes(
     return sizes
 
 
-def checkpoint_bytes(
-    sizes: Iterable[ParameterSize], config: CheckpointConfig, optimizer: OptimizerConfig
-) -> int:
-    """The size of one checkpoint: the trained weights, and any optimizer states that it holds."""
-    total = 0
+def checkpoint_size(
+    sizes: Iterable[ParameterSize],
+    folder: AnyPath,
+    config: CheckpointConfig,
+    optimizer: OptimizerConfig,
+    precision: PrecisionConfig,
+) -> CheckpointSize:
+    """The room that a run's checkpoints take in `folder`, with any optimizer states."""
+    trained = 0
+    frozen = 0
     for elements, options in sizes:
         if not options:
+            frozen += elements * getattr(torch, precision.name).itemsize
             continue
-        total += elements * WEIGHT_BYTES
+        trained += elements * WEIGHT_BYTES
         if config.saves_optimizer:
             types = state_types(options.rule, optimizer.bf16_states)
-            total += elements * sum(dtype.itemsize for dtype in types.values())
-    return total
-
-
-def frozen_bytes(sizes: Iterable[ParameterSize], precision: PrecisionConfig) -> int:
-    """The size of the frozen weights, which a run's checkpoints share, in the run's dtype."""
-    itemsize: int = getattr(torch, precision.name).itemsize
-    return itemsize * sum(elements for elements, options in sizes if not options)
+            trained += elements * sum(dtype.itemsize for dtype in types.values())
+    if frozen and isinstance(folder, Path) and has_hard_links(folder, UNFINISHED):
+        return CheckpointSize(each=trained, shared=frozen)
+    return CheckpointSize(each=trained + frozen, shared=0)
 
 
 def require_room_to_upload(needed: float) -> None:
@@ -79,29 +94,29 @@ def require_room_to_upload(needed: float) -> None:
 
 
 def require_disk_space(
-    folder: Path, bytes_each: int, shared: int, config: CheckpointConfig, first: int, last: int
+    folder: Path, needed: CheckpointSize, config: CheckpointConfig, first: int, last: int
 ) -> None:
     """Refuse a disk with no room for one checkpoint, and give a notice if not all will fit.
 
-    The checkpoints have `shared` bytes in common. The run goes on from step `first`, and ends
-    at step `last`.
+    The run goes on from step `first`, and ends at step `last`.
     """
     usage = shutil.disk_usage(folder)
     if not usage.total:  # some network filesystems report no size
         return
     count = _most_checkpoints_held(config, first, last)
-    total = count * bytes_each + shared
-    if count and bytes_each + shared > usage.free:
+    if not count:
+        return
+    if needed.total() > usage.free:
         raise UserError(
-            f"a checkpoint needs {size(bytes_each + shared)}, but the disk of {folder} has "
+            f"a checkpoint needs {size(needed.total())}, but the disk of {folder} has "
             f"{size(usage.free)} free; make room, or give --save a folder on another disk"
         )
-    if count and total > usage.free:
+    if needed.total(count) > usage.free:
         log.warning(
             "this run's %d checkpoints need %s, but the disk has %s free; make room, or give "
             "--keep-last-checkpoints or a longer --save-interval",
             count,
-            size(total),
+            size(needed.total(count)),
             size(usage.free),
         )
 

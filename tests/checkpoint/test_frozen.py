@@ -36,6 +36,10 @@ def copies(folder, name=FROZEN):
     return len({path.stat().st_ino for path in folder.glob(f"iter_*/{name}")})
 
 
+def refuse_link(*_):
+    raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
@@ -126,13 +130,27 @@ def test_a_file_that_was_damaged_since_the_last_save_is_written_again(tmp_path, 
 
 
 def test_a_filesystem_without_hard_links_gets_copies(unbroken, tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
-
-    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(os, "link", refuse_link)
     in_process(f"{RUN} --save {tmp_path}")
     assert copies(tmp_path) == 4
     assert_same_state(read(tmp_path, 4), read(unbroken, 4))
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_the_check_for_room_counts_them_once_only_where_they_can_be_shared(
+    has_links, unbroken, tmp_path, monkeypatch, capsys
+):
+    files = read(unbroken, 4).manifest.files
+    room_for_shared = files[FROZEN]["bytes"] + 4 * files["rank_00000.safetensors"]["bytes"]
+    usage = shutil.disk_usage(tmp_path)._replace(free=room_for_shared)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse_link)
+    in_process(f"{RUN} --save {tmp_path} --exit-interval 1")
+    printed = "".join(capsys.readouterr())
+    assert ("of frozen weights once" in printed) == has_links
+    assert ("this run's 4 checkpoints need" in printed) != has_links
+    assert not list(tmp_path.glob(".unfinished-*"))
 
 
 def test_a_resume_that_freezes_more_saves_the_further_weights_as_they_are_by_then(tmp_path):

@@ -25,9 +25,9 @@ from megatron_lite.tokenizer.folder import MODEL
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron_lite.tokenizer.null import NullTokenizer
 from megatron_lite.training.disk_space import (
+    CheckpointSize,
     ParameterSize,
-    checkpoint_bytes,
-    frozen_bytes,
+    checkpoint_size,
     parameter_sizes,
     require_disk_space,
     require_room_to_upload,
@@ -66,16 +66,14 @@ def announce(
     lines += datasets.summary()
     log.info("%s", "\n".join(lines))
     if folder:
-        needed = checkpoint_bytes(sizes, settings.checkpoint, settings.optimizer)
-        frozen = frozen_bytes(sizes, settings.precision)
-        _announce_checkpoints(needed, frozen, folder, has_save_flag=bool(settings.checkpoint.save))
+        config = settings.checkpoint
+        needed = checkpoint_size(sizes, folder, config, settings.optimizer, settings.precision)
+        log.info("%s", _describe_checkpoints(needed, folder, has_save_flag=bool(config.save)))
         last_iteration, _ = settings.training.end(progress.iteration, progress.consumed_samples)
         if isinstance(folder, Path):
-            require_disk_space(
-                folder, needed, frozen, settings.checkpoint, progress.iteration, last_iteration
-            )
+            require_disk_space(folder, needed, config, progress.iteration, last_iteration)
         elif last_iteration > progress.iteration:
-            require_room_to_upload((needed + frozen) * local_ranks / groups.host.size)
+            require_room_to_upload(needed.total() * local_ranks / groups.host.size)
     elif not settings.training.skip_train:
         log.info("checkpoints: none, so the weights will be discarded; --save keeps them")
     log.info("start: %s", start)
@@ -266,19 +264,14 @@ def _describe_parameter_groups(sizes: list[ParameterSize], recipe: Recipe) -> li
     return lines
 
 
-def _announce_checkpoints(
-    needed: int, frozen: int, folder: AnyPath, *, has_save_flag: bool
-) -> None:
-    """Print the bytes that a checkpoint needs, those of the frozen weights, and the folder."""
-    if has_save_flag and frozen:
-        sizes = f"{size(needed)} each, and {size(frozen)} of frozen weights once"
-        log.info("checkpoints: %s, in %s", sizes, folder)
-    elif has_save_flag:
-        log.info("checkpoints: %s each, in %s", size(needed), folder)
-    else:
-        log.info(
-            "checkpoints: the weights alone, %s, in %s; --save keeps all that a resume needs, and "
-            "--no-save nothing",
-            size(needed + frozen),
-            folder,
+def _describe_checkpoints(needed: CheckpointSize, folder: AnyPath, *, has_save_flag: bool) -> str:
+    """The line on the checkpoints' size and folder."""
+    if not has_save_flag:
+        return (
+            f"checkpoints: the weights alone, {size(needed.total())}, in {folder}; --save keeps "
+            "all that a resume needs, and --no-save nothing"
         )
+    sizes = f"{size(needed.each)} each"
+    if needed.shared:
+        sizes += f", and {size(needed.shared)} of frozen weights once"
+    return f"checkpoints: {sizes}, in {folder}"
