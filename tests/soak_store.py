@@ -15,7 +15,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 
-from megatron_lite.storage import as_path, store
+from megatron_lite.storage import as_path, s3, store
 from tests import faults, stores
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read
 from tests.ranks import train
@@ -45,7 +45,7 @@ ENDING_WEIGHTS = (3, 1, 2, 1, 1)
 
 def _hurry_with_small_parts():
     hurry()
-    faults.replace(store, "_PART_BYTES", PART_BYTES)
+    faults.replace(s3, "_PART_BYTES", PART_BYTES)
 
 
 class Start:

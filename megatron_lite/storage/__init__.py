@@ -4,7 +4,8 @@
 store has no rename, no lock and no memory map, so the other files here stand in for those:
 `lease.py` keeps a second job out, `blocks.py` caches the ranges of data files, and `mirror.py`
 gives a local copy to code that needs one. `transfer.py` publishes a tool's files. `store.py` sends
-every request, and repeats those that fail. Nothing imports fsspec before a URL is opened.
+every request, and repeats those that fail, and `s3.py` adds what is particular to S3. Nothing
+imports fsspec before a URL is opened.
 """
 
 from megatron_lite.storage.url import (

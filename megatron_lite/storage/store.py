@@ -13,11 +13,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_lite.credentials import Login
 from megatron_lite.messages import UserError, first_line, log
+from megatron_lite.storage.faults import may_pass, s3_code_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -42,15 +43,6 @@ _PACKAGES = {
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
 _SILENT_SECONDS = 10  # of failures, before the user hears of them
-_REPLY_SECONDS = 60  # for which a connection may be silent
-
-S3_CLIENT: dict[str, Any] = {
-    "max_pool_connections": CONCURRENT_REQUESTS,
-    "retries": {"mode": "standard", "total_max_attempts": 3},
-}
-# Ten parts are in memory at a time, and S3 takes at most 10,000 for an object.
-_PART_BYTES = 2**24
-_MOST_PARTS = 10_000
 
 _BRIEF_SECONDS = 5
 _MOST_PATIENCE = ContextVar("most_patience", default=math.inf)
@@ -78,12 +70,10 @@ class Store:
         One that `is_long` may go well for minutes, so its patience begins at its first failure.
         Raises FileNotFoundError for a file that is not there, and StoreError for all else.
         """
-        from megatron_lite.storage.faults import may_pass, s3_code_of
-
         began = time.monotonic()
-        patience = min(_patience(), _MOST_PATIENCE.get())
+        patience = min(patience_seconds(), _MOST_PATIENCE.get())
         # What cleans up after a store has stayed away must not wait as long again.
-        has_given_up = began - self._gave_up_at < _patience()
+        has_given_up = began - self._gave_up_at < patience_seconds()
         pause = _FIRST_PAUSE_SECONDS
         while True:
             _run_checks()
@@ -109,7 +99,7 @@ class Store:
                 is_long = False
             waited = time.monotonic() - began
             if has_given_up or waited >= patience:
-                if patience == _patience():
+                if patience == patience_seconds():
                     self._gave_up_at = time.monotonic()
                 raise StoreError(
                     f"cannot {verb} {url}: the store has failed for {patience:g} seconds "
@@ -122,43 +112,18 @@ class Store:
             time.sleep(min(random.SystemRandom().uniform(0.5, 1) * pause, patience - waited))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def part_bytes(self, size: int) -> int | None:
-        """The size of each part, if a file of `size` bytes needs S3's multipart upload."""
-        if self.scheme not in S3_SCHEMES or size < 2 * _PART_BYTES:
-            return None
-        return max(_PART_BYTES, math.ceil(size / _MOST_PARTS))
+    def upload(self, file: Path, url: str, path: str) -> None:
+        """Copy a local file to `url`, which the filesystem calls `path`."""
+        self.call("write", url, lambda: self.filesystem.put_file(str(file), path), is_long=True)
 
     def remove_emptied_folder(self, path: str) -> None:
         """Remove what is left of a folder once its files are deleted."""
-        if self.scheme in S3_SCHEMES:
-            self._remove_s3_folder(path)
-        elif self.has_folders:
+        if self.has_folders:
             with contextlib.suppress(FileNotFoundError):
                 self.call("delete", self.root, lambda: self.filesystem.rm(path, recursive=True))
 
     def abort_uploads(self, path: str) -> None:
-        """Drop the multipart uploads below `path` that never ended, which S3 hides and bills."""
-        if self.scheme not in S3_SCHEMES:
-            return
-        bucket, folder, _ = self.filesystem.split_path(path)
-        call = self.filesystem.call_s3
-
-        def abort_all() -> None:
-            listing = call("list_multipart_uploads", Bucket=bucket, Prefix=f"{folder}/")
-            for upload in listing.get("Uploads", []):
-                key = upload["Key"]
-                call("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
-
-        with if_possible():  # this needs further rights
-            self.call("list", self.root, abort_all)
-
-    def _remove_s3_folder(self, path: str) -> None:
-        self.abort_uploads(path)
-        # Servers that keep real folders, as SeaweedFS does, would go on listing an empty one.
-        bucket, folder, _ = self.filesystem.split_path(path)
-        remove = partial(self.filesystem.call_s3, "delete_object", Bucket=bucket, Key=f"{folder}/")
-        with contextlib.suppress(FileNotFoundError):
-            self.call("delete", self.root, remove)
+        """Drop the uploads below `path` that never ended, if this kind of store keeps any."""
 
     def _connect(self) -> Any:
         import fsspec
@@ -169,7 +134,7 @@ class Store:
                 "install the package that adds it"
             )
         try:
-            kind = fsspec.get_filesystem_class(self.scheme)
+            fsspec.get_filesystem_class(self.scheme)
         except ImportError as error:
             remedy = first_line(error)
             if self.scheme in _PACKAGES:
@@ -177,11 +142,12 @@ class Store:
             raise UserError(f"{self.root} needs a package that is missing; {remedy}") from None
 
         # Another job may change the store, so nothing about it is remembered.
-        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
-        if self.scheme in S3_SCHEMES:
-            filesystem = kind(**options, **self._s3_options(fsspec.config.conf.get("s3", {})))
-            filesystem.retries = 1  # botocore repeats each page or part, and `call` all of them
-            return filesystem
+        return self._open_filesystem({"use_listings_cache": False, "skip_instance_cache": True})
+
+    def _open_filesystem(self, options: dict[str, Any]) -> Any:
+        """Make fsspec's filesystem with these keywords, and with the login."""
+        import fsspec
+
         if self._login and self.scheme in WEB_SCHEMES:
             import aiohttp
 
@@ -189,14 +155,6 @@ class Store:
         elif self._login:
             options |= {"username": self._login.user, "password": self._login.password}
         return fsspec.core.url_to_fs(f"{self.root}/", **options)[0]
-
-    def _s3_options(self, configured: dict[str, Any]) -> dict[str, Any]:
-        """s3fs's keywords. What the user has `configured` for fsspec holds."""
-        client = S3_CLIENT | {"read_timeout": min(_REPLY_SECONDS, _patience())}
-        options: dict[str, Any] = {"config_kwargs": client | configured.get("config_kwargs", {})}
-        if self._login:
-            options |= {"key": self._login.user, "secret": self._login.password}
-        return options
 
     def _refusal(self, verb: str, url: object, error: Exception) -> Exception:
         """The error to raise for a failure that will not pass."""
@@ -215,23 +173,6 @@ class Store:
             if secret:
                 text = text.replace(secret, "***")
         return first_line(Exception(text)) if text else type(error.__cause__ or error).__name__
-
-
-def store_at(root: str, login: Login | None) -> Store:
-    """The one `Store` of a bucket or host. A forked process gets connections of its own."""
-    # Without the lock, each thread of a first burst would connect, and ask for credentials.
-    with _lock_of_process(os.getpid()):
-        return _store_of_process(root, login, os.getpid())
-
-
-@cache
-def _lock_of_process(process: int) -> contextlib.AbstractContextManager[bool]:
-    return threading.RLock()
-
-
-@cache
-def _store_of_process(root: str, login: Login | None, process: int) -> Store:
-    return Store(root, login)
 
 
 def concurrently(
@@ -291,7 +232,7 @@ def if_possible() -> Iterator[None]:
         _MOST_PATIENCE.reset(before)
 
 
-def _patience() -> float:
+def patience_seconds() -> float:
     """For how many seconds a failing request is repeated."""
     text = os.environ.get(PATIENCE_VARIABLE, str(PATIENCE_SECONDS))
     with contextlib.suppress(ValueError):

@@ -6,17 +6,19 @@ import glob as local_glob
 import io
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from megatron_lite.credentials import UnusableQuery, login_for, query_for, take_credentials
+from megatron_lite.credentials import Login, UnusableQuery, login_for, query_for, take_credentials
 from megatron_lite.messages import UserError
-from megatron_lite.storage.multipart import upload_in_parts
-from megatron_lite.storage.store import WEB_SCHEMES, Store, StoreError, concurrently, store_at
+from megatron_lite.storage.s3 import S3Store
+from megatron_lite.storage.store import S3_SCHEMES, WEB_SCHEMES, Store, StoreError, concurrently
 
 T = TypeVar("T")
 
@@ -217,12 +219,9 @@ class Url:
 
     def upload(self, file: Path) -> None:
         """Make this a copy of a local file. A large one goes in several parts at once."""
+        self._require_writable("write")
         self._make_parent()
-        part_bytes = self.store.part_bytes(file.stat().st_size)
-        if part_bytes:
-            upload_in_parts(self.store, str(self), file, part_bytes)
-        else:
-            self._call("write", lambda files, path: files.put_file(str(file), path), is_long=True)
+        self.store.upload(file, str(self), self._path)
 
     def copy_to(self, target: "Url") -> None:
         """Have the store copy this file to another place in it."""
@@ -259,14 +258,18 @@ class Url:
 
     def _call(self, verb: str, request: Callable[[Any, str], T], is_long: bool = False) -> T:
         """Send `request(filesystem, path)` for this place, with the store's patience."""
-        if self.is_read_only and verb not in ("read", "list"):
-            raise StoreError(f"cannot {verb} {self}, as a web server is only read; give a bucket")
+        if verb not in ("read", "list"):
+            self._require_writable(verb)
         path = self._path
         query = query_for(str(self))
         if query and verb == "read":
             path += f"?{query}"
         store = self.store
         return store.call(verb, self, lambda: request(store.filesystem, path), is_long)
+
+    def _require_writable(self, verb: str) -> None:
+        if self.is_read_only:
+            raise StoreError(f"cannot {verb} {self}, as a web server is only read; give a bucket")
 
     def _list(self, request: Callable[[Any, str], Any]) -> dict[str, Entry]:
         """The entries that a listing gives below this folder, by their paths from it."""
@@ -343,6 +346,25 @@ class _Ranges(io.RawIOBase):
             self._url.require_unchanged(self._entry)
         self._position = end
         return content
+
+
+def store_at(root: str, login: Login | None) -> Store:
+    """The one `Store` of a bucket or host. A forked process gets connections of its own."""
+    # Without the lock, each thread of a first burst would connect, and ask for credentials.
+    with _lock_of_process(os.getpid()):
+        return _store_of_process(root, login, os.getpid())
+
+
+@cache
+def _lock_of_process(process: int) -> contextlib.AbstractContextManager[bool]:
+    return threading.RLock()
+
+
+@cache
+def _store_of_process(root: str, login: Login | None, process: int) -> Store:
+    if root.partition(":")[0] in S3_SCHEMES:
+        return S3Store(root, login)
+    return Store(root, login)
 
 
 def size_of(file: IO[bytes]) -> int:

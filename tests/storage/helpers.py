@@ -3,7 +3,7 @@
 import tempfile
 
 from megatron_lite.checkpoint.folder import RunFolder
-from megatron_lite.storage import as_path, lease, store
+from megatron_lite.storage import as_path, lease, s3, store
 from tests import faults
 from tests.ranks import REFERENCE, start
 
@@ -25,7 +25,7 @@ def hurry():
     faults.replace(lease, "EXPIRY_SECONDS", 2.0)
     faults.replace(lease, "_POLL_SECONDS", 0.1)
     faults.replace(store, "_FIRST_PAUSE_SECONDS", 0.01)
-    store.S3_CLIENT["retries"] = {"total_max_attempts": 1}
+    s3.S3_CLIENT["retries"] = {"total_max_attempts": 1}
 
 
 def start_on_new_machine(bucket, scratch, flags, ranks=1, before=hurry, environment=None):

@@ -19,7 +19,7 @@ from megatron_lite.checkpoint.load import SavedState
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.pieces import Piece
 from megatron_lite.parallel.specs import Box
-from megatron_lite.storage import as_path, lease, store
+from megatron_lite.storage import as_path, lease, s3
 from megatron_lite.training.logging.metrics_file import read_lines
 from tests import faults
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read, whole_tensor
@@ -307,7 +307,7 @@ def test_a_job_that_wakes_after_its_lease_has_passed_on_harms_nothing(bucket, la
 def test_a_request_is_not_repeated_once_another_job_has_the_folder(
     bucket, on_disk, monkeypatch, method, key, change
 ):
-    monkeypatch.setitem(store.S3_CLIENT, "retries", {"total_max_attempts": 1})
+    monkeypatch.setitem(s3.S3_CLIENT, "retries", {"total_max_attempts": 1})
     attempts = []
 
     def lose_the_lease_in_an_outage(request):

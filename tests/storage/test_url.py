@@ -15,7 +15,7 @@ from megatron_lite.arguments.parser import command_line
 from megatron_lite.credentials import hide_credentials, login_for, take_credentials
 from megatron_lite.limits import TooLarge, read_at_most
 from megatron_lite.messages import UserError
-from megatron_lite.storage import as_path, glob, store, url
+from megatron_lite.storage import as_path, glob, s3, store, url
 from megatron_lite.storage.mirror import Mirror, local_copy
 from tests import stores
 
@@ -86,7 +86,7 @@ def test_a_fault_of_any_request_costs_only_time(bucket, impatient, fault):
 
 def test_a_store_that_stays_away_is_named_with_its_cause_and_not_awaited_twice(bucket, monkeypatch):
     monkeypatch.setenv(store.PATIENCE_VARIABLE, "0.5")
-    monkeypatch.setitem(store.S3_CLIENT, "retries", {"total_max_attempts": 1})
+    monkeypatch.setitem(s3.S3_CLIENT, "retries", {"total_max_attempts": 1})
     bucket.fault = lambda request: "throttle"
     file = as_path(f"{bucket.url}/file")
     with pytest.raises(UserError, match=r"has failed for 0.5 seconds \(.*SlowDown"):
@@ -101,13 +101,13 @@ def test_a_store_that_stays_away_is_named_with_its_cause_and_not_awaited_twice(b
 def impatient(monkeypatch):
     """Clients that leave all repeating to us, with next to no pause."""
     monkeypatch.setattr(store, "_FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setitem(store.S3_CLIENT, "retries", {"total_max_attempts": 1})
+    monkeypatch.setitem(s3.S3_CLIENT, "retries", {"total_max_attempts": 1})
 
 
 def test_only_the_part_of_an_upload_that_failed_is_sent_again(
     bucket, impatient, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(store, "_PART_BYTES", 5 * 2**20)  # the least that S3 takes
+    monkeypatch.setattr(s3, "_PART_BYTES", 5 * 2**20)  # the least that S3 takes
     content = os.urandom(11 * 2**20)
     (tmp_path / "file").write_bytes(content)
     faults = {"3": ["throttle", "drop", "lose reply"]}
