@@ -32,7 +32,7 @@ from megatron_lite.arguments.hints import explain_unknown, nearest_flag
 from megatron_lite.arguments.values import FREE_TEXT, convert_path, convert_word
 from megatron_lite.messages import UserError, excerpt
 from megatron_lite.storage import AnyPath, Url
-from megatron_lite.storage.url import without_credentials
+from megatron_lite.storage.paths import without_credentials
 
 # What stands for a value of each type in `--help`.
 _METAVARS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_lite.arguments.flag import Flag, declaration_of
 from megatron_lite.messages import UserError
 from megatron_lite.storage import AnyPath, as_path
-from megatron_lite.storage.url import has_scheme
+from megatron_lite.storage.paths import has_scheme
 
 # The fields whose text stays just as it was typed. Any other text may name a file, so a URL in it
 # loses its credentials.

@@ -16,7 +16,7 @@ from megatron_lite.files import read_text, typed_words
 from megatron_lite.limits import parse_json
 from megatron_lite.messages import UserError, log
 from megatron_lite.storage import AnyPath, as_path, real
-from megatron_lite.storage.url import has_scheme
+from megatron_lite.storage.paths import has_scheme
 
 
 @dataclass(frozen=True)

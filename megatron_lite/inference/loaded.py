@@ -25,7 +25,7 @@ from megatron_lite.model.microbatch import Microbatch
 from megatron_lite.model.recipe import NO_RECIPE, Recipe, load_recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.storage import as_path
-from megatron_lite.storage.url import has_scheme
+from megatron_lite.storage.paths import has_scheme
 from megatron_lite.training.start.readers import open_named
 
 PathLike = str | os.PathLike[str]

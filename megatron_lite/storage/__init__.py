@@ -8,9 +8,7 @@ every request, and repeats those that fail, and `s3.py` adds what is particular 
 imports fsspec before a URL is opened.
 """
 
-from megatron_lite.storage.url import (
-    AnyPath,
-    Url,
+from megatron_lite.storage.paths import (
     absolute,
     as_path,
     file_of_prefix,
@@ -19,8 +17,8 @@ from megatron_lite.storage.url import (
     is_url,
     real,
     relative,
-    size_of,
 )
+from megatron_lite.storage.url import AnyPath, Url, size_of
 
 __all__ = [
     "AnyPath",

@@ -8,8 +8,9 @@ from pathlib import Path
 from megatron_lite.messages import UserError, log
 from megatron_lite.storage.lease import Lease
 from megatron_lite.storage.mirror import cache_home
+from megatron_lite.storage.paths import relative
 from megatron_lite.storage.store import StoreError, if_possible
-from megatron_lite.storage.url import AnyPath, Url, relative
+from megatron_lite.storage.url import AnyPath, Url
 
 _FILES = "files"
 _LEASE = "lease"

@@ -9,7 +9,7 @@ from megatron_lite.arguments.values import convert_path
 from megatron_lite.limits import COUNT
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs, Output, receipt_beside
-from megatron_lite.storage.url import without_credentials
+from megatron_lite.storage.paths import without_credentials
 from megatron_lite.tools.command import command
 from megatron_lite.tools.plot_run.figure import draw_png
 from megatron_lite.tools.plot_run.page import make_page
