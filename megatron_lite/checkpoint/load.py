@@ -7,11 +7,11 @@ import torch
 
 from megatron_lite.checkpoint.format import key_of
 from megatron_lite.checkpoint.reading import Checkpoint, Damaged
-from megatron_lite.checkpoint.shards import FetchedShards, MappedShards, Part
+from megatron_lite.checkpoint.shards import Part, open_shards
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box, BoxIndex
-from megatron_lite.storage import Url
+from megatron_lite.storage import is_url
 
 _READ_AHEAD_BYTES = 2**27
 
@@ -37,11 +37,7 @@ class SavedState(WeightSource):
         self._folder = checkpoint.folder
         self._state = state
         self._boxes_by_name: dict[str, _StoredBoxes] = {}
-        self._shards: MappedShards | FetchedShards
-        if isinstance(self._folder, Url):
-            self._shards = FetchedShards(checkpoint, self._folder)
-        else:
-            self._shards = MappedShards(self._folder, open_files)
+        self._shards = open_shards(checkpoint, open_files)
 
     def fill(self, piece: Piece) -> None:
         if not self._holds(piece):
@@ -51,7 +47,7 @@ class SavedState(WeightSource):
                 "tensor another name"
             )
         parts = self._parts_of(piece)
-        self._fetch(parts)
+        self._shards.fetch(parts)
         copied = 0
         for part in parts:
             if self._shards.describe(part.file, part.key)[1] != part.box.shape:
@@ -62,12 +58,12 @@ class SavedState(WeightSource):
             raise Damaged(f"{self._folder} is damaged: it holds only part of {piece.name}")
 
     def reading_ahead(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        if isinstance(self._shards, MappedShards):
+        if not is_url(self._folder):  # a disk gains nothing, and a group takes memory
             yield from pieces
             return
         for group in _in_groups(pieces):
             held = filter(self._holds, group)
-            self._fetch([part for piece in held for part in self._parts_of(piece)])
+            self._shards.fetch([part for piece in held for part in self._parts_of(piece)])
             yield from group
 
     def dtype_of(self, name: str) -> torch.dtype:
@@ -102,10 +98,6 @@ class SavedState(WeightSource):
                 files.append(file)
                 boxes.append(Box(tuple(start), tuple(shape)))
         return _StoredBoxes(files, boxes, BoxIndex(boxes))
-
-    def _fetch(self, parts: list[Part]) -> None:
-        if isinstance(self._shards, FetchedShards):
-            self._shards.fetch(parts)
 
 
 def _in_groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

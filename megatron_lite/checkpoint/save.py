@@ -32,8 +32,7 @@ from megatron_lite.files import link_if_same, write_durably
 from megatron_lite.messages import UserError, log
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.pieces import Piece
-from megatron_lite.storage import AnyPath, Url
-from megatron_lite.storage.store import concurrently
+from megatron_lite.storage import AnyPath, Url, for_each
 
 T = TypeVar("T")
 
@@ -249,17 +248,16 @@ class Saver:
     def _write_files(self, folder: AnyPath, pending: _PendingSave) -> _RankReport:
         """Make this rank's files durable. A failure is reported, as the other ranks must hear."""
         last = RunFolder(self._path).of(self.published or 0)
+        names = {folder / name: name for name in pending.files}
 
-        def write(name: str) -> StoredFile:
+        def write(path: AnyPath) -> StoredFile:
+            name = names[path]
             earlier = last / name if name in pending.likely_unchanged else None
-            return self._write_file(folder / name, pending.files[name], earlier)
+            return self._write_file(path, pending.files[name], earlier)
 
         report = _RankReport(failure=None, files={}, tensors=pending.tensors)
         try:
-            if self._is_in_store:
-                entries = concurrently(write, pending.files)
-            else:
-                entries = [write(name) for name in pending.files]
+            entries = for_each(write, list(names))
             report["files"] = dict(zip(pending.files, entries, strict=True))
         except UserError as error:
             report["failure"] = str(error)

@@ -3,6 +3,7 @@
 import math
 import mmap
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -40,10 +41,18 @@ class _Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Shards:
+class Shards(ABC):
     """The shards of a checkpoint, which the headers of its safetensors files locate."""
 
     _folder: AnyPath
+
+    @abstractmethod
+    def fetch(self, parts: Iterable[Part]) -> None:
+        """Get ready to read these parts."""
+
+    @abstractmethod
+    def read_into(self, target: Tensor, part: Part) -> None:
+        """Copy a part into a tensor of its shape."""
 
     def describe(self, file: str, key: str) -> tuple[torch.dtype, tuple[int, ...]]:
         """A shard's dtype and shape."""
@@ -72,11 +81,19 @@ class _Shards:
             raise Damaged(f"{self._folder / file} is damaged: it lacks {key}")
         return header[key]
 
+    @abstractmethod
     def _header(self, file: str) -> dict[str, _Stored]:
-        raise NotImplementedError
+        """The shards of one file, by key."""
 
 
-class MappedShards(_Shards):
+def open_shards(checkpoint: Checkpoint, open_files: int) -> Shards:
+    """Open a checkpoint's shards. On a disk, at most `open_files` of their files stay open."""
+    if isinstance(checkpoint.folder, Url):
+        return FetchedShards(checkpoint, checkpoint.folder)
+    return MappedShards(checkpoint.folder, open_files)
+
+
+class MappedShards(Shards):
     """The shards of a checkpoint on a disk.
 
     The safetensors library frees what was read of a file only on closing it, and parses the whole
@@ -87,6 +104,9 @@ class MappedShards(_Shards):
         self._folder = folder
         self._map = lru_cache(open_files)(lambda file: _map_file(folder / file))
         self._headers: dict[str, dict[str, _Stored]] = {}
+
+    def fetch(self, parts: Iterable[Part]) -> None:
+        """A mapped file needs no fetching."""
 
     def read_into(self, target: Tensor, part: Part) -> None:
         start, end = self._range_of(part)
@@ -106,7 +126,7 @@ class MappedShards(_Shards):
         return self._headers[file]
 
 
-class FetchedShards(_Shards):
+class FetchedShards(Shards):
     """The shards of a checkpoint in a store.
 
     Of each part, this fetches the bytes from its first element to its last. For a part that has

@@ -21,9 +21,8 @@ from megatron_lite.data.sources import Conversations, FlatSource, ReadOptions, S
 from megatron_lite.data.summary import describe_split
 from megatron_lite.data.validation_sets import require_names, saved_name, with_saved_numbers
 from megatron_lite.messages import log
-from megatron_lite.storage import is_url
+from megatron_lite.storage import for_each
 from megatron_lite.storage.blocks import BlockCache
-from megatron_lite.storage.store import concurrently
 from megatron_lite.tokenizer import Tokenizer
 
 
@@ -260,9 +259,7 @@ def _open_sources(
         return open_source(prefix, options, tokenizer, seq_length, is_cut, known, cache)
 
     prefixes = list(is_cut_by_prefix)
-    if any(map(is_url, prefixes)):  # each then mostly waits for its requests
-        return dict(zip(prefixes, concurrently(open_one, prefixes), strict=True))
-    return {prefix: open_one(prefix) for prefix in prefixes}
+    return dict(zip(prefixes, for_each(open_one, prefixes), strict=True))
 
 
 def _check_new_sources(

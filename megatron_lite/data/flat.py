@@ -70,8 +70,6 @@ class Shard:
 
     def blocks_of_span(self, first: int, count: int) -> list[Block]:
         """What `span` would have to fetch from a store. On a disk that is nothing."""
-        if not isinstance(self.file, StreamedFile):
-            return []
         id_bytes = self.dtype.itemsize
         return self.file.blocks(self.start + first * id_bytes, count * id_bytes)
 

@@ -174,8 +174,6 @@ class IndexedDataset:
 
     def blocks_of_span(self, first: int, count: int) -> list[Block]:
         """What `span` would have to fetch from a store. On a disk that is nothing."""
-        if not isinstance(self.file, StreamedFile):
-            return []
         return self.file.blocks(first * self.dtype.itemsize, count * self.dtype.itemsize)
 
     def check_documents(self) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_lite.storage import AnyPath, Url
-from megatron_lite.storage.blocks import BlockCache, StreamedFile
+from megatron_lite.storage.blocks import Block, BlockCache, StreamedFile
 from megatron_lite.storage.url import changed_while_read
 
 OPEN_FILES = min(abs(os.sysconf("SC_OPEN_MAX")) // 4 + 2, 4096)
@@ -54,6 +54,10 @@ class DataFile:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
         self.require_unchanged(was_read_in_full=len(content) == size)
         return content
+
+    def blocks(self, offset: int, size: int) -> list[Block]:
+        """The blocks that a read would fetch from a store, which for a local file are none."""
+        return []
 
     def require_unchanged(self, was_read_in_full: bool = True) -> None:
         """Refuse to go on if the file's size or time has changed, or if a read came up short."""

@@ -14,15 +14,16 @@ from megatron_lite.storage.store import concurrently
 from megatron_lite.storage.url import AnyPath, Url
 
 T = TypeVar("T")
+Named = TypeVar("Named", bound=str | AnyPath)  # a path, or the text that names one
 
 # One slash is matched too, since pathlib drops the second. fsspec chains its schemes with "::".
 _SCHEME = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*):/(?P<slash>/?)")
 _LOCAL_SCHEMES = ("file", "local")
 
 
-def for_each(function: Callable[[AnyPath], T], paths: Sequence[AnyPath]) -> list[T]:
+def for_each(function: Callable[[Named], T], paths: Sequence[Named]) -> list[T]:
     """A function's result for each path. Those in a store go at once, since each mostly waits."""
-    if any(isinstance(path, Url) for path in paths):
+    if any(map(is_url, paths)):
         return concurrently(function, paths)
     return [function(path) for path in paths]
 

@@ -19,7 +19,6 @@ from megatron_lite.data.corpus.splits import refuse_mixed_splits
 from megatron_lite.messages import UserError, log
 from megatron_lite.outputs import Inputs
 from megatron_lite.storage import as_path, for_each, glob, is_url, real
-from megatron_lite.storage.store import concurrently
 
 
 class CorpusSource(Protocol):
@@ -84,9 +83,7 @@ def _find_sources(corpus: CorpusConfig) -> Sequence[CorpusSource]:
     paths = without_duplicates(_input_files(corpus))
     if not corpus.mix_splits:
         refuse_mixed_splits(paths)
-    if any(map(is_url, paths)):  # each asks its store for its size
-        return concurrently(lambda path: FileSource(path, corpus), paths)
-    return [FileSource(path, corpus) for path in paths]
+    return for_each(lambda path: FileSource(path, corpus), paths)
 
 
 def _input_files(corpus: CorpusConfig) -> Iterator[str]:
