@@ -100,7 +100,7 @@ def soak(bucket, scratch, count, seed):
 
     def launch(url):
         mode = chance.choice(["", "--async-save"])
-        patience = {store.PATIENCE_VARIABLE: 3}
+        patience = {store.RETRY_VARIABLE: 3}
         words = f"{flags} {mode} {at(url)}"
         return start_on_new_machine(
             bucket, scratch, words, RANKS, _hurry_with_small_parts, patience

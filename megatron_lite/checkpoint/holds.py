@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from megatron_lite.storage import Url
-from megatron_lite.storage.lease import Heartbeat
-from megatron_lite.storage.store import if_possible
+from megatron_lite.storage.lease import Renewal
+from megatron_lite.storage.store import best_effort
 
 READERS = ".readers"
 _RENEWAL_SECONDS = 60
@@ -39,9 +39,9 @@ class ReadMark:
         mark = checkpoint.parent / READERS / f"{checkpoint.name}.{os.urandom(8).hex()}"
         renew = partial(mark.write_bytes, b"")
         renewal = None
-        with if_possible():
+        with best_effort():
             renew()
-            renewal = Heartbeat(renew, _RENEWAL_SECONDS)
+            renewal = Renewal(renew, _RENEWAL_SECONDS)
         self.release = weakref.finalize(self, _remove, mark, renewal)
 
 
@@ -57,8 +57,8 @@ def is_being_read(checkpoint: Url, now: float | None) -> bool:
     return is_marked
 
 
-def _remove(mark: Url, renewal: Heartbeat | None) -> None:
+def _remove(mark: Url, renewal: Renewal | None) -> None:
     if renewal:
         renewal.stop()
-        with if_possible():
+        with best_effort():
             mark.unlink()

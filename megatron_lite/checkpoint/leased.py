@@ -22,7 +22,7 @@ from megatron_lite.messages import UserError
 from megatron_lite.storage import Url
 from megatron_lite.storage.lease import Lease
 from megatron_lite.storage.mirror import IsWanted, Mirror
-from megatron_lite.storage.store import checking, concurrently, if_possible
+from megatron_lite.storage.store import best_effort, checking, concurrently
 
 LEASE = ".lease"
 
@@ -65,7 +65,7 @@ class LeasedFolder(OwnedFolder):
         if self._logs:
             self._logs.close()
         if self._abandoned:
-            with if_possible(), self._changing():
+            with best_effort(), self._changing():
                 for name in list(self._abandoned):
                     self._delete_if_uncommitted(name)
                     self._marker_of(name).unlink()
@@ -94,7 +94,7 @@ class LeasedFolder(OwnedFolder):
             (self.path / unfinished).abort_uploads()
             if not (self.path / unfinished / MANIFEST).create(manifest):
                 raise appeared_meanwhile(self.path / unfinished)
-        with if_possible():
+        with best_effort():
             self._marker_of(unfinished).unlink()
 
     def delete_unfinished(self) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from megatron_lite.checkpoint.format import key_of
 from megatron_lite.checkpoint.reading import Checkpoint, Damaged
-from megatron_lite.checkpoint.shards import Part, open_shards
+from megatron_lite.checkpoint.shards import ShardPart, open_shards
 from megatron_lite.messages import UserError
 from megatron_lite.parallel.pieces import Piece, WeightSource
 from megatron_lite.parallel.specs import Box, BoxIndex
@@ -77,7 +77,7 @@ class SavedState(WeightSource):
             return False
         return tuple(saved["shape"]) == piece.global_shape and self._state in saved["states"]
 
-    def _parts_of(self, piece: Piece) -> list[Part]:
+    def _parts_of(self, piece: Piece) -> list[ShardPart]:
         """What each stored shard has of a piece."""
         if piece.name not in self._boxes_by_name:
             self._boxes_by_name[piece.name] = self._stored_boxes(piece)
@@ -86,7 +86,7 @@ class SavedState(WeightSource):
         for number, overlap in stored.box_index.overlaps(piece.box):
             box = stored.boxes[number]
             key = key_of(self._state, piece.name, box.start)
-            parts.append(Part(stored.files[number], key, box, overlap))
+            parts.append(ShardPart(stored.files[number], key, box, overlap))
         return parts
 
     def _stored_boxes(self, piece: Piece) -> _StoredBoxes:

@@ -24,7 +24,7 @@ _CACHED_HEADERS = 4096
 _DTYPES = {code: getattr(torch, name) for name, code in DTYPE_CODES.items()}
 
 
-class Part(NamedTuple):
+class ShardPart(NamedTuple):
     """What is wanted of one shard: the `overlap` of its `box` with a piece of the same tensor."""
 
     file: str
@@ -47,11 +47,11 @@ class Shards(ABC):
     _folder: AnyPath
 
     @abstractmethod
-    def fetch(self, parts: Iterable[Part]) -> None:
+    def fetch(self, parts: Iterable[ShardPart]) -> None:
         """Get ready to read these parts."""
 
     @abstractmethod
-    def read_into(self, target: Tensor, part: Part) -> None:
+    def read_into(self, target: Tensor, part: ShardPart) -> None:
         """Copy a part into a tensor of its shape."""
 
     def describe(self, file: str, key: str) -> tuple[torch.dtype, tuple[int, ...]]:
@@ -59,7 +59,7 @@ class Shards(ABC):
         stored = self._stored(file, key)
         return stored.dtype, stored.shape
 
-    def _range_of(self, part: Part) -> tuple[int, int]:
+    def _range_of(self, part: ShardPart) -> tuple[int, int]:
         """The bytes of a file from a part's first element, up to the end of its last."""
         stored = self._stored(part.file, part.key)
         first = 0
@@ -70,7 +70,7 @@ class Shards(ABC):
         start = stored.offset + first * stored.dtype.itemsize
         return start, start + count * stored.dtype.itemsize
 
-    def _view(self, part: Part, content: bytearray | memoryview) -> Tensor:
+    def _view(self, part: ShardPart, content: bytearray | memoryview) -> Tensor:
         """View a part in the bytes of its range."""
         flat = torch.frombuffer(content, dtype=self._stored(part.file, part.key).dtype)
         return flat.as_strided(part.overlap.shape, _strides_of(part.box))
@@ -105,10 +105,10 @@ class MappedShards(Shards):
         self._map = lru_cache(open_files)(lambda file: _map_file(folder / file))
         self._headers: dict[str, dict[str, _Stored]] = {}
 
-    def fetch(self, parts: Iterable[Part]) -> None:
+    def fetch(self, parts: Iterable[ShardPart]) -> None:
         """A mapped file needs no fetching."""
 
-    def read_into(self, target: Tensor, part: Part) -> None:
+    def read_into(self, target: Tensor, part: ShardPart) -> None:
         start, end = self._range_of(part)
         mapped = self._map(part.file)
         content: bytearray | memoryview = memoryview(mapped)[start:end]
@@ -138,9 +138,9 @@ class FetchedShards(Shards):
     def __init__(self, checkpoint: Checkpoint, folder: Url) -> None:
         self._folder = folder
         self._files = checkpoint.manifest.files
-        self._fetched: dict[Part, bytearray] = {}
+        self._fetched: dict[ShardPart, bytearray] = {}
 
-    def fetch(self, parts: Iterable[Part]) -> None:
+    def fetch(self, parts: Iterable[ShardPart]) -> None:
         """Get these parts with all requests in flight together, and keep each until it is read."""
         parts = [part for part in parts if part not in self._fetched]
         concurrently(self._header, {part.file for part in parts})
@@ -154,7 +154,7 @@ class FetchedShards(Shards):
                 requests.append((self._folder / part.file, start + first, target))
         concurrently(lambda request: _fetch_into(*request), requests)
 
-    def read_into(self, target: Tensor, part: Part) -> None:
+    def read_into(self, target: Tensor, part: ShardPart) -> None:
         self.fetch([part])
         target.copy_(self._view(part, self._fetched.pop(part)))
 

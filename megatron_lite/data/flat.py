@@ -15,7 +15,7 @@ from megatron_lite.data.indexed import prefix_of
 from megatron_lite.data.mapping import open_data_file
 from megatron_lite.messages import UserError, listed, log
 from megatron_lite.storage import AnyPath, as_path, file_of_prefix, for_each, glob
-from megatron_lite.storage.blocks import Block, BlockCache, StreamedFile
+from megatron_lite.storage.blocks import BlockCache, FileBlock, StreamedFile
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
 FLAT_DTYPE = headerless.DTYPE_OF_BITS[headerless.NANOGPT_BITS]
@@ -68,7 +68,7 @@ class Shard:
         content = self.file.read(self.start + first * id_bytes, count * id_bytes)
         return np.frombuffer(content, self.dtype)
 
-    def blocks_of_span(self, first: int, count: int) -> list[Block]:
+    def blocks_of_span(self, first: int, count: int) -> list[FileBlock]:
         """What `span` would have to fetch from a store. On a disk that is nothing."""
         id_bytes = self.dtype.itemsize
         return self.file.blocks(self.start + first * id_bytes, count * id_bytes)
@@ -107,7 +107,7 @@ class ShardStream:
         """Read `count` tokens from the stream's token `first`, across shards if need be."""
         return np.concatenate([shard.span(*span) for shard, span in self._cut(first, count)])
 
-    def blocks_of_span(self, first: int, count: int) -> list[Block]:
+    def blocks_of_span(self, first: int, count: int) -> list[FileBlock]:
         """What `span` would have to fetch from a store. On a disk that is nothing."""
         parts = self._cut(first, count)
         return [block for shard, span in parts for block in shard.blocks_of_span(*span)]

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from megatron_lite.data.mapping import DataFile, map_range, open_data_file
 from megatron_lite.messages import UserError
 from megatron_lite.storage import AnyPath, as_path, file_of_prefix
-from megatron_lite.storage.blocks import Block, BlockCache, StreamedFile, prefetch
+from megatron_lite.storage.blocks import BlockCache, FileBlock, StreamedFile, prefetch
 from megatron_lite.tokenizer.record import SUFFIX
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
@@ -172,7 +172,7 @@ class IndexedDataset:
         """Where a sequence's token `start` lies, counted in tokens over the whole .bin."""
         return self._offset_of(sequence) // self.dtype.itemsize + int(start)
 
-    def blocks_of_span(self, first: int, count: int) -> list[Block]:
+    def blocks_of_span(self, first: int, count: int) -> list[FileBlock]:
         """What `span` would have to fetch from a store. On a disk that is nothing."""
         return self.file.blocks(first * self.dtype.itemsize, count * self.dtype.itemsize)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_lite.storage import AnyPath, Url
-from megatron_lite.storage.blocks import Block, BlockCache, StreamedFile
+from megatron_lite.storage.blocks import BlockCache, FileBlock, StreamedFile
 from megatron_lite.storage.url import changed_while_read
 
 OPEN_FILES = min(abs(os.sysconf("SC_OPEN_MAX")) // 4 + 2, 4096)
@@ -55,7 +55,7 @@ class DataFile:
         self.require_unchanged(was_read_in_full=len(content) == size)
         return content
 
-    def blocks(self, offset: int, size: int) -> list[Block]:
+    def blocks(self, offset: int, size: int) -> list[FileBlock]:
         """The blocks that a read would fetch from a store, which for a local file are none."""
         return []
 

@@ -19,7 +19,7 @@ from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.packing import Packs
 from megatron_lite.data.piece import Piece
 from megatron_lite.messages import UserError, log
-from megatron_lite.storage.blocks import Block, BlockCache, prefetch
+from megatron_lite.storage.blocks import BlockCache, FileBlock, prefetch
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
 
@@ -211,7 +211,7 @@ def is_streamed(source: Source) -> TypeGuard[IndexedSource | FlatSource]:
     return isinstance(source, IndexedSource | FlatSource) and source.is_streamed
 
 
-def blocks_of(source: Source, piece: Piece) -> list[Block]:
+def blocks_of(source: Source, piece: Piece) -> list[FileBlock]:
     """The blocks in a store that hold a piece of a source. A source on a disk has none."""
     if not is_streamed(source):
         return []

@@ -31,7 +31,7 @@ _SLOT_BYTES = _DIGEST_BYTES + BLOCK_BYTES
 _BLOCKS_IN_A_REQUEST = BUFFER_BYTES // BLOCK_BYTES
 
 
-class Block(NamedTuple):
+class FileBlock(NamedTuple):
     """One of the equal parts of a file. Only the last may be shorter."""
 
     file: "StreamedFile"
@@ -55,7 +55,7 @@ class BlockCache:
     def __init__(self, folder: Path | None = None, gigabytes: float = CACHE_GB) -> None:
         self._path = (folder or cache_home()) / "data-blocks"
         self._slots = max(1, int(gigabytes * 1e9) // _SLOT_BYTES)
-        self._in_flight: set[Block] = set()  # so that no block is fetched by two threads
+        self._in_flight: set[FileBlock] = set()  # so that no block is fetched by two threads
         self._landed = threading.Condition()
         self._gigabytes = gigabytes
 
@@ -63,9 +63,9 @@ class BlockCache:
         """A process that is sent the cache, such as a `DataLoader`'s worker, opens it anew."""
         return BlockCache, (self._path.parent, self._gigabytes)
 
-    def read(self, blocks: Iterable[Block]) -> dict[Block, bytes]:
+    def read(self, blocks: Iterable[FileBlock]) -> dict[FileBlock, bytes]:
         """The content of these blocks. Those that are not here are all fetched at once."""
-        contents: dict[Block, bytes] = {}
+        contents: dict[FileBlock, bytes] = {}
         missing = self._load(dict.fromkeys(blocks), contents)
         if not missing:
             return contents
@@ -82,7 +82,9 @@ class BlockCache:
                 self._landed.notify_all()
         return contents
 
-    def _load(self, blocks: Iterable[Block], contents: dict[Block, bytes]) -> list[Block]:
+    def _load(
+        self, blocks: Iterable[FileBlock], contents: dict[FileBlock, bytes]
+    ) -> list[FileBlock]:
         """Add the blocks that are here to `contents`, and return the others."""
         missing = []
         for block in blocks:
@@ -97,7 +99,7 @@ class BlockCache:
                 missing.append(block)
         return missing
 
-    def _store(self, block: Block, content: bytes) -> None:
+    def _store(self, block: FileBlock, content: bytes) -> None:
         try:
             os.pwrite(self._descriptor, _digest(block, content) + content, self._place_of(block))
         except OSError as error:
@@ -107,7 +109,7 @@ class BlockCache:
                 error.strerror,
             )
 
-    def _place_of(self, block: Block) -> int:
+    def _place_of(self, block: FileBlock) -> int:
         # A file's blocks take consecutive slots, so one that fits never evicts its own.
         first_slot = int.from_bytes(block.file.key[:8], "little")
         return (first_slot + block.number) % self._slots * _SLOT_BYTES
@@ -137,14 +139,14 @@ class StreamedFile:
         self.size = self.entry.size
         self.key = hashlib.sha256(f"{path} {self.entry.identity}".encode()).digest()
 
-    def blocks(self, offset: int, size: int) -> list[Block]:
+    def blocks(self, offset: int, size: int) -> list[FileBlock]:
         """The blocks that hold `size` bytes from an offset."""
         if offset + size > self.size:
             raise changed_while_read(self.path)
         if size == 0:
             return []
         numbers = range(offset // BLOCK_BYTES, (offset + size - 1) // BLOCK_BYTES + 1)
-        return [Block(self, number) for number in numbers]
+        return [FileBlock(self, number) for number in numbers]
 
     def read(self, offset: int, size: int) -> bytes:
         """Read `size` bytes from an offset."""
@@ -158,36 +160,43 @@ class StreamedFile:
         return local_range(self.path, self.entry, start, end)
 
 
-def prefetch(blocks: list[Block]) -> None:
+def prefetch(blocks: list[FileBlock]) -> None:
     """Bring blocks into the cache that their files share, with all requests in flight together."""
     if blocks:
         blocks[0].file.cache.read(blocks)
 
 
-def _fetch(blocks: list[Block]) -> dict[Block, bytes]:
+def _fetch(blocks: list[FileBlock]) -> dict[FileBlock, bytes]:
     """Fetch blocks from their stores, and then make sure that no file was replaced meanwhile."""
-    runs = list(_runs_of(blocks))
-    replies = concurrently(lambda run: run[0].file.path.read_range(run[0].start, run[-1].end), runs)
+    groups = list(_coalesced(blocks))
+    replies = concurrently(_read_together, groups)
     files = {block.file for block in blocks}
     concurrently(lambda file: file.path.require_unchanged(file.entry), files)
     contents = {}
-    for run, reply in zip(runs, replies, strict=True):
-        for block in run:
-            contents[block] = reply[block.start - run[0].start : block.end - run[0].start]
+    for group, reply in zip(groups, replies, strict=True):
+        origin = group[0].start
+        for block in group:
+            contents[block] = reply[block.start - origin : block.end - origin]
     return contents
 
 
-def _runs_of(blocks: list[Block]) -> Iterator[list[Block]]:
+def _read_together(neighbours: list[FileBlock]) -> bytes:
+    first = neighbours[0]
+    return first.file.path.read_range(first.start, neighbours[-1].end)
+
+
+def _coalesced(blocks: list[FileBlock]) -> Iterator[list[FileBlock]]:
     """Group neighbouring blocks, since a request costs much the same whatever its size."""
-    run: list[Block] = []
+    group: list[FileBlock] = []
     for block in sorted(blocks, key=lambda block: (block.file.key, block.number)):
-        if run and (run[-1] != (block.file, block.number - 1) or len(run) == _BLOCKS_IN_A_REQUEST):
-            yield run
-            run = []
-        run.append(block)
-    if run:
-        yield run
+        previous = FileBlock(block.file, block.number - 1)
+        if group and (group[-1] != previous or len(group) == _BLOCKS_IN_A_REQUEST):
+            yield group
+            group = []
+        group.append(block)
+    if group:
+        yield group
 
 
-def _digest(block: Block, content: bytes) -> bytes:
+def _digest(block: FileBlock, content: bytes) -> bytes:
     return hashlib.sha256(block.file.key + block.number.to_bytes(8, "little") + content).digest()

@@ -1,13 +1,13 @@
-"""Which failures of a request may pass by themselves, and so are worth another attempt."""
+"""Which failures of a request are transient, and so worth a retry, and which are permanent."""
 
-# A timeout, a conflict with another conditional write, and throttling. All of 5xx may pass too.
-_PASSING_STATUSES = (408, 409, 429)
+# A timeout, a conflict with another conditional write, and throttling. Most of 5xx count too.
+_TRANSIENT_STATUSES = (408, 409, 429)
 _MOVED_PERMANENTLY = 301  # S3's answer for a bucket of another endpoint
 _NOT_IMPLEMENTED = 501
 
 # S3 gives these a status of 400 or 404, though the network or a repeated request is at fault:
 # https://docs.aws.amazon.com/AmazonS3/latest/API/ErrorResponses.html
-_PASSING_S3_CODES = (
+_TRANSIENT_S3_CODES = (
     "BadDigest",
     "IncompleteBody",
     "InvalidPart",
@@ -16,7 +16,7 @@ _PASSING_S3_CODES = (
     "XAmzContentSHA256Mismatch",
 )
 
-_LASTING_ERRORS = (
+_PERMANENT_ERRORS = (
     FileExistsError,
     FileNotFoundError,
     IsADirectoryError,
@@ -29,33 +29,33 @@ _LASTING_ERRORS = (
     ValueError,
 )
 # botocore's, by their names, since it may not be installed.
-_LASTING_ERROR_NAMES = (
+_PERMANENT_ERROR_NAMES = (
     "NoCredentialsError",
     "ParamValidationError",
     "PartialCredentialsError",
     "ProfileNotFound",
 )
 # OpenSSL's, which each client quotes. Any other fault of TLS is a connection that broke.
-_LASTING_TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER")
+_PERMANENT_TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER")
 _GCS_FORBIDDEN = "Forbidden: "  # gcsfs raises a plain OSError for a status of 403
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether a request that raised this error could succeed if it were sent again."""
     # fsspec's libraries raise built-in errors from those of their clients, and so lose detail. The
     # one for HTTP raises FileNotFoundError even for a connection that was refused.
     cause = error.__cause__ or error
-    if s3_code_of(error) in _PASSING_S3_CODES:
+    if s3_code_of(error) in _TRANSIENT_S3_CODES:
         return True
     status = _http_status_of(cause)
     if status >= 400 or status == _MOVED_PERMANENTLY:
-        return status in _PASSING_STATUSES or (status >= 500 and status != _NOT_IMPLEMENTED)
-    if isinstance(cause, _LASTING_ERRORS):
+        return status in _TRANSIENT_STATUSES or (status >= 500 and status != _NOT_IMPLEMENTED)
+    if isinstance(cause, _PERMANENT_ERRORS):
         return False
     text = str(cause)
-    if text.startswith(_GCS_FORBIDDEN) or any(fault in text for fault in _LASTING_TLS_FAULTS):
+    if text.startswith(_GCS_FORBIDDEN) or any(fault in text for fault in _PERMANENT_TLS_FAULTS):
         return False
-    return type(cause).__name__ not in _LASTING_ERROR_NAMES
+    return type(cause).__name__ not in _PERMANENT_ERROR_NAMES
 
 
 def s3_code_of(error: BaseException) -> str | None:

@@ -20,7 +20,7 @@ from pathlib import Path
 import msgspec
 
 from megatron_lite.messages import UserError, log
-from megatron_lite.storage.store import if_possible
+from megatron_lite.storage.store import best_effort
 from megatron_lite.storage.url import Url
 
 VERSION = 1
@@ -59,7 +59,7 @@ class Lease:
         if not self.file.create(msgspec.json.encode(self._claim)) or not self.is_held():
             raise UserError(busy)
 
-        self._renewal = Heartbeat(self._renew, RENEWAL_SECONDS)
+        self._renewal = Renewal(self._renew, RENEWAL_SECONDS)
         for number in earlier:
             self._file_of(number).unlink()
 
@@ -82,7 +82,7 @@ class Lease:
         """Let the next job take the lease at once. If this fails, that job only has to wait."""
         self._renewal.stop()
         self._claim = msgspec.structs.replace(self._claim, is_released=True)
-        with if_possible():
+        with best_effort():
             self._renew()
 
     def _renew(self) -> None:
@@ -99,26 +99,26 @@ class Lease:
         return self._folder / f"{number:08d}"
 
 
-class Heartbeat:
-    """A thread that calls `beat` every few seconds. After a failure of the store, it goes on."""
+class Renewal:
+    """A thread that calls `renew` every few seconds. After a failure of the store, it goes on."""
 
-    def __init__(self, beat: Callable[[], None], seconds: float) -> None:
+    def __init__(self, renew: Callable[[], None], seconds: float) -> None:
         self._stopped = threading.Event()
         self._thread = threading.Thread(
-            target=self._run, args=(beat, seconds), name="heartbeat", daemon=True
+            target=self._run, args=(renew, seconds), name="renewal", daemon=True
         )
         self._thread.start()
 
     def stop(self) -> None:
-        """End the thread, and wait briefly for a beat that is under way."""
+        """End the thread, and wait briefly for a renewal that is under way."""
         self._stopped.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(_POLL_SECONDS)
 
-    def _run(self, beat: Callable[[], None], seconds: float) -> None:
+    def _run(self, renew: Callable[[], None], seconds: float) -> None:
         while not self._stopped.wait(seconds):
             with contextlib.suppress(UserError, OSError):
-                beat()
+                renew()
 
 
 def _has_ended(file: Url) -> bool:

@@ -16,9 +16,9 @@ from megatron_lite.storage.store import (
     CONCURRENT_REQUESTS,
     Store,
     StoreError,
+    best_effort,
     concurrently,
-    if_possible,
-    patience_seconds,
+    retry_seconds,
 )
 
 S3_CLIENT: dict[str, Any] = {
@@ -70,14 +70,14 @@ class S3Store(Store):
                 key = upload["Key"]
                 call("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
 
-        with if_possible():  # this needs further rights
+        with best_effort():  # this needs further rights
             self.call("list", self.root, abort_all)
 
     def _open_filesystem(self, options: dict[str, Any]) -> Any:
         """Make s3fs's filesystem. What the user has configured for fsspec holds."""
         import fsspec
 
-        client = S3_CLIENT | {"read_timeout": min(_REPLY_SECONDS, patience_seconds())}
+        client = S3_CLIENT | {"read_timeout": min(_REPLY_SECONDS, retry_seconds())}
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = client | configured
         if self._login:
@@ -103,7 +103,7 @@ class S3Store(Store):
             parts = concurrently(send_part, range(1, count + 1), _CONCURRENT_PARTS)
             send("complete_multipart_upload", MultipartUpload={"Parts": parts})
         except Exception:
-            with if_possible():
+            with best_effort():
                 send("abort_multipart_upload")  # or its parts would be billed
             raise
 

@@ -1,4 +1,4 @@
-"""A bucket or a server, through fsspec. A request that fails is repeated until patience ends.
+"""A bucket or a server, through fsspec. A failed request is retried with exponential backoff.
 
 Slow replies, throttling and dropped connections therefore cost time, and nothing else. Each request
 is safe to repeat, also when the first took effect and only its reply was lost.
@@ -18,13 +18,13 @@ from typing import Any, TypeVar
 
 from megatron_lite.credentials import Login
 from megatron_lite.messages import UserError, first_line, log
-from megatron_lite.storage.faults import may_pass, s3_code_of
+from megatron_lite.storage.faults import is_transient, s3_code_of
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-PATIENCE_VARIABLE = "MEGATRON_LITE_STORE_SECONDS"
-PATIENCE_SECONDS = 300  # half of the time for which the other ranks wait by default
+RETRY_VARIABLE = "MEGATRON_LITE_STORE_SECONDS"
+RETRY_SECONDS = 300  # half of the time for which the other ranks wait by default
 CONCURRENT_REQUESTS = 64
 
 S3_SCHEMES = ("s3", "s3a")
@@ -45,7 +45,7 @@ _LONGEST_PAUSE_SECONDS = 10
 _SILENT_SECONDS = 10  # of failures, before the user hears of them
 
 _BRIEF_SECONDS = 5
-_MOST_PATIENCE = ContextVar("most_patience", default=math.inf)
+_MOST_RETRY_SECONDS = ContextVar("most_retry_seconds", default=math.inf)
 _CHECKS: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
 
 
@@ -67,13 +67,13 @@ class Store:
     def call(self, verb: str, url: object, request: Callable[[], T], is_long: bool = False) -> T:
         """Send a request until it succeeds. `verb` and `url` say in messages what it is for.
 
-        One that `is_long` may go well for minutes, so its patience begins at its first failure.
+        One that `is_long` may go well for minutes, so its timeout begins at its first failure.
         Raises FileNotFoundError for a file that is not there, and StoreError for all else.
         """
         began = time.monotonic()
-        patience = min(patience_seconds(), _MOST_PATIENCE.get())
+        timeout = min(retry_seconds(), _MOST_RETRY_SECONDS.get())
         # What cleans up after a store has stayed away must not wait as long again.
-        has_given_up = began - self._gave_up_at < patience_seconds()
+        has_given_up = began - self._gave_up_at < retry_seconds()
         pause = _FIRST_PAUSE_SECONDS
         while True:
             _run_checks()
@@ -88,7 +88,7 @@ class Store:
                         f"cannot {verb} {url}: there is no such bucket; make it, or check its "
                         "name and the endpoint"
                     ) from None
-                if not may_pass(error):
+                if not is_transient(error):
                     raise self._refusal(verb, url, error) from None
             else:
                 self._gave_up_at = -math.inf
@@ -98,18 +98,18 @@ class Store:
                 began = time.monotonic()
                 is_long = False
             waited = time.monotonic() - began
-            if has_given_up or waited >= patience:
-                if patience == patience_seconds():
+            if has_given_up or waited >= timeout:
+                if timeout == retry_seconds():
                     self._gave_up_at = time.monotonic()
                 raise StoreError(
-                    f"cannot {verb} {url}: the store has failed for {patience:g} seconds "
-                    f"({cause}); start again when it answers, or raise {PATIENCE_VARIABLE}"
+                    f"cannot {verb} {url}: the store has failed for {timeout:g} seconds "
+                    f"({cause}); start again when it answers, or raise {RETRY_VARIABLE}"
                 )
             if waited >= _SILENT_SECONDS:
                 message = "%s is failing, so requests are repeated for up to %g seconds"
-                log.warning(message, self.root, patience)
+                log.warning(message, self.root, timeout)
             # With jitter, or all ranks would come back at once. This leaves `random`'s seed alone.
-            time.sleep(min(random.SystemRandom().uniform(0.5, 1) * pause, patience - waited))
+            time.sleep(min(random.SystemRandom().uniform(0.5, 1) * pause, timeout - waited))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def upload(self, file: Path, url: str, path: str) -> None:
@@ -157,7 +157,7 @@ class Store:
         return fsspec.core.url_to_fs(f"{self.root}/", **options)[0]
 
     def _refusal(self, verb: str, url: object, error: Exception) -> Exception:
-        """The error to raise for a failure that will not pass."""
+        """The error to raise for a permanent failure."""
         status = getattr(error.__cause__, "status", 404)  # HTTP's library calls any a missing file
         if isinstance(error, FileNotFoundError) and status == 404:
             return FileNotFoundError(2, "No such file or directory", str(url))
@@ -192,7 +192,7 @@ def concurrently(
             raise StoreError("a request was given up, since nothing awaits its result")
 
     with checking(require_awaited):
-        context = copy_context()  # so that `if_possible` and `checking` hold in the threads
+        context = copy_context()  # so that `best_effort` and `checking` hold in the threads
     threads = ThreadPoolExecutor(most, "store")
     try:
         return list(threads.map(lambda item: context.copy().run(request, item), items))
@@ -222,20 +222,20 @@ def _run_checks() -> None:
 
 
 @contextlib.contextmanager
-def if_possible() -> Iterator[None]:
+def best_effort() -> Iterator[None]:
     """A context for requests that are not worth a long wait, and whose failure is no error."""
-    before = _MOST_PATIENCE.set(_BRIEF_SECONDS)
+    before = _MOST_RETRY_SECONDS.set(_BRIEF_SECONDS)
     try:
         with contextlib.suppress(UserError, OSError):
             yield
     finally:
-        _MOST_PATIENCE.reset(before)
+        _MOST_RETRY_SECONDS.reset(before)
 
 
-def patience_seconds() -> float:
+def retry_seconds() -> float:
     """For how many seconds a failing request is repeated."""
-    text = os.environ.get(PATIENCE_VARIABLE, str(PATIENCE_SECONDS))
+    text = os.environ.get(RETRY_VARIABLE, str(RETRY_SECONDS))
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    raise UserError(f"{PATIENCE_VARIABLE} is {text!r:.40}; it must be a number of seconds above 0")
+    raise UserError(f"{RETRY_VARIABLE} is {text!r:.40}; it must be a number of seconds above 0")

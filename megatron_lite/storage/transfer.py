@@ -9,7 +9,7 @@ from megatron_lite.messages import UserError, log
 from megatron_lite.storage.lease import Lease
 from megatron_lite.storage.mirror import cache_home
 from megatron_lite.storage.paths import relative
-from megatron_lite.storage.store import StoreError, if_possible
+from megatron_lite.storage.store import StoreError, best_effort
 from megatron_lite.storage.url import AnyPath, Url
 
 _FILES = "files"
@@ -43,14 +43,14 @@ class Transfer:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         parked = self._work / _FILES
         if error_type is None or self._is_parking:
-            with if_possible():
+            with best_effort():
                 if self._lease.is_held():
                     parked.delete_tree()  # with what an earlier job has left there
         elif self._parked:
             log.warning("the new files are in %s, until this command is repeated", parked)
         self._lease.release()
         if not self._lease.is_lost:  # or else a later job's lease may have the same name
-            with if_possible():
+            with best_effort():
                 self._lease.file.unlink()
 
     def park(self, names: Mapping[Path, Url]) -> None:

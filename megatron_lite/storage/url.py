@@ -250,7 +250,7 @@ class Url:
         return self.store.filesystem._strip_protocol(str(self))
 
     def _call(self, verb: str, request: Callable[[Any, str], T], is_long: bool = False) -> T:
-        """Send `request(filesystem, path)` for this place, with the store's patience."""
+        """Send `request(filesystem, path)` for this place, with retries."""
         if verb not in ("read", "list"):
             self._require_writable(verb)
         path = self._path

@@ -26,7 +26,7 @@ from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.zero.bucket import WEIGHT
 from megatron_lite.storage import AnyPath
-from megatron_lite.storage.store import if_possible
+from megatron_lite.storage.store import best_effort
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.clock import SaveClock
 from megatron_lite.training.guards.health import Health
@@ -106,7 +106,7 @@ class Checkpoints:
         if self._owned and not self._config.save:
             self._owned.remove_if_empty()
         if self._owned and error:  # the process may now end without any cleanup
-            with if_possible():
+            with best_effort():
                 self._owned.close()
 
     def folder_for_metrics(self) -> Path | None:

@@ -4,7 +4,7 @@ import ssl
 
 import pytest
 
-from megatron_lite.storage.faults import may_pass
+from megatron_lite.storage.faults import is_transient
 
 botocore = pytest.importorskip("botocore.exceptions")
 
@@ -28,7 +28,7 @@ def s3_reply(status, code):
     ],
 )
 def test_a_broken_connection_or_a_conflict_may_pass(error):
-    assert may_pass(error)
+    assert is_transient(error)
 
 
 @pytest.mark.parametrize(
@@ -41,4 +41,4 @@ def test_a_broken_connection_or_a_conflict_may_pass(error):
     ],
 )
 def test_a_wrong_certificate_endpoint_or_right_will_not_pass(error):
-    assert not may_pass(error)
+    assert not is_transient(error)

@@ -85,7 +85,7 @@ def test_a_fault_of_any_request_costs_only_time(bucket, impatient, fault):
 
 
 def test_a_store_that_stays_away_is_named_with_its_cause_and_not_awaited_twice(bucket, monkeypatch):
-    monkeypatch.setenv(store.PATIENCE_VARIABLE, "0.5")
+    monkeypatch.setenv(store.RETRY_VARIABLE, "0.5")
     monkeypatch.setitem(s3.S3_CLIENT, "retries", {"total_max_attempts": 1})
     bucket.fault = lambda request: "throttle"
     file = as_path(f"{bucket.url}/file")
@@ -141,7 +141,7 @@ def test_a_copy_that_fails_after_longer_than_the_patience_is_repeated(
     bucket.write("file", b"content")
     file = as_path(f"{bucket.url}/file")
     assert file.exists()
-    monkeypatch.setenv(store.PATIENCE_VARIABLE, "0.2")
+    monkeypatch.setenv(store.RETRY_VARIABLE, "0.2")
     faults = ["fail"]
     bucket.latency = 0.3
     bucket.fault = lambda request: faults.pop() if faults else None

@@ -17,7 +17,7 @@ from megatron_lite.credentials import hide_credentials
 from megatron_lite.messages import explain, first_line, log
 from megatron_lite.storage import AnyPath, Url
 from megatron_lite.storage.mirror import Mirror
-from megatron_lite.storage.store import if_possible
+from megatron_lite.storage.store import best_effort
 
 if TYPE_CHECKING:
     from megatron_lite.training.logging.events import EventWriter
@@ -45,7 +45,7 @@ class Charts:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with if_possible():  # after a failure, the process may end without any cleanup
+        with best_effort():  # after a failure, the process may end without any cleanup
             self.push()
             if self._wandb_mirror:
                 self._wandb_mirror.push()
