@@ -27,7 +27,7 @@ def s3_reply(status, code):
         s3_reply(409, "ConditionalRequestConflict"),
     ],
 )
-def test_a_broken_connection_or_a_conflict_may_pass(error):
+def test_a_broken_connection_or_a_conflict_is_transient(error):
     assert is_transient(error)
 
 
@@ -40,5 +40,5 @@ def test_a_broken_connection_or_a_conflict_may_pass(error):
         OSError("Forbidden: b/lab/o\nThe caller does not have storage.objects.list access"),
     ],
 )
-def test_a_wrong_certificate_endpoint_or_right_will_not_pass(error):
+def test_a_wrong_certificate_endpoint_or_right_is_permanent(error):
     assert not is_transient(error)

@@ -13,8 +13,8 @@ from megatron_lite.interop.huggingface.configuration import exported_model
 from megatron_lite.interop.huggingface.conversion import Conversion
 from megatron_lite.interop.huggingface.family import Config, Family
 from megatron_lite.interop.huggingface.layout import (
-    Layout,
     TensorInfo,
+    TensorLayout,
     describe_tensors,
     layouts_of,
 )
@@ -60,7 +60,7 @@ class ExportedWeights:
     def _dtype_of(self, name: str) -> torch.dtype:
         return torch.float32 if self._tensors[name].keeps_fp32 else self._dtype
 
-    def _layout(self, name: str) -> Layout:
+    def _layout(self, name: str) -> TensorLayout:
         return layouts_of(name, self._tensors[name], self._family.tensors, self.exported)[0]
 
     def _header(self) -> bytes:

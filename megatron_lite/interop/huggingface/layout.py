@@ -76,7 +76,7 @@ class _Rows:
         return torch.cat([section.flatten(0, 1) for section in sections])
 
 
-class Layout:
+class TensorLayout:
     """One way in which a family stores one of our tensors.
 
     `split` and `join` take one expert at a time, if the tensor has any.
@@ -137,6 +137,6 @@ def _even_shares(rows: int, count: int) -> Shape:
 
 def layouts_of(
     name: str, info: TensorInfo, naming: TensorNames, model: Architecture
-) -> list[Layout]:
+) -> list[TensorLayout]:
     """Each way in which a family stores one of a model's tensors. Export writes the first."""
-    return [Layout(parts, info, model) for parts in naming.forms_of(name, model)]
+    return [TensorLayout(parts, info, model) for parts in naming.forms_of(name, model)]

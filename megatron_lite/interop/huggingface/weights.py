@@ -8,8 +8,8 @@ from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.model_spec import model_spec
 from megatron_lite.interop.huggingface import diagnosis
 from megatron_lite.interop.huggingface.layout import (
-    Layout,
     TensorInfo,
+    TensorLayout,
     describe_tensors,
     layouts_of,
 )
@@ -36,7 +36,7 @@ class HubWeights(WeightSource):
         self._naming = source.family.tensors
         self._architecture = architecture
         self._stored = _stored_tensors(source)
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, TensorLayout] = {}
         self._values: dict[str, StoredValues] = {}  # by their stored names
 
         spec = model_spec(architecture)
@@ -96,7 +96,7 @@ class HubWeights(WeightSource):
                 )
             self._values[part] = values
 
-    def _likeness(self, layout: Layout) -> int:
+    def _likeness(self, layout: TensorLayout) -> int:
         """Count the layout's names that the files have, and again those with the right shape."""
         count = 0
         for name, shape in layout.shapes().items():
