@@ -78,7 +78,8 @@ class LanguageModel(GPTModel):
     """
 
     def __init__(self, trained: Trained, groups: Groups) -> None:
-        super().__init__(trained.spec, trained.options(), groups, recipe=trained.recipe)
+        options = trained.source.inference_options()
+        super().__init__(trained.spec, options, groups, recipe=trained.recipe)
         self.tokenizer = trained.tokenizer
         self._prompter = trained.prompter()
 

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.flags.tokenizer import tokenizer_flags_in
 from megatron_lite.config.model import ModelSpec
-from megatron_lite.config.model_options import Initialisation, ModelOptions, RoutingOptions
 from megatron_lite.inference.flags import DTYPES, SourceConfig
 from megatron_lite.inference.prompts import Prompter
 from megatron_lite.messages import UserError
@@ -88,29 +86,15 @@ class Trained:
     def model(self) -> GPTModel:
         """Build the model on its device, and load its weights, which need no gradients."""
         device = choose_device(self.config.device)
-        model = GPTModel(self.spec, self.options(), Groups(device=device), recipe=self.recipe)
+        options = self.source.inference_options()
+        model = GPTModel(self.spec, options, Groups(device=device), recipe=self.recipe)
         self.fill(model, getattr(torch, DTYPES[self.config.dtype]))
         return model.requires_grad_(False)
 
     def fill(self, model: GPTModel, dtype: torch.dtype) -> None:
         """Give a newly built model its memory and the source's weights."""
         materialize(model, dtype)
-        seed = self.flags.get("seed", TrainingConfig.seed)  # for buffers that are not saved
-        fill_weights(model, weights_of(model), self.source, seed, is_new_run=False)
-
-    def options(self) -> ModelOptions:
-        """The few options of training that inference must follow."""
-        return inference_options(self.flags, self.source.routes_in_fp32)
-
-
-def inference_options(flags: Mapping[str, Any], routes_in_fp32: bool) -> ModelOptions:
-    """The options of a model that a run with these flags has trained, for use outside that run."""
-    std = flags.get("init_method_std", Initialisation.std)  # a recipe may compute with it
-    return ModelOptions(
-        initialisation=Initialisation(std=std, embedding_std=std, output_layer_std=std),
-        vocab_multiple=1,
-        routing=RoutingOptions(logits_dtype="fp32" if routes_in_fp32 else None),
-    )
+        fill_weights(model, weights_of(model), self.source, self.source.seed, is_new_run=False)
 
 
 def materialize(model: GPTModel, parameter_dtype: torch.dtype) -> None:

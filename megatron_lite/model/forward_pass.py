@@ -88,7 +88,7 @@ class ForwardPass:
         self.batch = batch
         self.metrics: list[Metric] = []
         # In distillation: the teacher's message between stages, and last its final activations.
-        self.of_teacher: Tensor | None = None
+        self.teacher_activations: Tensor | None = None
         self._running_totals = {} if running_totals is None else running_totals
         self._cache = cache
         self._sent: Sent = {}
@@ -121,15 +121,15 @@ class ForwardPass:
     def pack(self, x: Tensor, layer: int) -> Tensor:
         """Make the message for the stage that begins with `layer`, as `shapes_before` has it."""
         linked = [self._sent[link.origin] for link in links_across(self.model.links, layer)]
-        if self.of_teacher is not None:
-            linked.append(self.of_teacher)
+        if self.teacher_activations is not None:
+            linked.append(self.teacher_activations)
         return pack([x, *linked])
 
     def unpack(self, message: Tensor, layer: int) -> Tensor:
         """Take the message from the stage that ends before `layer`, and return that one's input."""
         x, *linked = unpack(message, self.model.shapes_before(self.batch, layer))
-        if self.model.is_taught:
-            self.of_teacher = linked.pop().detach()
+        if self.model.runs_teacher:
+            self.teacher_activations = linked.pop().detach()
         for link, tensor in zip(links_across(self.model.links, layer), linked, strict=True):
             self._sent[link.origin] = tensor
         return x

@@ -117,8 +117,9 @@ class GPTModel(nn.Module):
         forward = ForwardPass(self, batch, running_totals)
         layers = self.chunks[chunk].layers
         x = forward.begin() if message is None else forward.unpack(message, layers.start)
-        if self.teacher and self.is_taught:
-            forward.of_teacher = self.teacher.run(batch, forward.of_teacher, chunk)
+        if self.teacher and self.runs_teacher:
+            teachers_message = forward.teacher_activations
+            forward.teacher_activations = self.teacher.run(batch, teachers_message, chunk)
         x = forward.run_blocks(layers, x)
         if not self.chunks[chunk].is_last:
             return forward.pack(x, layers.stop), forward.metrics
@@ -287,7 +288,7 @@ class GPTModel(nn.Module):
         return [link for links in declared.values() for link in links]
 
     @property
-    def is_taught(self) -> bool:
+    def runs_teacher(self) -> bool:
         """Whether a teacher runs beside it, which none does in an evaluation."""
         return self.teacher is not None and self.training
 
@@ -332,7 +333,7 @@ class GPTModel(nn.Module):
         They are the residual stream, any links, and any teacher's message.
         """
         linked = [self.link_shape(batch, link) for link in links_across(self.links, layer)]
-        if self.teacher and self.is_taught:
+        if self.teacher and self.runs_teacher:
             linked.append(self.teacher.message_shape(batch, layer))
         return [self.activation_shape(batch), *linked]
 

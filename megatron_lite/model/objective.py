@@ -56,8 +56,8 @@ class NextTokenLoss:
         group = forward.groups.tensor
         cap = model.spec.logit_cap or 0.0
         teacher = None
-        if model.teacher and forward.of_teacher is not None:
-            teacher = model.teacher.logits(forward.of_teacher)
+        if model.teacher and forward.teacher_activations is not None:
+            teacher = model.teacher.logits(forward.teacher_activations)
         if model.recipe.objective:
             return RecipeCriterion(
                 model.recipe.objective,

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from megatron_lite.model.gpt import GPTModel
 
 
-class TeachingOptions(NamedTuple):
+class DistillationOptions(NamedTuple):
     """How the KL divergence from a teacher enters the loss; see `kernels/distillation.py`."""
 
     weight: float
@@ -37,7 +37,11 @@ class Teacher:
     """
 
     def __init__(
-        self, model: "GPTModel", student: "GPTModel", known_tokens: int, options: TeachingOptions
+        self,
+        model: "GPTModel",
+        student: "GPTModel",
+        known_tokens: int,
+        options: DistillationOptions,
     ) -> None:
         self.model = model.eval()
         self.options = options

@@ -20,10 +20,8 @@ from megatron_lite.training.progress import Progress
 from megatron_lite.training.settings import Settings
 from megatron_lite.training.settings.preset import fitting_layers
 from megatron_lite.training.settings.workload import workload_of
-from megatron_lite.training.setup import build_model, build_runner, choose_compilation
+from megatron_lite.training.setup import build_loaded_model, build_runner, choose_compilation
 from megatron_lite.training.start.inheritance import FLAGS, as_command_line
-from megatron_lite.training.start.loading import load_start
-from megatron_lite.training.teacher import load_teacher
 
 TRIALS = 4  # at most; each corrects the speed that the one before predicted for its size
 TIMED_SECONDS = 1.0  # of each trial
@@ -124,17 +122,7 @@ def _tokens_per_second(settings: Settings, groups: Groups, job: Job) -> float:
     assert datasets.train
     batches = Batches(datasets.train, training, settings.tokenizer, groups)
     require_memory(workload_of(settings, groups.device), groups, job)
-    model, optimizer = build_model(settings, groups)
-    load_start(
-        settings.start,
-        model,
-        optimizer,
-        settings.optimizer,
-        seed=training.seed,
-        has_no_load_optim=False,
-    )
-    if settings.teacher:
-        model.teacher = load_teacher(settings.teacher, model, settings)
+    model, optimizer = build_loaded_model(settings, groups, settings.start)
 
     with ExitStack() as cleanup:
         runner = build_runner(settings, model, optimizer, job, cleanup)

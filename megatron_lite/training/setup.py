@@ -158,18 +158,7 @@ def load_state(session: Session) -> TrainingState:
 
     if start.is_first:
         memory.require_memory(workload_of(settings, groups.device), groups, session.supervisor.job)
-    model, optimizer = build_model(settings, groups)
-
-    load_start(
-        start,
-        model,
-        optimizer,
-        settings.optimizer,
-        seed=settings.training.seed,
-        has_no_load_optim=settings.checkpoint.no_load_optim,
-    )
-    if settings.teacher:
-        model.teacher = load_teacher(settings.teacher, model, settings)
+    model, optimizer = build_loaded_model(settings, groups, start)
     checkpoints.begin(start, progress, may_roll_back=settings.guards.rollback_on_spike)
     session.stopper.save_on_signals(checkpoints.describe_safe)
 
@@ -208,6 +197,24 @@ def resumed_progress(settings: Settings, manifest: Manifest, afresh: bool = Fals
         progress.resume_loss_scale(manifest, settings.precision)
         progress.resume_schedule(manifest, settings.schedule, training, settings.given)
     return progress
+
+
+def build_loaded_model(
+    settings: Settings, groups: Groups, start: Start
+) -> tuple[GPTModel, Optimizer]:
+    """Build this rank's model, optimizer and any teacher, and give them their starting values."""
+    model, optimizer = build_model(settings, groups)
+    load_start(
+        start,
+        model,
+        optimizer,
+        settings.optimizer,
+        seed=settings.training.seed,
+        has_no_load_optim=settings.checkpoint.no_load_optim,
+    )
+    if settings.teacher:
+        model.teacher = load_teacher(settings.teacher, model, settings)
+    return model, optimizer
 
 
 @allocating("the weights, gradients and optimizer's states")

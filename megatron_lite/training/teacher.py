@@ -8,14 +8,12 @@ from msgspec import structs
 from megatron_lite.allocation import allocating
 from megatron_lite.arguments.fit import check_fit
 from megatron_lite.arguments.flags.parallel import ParallelConfig
-from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.model_spec import architecture_of
-from megatron_lite.config.model_options import Initialisation, ModelOptions, RoutingOptions
 from megatron_lite.config.optimizer import ParameterGroup
 from megatron_lite.config.parallel import SHARDS_WEIGHTS
 from megatron_lite.messages import UserError, log
 from megatron_lite.model.gpt import GPTModel
-from megatron_lite.model.teacher import Teacher, TeachingOptions, teacher_chunks, unsplit_groups
+from megatron_lite.model.teacher import DistillationOptions, Teacher, teacher_chunks, unsplit_groups
 from megatron_lite.parallel.zero.bucket import WEIGHT
 from megatron_lite.parallel.zero.store import ParameterStore
 from megatron_lite.training.settings import Settings
@@ -42,14 +40,13 @@ def load_teacher(reader: TeacherReader, student: GPTModel, settings: Settings) -
         zero_stage=SHARDS_WEIGHTS if shards_weights else 0,
         overlap=settings.parallel.overlap,
     )
-    seed = reader.recorded_flags.get("seed", TrainingConfig.seed)  # for buffers that are not saved
-    fill_weights(model, model.store.pieces(WEIGHT), reader, seed, is_new_run=False)
+    fill_weights(model, model.store.pieces(WEIGHT), reader, reader.seed, is_new_run=False)
     model.store.copy_master_weights()
     model.store.settle()
 
     own_tokens = reader.source.unpadded_spec(settings.tokenizer).vocab_size
     config = settings.distillation
-    options = TeachingOptions(config.distillation_weight, config.distillation_temperature)
+    options = DistillationOptions(config.distillation_weight, config.distillation_temperature)
     return Teacher(model, student, min(own_tokens, student.spec.vocab_size), options)
 
 
@@ -61,12 +58,7 @@ def _build(reader: TeacherReader, student: GPTModel, settings: Settings) -> GPTM
         vocab_multiple *= groups.tensor.size
         groups = unsplit_groups(groups)
 
-    std = reader.recorded_flags.get("init_method_std", Initialisation.std)  # a recipe may read it
-    options = ModelOptions(
-        initialisation=Initialisation(std=std),
-        vocab_multiple=vocab_multiple,
-        routing=RoutingOptions(logits_dtype="fp32" if reader.routes_in_fp32 else None),
-    )
+    options = replace(reader.inference_options(), vocab_multiple=vocab_multiple)
     spec = structs.replace(reader.spec, vocab_size=student.spec.vocab_size)
     chunks = teacher_chunks(spec.num_layers, student)
     return GPTModel(spec, options, groups, chunks, reader.recipe, student.schedule)

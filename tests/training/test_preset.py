@@ -229,7 +229,7 @@ def test_the_rules_give_what_a_resume_does_not_inherit(flag, stopped):
 
 def test_minutes_time_the_teacher_too(stopped, monkeypatch):
     def stop_at_the_trial(settings, model, *others):
-        raise UserError(f"has a teacher: {model.is_taught}")
+        raise UserError(f"has a teacher: {model.runs_teacher}")
 
     monkeypatch.setattr(minutes, "build_runner", stop_at_the_trial)
     with pytest.raises(UserError, match="has a teacher: True"):

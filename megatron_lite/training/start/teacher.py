@@ -60,12 +60,9 @@ class TeacherReader(Reader):
         self.name = source.name
         self.recorded_flags = source.recorded_flags
         self._layers = layers or range(source.spec.num_layers)
-        self.spec = structs.replace(
-            source.spec,
-            layers=tuple(source.spec.layers[number] for number in self._layers),
-            mtp_layers=(),
-            layers_per_mtp_depth=1,
-        )
+        self._full_spec = structs.replace(source.spec, mtp_layers=(), layers_per_mtp_depth=1)
+        chosen = tuple(source.spec.layers[number] for number in self._layers)
+        self.spec = structs.replace(self._full_spec, layers=chosen)
 
     def with_layers(self, layers: Sequence[int]) -> "TeacherReader":
         """The model that --teacher-layers makes of it, for a student to begin from."""
@@ -161,11 +158,11 @@ class TeacherReader(Reader):
         from megatron_lite.checkpoint.excerpt import Excerpt
         from megatron_lite.training.start.loading import token_tables
 
-        whole = structs.replace(self.source.spec, mtp_layers=(), layers_per_mtp_depth=1)
+        rows = self.spec.vocab_size
         with naming_teachers_flags():
-            weights = self.source.open_weights(whole)
-        tables = token_tables(whole, self.recipe, whole.vocab_size + 1)
-        return Excerpt(weights, self._layers, tables, whole.vocab_size)
+            weights = self.source.open_weights(self._full_spec)
+        tables = token_tables(self._full_spec, self.recipe, rows + 1)
+        return Excerpt(weights, self._layers, tables, rows)
 
     def describe_new_run(self) -> str:
         return f"new run, from the layers {' '.join(map(str, self._layers))} of {self.name}"

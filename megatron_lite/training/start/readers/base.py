@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from megatron_lite.arguments.flag import spell
 from megatron_lite.arguments.flags.model import Architecture
 from megatron_lite.arguments.flags.positions import inherited
+from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.model_spec import architecture_of, differing_flags
 from megatron_lite.checkpoint.reading import Checkpoint
 from megatron_lite.config.model import ModelSpec
+from megatron_lite.config.model_options import Initialisation, ModelOptions, RoutingOptions
 from megatron_lite.interop.huggingface.kept_files import SourceFiles
 from megatron_lite.messages import UserError
 from megatron_lite.model.recipe import Recipe
@@ -129,6 +131,20 @@ class Reader(Protocol):
     def data_flags(self) -> dict[str, Any]:
         """Its run's --data-path and --split, if it records its data only by those."""
         return {}
+
+    @property
+    def seed(self) -> int:
+        """Its run's seed, which gives a recipe's buffers that are not saved their values."""
+        return self.recorded_flags.get("seed", TrainingConfig.seed)
+
+    def inference_options(self) -> ModelOptions:
+        """The few options of its training that a model must follow outside of that run."""
+        std = self.recorded_flags.get("init_method_std", Initialisation.std)  # a recipe may read it
+        return ModelOptions(
+            initialisation=Initialisation(std=std, embedding_std=std, output_layer_std=std),
+            vocab_multiple=1,
+            routing=RoutingOptions(logits_dtype="fp32" if self.routes_in_fp32 else None),
+        )
 
     def require_recipe(self, recipe: Recipe) -> None:
         """Refuse a recipe other than the one that its model was built with, if it records that."""
