@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from megatron_lite.limits import SETTINGS_BYTES, read_at_most
 from megatron_lite.messages import UserError
-from megatron_lite.storage import AnyPath
+from megatron_lite.storage import AnyPath, size_of
 
 LOCK_POLL_SECONDS = 0.05
 COMPARED_BYTES = 2**20  # at a time
@@ -164,6 +164,15 @@ def lock(
         if report:
             report(busy)
         time.sleep(LOCK_POLL_SECONDS)
+
+
+def read_ends(path: AnyPath, count: int) -> tuple[int, bytes]:
+    """A file's size, and its first and last `count` bytes, which stand for it in a quick check."""
+    with path.open("rb", buffering=count) as file:
+        size = size_of(file)
+        start = file.read(count)
+        file.seek(max(0, size - count))
+        return size, start + file.read()
 
 
 def decode(content: bytes, errors: str = "strict") -> str:

@@ -11,27 +11,20 @@ An output in a store is first made on the local disk. The same rule holds there,
 in place of its time.
 """
 
-import json
 import os
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import NamedTuple, cast
 
 from megatron_lite.files import COMPARED_BYTES, publish, write_durably
-from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, listed
+from megatron_lite.receipts import Receipt, Stamp, content_stamp, stamp_of
 from megatron_lite.storage import AnyPath, Url, absolute, as_path, real, relative, size_of
 from megatron_lite.storage.transfer import Transfer
 
-VERSION = 2  # of the receipt; one of any other version proves nothing
-
 UNFINISHED = ".unfinished-"  # begins the name of each folder in which an output is staged
-_OUTLINE_BYTES = 2**16  # at each end of a file
-
-Stamp = list[int | str]  # tells one version of a file from another, as a receipt's JSON holds it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,22 +40,6 @@ class Inputs:
     also_read: Sequence[str | AnyPath] = ()
     # Whether the output depends on more than these inputs, so that it is never replaced unasked.
     is_final: bool = False
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """The record that a tool leaves beside its output: which files it wrote, from which inputs.
-
-    Its paths are relative to its own folder, so that a project can be moved.
-    """
-
-    tool: str
-    paths: list[str]
-    names: list[str]
-    is_final: bool
-    files: dict[str, Stamp]
-    # The outlines of files that are on their way to a store, which gives a stamp only on arrival.
-    arriving: dict[str, Stamp] = field(default_factory=dict)
 
 
 class _Change(NamedTuple):
@@ -101,7 +78,7 @@ class Output:
         self._seen_in_store: dict[Url, Stamp | None] = {}  # since each look costs a request
         self._old_receipt: Receipt | None = None
         try:
-            self._old_receipt = _read_receipt(receipt, tool)
+            self._old_receipt = Receipt.read(receipt, tool)
         except (ValueError, TypeError, KeyError):  # it is no receipt, and so someone else's file
             self.refuse_others([receipt])
         self._has_same_input = self._includes_old_inputs()
@@ -167,7 +144,7 @@ class Output:
         name = self._name_in_receipt(path)
         if receipt.files.get(name) == self._stamp_if_any(path):
             return True
-        return name in receipt.arriving and receipt.arriving[name] == _outline(path)
+        return name in receipt.arriving and receipt.arriving[name] == content_stamp(path)
 
     def write(self, contents: Mapping[AnyPath, bytes], stale: Sequence[AnyPath] = ()) -> None:
         """Write files from their `contents` in memory, and publish them with a receipt."""
@@ -200,7 +177,7 @@ class Output:
 
     def record(self, paths: Iterable[AnyPath]) -> None:
         """Leave a receipt for files that the tool has published in a way of its own."""
-        self._write_receipt({path: _stamp(path) for path in paths})
+        self._write_receipt({path: stamp_of(path) for path in paths})
 
     def _plan(
         self, names: Mapping[Path, AnyPath], stale: Sequence[AnyPath], exempt: Sequence[AnyPath]
@@ -224,8 +201,8 @@ class Output:
 
     def _rename(self, change: _Change) -> None:
         """Make a change on a disk, where a file keeps its stamp when it is renamed."""
-        stamps = {final: _stamp(staged) for staged, final in change.moves.items()}
-        stamps |= {path: _stamp(path) for path in change.kept}
+        stamps = {final: stamp_of(staged) for staged, final in change.moves.items()}
+        stamps |= {path: stamp_of(path) for path in change.kept}
         with self._temporary_folder() as staging:
             receipt = Path(staging, "receipt")
             write_durably(receipt, [self._receipt_for(stamps)])
@@ -242,8 +219,9 @@ class Output:
             while old:
                 old.pop(0).unlink()
 
-        stamps = {path: _stamp(path) for path in (*change.kept, *old) if self.wrote(path)}
-        self._write_receipt(stamps, {final: _outline(staged) for staged, final in moves.items()})
+        stamps = {path: stamp_of(path) for path in (*change.kept, *old) if self.wrote(path)}
+        arriving = {final: content_stamp(staged) for staged, final in change.moves.items()}
+        self._write_receipt(stamps, arriving)
         for staged, final in moves.items():
             transfer.put(staged, final)
         self.record([*change.kept, *moves.values()])
@@ -264,19 +242,16 @@ class Output:
         self, stamps: Mapping[AnyPath, Stamp], arriving: Mapping[AnyPath, Stamp] | None = None
     ) -> bytes:
         """The content of the receipt for these files, and for those that are `arriving`."""
-        outlines = arriving or {}
+        arriving = arriving or {}
         receipt = Receipt(
             tool=self._tool,
             paths=[relative(path, self._folder) for path in self._inputs.paths],
             names=list(self._inputs.names),
             is_final=self._inputs.is_final,
             files={self._name_in_receipt(path): stamp for path, stamp in stamps.items()},
-            arriving={self._name_in_receipt(path): stamp for path, stamp in outlines.items()},
+            arriving={self._name_in_receipt(path): stamp for path, stamp in arriving.items()},
         )
-        fields = {"version": VERSION} | asdict(receipt)
-        if not receipt.arriving:
-            del fields["arriving"]
-        return json.dumps(fields, indent=2).encode()
+        return receipt.to_bytes()
 
     def _temporary_folder(self) -> TemporaryDirectory[str]:
         """A local folder to stage files in. On a disk it is beside their places, for a rename."""
@@ -335,10 +310,10 @@ class Output:
     def _stamp_if_any(self, path: AnyPath) -> Stamp | None:
         """The stamp of whatever has this name, be it only a broken link."""
         if isinstance(path, Path):
-            return _stamp(path) if os.path.lexists(path) else None
+            return stamp_of(path) if os.path.lexists(path) else None
         if path not in self._seen_in_store:
             try:
-                self._seen_in_store[path] = _stamp(path)
+                self._seen_in_store[path] = stamp_of(path)
             except FileNotFoundError:
                 self._seen_in_store[path] = None
         return self._seen_in_store[path]
@@ -349,42 +324,9 @@ class Output:
         return os.path.relpath(path, str(self._receipt_path.parent))  # which follows no link
 
 
-def _read_receipt(path: AnyPath, tool: str) -> Receipt | None:
-    """Read the receipt at `path`. None if there is none, or one of another tool or version."""
-    if not path.exists():
-        return None
-    fields = dict(parse_json(read_at_most(path, TABLE_BYTES)))
-    if fields["version"] != VERSION or fields["tool"] != tool:
-        return None
-    return Receipt(
-        tool=tool,
-        paths=[str(name) for name in fields["paths"]],
-        names=[str(name) for name in fields["names"]],
-        is_final=bool(fields["is_final"]),
-        files=dict(fields["files"]),
-        arriving=dict(fields.get("arriving", {})),
-    )
-
-
 def _work_folder(receipt: Url) -> Url:
     """The hidden folder in a store that an output's upload works in."""
     return receipt.with_name(UNFINISHED + receipt.name.lstrip("."))
-
-
-def _stamp(path: AnyPath) -> Stamp:
-    if isinstance(path, Url):
-        return [path.entry().version]
-    status = path.lstat()
-    return [status.st_size, status.st_mtime_ns]
-
-
-def _outline(path: AnyPath) -> Stamp:
-    """A file's size and the checksum of its two ends, which a copy of it has too."""
-    with path.open("rb", buffering=_OUTLINE_BYTES) as file:
-        size = size_of(file)
-        start = file.read(_OUTLINE_BYTES)
-        file.seek(max(0, size - _OUTLINE_BYTES))
-        return [size, zlib.crc32(start + file.read())]
 
 
 def _has_same_bytes(staged: Path, final: AnyPath) -> bool:

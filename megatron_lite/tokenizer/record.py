@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
+from megatron_lite.files import read_ends
 from megatron_lite.limits import parse_json, read_at_most
 from megatron_lite.messages import UserError, log
-from megatron_lite.storage import AnyPath, as_path, file_of_prefix, size_of
+from megatron_lite.storage import AnyPath, as_path, file_of_prefix
 from megatron_lite.tokenizer.base import PATH_FIELDS, Tokenizer
 from megatron_lite.tokenizer.build import build_tokenizer, config_from
 
@@ -115,10 +116,6 @@ def _signature(prefix: str | AnyPath) -> str:
     """A digest of the size and both ends of a dataset's files, which is quick at any size."""
     digest = hashlib.sha256()
     for suffix in (".idx", ".bin"):
-        with file_of_prefix(prefix, suffix).open("rb", buffering=_SIGNED_BYTES) as file:
-            size = size_of(file)
-            digest.update(str(size).encode())
-            digest.update(file.read(_SIGNED_BYTES))
-            file.seek(max(0, size - _SIGNED_BYTES))
-            digest.update(file.read())
+        size, ends = read_ends(file_of_prefix(prefix, suffix), _SIGNED_BYTES)
+        digest.update(str(size).encode() + ends)
     return digest.hexdigest()[:16]
