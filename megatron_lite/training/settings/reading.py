@@ -32,7 +32,6 @@ from megatron_lite.arguments.refusals import refuse_together
 from megatron_lite.arguments.releases import translate_release
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.arguments.stages import split_layers
-from megatron_lite.config.optimizer import ROUTER_MATRICES, ParameterGroup
 from megatron_lite.messages import UserError, require
 from megatron_lite.model.recipe import Recipe, load_recipe
 from megatron_lite.storage import AnyPath
@@ -40,6 +39,10 @@ from megatron_lite.training.settings.counting import Corpus, with_counts
 from megatron_lite.training.settings.definition import Settings
 from megatron_lite.training.settings.elastic import fit_to_ranks, layout_within, with_load_from_save
 from megatron_lite.training.settings.notices import report_idle_flags, report_substitutes
+from megatron_lite.training.settings.parameter_groups import (
+    with_decay_of_qk_norms,
+    with_parameter_groups,
+)
 from megatron_lite.training.settings.preset import (
     check_preset,
     describe_rules,
@@ -135,7 +138,7 @@ def settings_from(
     schedule = build(ScheduleConfig, values)
     optimizer = build(OptimizerConfig, values | {"muon": build(MuonConfig, values)})
     chosen_recipe = chosen_recipe or _chosen_recipe(recipe, options.recipe)
-    recipe = _with_parameter_groups(chosen_recipe, optimizer, has_experts)
+    recipe = with_parameter_groups(chosen_recipe, optimizer, has_experts)
     if not (data.given or recipe.dataset or preview.dry_run):
         raise UserError(
             "no data was given; add --data-path with the prefix of a .bin and .idx pair from "
@@ -145,7 +148,7 @@ def settings_from(
     tokenizer = tokenizer or start.choose_tokenizer(data)
     architecture, options = mup.scale(start.architecture_for(tokenizer), options)
     if optimizer.apply_wd_to_qk_layernorm:
-        recipe = _with_decay_of_qk_norms(recipe, architecture)
+        recipe = with_decay_of_qk_norms(recipe, architecture)
     settings = Settings(
         given=flags,
         architecture=architecture,
@@ -215,36 +218,3 @@ def _chosen_recipe(passed: Recipe | None, paths: Sequence[AnyPath]) -> Recipe:
     if paths:
         raise UserError(f"main was given a recipe, and --recipe {paths[0]} too; keep one")
     return passed
-
-
-def _with_parameter_groups(recipe: Recipe, config: OptimizerConfig, has_experts: bool) -> Recipe:
-    """Add the parameter groups of --freeze, muP, the embeddings' weight decay and --lr-scale."""
-    groups = list(recipe.parameter_groups)
-    for glob in config.freeze:
-        groups.append(ParameterGroup(glob, frozen=True))
-    if config.width != 1 and config.optimizer != "muon":  # Muon scales its own steps
-        groups.append(ParameterGroup(role="matrix", lr_scale=1 / config.width))
-    elif config.width != 1 and config.muon.moe_router_skip_muon and has_experts:
-        groups.append(ParameterGroup(ROUTER_MATRICES, lr_scale=1 / config.width))
-    if not config.embedding_weight_decay:
-        groups.append(ParameterGroup("*_embeddings.weight", weight_decay=0.0))
-    for word in config.lr_scale:
-        groups.append(_lr_scale_group(word))
-    return replace(recipe, parameter_groups=groups)
-
-
-def _with_decay_of_qk_norms(recipe: Recipe, architecture: Architecture) -> Recipe:
-    """Add the parameter groups of --apply-wd-to-qk-layernorm, before any that may overrule them."""
-    groups = [ParameterGroup(glob, decays_vectors=True) for glob in architecture.qk_norm_globs]
-    return replace(recipe, parameter_groups=[*groups, *recipe.parameter_groups])
-
-
-def _lr_scale_group(word: str) -> ParameterGroup:
-    """Parse one GLOB=FACTOR of --lr-scale."""
-    try:
-        glob, factor = word.rsplit("=", 1)
-        return ParameterGroup(glob, lr_scale=float(factor))
-    except (ValueError, UserError):
-        raise UserError(
-            f"--lr-scale {word} is not GLOB=FACTOR, from 0 to 3e38, as in 'blocks.*=0.5'"
-        ) from None
