@@ -62,13 +62,13 @@ def require_divisible(name: str, value: int, divisor_name: str, divisor: int) ->
     """Refuse a `divisor` that does not divide `value`, and suggest the nearest ones that do."""
     if value % divisor == 0:
         return
-    by_distance = sorted(_divisors(value), key=lambda candidate: abs(candidate - divisor))
+    by_distance = sorted(divisors_of(value), key=lambda candidate: abs(candidate - divisor))
     *others, last = [str(number) for number in sorted(by_distance[:SUGGESTED_DIVISORS])]
     choices = f"{', '.join(others)} or {last}" if others else last
     raise UserError(f"{name} {value} is not divisible by {divisor_name} {divisor}; use {choices}")
 
 
-def _divisors(value: int) -> list[int]:
+def divisors_of(value: int) -> list[int]:
     """The divisors of `value` in order. Above 2**40 some are left out, to keep the search short."""
     divisors = set()
     for candidate in range(1, math.isqrt(min(value, 2**40)) + 1):

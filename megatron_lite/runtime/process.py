@@ -13,7 +13,7 @@ from ipaddress import ip_address
 import torch
 import torch.distributed as dist
 
-from megatron_lite.arguments.flag import REQUIRED, flags_of, spell
+from megatron_lite.arguments.flag import REQUIRED, dashed, flags_of, spell
 from megatron_lite.arguments.flags.parallel import ParallelConfig
 from megatron_lite.arguments.layout import layout_of
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
@@ -109,7 +109,7 @@ def require_same_flags(given: Mapping[str, object], recipe: Recipe, supervisor: 
     first_flags = supervisor.all_gather("flags", own_flags if rank == 0 else None)[0]
     for name in sorted(own_flags.keys() | first_flags.keys()):
         if own_flags.get(name) != first_flags.get(name):
-            absent = f"no --{name.replace('_', '-')}"
+            absent = f"no {dashed(name)}"
             raise UserError(
                 f"rank {rank} was started with {own_flags.get(name, absent)}, but rank 0 with "
                 f"{first_flags.get(name, absent)}; give every rank the same flags"

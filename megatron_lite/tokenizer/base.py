@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from megatron_lite.arguments.flag import dashed
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer.sources import read_file, read_template
@@ -68,8 +69,7 @@ class Tokenizer(ABC):
     def read_files(cls, config: TokenizerConfig) -> dict[str, bytes]:
         """Read the files that the flags point to. Returns them by their names in a checkpoint."""
         return {
-            name: read_file(getattr(config, flag), f"--{flag.replace('_', '-')}")
-            for flag, name in cls.paths.items()
+            name: read_file(getattr(config, flag), dashed(flag)) for flag, name in cls.paths.items()
         }
 
     @abstractmethod

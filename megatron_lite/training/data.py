@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from megatron_lite.allocation import allocating
 from megatron_lite.arguments.batch_schedule import Stretch
+from megatron_lite.arguments.flag import dashed
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.phases import parse_transitions
@@ -121,7 +122,7 @@ class RunData:
                 names = [name for name in names if not resumed.manifest.flags.get(name)]
             elif not self.data.sft:  # there the conversations teach the model where to stop
                 checks.require_same_end_token(source, self.tokenizer)
-            flags = [f"--{name.replace('_', '-')}" for name in names]
+            flags = [dashed(name) for name in names]
             checks.require_end_token(source, self.tokenizer, flags)
 
     def _masks_that_need_eod(self, source: Source) -> list[str]:

@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
+from megatron_lite.arguments.flag import dashed
 from megatron_lite.arguments.flags.optimizer import PrecisionConfig, ScheduleConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.schedule import schedule_of, schedule_of_run
@@ -166,11 +167,11 @@ def _require_same_schedule(
 
 def _describe_schedule_flag(name: str, config: ScheduleConfig, given: Collection[str]) -> str:
     """Name a value of the schedule by the flag that the user gave for it, or that it follows."""
-    option = "--" + name.replace("_", "-")
+    option = dashed(name)
     name_in_steps = name.replace("samples", "iters")
     is_decay_length = name.startswith("lr_decay_") and "style" not in name
     if name != name_in_steps and name_in_steps in given:
-        option = f"--{name_in_steps.replace('_', '-')}, in samples,"
+        option = f"{dashed(name_in_steps)}, in samples,"
     elif is_decay_length and name not in given:
         option += ", which by default follows --train-iters, --train-samples or --train-epochs,"
     if name.startswith("lr_warmup_") and config.lr_warmup_fraction:

@@ -12,7 +12,16 @@ from megatron_lite.arguments.batch_schedule import (
     Stretch,
     parse_batch_changes,
 )
-from megatron_lite.arguments.flag import LENGTH, RANKS, REQUIRED, at_most_one, derive, flag, spell
+from megatron_lite.arguments.flag import (
+    LENGTH,
+    RANKS,
+    REQUIRED,
+    at_most_one,
+    dashed,
+    derive,
+    flag,
+    spell,
+)
 from megatron_lite.arguments.phases import parse_transitions
 from megatron_lite.messages import UserError, require_divisible
 from megatron_lite.storage import AnyPath
@@ -293,7 +302,7 @@ class TrainingConfig:
     def _check_task_flags(self) -> None:
         for name in ("eval_tasks_limit", "eval_tasks_chat", "trust_tasks"):
             if getattr(self, name) and not self.eval_tasks:
-                raise UserError(f"--{name.replace('_', '-')} goes with --eval-tasks; remove it")
+                raise UserError(f"{dashed(name)} goes with --eval-tasks; remove it")
 
     def _settle_eval_batch_sizes(self) -> None:
         derive(self, "eval_global_batch_size", self.global_batch_size)

@@ -18,7 +18,7 @@ from megatron_lite.arguments.model_options import model_options
 from megatron_lite.arguments.stages import split_layers
 from megatron_lite.config.model_options import GLOBAL_BALANCE, MICROBATCH_BALANCE, RoutingOptions
 from megatron_lite.config.parallel import ONE_F_ONE_B
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError, divisors_of, log
 from megatron_lite.parallel.layout import Layout
 from megatron_lite.training.settings.definition import Settings
 
@@ -97,11 +97,11 @@ def _smaller_replicas(full: Settings, ranks: int) -> Iterator[ParallelConfig]:
     asked = full.parallel
     architecture = full.architecture
     choices = product(
-        _divisors(asked.tensor_model_parallel_size),
-        _divisors(asked.context_parallel_size),
+        divisors_of(asked.tensor_model_parallel_size),
+        divisors_of(asked.context_parallel_size),
         range(1, asked.pipeline_model_parallel_size + 1),
-        _divisors(asked.expert_model_parallel_size),
-        _divisors(asked.expert_tensor_parallel_size) or [0],  # 0 for a dense model
+        divisors_of(asked.expert_model_parallel_size),
+        divisors_of(asked.expert_tensor_parallel_size) or [0],  # 0 for a dense model
     )
     for tensor, context, stages, expert, expert_tensor in choices:
         parallel = replace(
@@ -149,7 +149,7 @@ def _instances_for(full: Settings, layout: Layout) -> int:
     fewest_shards = math.ceil(full.layout.span("replicas").size / asked)
     replicas = layout.span("replicas").size
     most = min(asked, max(1, replicas // fewest_shards))
-    return max(count for count in _divisors(replicas) if count <= most)
+    return max(count for count in divisors_of(replicas) if count <= most)
 
 
 # The microbatches
@@ -163,7 +163,7 @@ def _micro_batch_size_for(full: Settings, layout: Layout) -> int:
 
     # A rank holds more of each sample if fewer ranks share it.
     largest = max(1, training.micro_batch_size * _slices(layout) // _slices(full.layout))
-    sizes = [size for size in _divisors(training.batch_divisor) if size <= largest]
+    sizes = [size for size in divisors_of(training.batch_divisor) if size <= largest]
 
     def samples_on_a_rank(size: int) -> int:
         return size * math.ceil(training.global_batch_size / (size * layout.data))
@@ -189,10 +189,6 @@ def _routing_of(settings: Settings) -> RoutingOptions:
     if not settings.architecture.num_experts:
         return RoutingOptions()
     return model_options(settings.model).routing
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 # Saying what was chosen

@@ -7,6 +7,7 @@ such a run's flags meant something else, or where it recorded too little.
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_lite.arguments.flag import dashed
 from megatron_lite.arguments.flags.optimizer import ScheduleConfig
 from megatron_lite.arguments.flags.run import TrainingConfig
 from megatron_lite.arguments.schedule import schedule_of
@@ -36,7 +37,7 @@ def without_ignored_flags(
         names.append("result_rejected_tracker_filename")
     ignored = [name for name in names if name in given and name not in manifest.flags]
     if ignored:
-        options = " ".join(f"--{name.replace('_', '-')}" for name in ignored)
+        options = " ".join(map(dashed, ignored))
         log.warning("these flags have no effect in a run that began without: %s", options)
     return {name: value for name, value in given.items() if name not in ignored}
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from megatron_lite.arguments.flag import build
+from megatron_lite.arguments.flag import build, dashed
 from megatron_lite.arguments.flags.data import DataConfig
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.data.flat import FLAT_DTYPE, ShardStream, names_shards, split_in
@@ -193,7 +193,7 @@ def _require_fit_for_characters(folder: AnyPath, given: dict[str, Any]) -> None:
     if unfit:
         raise UserError(
             f"--data-dir {folder} holds characters, with a vocabulary of its own and no end "
-            f"of document; remove --{unfit[0].replace('_', '-')}"
+            f"of document; remove {dashed(unfit[0])}"
         )
 
 
