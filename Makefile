@@ -38,6 +38,9 @@ lint: $(call needs,dev) ## ruff, mypy, and the order of imports
 bench: $(call needs,bench) ## tokens per second beside transformers; ROWS=small picks rows
 	$(PYTHON) -m benchmarks.speed $(ROWS)
 
+bench-all: $(call needs,dev) ## each tool and public call at two sizes, beside its peer; ROWS=plan picks rows
+	$(PYTHON) -m benchmarks.commands $(ROWS)
+
 bench-start-up: $(call needs,dev) ## a tiny run's first step, beside importing torch
 	$(PYTHON) -m benchmarks.start_up
 
@@ -103,4 +106,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo chat test test-slow lint bench bench-start-up bench-generation bench-distillation race bench-metrics bench-store parity soak soak-store fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench bench-all bench-start-up bench-generation bench-distillation race bench-metrics bench-store parity soak soak-store fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
