@@ -21,6 +21,7 @@ from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.hub import ModelFolder
 from megatron_lite.tokenizer.merges import require_complete_merges
+from megatron_lite.tokenizer.plain_folder import plain_tokenizer
 from megatron_lite.tokenizer.sources import RANK_FILE, read_file, refuse_false_template
 
 MODEL = "tokenizer.json"
@@ -33,9 +34,10 @@ TEKKEN = "tekken.json"  # the tokenizer in Mistral's own format
 TEMPLATES_FOLDER = "additional_chat_templates"  # with a NAME.jinja for each but the default
 _MERGES = "merges.txt"
 _ADDED_TOKENS = "added_tokens.json"
+_TEMPLATE = "chat_template.jinja"
 
 _VOCABULARIES = (MODEL, SENTENCEPIECE, "spiece.model", "vocab.json")  # the best first
-_SETTINGS_FILES = (SETTINGS, SPECIAL_TOKENS_MAP, _ADDED_TOKENS, "chat_template.jinja")
+_SETTINGS_FILES = (SETTINGS, SPECIAL_TOKENS_MAP, _ADDED_TOKENS, _TEMPLATE)
 # A model on the hub is asked for files by name. These are the further templates that it may have.
 _TEMPLATES_ON_HUB = ("tool_use", "rag")
 # The files that are carried along. A prefix tells them from those that a checkpoint is read from.
@@ -58,7 +60,7 @@ ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
 def resolve(given: str) -> dict[str, bytes]:
-    """Load a tokenizer with transformers, and return the files that a checkpoint keeps of it.
+    """Load a tokenizer as transformers does, and return the files that a checkpoint keeps of it.
 
     `given` is a folder, a tokenizer's file in one, or a name on the hub. The result holds a
     tokenizer.json, a tokenizer_config.json, a generation_config.json with the stop tokens, and
@@ -68,11 +70,15 @@ def resolve(given: str) -> dict[str, bytes]:
     files = {name: read_file(path, "--tokenizer-model") for name, path in paths.items()}
     for name, path in paths.items():
         refuse_false_template(files[name], path)
-    transformers = import_extra("transformers", "HuggingFaceTokenizer")
     try:
         files = {name: _normalized(name, content) for name, content in files.items()}
-        with _quiet(transformers):
-            resolved = _resolve_files(transformers, files, is_json_given=given.endswith(".json"))
+        resolved = _resolve_plain_files(files)
+        if resolved is None:
+            transformers = import_extra("transformers", "HuggingFaceTokenizer")
+            with _quiet(transformers):
+                resolved = _resolve_files(transformers, files, given.endswith(".json"))
+    except UserError:
+        raise
     except Exception as error:  # the libraries raise nothing narrower
         raise unreadable(given, error) from None
     if _MERGES in files:
@@ -191,15 +197,31 @@ def _quiet(transformers: ModuleType) -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
+def _resolve_plain_files(files: dict[str, bytes]) -> dict[str, bytes] | None:
+    """What `_resolve_files` would give, if these files are so plain that no rule applies."""
+    settings = _json_object(files, SETTINGS)
+    if MODEL not in files or files.keys() - {MODEL, SETTINGS, CONFIG, GENERATION, _TEMPLATE}:
+        return None
+    if settings.get("tokenizer_class") != GENERAL_CLASS:
+        return None
+    model = plain_tokenizer(files[MODEL].decode(), settings, ROLES)
+    if model is None:
+        return None
+
+    settings.pop("added_tokens_decoder", None)
+    for role in ROLES:
+        settings.setdefault(role, None)
+    if files.get(_TEMPLATE):
+        settings["chat_template"] = files[_TEMPLATE].decode()
+    return _resolved(model.to_str(), settings, files)
+
+
 def _resolve_files(
     transformers: ModuleType, files: dict[str, bytes], is_json_given: bool
 ) -> dict[str, bytes]:
     """Have transformers load a tokenizer's files, and write down what it made of them."""
     settings = _json_object(files, SETTINGS)
-    model_config = _json_object(files, CONFIG)
-    generation_config = _json_object(files, GENERATION)
-
-    model_type = model_config.get("model_type")
+    model_type = _json_object(files, CONFIG).get("model_type")
     if model_type not in transformers.CONFIG_MAPPING:
         model_type = None
     has_own_code = bool(settings.pop("auto_map", None))
@@ -226,9 +248,15 @@ def _resolve_files(
         settings[role] = getattr(tokenizer, role)
     if tokenizer.chat_template:
         settings["chat_template"] = _stored_templates(tokenizer.chat_template)
-    stops = (generation_config or model_config).get("eos_token_id")
+    return _resolved(tokenizer.backend_tokenizer.to_str(), settings, files)
+
+
+def _resolved(model: str, settings: dict[str, Any], files: dict[str, bytes]) -> dict[str, bytes]:
+    """The three files of a resolved tokenizer, with the stop tokens that its folder names."""
+    model_config = _json_object(files, CONFIG)
+    stops = (_json_object(files, GENERATION) or model_config).get("eos_token_id")
     return {
-        MODEL: tokenizer.backend_tokenizer.to_str().encode(),
+        MODEL: model.encode(),
         SETTINGS: as_json(settings),
         GENERATION: as_json({"eos_token_id": stops}),
     }

@@ -1,5 +1,6 @@
 """A Hugging Face tokenizer, from a tokenizer.json and the settings that name its special tokens."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -16,6 +17,7 @@ from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.extras import import_extra
 from megatron_lite.tokenizer.folder import GENERATION, MODEL, ROLES, SETTINGS
 
+PARALLELISM = "TOKENIZERS_PARALLELISM"  # the variable that turns the library's threads off
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 # The `tokenizers` library needs over 100 bytes of memory for a character, so a long text is
@@ -155,6 +157,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return np.concatenate(chunks)
 
     def _encode_at_once(self, text: str) -> list[int]:
+        # The call for batches is a fifth quicker, since it tracks no offsets. But unless it is told
+        # not to, it starts a thread for each core, and then warns in each forked process.
+        if os.environ.get(PARALLELISM) == "false":
+            (encoded,) = self._model.encode_batch_fast([text], add_special_tokens=self.adds_special)
+            return encoded.ids
         return self._model.encode(text, add_special_tokens=self.adds_special).ids
 
 

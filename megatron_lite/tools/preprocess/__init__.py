@@ -4,6 +4,7 @@ Reads JSON Lines, JSON, plain text, CSV, Parquet and Arrow, compressed or not, a
 datasets. A job that is run again after being stopped keeps the input files that it had finished.
 """
 
+import os
 from collections.abc import Sequence
 
 from megatron_lite.arguments.flag import build
@@ -12,6 +13,7 @@ from megatron_lite.arguments.parser import parse
 from megatron_lite.arguments.releases import Release, translate_release
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.messages import log
+from megatron_lite.tokenizer.huggingface import PARALLELISM
 from megatron_lite.tools.command import command
 from megatron_lite.tools.preprocess.flags import JobConfig, megatron_only_flags
 from megatron_lite.tools.preprocess.job import run_job
@@ -29,4 +31,5 @@ def main(argv: Sequence[str]) -> None:
 
     for line in translations:
         log.info("%s", line)
+    os.environ.setdefault(PARALLELISM, "false")  # the workers take the cores
     run_job(corpus, job, tokenizer_config)
