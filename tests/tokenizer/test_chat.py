@@ -1,4 +1,5 @@
 import json
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
 from megatron_lite.messages import UserError
 from megatron_lite.tokenizer import restore_tokenizer, template
 from megatron_lite.tokenizer.chat import DEFAULT_TEMPLATE, Chat
+from megatron_lite.tokenizer.chat.encoding import ESCAPE, MarkerEncoder
 from tests.conversations import conversation, turns
 from tests.tokenizer.helpers import any_text, from_hub, make
 
@@ -169,3 +171,24 @@ def test_a_broken_template_is_refused_by_file_and_line(
 def test_a_template_whose_answers_cannot_be_found_is_refused(source, words, with_template):
     with pytest.raises(UserError, match=words):
         answers(with_template(source), TALK)
+
+
+@given(st.lists(st.tuples(st.integers(0, 60), any_text), max_size=6))
+def test_a_prompt_has_the_same_ids_whatever_prompts_came_before(tiny, edits):
+    encoder = MarkerEncoder(tiny, escapes=True)
+    text = ""
+    for cut, addition in edits:
+        for ending in ("<|endoftext|>", f"<|endoftext|>{ESCAPE}", "<|endoftext|> and so on"):
+            text = text[: max(len(text) - cut, 0)] + addition + ending
+            assert encoder.encode_prompt(text) == MarkerEncoder(tiny, escapes=True).encode(text)[0]
+
+
+def test_a_later_turn_of_a_chat_encodes_no_more_text_than_an_earlier_one(with_template):
+    chat = Chat(with_template(UNMARKED))
+    lengths = []
+    real = MarkerEncoder.encode
+    with patch.object(MarkerEncoder, "encode", autospec=True, side_effect=real) as spy:
+        for exchanges in range(1, 30):
+            chat.prompt((TALK * exchanges)[:-1])
+            lengths.append(len(spy.call_args.args[1]))
+    assert lengths[-1] == lengths[2]

@@ -99,8 +99,7 @@ class Chat:
         """The ids of a conversation so far, after which the model writes its next answer."""
         escaped = [each | {"content": self._encoder.escaped(each["content"])} for each in messages]
         text = self._dialect.render(escaped, {}, add_generation_prompt=True)
-        ids, _ = self._encoder.encode(unmarked(text))
-        return ids
+        return self._encoder.encode_prompt(unmarked(text))
 
     def encode(self, conversation: Conversation) -> Encoded:
         """Encode a conversation, or refuse it if the template loses a part of it."""

@@ -25,6 +25,15 @@ class _Segment(NamedTuple):
     next_marker: str
 
 
+class _Prompt(NamedTuple):
+    """An encoded prompt, with the places at which it can be cut."""
+
+    text: str
+    ids: list[int]
+    offsets: list[int]  # of each segment, in characters
+    positions: list[int]  # of each segment, in tokens
+
+
 class MarkerEncoder:
     """Escapes the special tokens that messages spell, and encodes a rendered conversation.
 
@@ -40,6 +49,9 @@ class MarkerEncoder:
         self.markers = re.compile(f"{self.tokenizer.spellings.pattern}(?!{ESCAPE})")
         self._first_character_of_spelling = re.compile(f"(?={self.tokenizer.spellings.pattern}).")
         self._last_ids: dict[_Segment, list[int]] = {}
+        self._last_prompt = _Prompt("", [], [0], [0])
+        # Whether a marker starts at some place depends on at most so many characters from there.
+        self._lookahead = max(map(len, self.tokenizer.special_tokens), default=0) + len(ESCAPE)
 
     def escaped(self, value: Any) -> Any:
         """A copy of a JSON value in which no string spells a special token."""
@@ -53,6 +65,26 @@ class MarkerEncoder:
         if isinstance(value, list):
             return [self.escaped(item) for item in value]
         return value
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids that `encode` gives, with no work on the segments that began the last prompt."""
+        last = self._last_prompt
+        shared = common_length(last.text, text)
+        kept = max(bisect_right(last.offsets, shared - self._lookahead) - 1, 0)
+        offset = last.offsets[kept]
+        position = last.positions[kept]
+
+        rest = text[offset:]
+        offsets = sorted({0, *(marker.start() for marker in self.markers.finditer(rest))})
+        rest_ids, positions = self.encode(rest, offsets)
+        ids = last.ids[:position] + rest_ids
+        self._last_prompt = _Prompt(
+            text,
+            ids,
+            last.offsets[:kept] + [offset + each for each in offsets],
+            last.positions[:kept] + [position + each for each in positions],
+        )
+        return ids.copy()
 
     def encode(self, text: str, offsets: Sequence[int] = ()) -> tuple[list[int], list[int]]:
         """Encode a rendered conversation, and turn some character offsets into token positions.
@@ -68,7 +100,7 @@ class MarkerEncoder:
                 _Segment(marker, text[start + len(marker) : end], marker_at.get(end, ""))
             )
 
-        # A chat's next prompt repeats this one, and a dataset's next conversation its headers.
+        # A dataset's next conversation repeats this one's headers.
         known = self._last_ids
         ids_of = {each: known.get(each) or self._encode_segment(each) for each in set(segments)}
         self._last_ids = ids_of
@@ -99,10 +131,16 @@ class MarkerEncoder:
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the longest common prefix of two texts, or of two lists of ids."""
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return next(index for index in range(length) if first[index] != second[index])
+    # A binary search compares slices, which is far quicker than a loop over their items.
+    least = 0
+    most = min(len(first), len(second))
+    while least < most:
+        middle = (least + most + 1) // 2
+        if first[least:middle] == second[least:middle]:
+            least = middle
+        else:
+            most = middle - 1
+    return least
 
 
 def without_start_token(tokenizer: Tokenizer) -> Tokenizer:
