@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -371,3 +372,8 @@ def test_a_torch_optimizer_beside_ours_is_refused_and_a_rule_takes_its_place():
     optimizer.load_state_dict(optimizer.state_dict())
     assert_close(model.up.weight, expected)
     assert model.gain.item() == gain
+
+
+def test_importing_the_api_does_not_import_the_compiler():
+    program = "import sys, megatron_lite.api; sys.exit('torch._dynamo' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0

@@ -1,5 +1,9 @@
 """The public `VocabParallelEmbedding`: the model's own, with checks of how it is called."""
 
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
 import torch
 from torch import Tensor
 
@@ -7,7 +11,21 @@ from megatron_lite.messages import UserError, require
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import checksum
 from megatron_lite.parallel.tensor import layers
-from megatron_lite.torch_internals import assert_on_device, is_in_backward
+from megatron_lite.torch_internals import assert_on_device, has_imported_compiler, is_in_backward
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def _never_compiled(method: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Tensor]:
+    """Do as `torch.compiler.disable`, but without importing the compiler, which takes seconds."""
+
+    @functools.wraps(method)
+    def eager(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Tensor:
+        if has_imported_compiler():
+            return torch.compiler.disable(method)(*arguments, **keywords)
+        return method(*arguments, **keywords)
+
+    return eager
 
 
 class VocabParallelEmbedding(layers.VocabParallelEmbedding):
@@ -22,12 +40,12 @@ class VocabParallelEmbedding(layers.VocabParallelEmbedding):
         self._has_compared_labels = False
 
     # Traced by torch.compile, `forward` and `loss` would lose gradients in some versions of torch.
-    @torch.compiler.disable
+    @_never_compiled
     def forward(self, tokens: Tensor) -> Tensor:
         self._require_in_vocabulary(tokens)
         return super().forward(tokens)
 
-    @torch.compiler.disable
+    @_never_compiled
     def loss(
         self, hidden: Tensor, labels: Tensor, token_weights: Tensor | float | None = None
     ) -> Tensor:
