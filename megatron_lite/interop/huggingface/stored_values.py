@@ -167,7 +167,7 @@ def _as_factors(scales: Tensor) -> Tensor:
 def _view(stored: StoredTensor, index: int | None) -> Tensor:
     """A view of a stored tensor, or of one index of its first dimension."""
     dtype = _DTYPES[stored.dtype]
-    content = torch.frombuffer(stored.content, dtype=torch.uint8)
+    content = torch.frombuffer(stored.borrow(), dtype=torch.uint8)
     if content.data_ptr() % dtype.itemsize:  # torch's old format aligns nothing
         content = content.clone()
     if stored.strides is None:

@@ -3,12 +3,14 @@
 Nothing here imports torch. A `.bin` file is a pickle, which is read as data, so no code of it runs.
 """
 
+import ctypes
 import mmap
 import pickletools
+import weakref
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from safetensors import safe_open
 
@@ -30,6 +32,24 @@ class StoredTensor(NamedTuple):
     shape: list[int]
     strides: list[int] | None  # in elements; None for a contiguous tensor
     content: memoryview  # from its first element to its last
+
+    def borrow(self) -> memoryview:
+        """A view of the content, whose pages leave the process's memory when the view is dropped.
+
+        Otherwise a whole file would come to lie in memory, beside the model that is read from it.
+        """
+        view = self.content[:]
+        if view:
+            mapping = cast(mmap.mmap, view.obj)
+            start = _address_of(view) - _address_of(mapping)
+            lead = start % mmap.PAGESIZE
+            pages = (start - lead, lead + len(view))
+            weakref.finalize(view, mapping.madvise, mmap.MADV_DONTNEED, *pages).atexit = False
+        return view
+
+
+def _address_of(buffer: memoryview | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 class _ElementType(NamedTuple):
