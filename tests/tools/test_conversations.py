@@ -257,3 +257,9 @@ def test_the_advice_for_two_keys_of_text_names_sft(tool):
     write_lines(Path("in.jsonl"), [{"question": "a", "answer": "b"}] * 2)
     advice = tool.run("--input in.jsonl --json-keys question answer").splitlines()[-1]
     assert "--sft to learn answer as the answer to question" in advice
+
+
+def test_a_single_conversation_gets_no_advice_about_plain_text(tool):
+    write(made_up(1))
+    printed = tool.run("--input in.jsonl --sft")
+    assert "cannot divide one conversation" in printed and "--text-document" not in printed

@@ -58,7 +58,9 @@ def log_summary(
     if statistics.spelled_special_tokens and not corpus.special_tokens_in_text:
         log.warning(SPELLED, f"{statistics.spelled_special_tokens:,}")
     _log_left_out(statistics.left_out)
-    if totals[0].documents == 1:
+    if totals[0].documents == 1 and corpus.sft:
+        log.warning("--split cannot divide one conversation; give more, to validate on some")
+    elif totals[0].documents == 1:
         log.warning("--split cannot divide one document; --text-document cuts up plain text")
 
     if job.task_count:  # the parts of a job array are merged before training
