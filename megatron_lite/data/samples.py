@@ -94,10 +94,12 @@ class Samples:
                 index.require_unchanged()
             source, pieces = self.locate(position)
             tokens = np.concatenate([source.read(*piece) for piece in pieces])
-            # Conversations are padded by repeating their tokens. With one pad id, a MoE router
-            # would send all the padding to the same experts.
-            row[:] = np.resize(tokens, len(row))
-            check_tokens(row, source.name, self._vocab_size)
+            check_tokens(tokens, source.name, self._vocab_size)
+            if len(tokens) != len(row):
+                # Conversations are padded by repeating their tokens. With one pad id, a MoE router
+                # would send all the padding to the same experts.
+                tokens = np.resize(tokens, len(row))
+            row[:] = tokens
         return rows
 
     def fetch(self, positions: Iterable[int]) -> None:

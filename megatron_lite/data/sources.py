@@ -236,11 +236,14 @@ def _fingerprint(source: IndexedSource | FlatSource, vocab_size: int) -> str:
     return digest.hexdigest()[:32]
 
 
-def check_tokens(tokens: np.ndarray, name: str, vocab_size: int) -> None:
-    """Refuse token ids that lie outside the vocabulary. `name` says where they came from."""
-    for token in (tokens.max(initial=0), tokens.min(initial=0)):
+def check_tokens(tokens: np.ndarray, name: str, vocab_size: int) -> int:
+    """Refuse ids outside the vocabulary, and return the largest. `name` says where they lie."""
+    largest = tokens.max(initial=0)
+    least = 0 if tokens.dtype.kind == "u" else tokens.min(initial=0)
+    for token in (largest, least):
         if not 0 <= token < vocab_size:
             raise UserError(
                 f"{name} holds token id {token}, outside the vocabulary of size {vocab_size}; "
                 "give the tokenizer flags that it was preprocessed with, or preprocess it again"
             )
+    return int(largest)

@@ -3,7 +3,7 @@
 The first 90% of its characters make train.bin, and the rest val.bin.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -23,6 +23,7 @@ from megatron_lite.tokenizer.characters import META, MOST_TOKENS, CharacterToken
 from megatron_lite.tools.command import command
 
 MOST_CHARACTERS = 2**28  # the text is held in memory
+_PIECE_CHARACTERS = 2**16  # encoded at once, at about ten bytes of memory each
 _TRAIN_FRACTION = 0.9
 _RECEIPT = ".prepare-text.receipt"
 
@@ -112,13 +113,18 @@ def _read_text(path: AnyPath, encoding: str) -> str:
     if UNDECODABLE in text:
         line = text.count("\n", 0, text.index(UNDECODABLE)) + 1
         raise UserError(f"{path}, line {line}: {reader.undecodable.reason}")
-    if len(set(text)) < 2:
+    if not text or text.count(text[0]) == len(text):
         raise UserError(f"{path} has fewer than two different characters; give another --input")
     return text
 
 
 def _encode(text: str, tokenizer: Tokenizer) -> bytes:
-    return tokenizer.encode_array(text).astype(FLAT_DTYPE).tobytes()
+    """The ids of a text, as a .bin holds them. BPE takes it uncut, since a cut may change ids."""
+    pieces: Iterable[str] = [text]
+    if isinstance(tokenizer, CharacterTokenizer):
+        starts = range(0, len(text), _PIECE_CHARACTERS)
+        pieces = (text[start : start + _PIECE_CHARACTERS] for start in starts)
+    return b"".join(tokenizer.encode_array(piece).astype(FLAT_DTYPE).tobytes() for piece in pieces)
 
 
 def _output_of(config: TextConfig) -> Output:

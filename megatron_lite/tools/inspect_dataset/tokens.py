@@ -8,7 +8,8 @@ from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.sources import check_tokens
 from megatron_lite.tokenizer import Tokenizer
 
-_CHUNK_TOKENS = 2**24
+_DISK_CHUNK_TOKENS = 2**17  # few enough to stay in the CPU's cache
+_STORE_CHUNK_TOKENS = 2**24  # many enough for several requests at once
 _ANY_VOCAB_SIZE = 2**31  # the bound on an id when the tokenizer is unknown
 
 
@@ -24,11 +25,11 @@ def format_tokens(ids: np.ndarray, name: str, tokenizer: Tokenizer | None) -> st
 def check_all_tokens(data: IndexedDataset | ShardStream, name: str, vocab_size: int | None) -> int:
     """Read every token of a dataset, refuse one outside the vocabulary, and return the largest."""
     largest = 0
+    chunk = _STORE_CHUNK_TOKENS if data.is_streamed else _DISK_CHUNK_TOKENS
     with tqdm(total=data.tokens, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:
-        for start in range(0, data.tokens, _CHUNK_TOKENS):
-            ids = data.span(start, min(_CHUNK_TOKENS, data.tokens - start))
-            check_tokens(ids, name, vocab_size or _ANY_VOCAB_SIZE)
-            largest = max(largest, int(ids.max()))
+        for start in range(0, data.tokens, chunk):
+            ids = data.span(start, min(chunk, data.tokens - start))
+            largest = max(largest, check_tokens(ids, name, vocab_size or _ANY_VOCAB_SIZE))
             bar.update(len(ids))
     return largest
 
