@@ -8,9 +8,10 @@ from megatron_lite.arguments.schedule import schedule_of_run
 from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError
 from megatron_lite.training.settings import read_settings
+from tests.arguments.helpers import megatron_flags
 from tests.model.experts.helpers import LATENT
 from tests.models import TINY, initialised, settings_of
-from tests.ranks import ROOT, train
+from tests.ranks import train
 
 WSD = "--lr-decay-style WSD --lr-wsd-decay-style linear"
 YARN = "--position-embedding-type rope --rotary-scaling-factor 4"
@@ -22,12 +23,9 @@ def schedule(flags):
 
 
 def test_every_new_flag_is_known():
-    listed = ROOT.parent / "shared" / "megatron-flags-0.21.txt"
-    if not listed.exists():
-        pytest.skip("the list of Megatron's flags is not at hand")
     items = [item for section in TRAINING_SECTIONS for item in flags_of(section)]
     ours = {name for item in items for name in names_of(item)}
-    assert set(listed.read_text().split()) - ours - set(FOREIGN_FLAGS) == set()
+    assert set(megatron_flags("new_in_0.21")) - ours - set(FOREIGN_FLAGS) == set()
 
 
 @pytest.mark.parametrize("unit", ["iters", "samples"])

@@ -14,6 +14,7 @@ from megatron_lite.arguments.sections import TRAINING_SECTIONS
 from megatron_lite.messages import UserError
 from megatron_lite.training.settings import read_settings
 from megatron_lite.training.settings.notices import NEEDS
+from tests.arguments.helpers import megatron_flags
 from tests.models import TINY, settings_of
 from tests.ranks import FROM_SEED, ROOT, train
 
@@ -27,20 +28,17 @@ def test_each_flag_is_declared_once():
     assert len(fields) == len(set(fields))
 
 
-@pytest.mark.parametrize("file", ["megatron-flags.tsv", "megatron-flags-later.tsv"])
-def test_every_flag_of_megatron_is_known_with_its_arity(file):
-    table = ROOT.parent / "shared" / file
-    if not table.exists():
-        pytest.skip("the table of Megatron's flags is not at hand")
+@pytest.mark.parametrize("kind", ["switches", "with_values"])
+def test_every_flag_of_megatron_is_known_with_its_arity(kind):
     switches = {
         n for s in TRAINING_SECTIONS for f in flags_of(s) if f.type is bool for n in names_of(f)
     }
-    for name, values, *_ in (line.split("\t") for line in table.read_text().splitlines()[1:]):
+    for name in megatron_flags(kind):
         assert name in OURS or name in FOREIGN_FLAGS
         takes_values = (
             FOREIGN_FLAGS[name].takes_values if name in FOREIGN_FLAGS else name not in switches
         )
-        assert takes_values == (values != "0"), name
+        assert takes_values == (kind == "with_values"), name
 
 
 def test_a_field_that_is_on_by_default_has_a_flag_and_a_help_that_turn_it_off():

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
+from tests.arguments.helpers import published_scripts
 from tests.conversations import dataset_of, made_up
-from tests.ranks import REFERENCE, ROOT, train
+from tests.ranks import REFERENCE, train
 
-SCRIPTS = sorted((ROOT.parent / "shared" / "user-scripts" / "latest").glob("*.json"))
+SCRIPTS = published_scripts("latest")
 PATHS = {"DATA": "a_text_document", "VOCAB": "vocab.json", "MERGES": "merges.txt"}
 OFFLINE = {"HF_HUB_OFFLINE": 1, "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
 FP4 = "--fp4-format e2m1"
@@ -33,7 +34,7 @@ SMALL_WITH = {
 }
 
 
-@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", SCRIPTS)
 def test_a_script_passes_a_dry_run_unchanged_but_for_fp4(path, tmp_path):
     script = json.loads(path.read_text())
     flags = f"{script['flags']} --dry-run --world-size {script['world_size']}"
@@ -47,7 +48,7 @@ def test_a_script_passes_a_dry_run_unchanged_but_for_fp4(path, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", SCRIPTS)
 def test_a_script_trains_with_smaller_sizes_appended(path, tmp_path):
     published = json.loads(path.read_text())["flags"].replace(FP4, IN_PLACE_OF_FP4)
     flags = _scaled_down(published, tmp_path)

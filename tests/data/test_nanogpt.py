@@ -51,12 +51,11 @@ def tokenizer_of(folder, more=""):
     return read_settings(f"{FLAGS} --data-dir {folder} {more}".split(), 1).tokenizer
 
 
-def test_tiny_shakespeare_gets_the_bytes_that_nanogpt_writes(prepare, pytestconfig):
-    beside = pytestconfig.rootpath.parent / "shared" / "data" / "tinyshakespeare.txt"
-    path = Path(os.environ.get("TINY_SHAKESPEARE", beside))
-    if not path.exists():
+def test_tiny_shakespeare_gets_the_bytes_that_nanogpt_writes(prepare):
+    path = os.environ.get("TINY_SHAKESPEARE")
+    if not path:
         pytest.skip("set TINY_SHAKESPEARE to the text's path")
-    files = prepare(path.read_bytes())
+    files = prepare(Path(path).read_bytes())
     digests = [hashlib.sha256(files[name]).hexdigest()[:16] for name in ("train.bin", "val.bin")]
     assert digests == ["6ec305602a99ac28", "d37d30cc0c8327c2"]
 

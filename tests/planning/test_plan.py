@@ -16,12 +16,11 @@ from megatron_lite.planning.timing import bubble, least_bubble, step_seconds
 from megatron_lite.planning.traffic import traffic
 from megatron_lite.tools import plan
 from megatron_lite.training.settings.workload import workload_of
+from tests.arguments.helpers import published_scripts
 from tests.models import TINY, settings_of
 from tests.planning.helpers import count_bytes
-from tests.ranks import REFERENCE, ROOT, train
+from tests.ranks import REFERENCE, train
 
-PUBLIC = sorted((ROOT.parent / "shared" / "user-scripts" / "public").glob("*.json"))
-RECENT = sorted((ROOT.parent / "shared" / "user-scripts" / "recent").glob("*.json"))
 LLAMA_8B = """--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32
     --group-query-attention --num-query-groups 8 --seq-length 8192 --swiglu --bf16
     --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --hidden-dropout 0
@@ -29,7 +28,7 @@ LLAMA_8B = """--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-a
     --tokenizer-type HuggingFaceTokenizer --tokenizer-model ./absent"""
 
 
-@pytest.mark.parametrize("script", PUBLIC + RECENT, ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", published_scripts("public", "recent"))
 def test_a_published_script_passes_a_dry_run_unchanged(script, tmp_path):
     script = json.loads(script.read_text())
     flags = f"{script['flags']} --dry-run --world-size {script['world_size']}"
@@ -38,7 +37,7 @@ def test_a_published_script_passes_a_dry_run_unchanged(script, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("script", PUBLIC, ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", published_scripts("public"))
 def test_a_published_script_trains_with_smaller_sizes_appended(script, tmp_path):
     flags = json.loads(script.read_text())["flags"]
     paths = {"DATA": "a_text_document", "VOCAB": "vocab.json", "MERGES": "merges.txt"}

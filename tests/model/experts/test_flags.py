@@ -15,13 +15,12 @@ from megatron_lite.planning.traffic import traffic
 from megatron_lite.tools import plan
 from megatron_lite.training.settings.workload import workload_of
 from tests.arguments.conftest import notices  # noqa: F401
+from tests.arguments.helpers import published_scripts
 from tests.model.experts.helpers import EXPERT, LATENT, SEQUENCE, SHARDS, slow
 from tests.models import TINY, settings_of
 from tests.planning.helpers import count_bytes
-from tests.ranks import REFERENCE, ROOT, train
+from tests.ranks import REFERENCE, train
 
-RECENT = ROOT.parent / "shared" / "user-scripts" / "recent"
-SCRIPTS = [path for path in sorted(RECENT.glob("*.json")) if "--num-experts" in path.read_text()]
 DEEPSEEK_V3 = """--num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432
     --num-attention-heads 128
     --multi-latent-attention --q-lora-rank 1536 --kv-lora-rank 512 --qk-layernorm --swiglu --bf16
@@ -147,7 +146,7 @@ def test_deepseek_v3_is_counted_and_planned(capsys):
 
 
 @slow
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", published_scripts("recent", having="--num-experts"))
 def test_a_published_script_passes_a_dry_run_and_trains_when_scaled_down(script, tmp_path):
     script = json.loads(script.read_text())
     dry_run = f"{script['flags']} --dry-run --world-size {script['world_size']}"
