@@ -120,10 +120,11 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
                 outcome = run.inspector.review(outcome, batch)
                 del batch
 
-                # The optimizer's step, by `Optimizer.step` in optim/optimizer.py
+                # The optimizer's step, by `Optimizer.step` in optim/optimizer.py, and QK-Clip
                 if outcome is not None:
                     run.gauges.before_update()
                     grad_norm = run.runner.update(*progress.rates, loss_scale)
+                    metrics = run.qk_clipper.clip(outcome.metrics, grad_norm)
 
         if outcome is None:
             progress.skip(batch_size)
@@ -135,8 +136,7 @@ def train(session: "Session", run: "Run") -> Result | NextPhase:
             progress.advance(batch_size, has_overflowed, precision)
             loss = outcome.loss / loss_scale
 
-            # QK-Clip, and the experts' biases
-            metrics = run.qk_clipper.clip(outcome.metrics, grad_norm)
+            # The experts' biases
             balance = run.balancer.update_biases(metrics)
 
             # Check and log. On a GPU, the steps' figures stay there until a log line is due.

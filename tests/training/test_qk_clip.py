@@ -16,6 +16,7 @@ from tests.ranks import train
 
 CLIP = "--init-method-std 0.2 --qk-clip --qk-clip-alpha 0.3 --qk-clip-threshold"
 GQA = "--group-query-attention --num-query-groups 2"
+COMPARING_REPLICAS = "--check-weight-hash-across-dp-replicas-interval 1"
 FINITE = torch.tensor(1.0)
 
 
@@ -71,6 +72,8 @@ def test_logging_alone_and_frozen_weights_change_nothing(flags):
     ("model", "ranks", "flags"),
     [
         (f"{ONE_GROUP} --reset-attention-mask", 4, f"{TENSOR} {CONTEXT} {SHARDED}"),
+        (GQA, 2, f"{SHARDED} {COMPARING_REPLICAS}"),  # a guard that gathers the new weights
+        slowly(GQA, 2, f"--use-megatron-fsdp {COMPARING_REPLICAS}"),
         slowly(f"{LATENT} --mtp-num-layers 1", 4, f"{PIPELINE} {SHARDED} {FULL}"),
         slowly(f"{GQA} --optimizer muon --muon-fp32-matmul-prec high", 2, "--use-megatron-fsdp"),
     ],

@@ -192,6 +192,8 @@ class ParameterStore:
 
     def scale_rows(self, name: str, factors: Tensor) -> None:
         """Multiply each row of a global matrix by its factor, between an update and its gather."""
+        is_sharded = self.zero_stage >= SHARDS_OPTIMIZER
+        assert self._gather_is_postponed or not is_sharded, "other ranks would keep the old rows"
         for piece in self.pieces(WEIGHT, name=name):
             rows, _ = piece.box.index()
             piece.tensor.mul_(factors[rows].unsqueeze(1))
