@@ -7,7 +7,7 @@ must follow from that token's own logits and label.
 import torch
 from torch import Tensor
 
-from megatron_lite.messages import UserError, require
+from megatron_lite.messages import UserError, log, require
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.parallel.tensor.criteria import Predictions, TokenObjective
 
@@ -24,7 +24,7 @@ def try_objective(model: GPTModel, *, has_teacher: bool) -> None:
     logits, teacher_logits = torch.randn(2, TOKENS, vocab_size, generator=generator).to(device)
     labels = torch.randint(vocab_size, (TOKENS,), generator=generator).to(device)
 
-    def losses_of(tokens: slice) -> Tensor:
+    def losses_of(tokens: slice, teacher_logits: Tensor = teacher_logits) -> Tensor:
         teachers = teacher_logits[tokens].clone() if has_teacher else None
         leaf = logits[tokens].clone().requires_grad_()
         return _checked(objective, Predictions(leaf, labels[tokens].clone(), teachers))
@@ -36,6 +36,11 @@ def try_objective(model: GPTModel, *, has_teacher: bool) -> None:
             raise UserError(
                 "the objective gives a token another loss beside other tokens, or each time, so "
                 "layouts would differ; use only that token's row, and draw no random numbers"
+            )
+        if has_teacher and torch.equal(together, losses_of(slice(None), -teacher_logits)):
+            log.warning(
+                "--teacher has no effect on the loss, as the recipe's objective takes the place of "
+                "distillation's and does not read predictions.teacher_logits"
             )
 
 

@@ -165,6 +165,14 @@ def test_a_recipes_objective_can_use_the_teachers_logits_on_tensor_ranks(tmp_pat
     run = train(f"{flags} {written(tmp_path, code)} {SEQUENCE}", 2).succeeded()
     assert run.figures("objective loss") == pytest.approx(ours.figures(KL), abs=1e-4)
     assert run.losses == pytest.approx(ours.losses, abs=1e-4)
+    assert "--teacher has no effect" not in run.stdout
+
+
+def test_an_objective_that_ignores_the_teacher_gets_a_notice():
+    flags = f"{STUDENT} --train-iters 1 --recipe {EXAMPLES}/label_smoothing.py"
+    taught = train(f"{flags} --teacher tiny_llama").succeeded()
+    assert taught.stdout.count("notice: --teacher has no effect on the loss") == 1
+    assert "--teacher" not in train(flags).succeeded().stdout
 
 
 @pytest.mark.parametrize(
