@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from megatron_lite.model.block import run_block
 from megatron_lite.model.forward_pass import ForwardPass
 from megatron_lite.model.gpt import NO_LAYERS, GPTModel
 from megatron_lite.model.microbatch import Microbatch
-from megatron_lite.model.recipe import NO_RECIPE, Recipe
+from megatron_lite.model.recipe import Recipe
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.parameters import Parameter, dtype_of, tensors_of
 from megatron_lite.planning.sample import sample_of
@@ -33,6 +33,8 @@ MOST_WEIGHTS_RUN = 2**21
 MOST_TOKENS_RUN = 2**10
 
 _ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+Figure = TypeVar("Figure")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,21 +53,7 @@ def block_costs(
     spec: ModelSpec, recipe: Recipe, options: ModelOptions, groups: Groups, setup: TraceSetup
 ) -> list[BlockCost]:
     """Return the cost of each block, MTP modules included, for one microbatch on one rank."""
-    representatives = _representatives(spec, recipe)
-    model = GPTModel(spec, options, groups, NO_LAYERS, recipe)
-    costs = {}
-    for number in sorted(set(representatives)):
-        try:
-            costs[number] = _trace_block(model, number, setup)
-        except Exception as error:
-            # A recipe's layer may read its tensors' values, which a trace does not have.
-            if not recipe.runs_in_blocks:
-                raise
-            log.warning(
-                "a usual block stands in for the recipe's in estimates: %s", first_line(error)
-            )
-            costs[number] = block_costs(spec, NO_RECIPE, options, groups, setup)[number]
-    return [costs[number] for number in representatives]
+    return _measure_blocks(spec, recipe, options, groups, partial(_trace_block, setup=setup))
 
 
 def block_flops(
@@ -76,19 +64,42 @@ def block_flops(
     Small blocks of an eager run are really run, since tensors with no memory import torch's
     compiler, which takes as long as the rest of such a run's start.
     """
+    is_really_run = not compiler.is_enabled() and _is_quick_to_run(spec, recipe, seq_length)
     setup = TraceSetup(seq_length=seq_length)
-    if compiler.is_enabled() or not _is_quick_to_run(spec, recipe, seq_length):
-        return [cost.flops for cost in block_costs(spec, recipe, options, Groups(), setup)]
 
-    representatives = _representatives(spec, recipe)
-    model = GPTModel(spec, options, Groups(), NO_LAYERS, recipe)
-    flops = {}
-    for number in set(representatives):
+    def count(model: GPTModel, number: int) -> int:
         with torch.device("meta"):
             block = model.make_layer(number)
-        forward, activations = _pass_on_zeros(model, block, number, setup)
-        flops[number] = forward_flops(forward, activations, model.layer_spec(number).window)
-    return [flops[number] for number in representatives]
+        with contextlib.nullcontext() if is_really_run else tensors_without_memory():
+            forward, activations = _pass_on_zeros(model, block, number, setup)
+            return forward_flops(forward, activations, model.layer_spec(number).window)
+
+    return _measure_blocks(spec, recipe, options, Groups(), count)
+
+
+def _measure_blocks(
+    spec: ModelSpec,
+    recipe: Recipe,
+    options: ModelOptions,
+    groups: Groups,
+    measure: Callable[[GPTModel, int], Figure],
+) -> list[Figure]:
+    """Return `measure(model, number)` for each block, by calling it for one block of each kind."""
+    representatives = _representatives(spec, recipe)
+    model = GPTModel(spec, options, groups, NO_LAYERS, recipe)
+    figures = {}
+    for number in sorted(set(representatives)):
+        try:
+            figures[number] = measure(model, number)
+        except Exception as error:
+            # A recipe's layer may read its tensors' values, which a trace does not have.
+            if not recipe.runs_in_blocks:
+                raise
+            log.warning(
+                "a usual block stands in for the recipe's in estimates: %s", first_line(error)
+            )
+            figures[number] = measure(GPTModel(spec, options, groups, NO_LAYERS), number)
+    return [figures[number] for number in representatives]
 
 
 def _is_quick_to_run(spec: ModelSpec, recipe: Recipe, seq_length: int) -> bool:
