@@ -1,7 +1,8 @@
 """Timing real training commands from the outside, by the lines that they log.
 
-Commands that are compared take turns, a step each, while the others are suspended. So a machine
-whose speed drifts, as a shared one's does, slows them all alike.
+Commands that are compared take turns, while the others are suspended. So a machine whose speed
+drifts, as a shared one's does, slows them all alike. A turn is one step, or several short ones: a
+command wakes with cold caches, and runs on a little before it is suspended.
 """
 
 import json
@@ -14,14 +15,15 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from benchmarks.rows import Row
 
 ROOT = Path(__file__).resolve().parent.parent
 OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-UNTIMED_STEPS = 2  # the first compiles, and the second is the first to find Adam's states in place
+UNTIMED_TURNS = 2  # the first compiles, and the second is the first to find Adam's states in place
+CPU_SECONDS_TO_STOP = 0.1  # a suspended command that uses more than this was still running
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,22 @@ class Command:
 
 @dataclass
 class Measurement:
-    seconds: list[float] = field(default_factory=list)  # of each step; the first from the launch
+    # Of a step, in each turn. The first turn is one step, and counts from the launch.
+    seconds: list[float] = field(default_factory=list)
+    cpu_seconds: list[float] = field(default_factory=list)  # of all ranks and threads; Linux only
     peak_bytes: int = 0  # of the largest rank
 
     @property
     def timed(self) -> list[float]:
-        return self.seconds[UNTIMED_STEPS:]
+        return self.seconds[UNTIMED_TURNS:]
 
     @property
     def step_seconds(self) -> float:
         return statistics.median(self.timed)
+
+    def in_cpu_time(self) -> "Measurement":
+        """The same measurement by CPU time, which other work on the machine disturbs less."""
+        return replace(self, seconds=self.cpu_seconds)
 
     def ratios_over(self, other: "Measurement") -> list[float]:
         """How many times as quick each step was as the other's in the same round."""
@@ -69,17 +77,36 @@ def launcher(ranks: int) -> list[str]:
     return [str(ROOT / "tools" / "torchrun.py"), "--nproc-per-node", str(ranks)]
 
 
-def race(commands: Sequence[Command], timed_steps: int) -> list[Measurement]:
-    results, steps = [Measurement() for _ in commands], UNTIMED_STEPS + timed_steps
+def race(commands: Sequence[Command], timed_turns: int, turn_steps: int = 1) -> list[Measurement]:
+    """Run the commands in turns of `turn_steps` steps, and measure each."""
+    results = [Measurement() for _ in commands]
+    rounds = UNTIMED_TURNS + timed_turns
+    steps = 1 + (rounds - 1) * turn_steps
     with ExitStack() as stack:
-        turns = [_turns(*each, steps, stack) for each in zip(commands, results, strict=True)]
-        for turn in turns * (steps + 1):
+        turns = [
+            _turns(command, result, steps, turn_steps, stack)
+            for command, result in zip(commands, results, strict=True)
+        ]
+        for turn in turns * (rounds + 1):
             next(turn, None)
     return results
 
 
-def _turns(command: Command, result: Measurement, steps: int, stack: ExitStack) -> Iterator[None]:
-    """Runs the command, and yields with its ranks suspended each time that it logs a step."""
+def _cpu_seconds(pids: Sequence[int]) -> float:
+    """The CPU time that these processes have used, or 0 where there is no /proc."""
+    ticks = 0
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2]
+            user, system = after_name.split()[11:13]
+            ticks += int(user) + int(system)
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _turns(
+    command: Command, result: Measurement, steps: int, turn_steps: int, stack: ExitStack
+) -> Iterator[None]:
+    """Run the command, and yield with its ranks suspended at the end of each turn."""
     words = launcher(command.ranks)
     start, output, ranks = time.perf_counter(), "", []
     process = subprocess.Popen(
@@ -94,15 +121,33 @@ def _turns(command: Command, result: Measurement, steps: int, stack: ExitStack) 
                 os.kill(pid, number)
 
     stack.callback(tell_ranks, signal.SIGKILL)  # if another command fails, none stays suspended
+    steps_in_turn = 1
+    steps_done = 0
+    cpu_at_start = 0.0
     for line in process.stdout or ():
         output += line
         ranks += map(int, re.findall(r"process id: (\d+)", line))
         if "elapsed time" in line:
-            tell_ranks(signal.SIGSTOP)
-            result.seconds.append(time.perf_counter() - start)
-            yield
-            start = time.perf_counter()
-            tell_ranks(signal.SIGCONT)
+            steps_done += 1
+        if steps_done < steps_in_turn:
+            continue
+
+        tell_ranks(signal.SIGSTOP)
+        result.seconds.append((time.perf_counter() - start) / steps_done)
+        cpu_at_stop = _cpu_seconds(ranks)
+        result.cpu_seconds.append((cpu_at_stop - cpu_at_start) / steps_done)
+        yield
+
+        cpu_at_start = _cpu_seconds(ranks)
+        if cpu_at_start - cpu_at_stop > CPU_SECONDS_TO_STOP:
+            raise SystemExit(
+                f"{command.words[0]} ran during another's turn, so the times are void. "
+                "Something else resumed it; start the benchmark with setsid"
+            )
+        steps_in_turn = turn_steps
+        steps_done = 0
+        start = time.perf_counter()
+        tell_ranks(signal.SIGCONT)
     if process.wait() or "running without" in output:
         raise SystemExit(f"{output[-3000:]}\n{command.words[0]} ended with status {process.poll()}")
     result.peak_bytes = max(map(int, re.findall(r"peak bytes: (\d+)", output)))

@@ -21,6 +21,7 @@ class Row:
     documents: bool = False  # we mask them; the peer is spared that
     gpu_precision: str = "bf16"
     fp8: bool = False  # by tensor, in the blocks; the peer then has torchao's
+    turn_steps: int = 1  # that a contender takes on a CPU before the next one's turn
 
     @property
     def tokens(self) -> int:
@@ -70,7 +71,9 @@ LLAMA_8B = Row(
 MIXTRAL = Row(12, 1024, 16, 2048, 8, 4, query_groups=4, ffn=2048, experts=16, tied=False)
 HYBRID = Row(8, 512, 8, 4096, 1, 1, query_groups=2, ffn=1536, attention_every=4)
 ROWS = {
-    "tiny": Row(4, 128, 4, sequence=64, micro_batch=12, microbatches=1, vocabulary=65),
+    "tiny": Row(
+        4, 128, 4, sequence=64, micro_batch=12, microbatches=1, vocabulary=65, turn_steps=25
+    ),
     "small": Row(4, 256, 4, sequence=256, micro_batch=8, microbatches=2),
     "124m": GPT2,
     "124m-dropout": replace(GPT2, dropout=0.1),

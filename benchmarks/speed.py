@@ -6,6 +6,7 @@ python -m benchmarks.speed [ROW ...] [--precision bf16|fp16|fp32] [--steps N] [-
 import argparse
 import os
 import statistics
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from megatron_lite.training.settings import read_settings
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CPU_ROWS = [
+    "tiny",
     "small",
     "124m",
     "124m-dropout",
@@ -82,7 +84,7 @@ def compare(name: str, precision: str, steps: int) -> dict[str, float]:
         commands = {"megatron_lite": Command(ours(row, precision))} | peers
         limit = matmul_rate(DEVICE, dtype)
         if DEVICE.type == "cpu":
-            results = race(list(commands.values()), steps)
+            results = race(list(commands.values()), steps, row.turn_steps)
         else:  # a GPU's speed holds steady, and its memory may not hold both
             results = [race([command], steps)[0] for command in commands.values()]
         limit = max(limit, matmul_rate(DEVICE, dtype))
@@ -99,7 +101,17 @@ def compare(name: str, precision: str, steps: int) -> dict[str, float]:
                 flush=True,
             )
             ratios[label] = statistics.median(results[0].ratios_over(result))
+        if DEVICE.type == "cpu" and sys.platform == "linux":
+            _print_cpu_times(list(commands), results)
     return ratios
+
+
+def _print_cpu_times(labels: list[str], results: list[Measurement]) -> None:
+    print(f"{'':30}  CPU ms a step  ours over it (least, most)")
+    by_cpu = [result.in_cpu_time() for result in results]
+    for label, result in zip(labels, by_cpu, strict=True):
+        ratio = "" if result is by_cpu[0] else spread(by_cpu[0], result)
+        print(f"{label:30}{1000 * result.step_seconds:15,.1f}  {ratio}", flush=True)
 
 
 def schedules(precision: str, steps: int) -> None:
@@ -180,7 +192,7 @@ def main() -> None:
     known = list(ROWS)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(known)}")
     parser.add_argument("--precision", choices=DTYPES)
-    parser.add_argument("--steps", type=int, default=5, help="timed ones, after two that are not")
+    parser.add_argument("--steps", type=int, default=5, help="timed turns, after two untimed")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     if unknown := set(args.rows) - set(known):
