@@ -14,10 +14,11 @@ from megatron_lite.model.recipe import Recipe
 from megatron_lite.planning.parameters import parameter_count
 from megatron_lite.training.settings import Settings
 
-FLOPS_THAT_REPAY_COMPILING = 10**13  # about three minutes of one core
-# What Python and the dispatcher cost one eager block in a step, as the FLOPs of that time. In a
-# very small model this is most of the step.
-OVERHEAD_FLOPS = 10**8
+# docs/performance.md has the measurements behind these two.
+FLOPS_THAT_REPAY_COMPILING = 10**13
+# What a block counts for in each step, besides its own FLOPs. Compiling saves more for each FLOP
+# in a small block, where the dispatcher and elementwise operators take much of an eager step.
+OVERHEAD_FLOPS = 10**9
 
 
 def with_compilation(settings: Settings, device: torch.device) -> Settings:
