@@ -76,6 +76,9 @@ fuzz: $(call needs,fuzz) ## ten minutes of atheris for each reader of files
 test-launchers: $(call needs,dev) ## MPI, Slurm, Ray and DLRover, for real; needs root on Debian
 	bash tests/launchers/run.sh
 
+test-install: ## the main job from a wheel and from a git URL, on two versions of torch
+	BASE_PYTHON=$(BASE_PYTHON) bash tests/install.sh '$(TORCH_oldest)' '$(TORCH_newest)'
+
 test-cuda: $(CUDA_VENVS) ## the GPU path under a simulated driver, on two versions of torch
 	status=0; for venv in $(^D); do \
 	    $$venv/bin/python -m tests.cuda.driver python -m pytest -q -n 2 --dist worksteal \
@@ -106,4 +109,4 @@ $(VENV)-cuda/%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH_$*)' -e '.[bench,test]'
 	touch $@
 
-.PHONY: help demo chat test test-slow lint bench bench-all bench-start-up bench-generation bench-distillation race bench-metrics bench-store parity soak soak-store fuzz test-launchers test-cuda trial-cuda bench-cuda-model gpu-check docs
+.PHONY: help demo chat test test-slow lint bench bench-all bench-start-up bench-generation bench-distillation race bench-metrics bench-store parity soak soak-store fuzz test-launchers test-install test-cuda trial-cuda bench-cuda-model gpu-check docs
