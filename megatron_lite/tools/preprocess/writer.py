@@ -23,6 +23,7 @@ from megatron_lite.tokenizer.record import TokenizerRecord, write_record
 from megatron_lite.tools.dataset_output import JOURNAL, DatasetOutput
 
 STAGED_FILES = re.compile(rf"{JOURNAL}|\d+\.(bin|len|idx|tokenizer)")
+_JOURNAL_VERSION = 1  # a job starts afresh over a journal of any other version
 _LENGTH_DTYPE = np.dtype("<u4")
 
 
@@ -116,6 +117,8 @@ class DatasetWriter(ExitStack):
         if not line.endswith(b"\n") or identity is None:  # a line cut short, or a pipe
             return None
         entry = json.loads(line)
+        if entry["version"] != _JOURNAL_VERSION:
+            return None
         if entry["settings"] != self._settings_digest or entry["source"] != identity:
             return None
         totals = [Totals(**counts) for counts in entry["totals"]]
@@ -144,6 +147,7 @@ class DatasetWriter(ExitStack):
     def finish_source(self, identity: str | None) -> None:
         """Note that a source has been appended in full, for the next `write_journal` to record."""
         entry = {
+            "version": _JOURNAL_VERSION,
             "settings": self._settings_digest,
             "source": identity,
             "totals": [vars(totals) for totals in self.totals],
