@@ -2,7 +2,7 @@
 
     python examples/demo_corpus.py FOLDER
 
-writes FOLDER/python_text_document.{bin,idx}, vocab.json and merges.txt.
+writes FOLDER/python.jsonl, python_text_document.{bin,idx}, vocab.json and merges.txt.
 """
 
 import ast
@@ -24,10 +24,6 @@ WORDS_LEARNED_FROM = 2000
 SPACE = "\u0120"  # as GPT-2's files spell it
 
 PREPROCESS = Path(__file__).resolve().parent.parent / "tools" / "preprocess_data.py"
-PREPROCESS_FLAGS = (
-    "--input python.jsonl --output-prefix python --append-eod --workers 1 "
-    "--vocab-file vocab.json --merge-file merges.txt"
-)
 
 
 def documents() -> Iterator[str]:
@@ -94,8 +90,10 @@ def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(content, encoding="utf-8")
-    result = subprocess.run([sys.executable, PREPROCESS, *PREPROCESS_FLAGS.split()], cwd=folder)
-    sys.exit(result.returncode)
+    command = [sys.executable, PREPROCESS, "--append-eod", "--workers", "1"]
+    command += ["--input", folder / "python.jsonl", "--output-prefix", folder / "python"]
+    command += ["--vocab-file", folder / "vocab.json", "--merge-file", folder / "merges.txt"]
+    sys.exit(subprocess.run(command).returncode)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ def shares_of(
             shares.append(share)
         else:
             too_small.append(share)
+    if name == "test" and selection.bounds and selection.bounds[-2] == selection.bounds[-1]:
+        return shares  # as with --split 95,5, which asks for no test split
     if too_small or not shares:
         _report_empty(name, selection, bool(shares), too_small)
     return shares

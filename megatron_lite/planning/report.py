@@ -26,6 +26,8 @@ def report_layouts(work: Workload, gpus: int, hardware: Hardware, count: int) ->
     candidates = list(islice(search(work, gpus, hardware), count))
     best = candidates[0]
     log.info("\n%s\n\nflags of the first:\n  %s", table(candidates), layout_flags(best.work))
+    if best.work.layout.pipeline > 1:
+        log.info("\n%s", timeline(best.work.pipeline))
     purpose = gpu_hours(best.work, best.seconds).purpose
     log.info("\nassumed: %s. GPU-hours are for %s", assumptions(work, hardware), purpose)
 
@@ -40,7 +42,6 @@ def report_layouts(work: Workload, gpus: int, hardware: Hardware, count: int) ->
             log.info(
                 "with %s, %.3g s a step:\n  %s", flags, rival.seconds, layout_flags(rival.work)
             )
-    log.info("\n%s", timeline(best.work.pipeline))
 
 
 def _with_fp8(work: Workload) -> Workload:

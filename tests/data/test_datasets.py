@@ -55,6 +55,11 @@ def test_an_empty_test_split_warns_once_and_training_goes_on(a, notices):
     assert len(notices) == 1 and "the test split is empty" in notices[0]
 
 
+def test_a_test_split_that_was_given_no_share_gets_no_notice(a, notices):
+    datasets = load(a, split="95,5", valid=4, test=4)
+    assert (list(datasets.splits), notices) == (["train", "valid"], [])
+
+
 def test_a_split_that_is_not_needed_is_not_opened(a, notices):
     datasets = load(train_data_path=(a,), test_data_path=("nowhere",))
     assert (list(datasets.splits), notices) == (["train"], [])
