@@ -1,3 +1,3 @@
 """Pretrain GPT models from Megatron-LM's flags and data files, on CPUs or GPUs."""
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
