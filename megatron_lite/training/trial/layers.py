@@ -42,6 +42,7 @@ def try_recipe(model: GPTModel, flags: ModelOptionFlags, training: TrainingConfi
 
     `model.changing_state` is set to the name of anything that a layer changes as it runs.
     """
+    was_compiling = compiler.is_enabled()
     compiler.set_compilation(False)
     deterministic = _without_routing_choices(model)
     shape = _sample_shape(training, model.groups)
@@ -65,7 +66,7 @@ def try_recipe(model: GPTModel, flags: ModelOptionFlags, training: TrainingConfi
     if model.groups.device.type == "cpu":
         for kind in finite_kinds:
             _require_nothing_kept(LayerRunner(deterministic, kind, shape))
-    compiler.set_compilation(flags.compile)
+    compiler.set_compilation(was_compiling)
 
 
 def _kinds_of_layers(model: GPTModel) -> dict[int, int]:
