@@ -24,6 +24,7 @@ chat: $(call needs,data) $(call needs,eval) $(call needs,plot) ## from raw text 
 	PYTHON=$(PYTHON) bash examples/from_text_to_chat.sh
 
 test: $(call needs,dev) lint ## lint, then run the tests
+	$(PYTHON) -m compileall -q megatron_lite # once, for the many interpreters that the tests start
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow'
 
 test-slow: $(call needs,dev) ## the tests that make test leaves out

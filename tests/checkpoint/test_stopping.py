@@ -33,6 +33,7 @@ def test_a_run_past_its_duration_saves_and_skips_the_final_evaluations(tmp_path)
     assert not run.succeeded().evaluations and saved(tmp_path) == [1]
 
 
+@pytest.mark.slow
 def test_a_hung_rank_ends_the_job_with_a_message(tmp_path):
     job = start(f"{ENDLESS} {at(tmp_path)} --distributed-timeout-minutes 0.1", 2)
     job.wait_for("lm loss")
@@ -67,6 +68,7 @@ def read_until(process, pattern):
     raise AssertionError(text)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_job_saves_on_sigterm_and_leaves_one_curve(tmp_path):
     flags = f"{ENDLESS} {at(tmp_path)} --save-interval 5 --exit-signal-handler"
     with torchrun(tmp_path, "--max-restarts 1", f"{flags} --tensorboard-dir {tmp_path}/tb") as job:

@@ -15,6 +15,7 @@ from megatron_lite.parallel.tensor import embedding, linear
 from megatron_lite.parallel.tensor.region import TensorRegion
 from tests.kernels import twins
 from tests.kernels.twins import check_attention, table
+from tests.model.experts.helpers import slowly
 
 
 @pytest.fixture(params=["fp32", "bf16 upcast", "bf16 native", "fp16"])
@@ -50,6 +51,7 @@ def test_the_largest_logits_are_of_the_visible_keys(small_tiles, dtype, document
     twins.check_largest_logits(dtype, documents, window)
 
 
+@pytest.mark.parametrize("either_mode", ["eager", slowly("compiled")], indirect=True)
 def test_attention_with_documents_and_dropout(small_tiles, either_mode, monkeypatch):
     monkeypatch.setattr(native, "library", lambda: None)
     check_attention(torch.float32, 3, True, 0.3)

@@ -91,7 +91,7 @@ def test_latent_attention_keeps_its_window_in_generation():
 @pytest.mark.parametrize(
     ("model", "ranks", "flags"),
     [
-        ("--qk-norm-across-heads", 8, f"{SEQUENCE} {PIPELINE} {SHARDED}"),
+        slowly("--qk-norm-across-heads", 8, f"{SEQUENCE} {PIPELINE} {SHARDED}"),
         (
             "--qk-norm-across-heads --reset-attention-mask --attention-dropout 0.2 "
             "--mtp-num-layers 1 --scale-embeddings --softmax-scale 0.5",

@@ -108,7 +108,7 @@ def _record_the_work(round_elements=owners.ROUND_ELEMENTS):
 
 @pytest.mark.parametrize(
     ("ranks", "flags"),
-    [(2, ""), (2, SEQUENCE), (4, "--optimizer dist_muon"), slowly(4, f"{CONTEXT} {TENSOR}")],
+    [(2, ""), slowly(2, SEQUENCE), (4, "--optimizer dist_muon"), slowly(4, f"{CONTEXT} {TENSOR}")],
 )
 def test_a_layout_follows_megatron_and_shares_each_matrix_out_once(ranks, flags):
     run = train(f"{REFERENCE} {flags}", ranks, before=partial(_record_the_work, 3000))

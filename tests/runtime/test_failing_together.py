@@ -17,6 +17,7 @@ from megatron_lite.runtime.supervisor import Supervisor
 from megatron_lite.training.settings import read_settings
 from megatron_lite.training.setup import connect
 from tests.faults import inject, mistake, plant, replace
+from tests.model.experts.helpers import slowly
 from tests.ranks import GPT2, Job, start
 from tests.runtime.commands import slow
 
@@ -156,7 +157,7 @@ def _write_slowly_on_rank_1():
     inject(save, "write_durably", before=lambda *_: time.sleep(7 * int(os.environ["RANK"])))
 
 
-@pytest.mark.parametrize("mode", ["", "--async-save"])
+@pytest.mark.parametrize("mode", ["", slowly("--async-save")])
 def test_a_save_that_outlasts_the_timeout_is_waited_for(flags, mode, tmp_path):
     flags += f" --global-batch-size 4 --exit-interval 1 --save {tmp_path}/run {mode} {BRIEFLY}"
     run = start(flags, 2, before=_write_slowly_on_rank_1).wait(90)

@@ -11,6 +11,7 @@ import socket
 import pytest
 
 from megatron_lite.runtime.job import Job as Place
+from tests.model.experts.helpers import slowly
 from tests.ranks import ROOT, Job
 from tests.runtime.commands import OPEN_MPI, PYTHON, launch
 from tests.runtime.listeners import report
@@ -66,7 +67,7 @@ def test_a_job_on_two_nodes_stays_open_to_the_other_node():
     assert not reports[0]["nccl"]
 
 
-@pytest.mark.parametrize("mpirun", ["mpirun.mpich", OPEN_MPI], ids=["mpich", "openmpi"])
+@pytest.mark.parametrize("mpirun", ["mpirun.mpich", slowly(OPEN_MPI)], ids=["mpich", "openmpi"])
 def test_ranks_under_mpi_use_loopback(mpirun):
     if not shutil.which(mpirun.split()[0]):
         pytest.skip("this MPI is not installed")

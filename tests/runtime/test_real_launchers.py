@@ -16,7 +16,11 @@ def needs(program):
     "launcher",
     [
         pytest.param(f"{TORCHRUN} --standalone --nproc-per-node 2", id="torchrun"),
-        pytest.param(f"mpirun.mpich -n 2 {PYTHON}", id="mpich", marks=needs("mpirun.mpich")),
+        pytest.param(
+            f"mpirun.mpich -n 2 {PYTHON}",
+            id="mpich",
+            marks=[needs("mpirun.mpich"), pytest.mark.slow],
+        ),
         pytest.param(f"{OPEN_MPI} -n 2 {PYTHON}", id="openmpi", marks=needs("mpirun.openmpi")),
     ],
 )

@@ -24,6 +24,7 @@ from megatron_lite.training.logging.metrics_file import read_lines
 from tests import faults
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read, whole_tensor
 from tests.faults import ruin_after
+from tests.model.experts.helpers import slowly
 from tests.models import TINY
 from tests.ranks import GPT2, REFERENCE, assert_follows, train
 from tests.storage.helpers import saved_in, start_on_new_machine, with_data_in
@@ -86,7 +87,7 @@ def test_the_gpt2_reference_run_is_killed_and_met_on_another_machine_and_layout(
     assert all(abs(killed.losses[step] - second.losses[step]) < 1e-4 for step in range(8, 15))
 
 
-@pytest.mark.parametrize("mode", ["", "--async-save"])
+@pytest.mark.parametrize("mode", ["", slowly("--async-save")])
 def test_training_goes_on_while_a_checkpoint_is_uploaded(bucket, launch, on_disk, mode):
     may_finish = threading.Event()
     bucket.fault = lambda request: is_upload(request, 2) and may_finish.wait(60) and None
@@ -141,6 +142,7 @@ def test_a_folder_that_is_copied_between_a_disk_and_a_store_goes_on(
     assert_same_state(read(copy, 8), read(on_disk, 8))
 
 
+@pytest.mark.slow
 def test_a_branch_takes_the_curve_so_far_and_leaves_its_source_alone(bucket, launch, on_disk):
     source = bucket.upload(on_disk, "source")
     before = bucket.keys("source/")
@@ -157,6 +159,7 @@ def test_the_metrics_of_a_running_job_can_be_read(bucket, on_disk, monkeypatch):
     assert [first, *lines] == list(read_lines(on_disk))
 
 
+@pytest.mark.slow
 def test_a_run_that_rolls_itself_back_ends_on_the_curve_of_one_that_was_told_to_skip(
     bucket, tmp_path
 ):

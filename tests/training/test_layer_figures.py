@@ -108,7 +108,11 @@ def test_the_flag_adds_the_layers_at_each_log_line_and_changes_no_weight(alone, 
     ("ranks", "layout"),
     [
         (4, f"{TENSOR} --sequence-parallel {PIPELINE} --num-layers-per-virtual-pipeline-stage 1"),
-        (4, "--context-parallel-size 2 --use-megatron-fsdp --recompute-granularity full"),
+        pytest.param(
+            4,
+            "--context-parallel-size 2 --use-megatron-fsdp --recompute-granularity full",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(4, f"{TENSOR} --use-distributed-optimizer", marks=pytest.mark.slow),
         pytest.param(2, f"{PIPELINE} --pipeline-schedule zero-bubble-v", marks=pytest.mark.slow),
         pytest.param(1, "--log-max-attention-logit --rollback-on-spike", marks=pytest.mark.slow),

@@ -248,6 +248,7 @@ def test_a_plan_needs_the_microbatch_that_the_preset_would_fit():
     assert "give --micro-batch-size" in plan.stderr
 
 
+@pytest.mark.slow
 def test_minutes_choose_a_run_that_its_flags_repeat_and_that_resumes(tmp_path):
     timed = f"{SMALL} --train-minutes 0.2 --save {tmp_path} --load {tmp_path} --exit-interval 2"
     first = train(timed, 2).succeeded()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import pretrain_gpt
 from megatron_lite.checkpoint.find import open_checkpoint
 from tests.checkpoint.helpers import whole_tensor
+from tests.model.experts.helpers import slowly
 from tests.model.recipes.every_example import recipe
 from tests.model.recipes.helpers import PIPELINE, SEQUENCE, SHARDED, SHORT
 from tests.ranks import Job
@@ -47,7 +48,9 @@ def weights(folder, step):
     return {name: whole_tensor(saved, name) for name in saved.manifest.tensors}
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (8, f"{SEQUENCE} {PIPELINE} {SHARDED}")])
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(1, ""), slowly(8, f"{SEQUENCE} {PIPELINE} {SHARDED}")]
+)
 def test_losses_norms_and_weights_agree(tmp_path, ranks, layout):
     # The first batch is passed over, so that the first checkpoint holds the new weights.
     flags = f"{FLAGS} {layout} --train-iters 6 --iterations-to-skip 0 --save-interval 1"

@@ -30,9 +30,8 @@ def test_an_example_is_short_and_uses_only_the_api(name):
     assert re.findall(r"megatron_lite\S*", text) == ["megatron_lite.api"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "grouped_adapter")) for n in NAMES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
 def test_it_gives_one_new_curve_from_one_process_to_eight_ranks_and_back(name, usual, tmp_path):
     flags = f"{FROM_SEED} {recipe(name)}"
     alone = train(flags).succeeded()

@@ -116,7 +116,11 @@ def test_an_idea_gives_one_curve_under_tensor_and_pipeline_parallelism(recipes):
     ("layout", "ranks"),
     [
         (f"{SEQUENCE} {CONTEXT} {FULL}", 4),
-        (f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1 {FULLY_SHARDED} {FULL}", 4),
+        pytest.param(
+            f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1 {FULLY_SHARDED} {FULL}",
+            4,
+            marks=slow,
+        ),
         pytest.param(TENSOR, 2, marks=slow),
         pytest.param(f"{SEQUENCE} {PIPELINE} --pipeline-schedule zero-bubble-v", 4, marks=slow),
         pytest.param("--context-parallel-size 4", 4, marks=slow),

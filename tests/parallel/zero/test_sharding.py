@@ -13,6 +13,7 @@ from megatron_lite.training.settings.workload import workload_of
 from tests import strict
 from tests.checkpoint.helpers import SMALL, assert_same_state, at, read
 from tests.faults import inject, record_builds
+from tests.helpers import first_steps_or_all, stopping_after
 from tests.model.experts.helpers import (
     CONTEXT,
     DEEPSEEK,
@@ -50,9 +51,6 @@ RECIPE = f"--recipe {ROOT}/tests/model/recipes/every_example.py"
         ("gpt2", 4, f"{V} {GRADIENTS}"),
         ("gpt2", 2, f"{H1} --num-layers-per-virtual-pipeline-stage 1 {FULL}"),
         ("gpt2", 2, f"{PIPELINE} --pipeline-model-parallel-layout E|t*3||tL"),
-        ("llama_blend", 4, f"{H1} {SEQUENCE}"),
-        ("llama_muon", 4, f"{WEIGHTS} {INSTANCES}"),
-        ("deepseek", 4, f"{WEIGHTS} {EXPERT} 2"),
         slowly("gpt2", 4, f"--use-distributed-optimizer {INSTANCES}"),
         slowly("gpt2_packed", 4, f"{WEIGHTS} {CONTEXT} {FULL}"),
         slowly("mixtral", 8, f"{V} {WEIGHTS} {EXPERT} 2 {INSTANCES}"),
@@ -68,9 +66,25 @@ def test_a_layout_follows_megatron_and_keeps_the_rules_of_nccl(name, ranks, flag
     strict.assert_keeps_order(run)
 
 
+@first_steps_or_all
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llama_blend", f"{H1} {SEQUENCE}"),
+        ("llama_muon", f"{WEIGHTS} {INSTANCES}"),
+        ("deepseek", f"{WEIGHTS} {EXPERT} 2"),
+    ],
+)
+def test_other_models_on_four_ranks_follow_megatron_and_keep_the_rules_of_nccl(name, flags, steps):
+    flags = f"{recorded(name)['flags']} {flags} {stopping_after(steps)}"
+    run = train(flags, 4, before=strict.install)
+    assert_follows(run, name, steps=steps)
+    strict.assert_keeps_order(run)
+
+
 @pytest.mark.parametrize(
     ("name", "ranks", "flags"),
-    [("gpt2", 4, f"{V} {GRADIENTS}"), slowly("gpt2", 2, WEIGHTS), slowly("deepseek", 2, H1)],
+    [slowly("gpt2", 4, f"{V} {GRADIENTS}"), ("gpt2", 2, WEIGHTS), slowly("deepseek", 2, H1)],
 )
 def test_compiled_blocks_follow_megatron(name, ranks, flags):
     run = train(f"{recorded(name)['flags']} {flags}", ranks, compiled=True)

@@ -15,6 +15,7 @@ from megatron_lite.training.batches import Batches
 from megatron_lite.training.checkpoints import Checkpoints
 from tests.checkpoint.helpers import assert_same_state, at, curve, read, set_aside
 from tests.faults import inject, ruin_after
+from tests.model.experts.helpers import slowly
 from tests.models import TINY
 from tests.ranks import train
 from tests.training.helpers import HOST, metrics_of
@@ -43,7 +44,7 @@ def _poison(*batches):
         (partial(ruin_after, 22), [22], "--async-save --use-distributed-optimizer", 2),
         (partial(ruin_after, 19), [19], "--keep-last-checkpoints 1", 1),
         (partial(ruin_after, 9, 1e30), [9], "", 1),
-        (partial(ruin_after, 29, 500.0), [29], "", 2),
+        slowly(partial(ruin_after, 29, 500.0), [29], "", 2),
     ],
 )
 def test_a_run_ends_by_itself_on_the_curve_of_one_that_was_told_to_skip(
@@ -121,7 +122,7 @@ def _fail_once(rank, name, factor):
     [
         ("", 1, 0, "linear", torch.nan),
         ("--use-distributed-optimizer", 2, 1, "add_matmul", 1e6),
-        (SPLIT, 4, 1, "linear", torch.inf),
+        slowly(SPLIT, 4, 1, "linear", torch.inf),
     ],
 )
 def test_a_rank_whose_arithmetic_fails_once_is_named_and_costs_nothing(
