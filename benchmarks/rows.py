@@ -92,6 +92,7 @@ ROWS = {
     "gpu-llama-8b": replace(LLAMA_8B, microbatches=4),
     "gpu-llama-8b-fp8": replace(LLAMA_8B, microbatches=4, fp8=True),
     "gpu-experts": MIXTRAL,
+    "gpu-hybrid": Row(8, 1024, 8, 4096, 4, 2, query_groups=2, ffn=3584, attention_every=4),
     "gpu-experts-fp8": replace(MIXTRAL, fp8=True),
     # With one microbatch, the optimizer's passes weigh the most.
     "gpu-124m-one-microbatch": replace(GPT2, micro_batch=16),

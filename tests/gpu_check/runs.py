@@ -13,7 +13,6 @@ from functools import partial
 
 from benchmarks.measure import launcher
 from benchmarks.rows import ROWS
-from tests.cuda.helpers import BF16_MOMENTS
 from tests.gpu_check.kernels import KINDS
 from tests.model.helpers import CLAMPED, GATED_SINKS, LATENT_EXPERTS, ONE_GROUP
 from tests.model.hybrids.helpers import RECURRENT_SIZES
@@ -30,6 +29,10 @@ FURTHER = f"""{recorded("deepseek")["flags"]} --mtp-num-layers 1 --moe-expert-ca
 HYBRID = f"{FROM_SEED} {RECURRENT_SIZES} --hybrid-layer-pattern MG*- --reset-attention-mask"
 PARTS = f"""{FROM_SEED} {GATED_SINKS} {CLAMPED} {ONE_GROUP} --qk-clip --qk-clip-threshold 0.05
     --exit-interval 5"""
+PRESET = """--preset fast --num-layers 2 --seq-length 64 --global-batch-size 4 --train-iters 100
+    --data-path a_text_document --vocab-file vocab.json --merge-file merges.txt --split 9,1,0
+    --muon-fp32-matmul-prec high --eval-iters 0 --log-interval 1 --exit-interval 8"""
+BF16_MOMENTS = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
 GUARDS = "--log-straggler --check-weight-hash-across-dp-replicas-interval 5 --log-throughput"
 LAYOUTS = {
     "tensor 2": TENSOR,
@@ -143,6 +146,14 @@ class Node:
                 self.beside_the_cpu, f"{HYBRID} --bf16", tolerance=0.05
             ),
             "a user's own model": self.own_model,
+            "a teacher, beside the CPU": self.teacher,
+            "the preset, beside the CPU": partial(self.beside_the_cpu, PRESET, tolerance=0.01),
+            "a deterministic run resumes bit for bit": self.exact_resume,
+            **{
+                f"{name} loaded, beside the CPU": partial(self.inference, recorded(name)["flags"])
+                for name in ("gpt2", "qwen3_moe", "deepseek")
+            },
+            "a hybrid loaded, beside the CPU": partial(self.inference, HYBRID),
         }
         if self.gpus >= 8:
             everything = f"{TENSOR} {PIPELINE} {SHARDED}"
@@ -246,11 +257,38 @@ class Node:
         gap = max(abs(ours.losses[n] - loss) for n, loss in cpus.losses.items())
         assert self.lacks_values or gap < tolerance, f"the losses differ by up to {gap}"
 
+    def teacher(self):
+        with tempfile.TemporaryDirectory() as folder:
+            Node("cpu", 0).train(f"{GPT2} --no-compile --save {folder}")
+            self.beside_the_cpu(f"{FROM_SEED} --teacher {folder}")
+
+    def exact_resume(self):
+        flags = f"{GPT2} --bf16 --deterministic-mode --hidden-dropout 0.1 --attention-dropout 0.1"
+        whole = self.train(flags)
+        with tempfile.TemporaryDirectory() as folder:
+            flags += f" --save {folder} --load {folder} --exit-interval 10"
+            first_half = self.train(flags)
+            second_half = self.train(flags)
+        assert first_half.losses | second_half.losses == whole.losses
+
+    def inference(self, flags):
+        with tempfile.TemporaryDirectory() as folder:
+            Node("cpu", 0).train(f"{flags} --no-compile --exit-interval 2 --save {folder}")
+            python(["-m", "tests.gpu_check.inference", self.device, folder])
+            gap = abs(scored_loss(folder, self.device) - scored_loss(folder, "cpu"))
+            assert self.lacks_values or gap < 1e-3, f"the scores differ by {gap}"
+
     def own_model(self):
         flags = "--data-path a_text_document --vocab-size 384 --steps 21"
         output = python([ROOT / "examples/own_model.py", *flags.split()]).stdout
         first, *_, last = map(float, re.findall(r"loss (\S+),", output))
         assert self.lacks_values or last < first - 0.5, output
+
+
+def scored_loss(folder, device):
+    flags = f"--load {folder} --data-path b_text_document --max-tokens 2000 --device {device}"
+    output = python([ROOT / "tools/evaluate.py", *flags.split()]).stdout
+    return float(re.findall(r"loss\W+([\d.]+)", output)[0])
 
 
 def benchmark(row):

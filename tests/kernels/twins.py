@@ -1,4 +1,4 @@
-"""Each kernel avectorst its plain twin in fp32, outputs and gradients alike, on any device.
+"""Each kernel against its plain twin in fp32, outputs and gradients alike, on any device.
 
 The tests run these on the CPU, and `make gpu-check` on a GPU.
 """

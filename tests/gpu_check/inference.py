@@ -1,0 +1,42 @@
+"""python -m tests.gpu_check.inference DEVICE FOLDER: a loaded model, against the CPU's."""
+
+import sys
+
+import torch
+
+from megatron_lite import api
+from tests.cuda import driver
+from tests.kernels.twins import assert_near
+
+PROMPTS = [[5], [7, 8, 9, 10, 11, 12, 13], [7, 8, 3]]  # of different lengths, in one batch
+TOLERANCE_OF_HALVES = 0.05  # for the logits' error over their norm
+
+
+def results_of(model):
+    """The logits, a gradient, and the greedy continuations of a batch."""
+    ids = torch.arange(40, device=model.device).view(2, 20)
+    logits = model(ids)
+    logits.float().logsumexp(2).mean().backward()
+    gradient = next(model.parameters()).grad
+    continuations = model.generate(PROMPTS, 8, temperature=0, ignore_eod=True)
+    return logits.detach().float().cpu(), gradient.cpu(), continuations
+
+
+def check(folder, device):
+    logits, gradient, continuations = results_of(api.load(folder, device=device))
+    half_model = api.load(folder, device=device, dtype="bf16")
+    half_logits, *_ = results_of(half_model)
+    samples = [half_model.generate(PROMPTS, 8, top_k=5, top_p=0.9, seed=1) for _ in range(2)]
+    if driver.lacks_values():
+        return
+    cpu_logits, cpu_gradient, cpu_continuations = results_of(api.load(folder, device="cpu"))
+    assert_near(logits, cpu_logits, torch.float32)
+    assert_near(gradient, cpu_gradient, torch.float32)
+    assert continuations == cpu_continuations, (folder, continuations, cpu_continuations)
+    error = (half_logits - cpu_logits).norm() / cpu_logits.norm()
+    assert error < TOLERANCE_OF_HALVES, (folder, error)
+    assert samples[0] == samples[1], f"one seed gave two samples of {folder}"
+
+
+if __name__ == "__main__":
+    check(sys.argv[2], sys.argv[1])
