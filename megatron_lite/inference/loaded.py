@@ -52,7 +52,7 @@ def load(
     """Load the folder of a run, ours or Megatron-LM's, or a Hugging Face folder or name.
 
     `recipe` is the one that the run had, or its files. No code that a checkpoint names is ever run.
-    The `tokenizer_flags` may give a `chat_template`, and the tokenizer of a Megatron checkpoint.
+    The `tokenizer_flags` may give a `chat_template`, and the tokenizer of a model that has none.
     """
     require(isinstance(path, str | os.PathLike) and path != "", "path", path, "a folder or a name")
     name = _public_name(path)

@@ -19,7 +19,7 @@ from megatron_lite.parallel.parameters import dtype_of, move_into, tensors_of, w
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.chat import Chat
 from megatron_lite.training.start.loading import fill_weights
-from megatron_lite.training.start.readers import HubReader, MegatronReader, Reader, open_reader
+from megatron_lite.training.start.readers import HubReader, Reader, open_reader
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Trained:
     def open(cls, config: SourceConfig, given: dict[str, Any] | None = None) -> "Trained":
         """Open the checkpoint or Hugging Face model that `config` names.
 
-        The `given` flags may name a chat template, and the tokenizer of a checkpoint of Megatron's.
+        The `given` flags may name a chat template, and the tokenizer of a model that has none.
         """
         if given is None:
             given = {}
@@ -61,7 +61,7 @@ class Trained:
         """Check the recipe against an opened source, and read the tokenizer."""
         flags = dict(tokenizer_flags)
         template = flags.pop("chat_template", None)
-        if flags and not isinstance(source, MegatronReader):
+        if flags and source.carries_tokenizer():
             raise UserError("the model carries its own tokenizer; remove the tokenizer's flags")
         source.require_recipe(recipe)
         tokenizer = source.read_tokenizer(flags)

@@ -183,6 +183,13 @@ def test_chat_takes_no_option_that_it_would_ignore(model):
         model.chat("a", system_prompt="Be brief")
 
 
+def test_a_hugging_face_folder_with_no_tokenizer_takes_one_from_flags(tmp_path):
+    files = {"vocab_file": REFERENCE / "vocab.json", "merge_file": REFERENCE / "merges.txt"}
+    bare = api.load(REFERENCE / "tiny_gpt2", device="cpu", **files)
+    whole = api.load(copy_model("tiny_gpt2", tmp_path), device="cpu")
+    assert bare.generate("the", 8, temperature=0) == whole.generate("the", 8, temperature=0)
+
+
 def test_a_bad_source_is_named(run, talker, tmp_path):
     for path, options, words in [
         (tmp_path, {}, str(tmp_path)),

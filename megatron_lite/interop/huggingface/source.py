@@ -123,6 +123,10 @@ class HubModel:
             return flags | self._tokenizer_flags()
         return flags
 
+    def has_tokenizer(self) -> bool:
+        """Whether its folder has a tokenizer's vocabulary. A model may be saved without one."""
+        return bool(self.folder.first_of("tokenizer.json", "tokenizer.model", "vocab.json"))
+
     def check_tokenizer(self, tokenizer: Tokenizer, may_grow: bool = False) -> None:
         """Refuse a tokenizer with ids that the model lacks, or that it knows as other text.
 

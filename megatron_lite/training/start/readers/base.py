@@ -150,6 +150,10 @@ class Reader(Protocol):
         """Refuse a recipe other than the one that its model was built with, if it records that."""
         return
 
+    def carries_tokenizer(self) -> bool:
+        """Whether it holds its tokenizer, so that no flag may name another."""
+        return True
+
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
         """Build and check its tokenizer. The `given` flags may name one that it does not carry."""
 

@@ -75,8 +75,11 @@ class HubReader(Reader):
         )
         return HubWeights(self._model, with_mtp)
 
+    def carries_tokenizer(self) -> bool:
+        return self._model.has_tokenizer()
+
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
-        tokenizer = build_tokenizer(build(TokenizerConfig, self._model.join({})))
+        tokenizer = build_tokenizer(build(TokenizerConfig, self._model.join(dict(given))))
         self._model.check_tokenizer(tokenizer)
         return tokenizer
 

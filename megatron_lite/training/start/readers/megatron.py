@@ -89,6 +89,9 @@ class MegatronReader(Reader):
     def data_flags(self) -> dict[str, Any]:
         return {name: self._megatron.args.get(name) for name in ("data_path", "split")}
 
+    def carries_tokenizer(self) -> bool:
+        return False
+
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
         return self._megatron.read_tokenizer(given)
 
