@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import copy
 import json
 import pickle
 import random
@@ -94,15 +95,18 @@ class Manifests:
             "schedule": vars(progress.schedule),
             "tokenizer": self.settings.tokenizer.export()[0],
         }
-        [phase] = ours["data"]["train"]
-        phase["kind"] = phase.pop("options")["kind"]  # as the fixtures' formats, 1 and 2, have it
+        older = copy.deepcopy(ours)
+        [phase] = older["data"]["train"]
+        phase["kind"] = phase.pop("options")["kind"]  # as formats 1 and 2 have it
         self.seeds = []
         for path in sorted(TESTS.glob(f"fixtures/**/{MANIFEST}")):
             fields = json.loads(path.read_bytes())
             fields["tensors"] = dict(list(fields["tensors"].items())[:2])
             fields["progress"] |= {"iteration": 2, "consumed_samples": 2}
-            self.seeds.append(json.dumps(fields | ours).encode())
-        (folder / MANIFEST).write_bytes(with_checksum(self.seeds[-1]))
+            fields |= older if fields["version"] < 3 else ours
+            self.seeds.append(json.dumps(fields).encode())
+            if fields["version"] == 2:
+                (folder / MANIFEST).write_bytes(with_checksum(self.seeds[-1]))
         newest = json.loads(Checkpoint.read(folder).manifest.to_bytes())
         newest["model"] = msgspec.to_builtins(HubModel.open(str(REFERENCE / "tiny_deepseek")).spec)
         self.seeds.append(json.dumps(newest).encode())

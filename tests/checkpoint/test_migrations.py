@@ -14,6 +14,7 @@ from tests.ranks import ROOT
 from tests.readers import with_checksum
 
 STORED = sorted((ROOT / "tests/fixtures").rglob(MANIFEST))
+WITH_PACKED_KINDS = [path for path in STORED if json.loads(path.read_bytes())["version"] < 3]
 each_fixture = pytest.mark.parametrize("path", STORED, ids=lambda path: path.parents[2].name)
 
 
@@ -26,7 +27,7 @@ each_fixture = pytest.mark.parametrize("path", STORED, ids=lambda path: path.par
         ("indexed 32 sft unpacked", ReadOptions(token_bits=32, sft=True, unpacked=True)),
     ],
 )
-@each_fixture
+@pytest.mark.parametrize("path", WITH_PACKED_KINDS, ids=lambda path: path.parents[2].name)
 def test_a_packed_kind_is_read_as_options_and_stored_as_fields(path, kind, options):
     fields = json.loads(path.read_bytes())
     fields["data"]["train"][0]["kind"] = kind
