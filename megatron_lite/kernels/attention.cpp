@@ -42,10 +42,13 @@ struct Left {
 // Rows of `width` vectors. Zeros pad both dimensions to whole vectors.
 struct Matrix {
   int rows, width;
-  std::vector<Words> words;
+  // Aligned by hand, since glibc's aligned allocation costs a short sequence a tenth of its time.
+  std::unique_ptr<char[]> memory;
+  Words *words;
   Matrix(int rows, int columns)
       : rows(steps(rows, LANES) * LANES), width(steps(columns, LANES)),
-        words(size_t(this->rows) * width) {}
+        memory(new char[(size_t(this->rows) * width + 1) * sizeof(Words)]()),
+        words((Words *)(memory.get() + -uintptr_t(memory.get()) % sizeof(Words))) {}
   Words *operator[](int row) { return &words[size_t(row) * width]; }
   Floats *floats(int row) { return (Floats *)(*this)[row]; }
   Left from(int row) { return {(uint32_t *)(*this)[row], width * LANES, 1}; }

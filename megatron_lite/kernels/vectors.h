@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <utility>
-#include <vector>
 #if defined(__AVX512BF16__)
 #include <immintrin.h>
 #endif
