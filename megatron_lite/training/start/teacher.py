@@ -41,6 +41,9 @@ _TEACHERS_FLAGS = {
     "--ckpt-step": "--teacher-step",
     "--recipe": "--teacher-recipe",
 }
+_TEACHERS_TOKENIZER_FLAGS = dict.fromkeys(
+    ("--init-from-hf", "--tokenizer-model", "--tokenizer-type"), "--teacher"
+)
 
 
 def naming_teachers_flags() -> AbstractContextManager[None]:
@@ -123,10 +126,11 @@ class TeacherReader(Reader):
     def tokenizer(self) -> Tokenizer | None:
         if not isinstance(self.source, HubReader):
             return self.source.tokenizer
-        try:
-            return self.source.read_tokenizer({})
-        except UserError:  # a folder of weights alone
+        if not self.source.carries_tokenizer():
             return None
+        # One that cannot be read is refused, or a teacher with another vocabulary would pass.
+        with renaming_flags(_TEACHERS_TOKENIZER_FLAGS):
+            return self.source.read_tokenizer({})
 
     @property
     def tokenizer_flags(self) -> dict[str, Any]:

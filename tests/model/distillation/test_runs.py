@@ -12,7 +12,7 @@ from megatron_lite.messages import UserError
 from megatron_lite.tools import convert_checkpoint, plan
 from megatron_lite.training.settings import read_settings
 from tests.checkpoint.helpers import WEIGHTS, assert_same_state, at, flip, read
-from tests.interop.helpers import call, transformers
+from tests.interop.helpers import call, copy_model, transformers
 from tests.model.recipes.helpers import CONTEXT, EXAMPLES, PIPELINE, SEQUENCE, TENSOR, written
 from tests.models import datasets_of
 from tests.ranks import REFERENCE, train
@@ -188,6 +188,16 @@ def test_an_objective_that_is_no_loss_of_each_token_is_refused(result, words, tm
     recipe = written(tmp_path, f"\nrecipe = Recipe(objective=lambda given: {result})")
     with pytest.raises(UserError, match=words):
         in_process(f"{STUDENT} {recipe} --no-save")
+
+
+def test_a_teacher_whose_tokenizer_cannot_be_read_is_refused(tmp_path):
+    teacher = copy_model("tiny_llama", tmp_path)
+    flags = f"{STUDENT} --teacher {teacher}".split()
+    assert read_settings(flags, 1).teacher.tokenizer.vocab_size == 384
+    file = teacher / "tokenizer.json"
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(UserError, match=f"^--teacher {teacher} cannot be read.*another --teacher$"):
+        read_settings(flags, 1)
 
 
 @pytest.mark.parametrize(
