@@ -36,7 +36,7 @@ _MERGES = "merges.txt"
 _ADDED_TOKENS = "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"
 
-_VOCABULARIES = (MODEL, SENTENCEPIECE, "spiece.model", "vocab.json")  # the best first
+VOCABULARIES = (MODEL, SENTENCEPIECE, "spiece.model", "vocab.json")  # the best first
 _SETTINGS_FILES = (SETTINGS, SPECIAL_TOKENS_MAP, _ADDED_TOKENS, _TEMPLATE)
 # A model on the hub is asked for files by name. These are the further templates that it may have.
 _TEMPLATES_ON_HUB = ("tool_use", "rag")
@@ -52,7 +52,7 @@ _ORIGINALS = (
 )
 _ORIGINAL = "original."
 # The files of a model's folder that make up its tokenizer. Any one of them changes the ids.
-TOKENIZER_FILES = (*_VOCABULARIES, _MERGES, *_SETTINGS_FILES)
+TOKENIZER_FILES = (*VOCABULARIES, _MERGES, *_SETTINGS_FILES)
 
 # The class of transformers that takes a tokenizer.json as it is.
 GENERAL_CLASS = "PreTrainedTokenizerFast"
@@ -172,7 +172,7 @@ def _find_vocabulary(folder: ModelFolder) -> AnyPath:
     # A tokenizer.json on the hub outranks any other vocabulary that is in the cache already.
     path = folder.first_of(MODEL)
     if path is None:
-        path = folder.first_of(*_VOCABULARIES)
+        path = folder.first_of(*VOCABULARIES)
     if path is None:
         path = folder.path / MODEL
     return path

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tests.inference.helpers import their_answers
 from tests.interop.helpers import TOKENS, call, copy_model, opened, refusal, their_model
 from tests.model.recipes.helpers import EXAMPLES
 from tests.models import TINY
-from tests.ranks import REFERENCE, train
+from tests.ranks import REFERENCE, ROOT, train
 
 IDS = torch.tensor([TOKENS, TOKENS[::-1]])
 TEXTS = ["The king said to his men", "A", "Once upon a time"]
@@ -188,6 +189,17 @@ def test_a_hugging_face_folder_with_no_tokenizer_takes_one_from_flags(tmp_path):
     bare = api.load(REFERENCE / "tiny_gpt2", device="cpu", **files)
     whole = api.load(copy_model("tiny_gpt2", tmp_path), device="cpu")
     assert bare.generate("the", 8, temperature=0) == whole.generate("the", 8, temperature=0)
+    with pytest.raises(
+        api.UserError, match="has no tokenizer; give tokenizer_model, or vocab_file"
+    ):
+        api.load(REFERENCE / "tiny_gpt2")
+
+
+def test_a_folder_whose_only_vocabulary_is_a_spiece_model_takes_no_tokenizer_from_flags(tmp_path):
+    folder = shutil.copytree(REFERENCE / "tiny_gpt2", tmp_path / "model")
+    shutil.copy(ROOT / "tests/fixtures/v3/tokenizer/tokenizer.model", folder / "spiece.model")
+    with pytest.raises(api.UserError, match="its own tokenizer"):
+        api.load(folder, vocab_file=REFERENCE / "vocab.json", merge_file=REFERENCE / "merges.txt")
 
 
 def test_a_bad_source_is_named(run, talker, tmp_path):

@@ -30,7 +30,7 @@ from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
 from megatron_lite.messages import UserError, log
 from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
-from megatron_lite.tokenizer.folder import CONFIG
+from megatron_lite.tokenizer.folder import CONFIG, VOCABULARIES
 from megatron_lite.tokenizer.hub import Absent, ModelFolder
 from megatron_lite.tokenizer.sources import refuse_lfs_pointer
 
@@ -125,7 +125,7 @@ class HubModel:
 
     def has_tokenizer(self) -> bool:
         """Whether its folder has a tokenizer's vocabulary. A model may be saved without one."""
-        return bool(self.folder.first_of("tokenizer.json", "tokenizer.model", "vocab.json"))
+        return bool(self.folder.first_of(*VOCABULARIES))
 
     def check_tokenizer(self, tokenizer: Tokenizer, may_grow: bool = False) -> None:
         """Refuse a tokenizer with ids that the model lacks, or that it knows as other text.

@@ -10,6 +10,7 @@ from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.arguments.model_spec import architecture_of
 from megatron_lite.config.model import ModelSpec
 from megatron_lite.interop.huggingface.source import HubModel
+from megatron_lite.messages import UserError
 from megatron_lite.outputs import Inputs
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.training.start.readers.base import AskedModel, Reader
@@ -79,6 +80,11 @@ class HubReader(Reader):
         return self._model.has_tokenizer()
 
     def read_tokenizer(self, given: Mapping[str, Any]) -> Tokenizer:
+        if not given and not self.carries_tokenizer():
+            raise UserError(
+                f"{self.name} has no tokenizer; give --tokenizer-model, or --vocab-file and "
+                "--merge-file"
+            )
         tokenizer = build_tokenizer(build(TokenizerConfig, self._model.join(dict(given))))
         self._model.check_tokenizer(tokenizer)
         return tokenizer
