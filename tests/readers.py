@@ -1,8 +1,8 @@
 """The readers that we wrote, for fuzzing. Each takes any bytes, and may raise only a refusal."""
 
+import copy
 import importlib
 import io
-import copy
 import json
 import pickle
 import random
