@@ -22,21 +22,24 @@ def results_of(model):
     return logits.detach().float().cpu(), gradient.cpu(), continuations
 
 
-def check(folder, device):
+def compare(folder, device):
     logits, gradient, continuations = results_of(api.load(folder, device=device))
-    half_model = api.load(folder, device=device, dtype="bf16")
-    half_logits, *_ = results_of(half_model)
-    samples = [half_model.generate(PROMPTS, 8, top_k=5, top_p=0.9, seed=1) for _ in range(2)]
-    if driver.lacks_values():
-        return
     cpu_logits, cpu_gradient, cpu_continuations = results_of(api.load(folder, device="cpu"))
     assert_near(logits, cpu_logits, torch.float32)
     assert_near(gradient, cpu_gradient, torch.float32)
-    assert continuations == cpu_continuations, (folder, continuations, cpu_continuations)
+    assert continuations == cpu_continuations, (continuations, cpu_continuations)
+
+    half_model = api.load(folder, device=device, dtype="bf16")
+    half_logits, *_ = results_of(half_model)
     error = (half_logits - cpu_logits).norm() / cpu_logits.norm()
-    assert error < TOLERANCE_OF_HALVES, (folder, error)
-    assert samples[0] == samples[1], f"one seed gave two samples of {folder}"
+    assert error < TOLERANCE_OF_HALVES, error
+    samples = [half_model.generate(PROMPTS, 8, top_k=5, top_p=0.9, seed=1) for _ in range(2)]
+    assert samples[0] == samples[1], "one seed gave two samples"
 
 
 if __name__ == "__main__":
-    check(sys.argv[2], sys.argv[1])
+    device, folder = sys.argv[1:]
+    if driver.lacks_values():
+        results_of(api.load(folder, device=device))
+    else:
+        compare(folder, device)

@@ -81,6 +81,8 @@ class Node:
             **{f"kernel: {kind}": partial(self.kernel, kind) for kind in KINDS},
         }
         yield from self.benchmarks("gpu-124m")
+        # A loaded model loops over the experts that have tokens, which takes values to know.
+        loaded_models = ["gpt2"] if self.lacks_values else ["gpt2", "qwen3_moe", "deepseek"]
         rows = {
             "gpt2, fp32": partial(follows, "gpt2"),
             "gpt2, fp16": half("gpt2", "--fp16 --loss-scale 1024"),
@@ -151,7 +153,7 @@ class Node:
             "a deterministic run resumes bit for bit": self.exact_resume,
             **{
                 f"{name} loaded, beside the CPU": partial(self.inference, recorded(name)["flags"])
-                for name in ("gpt2", "qwen3_moe", "deepseek")
+                for name in loaded_models
             },
             "a hybrid loaded, beside the CPU": partial(self.inference, HYBRID),
         }

@@ -26,6 +26,11 @@ def compute(operator, given):
     names = "query", "key", "value"
     inputs = [given[name] for name in names]
     output = torch.full((*inputs[0].shape[:-1], inputs[2].shape[-1]), torch.nan)
+    if not (given.get("is_causal") or given.get("custom_mask_type") == CAUSAL):
+        assert not is_backward and not given["dropout_p"], "only generation is not causal"
+        for part in _sequences(operator._opname, given):
+            part(output).copy_(_attend_to_cache(part, given))
+        return [output] + [None] * (len(operator._schema.returns) - 1)
     grads = [torch.full(x.shape, torch.nan) for x in inputs]
     log_sums, by_query = _log_sums(operator._opname, given, output)
     has_log_sums = is_backward and log_sums is not None
@@ -41,6 +46,8 @@ def compute(operator, given):
         is_kept = torch.allclose(given["out"], output, atol=2e-2, rtol=2e-2, equal_nan=True)
         assert is_kept, "attention's saved output has been overwritten"
         return grads
+    if not given.get("compute_log_sumexp", True):  # with no gradient to come
+        log_sums = None
     seeds = {"rng_state": torch.tensor(seed), "philox_seed": torch.tensor(seed)}
     others = [result.name for result in operator._schema.returns[2:]]
     return [output, log_sums, *(seeds.get(name) if given["dropout_p"] else None for name in others)]
@@ -51,6 +58,8 @@ def _log_sums(name, given, output):
     log_sums = given.get("logsumexp")
     by_query = torch.full((*output.shape[:-1], 1), torch.nan)
     if name.startswith("_efficient"):  # whose layout, by document, only its own backward reads
+        return None, by_query
+    if name.startswith("_scaled_dot_product_flash"):  # which only generation calls
         return None, by_query
     if "efficient" in name:  # [b, heads, s], padded to a multiple of 32
         b, heads, s, _ = output.shape
@@ -87,8 +96,7 @@ def _sequences(name, given):
 
 def _attend(query, key, value, grad_output, saved_sums, given, generator):
     """One sequence's log-sum-exp, output and gradients, on [heads or groups, s, d]."""
-    assert given.get("is_causal") or given.get("custom_mask_type") == CAUSAL
-    assert _first(given, "attn_bias", "bias") is None, "masks as tensors are not simulated"
+    assert _first(given, "attn_bias", "bias") is None, "a causal call has no mask as a tensor"
     groups, scale = len(key), given["scale"] or query.shape[-1] ** -0.5
     key, value = (x.repeat_interleave(len(query) // groups, 0) for x in (key, value))
     output = torch.empty(*query.shape[:2], value.shape[2])
@@ -113,6 +121,16 @@ def _attend(query, key, value, grad_output, saved_sums, given, generator):
             grad_value[:, keys].baddbmm_(dropped.mT, grad_output[:, queries])
     by_group = [x.unflatten(0, (groups, -1)).sum(1) for x in (grad_key, grad_value)]
     return log_sums, output, grad_query, *by_group
+
+
+def _attend_to_cache(part, given):
+    """One sequence's output, where new tokens see every key that a bias does not hide."""
+    query, key, value = (part(given[name]) for name in ("query", "key", "value"))
+    key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
+    scores = query @ key.mT * (given["scale"] or query.shape[-1] ** -0.5)
+    if given.get("attn_bias") is not None:
+        scores += part(given["attn_bias"])
+    return scores.softmax(-1) @ value
 
 
 def _masked(scores, first_query, window):
