@@ -126,7 +126,9 @@ def _attention(
     q, k, v = (upcast(_repeat_for_heads(x, len(q))) for x in (q, k, v))
     for heads, queries, keys in _tiles(q, window, backward=False):
         scores = q[heads, queries] @ k[heads, keys].mT
-        weights, row_sum, row_max = _forward_weights(scores, *_cut(rules.unbind(), heads, queries))
+        tile_rules = _cut(rules.unbind(), heads, queries)
+        key_positions = rules[LAST_KEY, heads, keys]
+        weights, row_sum, row_max = _forward_weights(scores, key_positions, *tile_rules)
         log_sum_exp[heads, queries] = row_max + row_sum.log()
         # In fp32, since fp16 could overflow before the division.
         mixed = matmul_fp32(weights, v[heads, keys]).div_(keep_rate * row_sum.unsqueeze(2))
@@ -243,13 +245,18 @@ def _sum_over_group(terms: Tensor, like: Tensor) -> Tensor:
 
 
 @kernel
-def _forward_weights(scores: Tensor, *rules: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _forward_weights(
+    scores: Tensor, key_positions: Tensor, *rules: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Compute the softmax's numerators for a tile of scores [heads, queries, keys].
 
     Returns them after dropout, and each query's denominator and largest score.
+
+    The keys' positions [heads, keys] are read from memory, as in backward. Compiled for a GPU, an
+    `arange` of any length is in int64 whatever its type, and would hash to other dropout masks.
     """
     query_rules = [rule.unsqueeze(2) for rule in rules]
-    key_positions = _key_positions(scores, query_rules)
+    key_positions = key_positions.unsqueeze(1)
     masked = _apply_mask(scores, key_positions, query_rules)
     row_max = masked.amax(2)
     weights = exp_(masked - row_max.unsqueeze(2))

@@ -100,6 +100,8 @@ def _torch_compile(function: Callable[..., Any], dynamic: bool, tuned: bool) -> 
     options: dict[str, Any] = {
         # Otherwise the first size seen decides, in the cache too, whether to use threads.
         "cpp.dynamic_threads": dynamic,
+        # Attention's backward kernels ignore the strides of the log-sum-exp that they are given.
+        "comprehensive_padding": False,
         "cpp.use_decompose_tanh": True,  # through exp, which is much quicker on CPUs
         "triton.autotune_pointwise": tuned,  # its trials copy whatever a kernel overwrites
         # This kernel for the backward pass of norms outgrows shared memory in wide models.

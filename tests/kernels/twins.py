@@ -102,8 +102,7 @@ def check_drawn_dropout(dtype, masked, rate=0.1):
     k, twin_k = pair(s, b, heads, d, dtype=dtype)
     v = torch.eye(s, dtype=dtype).view(s, 1, 1, d).expand(-1, b, heads, -1).contiguous()
     mask = documents(b, s, q.device) if masked else None
-    keys = torch.zeros(b, heads, s).int()
-    keys += torch.arange(keys.numel()).view_as(keys)
+    keys = torch.randint(-(2**31), 2**31, (b, heads, s), dtype=torch.int32)
     output = attention.attend(q / 4, k, v, mask, keys, rate)
     weights = plain.attend(twin_q / 4, twin_k, v.float(), mask and mask.starts)
     run_both(output, weights * (output != 0) / (1 - rate), dtype, (q, twin_q), (k, twin_k))
