@@ -252,8 +252,8 @@ def _forward_weights(
 
     Returns them after dropout, and each query's denominator and largest score.
 
-    The keys' positions [heads, keys] are read from memory, as in backward. Compiled for a GPU, an
-    `arange` of any length is in int64 whatever its type, and would hash to other dropout masks.
+    The keys' positions [heads, keys] are read from memory, as in backward. Compiled for a GPU, a
+    sum with the tile's size is in int64 whatever its type, and would hash to other dropout masks.
     """
     query_rules = [rule.unsqueeze(2) for rule in rules]
     key_positions = key_positions.unsqueeze(1)

@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatron_lite.kernels import attention, compiler
 from tests.cuda.helpers import EAGER, MASKED, NO_DROPOUT, SMALL, TINY, TINY_LLAMA, train
+from tests.ranks import Job
 
 HAS_CUDNN_FOR_DOCUMENTS = torch.__version__ >= "2.16"
 LATENT = f"--bf16 {NO_DROPOUT} --position-embedding-type rope --multi-latent-attention"
@@ -133,3 +135,19 @@ def test_one_that_is_installed_and_fails_is_left_alone():
 def test_asking_for_one_that_is_not_installed_gives_the_reason():
     run = train(f"{SMALL} {NO_DROPOUT} --bf16 {EAGER} --flash-attention-version 3")
     assert "--flash-attention-version 3 has no effect: it fails with" in run.stdout
+
+
+def strides_of_saved_log_sums():
+    compiler.set_compilation(True)
+    q = torch.randn(300, 3, 4, 64, dtype=torch.float16, device="cuda", requires_grad=True)
+    sinks = torch.zeros(4, dtype=torch.float16, device="cuda")
+    y = compiler.compiled(attention.attend)(q, q, q, None, None, 0.0, 5, sinks)
+    node = y.grad_fn
+    while not hasattr(node, "saved_tensors"):  # past any view of the graph's output
+        node = node.next_functions[0][0]
+    return [x.stride() for x in node.saved_tensors if x.shape == (3, 4, 300)]
+
+
+def test_compiled_sinks_save_a_dense_log_sum_exp_since_kernels_ignore_its_strides():
+    [strides] = Job(1, strides_of_saved_log_sums).wait().succeeded().results
+    assert set(strides) == {(1200, 300, 1)}
