@@ -117,6 +117,13 @@ def listed(names: Sequence[str]) -> str:
     return text
 
 
+def counted(count: int, noun: str) -> str:
+    """Format a count with a regular noun, as in "1 layer" and "1,024 layers"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
+
+
 def size(count: float) -> str:
     """Format a number of bytes in decimal units from kB to TB, as in "1.5 GB"."""
     digits = len(str(int(count)))

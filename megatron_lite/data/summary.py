@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from megatron_lite.data.samples import Samples
+from megatron_lite.messages import counted
 
 _SOURCES_SHOWN = 8
 
@@ -26,7 +27,7 @@ def describe_split(split: Samples) -> list[str]:
     heading = split.name
     if plan.iteration:
         heading += f", in the phase after iteration {plan.iteration}"
-    heading += f": {len(split) - plan.begins:,} samples from"
+    heading += f": {counted(len(split) - plan.begins, 'sample')} from"
     if len(usages) == 1:
         return [f"{heading} {usages[0]}"]
 
@@ -51,8 +52,8 @@ def _usages(split: Samples) -> list[_Usage]:
         if number in split.packs:
             packs = split.packs[number]
             amount = (
-                f"{packs.conversations:,} conversations in {packs.count:,} samples, "
-                f"{packs.fill:.1%} full"
+                f"{counted(packs.conversations, 'conversation')} in "
+                f"{counted(packs.count, 'sample')}, {packs.fill:.1%} full"
             )
             epochs = samples_read / packs.count
         else:

@@ -37,7 +37,7 @@ def test_a_bad_record_is_named_by_file_and_line_or_skipped_and_counted(tool, rec
     assert message.startswith("error: in.jsonl, line 3: ")
     assert any(reason in message for reason in BAD_RECORDS[record].split("|"))
     assert list(Path().iterdir()) == [Path("in.jsonl")]
-    assert "1 bad records" in tool.run("--input in.jsonl --skip-bad-lines")
+    assert "1 bad record\n" in tool.run("--input in.jsonl --skip-bad-lines")
     assert tool.texts() == ["a", "b"]
 
 

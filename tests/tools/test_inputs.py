@@ -94,7 +94,7 @@ def test_awkward_characters_stay_text_and_empty_documents_are_counted(tool):
     awkward = ["<|endoftext|>", "a\0b", "a\u2028b\x85c", "\r\n", " "]
     Path("in.jsonl").write_bytes(json_lines(["", *awkward]).encode() + b'{"text": "a\\udcffb"}')
     assert "6 documents" in (summary := tool.run("--input in.jsonl"))
-    assert "skipped 1 empty documents, 0 bad records" in summary
+    assert "skipped 1 empty document, 0 bad records" in summary
     assert tool.texts() == [*awkward, "a\ufffdb"]
 
 

@@ -8,7 +8,7 @@ from megatron_lite.arguments.flags.data import SPLITS, split_bounds
 from megatron_lite.data.indexed import IndexedDataset
 from megatron_lite.data.packing import Packs
 from megatron_lite.data.plan import cut
-from megatron_lite.messages import UserError, log
+from megatron_lite.messages import UserError, counted, log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.record import check_dataset_tokenizer, read_record
 from megatron_lite.tools.inspect_dataset.flags import InspectConfig
@@ -63,8 +63,9 @@ def _show_sizes(dataset: IndexedDataset) -> None:
     """Log the numbers of documents, sequences and tokens, and how long the sequences are."""
     lengths = dataset.lengths
     log.info(
-        f"  {len(dataset.documents) - 1:,} documents, {len(lengths):,} sequences, "
-        f"{dataset.tokens:,} tokens of {dataset.dtype}, {dataset.size:,} bytes"
+        f"  {counted(len(dataset.documents) - 1, 'document')}, "
+        f"{counted(len(lengths), 'sequence')}, "
+        f"{counted(dataset.tokens, 'token')} of {dataset.dtype}, {dataset.size:,} bytes"
     )
     if len(lengths) == 0:
         return
@@ -95,7 +96,10 @@ def _show_splits(dataset: IndexedDataset, config: InspectConfig) -> None:
             samples = Packs(dataset.lengths[start:end], config.seq_length + 1).count
         else:
             samples = count_samples(tokens, config.seq_length)
-        log.info(f"    {split}: {end - start:,} sequences, {tokens:,} tokens, {samples:,} samples")
+        log.info(
+            f"    {split}: {counted(end - start, 'sequence')}, {counted(tokens, 'token')}, "
+            f"{counted(samples, 'sample')}"
+        )
 
 
 def _show_document(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from megatron_lite.data.flat import ShardStream, shards_of
-from megatron_lite.messages import log
+from megatron_lite.messages import counted, log
 from megatron_lite.storage import AnyPath
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tools.inspect_dataset.flags import InspectConfig
@@ -40,10 +40,9 @@ def _show_set(
     tokens = sum(shard.tokens for shard in shards)
     samples = count_samples(tokens, config.seq_length)
     formats = sorted({f"{shard.shards[0].format}, {shard.shards[0].dtype}" for shard in shards})
-    noun = "shard" if len(shards) == 1 else "shards"
     log.info(
-        f"{glob}\n  {len(shards):,} {noun} ({' and '.join(formats)}), "
-        f"{tokens:,} tokens, {samples:,} samples of --seq-length {config.seq_length}"
+        f"{glob}\n  {counted(len(shards), 'shard')} ({' and '.join(formats)}), "
+        f"{tokens:,} tokens, {counted(samples, 'sample')} of --seq-length {config.seq_length}"
     )
 
     first_ids = shards[0].span(0, min(shards[0].tokens, config.preview_tokens))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_lite.data.indexed import SUFFIXES, IndexedDataset, write_index
-from megatron_lite.messages import log
+from megatron_lite.messages import counted, log
 from megatron_lite.outputs import Inputs
 from megatron_lite.tokenizer.record import write_record
 from megatron_lite.tools.dataset_output import DatasetOutput, require_named, staging_folder
@@ -53,8 +53,9 @@ def merge_parts(config: MergeConfig) -> None:
             write_record(staged, record)
         output.publish(staged)
 
-    counts = f"{len(boundaries) - 1:,} documents, {lengths.sum(dtype=np.int64):,} tokens"
-    log.info("%s: %s from %d parts", output.prefix, counts, len(parts))
+    documents = counted(len(boundaries) - 1, "document")
+    tokens = counted(sum(part.tokens for part in parts), "token")
+    log.info("%s: %s, %s from %s", output.prefix, documents, tokens, counted(len(parts), "part"))
     log.info("train with --data-path %s", output.prefix)
 
 

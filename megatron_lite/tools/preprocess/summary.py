@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.segment import Segment
-from megatron_lite.messages import log
+from megatron_lite.messages import counted, log
 from megatron_lite.tokenizer.base import SPELLED
 from megatron_lite.tools.preprocess.flags import JobConfig
 from megatron_lite.tools.preprocess.writer import Totals
@@ -44,8 +44,10 @@ def log_summary(
     """Log what each written dataset holds, and the flags with which to train on the first."""
     for number, (prefix, counts) in enumerate(zip(prefixes, totals, strict=True)):
         log.info(
-            f"{prefix}: {counts.documents:,} documents, {counts.tokens:,} tokens; skipped "
-            f"{counts.empty_documents:,} empty documents, {counts.bad_records:,} bad records"
+            f"{prefix}: {counted(counts.documents, 'document')}, "
+            f"{counted(counts.tokens, 'token')}; "
+            f"skipped {counted(counts.empty_documents, 'empty document')}, "
+            f"{counted(counts.bad_records, 'bad record')}"
         )
         tokens = statistics.tokens[number]
         if not tokens:  # an earlier start wrote them all

@@ -14,7 +14,7 @@ from megatron_lite.data.datasets import Datasets
 from megatron_lite.interop.huggingface.configuration import to_config
 from megatron_lite.interop.huggingface.forced_rules import ForcedRules
 from megatron_lite.kernels.attention_choice import describe_kernel, kernel_name
-from megatron_lite.messages import UserError, log, size
+from megatron_lite.messages import UserError, counted, log, size
 from megatron_lite.model.recipe import Recipe
 from megatron_lite.optim.update_rule import name_of
 from megatron_lite.parallel.groups import Groups
@@ -122,9 +122,9 @@ def _describe_model(settings: Settings) -> str:
     if architecture.num_experts:
         sizes += f"; top {architecture.moe_router_topk} of {architecture.num_experts} experts"
     return (
-        f"model: {sizes}; {architecture.num_layers} layers, hidden {architecture.hidden_size}, "
-        f"{_describe_mixers(architecture)}, {architecture.vocabulary:,} tokens; "
-        f"{_describe_export(settings)}"
+        f"model: {sizes}; {counted(architecture.num_layers, 'layer')}, "
+        f"hidden {architecture.hidden_size}, {_describe_mixers(architecture)}, "
+        f"{architecture.vocabulary:,} tokens; {_describe_export(settings)}"
     )
 
 
@@ -133,7 +133,7 @@ def _describe_mixers(architecture: Architecture) -> str:
     symbols = [architecture.mixer_symbol(layer) for layer in range(architecture.num_layers)]
     parts = []
     if architecture.has_attention:
-        parts.append(f"{architecture.num_attention_heads} heads")
+        parts.append(counted(architecture.num_attention_heads, "head"))
     for symbol, name in ((DELTA_NET, "Gated DeltaNet"), (MAMBA, "Mamba-2")):
         if symbol in symbols:
             parts.append(f"{name} in {symbols.count(symbol)} of the layers")
@@ -170,7 +170,7 @@ def _describe_layout(settings: Settings) -> str:
     """The line on how the ranks divide the work."""
     layout = settings.layout
     parallel = settings.parallel
-    ranks = "1 rank" if layout.world_size == 1 else f"{layout.world_size} ranks"
+    ranks = counted(layout.world_size, "rank")
     parts = [
         f"layout: {ranks} = tensor {layout.tensor} x context {layout.context}"
         f" x pipeline {layout.pipeline} x data {layout.data}"
@@ -203,7 +203,7 @@ def _describe_batch(training: TrainingConfig, iteration: int, consumed: int) -> 
         length = f"{training.train_epochs:g} epochs of data that was not counted"
     else:
         steps, samples = training.end(iteration, consumed)
-        length = f"{steps:,} steps, {samples * training.seq_length:,} tokens"
+        length = f"{counted(steps, 'step')}, {samples * training.seq_length:,} tokens"
     return (
         f"batch: {training.global_batch_size} x {training.seq_length} tokens, in "
         f"{training.microbatches} x {training.micro_batch_size} samples on each data rank; {length}"
@@ -241,10 +241,7 @@ def _describe_device(settings: Settings, device: torch.device) -> str:
 def _device_name(device: torch.device) -> str:
     if device.type != "cpu":
         return torch.cuda.get_device_name()
-    threads = torch.get_num_threads()
-    if threads == 1:
-        return "cpu, 1 thread a rank"
-    return f"cpu, {threads} threads a rank"
+    return f"cpu, {counted(torch.get_num_threads(), 'thread')} a rank"
 
 
 def _describe_parameter_groups(sizes: list[ParameterSize], recipe: Recipe) -> list[str]:
