@@ -1,3 +1,5 @@
+"""`make gpu-check` under the simulated driver, where every row runs and no value is compared."""
+
 import re
 
 import pytest
@@ -13,5 +15,9 @@ def test_every_row_runs_and_the_report_says_that_it_is_a_rehearsal(tmp_path):
     run = finish(begin(f"{PYTHON} -m tests.gpu_check --report {path}", cwd=ROOT), timeout=3600)
     report = path.read_text()
     assert run.codes == [0], report
-    assert "no value was compared" in report and "NCCL 2." in report and "tokens/s" in report
-    assert len(re.findall(r" ran +\d+ s$", report, re.MULTILINE)) >= 25 and "passed" not in report
+    assert "no value was compared" in report
+    assert "NCCL 2." in report
+    assert "tokens/s" in report
+    rows_that_ran = re.findall(r" ran +\d+ s$", report, re.MULTILINE)
+    assert len(rows_that_ran) >= 25
+    assert "passed" not in report

@@ -5,7 +5,7 @@ import pytest
 from tests import ranks as on_cpu
 from tests.cuda.simulation import values
 from tests.gpu_check import inference
-from tests.gpu_check.runs import HYBRID
+from tests.gpu_check.flags import HYBRID
 from tests.ranks import Job, recorded
 
 MODELS = {name: recorded(name)["flags"] for name in ("gpt2", "qwen3_moe", "deepseek")}

@@ -9,7 +9,7 @@ from tests.cuda import driver
 from tests.kernels.twins import assert_near
 
 PROMPTS = [[5], [7, 8, 9, 10, 11, 12, 13], [7, 8, 3]]  # of different lengths, in one batch
-TOLERANCE_OF_HALVES = 0.05  # for the logits' error over their norm
+BF16_TOLERANCE = 0.05  # for the logits' error over their norm
 
 
 def results_of(model):
@@ -23,17 +23,26 @@ def results_of(model):
 
 
 def compare(folder, device):
+    """The checkpoint gives the CPU's results on the device, and nearly the CPU's logits in bf16."""
     logits, gradient, continuations = results_of(api.load(folder, device=device))
     cpu_logits, cpu_gradient, cpu_continuations = results_of(api.load(folder, device="cpu"))
     assert_near(logits, cpu_logits, torch.float32)
     assert_near(gradient, cpu_gradient, torch.float32)
     assert continuations == cpu_continuations, (continuations, cpu_continuations)
 
-    half_model = api.load(folder, device=device, dtype="bf16")
-    half_logits, *_ = results_of(half_model)
-    error = (half_logits - cpu_logits).norm() / cpu_logits.norm()
-    assert error < TOLERANCE_OF_HALVES, error
-    samples = [half_model.generate(PROMPTS, 8, top_k=5, top_p=0.9, seed=1) for _ in range(2)]
+    bf16_model = api.load(folder, device=device, dtype="bf16")
+    assert_logits_are_near(bf16_model, cpu_logits)
+    assert_a_seed_repeats_its_samples(bf16_model)
+
+
+def assert_logits_are_near(bf16_model, expected):
+    logits, _, _ = results_of(bf16_model)
+    error = (logits - expected).norm() / expected.norm()
+    assert error < BF16_TOLERANCE, error
+
+
+def assert_a_seed_repeats_its_samples(model):
+    samples = [model.generate(PROMPTS, 8, top_k=5, top_p=0.9, seed=1) for _ in range(2)]
     assert samples[0] == samples[1], "one seed gave two samples"
 
 

@@ -16,12 +16,20 @@ from megatron_lite.parallel.tensor import linear
 from tests.cuda import driver
 from tests.kernels import recurrences, twins
 
-FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+FP32 = torch.float32
+BF16 = torch.bfloat16
+FP16 = torch.float16
+
 _attend = compiler.compiled(attention.attend)
 
 
 def _attention(dtype, groups, masked, head_size, window=0):
-    twins.check_attention(dtype, groups, masked, 0.0, (300, 3, 4, head_size), _attend, window)
+    shape = (300, 3, 4, head_size)  # sequence, batch, heads, head size
+    twins.check_attention(dtype, groups, masked, shape=shape, attend=_attend, window=window)
+
+
+def _sinks(dtype, masked, window=0):
+    twins.check_sinks(dtype, masked, shape=(300, 3, 4, 64), attend=_attend, window=window)
 
 
 @compiler.compiled
@@ -29,18 +37,15 @@ def _recur(q, other_inputs, rule, options):
     return getattr(recurrent, rule)(q, *other_inputs, **options)
 
 
-def _recurrence(rule, dtype, groups, document_rate, has_state, s=1100):
-    """In half precision this runs flash-linear-attention, if it is installed and passes."""
+def _recurrence(rule, dtype, groups, document_rate, has_state, length=1100):
+    """Check a recurrence. In half precision it runs flash-linear-attention, if that is usable."""
 
-    def kernel(*inputs, **options):
-        return _recur(inputs[0], inputs[1:], rule, options)
+    def kernel(q, *other_inputs, **options):
+        return _recur(q, other_inputs, rule, options)
 
-    sizes = {"s": s, "groups": groups, "dk": 64, "dv": 32}
-    recurrences.check_recurrence(rule, dtype, document_rate, has_state, kernel, **sizes)
-
-
-def _sinks(dtype, masked, window=0):
-    twins.check_sinks(dtype, masked, 0.0, (300, 3, 4, 64), _attend, window)
+    recurrences.check_recurrence(
+        rule, dtype, document_rate, has_state, kernel, s=length, groups=groups, dk=64, dv=32
+    )
 
 
 def _linear(dtype, kernel, stale):
@@ -52,39 +57,52 @@ def _grouped(dtype, stale):
 
 
 def _fp8(mode, tokens, inputs, outputs):
-    """Against the CPU's emulation, which the tests hold to torchao's."""
+    """Check the three FP8 matmuls of a linear layer."""
 
-    def products(x, weight, grad):
-        total = torch.ones_like(weight, dtype=FP32)
-        fp8.add_weight_gradient(total, grad, x, mode)
-        return fp8.output(x, weight, mode), fp8.input_gradient(grad, weight, mode), total
+    def matmuls(x, weight, grad):
+        grad_weight = torch.ones_like(weight, dtype=FP32)
+        fp8.add_weight_gradient(grad_weight, grad, x, mode)
+        output = fp8.output(x, weight, mode)
+        grad_x = fp8.input_gradient(grad, weight, mode)
+        return output, grad_x, grad_weight
 
-    sizes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
-    _assert_as_on_the_cpu(products, *(torch.randn(size).to(BF16) for size in sizes))
-
-
-def _assert_as_on_the_cpu(products, *operands):
-    ours = products(*operands)
-    if driver.lacks_values():
-        return
-    with torch.device("cpu"):
-        for actual, expected in zip(ours, products(*(x.cpu() for x in operands)), strict=True):
-            twins.assert_near(actual, expected, BF16)
+    x = torch.randn(tokens, inputs).to(BF16)
+    weight = torch.randn(outputs, inputs).to(BF16)
+    grad = torch.randn(tokens, outputs).to(BF16)
+    _assert_as_on_the_cpu(matmuls, x, weight, grad)
 
 
 def _fp8_experts(counts):
-    def products(x, weight, grad, ends):
-        terms = fp8_grouped.weight_gradients(grad, x, ends, weight)
+    """Check the three grouped FP8 matmuls of experts that have these numbers of tokens."""
+
+    def matmuls(x, weight, grad, ends):
+        grad_weight = fp8_grouped.weight_gradients(grad, x, ends, weight)
         grad_x = fp8_grouped.matmul(grad, weight, ends, transposed=True)
-        return fp8_grouped.matmul(x, weight, ends), grad_x, terms
+        output = fp8_grouped.matmul(x, weight, ends)
+        return output, grad_x, grad_weight
 
-    sizes = (sum(counts), 40), (len(counts), 64, 40), (sum(counts), 64)
-    operands = [torch.randn(size).to(BF16) for size in sizes]
-    _assert_as_on_the_cpu(products, *operands, torch.tensor(counts).cumsum(0).int())
+    x = torch.randn(sum(counts), 40).to(BF16)
+    weight = torch.randn(len(counts), 64, 40).to(BF16)
+    grad = torch.randn(sum(counts), 64).to(BF16)
+    ends = torch.tensor(counts).cumsum(0).int()
+    _assert_as_on_the_cpu(matmuls, x, weight, grad, ends)
 
 
+def _assert_as_on_the_cpu(matmuls, *operands):
+    """Compare FP8 matmuls with the CPU's emulation, which the tests compare with torchao's."""
+    on_device = matmuls(*operands)
+    if driver.lacks_values():
+        return
+    with torch.device("cpu"):
+        on_cpu = matmuls(*(operand.cpu() for operand in operands))
+        for actual, expected in zip(on_device, on_cpu, strict=True):
+            twins.assert_near(actual, expected, BF16)
+
+
+# The cases of each kind. Their arguments are positional, since a failed case is named by those.
 KINDS = {
     "attention": [
+        # dtype, query groups, masked, head size, window
         partial(_attention, BF16, 4, False, 64),
         partial(_attention, BF16, 2, True, 128),
         partial(_attention, FP16, 1, True, 20),
@@ -95,6 +113,7 @@ KINDS = {
         partial(_attention, FP32, 2, False, 64, 5),
     ],
     "attention sinks and largest logits": [
+        # dtype, masked, window, shape
         partial(_sinks, BF16, False),
         partial(_sinks, BF16, True),
         partial(_sinks, FP16, False, 5),
@@ -111,6 +130,7 @@ KINDS = {
         partial(_recurrence, rule, *case)
         for rule in recurrences.RULES
         for case in (
+            # dtype, groups, share of tokens that start a document, has a state, length
             (BF16, 2, 0.01, False),
             (FP16, 4, 0.0, True, 150),
             (FP32, 1, 0.02, True, 150),
@@ -118,22 +138,35 @@ KINDS = {
         )
     ],
     "loss": [
-        partial(twins.check_loss, dtype, (1100, 8, 16), 1000, *cap_and_z)
-        for dtype, *cap_and_z in ((BF16,), (FP16,), (FP32,), (BF16, 3.0, 0.1))
+        # dtype, shape, vocabulary size, logit cap, z-loss coefficient
+        partial(twins.check_loss, BF16, (1100, 8, 16), 1000),
+        partial(twins.check_loss, FP16, (1100, 8, 16), 1000),
+        partial(twins.check_loss, FP32, (1100, 8, 16), 1000),
+        partial(twins.check_loss, BF16, (1100, 8, 16), 1000, 3.0, 0.1),
     ],
     "linear layers": [
+        # dtype, kernel, has a stale gradient
         partial(_linear, BF16, linear.column_linear, True),
         partial(_linear, FP16, linear.column_linear, False),
         partial(_linear, BF16, linear.row_linear, False),
         partial(_linear, FP32, linear.row_linear, True),
     ],
-    "experts": [partial(_grouped, *case) for case in ((BF16, True), (BF16, False), (FP32, True))],
-    "FP8": [
-        partial(_fp8, mode, *sizes)
-        for mode in ("hybrid tensorwise", "e4m3 rowwise", "hybrid rowwise", "e4m3 blockwise")
-        for sizes in ((256, 64, 128), (37, 24, 10))
+    "experts": [
+        # dtype, has a stale gradient
+        partial(_grouped, BF16, True),
+        partial(_grouped, BF16, False),
+        partial(_grouped, FP32, True),
     ],
-    "FP8 experts": [partial(_fp8_experts, counts) for counts in ((5, 0, 41, 3, 0), (64, 32))],
+    "FP8": [
+        partial(_fp8, mode, tokens, inputs, outputs)
+        for mode in ("hybrid tensorwise", "e4m3 rowwise", "hybrid rowwise", "e4m3 blockwise")
+        for tokens, inputs, outputs in ((256, 64, 128), (37, 24, 10))
+    ],
+    "FP8 experts": [
+        # each expert's number of tokens
+        partial(_fp8_experts, (5, 0, 41, 3, 0)),
+        partial(_fp8_experts, (64, 32)),
+    ],
     "embedding, gains and Adam": [
         partial(check, dtype)
         for check in (twins.check_embedding, twins.check_accumulator, twins.check_adam)
@@ -142,21 +175,32 @@ KINDS = {
 }
 
 
+def failure_of(case, is_compiled):
+    """Run one case. If it fails, return its name and the end of its traceback."""
+    torch.manual_seed(0)
+    compiler.set_compilation(is_compiled)
+    try:
+        case()
+        assert compiler.is_enabled() == is_compiled, "the compiler failed"
+    except Exception:
+        name = f"{case.func.__name__}{case.args}, {is_compiled=}"
+        last_frames = traceback.format_exc(limit=-2)
+        return f"{name}\n{last_frames[-600:]}"
+    return None
+
+
 def main(kind, device):
+    """Run a kind's cases, and exit with the failures if there are any."""
     torch.set_default_device(device)
     failures = []
     for is_compiled in (False, True):
         for case in KINDS[kind]:
-            torch.manual_seed(0)
-            compiler.set_compilation(is_compiled)
-            try:
-                case()
-                assert compiler.is_enabled() == is_compiled, "the compiler failed"
-            except Exception:
-                name = f"{case.func.__name__}{case.args}, {is_compiled=}"
-                failures.append(f"{name}\n{traceback.format_exc(-2)[-600:]}")
-    return "\n".join(failures) or None
+            failure = failure_of(case, is_compiled)
+            if failure:
+                failures.append(failure)
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main(*sys.argv[1:])
