@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -30,81 +31,120 @@ FLAGS = (
 )
 
 
+class Round(NamedTuple):
+    """The seconds that each action took in one round."""
+
+    plain_copy: float
+    stall: float  # that an asynchronous save holds up the training loop
+    background_cpu: float  # of that whole save, with its writing
+    plain_write: float
+    blocking_save: float
+
+
 def seconds(action: Callable[[], object]) -> float:
+    """The wall time of one call."""
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
 
 
+def write_and_flush(tensor: torch.Tensor, path: Path) -> None:
+    with open(path, "wb") as file:
+        file.write(tensor.numpy().data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def clean_disk(folder: Path) -> None:
+    """Delete what was written, and wait for the disk, so that no action pays for an earlier one."""
+    (folder / "plain").unlink(missing_ok=True)
+    for saved in folder.glob("*/iter_*"):
+        shutil.rmtree(saved)
+    os.sync()
+
+
 def measure(folder: Path, rounds: int, supervisor: Supervisor) -> None:
+    """Time both kinds of save into `folder` beside their plain peers, and print the report."""
+    settings = read_settings(FLAGS.split(), world_size=1)
+    groups = connect(settings, supervisor)
+
     def checkpoints(name: str, *flags: str) -> Checkpoints:
         words = [*FLAGS.split(), "--save", str(folder / name), *flags]
-        return open_checkpoints(read_settings(words, 1), groups, supervisor)
+        return open_checkpoints(read_settings(words, world_size=1), groups, supervisor)
 
-    settings = read_settings(FLAGS.split(), 1)
-    groups = connect(settings, supervisor)
-    blocking, background = checkpoints("blocking"), checkpoints("background", "--async-save")
+    blocking = checkpoints("blocking")
+    background = checkpoints("background", "--async-save")
     progress = Progress.new(settings.training, settings.schedule, settings.precision)
     blocking.begin(settings.start, progress, may_roll_back=False)
     background.begin(settings.start, progress, may_roll_back=False)
     data = RunData(settings.data, settings.training, settings.tokenizer, settings.recipe)
     datasets = data.open(progress, None)
     _, optimizer = build_model(settings, groups)
-    states = "weight", *optimizer.states
-    tensors = [p.tensor.view(-1).uniform_() for s in states for p in optimizer.store.pieces(s)]
+
+    # Fill the weights and the moments with noise. The plain peers move the same bytes.
+    tensors = []
+    for state in ("weight", *optimizer.states):
+        for piece in optimizer.store.pieces(state):
+            tensors.append(piece.tensor.view(-1).uniform_())
     source = torch.cat(tensors)
-    target, core_seconds = torch.empty_like(source), []
+    target = torch.empty_like(source)
 
-    def plain_write() -> None:
-        with open(folder / "plain", "wb") as file:
-            file.write(source.numpy().data)
-            file.flush()
-            os.fsync(file.fileno())
+    def time_round() -> Round:
+        clean_disk(folder)
+        plain_copy = seconds(lambda: target.copy_(source))
 
-    def stall() -> float:
-        """What the loop waits for: the check of the weights, and the copy."""
-        began = time.process_time()
-        waited = seconds(lambda: float(optimizer.weight_norm()))
-        waited += seconds(lambda: background.save(optimizer, progress, datasets))
+        clean_disk(folder)
+        cpu_at_start = time.process_time()
+        # The loop waits for the check of the weights, and for the copy.
+        stall = seconds(lambda: float(optimizer.weight_norm()))
+        stall += seconds(lambda: background.save(optimizer, progress, datasets))
         background.finish()
-        core_seconds.append(time.process_time() - began)
-        return waited
+        background_cpu = time.process_time() - cpu_at_start
 
-    def from_clean_disk(timer: Callable[[], float]) -> float:
-        (folder / "plain").unlink(missing_ok=True)
-        for saved in folder.glob("*/iter_*"):
-            shutil.rmtree(saved)
-        os.sync()
-        return timer()
+        clean_disk(folder)
+        plain_write = seconds(lambda: write_and_flush(source, folder / "plain"))
 
-    timers = [
-        lambda: seconds(lambda: target.copy_(source)),
-        stall,
-        lambda: seconds(plain_write),
-        lambda: seconds(lambda: blocking.save(optimizer, progress, datasets)),
-    ]
-    rows = []
-    for progress.iteration in range(1, rounds + 2):
-        rows.append([from_clean_disk(timer) for timer in timers])
-    copy, stalled, write, blocked = map(statistics.median, zip(*rows[1:], strict=True))
-    print(f"{source.nbytes / 1e9:.2f} GB; medians of {rounds} rounds after the first")
-    for label, ours, peer, plain in (
-        ("asynchronous stall", stalled, "copy", copy),
-        ("the first, into new memory", rows[0][1], "copy", rows[0][0]),
-        ("blocking save", blocked, "write and flush", write),
-    ):
+        clean_disk(folder)
+        blocking_save = seconds(lambda: blocking.save(optimizer, progress, datasets))
+        return Round(plain_copy, stall, background_cpu, plain_write, blocking_save)
+
+    results = []
+    for iteration in range(1, rounds + 2):
+        progress.iteration = iteration
+        results.append(time_round())
+    report(source.nbytes, first=results[0], later=results[1:])
+
+
+def report(saved_bytes: int, first: Round, later: list[Round]) -> None:
+    """Print the medians of the later rounds, and the first round's stall."""
+
+    def compare(label: str, ours: float, peer: str, plain: float) -> None:
         print(f"{label}: {ours:.3f} s = {ours / plain:.2f} x a plain {peer} ({plain:.3f} s)")
-    cost, cores = statistics.median(core_seconds[1:]), torch.get_num_threads()
+
+    median = Round._make(statistics.median(column) for column in zip(*later, strict=True))
+    print(f"{saved_bytes / 1e9:.2f} GB; medians of {len(later)} rounds after the first")
+    compare("asynchronous stall", median.stall, "copy", median.plain_copy)
+    compare("the first, into new memory", first.stall, "copy", first.plain_copy)
+    compare("blocking save", median.blocking_save, "write and flush", median.plain_write)
+    cores = torch.get_num_threads()
+    cost = median.background_cpu
     print(
-        f"one asynchronous save a minute: a stall of {stalled / 60:.2%}, and with its writing "
+        f"one asynchronous save a minute: a stall of {median.stall / 60:.2%}, and with its writing "
         f"{cost:.2f} s of a core, which is {cost / 60 / cores:.2%} of {cores} cores"
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="on the disk to measure; by default the temporary folder")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.folder) as scratch, Supervisor(False) as owner:
-        measure(Path(scratch), options.rounds, owner)
+    with (
+        tempfile.TemporaryDirectory(dir=options.folder) as scratch,
+        Supervisor(owns_process=False) as supervisor,
+    ):
+        measure(Path(scratch), options.rounds, supervisor)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,7 @@ A round's time includes the reading of its prompts. Neither side stops at an end
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -57,25 +57,33 @@ def compare(name: str, given: argparse.Namespace) -> Iterator[str]:
     def theirs(prompts: list[str], count: int) -> list[str]:
         inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(peer.device)
         tokens = peer.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=None)
-        return tokenizer.batch_decode(tokens[:, inputs.input_ids.shape[1] :])
+        prompt_length = inputs.input_ids.shape[1]
+        return tokenizer.batch_decode(tokens[:, prompt_length:])
 
     with torch.inference_mode():
-        ids = tokenizer(PROMPTS[-2], return_tensors="pt").input_ids.to(peer.device)
+        longest_prompt = max(PROMPTS, key=len)
+        ids = tokenizer(longest_prompt, return_tensors="pt").input_ids.to(peer.device)
         gap = float((model(ids) - peer(ids).logits).abs().max())
 
     clock = time.process_time if given.cpu_time else time.perf_counter
     for batch_size in given.batch_sizes:
         prompts = [PROMPTS[n % len(PROMPTS)] for n in range(batch_size)]
-        rates: dict[Callable[..., list[str]], list[float]] = {ours: [], theirs: []}
+        sides = {"ours": ours, "theirs": theirs}
+        for generate in sides.values():
+            generate(prompts, WARM_UP_TOKENS)
+
+        rates: dict[str, list[float]] = {side: [] for side in sides}
         texts = {}
-        for side in rates:
-            side(prompts, WARM_UP_TOKENS)
-        for side in (ours, theirs) * given.rounds:
-            start = clock()
-            texts[side] = side(prompts, given.tokens)
-            rates[side].append(batch_size * given.tokens / (clock() - start))
-        our_rate, their_rate = map(statistics.median, rates.values())
-        same = sum(a == b for a, b in zip(texts[ours], texts[theirs], strict=True))
+        for _ in range(given.rounds):
+            for side, generate in sides.items():
+                start = clock()
+                texts[side] = generate(prompts, given.tokens)
+                seconds = clock() - start
+                rates[side].append(batch_size * given.tokens / seconds)
+
+        our_rate = statistics.median(rates["ours"])
+        their_rate = statistics.median(rates["theirs"])
+        same = sum(a == b for a, b in zip(texts["ours"], texts["theirs"], strict=True))
         yield (
             f"| {name} | {batch_size} | {our_rate:.1f} | {their_rate:.1f} | "
             f"{our_rate / their_rate:.2f} | {same} of {batch_size} | {gap:.1e} |"

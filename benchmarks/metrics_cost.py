@@ -45,6 +45,7 @@ class Stopwatch:
         Reporter.show_progress = self._end_step
 
     def train(self, flags: list[str]) -> None:
+        """Train in this process, and keep the notes of this run alone."""
         self.totals.clear()
         self.in_metrics.clear()
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -55,6 +56,8 @@ class Stopwatch:
         self.in_metrics.append(self._seconds)
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function, so that its CPU time counts as the metrics'."""
+
         def call(*arguments: Any, **options: Any) -> Any:
             start = time.process_time()
             result = function(*arguments, **options)
@@ -78,7 +81,9 @@ def main(row: str, *more_flags: str) -> None:
     ends = watch.totals
     shares = []
     for step in range(UNTIMED_STEPS, len(ends) - 1, 2):  # those with a log line, counted from 0
-        shares.append((ends[step] - ends[step - 1]) / (ends[step + 1] - ends[step]) - 1)
+        logged_seconds = ends[step] - ends[step - 1]
+        plain_seconds = ends[step + 1] - ends[step]
+        shares.append(logged_seconds / plain_seconds - 1)
     low, middle, high = statistics.quantiles(shares)
     print(f"a step with each layer's: {middle:+.1%}, with quartiles {low:+.1%} and {high:+.1%}")
 

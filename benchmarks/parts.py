@@ -20,34 +20,49 @@ from megatron_lite.kernels.attention import attend
 from megatron_lite.kernels.recurrent import gated_delta_rule, gated_linear_attention
 from megatron_lite.runtime.allocator import keep_freed_memory
 
-STEP_TOKENS, SEQUENCE, WINDOW = 32_768, 4096, 256
+STEP_TOKENS = 32_768
+SEQUENCE = 4096
+WINDOW = 256
 
 
 def muon() -> None:
-    """Its work does not depend on the tokens, so it is timed in steps that have next to none."""
-    few = replace(GPT2, sequence=16, micro_batch=1)
-
-    def added(ranks: int, **environment: str) -> float:
-        flags = [
-            f"--no-compile --use-distributed-optimizer --optimizer {x}" for x in ("adam", "muon")
-        ]
-        commands = [Command(ours(few, "fp32", each, ranks), ranks, environment) for each in flags]
-        adam, with_muon = race(commands, 2)
-        return with_muon.step_seconds - adam.step_seconds
-
-    one, two = race([Command(ours(replace(GPT2, microbatches=n), "fp32")) for n in (1, 2)], 2)
-    step = one.step_seconds + (two.step_seconds - one.step_seconds) * (
-        STEP_TOKENS / GPT2.tokens - 1
-    )
-    more = added(1)
-    print(f"GPT-2 124M in fp32: Muon adds {more:.1f} s, or {more / step:.1%} of the {step:.0f} s")
+    """Time what Muon adds to a step of GPT-2, on one rank and on two."""
+    step = _seconds_of_full_step()
+    added = _seconds_added_by_muon(ranks=1)
+    print(f"GPT-2 124M in fp32: Muon adds {added:.1f} s, or {added / step:.1%} of the {step:.0f} s")
     print(f"  that {STEP_TOKENS:,} tokens would take, going by steps of one and two microbatches")
-    alone, shared = (added(ranks, OMP_NUM_THREADS="1") for ranks in (1, 2))
+    alone = _seconds_added_by_muon(ranks=1, OMP_NUM_THREADS="1")
+    shared = _seconds_added_by_muon(ranks=2, OMP_NUM_THREADS="1")
     print(f"With one core a rank it adds {alone:.1f} s alone, and {shared:.1f} s on two data ranks")
 
 
+def _seconds_of_full_step() -> float:
+    """The time of a step of STEP_TOKENS, extrapolated from steps of one and two microbatches."""
+    commands = [Command(ours(replace(GPT2, microbatches=count), "fp32")) for count in (1, 2)]
+    one, two = race(commands, timed_turns=2)
+    microbatch_seconds = two.step_seconds - one.step_seconds
+    more_microbatches = STEP_TOKENS / GPT2.tokens - 1
+    return one.step_seconds + microbatch_seconds * more_microbatches
+
+
+def _seconds_added_by_muon(ranks: int, **environment: str) -> float:
+    """How much longer a step takes with Muon than with Adam.
+
+    Muon's work does not depend on the tokens, so it is timed in steps that have next to none.
+    """
+    row = replace(GPT2, sequence=16, micro_batch=1)
+    commands = []
+    for optimizer in ("adam", "muon"):
+        flags = f"--no-compile --use-distributed-optimizer --optimizer {optimizer}"
+        commands.append(Command(ours(row, "fp32", flags, data_ranks=ranks), ranks, environment))
+    with_adam, with_muon = race(commands, timed_turns=2)
+    return with_muon.step_seconds - with_adam.step_seconds
+
+
 def window() -> None:
-    q, k, v = (torch.randn(SEQUENCE, 1, 12, 64, requires_grad=True) for _ in range(3))
+    """Time forward and backward of sliding-window attention, against full causal attention."""
+    shape = (SEQUENCE, 1, 12, 64)  # one sample, with GPT-2's 12 heads of 64
+    q, k, v = (torch.randn(shape, requires_grad=True) for _ in range(3))
     keep_freed_memory(q.device)
 
     def seconds(window: int) -> float:
@@ -57,10 +72,12 @@ def window() -> None:
 
     for is_compiled in (True, False):
         compiler.set_compilation(is_compiled)
-        shares = [seconds(WINDOW) / seconds(0) for _ in range(8)][1:]
+        shares = [seconds(WINDOW) / seconds(window=0) for _ in range(8)]
+        shares = shares[1:]  # the first round warms up
+        mode = "Compiled" if is_compiled else "Eager"
         print(
-            f"{'Compiled' if is_compiled else 'Eager'}: at sequence {SEQUENCE}, a window of "
-            f"{WINDOW} takes {median(shares):.2f} ({min(shares):.2f}, {max(shares):.2f}) as long"
+            f"{mode}: at sequence {SEQUENCE}, a window of {WINDOW} takes "
+            f"{median(shares):.2f} ({min(shares):.2f}, {max(shares):.2f}) as long"
         )
 
 
@@ -75,10 +92,12 @@ def recurrence() -> None:
             q, k = F.normalize(torch.randn(2, SEQUENCE, 1, groups, 64), dim=-1).to(dtype)
             v = torch.randn(SEQUENCE, 1, 8, 64).to(dtype)
             log_decay = -0.1 * torch.rand(SEQUENCE, 1, 8)
-            inputs = [q, k, v, log_decay, torch.rand(SEQUENCE, 1, 8)]
-            linear = _cpu_seconds(gated_linear_attention, inputs[:4])
+            beta = torch.rand(SEQUENCE, 1, 8)
+            inputs = [q, k, v, log_decay, beta]
+            batch_first = [x.transpose(0, 1) for x in inputs]
+            linear = _cpu_seconds(gated_linear_attention, [q, k, v, log_decay])
             delta = _cpu_seconds(gated_delta_rule, inputs)
-            theirs = _cpu_seconds(torch_chunk_gated_delta_rule, [x.transpose(0, 1) for x in inputs])
+            theirs = _cpu_seconds(torch_chunk_gated_delta_rule, batch_first)
             print(
                 f"  {dtype}, {groups} groups: linear attention {linear:.3f} s, the delta rule "
                 f"{delta:.3f} s, transformers' {theirs:.3f} s ({theirs / delta:.1f} times as long)"

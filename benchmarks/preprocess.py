@@ -20,6 +20,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import tiktoken
 from huggingface_hub import hf_hub_download
@@ -28,46 +29,99 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 TOOL = Path(__file__).resolve().parents[1] / "tools" / "preprocess_data.py"
 MB = 10**6
+TEXT_SUFFIXES = (".py", ".pyi", ".txt", ".rst", ".md", ".h")
+DOCUMENTS_PER_TASK = 64  # that one of tiktoken's threads takes at a time
+
+Encode = Callable[[str], int]  # encodes a text, and returns its number of tokens
+
+
+class Usage(NamedTuple):
+    """The time and the peak resident memory of one run of the tool."""
+
+    seconds: float
+    largest_bytes: float  # of the largest process
+    total_bytes: float  # added up over all processes
+    cpu_seconds: float
 
 
 def real_text(size: int) -> list[str]:
+    """Read at least `size` bytes of this Python's files, and repeat them if they are too few."""
     roots = dict.fromkeys(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))
-    paths = [p for root in roots for p in sorted(root.rglob("*")) if p.is_file()]
-    paths = [p for p in paths if p.suffix in (".py", ".pyi", ".txt", ".rst", ".md", ".h")]
+    paths = []
+    for root in roots:
+        for path in sorted(root.rglob("*")):
+            if path.is_file() and path.suffix in TEXT_SUFFIXES:
+                paths.append(path)
+
     documents = []
+    bytes_read = 0
     for path in itertools.cycle(paths):
-        if text := path.read_text("utf-8", "ignore"):
+        text = path.read_text("utf-8", errors="ignore")
+        if text:
             documents.append(text)
-        if (size := size - len(text.encode())) <= 0:
+        bytes_read += len(text.encode())
+        if bytes_read >= size:
             break
     return documents
 
 
-def time_tiktoken(encode: Callable[[str], int], documents: list[str], threads: int) -> float:
-    shares = [documents[start : start + 64] for start in range(0, len(documents), 64)]
+def tiktoken_peers(vocab: str, merges: str) -> dict[str, Encode]:
+    """Build GPT-2's encoder from its two files, and return each of its ways to encode a text."""
+    encoder = tiktoken.Encoding(
+        "gpt2",
+        pat_str=r50k_pat_str,
+        mergeable_ranks=data_gym_to_mergeable_bpe_ranks(merges, vocab),
+        special_tokens={"<|endoftext|>": 50256},
+    )
+    return {
+        "encode_ordinary": lambda text: len(encoder.encode_ordinary(text)),
+        "encode_to_numpy": lambda text: len(encoder.encode_to_numpy(text, disallowed_special=())),
+    }
+
+
+def time_tiktoken(encode: Encode, documents: list[str], threads: int) -> float:
+    """The seconds that a pool of threads takes to encode the documents."""
+    starts = range(0, len(documents), DOCUMENTS_PER_TASK)
+    tasks = [documents[start : start + DOCUMENTS_PER_TASK] for start in starts]
     started = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda share: sum(map(encode, share)), shares))
+        list(pool.map(lambda task: sum(map(encode, task)), tasks))
     return time.perf_counter() - started
 
 
-def run_tool(corpus: Path, flags: list[str]) -> tuple[float, int, int, float]:
-    """Seconds; peak resident bytes, of the largest process and added up over all; CPU seconds."""
+def run_tool(corpus: Path, flags: list[str]) -> Usage:
+    """Run the tool on the corpus, and watch its memory and that of its workers until it exits."""
     command = [sys.executable, str(TOOL), "--input", str(corpus), "--append-eod", *flags]
-    peaks: dict[str, int] = {}
-    started, before = time.perf_counter(), os.times()
+    peaks: dict[str, int] = {}  # bytes, by process id
+    started = time.perf_counter()
+    cpu_at_start = _cpu_seconds_of_children()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
-        with suppress(OSError, IndexError):
+        with suppress(OSError, IndexError):  # a process may exit while it is read
             children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
             for pid in [str(process.pid), *children.split()]:
                 status = Path(f"/proc/{pid}/status").read_text()
-                peaks[pid] = 1024 * int(status.split("VmHWM:")[1].split()[0])
+                kibibytes = status.split("VmHWM:")[1].split()[0]
+                peaks[pid] = 1024 * int(kibibytes)
         time.sleep(0.05)
     if process.returncode:
         sys.exit(process.returncode)
-    cpu, largest = sum(os.times()[2:4]) - sum(before[2:4]), max(peaks.values(), default=0)
-    return time.perf_counter() - started, largest, sum(peaks.values()), cpu
+    return Usage(
+        seconds=time.perf_counter() - started,
+        largest_bytes=max(peaks.values(), default=0),
+        total_bytes=sum(peaks.values()),
+        cpu_seconds=_cpu_seconds_of_children() - cpu_at_start,
+    )
+
+
+def _cpu_seconds_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def medians(runs: list[Usage]) -> Usage:
+    """The median of each figure over the runs."""
+    return Usage._make(statistics.median(column) for column in zip(*runs, strict=True))
 
 
 def main() -> None:
@@ -80,59 +134,62 @@ def main() -> None:
 
     vocab = hf_hub_download("openai-community/gpt2", "vocab.json")
     merges = hf_hub_download("openai-community/gpt2", "merges.txt")
-    encoder = tiktoken.Encoding(
-        "gpt2",
-        pat_str=r50k_pat_str,
-        mergeable_ranks=data_gym_to_mergeable_bpe_ranks(merges, vocab),
-        special_tokens={"<|endoftext|>": 50256},
-    )
-    peers: dict[str, Callable[[str], int]] = {
-        "encode_ordinary": lambda text: len(encoder.encode_ordinary(text)),
-        "encode_to_numpy": lambda text: len(encoder.encode_to_numpy(text, disallowed_special=())),
-    }
+    peers = tiktoken_peers(vocab, merges)
     documents = real_text(args.megabytes * MB)
     print(f"{args.megabytes} MB, {len(documents):,} documents, {len(set(documents)):,} distinct")
 
     with tempfile.TemporaryDirectory() as folder:
-        corpus, index = Path(folder, "corpus.jsonl"), Path(folder, "out_text_document.idx")
+        corpus = Path(folder, "corpus.jsonl")
         lines = "".join(json.dumps({"text": text}) + "\n" for text in documents).encode()
         corpus.write_bytes(lines)
         flags = ["--vocab-file", vocab, "--merge-file", merges, "--workers", str(args.workers)]
         flags += ["--output-prefix", f"{folder}/out"]
         with_gigatoken = [*flags, "--use-gigatoken", "--output-prefix", f"{folder}/fast"]
-        runs, fast_runs, bare = [], [], {name: list[float]() for name in peers}
+
+        tool_runs = []
+        gigatoken_runs = []
+        peer_seconds: dict[str, list[float]] = {name: [] for name in peers}
         for _ in range(args.repeats):
-            runs.append(run_tool(corpus, flags))
-            fast_runs.append(run_tool(corpus, with_gigatoken))
+            tool_runs.append(run_tool(corpus, flags))
+            gigatoken_runs.append(run_tool(corpus, with_gigatoken))
             for name, encode in peers.items():
-                bare[name].append(time_tiktoken(encode, documents, args.workers))
-        seconds, one, memory, cpu = map(statistics.median, zip(*runs, strict=True))
-        print(f"tool: {seconds:.1f} s, {args.megabytes / seconds:.1f} MB/s, {memory / MB:.0f} MB")
-        for name, times in bare.items():
+                peer_seconds[name].append(time_tiktoken(encode, documents, args.workers))
+
+        tool = medians(tool_runs)
+        print(
+            f"tool: {tool.seconds:.1f} s, {args.megabytes / tool.seconds:.1f} MB/s, "
+            f"{tool.total_bytes / MB:.0f} MB"
+        )
+        for name, times in peer_seconds.items():
             peer = statistics.median(times)
-            print(f"tiktoken {name}: {peer:.1f} s; the tool has {peer / seconds:.0%} of its speed")
-        fast, _, fast_memory, fast_cpu = map(statistics.median, zip(*fast_runs, strict=True))
+            share = peer / tool.seconds
+            print(f"tiktoken {name}: {peer:.1f} s; the tool has {share:.0%} of its speed")
+        fast = medians(gigatoken_runs)
         for suffix in ("_text_document.bin", "_text_document.idx"):
             assert filecmp.cmp(f"{folder}/out{suffix}", f"{folder}/fast{suffix}", shallow=False)
         print(
-            f"--use-gigatoken: {fast:.1f} s, {seconds / fast:.2f} times as fast, the same bytes, "
-            f"{fast_memory / MB:.0f} MB; {fast_cpu:.1f} CPU seconds against {cpu:.1f}"
+            f"--use-gigatoken: {fast.seconds:.1f} s, {tool.seconds / fast.seconds:.2f} times as "
+            f"fast, the same bytes, {fast.total_bytes / MB:.0f} MB; "
+            f"{fast.cpu_seconds:.1f} CPU seconds against {tool.cpu_seconds:.1f}"
         )
 
         if args.scale > 1:
-            small_index = index.stat().st_size
+            index = Path(folder, "out_text_document.idx")
+            small_index_bytes = index.stat().st_size
             with corpus.open("ab") as file:
-                file.writelines([lines] * (args.scale - 1))
-            large_seconds, large_one, large_memory, _ = run_tool(corpus, flags)
+                for _ in range(args.scale - 1):
+                    file.write(lines)
+            large = run_tool(corpus, flags)
             print(
-                f"{args.scale} times the input: {large_seconds:.1f} s, "
-                f"{large_seconds / seconds:.1f} times as long; memory grew by "
-                f"{(large_one - one) / MB:.1f} MB in the largest process and "
-                f"{(large_memory - memory) / MB:.1f} MB in all, and the index by "
-                f"{(index.stat().st_size - small_index) / MB:.1f} MB"
+                f"{args.scale} times the input: {large.seconds:.1f} s, "
+                f"{large.seconds / tool.seconds:.1f} times as long; memory grew by "
+                f"{(large.largest_bytes - tool.largest_bytes) / MB:.1f} MB in the largest process "
+                f"and {(large.total_bytes - tool.total_bytes) / MB:.1f} MB in all, and the index "
+                f"by {(index.stat().st_size - small_index_bytes) / MB:.1f} MB"
             )
-            fast, _, fast_memory, _ = run_tool(corpus, with_gigatoken)
-            print(f"that with --use-gigatoken: {fast:.1f} s, {fast_memory / MB:.0f} MB")
+            fast = run_tool(corpus, with_gigatoken)
+            megabytes = fast.total_bytes / MB
+            print(f"that with --use-gigatoken: {fast.seconds:.1f} s, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

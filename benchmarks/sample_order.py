@@ -11,6 +11,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,37 +29,47 @@ from megatron_lite.data.samples import Samples
 from megatron_lite.tokenizer import build_tokenizer
 
 SEQ_LENGTH = 1024
+OPEN_FILES = 1024
+TIMED_READS = 2000
 
 
 class Case(NamedTuple):
+    """The size of a training set, and the number of samples that a run asks of it."""
+
     sources: int
     documents: int  # in all, of about 1,100 tokens each
     samples: int
 
 
 CASES = {
-    "index": Case(1, 8_000_000, 25_000_000),
-    "blend": Case(1000, 10_000_000, 10_000_000),
-    "few": Case(20, 10_000_000, 10_000_000),
+    "index": Case(sources=1, documents=8_000_000, samples=25_000_000),
+    "blend": Case(sources=1000, documents=10_000_000, samples=10_000_000),
+    "few": Case(sources=20, documents=10_000_000, samples=10_000_000),
 }
 
 
 def write_sources(case: Case, folder: Path) -> DataConfig:
+    """Write datasets of random document lengths, and return their blend with random weights."""
     generator = np.random.default_rng(0)
-    words = []
+    documents = case.documents // case.sources
+    data_path = []
     for number in range(case.sources):
         prefix = folder / f"source{number}"
-        lengths = generator.lognormal(6.5, 1, case.documents // case.sources).astype(np.int32) + 1
+        lengths = generator.lognormal(mean=6.5, sigma=1, size=documents).astype(np.int32) + 1
         with open(f"{prefix}.idx", "wb") as file:
             write_index(file, lengths, np.uint16)
         with open(f"{prefix}.bin", "wb") as file:
-            file.truncate(2 * int(lengths.sum(dtype=np.int64)))
-        words += [str(generator.lognormal(0, 1)), str(prefix)]
-    data_path = tuple(words if case.sources > 1 else words[1:])
-    return DataConfig(data_path=data_path, split="1", data_cache_path=folder / "cache")
+            tokens = int(lengths.sum(dtype=np.int64))
+            file.truncate(tokens * np.dtype(np.uint16).itemsize)
+        weight = generator.lognormal(mean=0, sigma=1)
+        if case.sources > 1:
+            data_path.append(str(weight))
+        data_path.append(str(prefix))
+    return DataConfig(data_path=tuple(data_path), split="1", data_cache_path=folder / "cache")
 
 
 def open_train(config: DataConfig, samples: int) -> Samples:
+    """Open the training split, as a run of this many samples does."""
     tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=50_256))
     asked = {"train": samples}
     train = open_datasets(config, tokenizer, seq_length=SEQ_LENGTH, seed=1234, samples=asked).train
@@ -68,25 +79,36 @@ def open_train(config: DataConfig, samples: int) -> Samples:
 
 def start(config: DataConfig, samples: int) -> tuple[float, float]:
     """Seconds to open the data and read a sample, and the peak resident memory in GB."""
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
     began = time.perf_counter()
     open_train(config, samples).read([samples - 1])
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return seconds, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+    if sys.platform != "darwin":  # macOS counts bytes, and Linux KiB
+        peak *= 1024
+    return seconds, peak / 1e9
 
 
-def in_new_process(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function in a new interpreter, and return its result."""
+    with ProcessPoolExecutor(
+        max_workers=1, mp_context=multiprocessing.get_context("spawn")
+    ) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def greedy_loop(weights: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    sources, numbers = np.empty(size, np.int16), np.empty(size, np.int64)
+    """Blend by taking each sample from the source that is furthest behind its weight.
+
+    Returns each position's source, and the sample's number within that source.
+    """
+    sources = np.empty(size, np.int16)
+    numbers = np.empty(size, np.int64)
     taken = np.zeros(len(weights))
     for position in range(size):
         source = (weights * max(position, 1) - taken).argmax()
-        sources[position], numbers[position] = source, taken[source]
+        sources[position] = source
+        numbers[position] = taken[source]
         taken[source] += 1
     return sources, numbers
 
@@ -100,16 +122,18 @@ def check_blend(config: DataConfig, samples: int) -> float:
     seconds = time.perf_counter() - began
     blend = open_train(config, samples).blend
     assert isinstance(blend, Blend)
-    if not np.array_equal(blend.choices.ravel()[:samples], sources) or any(
-        blend.locate(n) != (sources[n], numbers[n]) for n in range(0, samples, 97)
-    ):
+    same_sources = np.array_equal(blend.choices.ravel()[:samples], sources)
+    spot_checks = range(0, samples, 97)
+    same_samples = all(blend.locate(n) == (sources[n], numbers[n]) for n in spot_checks)
+    if not (same_sources and same_samples):
         raise SystemExit("the blend differs from the greedy loop's")
     return seconds
 
 
 def time_reads(config: DataConfig, samples: int) -> float:
-    """Microseconds a sample, once its pages are in memory."""
-    train, positions = open_train(config, samples), range(samples - 2000, samples)
+    """The microseconds to read a sample, once its pages are in memory."""
+    train = open_train(config, samples)
+    positions = range(samples - TIMED_READS, samples)
     train.read(positions)
     began = time.perf_counter()
     train.read(positions)
@@ -128,7 +152,8 @@ def main(names: list[str]) -> None:
             cache = sum(file.stat().st_size for file in Path(folder, "cache").iterdir())
             print(f"  first start {first:.1f} s, peak {peak:.2f} GB, cache {cache / 1e9:.2f} GB")
             print(f"  second start {second:.2f} s")
-            print(f"  reading {in_new_process(time_reads, config, case.samples):.0f} us a sample")
+            microseconds = in_new_process(time_reads, config, case.samples)
+            print(f"  reading {microseconds:.0f} us a sample")
             if case.sources > 1:
                 plain = in_new_process(check_blend, config, case.samples)
                 print(
