@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels import blocked_attention
-from megatron_lite.kernels.operators import traced
+from megatron_lite.kernels.operators import opaque, traced
 from megatron_lite.torch_internals import ATTENTION_PASSES, AttentionCall
 
 _PASSES = ATTENTION_PASSES | {"blocked": blocked_attention.PASSES}
@@ -55,7 +55,7 @@ class _WithSinks(torch.autograd.Function):
         logits = sinks.float().unsqueeze(1)  # [heads, 1]
         share_of_keys = _by_query(log_sum_exp - logits, y).sigmoid()
         y = (y * share_of_keys.unsqueeze(-1)).to(y.dtype)
-        log_sum_exp = log_sum_exp.logaddexp(logits)
+        log_sum_exp = _log_sum_exp_with_sinks(log_sum_exp, logits)
         ctx.save_for_backward(q, k, v, mask, sinks, y, log_sum_exp, *seeds)
         ctx.kernel = kernel
         ctx.numbers = numbers
@@ -71,6 +71,20 @@ class _WithSinks(torch.autograd.Function):
         terms = share_of_sink * (grad.float() * y).sum(-1)  # [..., s, heads]
         grad_sinks = -terms.flatten(0, -2).sum(0).to(sinks.dtype)
         return None, grad_q, grad_k, grad_v, grad_sinks, None, None, None, None, None
+
+
+def _fake_log_sum_exp(log_sum_exp: Tensor, logits: Tensor) -> Tensor:
+    return log_sum_exp.new_empty(log_sum_exp.shape)
+
+
+@opaque(_fake_log_sum_exp)
+def _log_sum_exp_with_sinks(log_sum_exp: Tensor, logits: Tensor) -> Tensor:
+    """Add the sinks' logits to each query's log-sum-exp, and return it contiguous.
+
+    The backward kernels ignore its strides. A user's own `torch.compile` of a loaded model lacks
+    our options, and would pad the rows of a result that it computed itself.
+    """
+    return log_sum_exp.logaddexp(logits).contiguous()
 
 
 def _by_query(x: Tensor, y: Tensor) -> Tensor:

@@ -46,6 +46,18 @@ def test_the_kernel_in_cpp_takes_sinks(either_mode):
     twins.check_sinks(torch.float32, True, 0.3, shape=(150, 2, 4, 8), window=70)
 
 
+@pytest.mark.slow
+def test_sinks_save_a_dense_log_sum_exp_under_a_compiler_that_pads():
+    length = 1100  # only long rows are padded
+    q = torch.randn(length, 1, 2, 8, requires_grad=True)
+    as_on_gpus = {"disable_padding_cpu": False}
+    attend = torch.compile(attention.attend, fullgraph=True, options=as_on_gpus)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        attend(q, q, q, sinks=torch.zeros(2))
+    assert {x.stride() for x in saved if x.shape == (2, length)} == {(length, 1)}
+
+
 @pytest.mark.parametrize(("documents", "window"), [(False, 0), (True, 0), (False, 2)])
 def test_the_largest_logits_are_of_the_visible_keys(small_tiles, dtype, documents, window):
     twins.check_largest_logits(dtype, documents, window)
