@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import pretrain_gpt
 from megatron_lite.interop.huggingface.configuration import from_config
 from megatron_lite.interop.huggingface.source import HubModel
 from megatron_lite.interop.huggingface.tokenizer_files import tokenizer_files
@@ -319,6 +320,19 @@ def test_older_folders_supply_their_tokenizers_too(gpt2, request):
     assert settings_of(gpt2).tokenizer.config.vocab_file == gpt2 / "vocab.json"
     shutil.copy(request.getfixturevalue("piece_model"), gpt2 / "tokenizer.model")
     assert settings_of(gpt2).tokenizer.config.tokenizer_type == "Llama2Tokenizer"
+
+
+def test_no_tokenizer_from_elsewhere_passes_for_one_that_cannot_be_read(gpt2, tmp_path):
+    run = f"--init-from-hf {gpt2} {DATA} {FILES} --train-iters 1 --lr 1e-3 --eval-iters 0"
+    pretrain_gpt.main(f"{run} --no-compile --save {tmp_path}/run".split())
+    (gpt2 / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match=r"cannot be compared.*--init-from-hf .*git lfs pull$"):
+        settings_of(gpt2, FILES)
+
+    own_files = f"--vocab-file {gpt2}/vocab.json --merge-file {gpt2}/merges.txt"
+    assert settings_of(gpt2, own_files).tokenizer.config.vocab_file == gpt2 / "vocab.json"
+    resumed = read_settings(f"{run} --load {tmp_path}/run".split(), 1)
+    assert resumed.start.iteration == 1
 
 
 def test_only_a_tokenizer_with_the_models_ids_is_accepted(save, request):

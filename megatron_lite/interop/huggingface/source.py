@@ -27,8 +27,8 @@ from megatron_lite.interop.huggingface.mtp import mtp_pattern
 from megatron_lite.interop.huggingface.tensor_names import HEAD
 from megatron_lite.interop.huggingface.weight_files import StoredTensor, map_tensors
 from megatron_lite.limits import TABLE_BYTES, parse_json, read_at_most
-from megatron_lite.messages import UserError, log
-from megatron_lite.storage import AnyPath
+from megatron_lite.messages import UserError, log, renaming_flags
+from megatron_lite.storage import AnyPath, as_path
 from megatron_lite.tokenizer import Tokenizer, build_tokenizer
 from megatron_lite.tokenizer.folder import CONFIG, VOCABULARIES
 from megatron_lite.tokenizer.hub import Absent, ModelFolder
@@ -40,6 +40,7 @@ _INDEX = ".index.json"  # ends the name of the list of a model's shards
 WEIGHTS_FILES = (WEIGHTS, WEIGHTS + _INDEX, "pytorch_model.bin", "pytorch_model.bin" + _INDEX)
 
 _PROBE = "the king and the people"  # two tokenizers that agree on it are taken to be the same
+_OWN_TOKENIZER_FLAGS = dict.fromkeys(("--tokenizer-model", "--tokenizer-type"), "--init-from-hf")
 _REMEDY_IF_NOT_FOUND = (
     "--init-from-hf is no folder either; check the name and the network, or log in with "
     "`hf auth login`"
@@ -57,6 +58,7 @@ class HubModel:
     architecture: Architecture
     dropout: FlagValues  # its rates, as our flags
     mtp_pattern: str  # the layers of one depth of multi-token prediction, if they have one branch
+    is_superseded: bool = False  # by a checkpoint, whose weights and tokenizer the run takes
 
     @classmethod
     def open(cls, name: str) -> "HubModel":
@@ -188,15 +190,31 @@ class HubModel:
         return paths
 
     def _own_tokenizer(self, in_use: Tokenizer) -> Tokenizer | None:
-        """The model's own tokenizer, to compare with the one in use; None if none can be."""
+        """The model's own tokenizer, to compare with the one in use; None if there is no need.
+
+        One that cannot be read is refused, or a tokenizer with another vocabulary would pass.
+        """
         if in_use.config.tokenizer_model == self.name:
             return in_use
         if in_use.config.tokenizer_type == "NullTokenizer":  # bare ids have no text
             return None
         try:
-            return build_tokenizer(TokenizerConfig(**self._tokenizer_flags()))
-        except UserError:  # a model may come with no tokenizer
-            return None
+            with renaming_flags(_OWN_TOKENIZER_FLAGS):
+                return build_tokenizer(TokenizerConfig(**self._tokenizer_flags()))
+        except UserError as error:
+            if self.is_superseded or self._holds(in_use) or not self.has_tokenizer():
+                return None
+            raise UserError(
+                f"{in_use.name} is not from the model's folder, and cannot be compared with the "
+                f"tokenizer there: {error}"
+            ) from None
+
+    def _holds(self, tokenizer: Tokenizer) -> bool:
+        """Whether a tokenizer was read from the model's folder, and so is the model's own."""
+        file = tokenizer.config.vocab_file or tokenizer.config.tokenizer_model
+        if not file:
+            return False
+        return as_path(str(file)).parent.resolve() == self.folder.path.resolve()
 
     def _tokenizer_flags(self) -> FlagValues:
         """The flags for the folder's tokenizer. A bare vocabulary is read without transformers."""

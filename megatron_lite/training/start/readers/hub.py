@@ -49,7 +49,8 @@ class HubReader(Reader):
         if stored and stored.checkpoint:
             saved = architecture_of(stored.spec)
             names = ("untie_embeddings_and_output_weights", *ROTATION)
-            return HubReader(self._model.with_values(**{n: getattr(saved, n) for n in names}))
+            model = self._model.with_values(**{name: getattr(saved, name) for name in names})
+            return HubReader(replace(model, is_superseded=True))
         if stored or (is_dry_run and self._model.folder.is_remote):
             return self
         return HubReader(self._model.with_stored_head())
