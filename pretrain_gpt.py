@@ -29,7 +29,7 @@ def main(
         argv = sys.argv[1:]
     with Supervisor(owns_process) as supervisor, naming_faults_of_recipes():
         job = supervisor.job
-        log_to_console(speaks=job.rank == 0, is_essential=False)
+        log_to_console(job.rank, is_essential=False)
         settings = read_settings(argv, job.world_size, recipe, full_world_size=job.full_world_size)
         if settings.preview.dry_run or settings.preview.build_indexes_only:
             preview(settings)

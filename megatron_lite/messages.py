@@ -140,6 +140,11 @@ def say(text: str) -> None:
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
 
+def warn_of_this_rank(message: str, *arguments: object) -> None:
+    """Log a notice that may concern only this rank, and that every rank therefore prints."""
+    log.warning(message, *arguments, extra={"is_of_this_rank": True})
+
+
 def discard_output() -> None:
     """Point a broken standard output at /dev/null, so that the flush at exit cannot fail too."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -178,14 +183,27 @@ class _Console(logging.Handler):
         say(f"notice: standard output fails ({cause}), so log lines are lost")
 
 
-def log_to_console(speaks: bool = True, *, is_essential: bool = True) -> None:
-    """Send `log` to standard output, or nowhere on a rank for which `speaks` is false.
+class _OtherRank(logging.Handler):
+    """The log handler of each rank but the first. It prints only `warn_of_this_rank`'s notices."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self._rank = rank
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "is_of_this_rank", False):
+            say(f"notice: rank {self._rank}: {record.getMessage()}")
+
+
+def log_to_console(rank: int = 0, *, is_essential: bool = True) -> None:
+    """Send `log` to standard output on rank 0, which speaks for all the ranks.
 
     With `is_essential`, as for a tool whose result is its output, a failure to print is an error.
     Without it, as for training, the failure costs one notice and the work goes on.
     """
+    speaks = rank == 0
     console = _Console(is_essential)
-    log.handlers = [console if speaks else logging.NullHandler()]
+    log.handlers = [console if speaks else _OtherRank(rank)]
     log.setLevel(logging.INFO)
     log.propagate = False
     if sys.stdout is None:

@@ -58,6 +58,11 @@ class Run:
         return {int(iteration): float(value) for iteration, value in lines}
 
     @property
+    def stayed_compiled(self):
+        """Whether no rank said that it runs eagerly instead."""
+        return "without compilation" not in self.stdout + self.stderr
+
+    @property
     def losses(self):
         return self.figures("lm loss")
 

@@ -25,7 +25,7 @@ from torch.utils.checkpoint import (
 
 from megatron_lite import torch_internals
 from megatron_lite.kernels.operators import checksum_of_operators
-from megatron_lite.messages import first_line, log
+from megatron_lite.messages import first_line, warn_of_this_rank
 
 LOG2_E = 1.4426950408889634  # as a call to `math`, it would put a C++ kernel in a GPU's graph
 _NOT_COMPILING = "running without compilation, which is slower: %s"
@@ -81,10 +81,10 @@ def compiled(
             return compiled_function()(*arguments)
         except torch_internals.compiler_fault() as error:
             set_compilation(False)
-            log.warning(_NOT_COMPILING, first_line(getattr(error, "inner_exception", error)))
+            warn_of_this_rank(_NOT_COMPILING, first_line(getattr(error, "inner_exception", error)))
         except torch_internals.tracing_faults() as error:
             if not untraceable:  # one notice serves for all blocks
-                log.warning(_NOT_COMPILING, f"{type(first).__name__}: {first_line(error)}")
+                warn_of_this_rank(_NOT_COMPILING, f"{type(first).__name__}: {first_line(error)}")
             untraceable[id(first)] = first
         return function(*arguments)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_lite import torch_internals
 from megatron_lite.kernels import compiler
 from megatron_lite.kernels.matmul import upcast
-from megatron_lite.messages import first_line, log
+from megatron_lite.messages import first_line, warn_of_this_rank
 
 SOURCE_FILES = ("vectors.h", "attention.cpp", "loss.cpp")
 FLAGS = ("-ffp-contract=fast", "-fno-unsafe-math-optimizations", "-fno-strict-aliasing")
@@ -32,7 +32,7 @@ def library() -> ctypes.CDLL | None:
     try:
         return torch_internals.build_library(source(), FLAGS)
     except (OSError, RuntimeError) as error:
-        log.warning("running without our C++ kernels, which is slower: %s", first_line(error))
+        warn_of_this_rank("running without our C++ kernels, which is slower: %s", first_line(error))
         return None
 
 

@@ -54,7 +54,7 @@ def train(flags, ranks=1, *, before=None, may_lose_graphs=False, **options):
 
 def on_the_gpu(run, may_lose_graphs=False):
     assert "device: NVIDIA H100" in run.succeeded().stdout
-    assert "without compilation" not in run.stdout and run.figures("consumed samples"), run.stdout
+    assert run.stayed_compiled and run.figures("consumed samples"), run.stdout
     assert may_lose_graphs or "going on without" not in run.stdout, run.stdout
     return run
 

@@ -1,5 +1,6 @@
 """The checks that the rows make. Each runs commands on a node, and raises if a result is wrong."""
 
+import math
 import re
 import tempfile
 
@@ -31,12 +32,17 @@ def experts_in_bf16(node, flags="", ranks=1):
 
 
 def beside_the_cpu(node, flags, ranks=1, tolerance=1e-3):
-    """A run has the losses of an eager run on the CPU, with the same flags and ranks."""
+    """A run has the losses of an eager run on the CPU, with the same flags and ranks.
+
+    Adam hides a gradient of the wrong scale from the losses, so the first norm is compared too.
+    """
     on_node = node.train(flags, ranks)
     on_cpu = CPU.train(f"{flags} --no-compile", ranks)
     gap = _largest_gap(on_node.losses, on_cpu.losses)
     if node.has_values:
         assert gap < tolerance, f"the losses differ by up to {gap}"
+        norms = [run.figures("grad norm")[1] for run in (on_node, on_cpu)]
+        assert math.isclose(*norms, rel_tol=0.05), f"the gradients' norms are {norms}"
 
 
 def _largest_gap(losses, expected):
@@ -56,7 +62,8 @@ def dropout_under_recomputation(node):
     recomputed = node.train(f"{flags} --recompute-granularity full")
     without_dropout = node.train(f"{flags} --attention-dropout 0")
     if node.has_values:
-        assert plain.losses != without_dropout.losses, "no dropout"
+        # A first forward pass repeats exactly, while later steps vary with a GPU's order of sums.
+        assert plain.losses[1] != without_dropout.losses[1], "no dropout"
     norms = [run.figures("grad norm")[1] for run in (plain, recomputed)]  # of the first step
     assert abs(norms[0] - norms[1]) < 0.01, f"recomputation drew other masks: {norms}"
 
@@ -102,8 +109,15 @@ def resume_and_generate(node):
         flags = f"--no-compile --save {folder} --load {folder} --async-save"
         node.train(f"{GPT2} {flags} --exit-interval 8")
         follows(node, "gpt2", f"{flags} {TENSOR}", ranks=2, first=9)
-        text = python([ROOT / "tools/generate.py", "--load", folder, "--prompt", "the"]).stdout
-        assert text.startswith("the"), text
+        text = _generated_text(folder, node.device)
+        if node.has_values:
+            assert text == _generated_text(folder, "cpu"), text
+
+
+def _generated_text(folder, device):
+    """What `tools/generate.py` prints for a checkpoint's likeliest few tokens."""
+    flags = f"--load {folder} --prompt the --max-new-tokens 4 --temperature 0 --device {device}"
+    return python([ROOT / "tools/generate.py", *flags.split()]).stdout
 
 
 def exact_resume(node):

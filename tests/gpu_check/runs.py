@@ -14,11 +14,12 @@ from benchmarks.measure import launcher
 from tests.ranks import REFERENCE, ROOT, Run, free_port
 
 CHECK_SECONDS = 400
+STOP_SECONDS = 60  # torchrun itself waits 30 for its ranks, and then kills them
 LONE_RANK = __name__  # to give to `Node.train` as its `module`
 
 
 def python(words, timeout=CHECK_SECONDS, cwd=REFERENCE, variables=None):
-    """Run `python WORDS`, which must succeed in time, and return what it printed."""
+    """Run `python WORDS`, which must succeed in time and stay compiled, and return its output."""
     with subprocess.Popen(
         [sys.executable, *words],
         cwd=cwd,
@@ -31,9 +32,20 @@ def python(words, timeout=CHECK_SECONDS, cwd=REFERENCE, variables=None):
         try:
             stdout, stderr = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGTERM)
-            raise AssertionError(f"not done after {timeout} seconds") from None
-    return Run(stdout, stderr, codes=[process.returncode], results=[]).succeeded()
+            raise AssertionError(f"{_stop(process)}\nnot done after {timeout} seconds") from None
+    run = Run(stdout, stderr, codes=[process.returncode], results=[]).succeeded()
+    assert run.stayed_compiled, stdout + stderr
+    return run
+
+
+def _stop(process):
+    """End a command that hangs, and return what it printed."""
+    os.killpg(process.pid, signal.SIGTERM)  # first, so that a launcher ends its ranks
+    try:
+        return "".join(process.communicate(timeout=STOP_SECONDS))
+    except subprocess.TimeoutExpired as expired:
+        os.killpg(process.pid, signal.SIGKILL)
+        return ((expired.stdout or b"") + (expired.stderr or b"")).decode(errors="replace")
 
 
 def _environment(variables):
@@ -67,7 +79,7 @@ class Node:
         return ranks <= self.gpus
 
     def train(self, flags, ranks=1, module="pretrain_gpt", variables=None):
-        """Train on this node. A run fails if it gives up compilation or CUDA graphs."""
+        """Train on this node. A run fails if it gives up CUDA graphs."""
         flags += f" --device {self.device}"
         if not self.has_gpus_for(ranks):
             flags += " --distributed-backend gloo"
@@ -77,7 +89,6 @@ class Node:
 
         run = python([*launcher(ranks), "-m", module, *flags.split()], variables=variables)
         assert run.losses, run.stdout
-        assert "without compilation" not in run.stdout, run.stdout
         assert "going on without" not in run.stdout, run.stdout
         return run
 

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -10,7 +12,7 @@ from tests.ranks import FROM_SEED, GPT2, REFERENCE, ROOT, Run, assert_follows, r
 def test_a_compiled_run_follows_megatron_with_one_graph_for_all_layers_steps_and_documents():
     run = train(recorded("gpt2_packed")["flags"], compiled=True, before=count_graphs)
     assert_follows(run, "gpt2_packed", tolerance=2e-5)
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
     assert run.results == [1]
 
 
@@ -22,7 +24,7 @@ def test_torchrun_with_compiled_tensor_sequence_and_pipeline_parallelism_follows
     command = [sys.executable, *launcher.split(), ROOT / "pretrain_gpt.py", *flags]
     done = subprocess.run(command, cwd=REFERENCE, capture_output=True, text=True, timeout=600)
     assert_follows(Run(done.stdout, done.stderr, [done.returncode], []), "gpt2")
-    assert "without compilation" not in done.stdout
+    assert "without compilation" not in done.stdout + done.stderr
 
 
 def test_compiled_dropout_and_recomputation_give_the_eager_curve():
@@ -45,3 +47,20 @@ def test_with_no_compiler_it_says_so_once_and_runs_eagerly(tmp_path):
     assert_follows(run, "gpt2")
     assert run.stdout.count("running without compilation") == 1
     assert "Traceback" not in run.stderr
+
+
+def _lose_the_compiler_on_rank_1(cache):
+    if os.environ["RANK"] == "1":
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+        _lose_the_compiler()
+
+
+@pytest.mark.slow
+def test_a_rank_that_alone_has_no_compiler_says_so_and_keeps_its_weights_equal(tmp_path):
+    flags = (
+        f"{GPT2} --tensor-model-parallel-size 2 --check-weight-hash-across-dp-replicas-interval 5"
+    )
+    run = train(flags, 2, compiled=True, before=partial(_lose_the_compiler_on_rank_1, tmp_path))
+    assert_follows(run, "gpt2")
+    assert "without compilation" not in run.stdout
+    assert run.stderr.count("notice: rank 1: running without compilation") == 1

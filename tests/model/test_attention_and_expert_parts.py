@@ -248,7 +248,7 @@ def test_compiled_they_give_the_same_curve():
         --init-method-std 0.1 --attention-dropout 0.1 --qk-clip --qk-clip-threshold 0.5"""
     run = train(flags, 4, compiled=True)
     assert_same_curve(run, train(flags, 4), ["lm loss", "max_attention_logit"], tolerance=1e-4)
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
 
 
 def test_latent_experts_learn_from_projections_of_zero():

@@ -117,7 +117,7 @@ def test_compiled_it_gives_the_same_curve():
     flags = f"{TINY} {MODERN} --qk-norm-across-heads --init-method-std 0.05 {TENSOR}"
     run = train(flags, 2, compiled=True)
     assert_same_curve(run, train(flags, 2), tolerance=1e-4)
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
 
 
 def test_with_projections_at_zero_all_tokens_start_equally_likely_and_all_weights_learn():

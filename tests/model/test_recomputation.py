@@ -116,7 +116,7 @@ def test_compiled_ranks_that_recompute_give_the_curve_of_one_eager_process():
         --moe-router-load-balancing-type seq_aux_loss --moe-router-force-load-balancing"""
     run = train(f"{flags} {EXPERT} 2 {SELECTIVE} layernorm moe mla_up_proj", 2, compiled=True)
     assert_same_curve(run, train(flags), ("lm loss", "seq_load_balancing_loss", "z_loss"))
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
 
 
 def test_the_attention_kernel_does_not_run_again():

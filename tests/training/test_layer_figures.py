@@ -136,7 +136,7 @@ def test_experts_and_mtp_modules_have_the_same_figures_on_two_ranks(tmp_path):
 @pytest.mark.slow
 def test_compiled_blocks_give_the_same_figures_and_the_flag_changes_no_weight(alone, tmp_path):
     run = train(f"{BLEND} --log-layers --save {tmp_path}/on", compiled=True).succeeded()
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
     train(f"{BLEND} --save {tmp_path}/off", compiled=True).succeeded()
     assert details_of(tmp_path / "on") == pytest.approx(details_of(alone), rel=1e-3)
     assert_same_state(read(tmp_path / "on", 4), read(tmp_path / "off", 4))

@@ -17,7 +17,7 @@ from torch import Tensor
 from megatron_lite.kernels.recurrent import spans
 from megatron_lite.kernels.recurrent.decay import RESET
 from megatron_lite.kernels.recurrent.inputs import Inputs, for_each_head, sum_over_group
-from megatron_lite.messages import first_line, log
+from megatron_lite.messages import first_line, warn_of_this_rank
 
 DEVICE_TYPE = "cuda"
 SAMPLE_LENGTH = 200  # three of their chunks, and a part of a fourth
@@ -95,7 +95,7 @@ def _works(device: torch.device, dtype: torch.dtype, dk: int, dv: int, has_beta:
                 inputs = inputs._replace(beta=None)
             _compare(inputs, state)
     except Exception as error:  # a package at odds with its dependencies can raise anything
-        log.warning(
+        warn_of_this_rank(
             "running without flash-linear-attention, which is slower: %s", first_line(error)
         )
         return False

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from megatron_lite.arguments.flags.tokenizer import TokenizerConfig
 from megatron_lite.data.corpus.flags import CorpusConfig
 from megatron_lite.data.corpus.segment import Batch
-from megatron_lite.messages import UserError, log_to_console
+from megatron_lite.messages import UserError, log
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tools.preprocess.encoder import Encoder
 from megatron_lite.tools.preprocess.flags import JobConfig
@@ -107,7 +107,7 @@ def _start_worker(shared_setup: "ctypes.Array[ctypes.c_char]") -> None:
     global _worker_encoder
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process handles Ctrl-C
-    log_to_console(speaks=False)
+    log.disabled = True
     _make_malloc_return_large_blocks()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

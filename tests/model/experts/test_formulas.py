@@ -52,7 +52,7 @@ def compare(folder, flags, ranks, *, depths=0, data_ranks=0, compiled=False, **d
     for name, weight in plain.weights.items():
         ours = whole_tensor(saved, name, saved.manifest.tensors[name]["states"][1])
         torch.testing.assert_close(ours, weight.grad, rtol=1e-3, atol=2e-6, msg=name)
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
     return run, plain
 
 

@@ -85,7 +85,7 @@ def test_a_layout_keeps_the_rules_of_nccl(name, ranks, flags):
 def test_no_routing_takes_a_graph_of_its_own(name, ranks, flags, kinds):
     run = train(f"{recorded(name)['flags']} {flags}", ranks, compiled=True, before=count_graphs)
     assert_follows(run, name)
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
     assert run.results == [kinds] * ranks
 
 

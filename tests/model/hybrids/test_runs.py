@@ -68,7 +68,7 @@ def test_a_hybrid_gives_one_curve(model, layout, ranks):
 @slow
 def test_a_hybrid_compiles():
     run = train(f"{MODELS['no attention']} {SEQUENCE}", 2, compiled=True)
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
     assert_same_curve(run, "no attention")
 
 

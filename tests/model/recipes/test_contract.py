@@ -89,7 +89,7 @@ def test_such_parts_compile_as_one_graph(tmp_path):
     code = f"{PARTS}\nrecipe = Recipe(block=lambda layer: Wrapped(Assigning(layer)))"
     flags = f"{SHORT} --bf16 --train-iters 2 {written(tmp_path, code)}"
     run = train(flags, compiled=True).succeeded()
-    assert "without compilation" not in run.stdout and "stands in" not in run.stdout
+    assert run.stayed_compiled and "stands in" not in run.stdout
     assert run.losses == pytest.approx(train(flags).succeeded().losses, abs=2e-2)
 
 

@@ -52,7 +52,7 @@ def test_all_of_them_together_compiled_and_recomputed_give_the_eager_curve():
     flags = f"{SHORT} --recipe {ROOT}/tests/model/recipes/every_example.py"
     eager = train(flags).succeeded()
     compiled = train(f"{flags} {FULL} --log-throughput", compiled=True).succeeded()
-    assert "without compilation" not in compiled.stdout and "stands in" not in compiled.stdout
+    assert compiled.stayed_compiled and "stands in" not in compiled.stdout
     for label in ("lm loss", "kurtosis"):
         assert compiled.figures(label) == pytest.approx(eager.figures(label), abs=1e-4)
     half = train(f"{flags} --fp16 --loss-scale 64 {PIPELINE} {SHARDED}", 4).succeeded()

@@ -134,7 +134,7 @@ def test_every_seam_gives_one_curve(layout, ranks, every_seam, every_seam_alone)
 def test_the_ideas_compile():
     flags = f"{PACKED} {ALL_IDEAS}"
     run = train(f"{flags} {SEQUENCE}", 2, compiled=True)
-    assert "without compilation" not in run.stdout and "stands in" not in run.stdout
+    assert run.stayed_compiled and "stands in" not in run.stdout
     assert_same_curve(run, train(flags))
 
 

@@ -89,7 +89,7 @@ def test_other_models_on_four_ranks_follow_megatron_and_keep_the_rules_of_nccl(n
 def test_compiled_blocks_follow_megatron(name, ranks, flags):
     run = train(f"{recorded(name)['flags']} {flags}", ranks, compiled=True)
     assert_follows(run, name)
-    assert "without compilation" not in run.stdout
+    assert run.stayed_compiled
 
 
 @pytest.mark.parametrize(
