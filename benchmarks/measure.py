@@ -170,7 +170,8 @@ def _turns(
         signal_ranks(signal.SIGCONT)
 
     status = process.wait()
-    fell_back = "running without" in output  # the compiler or a kernel, so the times would mislead
+    # Without the compiler, a kernel or CUDA graphs, the times would mislead.
+    fell_back = "running without" in output or "going on without" in output
     if status or fell_back:
         raise SystemExit(f"{output[-3000:]}\n{command.words[0]} ended with status {status}")
     result.peak_bytes = max(map(int, re.findall(r"peak bytes: (\d+)", output)))

@@ -202,7 +202,8 @@ def main() -> None:
                 runs[label] = theirs(folder, args.steps)
             else:
                 runs[label] = ours(folder, args.steps, LAYOUTS[label])
-            print(f"  validation loss {runs[label]['validation'][args.steps]:.4f}", flush=True)
+            loss = runs[label]["lm loss validation"][args.steps]
+            print(f"  validation loss {loss:.4f}", flush=True)
     draw(runs, args.plot)
 
     gaps = []

@@ -48,6 +48,7 @@ EXPERT_MODES = {
     "  a loop, compiled": ["eager", "compiled"],
     "  a loop, eager": ["eager", "eager"],
 }
+FULL_ATTENTION = "ours, attention everywhere"  # the label of a hybrid's twin
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
@@ -100,7 +101,7 @@ def _peers_of_hybrid(row: Row, precision: str, allocator: dict[str, str]) -> dic
     """transformers in each of its modes, or for the longest sequence our own full attention."""
     if row.sequence > ROWS["hybrid"].sequence:  # where transformers would not fit in memory
         llama = replace(row, attention_every=0)
-        return {"ours, attention everywhere": Command(ours(llama, precision))}
+        return {FULL_ATTENTION: Command(ours(llama, precision))}
     words = peer(row, precision)
     return {
         "transformers": Command([*words, "hybrid", "compiled"], environment=allocator),
@@ -140,9 +141,9 @@ def _measure(commands: dict[str, Command], steps: int, turn_steps: int) -> dict[
 def _print_wall_times(row: Row, results: dict[str, Measurement], best_rate: float) -> None:
     """Print each contender's speed and memory. `best_rate` is a large matmul's FLOP/s."""
     our_result = results["megatron_lite"]
-    flops = flops_of_step(row)
     print(f"{'':30}  tokens/s  of matmul  peak GB  first step at, s  ours over it (least, most)")
     for label, result in results.items():
+        flops = flops_of_step(replace(row, attention_every=0) if label == FULL_ATTENTION else row)
         ratio = "" if result is our_result else spread(our_result, result)
         print(
             f"{label:30}"
@@ -241,6 +242,7 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
     """Chart each contender's speed over transformers', from what `compare` gave for each row."""
     from matplotlib.figure import Figure
 
+    results = {name: speedups for name, speedups in results.items() if "transformers" in speedups}
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     axes = figure.subplots()
     middle = (len(CHART_COLOURS) - 1) / 2
