@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -118,7 +119,7 @@ def _fused_attention(
     else:
         y = attend_with_sinks(name, q, k, v, sinks, bounds, longest, rate, scale, window)
     if mask is not None:
-        y = y.unflatten(0, (b, s))
+        y = torch.unflatten(y, 0, (b, s))  # the method does not compile under a default device
     return y[..., :value_size]
 
 

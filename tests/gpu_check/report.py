@@ -24,7 +24,7 @@ class Result:
 
     @property
     def table_line(self):
-        return f"{self.name:48}{self.outcome:8}{self.seconds:5.0f} s"
+        return f"{self.name:60}{self.outcome:8}{self.seconds:5.0f} s"
 
 
 def describe(node):
