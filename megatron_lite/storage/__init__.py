@@ -3,9 +3,9 @@
 `as_path` turns a user's text into a `Path` or a `Url`, which have the same methods for reading. A
 store has no rename, no lock and no memory map, so the other files here stand in for those:
 `lease.py` keeps a second job out, `blocks.py` caches the ranges of data files, and `mirror.py`
-gives a local copy to code that needs one. `downloads.py` keeps those copies from filling the disk.
-`transfer.py` publishes a tool's files. `store.py` sends every request, and repeats those that fail,
-and `s3.py` adds what is particular to S3. Nothing imports fsspec before a URL is opened.
+gives a local copy to code that needs one. `transfer.py` publishes a tool's files. `store.py` sends
+every request, and repeats those that fail, and `s3.py` adds what is particular to S3. Nothing
+imports fsspec before a URL is opened.
 """
 
 from megatron_lite.storage.paths import (

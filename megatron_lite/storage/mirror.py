@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from megatron_lite.messages import UserError, log
-from megatron_lite.storage.downloads import Downloads, downloads_in
 from megatron_lite.storage.store import checking, concurrently
 from megatron_lite.storage.url import BUFFER_BYTES, AnyPath, Entry, Url
 
@@ -63,8 +62,6 @@ def _cached_copy(path: Url, files: dict[str, Entry]) -> Path:
         if "" not in files:
             copy.mkdir(exist_ok=True)
         missing = [name for name in files if not (copy / name).exists()]
-        if missing:
-            _downloads().make_room(sum(files[name].size for name in missing))
         concurrently(
             lambda name: download(path / name, copy / name), missing, _CONCURRENT_DOWNLOADS
         )
@@ -76,13 +73,8 @@ def local_range(url: Url, entry: Entry, start: int, end: int) -> Path:
     with _folder_for(url, {"": entry}) as folder:
         copy = folder / f"{start}-{end}"
         if not copy.exists():
-            _downloads().make_room(end - start)
             download(url, copy, entry, start, end)
     return copy
-
-
-def _downloads() -> Downloads:
-    return downloads_in(cache_home() / "downloads")
 
 
 @contextlib.contextmanager
@@ -93,7 +85,8 @@ def _folder_for(url: Url, files: dict[str, Entry]) -> Iterator[Path]:
     """
     versions = [(name, file.identity) for name, file in files.items()]
     digest = hashlib.sha256(repr((str(url), versions)).encode()).hexdigest()[:32]
-    folder = _downloads().claim(digest)
+    folder = cache_home() / "downloads" / digest
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(folder / ".lock", "ab") as lock:
         with contextlib.suppress(OSError):  # without locks, each process fetches its own
             fcntl.flock(lock, fcntl.LOCK_EX)
