@@ -170,7 +170,7 @@ def _turns(
         signal_ranks(signal.SIGCONT)
 
     status = process.wait()
-    # Without the compiler, a kernel or CUDA graphs, the times would mislead.
+    # If the compiler, a kernel or the capture of CUDA graphs has failed, the times would mislead.
     fell_back = "running without" in output or "going on without" in output
     if status or fell_back:
         raise SystemExit(f"{output[-3000:]}\n{command.words[0]} ended with status {status}")

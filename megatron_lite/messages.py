@@ -189,10 +189,15 @@ class _OtherRank(logging.Handler):
     def __init__(self, rank: int) -> None:
         super().__init__()
         self._rank = rank
+        self._printed_notices: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "is_of_this_rank", False):
-            say(f"notice: rank {self._rank}: {record.getMessage()}")
+        if not getattr(record, "is_of_this_rank", False):
+            return
+        text = record.getMessage()
+        if text not in self._printed_notices:
+            self._printed_notices.add(text)
+            say(f"notice: rank {self._rank}: {text}")
 
 
 def log_to_console(rank: int = 0, *, is_essential: bool = True) -> None:

@@ -110,6 +110,7 @@ def resume_and_generate(node):
         node.train(f"{GPT2} {flags} --exit-interval 8")
         follows(node, "gpt2", f"{flags} {TENSOR}", ranks=2, first=9)
         text = _generated_text(folder, node.device)
+        assert text.startswith("the"), text
         if node.has_values:
             assert text == _generated_text(folder, "cpu"), text
 

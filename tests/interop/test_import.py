@@ -326,7 +326,9 @@ def test_no_tokenizer_from_elsewhere_passes_for_one_that_cannot_be_read(gpt2, tm
     run = f"--init-from-hf {gpt2} {DATA} {FILES} --train-iters 1 --lr 1e-3 --eval-iters 0"
     pretrain_gpt.main(f"{run} --no-compile --save {tmp_path}/run".split())
     (gpt2 / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
-    with pytest.raises(UserError, match=r"cannot be compared.*--init-from-hf .*git lfs pull$"):
+    with pytest.raises(
+        UserError, match=r"cannot be compared.*--init-from-hf .*git lfs pull\); mend"
+    ):
         settings_of(gpt2, FILES)
 
     own_files = f"--vocab-file {gpt2}/vocab.json --merge-file {gpt2}/merges.txt"

@@ -40,7 +40,6 @@ _INDEX = ".index.json"  # ends the name of the list of a model's shards
 WEIGHTS_FILES = (WEIGHTS, WEIGHTS + _INDEX, "pytorch_model.bin", "pytorch_model.bin" + _INDEX)
 
 _PROBE = "the king and the people"  # two tokenizers that agree on it are taken to be the same
-_OWN_TOKENIZER_FLAGS = dict.fromkeys(("--tokenizer-model", "--tokenizer-type"), "--init-from-hf")
 _REMEDY_IF_NOT_FOUND = (
     "--init-from-hf is no folder either; check the name and the network, or log in with "
     "`hf auth login`"
@@ -199,22 +198,24 @@ class HubModel:
         if in_use.config.tokenizer_type == "NullTokenizer":  # bare ids have no text
             return None
         try:
-            with renaming_flags(_OWN_TOKENIZER_FLAGS):
+            with renaming_flags({"--tokenizer-model": "--init-from-hf"}):
                 return build_tokenizer(TokenizerConfig(**self._tokenizer_flags()))
         except UserError as error:
             if self.is_superseded or self._holds(in_use) or not self.has_tokenizer():
                 return None
             raise UserError(
-                f"{in_use.name} is not from the model's folder, and cannot be compared with the "
-                f"tokenizer there: {error}"
+                f"{in_use.name} cannot be compared with the model's own tokenizer, which is "
+                f"unreadable ({error}); mend that, or give a vocabulary in {self.folder.path}"
             ) from None
 
     def _holds(self, tokenizer: Tokenizer) -> bool:
         """Whether a tokenizer was read from the model's folder, and so is the model's own."""
-        file = tokenizer.config.vocab_file or tokenizer.config.tokenizer_model
-        if not file:
+        name = tokenizer.config.vocab_file or tokenizer.config.tokenizer_model
+        if not name:
             return False
-        return as_path(str(file)).parent.resolve() == self.folder.path.resolve()
+        path = as_path(str(name))
+        folder = path if path.is_dir() else path.parent
+        return folder.resolve() == self.folder.path.resolve()
 
     def _tokenizer_flags(self) -> FlagValues:
         """The flags for the folder's tokenizer. A bare vocabulary is read without transformers."""

@@ -41,9 +41,7 @@ _TEACHERS_FLAGS = {
     "--ckpt-step": "--teacher-step",
     "--recipe": "--teacher-recipe",
 }
-_TEACHERS_TOKENIZER_FLAGS = dict.fromkeys(
-    ("--init-from-hf", "--tokenizer-model", "--tokenizer-type"), "--teacher"
-)
+_TEACHERS_TOKENIZER_FLAGS = dict.fromkeys(("--init-from-hf", "--tokenizer-model"), "--teacher")
 
 
 def naming_teachers_flags() -> AbstractContextManager[None]:
@@ -129,8 +127,13 @@ class TeacherReader(Reader):
         if not self.source.carries_tokenizer():
             return None
         # One that cannot be read is refused, or a teacher with another vocabulary would pass.
-        with renaming_flags(_TEACHERS_TOKENIZER_FLAGS):
-            return self.source.read_tokenizer({})
+        try:
+            with renaming_flags(_TEACHERS_TOKENIZER_FLAGS):
+                return self.source.read_tokenizer({})
+        except UserError as error:
+            raise UserError(
+                f"the teacher's tokenizer is unreadable ({error}); mend or replace its files"
+            ) from None
 
     @property
     def tokenizer_flags(self) -> dict[str, Any]:

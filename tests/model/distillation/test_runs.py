@@ -196,7 +196,7 @@ def test_a_teacher_whose_tokenizer_cannot_be_read_is_refused(tmp_path):
     assert read_settings(flags, 1).teacher.tokenizer.vocab_size == 384
     file = teacher / "tokenizer.json"
     file.write_bytes(file.read_bytes()[:1000])
-    with pytest.raises(UserError, match=f"^--teacher {teacher} cannot be read.*another --teacher$"):
+    with pytest.raises(UserError, match=f"--teacher {teacher} cannot be read.*replace its files$"):
         read_settings(flags, 1)
 
 
