@@ -115,7 +115,7 @@ def test_scores_far_apart_are_no_trouble_and_a_nan_is_kept():
 def test_if_it_cannot_be_built_the_tiles_run_after_one_notice(monkeypatch):
     notices = []
     monkeypatch.setattr(native, "FLAGS", ("-fno-such-flag",))
-    monkeypatch.setattr(native.log, "warning", lambda *words: notices.append(words))
+    monkeypatch.setattr(native, "warn_of_this_rank", lambda *words: notices.append(words))
     twins.check_attention(torch.float32, 3, True, 0.3)
     assert len(notices) == 1
 
